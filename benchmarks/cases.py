@@ -1,0 +1,59 @@
+"""The benchmark cases: layers of real networks, with random operands.
+
+Shapes are (N, C, *spatial). Convolutions and norms have a bias, and norms a weight. Sequence
+lengths are spread evenly from `shortest` to `steps`, then shuffled.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+CASES = {
+    device: {case["name"]: case for case in cases}
+    for device, cases in json.loads(Path(__file__).with_name("cases.json").read_text()).items()
+}
+
+
+def orders(case):
+    """Images are run in both memory orders; sequences have only one."""
+    return ("first", "last") if "x" in case else ("first",)
+
+
+def axes_in_memory(rank, order):
+    return [0, *range(2, rank), 1] if order == "last" else list(range(rank))
+
+
+def in_order(array, order):
+    axes = axes_in_memory(array.ndim, order)
+    return np.ascontiguousarray(array.transpose(axes)).transpose(np.argsort(axes))
+
+
+def operands(case, order="first", dtype="float32"):
+    """NumPy arrays, by name."""
+    rng = np.random.default_rng(0)
+
+    def normal(*shape, scale=1.0):
+        return (rng.standard_normal(shape, "float32") * np.float32(scale)).astype(dtype)
+
+    if "x" not in case:
+        directions, hidden, inputs = case["directions"], case["hidden"], case["inputs"]
+        lengths = (
+            np.linspace(case["shortest"], case["steps"], case["batch"]).round().astype(np.int64)
+        )
+        return {
+            "x": normal(case["batch"], case["steps"], inputs),
+            "weight_ih": normal(directions, 4 * hidden, inputs, scale=inputs**-0.5),
+            "weight_hh": normal(directions, 4 * hidden, hidden, scale=hidden**-0.5),
+            "bias": normal(directions, 4 * hidden),
+            "lengths": rng.permutation(lengths),
+        }
+    arrays, channels = {"x": in_order(normal(*case["x"]), order)}, case["x"][1]
+    if case["op"] == "conv_transpose":
+        arrays["weight"] = normal(*case["weight"], scale=(channels / case["groups"]) ** -0.5)
+        arrays["bias"] = normal(case["weight"][1] * case["groups"])
+    elif case["op"] != "avg_unpool":
+        arrays |= {"weight": normal(channels), "bias": normal(channels)}
+    if case["op"] == "group_norm_backward":
+        arrays["grad"] = in_order(normal(*case["x"]), order)
+    return arrays

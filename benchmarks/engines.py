@@ -1,0 +1,104 @@
+"""Each case as a call without arguments, for dparrays and for PyTorch. Both allocate their results."""
+
+import functools
+
+import numpy as np
+
+from .cases import axes_in_memory
+
+_CONV_OPTIONS = ("stride", "padding", "output_padding", "groups")
+
+
+def dparrays_call(case, arrays):
+    """`arrays` are on the device. Weights are passed as they are, not frozen."""
+    import dparrays as dpa
+
+    x, op, weight, bias = arrays["x"], case["op"], arrays.get("weight"), arrays.get("bias")
+    if op == "conv_transpose":
+        return functools.partial(
+            dpa.conv_transpose, x, weight, bias, **{k: case[k] for k in _CONV_OPTIONS}
+        )
+    if op == "group_norm":
+        return functools.partial(
+            dpa.group_norm, x, case["groups"], weight, bias, activation=case["activation"]
+        )
+    if op == "group_norm_backward":
+        saved = dpa.group_stats(x, case["groups"])
+        return lambda: (
+            dpa.group_norm_backward(arrays["grad"], x, case["groups"], weight, bias, saved=saved).x
+        )
+    if op == "avg_unpool":
+        return functools.partial(dpa.avg_unpool, x, case["window"], stride=case["stride"])
+    if op == "lstm_project":
+        return functools.partial(
+            dpa.lstm_project, x, arrays["weight_ih"], bias, lengths=arrays["lengths"]
+        )
+    return lambda: dpa.lstm(
+        x, arrays["weight_ih"], arrays["weight_hh"], bias, lengths=arrays["lengths"]
+    )[0]
+
+
+def torch_call(case, tensors, order):
+    """`tensors` are on the device. Whatever a model would do once is done here, outside the call."""
+    import torch
+
+    x, op, weight, bias = tensors["x"], case["op"], tensors.get("weight"), tensors.get("bias")
+    functional = torch.nn.functional
+    if op == "conv_transpose":
+        axes = axes_in_memory(weight.ndim, order)
+        weight = weight.permute(axes).contiguous().permute(np.argsort(axes).tolist())
+        convolve = getattr(functional, f"conv_transpose{x.ndim - 2}d")
+        return functools.partial(convolve, x, weight, bias, **{k: case[k] for k in _CONV_OPTIONS})
+    if op == "group_norm":
+        activate = getattr(functional, case["activation"]) if case["activation"] else lambda y: y
+        return lambda: activate(functional.group_norm(x, case["groups"], weight, bias))
+    if op == "group_norm_backward":
+        leaves = [leaf.detach().requires_grad_() for leaf in (x, weight, bias)]
+        y = functional.group_norm(leaves[0], case["groups"], *leaves[1:])
+        return lambda: torch.autograd.grad(y, leaves, tensors["grad"], retain_graph=True)[0]
+    if op == "avg_unpool":  # PyTorch has it as the gradient of pooling
+        window, stride = [case["window"]] * 2, [case["stride"]] * 2
+        size = [(n - 1) * stride[0] + window[0] for n in x.shape[2:]]
+        image = x.new_empty(*x.shape[:2], *size)
+        image = image.contiguous(memory_format=torch.channels_last) if order == "last" else image
+        return lambda: torch.ops.aten.avg_pool2d_backward(
+            x, image, window, stride, [0, 0], False, True, None
+        )
+    if op == "lstm_project":  # every step, with no masking: the least that PyTorch could do
+        return functools.partial(
+            functional.linear, x, tensors["weight_ih"].flatten(0, 1), bias.flatten()
+        )
+    return _torch_lstm(case, tensors)
+
+
+def _torch_lstm(case, tensors):
+    import torch
+    from torch.nn.utils import rnn
+
+    x, lengths = tensors["x"], tensors["lengths"].cpu()
+    layer = torch.nn.LSTM(
+        case["inputs"], case["hidden"], bidirectional=case["directions"] == 2, batch_first=True
+    )
+    layer.to(x.device, x.dtype).requires_grad_(False).eval()
+    for direction, (weight_ih, weight_hh, bias_ih, bias_hh) in enumerate(layer.all_weights):
+        weight_ih.copy_(tensors["weight_ih"][direction])
+        weight_hh.copy_(tensors["weight_hh"][direction])
+        bias_ih.copy_(tensors["bias"][direction])
+        bias_hh.zero_()
+
+    @torch.no_grad()
+    def run():
+        if case["shortest"] == case["steps"]:
+            return layer(x)[0]
+        packed = rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+        return rnn.pad_packed_sequence(layer(packed)[0], batch_first=True)[0]
+
+    return run
+
+
+def disagreement(case, ours, theirs, lengths=None):
+    """The largest difference over the largest value, of two NumPy results."""
+    theirs = theirs.astype(np.float32).reshape(ours.shape)
+    if case["op"] == "lstm_project":
+        theirs[np.arange(case["steps"]) >= lengths[:, None]] = 0
+    return float(np.abs(ours - theirs).max() / np.abs(theirs).max())

@@ -1,0 +1,122 @@
+"""The arrays that calls take: where they lie, how they move, and frozen weights."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from . import backends
+from .backends.place import Memory, Spec
+from .layout import Shape
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+FLOAT_TYPES = ("float16", "float32", "float64")
+
+
+class Frozen:
+    """A snapshot of a weight, made by `freeze`."""
+
+    def __init__(self, values: NDArray[Any]) -> None:
+        self._values = np.array(values, values.dtype.newbyteorder("="), order="C")
+        self._values.flags.writeable = False
+        address, spec = _describe_host(self._values)
+        self._description = address, spec._replace(frozen=True)
+        self._forms: dict[tuple[Hashable, str], Memory] = {}  # by device and recipe
+
+    @property
+    def shape(self) -> Shape:
+        return self._values.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._values.dtype
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self._values.view(), dtype, copy=copy)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Frozen, (self._values,)
+
+    def __repr__(self) -> str:
+        return f"Frozen(shape={self.shape}, dtype={self.dtype})"
+
+
+def _describe_host(array: NDArray[Any]) -> tuple[int, Spec]:
+    dtype, flags = array.dtype, array.flags
+    size = dtype.itemsize or 1
+    strides = tuple([stride // size for stride in array.strides])
+    regular = flags.aligned and dtype.isnative
+    return array.ctypes.data, Spec(dtype, array.shape, strides, None, flags.writeable, regular)
+
+
+class _Describers(dict[type, "backends.Describer | None"]):
+    def __missing__(self, kind: type) -> backends.Describer | None:
+        self[kind] = (
+            _describe_host if issubclass(kind, np.ndarray) else backends.find_describer(kind)
+        )
+        return self[kind]
+
+
+DESCRIBERS = _Describers({Frozen: lambda frozen: frozen._description})
+
+
+def from_list(name: str, value: object, integers: bool = False) -> NDArray[Any]:
+    """A small operand that was given as nested lists."""
+    if not isinstance(value, (list, tuple, range)):
+        raise TypeError(f"{name} must be a dpnp or NumPy array, not {type(value).__name__}")
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise ValueError(f"{name} must be rectangular, but its rows differ in length") from None
+    if integers:
+        return array if array.size else array.astype(np.int64)
+    return array.astype(np.float64) if array.dtype.kind in "iu" else array
+
+
+def asnumpy(a: Any) -> NDArray[Any]:
+    """`a` as a NumPy array. A device array is copied to the host."""
+    describe = DESCRIBERS[type(a)]
+    place = describe(a)[1].place if describe else None
+    return place.asnumpy(a) if place else np.asarray(a)
+
+
+def asarray(a: Any, device: Any = None) -> Any:
+    """`a` as a device array, copied only if it is not yet on that device.
+
+    `device` is a dpctl filter string such as "cpu" or "level_zero:gpu:0", a device or a queue.
+    By default a device array stays where it is, and anything else goes to the default device.
+    """
+    describe = DESCRIBERS[type(a)]
+    current = describe(a)[1].place if describe else None
+    if current and device is None:
+        return a
+    place = backends.find_place(device)
+    if current is None:
+        a = np.asarray(a)
+        if a.dtype.kind not in "biufc":
+            raise TypeError(f"a must hold numbers, not {a.dtype}")
+        a = a.astype(a.dtype.newbyteorder("="), copy=False)
+    return place.asarray(a)
+
+
+def devices() -> list[Any]:
+    """The devices that dparrays can run on. `asarray` takes any of them."""
+    return backends.list_devices()
+
+
+def freeze(weight: Any) -> Frozen:
+    """A snapshot of `weight` that serves as any weight argument, on any device.
+
+    Tuned kernels rearrange their weights on every call, but keep the rearranged forms of a frozen
+    one. Later changes to `weight` do not reach the snapshot.
+    """
+    if isinstance(weight, Frozen):
+        return weight
+    values = asnumpy(weight) if DESCRIBERS[type(weight)] else from_list("weight", weight)
+    if values.dtype.name not in FLOAT_TYPES:
+        raise TypeError(f"weight must be float16, float32 or float64, not {values.dtype}")
+    return Frozen(values)

@@ -1,0 +1,118 @@
+"""Compiled kernels on disk. An entry that is missing, damaged or unwritable only costs time."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from ..plan import Launch
+
+SUFFIX = ".kernel"
+LIMIT_BYTES = 256 << 20
+_DIGEST_BYTES = 32
+
+compile_lock = threading.RLock()  # the compilers keep global state
+
+
+class Binary(NamedTuple):
+    """Device code: SPIR-V or PTX."""
+
+    entry: str
+    code: bytes
+    local_bytes: int = 0
+
+
+class Entry(NamedTuple):
+    toolchain: str
+    signature: str
+    binary: Binary
+
+
+class _Activity(threading.local):
+    compiled = 0  # kernels this thread has compiled
+
+
+activity = _Activity()
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("DPARRAYS_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "dparrays"
+
+
+def entries() -> list[Path]:
+    return sorted(folder().glob("*" + SUFFIX))
+
+
+def fetch(launch: Launch, toolchain: str, compile_kernel: Callable[[Launch], Binary]) -> Binary:
+    """The code for a launch: from the cache, or else compiled and then stored."""
+    name = hashlib.sha256(f"{_source_digest()} {toolchain} {launch.signature}".encode()).hexdigest()
+    path = folder() / (name + SUFFIX)
+    if entry := read(path):
+        return entry.binary
+    with compile_lock:
+        binary = compile_kernel(launch)
+    activity.compiled += 1
+    with contextlib.suppress(OSError):
+        _write(path, Entry(toolchain, launch.signature, binary))
+        _trim()
+    return binary
+
+
+def read(path: Path) -> Entry | None:
+    """An entry is a SHA-256 of its name and the rest, a line of JSON, and the code."""
+    try:
+        if path.stat().st_uid not in (os.getuid(), 0):  # another user's code is not ours to run
+            return None
+        data = path.read_bytes()
+    except OSError:
+        return None
+    body = data[_DIGEST_BYTES:]
+    if data[:_DIGEST_BYTES] != _checksum(path, body):
+        return None
+    header, code = body.split(b"\n", 1)
+    toolchain, signature, entry, local_bytes = json.loads(header)
+    return Entry(toolchain, signature, Binary(entry, code, local_bytes))
+
+
+def _checksum(path: Path, body: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + body).digest()
+
+
+def _write(path: Path, entry: Entry) -> None:
+    header = [entry.toolchain, entry.signature, entry.binary.entry, entry.binary.local_bytes]
+    body = json.dumps(header).encode() + b"\n" + entry.binary.code
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=".part")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(_checksum(path, body) + body)
+        os.replace(temporary, path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+
+
+def _trim() -> None:
+    kept = 0
+    found = [(path.stat(), path) for path in entries()]
+    for status, path in sorted(found, key=lambda pair: -pair[0].st_mtime):
+        kept += status.st_size
+        if kept > LIMIT_BYTES:
+            path.unlink(missing_ok=True)
+
+
+@functools.cache
+def _source_digest() -> str:
+    digest, package = hashlib.sha256(), Path(__file__).parents[1]
+    for path in sorted(package.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""How `lang` becomes LLVM code through Numba: the part that every backend shares."""

@@ -1,0 +1,208 @@
+"""The primitives of `lang` as LLVM instructions. Backends subclass this for what differs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from ...lang import Number, Pointer, Vec
+
+I32, I64 = ir.IntType(32), ir.IntType(64)
+STORAGE = {
+    "float16": ir.HalfType(),
+    "float32": ir.FloatType(),
+    "float64": ir.DoubleType(),
+    "int32": I32,
+    "int64": I64,
+}
+BYTES = {"float16": 2, "float32": 4, "float64": 8, "int32": 4, "int64": 8}
+ADDRESS_SPACES = {"private": 0, "global": 1, "local": 3}
+COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+
+
+class Precision(NamedTuple):
+    """What "real" and "index" stand for in one kernel."""
+
+    real: str
+    index_bits: int
+
+
+def vector_type(element: Any, lanes: int) -> Any:
+    return element if lanes == 1 else ir.VectorType(element, lanes)
+
+
+def pointer_type(dtype: str, space: str) -> Any:
+    # Kernel arguments may not point to half on every device, so halves are addressed as integers.
+    element = ir.IntType(16) if dtype == "float16" else STORAGE[dtype]
+    return element.as_pointer(ADDRESS_SPACES[space])
+
+
+class Emitter:
+    """Writes one stretch of straight-line code with an llvmlite builder."""
+
+    aligned_vectors: ClassVar[bool] = False
+
+    def __init__(self, builder: Any, precision: Precision) -> None:
+        self.builder, self.precision = builder, precision
+
+    def builtin(self, name: str, *arguments: Number) -> Vec:
+        raise NotImplementedError
+
+    def fast_exp(self, value: Vec) -> Vec:
+        return self.builtin("exp", value)
+
+    def fast_divide(self, a: Number, b: Number) -> Vec:
+        return self.binary("div", a, b)
+
+    def element(self, kind: str, lanes: int) -> Any:
+        if kind == "index":
+            return ir.IntType(self.precision.index_bits if lanes == 1 else 32)
+        return ir.IntType(1) if kind == "mask" else STORAGE[self.precision.real]
+
+    def resize(self, code: Any, target: Any) -> Any:
+        """An integer, sign-extended or cut to the width of `target`."""
+        if code.type.width > target.width:
+            return self.builder.trunc(code, target)
+        return self.builder.sext(code, target)
+
+    def convert(self, value: Number, kind: str, lanes: int) -> Vec:
+        """`value` as a vector of this kind and width: from a number, an index or one lane."""
+        element = self.element(kind, lanes)
+        if not isinstance(value, Vec):
+            scalar = ir.Constant(element, float(value) if kind == "real" else int(value))
+            code = scalar if lanes == 1 else ir.Constant(vector_type(element, lanes), scalar)
+            return Vec(code, kind, lanes)
+        code = value.code
+        if (value.kind, kind) == ("index", "real"):
+            code = self.builder.sitofp(code, vector_type(element, value.lanes))
+        elif value.kind != kind or value.lanes not in (1, lanes):
+            raise TypeError(f"cannot use {value.lanes} {value.kind} lanes as {lanes} {kind} lanes")
+        if value.lanes == lanes:
+            return Vec(code, kind, lanes)
+        if kind == "index":
+            code = self.resize(code, element)
+        empty = ir.Constant(ir.VectorType(element, lanes), ir.Undefined)
+        first = self.builder.insert_element(empty, code, I32(0))
+        zeros = ir.Constant(ir.VectorType(I32, lanes), None)
+        return Vec(self.builder.shuffle_vector(first, empty, zeros), kind, lanes)
+
+    def unify(self, *values: Number, lanes: int = 1, kind: str = "mask") -> list[Vec]:
+        """The values at their widest width and most general kind."""
+        kinds = {kind}
+        for value in values:
+            if isinstance(value, Vec):
+                kinds.add(value.kind)
+                lanes = max(lanes, value.lanes)
+            elif not isinstance(value, bool):
+                kinds.add("real" if isinstance(value, float) else "index")
+        kind = next(k for k in ("real", "index", "mask") if k in kinds)
+        return [self.convert(value, kind, lanes) for value in values]
+
+    def binary(self, name: str, left: Number, right: Number) -> Vec:
+        a, b = self.unify(left, right, kind="real" if name == "div" else "mask")
+        builder = self.builder
+        if name in COMPARISONS:
+            real_compare = builder.fcmp_unordered if name == "!=" else builder.fcmp_ordered
+            compare = real_compare if a.kind == "real" else builder.icmp_signed
+            return Vec(compare(name, a.code, b.code), "mask", a.lanes)
+        instruction = getattr(builder, "f" + name if a.kind == "real" else name)
+        return Vec(instruction(a.code, b.code), a.kind, a.lanes)
+
+    def select(self, condition: Vec, yes: Number, no: Number) -> Vec:
+        a, b = self.unify(yes, no, lanes=condition.lanes)
+        mask = self.convert(condition, "mask", a.lanes)
+        return Vec(self.builder.select(mask.code, a.code, b.code), a.kind, a.lanes)
+
+    def branch(self, condition: Vec, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        builder, results, blocks = self.builder, [], []
+        with builder.if_else(condition.code) as arms:
+            for arm, action in zip(arms, (then, otherwise), strict=True):
+                with arm:
+                    results.append(action())
+                    blocks.append(builder.block)
+
+        def merge(a: Any, b: Any) -> Any:
+            if a is None:
+                return None
+            if isinstance(a, tuple):
+                return tuple(merge(*pair) for pair in zip(a, b, strict=True))
+            phi = builder.phi(a.code.type)
+            phi.add_incoming(a.code, blocks[0])
+            phi.add_incoming(b.code, blocks[1])
+            return Vec(phi, a.kind, a.lanes)
+
+        return merge(*results)
+
+    def repeat(self, start: Number, stop: Number, step: Callable[[Vec], None]) -> None:
+        first, last, one = self.unify(start, stop, 1)
+        loop = cgutils.for_range_slice(self.builder, first.code, last.code, one.code)
+        with loop as (index, _):
+            step(Vec(index, "index", 1))
+
+    def shuffle(self, first: Vec, second: Vec, lanes: tuple[int, ...]) -> Vec:
+        if first.lanes == 1:
+            return self.join([(first, second)[lane] for lane in lanes])
+        if len(lanes) == 1:
+            source, lane = divmod(lanes[0], first.lanes)
+            code = self.builder.extract_element((first, second)[source].code, I32(lane))
+        else:
+            picks = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
+            code = self.builder.shuffle_vector(first.code, second.code, picks)
+        return Vec(code, first.kind, len(lanes))
+
+    def join(self, scalars: Sequence[Vec]) -> Vec:
+        if len(scalars) == 1:
+            return scalars[0]
+        code = ir.Constant(ir.VectorType(scalars[0].code.type, len(scalars)), ir.Undefined)
+        for lane, scalar in enumerate(scalars):
+            code = self.builder.insert_element(code, scalar.code, I32(lane))
+        return Vec(code, scalars[0].kind, len(scalars))
+
+    def lane_numbers(self, lanes: int) -> Vec:
+        if lanes == 1:
+            return self.convert(0, "index", 1)
+        return Vec(ir.Constant(ir.VectorType(I32, lanes), list(range(lanes))), "index", lanes)
+
+    def advance(self, pointer: Pointer, elements: Number) -> Pointer:
+        step = self.resize(self.convert(elements, "index", 1).code, I64)
+        return Pointer(self.builder.gep(pointer.code, [step]), pointer.dtype, pointer.space)
+
+    def access(self, pointer: Pointer, lanes: int) -> tuple[Any, int]:
+        """`pointer` as the address of a vector, and the alignment that it is known to have."""
+        stored = vector_type(STORAGE[pointer.dtype], lanes)
+        address = self.builder.bitcast(pointer.code, stored.as_pointer(pointer.code.type.addrspace))
+        size = BYTES[pointer.dtype]
+        return address, min(16, size * lanes) if self.aligned_vectors else size
+
+    def convert_float(self, code: Any, source: str, target: str, lanes: int) -> Any:
+        if {source, target} == {"float16", "float64"}:  # no device has this as one instruction
+            code, source = self.convert_float(code, source, "float32", lanes), "float32"
+        change = self.builder.fpext if BYTES[target] > BYTES[source] else self.builder.fptrunc
+        return change(code, vector_type(STORAGE[target], lanes))
+
+    def load(self, pointer: Pointer, lanes: int) -> Vec:
+        address, alignment = self.access(pointer, lanes)
+        code = self.builder.load(address, align=alignment)
+        if pointer.dtype.startswith("int"):
+            return Vec(self.resize(code, self.element("index", 1)), "index", 1)
+        code = self.convert_float(code, pointer.dtype, self.precision.real, lanes)
+        return Vec(code, "real", lanes)
+
+    def store(self, pointer: Pointer, value: Number) -> None:
+        lanes = value.lanes if isinstance(value, Vec) else 1
+        if pointer.dtype.startswith("int"):
+            code = self.resize(self.convert(value, "index", 1).code, STORAGE[pointer.dtype])
+        else:
+            code = self.convert(value, "real", lanes).code
+            code = self.convert_float(code, self.precision.real, pointer.dtype, lanes)
+        address, alignment = self.access(pointer, lanes)
+        self.builder.store(code, address, align=alignment)
+
+    def private_array(self, size: int, dtype: str | None) -> Pointer:
+        dtype = dtype or self.precision.real
+        slot = cgutils.alloca_once(self.builder, ir.ArrayType(STORAGE[dtype], size))
+        slot.align = 64
+        return Pointer(self.builder.bitcast(slot, pointer_type(dtype, "private")), dtype, "private")

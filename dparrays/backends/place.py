@@ -1,0 +1,70 @@
+"""What the rest of the library asks of a backend."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..layout import Shape
+from ..plan import DeviceInfo, Launch
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Memory = tuple[Any, int]  # an object that keeps memory alive, and its address
+Slot = tuple[int, int]  # which of a call's addresses a kernel argument is, and a byte offset
+Runner = Callable[[Sequence[int]], None]
+
+
+class Spec(NamedTuple):
+    """All that a plan may depend on of one array."""
+
+    dtype: np.dtype[Any]
+    shape: Shape
+    strides: Shape
+    place: Place | None  # None on the host
+    writable: bool = True
+    regular: bool = True  # aligned, and in the machine's byte order
+    frozen: bool = False
+
+
+class Place(ABC):
+    """One kind of array on one device."""
+
+    info: DeviceInfo
+    label: str
+    device: Hashable  # equal for places whose arrays may meet in a call
+    reads_host_memory: bool
+
+    @abstractmethod
+    def empty(self, shape: Shape, strides: Shape, dtype: np.dtype[Any]) -> Memory:
+        """A new dense array."""
+
+    @abstractmethod
+    def asarray(self, array: Any) -> Any:
+        """A host array, or an array of this backend, as an array of this place."""
+
+    @abstractmethod
+    def asnumpy(self, array: Any) -> NDArray[Any]: ...
+
+    @abstractmethod
+    def allocate(self, size: int) -> Memory:
+        """`size` bytes that only kernels use."""
+
+    @abstractmethod
+    def upload(self, host: NDArray[Any]) -> Memory:
+        """The contents of a C-contiguous array, where kernels can read them."""
+
+    @abstractmethod
+    def download(self, memory: Memory, host: NDArray[Any]) -> None:
+        """Fill a C-contiguous array from allocated memory."""
+
+    @abstractmethod
+    def bind(self, launch: Launch, slots: Sequence[Slot]) -> Runner:
+        """Compile or load a kernel. The result launches it, given the call's addresses."""
+
+    @abstractmethod
+    def await_operands(self) -> None:
+        """Order the next launches after the work that the caller has queued."""

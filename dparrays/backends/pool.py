@@ -1,0 +1,119 @@
+"""A bounded pool of large blocks. Fresh pages cost more than most kernels take to fill them."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..layout import Shape
+from ..plan import ALIGNMENT, round_up
+from .place import Memory
+
+IDLE_LIMIT_BYTES = 512 << 20
+IDLE_LIMIT_BLOCKS = 64
+SMALLEST_RESULT_BYTES = 64 << 10  # the system's allocators recycle smaller ones well
+
+
+@dataclass(eq=False)
+class Block:
+    kind: Hashable
+    size: int
+    owner: Any
+    address: int
+
+
+class Lease:
+    """The use of a block. Every view of the memory holds it, and the block is idle once it dies."""
+
+    def __init__(self, pool: Pool, block: Block) -> None:
+        self.pool, self.block = pool, block
+
+    def __del__(self) -> None:
+        self.pool.give_back(self.block)
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        data = (self.block.address, False)
+        return {"version": 3, "data": data, "shape": (self.block.size,), "typestr": "|u1"}
+
+    @property
+    def __sycl_usm_array_interface__(self) -> Any:
+        return self.block.owner.__sycl_usm_array_interface__
+
+
+class Pool:
+    """Takes no lock, since a lease may die on a driver's thread or inside the collector."""
+
+    def __init__(self, limit: int = IDLE_LIMIT_BYTES) -> None:
+        self.limit = limit
+        self._idle: deque[Block] = deque(maxlen=IDLE_LIMIT_BLOCKS)
+
+    @property
+    def idle_bytes(self) -> int:
+        return sum(block.size for block in self._idle.copy())
+
+    def lease(self, kind: Hashable, size: int, allocate: Callable[[int], Memory]) -> Lease:
+        """At least `size` bytes: the block of this kind that was used last, or a new one."""
+        size = round_up(size, 1 << max(size.bit_length() - 4, 12))  # at most an eighth is wasted
+        for block in reversed(self._idle.copy()):
+            if block.size == size and block.kind == kind:
+                with contextlib.suppress(ValueError, IndexError):  # another thread was quicker
+                    self._idle.remove(block)
+                    return Lease(self, block)
+        try:
+            memory = allocate(size)
+        except MemoryError:
+            self._idle.clear()
+            memory = allocate(size)
+        return Lease(self, Block(kind, size, *memory))
+
+    def give_back(self, block: Block) -> None:
+        if block.size <= self.limit:
+            self._idle.append(block)
+            try:
+                while self.idle_bytes > self.limit:
+                    self._idle.popleft()
+            except IndexError:  # another thread emptied it
+                return
+
+
+POOL = Pool()
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """Makes the first touch of host memory several times cheaper. Failure is harmless."""
+    start = round_up(address, mmap.PAGESIZE)
+    if size >= 2 << 20:
+        length = ctypes.c_size_t(address + size - start)
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, mmap.MADV_HUGEPAGE)
+
+
+def host_memory(size: int) -> Memory:
+    lease = POOL.lease("host", size, _allocate_host)
+    return lease, lease.block.address
+
+
+def host_array(shape: Shape, strides: Shape, dtype: np.dtype[Any], size: int) -> Memory:
+    """A NumPy array of `size` bytes."""
+    if size < SMALLEST_RESULT_BYTES:
+        byte_strides = [stride * dtype.itemsize for stride in strides]
+        array = np.ndarray(shape, dtype, strides=byte_strides if size else None)
+        return array, array.ctypes.data
+    lease, address = host_memory(size)
+    return np.ndarray(
+        shape, dtype, np.asarray(lease), 0, [s * dtype.itemsize for s in strides]
+    ), address
+
+
+def _allocate_host(size: int) -> Memory:
+    owner = np.empty(size + ALIGNMENT, np.uint8)
+    address = round_up(owner.ctypes.data, ALIGNMENT)
+    prefer_huge_pages(address, size)
+    return owner, address

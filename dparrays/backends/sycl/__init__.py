@@ -1,0 +1,1 @@
+"""OpenCL and Level Zero devices, through numba-dpex, dpctl and dpnp."""

@@ -1,0 +1,174 @@
+"""dpnp arrays and dpctl queues. dpnp is slow to import, so calls on NumPy arrays do without it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import dpctl
+import dpctl.memory
+import numpy as np
+
+from ...layout import Shape
+from ...plan import ALIGNMENT, DeviceInfo, Launch
+from .. import pool
+from ..place import Memory, Place, Runner, Slot, Spec
+from .launcher import Launcher
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_MEMORY_TYPES = {
+    "device": dpctl.memory.MemoryUSMDevice,
+    "shared": dpctl.memory.MemoryUSMShared,
+    "host": dpctl.memory.MemoryUSMHost,
+}
+_NO_DEVICE = (
+    "no SYCL device was found. For the CPU, `pip install intel-opencl-rt` and import dparrays "
+    "before the first use of dpnp or dpctl; for an Intel GPU, install its compute runtime"
+)
+
+
+def describe_device(device: Any) -> DeviceInfo:
+    return DeviceInfo(
+        name=device.name.strip(),
+        kind="cpu" if device.is_cpu else "gpu",
+        compute_units=device.max_compute_units,
+        vector_bytes=4 * min(max(device.native_vector_width_float, 4), 16),
+        cache_bytes=min(max(device.global_mem_cache_size, 256 << 10), 2 << 20),
+        has_float64=device.has_aspect_fp64,
+        max_group_size=device.max_work_group_size,
+    )
+
+
+class SyclPlace(Place):
+    """Arrays of one USM type on one queue: dpnp's own, or with `bare` its `usm_ndarray`s."""
+
+    def __init__(self, queue: Any, usm_type: str, bare: bool) -> None:
+        device = queue.sycl_device
+        self.queue = self.device = queue
+        self.usm_type, self.bare = usm_type, bare
+        self.info = describe_device(device)
+        self.label = f"{self.info.name} ({device.backend.name}:{device.device_type.name})"
+        self.reads_host_memory = device.is_cpu and device.has_aspect_usm_system_allocations
+        self._process = os.getpid()
+
+    def _new_memory(self, size: int, usm_type: str | None = None) -> Memory:
+        try:
+            memory = _MEMORY_TYPES[usm_type or self.usm_type](
+                size, alignment=ALIGNMENT, queue=self.queue
+            )
+        except (dpctl.memory.USMAllocationError, OverflowError):
+            raise MemoryError(f"{self.label} has no room for {size:,} bytes") from None
+        if self.info.kind == "cpu":
+            pool.prefer_huge_pages(memory._pointer, size)
+        return memory, memory._pointer
+
+    def empty(self, shape: Shape, strides: Shape, dtype: np.dtype[Any]) -> Memory:
+        import dpnp
+
+        size = math.prod(shape) * dtype.itemsize
+        if size < pool.SMALLEST_RESULT_BYTES:
+            memory, address = self._new_memory(max(size, dtype.itemsize))
+        else:
+            # dpnp's queued work holds this memory object, and through it the lease.
+            lease = pool.POOL.lease((self.queue, self.usm_type), size, self._new_memory)
+            memory, address = dpctl.memory.as_usm_memory(lease), lease.block.address
+        array = dpnp.tensor.usm_ndarray(shape, dtype, strides if size else None, memory)
+        return (array if self.bare else dpnp.ndarray._create_from_usm_ndarray(array)), address
+
+    def asarray(self, array: Any) -> Any:
+        import dpnp
+
+        return dpnp.asarray(array, sycl_queue=self.queue)
+
+    def asnumpy(self, array: Any) -> NDArray[Any]:
+        import dpnp
+
+        return np.asarray(dpnp.asnumpy(array, order="K"))
+
+    def allocate(self, size: int) -> Memory:
+        if self.reads_host_memory:
+            return pool.host_memory(size)
+        allocate = functools.partial(self._new_memory, usm_type="device")
+        lease = pool.POOL.lease((self.queue, "device"), max(size, 1), allocate)
+        return lease, lease.block.address
+
+    def upload(self, host: NDArray[Any]) -> Memory:
+        if self.reads_host_memory:
+            return host, host.ctypes.data
+        memory, address = self._new_memory(max(host.nbytes, 1), "device")
+        if host.size:
+            memory.copy_from_host(host.reshape(-1).view(np.uint8).copy())
+        return memory, address
+
+    def download(self, memory: Memory, host: NDArray[Any]) -> None:
+        target = host.reshape(-1).view(np.uint8)
+        if self.reads_host_memory:
+            target[:] = np.asarray(memory[0])[: host.nbytes]
+        elif host.size:
+            self.queue.memcpy(target, memory[0].block.owner, host.nbytes)
+
+    def bind(self, launch: Launch, slots: Sequence[Slot]) -> Runner:
+        self._check_process()
+        return Launcher(self.queue, launch, slots)
+
+    def await_operands(self) -> None:
+        self._check_process()
+        self.queue.wait()
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:  # the driver's threads are gone, so a launch would hang
+            raise RuntimeError(
+                "a forked child cannot use its parent's device: start processes with "
+                "multiprocessing's 'spawn' or 'forkserver' method"
+            )
+
+
+_place = functools.lru_cache(maxsize=256)(SyclPlace)
+
+
+def _describe(array: Any, bare: bool = True) -> tuple[int, Spec]:
+    place = _place(array.sycl_queue, array.usm_type, bare)
+    return array._pointer, Spec(
+        array.dtype, array.shape, array.strides, place, array.flags.writable
+    )
+
+
+def find_describer(kind: type) -> Callable[[Any], tuple[int, Spec]] | None:
+    import dpnp
+
+    if issubclass(kind, dpnp.ndarray):
+        return lambda array: _describe(array.get_array(), bare=False)
+    return _describe if issubclass(kind, dpnp.tensor.usm_ndarray) else None
+
+
+def find_place(device: object) -> SyclPlace:
+    queue = getattr(device, "sycl_queue", device)  # as an array's `.device` has
+    if not isinstance(queue, dpctl.SyclQueue):
+        if not isinstance(device, (str, dpctl.SyclDevice, type(None))):
+            raise TypeError(
+                "device must be a filter string such as 'cpu', a dpctl device or a queue, "
+                f"not {type(device).__name__}"
+            )
+        # The queue that dpnp itself gives arrays on that device.
+        queue = dpctl.get_device_cached_queue(_find_device(device))
+    return _place(queue, "device", False)
+
+
+def _find_device(device: Any) -> Any:
+    if isinstance(device, dpctl.SyclDevice):
+        return device
+    try:
+        return dpctl.SyclDevice(device)
+    except dpctl.SyclDeviceCreationError:
+        if not (found := [known.filter_string for known in list_devices()]):
+            raise (RuntimeError if device is None else ValueError)(_NO_DEVICE) from None
+        raise ValueError(f"device {device!r} matches none of {', '.join(found)}") from None
+
+
+def list_devices() -> list[Any]:
+    return list(dpctl.get_devices())

@@ -1,0 +1,52 @@
+"""The primitives of `lang` that are particular to SPIR-V."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from ...lang import Number, Vec, clamp, fma
+from ..lowering.emitter import I32, Emitter, vector_type
+
+_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a biased exponent in the low bits
+_LN2_HIGH = 0.693359375  # few bits, so that its product with an exponent is exact
+_EXP_SERIES = [1 / math.factorial(power) for power in range(6, -1, -1)]
+
+
+def call_spir(builder: Any, name: str, mangled_types: str, result: Any, codes: list[Any]) -> Any:
+    """Call an OpenCL or SPIR-V built-in."""
+    signature = ir.FunctionType(result, [code.type for code in codes])
+    symbol = f"_Z{len(name)}{name}{mangled_types}"
+    function = cgutils.get_or_insert_function(builder.module, signature, symbol)
+    function.calling_convention = "spir_func"
+    return builder.call(function, codes, cconv="spir_func")
+
+
+class SpirvEmitter(Emitter):
+    def builtin(self, name: str, *arguments: Number) -> Vec:
+        values = self.unify(*arguments, kind="real")
+        lanes, letter = values[0].lanes, "f" if self.precision.real == "float32" else "d"
+        mangled = (
+            letter * len(values) if lanes == 1 else f"Dv{lanes}_{letter}" + "S_" * (len(values) - 1)
+        )
+        codes = [value.code for value in values]
+        return Vec(call_spir(self.builder, name, mangled, codes[0].type, codes), "real", lanes)
+
+    def fast_exp(self, value: Vec) -> Vec:
+        # Inline, since a call to the driver's exp spills every register, and native_exp is
+        # too coarse. The limits are where the exponent's bits become those of zero and infinity.
+        if self.precision.real != "float32":
+            return super().fast_exp(value)
+        value = clamp(value, -88.0, 89.0)
+        rounded = fma(value, 1 / math.log(2), _ROUNDER)
+        exponent = rounded - _ROUNDER
+        rest = fma(exponent, _LN2_HIGH - math.log(2), fma(exponent, -_LN2_HIGH, value))
+        series: Number = _EXP_SERIES[0]
+        for coefficient in _EXP_SERIES[1:]:
+            series = fma(series, rest, coefficient)
+        builder, integers = self.builder, vector_type(I32, value.lanes)
+        bits = builder.shl(builder.bitcast(rounded.code, integers), ir.Constant(integers, 23))
+        return Vec(builder.bitcast(bits, value.code.type), "real", value.lanes) * series

@@ -1,0 +1,149 @@
+"""What an operation sees of a call's arrays while it checks them and states its problem."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from .. import backends
+from ..arrays import FLOAT_TYPES
+from ..backends.place import Place, Spec
+from ..kernels.copy import plan_copy
+from ..layout import Shape, Tensor, dense_strides, memory_order
+from ..plan import Plan
+
+
+class Dense(NamedTuple):
+    """An array that is made for each run: a result, or the copy of an operand that kernels read."""
+
+    tensor: Tensor
+    order: Shape
+
+    @classmethod
+    def of(cls, name: str, dtype: str, shape: Sequence[int], order: Sequence[int]) -> Dense:
+        return cls(Tensor(name, dtype, tuple(shape), dense_strides(shape, order)), tuple(order))
+
+
+class Call:
+    def __init__(self, specs: Mapping[str, Spec], detour: bool) -> None:
+        """With `detour`, `out` overlaps an input, and is written from scratch memory at the end."""
+        self.specs, self.detour = specs, detour
+        self.place = _common_place(specs)
+        self.dtype = self._float_type("x")
+        frozen = frozenset(name for name, spec in specs.items() if spec.frozen)
+        self.plan = Plan(
+            self.place.info, "float64" if self.dtype == "float64" else "float32", frozen
+        )
+        if self.dtype == "float64" and not self.place.info.has_float64:
+            raise TypeError(f"x is float64, which {self.place.label} lacks: use float32")
+        self.staged: dict[str, Dense] = {}
+        self.results: dict[str, Dense] = {}
+        self.length_limit: int | None = None
+        self._last_copy: tuple[Tensor, Tensor] | None = None
+
+    def given(self, name: str) -> Tensor:
+        """The array as the caller has it."""
+        spec = self.specs[name]
+        return Tensor(name, spec.dtype.name, spec.shape, spec.strides)
+
+    def required(self, name: str) -> Tensor:
+        if name not in self.specs:
+            raise TypeError(f"{name} must be an array, not None")
+        dtype, spec = self._float_type(name), self.specs[name]
+        if spec.place:
+            return self.given(name)
+        if dtype == "float64" and not self.place.info.has_float64:
+            return self._stage(name, "float32")
+        in_reach = spec.regular and self.place.reads_host_memory
+        return self.given(name) if in_reach else self._stage(name, dtype)
+
+    def shaped(self, name: str, shape: Sequence[int], meaning: str) -> Tensor:
+        tensor = self.required(name)
+        if tensor.shape != tuple(shape):
+            raise ValueError(
+                f"{name} must have shape {tuple(shape)} ({meaning}), not {tensor.shape}"
+            )
+        return tensor
+
+    def optional(self, name: str, shape: Sequence[int], meaning: str) -> Tensor | None:
+        return self.shaped(name, shape, meaning) if name in self.specs else None
+
+    def lengths(self, batch: int, steps: int) -> Tensor:
+        """One length for each sequence. Their values are checked on every run."""
+        spec = self.specs.get("lengths")
+        if spec is None:
+            return self.plan.table([steps]).view((batch,), (0,))
+        if spec.dtype.kind not in "iu":
+            raise TypeError(f"lengths must be integers, not {spec.dtype}")
+        if spec.shape != (batch,):
+            raise ValueError(
+                f"lengths must have shape ({batch},) (one per sequence), not {spec.shape}"
+            )
+        self.length_limit = steps
+        return self._stage("lengths", "int64")
+
+    def result(
+        self,
+        name: str,
+        shape: Sequence[int],
+        order: Sequence[int] | None = None,
+        dtype: str | None = None,
+    ) -> Tensor:
+        """A new array, or the caller's own if `name` is "out" and one was given."""
+        order = range(len(shape)) if order is None else order
+        if name not in self.specs:
+            dtype = dtype or self.dtype
+            if dtype == "float64" and not self.place.info.has_float64:
+                dtype = "float32"
+            self.results[name] = Dense.of(name, dtype, shape, order)
+            return self.results[name].tensor
+        self._check_out(name)
+        out = self.shaped(name, shape, "the result's")
+        if not self.detour:
+            return out
+        self._last_copy = self.plan.scratch(shape, out.dtype, order), out
+        return self._last_copy[0]
+
+    def finish(self) -> None:
+        """After the chosen kernel has added its launches."""
+        if self._last_copy:
+            plan_copy(self.plan, *self._last_copy)
+
+    def _float_type(self, name: str) -> str:
+        dtype = self.specs[name].dtype
+        if dtype.name not in FLOAT_TYPES:
+            raise TypeError(f"{name} must be float16, float32 or float64, not {dtype}")
+        return dtype.name
+
+    def _stage(self, name: str, dtype: str) -> Tensor:
+        given = self.given(name)
+        self.staged[name] = Dense.of(name, dtype, given.shape, memory_order(given))
+        return self.staged[name].tensor
+
+    def _check_out(self, name: str) -> None:
+        spec, given = self.specs[name], self.given(name)
+        if (spec.place is None) != (self.specs["x"].place is None):
+            wanted = "a device array" if spec.place is None else "a NumPy array"
+            raise TypeError(f"{name} must be {wanted}, as x is")
+        if given.overlaps_itself():
+            raise ValueError(
+                f"{name} must not be a broadcast or self-overlapping view, but has shape "
+                f"{given.shape} and element strides {given.strides}"
+            )
+        if not spec.writable:
+            raise ValueError(f"{name} must be writable, but is read-only")
+
+
+def _common_place(specs: Mapping[str, Spec]) -> Place:
+    placed = [(name, spec.place) for name, spec in specs.items() if spec.place]
+    if not placed:
+        return backends.default_place()
+    first_name, first = placed[0]
+    for name, place in placed:
+        if place.device != first.device:
+            there = "another queue of it" if place.label == first.label else place.label
+            raise ValueError(
+                f"operands must share one device and queue, but {first_name} is on {first.label} "
+                f"and {name} is on {there}; move one with dparrays.asarray"
+            )
+    return first

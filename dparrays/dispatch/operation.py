@@ -1,0 +1,129 @@
+"""An operation's way from arguments to results, and the cache of programs that shortens it."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .. import selector
+from ..arrays import DESCRIBERS, from_list
+from ..backends import cache
+from ..backends.place import Spec
+from ..selector import Implementation, thread_state
+from .call import Call
+from .program import Program
+
+PROGRAM_LIMIT = 512
+
+_programs: dict[tuple[Any, ...], Program] = {}
+_programs_lock = threading.Lock()
+
+
+class Operation:
+    def __init__(
+        self,
+        name: str,
+        operands: Sequence[str],
+        state_problem: Callable[..., Any],
+        implementations: Sequence[Implementation],
+        in_place: Sequence[str] = (),
+    ) -> None:
+        """`state_problem(call, *options)` checks a call and returns its problem.
+
+        `operands` names the array arguments, starting with "x". `out` may be the very same view
+        as those in `in_place`, so every kernel must read each of their elements before writing it.
+        """
+        self.name, self.operands, self.in_place = name, operands, in_place
+        self.state_problem, self.implementations = state_problem, implementations
+
+    def __call__(self, arrays: list[Any], *options: Any) -> dict[str, Any]:
+        """Run on these operands, of which absent ones are None, and return the new arrays."""
+        addresses, specs = self._describe(arrays)
+        if thread_state.explaining:
+            raise selector.Explained(self._state(specs, options, detour=False)[2])
+        if os.environ.get("DPARRAYS_VERBOSE", "0") not in ("", "0"):
+            return self._run_and_report(arrays, addresses, specs, options)
+        return self._program(addresses, specs, options).run(arrays, addresses)
+
+    def _describe(self, arrays: list[Any]) -> tuple[list[int], list[Spec | None]]:
+        addresses: list[int] = []
+        specs: list[Spec | None] = []
+        for slot, array in enumerate(arrays):
+            if array is None and slot:
+                address, spec = 0, None
+            elif describe := DESCRIBERS[type(array)]:
+                address, spec = describe(array)
+            else:
+                name = self.operands[slot]
+                if name in ("x", "out"):
+                    raise TypeError(
+                        f"{name} must be a dpnp or NumPy array, not {type(array).__name__}"
+                    )
+                arrays[slot] = from_list(name, array, integers=name == "lengths")
+                return self._describe(arrays)
+            addresses.append(address)
+            specs.append(spec)
+        return addresses, specs
+
+    def _program(
+        self,
+        addresses: list[int],
+        specs: list[Spec | None],
+        options: tuple[Any, ...],
+        detour: bool = False,
+    ) -> Program:
+        # repr takes lists, and tells 2 from 2.0 and True, which the checks treat differently.
+        key = (self, repr(options), thread_state.forced, detour, *specs)
+        program = _programs.get(key)
+        if program is None:
+            program = self._prepare(specs, options, detour)
+            with _programs_lock:
+                if len(_programs) >= PROGRAM_LIMIT:
+                    del _programs[next(iter(_programs))]
+                _programs[key] = program
+        if program.needs_detour(addresses):
+            return self._program(addresses, specs, options, detour=True)
+        return program
+
+    def _state(
+        self, specs: list[Spec | None], options: tuple[Any, ...], detour: bool
+    ) -> tuple[Call, Any, selector.Explanation]:
+        call = Call({n: spec for n, spec in zip(self.operands, specs, strict=True) if spec}, detour)
+        problem, place = self.state_problem(call, *options), call.place
+        return (
+            call,
+            problem,
+            selector.choose(self.name, self.implementations, problem, place.info, place.label),
+        )
+
+    def _prepare(self, specs: list[Spec | None], options: tuple[Any, ...], detour: bool) -> Program:
+        call, problem, choice = self._state(specs, options, detour)
+        # With an empty operand there is nothing to tune, so tuned kernels need not cope with one.
+        name = (
+            "reference" if any(0 in spec.shape for spec in call.specs.values()) else choice.chosen
+        )
+        next(i for i in self.implementations if i.name == name).plan(problem, call.plan)
+        call.finish()
+        return Program(call, self.operands, self.in_place, name)
+
+    def _run_and_report(
+        self,
+        arrays: list[Any],
+        addresses: list[int],
+        specs: list[Spec | None],
+        options: tuple[Any, ...],
+    ) -> dict[str, Any]:
+        start, compiled = time.perf_counter(), cache.activity.compiled
+        program = self._program(addresses, specs, options)
+        results = program.run(arrays, addresses)
+        milliseconds = (time.perf_counter() - start) * 1e3
+        named = zip(self.operands, specs, strict=True)
+        shapes = " ".join(f"{name}={spec.dtype}{list(spec.shape)}" for name, spec in named if spec)
+        note = " compiled" if cache.activity.compiled > compiled else ""
+        line = f"dparrays {self.name} kernel={program.kernel} {shapes} {milliseconds:.3f} ms{note}"
+        print(line, file=sys.stderr, flush=True)
+        return results

@@ -1,0 +1,155 @@
+"""A plan bound to a device, ready to run on any arrays with the specs that it was made for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..arrays import Frozen, asnumpy
+from ..backends import pool
+from ..backends.place import Memory, Runner
+from ..plan import SCRATCH, TABLES, Launch, Packing
+from .call import Call, Dense
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+class Program:
+    """A run's addresses are those of the operands, in order, and then those of its own buffers."""
+
+    def __init__(
+        self, call: Call, operands: Sequence[str], in_place: Sequence[str], kernel: str
+    ) -> None:
+        plan, self.place, self.kernel = call.plan, call.place, kernel
+        own = [SCRATCH, TABLES, *call.results, *(p.packed.buffer for p in plan.packings)]
+        self.slots = {name: slot for slot, name in enumerate(dict.fromkeys([*operands, *own]))}
+        self.spare = [0] * (len(self.slots) - len(operands))
+        self.on_host = call.specs["x"].place is None
+        self.scratch_bytes, self.length_limit = plan.scratch_bytes, call.length_limit
+        self.tables = self.place.upload(np.frombuffer(plan.tables, np.uint8))
+        self.staged = [(self.slots[n], dense) for n, dense in call.staged.items() if n != "out"]
+        self.staged_out = call.staged.get("out")
+        self.results = [
+            (name, self.slots[name], dense, np.dtype(dense.tensor.dtype))
+            for name, dense in call.results.items()
+        ]
+        self.hazards = self._find_hazards(call, in_place)
+        self.packings = [(packing, self._bind(packing.launches)) for packing in plan.packings]
+        self.runners = self._bind(plan.launches)
+
+    def _bind(self, launches: Sequence[Launch]) -> list[Runner]:
+        return [
+            self.place.bind(
+                launch, [(self.slots[t.buffer], t.offset * t.itemsize) for t in launch.tensors]
+            )
+            for launch in launches
+        ]
+
+    def _find_hazards(
+        self, call: Call, in_place: Sequence[str]
+    ) -> list[tuple[int, int, int, bool]]:
+        """For each input, the distances from it at which `out` overlaps, and whether zero is safe."""
+        if "out" not in call.specs or call.detour or self.staged_out:
+            return []
+        out, hazards = call.given("out"), []
+        out_start, out_stop = (end * out.itemsize for end in out.span())
+        for name in call.specs.keys() - {"out"}:
+            given = call.given(name)
+            start, stop = (end * given.itemsize for end in given.span())
+            alike = (given.dtype, given.shape, given.strides) == (out.dtype, out.shape, out.strides)
+            hazards.append(
+                (self.slots[name], start - out_stop, stop - out_start, alike and name in in_place)
+            )
+        return hazards
+
+    def needs_detour(self, addresses: Sequence[int]) -> bool:
+        for slot, lowest, highest, in_place in self.hazards:
+            distance = addresses[self.slots["out"]] - addresses[slot]
+            if lowest < distance < highest and not (in_place and distance == 0):
+                return True
+        return False
+
+    def run(self, arrays: Sequence[Any], addresses: list[int]) -> dict[str, Any]:
+        """The new arrays, by name."""
+        place, slots = self.place, self.slots
+        place.await_operands()
+        addresses += self.spare
+        held: list[Any] = []  # memory that has to outlive the launches
+        downloads: list[tuple[Memory, Dense, Any]] = []
+        results = {}
+
+        def hold(slot: int, memory: Memory) -> Memory:
+            held.append(memory)
+            addresses[slot] = memory[1]
+            return memory
+
+        addresses[slots[TABLES]] = self.tables[1]
+        for slot, dense in self.staged:
+            hold(slot, self._stage(arrays[slot], dense))
+        for name, slot, dense, dtype in self.results:
+            shape, strides, size = (
+                dense.tensor.shape,
+                dense.tensor.strides,
+                dense.tensor.size * dtype.itemsize,
+            )
+            if not self.on_host:
+                results[name], addresses[slot] = place.empty(shape, strides, dtype)
+                continue
+            results[name], addresses[slot] = pool.host_array(shape, strides, dtype, size)
+            if not place.reads_host_memory:
+                downloads.append((hold(slot, place.allocate(size)), dense, results[name]))
+        if self.staged_out:
+            tensor, slot = self.staged_out.tensor, slots["out"]
+            memory = hold(slot, place.allocate(tensor.size * tensor.itemsize))
+            downloads.append((memory, self.staged_out, arrays[slot]))
+        if self.scratch_bytes:
+            hold(slots[SCRATCH], place.allocate(self.scratch_bytes))
+        for packing, runners in self.packings:
+            self._pack(arrays[slots[packing.source]], packing, runners, addresses)
+        for runner in self.runners:
+            runner(addresses)
+        for memory, dense, target in downloads:
+            self._download(memory, dense, target)
+        return results
+
+    def _stage(self, array: Any, dense: Dense) -> Memory:
+        key = self.place.device, f"as {dense.tensor.dtype}"
+        if isinstance(array, Frozen) and key in array._forms:
+            return array._forms[key]
+        host = asnumpy(array)
+        if dense.tensor.buffer == "lengths":
+            _check_lengths(host, self.length_limit)
+        memory = self.place.upload(
+            np.require(host.transpose(dense.order), dense.tensor.dtype, "CA")
+        )
+        return array._forms.setdefault(key, memory) if isinstance(array, Frozen) else memory
+
+    def _pack(
+        self, weight: Frozen, packing: Packing, runners: list[Runner], addresses: list[int]
+    ) -> None:
+        key, slot = (self.place.device, packing.key), self.slots[packing.packed.buffer]
+        if key not in weight._forms:
+            memory = self.place.allocate(packing.packed.size * packing.packed.itemsize)
+            addresses[slot] = memory[1]
+            for runner in runners:
+                runner(addresses)
+            weight._forms.setdefault(key, memory)
+        addresses[slot] = weight._forms[key][1]
+
+    def _download(self, memory: Memory, dense: Dense, target: NDArray[Any]) -> None:
+        ordered = target.transpose(dense.order)
+        host = np.empty(ordered.shape, dense.tensor.dtype)
+        self.place.download(memory, host)
+        ordered[...] = host
+
+
+def _check_lengths(lengths: NDArray[Any], steps: int | None) -> None:
+    wrong = np.flatnonzero((lengths < 0) | (lengths > steps))
+    if wrong.size:
+        raise ValueError(
+            f"lengths must lie between 0 and the {steps} steps of x, "
+            f"but lengths[{wrong[0]}] is {lengths[wrong[0]]}"
+        )

@@ -1,0 +1,52 @@
+"""Average unpooling as its formula: one work item for each result."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ...lang import Item, Kernel, Pointer, kernel, offset, splat, unravel
+from ...layout import Axes, Space
+from ...plan import Plan
+from ...problems import Unpool
+from ..windows import pair, reach
+from .share import NOTHING_COUNTED, sharer
+
+
+class _Sizes(NamedTuple):
+    total: int
+    x: Axes
+    y: Axes
+    x_strides: Axes
+    y_strides: Axes
+    padding: Space
+    counted: tuple[Space, Space]
+
+
+def _kernel(problem: Unpool) -> Kernel:
+    (deep, high, wide), share = problem.windows, sharer(problem)
+
+    @kernel
+    def avg_unpool(item: Item, x: Pointer, y: Pointer, s: _Sizes) -> None:
+        for index in range(item.get_global_id(0), s.total, item.get_global_range(0)):
+            n, c, depth, row, column = unravel(index, s.y)
+            d = reach(depth, s.padding.d, s.x.d, deep)
+            h = reach(row, s.padding.h, s.x.h, high)
+            w = reach(column, s.padding.w, s.x.w, wide)
+            total = splat(0.0)
+            for i in range(d.count):
+                for j in range(h.count):
+                    for k in range(w.count):
+                        jd, jh, jw = pair(d, i)[0], pair(h, j)[0], pair(w, k)[0]
+                        total += share(
+                            x[offset((n, c, jd, jh, jw), s.x_strides)], (jd, jh, jw), False, s
+                        )
+            y[offset((n, c, depth, row, column), s.y_strides)] = total
+
+    return avg_unpool
+
+
+def plan_reference(problem: Unpool, plan: Plan) -> None:
+    x, y = problem.x, problem.y
+    shapes = (Axes(*numbers) for numbers in (x.shape, y.shape, x.strides, y.strides))
+    sizes = _Sizes(y.size, *shapes, problem.padding, problem.counted or NOTHING_COUNTED)  # type: ignore[call-arg]
+    plan.launch_items(_kernel(problem), y.size, x, y, sizes=sizes)

@@ -1,0 +1,91 @@
+"""Transposed convolution as one small convolution for each stride phase, so no zero is multiplied.
+
+Output m * stride + r has position m and phase r. The taps of a phase read inputs at fixed shifts
+from the position.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...lang import Item, Kernel, Pointer, kernel, unravel
+from ...layout import Space, Tensor
+from ...plan import Plan, ceil_div
+from ...problems import ConvTranspose
+from ..windows import phase_taps
+from ..work import my_tasks
+
+
+class Tap(NamedTuple):
+    weight_offset: int
+    shift: Space
+
+
+class Phases:
+    def __init__(self, problem: ConvTranspose) -> None:
+        axes = list(map(phase_taps, problem.windows, problem.padding))
+        shifts = [[shift for phase in axis for _, shift in phase] for axis in axes]
+        self.stride = Space(*(window.stride for window in problem.windows))
+        self.positions = Space(*map(ceil_div, problem.y.shape[2:], self.stride))
+        self.lowest_shift = Space(*map(min, shifts))
+        self.halo = Space(*(max(axis) - min(axis) for axis in shifts))
+        sd, sh, sw = problem.weight.strides[2:]
+        # By phase, with the phase along w changing fastest.
+        self.taps = [
+            [
+                Tap(kd * sd + kh * sh + kw * sw, Space(d, h, w))
+                for (kd, d), (kh, h), (kw, w) in itertools.product(*phase)
+            ]
+            for phase in itertools.product(*axes)
+        ]
+
+
+class _Packing(NamedTuple):
+    tasks: int
+    inputs: int
+    slabs: int
+    width: int
+    input_stride: int
+
+
+@functools.cache
+def _packing_kernel() -> Kernel:
+    @kernel
+    def pack_weights(
+        item: Item, weight: Pointer, table: Pointer, packed: Pointer, s: _Packing
+    ) -> None:
+        start, stop = my_tasks(item, s.tasks)
+        for channel in range(start, stop):
+            group, c = unravel(channel, (0, s.inputs))
+            source = weight + channel * s.input_stride
+            for slab in range(s.slabs):
+                row = packed + ((group * s.slabs + slab) * s.inputs + c) * s.width
+                entry = table + slab * (s.width + 1)
+                used = entry[s.width]
+                for column in range(used):
+                    row[column] = source[entry[column]]
+                for column in range(used, s.width):
+                    row[column] = 0
+
+    return pack_weights
+
+
+def pack_weights(
+    plan: Plan, problem: ConvTranspose, slabs: Sequence[Sequence[int]], width: int
+) -> Tensor:
+    """Weights as [group][slab][input channel][width]. A slab lists the offset of each column."""
+    table = np.zeros((len(slabs), width + 1), np.int64)
+    for entry, offsets in zip(table, slabs, strict=True):
+        entry[: len(offsets)], entry[width] = offsets, len(offsets)
+    weight = problem.weight
+    sizes = _Packing(weight.shape[0], problem.group_inputs, len(slabs), width, weight.strides[0])
+    with plan.packing(weight, weight.shape[0] * len(slabs) * width) as packed:
+        plan.launch_workers(
+            _packing_kernel(), sizes.tasks, weight, plan.table(table), packed, sizes=sizes
+        )
+    return packed

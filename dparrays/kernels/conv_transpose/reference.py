@@ -1,0 +1,69 @@
+"""Transposed convolution as its formula: one work item for each result."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ...lang import Item, Kernel, Pointer, fma, kernel, offset, splat, unravel
+from ...layout import Axes, Shape, Space
+from ...plan import Plan
+from ...problems import ConvTranspose, Windows
+from ..copy import parameter
+from ..epilogue import Epilogue, Output, finisher, output
+from ..windows import pair, reach
+
+
+class _Sizes(NamedTuple):
+    total: int
+    x: Axes
+    y: Axes
+    padding: Space
+    group_inputs: int
+    group_outputs: int
+    x_strides: Shape
+    weight_strides: Shape
+    y_strides: Shape
+    residual_strides: Shape
+
+
+def _kernel(windows: Windows, epilogue: Epilogue) -> Kernel:
+    (deep, high, wide), finish = windows, finisher(epilogue)
+
+    @kernel
+    def conv_transpose(
+        item: Item, x: Pointer, weight: Pointer, bias: Pointer, out: Output, s: _Sizes
+    ) -> None:
+        for index in range(item.get_global_id(0), s.total, item.get_global_range(0)):
+            at = n, channel, depth, row, column = unravel(index, s.y)
+            group, o = unravel(channel, (0, s.group_outputs))
+            d = reach(depth, s.padding.d, s.x.d, deep)
+            h = reach(row, s.padding.h, s.x.h, high)
+            w = reach(column, s.padding.w, s.x.w, wide)
+            total = bias[channel]
+            for i in range(d.count):
+                for j in range(h.count):
+                    for k in range(w.count):
+                        (jd, kd), (jh, kh), (jw, kw) = pair(d, i), pair(h, j), pair(w, k)
+                        dot = splat(0.0)
+                        for c in range(group * s.group_inputs, (group + 1) * s.group_inputs):
+                            value = x[offset((n, c, jd, jh, jw), s.x_strides)]
+                            dot = fma(
+                                value, weight[offset((c, o, kd, kh, kw), s.weight_strides)], dot
+                            )
+                        total += dot
+            finish(
+                total, (out[0] + offset(at, s.y_strides), out[1] + offset(at, s.residual_strides))
+            )
+
+    return conv_transpose
+
+
+def plan_reference(problem: ConvTranspose, plan: Plan) -> None:
+    x, weight, (y, residual) = problem.x, problem.weight, output(problem.y, problem.residual)
+    sizes = _Sizes(
+        y.size, Axes(*x.shape), Axes(*y.shape), problem.padding, problem.group_inputs, problem.group_outputs,
+        x.strides, weight.strides, y.strides, residual.strides,
+    )  # fmt: skip
+    convolve = _kernel(problem.windows, Epilogue(problem.activation, problem.residual is not None))
+    bias = parameter(plan, problem.bias, y.shape[1])
+    plan.launch_items(convolve, y.size, x, weight, bias, (y, residual), sizes=sizes)

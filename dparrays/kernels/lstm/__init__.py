@@ -1,0 +1,13 @@
+"""The kernels of the LSTM and its input projection."""
+
+from ...selector import Implementation
+from . import cpu_projection, cpu_recurrence, reference
+
+PROJECTION_IMPLEMENTATIONS = (
+    Implementation("cpu_tiles", cpu_projection.plan_projection),
+    Implementation("reference", reference.plan_projection),
+)
+IMPLEMENTATIONS = (
+    Implementation("cpu_tiles", cpu_recurrence.plan_lstm),
+    Implementation("reference", reference.plan_lstm),
+)

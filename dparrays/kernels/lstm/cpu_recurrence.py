@@ -1,0 +1,200 @@
+"""The recurrence on the CPU: a task takes one direction of a slice of the batch through every step.
+
+Tasks never meet, so a core keeps one direction's weights in its cache.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ...lang import (
+    Item,
+    Kernel,
+    Pointer,
+    Vec,
+    device_func,
+    kernel,
+    load,
+    offset,
+    private_array,
+    splat,
+    store,
+    unravel,
+    unrolled,
+)
+from ...plan import Plan, ceil_div, round_up
+from ...problems import Cell, Lstm
+from ..tile import TileShape, multiplier, rows_at, store_tile, zero_tile
+from ..work import my_tasks
+from .cell import Operands, Sizes, cell_function, length_of, plan_operands, time_of
+from .cpu_panels import gate_tile, pack_gates
+from .cpu_projection import plan_projection
+
+_WIDEST_SLICE = 96
+
+
+class _Slices(NamedTuple):
+    lstm: Sizes
+    count: int  # type: ignore[assignment]
+    size: int
+    panels: int
+    pitch: int  # between a sequence's three rows of state: h at even steps, h at odd steps, c
+
+
+def _product_function(
+    shape: TileShape,
+) -> Callable[[Pointer, Pointer, int, Pointer, int, Pointer], None]:
+    """A tile's products with a panel, on the lowest of three heights that holds the rows."""
+    low, middle, high = (shape.rows * thirds // 3 for thirds in (1, 2, 3))
+    multiply, lanes, width = multiplier(shape), shape.lanes, shape.width
+
+    @device_func
+    def product(
+        h: Pointer, active: Pointer, rows: int, panel: Pointer, hidden: int, sums: Pointer
+    ) -> None:
+        if rows <= low:
+            few = multiply(
+                zero_tile(low, 4, lanes), rows_at(h, active, low), 1, panel, width, hidden
+            )
+            store_tile(sums, width, few)
+        elif rows <= middle:
+            more = multiply(
+                zero_tile(middle, 4, lanes), rows_at(h, active, middle), 1, panel, width, hidden
+            )
+            store_tile(sums, width, more)
+        else:
+            most = multiply(
+                zero_tile(high, 4, lanes), rows_at(h, active, high), 1, panel, width, hidden
+            )
+            store_tile(sums, width, most)
+
+    return product
+
+
+def _step_function(shape: TileShape, cell: Cell) -> Callable[..., int]:
+    product, advance = _product_function(shape), cell_function(cell)
+    height, lanes, width, area, room = (
+        shape.rows,
+        shape.lanes,
+        shape.width,
+        shape.rows * shape.width,
+        _WIDEST_SLICE + shape.rows,
+    )
+
+    @unrolled
+    def gate_sums(sums: Pointer) -> tuple[Vec, ...]:
+        return tuple(load(sums + gate * lanes, lanes) for gate in range(4))
+
+    @device_func
+    def take_step(
+        o: Operands,
+        weights: Pointer,
+        states: Pointer,
+        task: tuple[int, int, int],
+        step: int,
+        z: _Slices,
+    ) -> int:
+        """Returns how many sequences were still running."""
+        (direction, first, count), s, sums = task, z.lstm, private_array(area)
+        active, sequences, times = (
+            private_array(room, "int64"),
+            private_array(room, "int64"),
+            private_array(room, "int64"),
+        )
+        running = 0
+        for sequence in range(first, first + count):
+            length = length_of(o.lengths, sequence, s)
+            if step < length:
+                active[running], sequences[running] = 3 * (sequence - first) * z.pitch, sequence
+                times[running] = time_of(step, length, direction, s)
+                running += 1
+        for spare in range(running, running + height):
+            active[spare] = 0
+        h, next_h, c = (
+            states + (step & 1) * z.pitch,
+            states + (1 - (step & 1)) * z.pitch,
+            states + 2 * z.pitch,
+        )
+        for turn in range(z.panels):
+            panel = (
+                z.panels - 1 - turn if step & 1 else turn
+            )  # the last step's last panels are still in cache
+            unit = panel * lanes
+            for top in range(0, running, height):
+                product(
+                    h,
+                    active + top,
+                    running - top,
+                    weights + panel * s.hidden * width,
+                    s.hidden,
+                    sums,
+                )
+                for row in range(top, min(top + height, running)):
+                    at, state = (sequences[row], times[row], direction, unit), active[row] + unit
+                    products = gate_sums(sums + (row - top) * width)
+                    new_h, new_c = advance(
+                        products, load(c + state, lanes), o, at, s, s.hidden - unit
+                    )
+                    store(next_h + state, new_h)
+                    store(c + state, new_c)
+                    store(o.y + offset(at, s.y), new_h, s.hidden - unit)
+        return running
+
+    return take_step
+
+
+@functools.cache
+def _kernel(shape: TileShape, cell: Cell) -> Kernel:
+    take_step, lanes, width = _step_function(shape, cell), shape.lanes, shape.width
+
+    @kernel
+    def lstm(item: Item, o: Operands, panels: Pointer, workspace: Pointer, z: _Slices) -> None:
+        s, states = z.lstm, workspace + item.get_global_id(0) * 3 * z.size * z.pitch
+        start, stop = my_tasks(item, s.directions * z.count)
+        for task in range(start, stop):
+            direction, part = unravel(task, (0, z.count))
+            first, count = part * z.size, min(z.size, s.batch - part * z.size)
+            for at in range(0, 3 * count * z.pitch, lanes):
+                store(states + at, splat(0.0, lanes))
+            for sequence in range(first, first + count):
+                state = states + 3 * (sequence - first) * z.pitch
+                for unit in range(s.hidden):
+                    state[unit] = o.first_h[offset((direction, sequence, unit), s.first_h)]
+                    state[2 * z.pitch + unit] = o.first_c[
+                        offset((direction, sequence, unit), s.first_c)
+                    ]
+            step, weights = 0, panels + direction * z.panels * s.hidden * width
+            while take_step(o, weights, states, (direction, first, count), step, z):
+                step += 1
+            for sequence in range(first, first + count):
+                state, length = (
+                    states + 3 * (sequence - first) * z.pitch,
+                    length_of(o.lengths, sequence, s),
+                )
+                last = (direction * s.batch + sequence) * s.hidden
+                for unit in range(s.hidden):
+                    o.last_h[last + unit] = state[(length & 1) * z.pitch + unit]
+                    o.last_c[last + unit] = state[2 * z.pitch + unit]
+                for time in range(length, s.steps):
+                    row = o.y + offset((sequence, time, direction, 0), s.y)
+                    for unit in range(0, s.hidden, lanes):
+                        store(row + unit, splat(0.0, lanes), s.hidden - unit)
+
+    return lstm
+
+
+def plan_lstm(problem: Lstm, plan: Plan) -> None:
+    operands, sizes = plan_operands(plan, problem, plan_projection)
+    for_each_core = ceil_div(plan.device.compute_units, sizes.directions)
+    size = ceil_div(sizes.batch, round_up(ceil_div(sizes.batch, _WIDEST_SLICE), for_each_core))
+    pitch = round_up(sizes.hidden, 2 * plan.lanes) + plan.lanes
+    slices = _Slices(
+        sizes, ceil_div(sizes.batch, size), size, ceil_div(sizes.hidden, plan.lanes), pitch
+    )
+    tasks, panels = sizes.directions * slices.count, pack_gates(plan, problem.weight_hh)
+    workspace = plan.scratch((plan.workers(tasks), size, 3, pitch))
+    plan.launch_workers(
+        _kernel(gate_tile(plan), problem.cell), tasks, operands, panels, workspace, sizes=slices
+    )

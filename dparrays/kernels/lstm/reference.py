@@ -1,0 +1,120 @@
+"""The LSTM as its formula: a work item for each projected value, and for each sequence and direction."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ...lang import Item, Kernel, Pointer, Vec, device_func, fma, kernel, offset, splat, unravel
+from ...layout import Shape
+from ...plan import Plan
+from ...problems import Cell, Lstm, Projection
+from ..copy import parameter
+from .cell import Operands, Sizes, cell_function, length_of, plan_operands, time_of
+
+
+@device_func
+def _dot(a: Pointer, a_step: int, b: Pointer, b_step: int, count: int) -> Vec:
+    total = splat(0.0)
+    for i in range(count):
+        total = fma(a[i * a_step], b[i * b_step], total)
+    return total
+
+
+class _Projection(NamedTuple):
+    total: int
+    shape: Shape
+    steps: int
+    inputs: int
+    lengths: int  # this and the rest are strides
+    x: Shape
+    weight: Shape
+    y: Shape
+
+
+@kernel
+def lstm_project(
+    item: Item,
+    x: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    lengths: Pointer,
+    y: Pointer,
+    s: _Projection,
+) -> None:
+    for index in range(item.get_global_id(0), s.total, item.get_global_range(0)):
+        sequence, time, direction, row = at = unravel(index, s.shape)
+        value = splat(0.0)
+        if time < length_of(lengths, sequence, s):
+            features = x + offset((sequence, time, direction, 0), s.x)
+            weights = weight + offset((direction, row, 0), s.weight)
+            value = (
+                _dot(features, s.x[3], weights, s.weight[2], s.inputs)
+                + bias[direction * s.shape[3] + row]
+            )
+        y[offset(at, s.y)] = value
+
+
+def plan_projection(problem: Projection, plan: Plan) -> None:
+    x, weight, lengths, y = problem.x, problem.weight, problem.lengths, problem.y
+    strides = lengths.strides[0], x.strides, weight.strides, y.strides
+    sizes = _Projection(y.size, y.shape, y.shape[1], x.shape[3], *strides)
+    bias = parameter(plan, problem.bias, y.shape[2] * y.shape[3])
+    plan.launch_items(lstm_project, y.size, x, weight, bias, lengths, y, sizes=sizes)
+
+
+class _Recurrence(NamedTuple):
+    lstm: Sizes
+    weight: Shape
+
+
+def _kernel(cell: Cell) -> Kernel:
+    advance = cell_function(cell)
+
+    @kernel
+    def lstm(item: Item, o: Operands, weight: Pointer, states: Pointer, sizes: _Recurrence) -> None:
+        s, block, across = sizes.lstm, sizes.lstm.hidden * sizes.weight[1], sizes.weight[2]
+        for index in range(item.get_global_id(0), s.directions * s.batch, item.get_global_range(0)):
+            direction, sequence = unravel(index, (0, s.batch))
+            length, h = length_of(o.lengths, sequence, s), states + 3 * index * s.hidden
+            next_h, c = h + s.hidden, h + 2 * s.hidden
+            for unit in range(s.hidden):
+                h[unit] = o.first_h[offset((direction, sequence, unit), s.first_h)]
+                c[unit] = o.first_c[offset((direction, sequence, unit), s.first_c)]
+            for step in range(length):
+                time = time_of(step, length, direction, s)
+                for unit in range(s.hidden):
+                    row = weight + offset((direction, unit, 0), sizes.weight)
+                    products = (
+                        _dot(h, 1, row, across, s.hidden),
+                        _dot(h, 1, row + block, across, s.hidden),
+                        _dot(h, 1, row + 2 * block, across, s.hidden),
+                        _dot(h, 1, row + 3 * block, across, s.hidden),
+                    )
+                    next_h[unit], c[unit] = advance(
+                        products, c[unit], o, (sequence, time, direction, unit), s
+                    )
+                    o.y[offset((sequence, time, direction, unit), s.y)] = next_h[unit]
+                h, next_h = next_h, h
+            for unit in range(s.hidden):
+                o.last_h[index * s.hidden + unit], o.last_c[index * s.hidden + unit] = (
+                    h[unit],
+                    c[unit],
+                )
+                for time in range(length, s.steps):
+                    o.y[offset((sequence, time, direction, unit), s.y)] = 0
+
+    return lstm
+
+
+def plan_lstm(problem: Lstm, plan: Plan) -> None:
+    operands, sizes = plan_operands(plan, problem, plan_projection)
+    items, weight = sizes.directions * sizes.batch, problem.weight_hh
+    states = plan.scratch((items, 3, sizes.hidden))
+    plan.launch_items(
+        _kernel(problem.cell),
+        items,
+        operands,
+        weight,
+        states,
+        sizes=_Recurrence(sizes, weight.strides),
+    )

@@ -1,0 +1,23 @@
+"""How work items find their part of a launch."""
+
+from __future__ import annotations
+
+from typing import TypeVar, cast
+
+from ..lang import Item, Pointer, device_func, unrolled
+
+Pointers = TypeVar("Pointers", bound=tuple[Pointer, ...])
+
+
+@device_func
+def my_tasks(item: Item, tasks: int) -> tuple[int, int]:
+    """The start and stop of this worker's run of consecutive tasks."""
+    worker, workers = item.get_global_id(0), item.get_global_range(0)
+    return tasks * worker // workers, tasks * (worker + 1) // workers
+
+
+@unrolled
+def moved(pointers: Pointers, elements: int) -> Pointers:
+    """Pointers into arrays with the same strides, advanced together."""
+    rebuild = getattr(type(pointers), "_make", tuple)
+    return cast("Pointers", rebuild(pointer + elements for pointer in pointers))

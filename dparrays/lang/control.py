@@ -1,0 +1,80 @@
+"""Run-time decisions inside unrolled functions, and index arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+from .functions import unrolled
+from .values import EMITTER, Vec
+
+T = TypeVar("T")
+
+
+def branch(condition: Any, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
+    """Run one of two functions. Both return nothing, a vector, or like tuples of vectors."""
+    if isinstance(condition, Vec):
+        return cast("T", EMITTER.get().branch(condition, then, otherwise))
+    return then() if condition else otherwise()
+
+
+def when(condition: Any, then: Callable[[], None]) -> None:
+    """`branch` with nothing to do otherwise."""
+    branch(condition, then, lambda: None)
+
+
+def repeat(start: int, stop: int, step: Callable[[int], None]) -> None:
+    """A loop that stays a loop, for rare paths that would otherwise bloat the code."""
+    EMITTER.get().repeat(start, stop, step)
+
+
+@unrolled
+def where(condition: Any, yes: Any, no: Any) -> Any:
+    """Choose lane by lane between two values, both of which are computed."""
+    if isinstance(condition, Vec):
+        return EMITTER.get().select(condition, yes, no)
+    return yes if condition else no
+
+
+@unrolled
+def maximum(value: T, floor: Any) -> T:
+    """The larger one; NaN if `value` is."""
+    return cast("T", where(value < floor, floor, value))
+
+
+@unrolled
+def minimum(value: T, ceiling: Any) -> T:
+    """The smaller one; NaN if `value` is."""
+    return cast("T", where(value > ceiling, ceiling, value))
+
+
+@unrolled
+def clamp(value: T, low: Any, high: Any) -> T:
+    return maximum(minimum(value, high), low)
+
+
+@unrolled
+def inside(index: int, size: int) -> bool:
+    return (index >= 0) & (index < size)
+
+
+@unrolled
+def unravel(index: int, shape: Sequence[int]) -> tuple[int, ...]:
+    """The coordinates of a flat index. The first is not wrapped, so its size is never read."""
+    position = []
+    for size in reversed(shape[1:]):
+        quotient = index // size
+        position.append(index - quotient * size)
+        index = quotient
+    return (index, *reversed(position))
+
+
+@unrolled
+def blocks_in(size: int, block: int) -> int:
+    """How many blocks cover `size`, which must not be negative."""
+    return (size + (block - 1)) // block
+
+
+@unrolled
+def offset(position: Sequence[int], strides: Sequence[int]) -> int:
+    return sum(p * s for p, s in zip(position, strides, strict=True))

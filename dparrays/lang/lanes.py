@@ -1,0 +1,76 @@
+"""Making vectors, and moving values between their lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import cast
+
+from .control import clamp
+from .functions import unrolled
+from .values import EMITTER, Number, Vec
+
+
+@unrolled
+def splat(value: Number, lanes: int = 1) -> Vec:
+    """A real vector with `value` in every lane."""
+    return cast("Vec", EMITTER.get().convert(value, "real", lanes))
+
+
+def shuffle(first: Vec, second: Vec, lanes: Sequence[int]) -> Vec:
+    """The chosen lanes of `first` followed by `second`."""
+    return cast("Vec", EMITTER.get().shuffle(first, second, tuple(lanes)))
+
+
+def join(scalars: Sequence[Vec]) -> Vec:
+    """One vector from its lanes."""
+    return cast("Vec", EMITTER.get().join(scalars))
+
+
+@unrolled
+def lanes_between(start: int, stop: int, lanes: int) -> Vec:
+    """A mask of the lanes from `start` up to `stop`."""
+    numbers: Vec = EMITTER.get().lane_numbers(lanes)
+    return (numbers >= clamp(start, 0, lanes)) & (numbers < clamp(stop, 0, lanes))
+
+
+@unrolled
+def lane_sum(value: Vec) -> Vec:
+    while value.lanes > 1:
+        half = value.lanes // 2
+        value = shuffle(value, value, range(half)) + shuffle(value, value, range(half, 2 * half))
+    return value
+
+
+@unrolled
+def transpose(rows: Sequence[Vec]) -> tuple[Vec, ...]:
+    """Transpose a square of vectors, by swapping ever smaller off-diagonal blocks."""
+    square, size = list(rows), len(rows)
+    block = size // 2
+    while block:
+        upper = [size + lane - block if lane & block else lane for lane in range(size)]
+        lower = [size + lane if lane & block else lane + block for lane in range(size)]
+        for row in range(size):
+            if not row & block:
+                a, b = square[row], square[row + block]
+                square[row], square[row + block] = shuffle(a, b, upper), shuffle(a, b, lower)
+        block //= 2
+    return tuple(square)
+
+
+@unrolled
+def interleave(rows: Sequence[Vec]) -> tuple[Vec, ...]:
+    """Vectors that hold, end to end, every row's first lane, then every row's second, and so on."""
+    count, lanes = len(rows), rows[0].lanes
+    factor = next((f for f in range(2, count) if count % f == 0), None)
+    if factor:
+        streams = [interleave(rows[first::factor]) for first in range(factor)]
+        return tuple(v for parts in zip(*streams, strict=True) for v in interleave(parts))
+    woven = []
+    for start in range(0, count * lanes, lanes):
+        sources = [divmod(start + lane, count) for lane in range(lanes)]
+        vector = shuffle(rows[0], rows[0], [lane for lane, _ in sources])
+        for row in sorted({row for _, row in sources} - {0}):
+            picks = [lanes + lane if r == row else i for i, (lane, r) in enumerate(sources)]
+            vector = shuffle(vector, rows[row], picks)
+        woven.append(vector)
+    return tuple(woven)

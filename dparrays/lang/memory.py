@@ -1,0 +1,68 @@
+"""Vector loads and stores, whole or partial, and memory of a kernel's own."""
+
+from __future__ import annotations
+
+from typing import cast
+
+from .control import branch, maximum
+from .functions import unrolled
+from .lanes import shuffle, splat
+from .values import EMITTER, Pointer, Vec
+
+
+@unrolled
+def load(source: Pointer, lanes: int, count: int | None = None) -> Vec:
+    """`lanes` adjacent elements. Those from `count` on are not touched, and read as zero."""
+    if count is None:
+        return cast("Vec", EMITTER.get().load(source, lanes))
+    return branch(
+        count >= lanes,
+        lambda: load(source, lanes),
+        lambda: _load_pieces(source, lanes, maximum(count, 0), lanes // 2),
+    )
+
+
+@unrolled
+def store(target: Pointer, value: Vec, count: int | None = None) -> None:
+    """Write the lanes of `value` side by side, leaving out those from `count` on."""
+    if count is None:
+        EMITTER.get().store(target, value)
+        return
+    branch(
+        count >= value.lanes,
+        lambda: store(target, value),
+        lambda: _store_pieces(target, value, maximum(count, 0), value.lanes // 2),
+    )
+
+
+@unrolled
+def private_array(size: int, dtype: str | None = None) -> Pointer:
+    """Room for `size` elements, reals by default, for this work item alone."""
+    return cast("Pointer", EMITTER.get().private_array(size, dtype))
+
+
+# SPIR-V has no masked access, so a partial vector moves as one piece for each bit of its count.
+def _load_pieces(source: Pointer, lanes: int, count: int, piece: int) -> Vec:
+    if not piece:
+        return splat(0.0, lanes)
+    rest = _load_pieces(source + (count & piece), lanes, count, piece // 2)
+
+    def prepend() -> Vec:
+        head = load(source, piece)
+        head = shuffle(head, head, [lane % piece for lane in range(lanes)])
+        return shuffle(head, rest, [*range(piece), *range(lanes, 2 * lanes - piece)])
+
+    return branch((count & piece) != 0, prepend, lambda: rest)
+
+
+def _store_pieces(target: Pointer, value: Vec, count: int, piece: int) -> None:
+    if not piece:
+        return
+    head = shuffle(value, value, range(piece))
+
+    def store_head() -> Vec:
+        store(target, head)
+        return shuffle(value, value, range(piece, 2 * piece))
+
+    rest = branch((count & piece) != 0, store_head, lambda: head)
+    _store_pieces(target + (count & piece), rest, count, piece // 2)

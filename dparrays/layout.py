@@ -1,0 +1,178 @@
+"""Axis names, strides and overlap: where each element of an array lies."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+Shape = tuple[int, ...]
+
+_CLDNN_LETTERS = str.maketrans("bfzyx", "ncdhw")
+CHANNELS_FIRST, CHANNELS_LAST = (0, 1, 2, 3, 4), (0, 2, 3, 4, 1)
+
+
+class Axes(NamedTuple):
+    """One number for each axis of an image. Absent spatial axes have size 1."""
+
+    n: int
+    c: int
+    d: int
+    h: int
+    w: int
+
+
+class Space(NamedTuple):
+    """One number for each spatial axis."""
+
+    d: int
+    h: int
+    w: int
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A strided view of a named buffer. Strides and offset count elements."""
+
+    buffer: str
+    dtype: str
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
+    def view(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> Tensor:
+        return replace(self, shape=tuple(shape), strides=tuple(strides), offset=self.offset + skip)
+
+    def reshaped(self, shape: Sequence[int]) -> Tensor:
+        """The same dense memory, in C order with another shape."""
+        return self.view(shape, dense_strides(shape))
+
+    def pick(self, axes: Sequence[int | None]) -> Tensor:
+        """The given axes in the given order, with `None` for a new axis of size 1."""
+        shape = [1 if axis is None else self.shape[axis] for axis in axes]
+        return self.view(shape, [0 if axis is None else self.strides[axis] for axis in axes])
+
+    def span(self) -> tuple[int, int]:
+        """The range of offsets, from the first element, that holds all the others."""
+        if not self.size:
+            return 0, 0
+        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + 1
+
+    def is_dense(self, order: Sequence[int] | None = None) -> bool:
+        """Whether the elements lie without gaps, with the axes of `order` from slow to fast."""
+        wanted = dense_strides(self.shape, order)
+        return all(
+            n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted, strict=True)
+        )
+
+    def overlaps_itself(self) -> bool:
+        """Whether two positions share an address, as they do in a broadcast view."""
+        axes = sorted((abs(s), n) for n, s in zip(self.shape, self.strides, strict=True) if n > 1)
+        extent, nested = 1, True
+        for stride, size in axes:
+            nested &= stride >= extent
+            extent += (size - 1) * stride
+        if nested or not self.size:
+            return False
+        if axes[0][0] == 0 or extent < self.size:
+            return True
+        addresses = sum(np.ix_(*(np.arange(size) * stride for stride, size in axes)))
+        return np.unique(addresses).size < self.size
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> Shape:
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def memory_order(tensor: Tensor, *usual: Sequence[int]) -> Shape:
+    """The axes from slowest to fastest.
+
+    Axes of size 1 and broadcast axes could stand anywhere, so the order in which the axes are
+    shown is preferred, and after it each of the `usual` ones.
+    """
+    axes = range(len(tensor.shape))
+    known = [axis for axis in axes if tensor.shape[axis] > 1 and tensor.strides[axis]]
+    by_stride = sorted(known, key=lambda axis: -abs(tensor.strides[axis]))
+    for order in (axes, *usual):
+        if [axis for axis in order if axis in known] == by_stride:
+            return tuple(order)
+    remaining = iter(by_stride)
+    return tuple(next(remaining) if axis in known else axis for axis in axes)
+
+
+def merge_axes(*tensors: Tensor) -> list[Tensor]:
+    """Views of like-shaped tensors with the fewest axes, in the memory order of the first."""
+    merged: list[tuple[int, list[int]]] = []
+    for axis in memory_order(tensors[0]):
+        size, strides = tensors[0].shape[axis], [tensor.strides[axis] for tensor in tensors]
+        if size == 1:
+            continue
+        if merged and merged[-1][1] == [stride * size for stride in strides]:
+            size *= merged.pop()[0]
+        merged.append((size, strides))
+    shape = [size for size, _ in merged]
+    return [t.view(shape, [strides[i] for _, strides in merged]) for i, t in enumerate(tensors)]
+
+
+def axis_letters(layout: object, rank: int, argument: str = "layout") -> str:
+    """The layout as one letter of "ncdhw" for each axis of an array of this rank."""
+    if layout is not None and not isinstance(layout, str):
+        raise TypeError(f"{argument} must be a string or None, not {type(layout).__name__}")
+    spatial = "dhw"[5 - rank :]
+    name = "channels_first" if layout is None else layout.lower()
+    if name in ("channels_first", "channels_last"):
+        return f"nc{spatial}" if name == "channels_first" else f"n{spatial}c"
+    letters = name.translate(_CLDNN_LETTERS) if set(name) <= set("bfzyx") else name
+    if len(set(letters)) < len(letters) or not set("nc") <= set(letters) <= set("ncdhw"):
+        raise ValueError(
+            f"{argument} {layout!r} is unknown: name each axis once with n, c and any of d, h, w "
+            "(or b, f, z, y, x), or give 'channels_first' or 'channels_last'"
+        )
+    if len(letters) != rank:
+        raise ValueError(f"{argument} {layout!r} names {len(letters)} axes, but x has {rank}")
+    return letters
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which axes of a caller's array are the batch, the channels and the spatial ones."""
+
+    axes: Shape  # the positions of n, c and then the spatial axes in d, h, w order
+
+    @classmethod
+    def parse(cls, layout: object, rank: int, argument: str = "layout") -> Layout:
+        letters = axis_letters(layout, rank, argument)
+        return cls(tuple(letters.index(letter) for letter in "ncdhw" if letter in letters))
+
+    @property
+    def spatial_rank(self) -> int:
+        return len(self.axes) - 2
+
+    def canonical(self, tensor: Tensor) -> Tensor:
+        """The tensor as (n, c, d, h, w)."""
+        return tensor.pick([*self.axes[:2], *[None] * (3 - self.spatial_rank), *self.axes[2:]])
+
+    def shown(self, shape: Sequence[int]) -> Shape:
+        """An (n, c, d, h, w) shape as the caller sees it."""
+        sizes = [*shape[:2], *shape[5 - self.spatial_rank :]]
+        return tuple(size for _, size in sorted(zip(self.axes, sizes, strict=True)))
+
+    def order_of(self, tensor: Tensor) -> Shape:
+        n, c, *spatial = self.axes
+        return memory_order(tensor, (n, *spatial, c), self.axes)

@@ -1,0 +1,74 @@
+"""The epilogue on its own, and copies into another layout."""
+
+from __future__ import annotations
+
+from ..activations import IDENTITY, parse_activation
+from ..dispatch import Call, Operation
+from ..kernels.elementwise import IMPLEMENTATIONS
+from ..layout import Layout, axis_letters, memory_order
+from ..problems import Elementwise
+from .arguments import ActivationLike, Array
+
+
+def activate(
+    x: Array,
+    activation: ActivationLike = None,
+    *,
+    residual: Array | None = None,
+    out: Array | None = None,
+) -> Array:
+    """`activation(x + residual)`, element by element, for `x` of any shape.
+
+    >>> import numpy as np, dparrays as dpa
+    >>> dpa.activate(np.array([-2.0, 3.0]), ("leaky_relu", 0.1))
+    array([-0.2,  3. ])
+    """
+    return _activate([x, residual, out], activation).get("out", out)
+
+
+def reorder(x: Array, source: str | None, target: str | None) -> Array:
+    """A C-contiguous copy of `x`, whose axes `source` names, with the axes of `target`.
+
+    >>> import numpy as np, dparrays as dpa
+    >>> dpa.reorder(np.zeros((1, 3, 8, 6)), "nchw", "nhwc").shape
+    (1, 8, 6, 3)
+    """
+    return _reorder([x], source, target)["out"]
+
+
+def _state_activation(call: Call, activation: object) -> Elementwise:
+    x = call.required("x")
+    return Elementwise(
+        x=x,
+        residual=call.optional("residual", x.shape, "that of x"),
+        y=call.result("out", x.shape, memory_order(call.given("x"))),
+        activation=parse_activation(activation),
+    )
+
+
+def _state_reordering(call: Call, source: object, target: object) -> Elementwise:
+    x = call.required("x")
+    rank = len(x.shape)
+    if not 2 <= rank <= 5:
+        raise ValueError(
+            f"x must have 2 to 5 axes (batch, channels and spatial axes), not shape {x.shape}"
+        )
+    letters = [set(axis_letters(source, rank, "source")), set(axis_letters(target, rank, "target"))]
+    named = all(
+        isinstance(n, str) and not n.lower().startswith("channels_") for n in (source, target)
+    )
+    if named and letters[0] != letters[1]:
+        raise ValueError(f"source {source!r} and target {target!r} must name the same axes")
+    places = zip(Layout.parse(target, rank).axes, Layout.parse(source, rank).axes, strict=True)
+    x = x.pick([axis for _, axis in sorted(places)])
+    return Elementwise(x, None, call.result("out", x.shape), IDENTITY)
+
+
+_activate = Operation(
+    "activate",
+    ("x", "residual", "out"),
+    _state_activation,
+    IMPLEMENTATIONS,
+    in_place=("x", "residual"),
+)
+_reorder = Operation("reorder", ("x",), _state_reordering, IMPLEMENTATIONS)

@@ -1,0 +1,156 @@
+"""Plain data: a device's description, and the launches and memory that answer a problem."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .layout import Tensor, dense_strides
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from .lang import Kernel
+
+SCRATCH, TABLES = "scratch", "tables"
+ALIGNMENT = 256  # bytes: a whole number of cache lines on every device
+_MOST_GROUPS = 1 << 20  # kernels of one item per result loop, so that ranges stay below 2**31
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """What kernels need to know of a device to accept a problem and size their tiles."""
+
+    name: str
+    kind: str  # "cpu" or "gpu"
+    compute_units: int
+    vector_bytes: int  # of a CPU's vector registers
+    cache_bytes: int  # that one CPU core has to itself
+    has_float64: bool
+    max_group_size: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    groups: int
+    group_size: int
+    arguments: tuple[Any, ...]  # tensors, which become pointers, singly or in named tuples
+    sizes: tuple[Any, ...]  # integers, in nested named tuples
+    real: str
+    index_bits: int = 64
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return flatten(self.arguments)
+
+    @property
+    def signature(self) -> str:
+        """Equal for launches that can share compiled code."""
+        dtypes = ",".join(tensor.dtype for tensor in self.tensors)
+        count = len(flatten(self.sizes))
+        return f"{self.kernel.fingerprint} {self.real} i{self.index_bits} ({dtypes}) {count}"
+
+
+def flatten(nested: Any) -> list[Any]:
+    if isinstance(nested, tuple):
+        return [leaf for member in nested for leaf in flatten(member)]
+    return [nested]
+
+
+@dataclass
+class Packing:
+    """Launches that rearrange one weight. If it is frozen, they run once and the result is kept."""
+
+    source: str
+    packed: Tensor
+    launches: list[Launch] = field(default_factory=list)
+    key: str = ""
+
+
+class Plan:
+    """What a kernel fills in to answer a problem."""
+
+    def __init__(self, device: DeviceInfo, real: str, frozen: frozenset[str] = frozenset()) -> None:
+        self.device, self.real, self.frozen = device, real, frozen
+        self.launches: list[Launch] = []
+        self.packings: list[Packing] = []
+        self.scratch_bytes = 0
+        self.tables = bytearray()
+
+    @property
+    def lanes(self) -> int:
+        """How many reals fill one of a CPU's vector registers."""
+        return self.device.vector_bytes // np.dtype(self.real).itemsize
+
+    def scratch(
+        self, shape: Sequence[int], dtype: str | None = None, order: Sequence[int] | None = None
+    ) -> Tensor:
+        """Dense memory that lasts for one call. It starts with any contents."""
+        tensor = Tensor(SCRATCH, dtype or self.real, tuple(shape), dense_strides(shape, order))
+        start = self.scratch_bytes
+        self.scratch_bytes += round_up(max(tensor.size, 1) * tensor.itemsize, ALIGNMENT)
+        return tensor.view(tensor.shape, tensor.strides, start // tensor.itemsize)
+
+    def table(self, values: ArrayLike, dtype: str = "int64") -> Tensor:
+        """Constants worked out on the host, which stay on the device as long as the plan."""
+        array = np.ascontiguousarray(values, dtype)
+        start = len(self.tables)
+        self.tables += array.tobytes().ljust(round_up(max(array.nbytes, 1), ALIGNMENT), b"\0")
+        return Tensor(
+            TABLES, dtype, array.shape, dense_strides(array.shape), start // array.itemsize
+        )
+
+    @contextmanager
+    def packing(self, weight: Tensor, size: int, dtype: str | None = None) -> Iterator[Tensor]:
+        """Memory for a rearranged weight, to be filled by the launches inside the block."""
+        if weight.buffer not in self.frozen:
+            yield self.scratch((size,), dtype)
+            return
+        packed = Tensor(f"packed {len(self.packings)}", dtype or self.real, (size,), (1,))
+        packing, others = Packing(weight.buffer, packed), self.launches
+        self.launches = packing.launches
+        yield packed
+        self.launches = others
+        packing.key = self._recipe(packing)
+        self.packings.append(packing)
+
+    def _recipe(self, packing: Packing) -> str:
+        digest = hashlib.sha256(str(packing.packed.size).encode())
+        for launch in packing.launches:
+            digest.update(f"{launch.signature} {flatten(launch.sizes)}".encode())
+            for tensor in launch.tensors:
+                start, stop = (tensor.itemsize * (tensor.offset + n) for n in (0, tensor.size))
+                digest.update(self.tables[start:stop] if tensor.buffer == TABLES else b"%d" % start)
+        return digest.hexdigest()
+
+    def workers(self, tasks: int) -> int:
+        """How many CPU work items share this many tasks: one for each core, at most."""
+        return min(tasks, self.device.compute_units)
+
+    def launch_workers(self, kernel: Kernel, tasks: int, *tensors: Any, sizes: Any) -> None:
+        """Run `workers(tasks)` large work items."""
+        self._add(Launch(kernel, self.workers(tasks), 1, tensors, sizes, self.real))
+
+    def launch_items(self, kernel: Kernel, items: int, *tensors: Any, sizes: Any) -> None:
+        """Run up to `items` small work items, which stride over whatever is left."""
+        group_size = min(128, self.device.max_group_size)
+        groups = min(ceil_div(items, group_size), _MOST_GROUPS)
+        self._add(Launch(kernel, groups, group_size, tensors, sizes, self.real))
+
+    def _add(self, launch: Launch) -> None:
+        if launch.groups:
+            self.launches.append(launch)

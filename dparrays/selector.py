@@ -1,0 +1,117 @@
+"""Chooses a kernel for a problem, and says why the others were passed over."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .plan import DeviceInfo, Plan
+
+
+def takes_everything(_problem: Any, _device: DeviceInfo) -> str | None:
+    return None
+
+
+class Implementation(NamedTuple):
+    """One way to answer an operation's problems. Operations list theirs from best to worst."""
+
+    name: str
+    plan: Callable[[Any, Plan], None]
+    refuse: Callable[[Any, DeviceInfo], str | None] = takes_everything
+
+    def refusal(self, problem: Any, device: DeviceInfo) -> str | None:
+        if self.name.startswith("cpu") and device.kind != "cpu":
+            return "it is written for CPUs"
+        return self.refuse(problem, device)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    refusal: str | None
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Which kernel a call would run, and what each of the others says to it."""
+
+    operation: str
+    device: str
+    chosen: str
+    candidates: tuple[Candidate, ...]
+
+    def __repr__(self) -> str:
+        width = max(len(candidate.name) for candidate in self.candidates)
+        lines = [f"{self.operation} on {self.device}"]
+        for candidate in self.candidates:
+            verdict = f"refuses: {candidate.refusal}" if candidate.refusal else "can take it"
+            mark, verdict = ("*", "chosen") if candidate.name == self.chosen else (" ", verdict)
+            lines.append(f"  {mark} {candidate.name:{width}}  {verdict}")
+        return "\n".join(lines)
+
+
+class _ThreadState(threading.local):
+    forced: str | None = None
+    explaining = False
+
+
+thread_state = _ThreadState()
+
+
+class Explained(BaseException):
+    """Carries an explanation out of an operation, in place of running it."""
+
+    def __init__(self, explanation: Explanation) -> None:
+        self.explanation = explanation
+
+
+def choose(
+    operation: str,
+    implementations: Sequence[Implementation],
+    problem: Any,
+    device: DeviceInfo,
+    label: str,
+) -> Explanation:
+    candidates = tuple(Candidate(i.name, i.refusal(problem, device)) for i in implementations)
+    forced = thread_state.forced
+    allowed = [c for c in candidates if forced in (None, c.name, c.name.split("_")[0])]
+    if not allowed:
+        names = ", ".join(candidate.name for candidate in candidates)
+        raise ValueError(f"{operation} has no kernel {forced!r}; its kernels are {names}")
+    for candidate in allowed:
+        if candidate.refusal is None:
+            return Explanation(operation, label, candidate.name, candidates)
+    reasons = "; ".join(f"{c.name} cannot take this call: {c.refusal}" for c in allowed)
+    raise ValueError(f"{operation}: kernel {reasons}")
+
+
+@contextmanager
+def use_kernel(name: str) -> Iterator[None]:
+    """Make this thread's calls use the named kernel, or raise ValueError with its refusal.
+
+    `explain` lists the names. "cpu" and "gpu" stand for the best kernel of that family.
+    """
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a kernel's name, not {type(name).__name__}")
+    previous, thread_state.forced = thread_state.forced, name
+    try:
+        yield
+    finally:
+        thread_state.forced = previous
+
+
+def explain(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
+    """Check the call `op(*args, **kwargs)` and say which kernel would run it. Nothing is run."""
+    if not callable(op):
+        raise TypeError(f"op must be an operation such as dparrays.lstm, not {op!r}")
+    thread_state.explaining = True
+    try:
+        op(*args, **kwargs)
+    except Explained as explained:
+        return explained.explanation
+    finally:
+        thread_state.explaining = False
+    raise TypeError(f"op must be an operation such as dparrays.lstm, but {op!r} calls none")
