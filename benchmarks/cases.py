@@ -38,9 +38,7 @@ def operands(case, order="first", dtype="float32"):
 
     if "x" not in case:
         directions, hidden, inputs = case["directions"], case["hidden"], case["inputs"]
-        lengths = (
-            np.linspace(case["shortest"], case["steps"], case["batch"]).round().astype(np.int64)
-        )
+        lengths = np.linspace(case["shortest"], case["steps"], case["batch"]).round().astype(np.int64)
         return {
             "x": normal(case["batch"], case["steps"], inputs),
             "weight_ih": normal(directions, 4 * hidden, inputs, scale=inputs**-0.5),

@@ -47,9 +47,7 @@ def main():
     if unknown := set(options.cases) - CASES["cpu"].keys():
         parser.error(f"unknown cases: {', '.join(unknown)}")
     device = dpa.asarray([0], "cpu").sycl_device
-    print(
-        f"{device.name.strip()}, {device.max_compute_units} cores; PyTorch {torch.__version__}; float32\n"
-    )
+    print(f"{device.name.strip()}, {device.max_compute_units} cores; PyTorch {torch.__version__}; float32\n")
     print("| Case | Channels | dparrays, ms | PyTorch, ms | Speed-up |\n|---|---|--:|--:|--:|")
     ratios = []
     for case in (CASES["cpu"][name] for name in options.cases or CASES["cpu"]):

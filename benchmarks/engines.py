@@ -15,27 +15,19 @@ def dparrays_call(case, arrays):
 
     x, op, weight, bias = arrays["x"], case["op"], arrays.get("weight"), arrays.get("bias")
     if op == "conv_transpose":
-        return functools.partial(
-            dpa.conv_transpose, x, weight, bias, **{k: case[k] for k in _CONV_OPTIONS}
-        )
+        return functools.partial(dpa.conv_transpose, x, weight, bias, **{k: case[k] for k in _CONV_OPTIONS})
     if op == "group_norm":
         return functools.partial(
             dpa.group_norm, x, case["groups"], weight, bias, activation=case["activation"]
         )
     if op == "group_norm_backward":
         saved = dpa.group_stats(x, case["groups"])
-        return lambda: (
-            dpa.group_norm_backward(arrays["grad"], x, case["groups"], weight, bias, saved=saved).x
-        )
+        return lambda: dpa.group_norm_backward(arrays["grad"], x, case["groups"], weight, bias, saved=saved).x
     if op == "avg_unpool":
         return functools.partial(dpa.avg_unpool, x, case["window"], stride=case["stride"])
     if op == "lstm_project":
-        return functools.partial(
-            dpa.lstm_project, x, arrays["weight_ih"], bias, lengths=arrays["lengths"]
-        )
-    return lambda: dpa.lstm(
-        x, arrays["weight_ih"], arrays["weight_hh"], bias, lengths=arrays["lengths"]
-    )[0]
+        return functools.partial(dpa.lstm_project, x, arrays["weight_ih"], bias, lengths=arrays["lengths"])
+    return lambda: dpa.lstm(x, arrays["weight_ih"], arrays["weight_hh"], bias, lengths=arrays["lengths"])[0]
 
 
 def torch_call(case, tensors, order):
@@ -61,13 +53,9 @@ def torch_call(case, tensors, order):
         size = [(n - 1) * stride[0] + window[0] for n in x.shape[2:]]
         image = x.new_empty(*x.shape[:2], *size)
         image = image.contiguous(memory_format=torch.channels_last) if order == "last" else image
-        return lambda: torch.ops.aten.avg_pool2d_backward(
-            x, image, window, stride, [0, 0], False, True, None
-        )
+        return lambda: torch.ops.aten.avg_pool2d_backward(x, image, window, stride, [0, 0], False, True, None)
     if op == "lstm_project":  # every step, with no masking: the least that PyTorch could do
-        return functools.partial(
-            functional.linear, x, tensors["weight_ih"].flatten(0, 1), bias.flatten()
-        )
+        return functools.partial(functional.linear, x, tensors["weight_ih"].flatten(0, 1), bias.flatten())
     return _torch_lstm(case, tensors)
 
 

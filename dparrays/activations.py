@@ -110,9 +110,7 @@ DEFINITIONS = {
     "hardtanh": Definition(clamp, _between, (-1.0, 1.0)),
     "linear": Definition(lambda v, m, n: fma(v, m, n), lambda _v, m, _n: m, (1.0, 0.0)),
     "elu": Definition(
-        lambda v, m: where(v > 0.0, v, m * expm1(v)),
-        lambda v, m: where(v > 0.0, 1.0, m * exp(v)),
-        (1.0,),
+        lambda v, m: where(v > 0.0, v, m * expm1(v)), lambda v, m: where(v > 0.0, 1.0, m * exp(v)), (1.0,)
     ),
     "selu": Definition(
         lambda v, m, n: n * where(v > 0.0, v, m * expm1(v)),
@@ -132,8 +130,7 @@ DEFINITIONS = {
     "sigmoid": Definition(sigmoid, _sigmoid_slope),
     "tanh": Definition(tanh, lambda v: 4.0 * _sigmoid_slope(v + v)),
     "silu": Definition(
-        lambda v: fast_divide(v, 1.0 + fast_exp(-v)),
-        lambda v: sigmoid(v) * fma(v, 1.0 - sigmoid(v), 1.0),
+        lambda v: fast_divide(v, 1.0 + fast_exp(-v)), lambda v: sigmoid(v) * fma(v, 1.0 - sigmoid(v), 1.0)
     ),
     "gelu": Definition(
         lambda v: v * _normal_share(v),

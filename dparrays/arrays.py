@@ -55,9 +55,7 @@ def _describe_host(array: NDArray[Any]) -> tuple[int, Spec]:
 
 class _Describers(dict[type, "backends.Describer | None"]):
     def __missing__(self, kind: type) -> backends.Describer | None:
-        self[kind] = (
-            _describe_host if issubclass(kind, np.ndarray) else backends.find_describer(kind)
-        )
+        self[kind] = _describe_host if issubclass(kind, np.ndarray) else backends.find_describer(kind)
         return self[kind]
 
 

@@ -73,9 +73,7 @@ class Tensor:
     def is_dense(self, order: Sequence[int] | None = None) -> bool:
         """Whether the elements lie without gaps, with the axes of `order` from slow to fast."""
         wanted = dense_strides(self.shape, order)
-        return all(
-            n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted, strict=True)
-        )
+        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted, strict=True))
 
     def overlaps_itself(self) -> bool:
         """Whether two positions share an address, as they do in a broadcast view."""

@@ -110,9 +110,7 @@ class Plan:
         array = np.ascontiguousarray(values, dtype)
         start = len(self.tables)
         self.tables += array.tobytes().ljust(round_up(max(array.nbytes, 1), ALIGNMENT), b"\0")
-        return Tensor(
-            TABLES, dtype, array.shape, dense_strides(array.shape), start // array.itemsize
-        )
+        return Tensor(TABLES, dtype, array.shape, dense_strides(array.shape), start // array.itemsize)
 
     @contextmanager
     def packing(self, weight: Tensor, size: int, dtype: str | None = None) -> Iterator[Tensor]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .activations import Activation
+from .activations import IDENTITY, Activation
 from .layout import Space, Tensor
 
 
@@ -83,7 +83,7 @@ class GroupNorm:
     residual: Tensor | None = None
     given: GivenStats | None = None
     eps: float = 0.0
-    activation: Activation = Activation()
+    activation: Activation = IDENTITY
 
 
 @dataclass(frozen=True)

@@ -69,11 +69,7 @@ class Explained(BaseException):
 
 
 def choose(
-    operation: str,
-    implementations: Sequence[Implementation],
-    problem: Any,
-    device: DeviceInfo,
-    label: str,
+    operation: str, implementations: Sequence[Implementation], problem: Any, device: DeviceInfo, label: str
 ) -> Explanation:
     candidates = tuple(Candidate(i.name, i.refusal(problem, device)) for i in implementations)
     forced = thread_state.forced

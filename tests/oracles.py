@@ -34,10 +34,10 @@ ACTIVATIONS = {
     "neg": np.negative,
     "erf": _erf,
     "logical_not": lambda v: (v == 0).astype(float),
-} | {
-    name: getattr(np, name)
-    for name in ["tanh", "abs", "square", "sqrt", "reciprocal", "exp", "log", "log2", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "floor", "ceil", "sign"]
 }
+_IN_NUMPY = "abs square sqrt reciprocal exp log log2 floor ceil sign"
+_IN_NUMPY += " sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
+ACTIVATIONS |= {name: getattr(np, name) for name in _IN_NUMPY.split()}
 
 
 def wide(a):
@@ -45,9 +45,7 @@ def wide(a):
 
 
 def activate(v, activation=None, residual=None):
-    name, *parameters = (
-        (activation or "identity",) if not isinstance(activation, tuple) else activation
-    )
+    name, *parameters = (activation or "identity",) if not isinstance(activation, tuple) else activation
     return ACTIVATIONS[name](wide(v) + (0 if residual is None else wide(residual)), *parameters)
 
 
@@ -60,9 +58,7 @@ def _scatter(contribution, shape, inputs, window, stride, before, dilation):
     axes = list(zip(inputs, window, stride, before, dilation, shape[2:], strict=True))
     canvas = np.zeros((*shape[:2], *(max(i * s + k * d, b + o) for i, k, s, b, d, o in axes)))
     for tap in np.ndindex(*window):
-        cells = [
-            slice(t * d, t * d + i * s, s) for t, (i, _, s, _, d, _) in zip(tap, axes, strict=True)
-        ]
+        cells = [slice(t * d, t * d + i * s, s) for t, (i, _, s, _, d, _) in zip(tap, axes, strict=True)]
         canvas[(..., *cells)] += contribution(tap)
     return canvas[(..., *(slice(b, b + o) for _, _, _, b, _, o in axes))]
 
@@ -79,15 +75,11 @@ def conv_transpose(
         matrices = weight[(..., *tap)].reshape(groups, channels // groups, -1).swapaxes(1, 2)
         return (matrices @ grouped).reshape(batch, outputs, *inputs)
 
-    y = _scatter(
-        contribution, (batch, outputs, *size), inputs, weight.shape[2:], stride, before, dilation
-    )
+    y = _scatter(contribution, (batch, outputs, *size), inputs, weight.shape[2:], stride, before, dilation)
     return activate(y if bias is None else y + _per_channel(bias, x.ndim), activation, residual)
 
 
-def avg_unpool(
-    x, window, *, stride, padding, size, count_include_pad=True, divide=True, activation=None
-):
+def avg_unpool(x, window, *, stride, padding, size, count_include_pad=True, divide=True, activation=None):
     x, divisor = wide(x), np.ones(())
     for inputs, width, step, (before, after), outputs in zip(
         x.shape[2:], window, stride, padding, size, strict=True
@@ -98,13 +90,7 @@ def avg_unpool(
     shares = activate(x / divisor if divide else x, activation)
     before = [pair[0] for pair in padding]
     return _scatter(
-        lambda _: shares,
-        (*x.shape[:2], *size),
-        x.shape[2:],
-        window,
-        stride,
-        before,
-        [1] * len(size),
+        lambda _: shares, (*x.shape[:2], *size), x.shape[2:], window, stride, before, [1] * len(size)
     )
 
 
@@ -113,9 +99,7 @@ def group_stats(x, groups):
     return grouped.mean(2), grouped.var(2)
 
 
-def group_norm(
-    x, groups, weight=None, bias=None, *, eps=1e-5, stats=None, residual=None, activation=None
-):
+def group_norm(x, groups, weight=None, bias=None, *, eps=1e-5, stats=None, residual=None, activation=None):
     mean, var = (wide(a)[..., None] for a in stats or group_stats(x, groups))
     y = ((wide(x).reshape(len(x), groups, -1) - mean) / np.sqrt(var + eps)).reshape(x.shape)
     y = y if weight is None else y * _per_channel(weight, x.ndim)
@@ -153,13 +137,7 @@ def lstm(
     limit = clip or np.inf
     for b, d in np.ndindex(batch, directions):
         for t in range(lengths[b])[:: -1 if reverse[d] else 1]:
-            z = dict(
-                zip(
-                    gates,
-                    np.split(projected[b, t, d] + wide(weight_hh[d]) @ h[d, b], 4),
-                    strict=True,
-                )
-            )
+            z = dict(zip(gates, np.split(projected[b, t, d] + wide(weight_hh[d]) @ h[d, b], 4), strict=True))
             admit = _sigmoid(np.clip(z["i"] + eyes[d, 0] * c[d, b], -limit, limit))
             keep = _sigmoid(np.clip(z["f"] + eyes[d, 2] * c[d, b], -limit, limit))
             c[d, b] = (1 - admit if input_forget else keep) * c[d, b] + admit * np.tanh(

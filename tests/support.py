@@ -40,8 +40,7 @@ def _arrangement(shape, view):
     orders = {"last": [*axes[:1], *axes[2:], *axes[1:2]], "yxfb": [*axes[2:], *axes[1::-1]]}
     cuts = {
         "padded": [(n + 3, slice(1, n + 1)) for n in shape],
-        "stepped": [(n, slice(None)) for n in shape[:-1]]
-        + [(2 * n, slice(1, None, 2)) for n in shape[-1:]],
+        "stepped": [(n, slice(None)) for n in shape[:-1]] + [(2 * n, slice(1, None, 2)) for n in shape[-1:]],
         "reversed": [(n, slice(None, None, -1)) for n in shape],
     }.get(view, [(n, slice(None)) for n in shape])
     return orders.get(view, axes), [n for n, _ in cuts], tuple(cut for _, cut in cuts)
@@ -96,7 +95,5 @@ def check_into_guarded_out(op, args, options, expected, dtype, view):
         out = Guarded(blank, view)
         with dpa.use_kernel(name):
             assert op(*args, **options, out=out.array) is out.array
-        assert_close(
-            out.array, expected, context=f"from {name} for {args[0].shape} -> {expected.shape}"
-        )
+        assert_close(out.array, expected, context=f"from {name} for {args[0].shape} -> {expected.shape}")
         out.assert_guards_intact()

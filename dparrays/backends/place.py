@@ -66,5 +66,9 @@ class Place(ABC):
         """Compile or load a kernel. The result launches it, given the call's addresses."""
 
     @abstractmethod
+    def synchronize(self) -> None:
+        """Return when all launches so far have ended."""
+
+    @abstractmethod
     def await_operands(self) -> None:
         """Order the next launches after the work that the caller has queued."""

@@ -104,12 +104,10 @@ def host_array(shape: Shape, strides: Shape, dtype: np.dtype[Any], size: int) ->
     """A NumPy array of `size` bytes."""
     if size < SMALLEST_RESULT_BYTES:
         byte_strides = [stride * dtype.itemsize for stride in strides]
-        array = np.ndarray(shape, dtype, strides=byte_strides if size else None)
+        array: Any = np.ndarray(shape, dtype, strides=byte_strides if size else None)
         return array, array.ctypes.data
     lease, address = host_memory(size)
-    return np.ndarray(
-        shape, dtype, np.asarray(lease), 0, [s * dtype.itemsize for s in strides]
-    ), address
+    return np.ndarray(shape, dtype, np.asarray(lease), 0, [s * dtype.itemsize for s in strides]), address
 
 
 def _allocate_host(size: int) -> Memory:

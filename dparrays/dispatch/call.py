@@ -31,9 +31,7 @@ class Call:
         self.place = _common_place(specs)
         self.dtype = self._float_type("x")
         frozen = frozenset(name for name, spec in specs.items() if spec.frozen)
-        self.plan = Plan(
-            self.place.info, "float64" if self.dtype == "float64" else "float32", frozen
-        )
+        self.plan = Plan(self.place.info, "float64" if self.dtype == "float64" else "float32", frozen)
         if self.dtype == "float64" and not self.place.info.has_float64:
             raise TypeError(f"x is float64, which {self.place.label} lacks: use float32")
         self.staged: dict[str, Dense] = {}
@@ -60,9 +58,7 @@ class Call:
     def shaped(self, name: str, shape: Sequence[int], meaning: str) -> Tensor:
         tensor = self.required(name)
         if tensor.shape != tuple(shape):
-            raise ValueError(
-                f"{name} must have shape {tuple(shape)} ({meaning}), not {tensor.shape}"
-            )
+            raise ValueError(f"{name} must have shape {tuple(shape)} ({meaning}), not {tensor.shape}")
         return tensor
 
     def optional(self, name: str, shape: Sequence[int], meaning: str) -> Tensor | None:
@@ -76,18 +72,12 @@ class Call:
         if spec.dtype.kind not in "iu":
             raise TypeError(f"lengths must be integers, not {spec.dtype}")
         if spec.shape != (batch,):
-            raise ValueError(
-                f"lengths must have shape ({batch},) (one per sequence), not {spec.shape}"
-            )
+            raise ValueError(f"lengths must have shape ({batch},) (one per sequence), not {spec.shape}")
         self.length_limit = steps
         return self._stage("lengths", "int64")
 
     def result(
-        self,
-        name: str,
-        shape: Sequence[int],
-        order: Sequence[int] | None = None,
-        dtype: str | None = None,
+        self, name: str, shape: Sequence[int], order: Sequence[int] | None = None, dtype: str | None = None
     ) -> Tensor:
         """A new array, or the caller's own if `name` is "out" and one was given."""
         order = range(len(shape)) if order is None else order

@@ -60,9 +60,7 @@ class Operation:
             else:
                 name = self.operands[slot]
                 if name in ("x", "out"):
-                    raise TypeError(
-                        f"{name} must be a dpnp or NumPy array, not {type(array).__name__}"
-                    )
+                    raise TypeError(f"{name} must be a dpnp or NumPy array, not {type(array).__name__}")
                 arrays[slot] = from_list(name, array, integers=name == "lengths")
                 return self._describe(arrays)
             addresses.append(address)
@@ -70,11 +68,7 @@ class Operation:
         return addresses, specs
 
     def _program(
-        self,
-        addresses: list[int],
-        specs: list[Spec | None],
-        options: tuple[Any, ...],
-        detour: bool = False,
+        self, addresses: list[int], specs: list[Spec | None], options: tuple[Any, ...], detour: bool = False
     ) -> Program:
         # repr takes lists, and tells 2 from 2.0 and True, which the checks treat differently.
         key = (self, repr(options), thread_state.forced, detour, *specs)
@@ -103,19 +97,13 @@ class Operation:
     def _prepare(self, specs: list[Spec | None], options: tuple[Any, ...], detour: bool) -> Program:
         call, problem, choice = self._state(specs, options, detour)
         # With an empty operand there is nothing to tune, so tuned kernels need not cope with one.
-        name = (
-            "reference" if any(0 in spec.shape for spec in call.specs.values()) else choice.chosen
-        )
+        name = "reference" if any(0 in spec.shape for spec in call.specs.values()) else choice.chosen
         next(i for i in self.implementations if i.name == name).plan(problem, call.plan)
         call.finish()
         return Program(call, self.operands, self.in_place, name)
 
     def _run_and_report(
-        self,
-        arrays: list[Any],
-        addresses: list[int],
-        specs: list[Spec | None],
-        options: tuple[Any, ...],
+        self, arrays: list[Any], addresses: list[int], specs: list[Spec | None], options: tuple[Any, ...]
     ) -> dict[str, Any]:
         start, compiled = time.perf_counter(), cache.activity.compiled
         program = self._program(addresses, specs, options)

@@ -20,9 +20,7 @@ if TYPE_CHECKING:
 class Program:
     """A run's addresses are those of the operands, in order, and then those of its own buffers."""
 
-    def __init__(
-        self, call: Call, operands: Sequence[str], in_place: Sequence[str], kernel: str
-    ) -> None:
+    def __init__(self, call: Call, operands: Sequence[str], in_place: Sequence[str], kernel: str) -> None:
         plan, self.place, self.kernel = call.plan, call.place, kernel
         own = [SCRATCH, TABLES, *call.results, *(p.packed.buffer for p in plan.packings)]
         self.slots = {name: slot for slot, name in enumerate(dict.fromkeys([*operands, *own]))}
@@ -42,15 +40,11 @@ class Program:
 
     def _bind(self, launches: Sequence[Launch]) -> list[Runner]:
         return [
-            self.place.bind(
-                launch, [(self.slots[t.buffer], t.offset * t.itemsize) for t in launch.tensors]
-            )
+            self.place.bind(launch, [(self.slots[t.buffer], t.offset * t.itemsize) for t in launch.tensors])
             for launch in launches
         ]
 
-    def _find_hazards(
-        self, call: Call, in_place: Sequence[str]
-    ) -> list[tuple[int, int, int, bool]]:
+    def _find_hazards(self, call: Call, in_place: Sequence[str]) -> list[tuple[int, int, int, bool]]:
         """For each input, the distances from it at which `out` overlaps, and whether zero is safe."""
         if "out" not in call.specs or call.detour or self.staged_out:
             return []
@@ -60,9 +54,7 @@ class Program:
             given = call.given(name)
             start, stop = (end * given.itemsize for end in given.span())
             alike = (given.dtype, given.shape, given.strides) == (out.dtype, out.shape, out.strides)
-            hazards.append(
-                (self.slots[name], start - out_stop, stop - out_start, alike and name in in_place)
-            )
+            hazards.append((self.slots[name], start - out_stop, stop - out_start, alike and name in in_place))
         return hazards
 
     def needs_detour(self, addresses: Sequence[int]) -> bool:
@@ -122,14 +114,10 @@ class Program:
         host = asnumpy(array)
         if dense.tensor.buffer == "lengths":
             _check_lengths(host, self.length_limit)
-        memory = self.place.upload(
-            np.require(host.transpose(dense.order), dense.tensor.dtype, "CA")
-        )
+        memory = self.place.upload(np.require(host.transpose(dense.order), dense.tensor.dtype, ["C", "A"]))
         return array._forms.setdefault(key, memory) if isinstance(array, Frozen) else memory
 
-    def _pack(
-        self, weight: Frozen, packing: Packing, runners: list[Runner], addresses: list[int]
-    ) -> None:
+    def _pack(self, weight: Frozen, packing: Packing, runners: list[Runner], addresses: list[int]) -> None:
         key, slot = (self.place.device, packing.key), self.slots[packing.packed.buffer]
         if key not in weight._forms:
             memory = self.place.allocate(packing.packed.size * packing.packed.itemsize)

@@ -43,9 +43,7 @@ def _element_kernel(epilogue: Epilogue) -> Kernel:
     return elementwise
 
 
-def plan_elements(
-    plan: Plan, x: Tensor, y: Tensor, residual: Tensor | None, epilogue: Epilogue
-) -> None:
+def plan_elements(plan: Plan, x: Tensor, y: Tensor, residual: Tensor | None, epilogue: Epilogue) -> None:
     """One work item for each element."""
     y, x, addend = map(_padded, merge_axes(y, x, residual or y))
     sizes = _Strided(y.size, y.shape, x.strides, addend.strides, y.strides)
@@ -89,21 +87,15 @@ def _rows_kernel(lanes: int, epilogue: Epilogue) -> Kernel:
     return copy_rows
 
 
-def plan_rows(
-    plan: Plan, x: Tensor, y: Tensor, residual: Tensor | None, epilogue: Epilogue
-) -> None:
+def plan_rows(plan: Plan, x: Tensor, y: Tensor, residual: Tensor | None, epilogue: Epilogue) -> None:
     """In the memory order of `y`, whose strides the residual must have."""
     y, x = map(_padded, merge_axes(y, x))
     *stack, rows, columns = y.shape
     block_columns = min(columns, _TASK_ELEMENTS)
     block_rows = _TASK_ELEMENTS // block_columns
     grid = (*stack, ceil_div(rows, block_rows), ceil_div(columns, block_columns))
-    sizes = _Blocks(
-        math.prod(grid), grid, rows, columns, block_rows, block_columns, x.strides, y.strides
-    )
-    plan.launch_workers(
-        _rows_kernel(plan.lanes, epilogue), sizes.tasks, x, output(y, residual), sizes=sizes
-    )
+    sizes = _Blocks(math.prod(grid), grid, rows, columns, block_rows, block_columns, x.strides, y.strides)
+    plan.launch_workers(_rows_kernel(plan.lanes, epilogue), sizes.tasks, x, output(y, residual), sizes=sizes)
 
 
 class _Side(NamedTuple):
@@ -158,11 +150,7 @@ def _transposing_kernel(lanes: int) -> Kernel:
 
 
 def _plan_transposition(plan: Plan, x: Tensor, y: Tensor) -> None:
-    stack = [
-        axis
-        for axis, strides in enumerate(zip(x.strides, y.strides, strict=True))
-        if 1 not in strides
-    ]
+    stack = [axis for axis, strides in enumerate(zip(x.strides, y.strides, strict=True)) if 1 not in strides]
 
     def side(near: Tensor, far: Tensor) -> _Side:
         inner = near.strides.index(1)
@@ -208,9 +196,7 @@ def packed(plan: Plan, tensor: Tensor, order: Sequence[int] | None = None) -> Te
 
 
 @contextmanager
-def packed_result(
-    plan: Plan, tensor: Tensor, order: Sequence[int] | None = None
-) -> Iterator[Tensor]:
+def packed_result(plan: Plan, tensor: Tensor, order: Sequence[int] | None = None) -> Iterator[Tensor]:
     """Dense memory for the launches inside the block, from which `tensor` is then filled."""
     if tensor.is_dense(order):
         yield tensor

@@ -23,15 +23,9 @@ def _plan_cpu(problem: Elementwise, plan: Plan) -> None:
     if epilogue == PLAIN:
         plan_copy(plan, problem.x, problem.y)
         return
-    x, residual = (
-        packed(plan, problem.x, order),
-        problem.residual and packed(plan, problem.residual, order),
-    )
+    x, residual = (packed(plan, problem.x, order), problem.residual and packed(plan, problem.residual, order))
     with packed_result(plan, problem.y, order) as y:
         plan_rows(plan, x, y, residual, epilogue)
 
 
-IMPLEMENTATIONS = (
-    Implementation("cpu_vectors", _plan_cpu),
-    Implementation("reference", _plan_reference),
-)
+IMPLEMENTATIONS = (Implementation("cpu_vectors", _plan_cpu), Implementation("reference", _plan_reference))

@@ -5,17 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..lang import (
-    Pointer,
-    branch,
-    device_func,
-    load,
-    private_array,
-    repeat,
-    store,
-    transpose,
-    unrolled,
-)
+from ..lang import Pointer, branch, device_func, load, private_array, repeat, store, transpose, unrolled
 from .epilogue import PLAIN, Epilogue, Output, finisher
 
 Mover = Callable[[Pointer, Any, Output, Any, int, int], None]
@@ -39,9 +29,7 @@ def _straight_mover(lanes: int, epilogue: Epilogue) -> Mover:
     finish = finisher(epilogue)
 
     @device_func
-    def move(
-        source: Pointer, source_pitch: int, out: Output, pitch: int, rows: int, columns: int
-    ) -> None:
+    def move(source: Pointer, source_pitch: int, out: Output, pitch: int, rows: int, columns: int) -> None:
         for row in range(rows):
             for column in range(0, columns, lanes):
                 value = load(source + row * source_pitch + column, lanes, columns - column)
@@ -54,9 +42,7 @@ def _transposing_mover(lanes: int, epilogue: Epilogue) -> Mover:
     finish, area = finisher(epilogue), lanes * lanes
 
     @unrolled
-    def read_square(
-        square: Pointer, source: Pointer, pitch: Any, row: int, rows: int, columns: int
-    ) -> None:
+    def read_square(square: Pointer, source: Pointer, pitch: Any, row: int, rows: int, columns: int) -> None:
         def whole() -> Any:
             return tuple(load(source + _line(pitch, row + i), lanes) for i in range(lanes))
 
@@ -67,15 +53,11 @@ def _transposing_mover(lanes: int, epilogue: Epilogue) -> Mover:
             repeat(0, rows, copy_row)
             return tuple(load(square + i * lanes, lanes) for i in range(lanes))
 
-        for i, column in enumerate(
-            transpose(branch((rows == lanes) & (columns >= lanes), whole, ragged))
-        ):
+        for i, column in enumerate(transpose(branch((rows == lanes) & (columns >= lanes), whole, ragged))):
             store(square + i * lanes, column)
 
     @device_func
-    def move(
-        source: Pointer, source_pitch: Any, out: Output, pitch: Any, rows: int, columns: int
-    ) -> None:
+    def move(source: Pointer, source_pitch: Any, out: Output, pitch: Any, rows: int, columns: int) -> None:
         if columns < _NARROWEST_SQUARE or rows < _NARROWEST_SQUARE:
             for column in range(columns):
                 start = _line(pitch, column)
@@ -88,8 +70,6 @@ def _transposing_mover(lanes: int, epilogue: Epilogue) -> Mover:
                 count = min(lanes, rows - row)
                 read_square(square, source + column, source_pitch, row, count, columns - column)
                 for i in range(min(lanes, columns - column)):
-                    finish(
-                        load(square + i * lanes, lanes), out, _line(pitch, column + i) + row, count
-                    )
+                    finish(load(square + i * lanes, lanes), out, _line(pitch, column + i) + row, count)
 
     return move

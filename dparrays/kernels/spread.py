@@ -92,19 +92,14 @@ def _channels_kernel(lanes: int, spread: Spread) -> Kernel:
 
     def pixel_function(vectors: int) -> Callable[..., None]:
         def read(source: Pointer, count: int) -> list[Vec]:
-            return [
-                load(source + j * lanes, lanes, count if vectors == 1 else None)
-                for j in range(vectors)
-            ]
+            return [load(source + j * lanes, lanes, count if vectors == 1 else None) for j in range(vectors)]
 
         @unrolled
         def begin(bias: Pointer, count: int) -> tuple[Vec, ...]:
             return tuple(read(bias, count) if weighted else [splat(0.0, lanes)] * vectors)
 
         @unrolled
-        def add(
-            totals: Sequence[Vec], x: Pointer, weight: Pointer, at: Any, count: int, s: Sizes
-        ) -> Any:
+        def add(totals: Sequence[Vec], x: Pointer, weight: Pointer, at: Any, count: int, s: Sizes) -> Any:
             (d, kd), (h, kh), (w, kw) = at
             values = read(x + ((d * s.x.h + h) * s.x.w + w) * s.x.c, count)
             values = [contribution(value, (d, h, w), False, s) for value in values]
@@ -125,17 +120,13 @@ def _channels_kernel(lanes: int, spread: Spread) -> Kernel:
                 finish(total, out, j * lanes, count if vectors == 1 else None)
 
         @device_func
-        def gather(
-            inputs: Any, out: Output, d: Reach, h: Reach, w: Reach, count: int, s: Sizes
-        ) -> None:
+        def gather(inputs: Any, out: Output, d: Reach, h: Reach, w: Reach, count: int, s: Sizes) -> None:
             x, weight, bias = inputs
             totals = begin(bias, count)
             for i in range(d.count):
                 for j in range(h.count):
                     for k in range(w.count):
-                        totals = add(
-                            totals, x, weight, (pair(d, i), pair(h, j), pair(w, k)), count, s
-                        )
+                        totals = add(totals, x, weight, (pair(d, i), pair(h, j), pair(w, k)), count, s)
             end(totals, out, count)
 
         return gather
@@ -154,13 +145,9 @@ def _channels_kernel(lanes: int, spread: Spread) -> Kernel:
             d = reach(depth, s.padding.d, s.x.d, deep)
             for row in range(top * s.block_rows, min((top + 1) * s.block_rows, s.y.h)):
                 h = reach(row, s.padding.h, s.x.h, high)
-                for column in range(
-                    left * s.block_columns, min((left + 1) * s.block_columns, s.y.w)
-                ):
+                for column in range(left * s.block_columns, min((left + 1) * s.block_columns, s.y.w)):
                     w = reach(column, s.padding.w, s.x.w, wide)
-                    pixel = moved(
-                        out, (((n * s.y.d + depth) * s.y.h + row) * s.y.w + column) * s.y.c
-                    )
+                    pixel = moved(out, (((n * s.y.d + depth) * s.y.h + row) * s.y.w + column) * s.y.c)
                     for c in range(0, in_fours, 4 * lanes):
                         gather_four(moved(inputs, c), moved(pixel, c), d, h, w, 0, s)
                     for c in range(in_fours, s.y.c, lanes):
@@ -197,14 +184,9 @@ def _rows_kernel(lanes: int, spread: Spread) -> Kernel:
         return (splat(bias[0] if weighted else 0.0, lanes),) * stride
 
     @unrolled
-    def add(
-        totals: Sequence[Vec], x: Pointer, plane: int, weight: Pointer, at: Any, m: int, s: Sizes
-    ) -> Any:
+    def add(totals: Sequence[Vec], x: Pointer, plane: int, weight: Pointer, at: Any, m: int, s: Sizes) -> Any:
         (d, kd), (h, kh) = at
-        row, taps = (
-            ((plane * s.x.d + d) * s.x.h + h) * s.x.w,
-            weight + (kd * high.size + kh) * wide.size,
-        )
+        row, taps = (((plane * s.x.d + d) * s.x.h + h) * s.x.w, weight + (kd * high.size + kh) * wide.size)
         values, sums = {}, list(totals)
         for shift in sorted({shift for phase in phases for _, shift in phase}):
             w = m + s.padding.w // stride + shift
@@ -212,9 +194,7 @@ def _rows_kernel(lanes: int, spread: Spread) -> Kernel:
             values[shift] = where(lanes_between(-w, s.x.w - w, lanes), value, 0.0)
         for r, phase in enumerate(phases):
             for tap, shift in phase:
-                sums[r] = (
-                    fma(values[shift], taps[tap], sums[r]) if weighted else sums[r] + values[shift]
-                )
+                sums[r] = fma(values[shift], taps[tap], sums[r]) if weighted else sums[r] + values[shift]
         return tuple(sums)
 
     @unrolled
@@ -223,9 +203,7 @@ def _rows_kernel(lanes: int, spread: Spread) -> Kernel:
             finish(total, out, j * lanes, count - j * lanes)
 
     @kernel
-    def spread_rows(
-        item: Item, x: Pointer, weight: Pointer, bias: Pointer, out: Output, s: Sizes
-    ) -> None:
+    def spread_rows(item: Item, x: Pointer, weight: Pointer, bias: Pointer, out: Output, s: Sizes) -> None:
         start, stop = my_tasks(item, s.tasks)
         for task in range(start, stop):
             plane, depth, top, left = unravel(task, s.grid)
@@ -239,13 +217,7 @@ def _rows_kernel(lanes: int, spread: Spread) -> Kernel:
                     for i in range(d.count):
                         for j in range(h.count):
                             totals = add(
-                                totals,
-                                x,
-                                plane,
-                                weight + c * volume,
-                                (pair(d, i), pair(h, j)),
-                                m,
-                                s,
+                                totals, x, plane, weight + c * volume, (pair(d, i), pair(h, j)), m, s
                             )
                     end(totals, moved(line, column), s.y.w - column)
 
@@ -267,36 +239,19 @@ def plan_rows(spread: Spread, plan: Plan) -> None:
     step = plan.lanes * spread.windows[2].stride
     weight = spread.weight and packed(plan, spread.weight)
     _launch(
-        plan,
-        _rows_kernel(plan.lanes, spread),
-        spread,
-        weight,
-        CHANNELS_FIRST,
-        _TASK_ELEMENTS // step * step,
+        plan, _rows_kernel(plan.lanes, spread), spread, weight, CHANNELS_FIRST, _TASK_ELEMENTS // step * step
     )
 
 
 def _launch(
-    plan: Plan,
-    spreader: Kernel,
-    spread: Spread,
-    weight: Tensor | None,
-    order: Sequence[int],
-    columns: int,
+    plan: Plan, spreader: Kernel, spread: Spread, weight: Tensor | None, order: Sequence[int], columns: int
 ) -> None:
-    x, residual = (
-        packed(plan, spread.x, order),
-        spread.residual and packed(plan, spread.residual, order),
-    )
+    x, residual = (packed(plan, spread.x, order), spread.residual and packed(plan, spread.residual, order))
     size = Axes(*spread.y.shape)
     rows = ceil_div(columns, size.w)
     images = size.n if order == CHANNELS_LAST else size.n * size.c
     grid = images, size.d, ceil_div(size.h, rows), ceil_div(size.w, columns)
-    sizes = Sizes(
-        Axes(*x.shape), size, spread.padding, spread.counted, math.prod(grid), grid, rows, columns
-    )
+    sizes = Sizes(Axes(*x.shape), size, spread.padding, spread.counted, math.prod(grid), grid, rows, columns)
     bias = parameter(plan, spread.bias, size.c) if weight else x
     with packed_result(plan, spread.y, order) as y:
-        plan.launch_workers(
-            spreader, sizes.tasks, x, weight or x, bias, output(y, residual), sizes=sizes
-        )
+        plan.launch_workers(spreader, sizes.tasks, x, weight or x, bias, output(y, residual), sizes=sizes)

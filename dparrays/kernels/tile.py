@@ -26,9 +26,7 @@ def accumulators(plan: Plan) -> int:
     return 24 if plan.device.vector_bytes == 64 else 12
 
 
-def multiplier(
-    shape: TileShape,
-) -> Callable[[Tile, Sequence[Pointer], int, Pointer, int, int], Tile]:
+def multiplier(shape: TileShape) -> Callable[[Tile, Sequence[Pointer], int, Pointer, int, int], Tile]:
     """`tile[i, j] += rows[i][k * row_step] * columns[k * column_step + j]`, for `k < depth`."""
 
     @unrolled
@@ -36,19 +34,12 @@ def multiplier(
         vectors = [load(columns + j * shape.lanes, shape.lanes) for j in range(shape.vectors)]
         return tuple(
             tuple(fma(factor, vector, total) for vector, total in zip(vectors, totals, strict=True))
-            for factor, totals in zip(
-                (splat(row[at], shape.lanes) for row in rows), tile, strict=True
-            )
+            for factor, totals in zip((splat(row[at], shape.lanes) for row in rows), tile, strict=True)
         )
 
     @device_func
     def multiply(
-        tile: Tile,
-        rows: Sequence[Pointer],
-        row_step: int,
-        columns: Pointer,
-        column_step: int,
-        depth: int,
+        tile: Tile, rows: Sequence[Pointer], row_step: int, columns: Pointer, column_step: int, depth: int
     ) -> Tile:
         for k in range(depth):
             tile = add_outer_product(tile, rows, k * row_step, columns + k * column_step)

@@ -1,18 +1,6 @@
 """All that a kernel body may call. It imports no compiler: backends give these names meaning."""
 
-from .control import (
-    blocks_in,
-    branch,
-    clamp,
-    inside,
-    maximum,
-    minimum,
-    offset,
-    repeat,
-    unravel,
-    when,
-    where,
-)
+from .control import blocks_in, branch, clamp, inside, maximum, minimum, offset, repeat, unravel, when, where
 from .functions import Item, Kernel, device_func, kernel, unrolled
 from .lanes import interleave, join, lane_sum, lanes_between, shuffle, splat, transpose
 from .maths import builtin, fabs, fast_divide, fast_exp, fma, sqrt

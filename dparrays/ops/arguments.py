@@ -92,7 +92,7 @@ def space(values: Sequence[int], absent: int) -> Space:
 
 
 def three_windows(windows: Sequence[Window]) -> Windows:
-    d, h, w = *[Window()] * (3 - len(windows)), *windows
+    d, h, w = [Window(), Window(), *windows][-3:]
     return d, h, w
 
 
@@ -113,9 +113,7 @@ def spread_extent(
     sizes = None if output_size is None else per_axis("output_size", output_size, rank, 1)
     word = padding.lower() if isinstance(padding, str) else None
     if word in ("same", "same_upper", "same_lower"):
-        sizes = sizes or [
-            size * window.stride for size, window in zip(inputs, windows, strict=True)
-        ]
+        sizes = sizes or [size * window.stride for size, window in zip(inputs, windows, strict=True)]
         totals = [max(0, whole - size) for whole, size in zip(unpadded, sizes, strict=True)]
         pairs = [(total // 2, total - total // 2) for total in totals]
         if word == "same_lower":
@@ -140,9 +138,7 @@ def _padding_pairs(padding: object, rank: int) -> list[tuple[int, int]]:
     for entry in _one_per_axis("padding", padding, rank, "; write a pair as [(before, after)]"):
         ends = as_list(entry)
         if ends is not None and len(ends) != 2:
-            raise ValueError(
-                f"padding must give each axis a number or a (before, after) pair, not {entry}"
-            )
+            raise ValueError(f"padding must give each axis a number or a (before, after) pair, not {entry}")
         before, after = ends or (entry, entry)
         pairs.append((integer("padding", before, 0), integer("padding", after, 0)))
     return pairs

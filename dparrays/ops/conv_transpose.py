@@ -51,11 +51,7 @@ def _state_problem(
     layout_name: object,
 ) -> ConvTranspose:
     layout = arguments.image_layout(call, layout_name)
-    x, weight, rank = (
-        layout.canonical(call.required("x")),
-        call.required("weight"),
-        layout.spatial_rank,
-    )
+    x, weight, rank = (layout.canonical(call.required("x")), call.required("weight"), layout.spatial_rank)
     groups, (batch, channels) = arguments.integer("groups", groups, 1), x.shape[:2]
     if len(weight.shape) != rank + 2 or 0 in weight.shape[2:]:
         raise ValueError(
@@ -72,9 +68,7 @@ def _state_problem(
     strides = arguments.per_axis("stride", stride, rank, 1)
     dilations = arguments.per_axis("dilation", dilation, rank, 1)
     windows = list(map(Window, weight.shape[2:], strides, dilations))
-    pairs, sizes = arguments.spread_extent(
-        x.shape[-rank:], windows, padding, output_padding, output_size
-    )
+    pairs, sizes = arguments.spread_extent(x.shape[-rank:], windows, padding, output_padding, output_size)
     shape = (batch, weight.shape[1] * groups, *arguments.space(sizes, 1))
     return ConvTranspose(
         x=x,

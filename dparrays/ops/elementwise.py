@@ -11,11 +11,7 @@ from .arguments import ActivationLike, Array
 
 
 def activate(
-    x: Array,
-    activation: ActivationLike = None,
-    *,
-    residual: Array | None = None,
-    out: Array | None = None,
+    x: Array, activation: ActivationLike = None, *, residual: Array | None = None, out: Array | None = None
 ) -> Array:
     """`activation(x + residual)`, element by element, for `x` of any shape.
 
@@ -50,13 +46,9 @@ def _state_reordering(call: Call, source: object, target: object) -> Elementwise
     x = call.required("x")
     rank = len(x.shape)
     if not 2 <= rank <= 5:
-        raise ValueError(
-            f"x must have 2 to 5 axes (batch, channels and spatial axes), not shape {x.shape}"
-        )
+        raise ValueError(f"x must have 2 to 5 axes (batch, channels and spatial axes), not shape {x.shape}")
     letters = [set(axis_letters(source, rank, "source")), set(axis_letters(target, rank, "target"))]
-    named = all(
-        isinstance(n, str) and not n.lower().startswith("channels_") for n in (source, target)
-    )
+    named = all(isinstance(n, str) and not n.lower().startswith("channels_") for n in (source, target))
     if named and letters[0] != letters[1]:
         raise ValueError(f"source {source!r} and target {target!r} must name the same axes")
     places = zip(Layout.parse(target, rank).axes, Layout.parse(source, rank).axes, strict=True)
@@ -65,10 +57,6 @@ def _state_reordering(call: Call, source: object, target: object) -> Elementwise
 
 
 _activate = Operation(
-    "activate",
-    ("x", "residual", "out"),
-    _state_activation,
-    IMPLEMENTATIONS,
-    in_place=("x", "residual"),
+    "activate", ("x", "residual", "out"), _state_activation, IMPLEMENTATIONS, in_place=("x", "residual")
 )
 _reorder = Operation("reorder", ("x",), _state_reordering, IMPLEMENTATIONS)

@@ -14,7 +14,7 @@ from . import arguments
 from .arguments import ActivationLike, Array
 from .results import Gradients, GroupStats
 
-_STATS = ("stats.mean", "stats.var", "stats.remainder")
+_STATS, _SAVED = ([f"{name}.{field}" for field in GivenStats._fields] for name in ("stats", "saved"))
 
 
 def group_norm(
@@ -83,9 +83,8 @@ def group_norm_backward(
     >>> dpa.group_norm_backward(np.array([[1.0, 0.0, 0.0, 0.0]]), x, 1).x.round(3)
     array([[ 0.268, -0.358, -0.089,  0.179]])
     """
-    known = _stats_operands("saved", saved) if stats is None else _stats_operands("stats", stats)
-    options = groups, eps, stats is not None, activation, layout
-    results = _backward([x, weight, bias, residual, *known, grad], *options)
+    known = *_stats_operands("stats", stats), *_stats_operands("saved", saved)
+    results = _backward([x, weight, bias, residual, *known, grad], groups, eps, activation, layout)
     return Gradients(**{name.removesuffix(" gradient"): array for name, array in results.items()})
 
 
@@ -98,7 +97,7 @@ def _stats_operands(name: str, stats: object) -> tuple[Any, Any, Any]:
         raise TypeError(f"{name} must hold arrays as its mean and var, not None")
     # A remainder is dropped if the mean has since been replaced by another kind of array.
     kept = type(stats._remainder) is type(stats.mean) and stats._remainder.shape == stats.mean.shape
-    return stats.mean, stats.var, stats._remainder if kept else None
+    return stats.mean, stats._remainder if kept else None, stats.var
 
 
 def _collect_stats(results: dict[str, Any]) -> GroupStats:
@@ -125,12 +124,13 @@ def _state_normalization(
 ) -> GroupNorm:
     problem, given = _state_groups(call, groups, layout, return_stats), None
     shape, meaning = problem.count.shape, "one value for each sample and group"
-    if "stats.mean" in call.specs:
-        given = GivenStats(
-            mean=call.shaped("stats.mean", shape, meaning),
-            var=call.shaped("stats.var", shape, meaning),
-            remainder=call.optional("stats.remainder", shape, meaning),
-        )
+    for mean, remainder, var in (_SAVED, _STATS):  # constants win over saved statistics
+        if mean in call.specs:
+            given = GivenStats(
+                call.shaped(mean, shape, meaning),
+                call.optional(remainder, shape, meaning),
+                call.shaped(var, shape, meaning),
+            )
     return replace(
         problem,
         weight=call.optional("weight", problem.x.shape[1:2], "one value for each channel"),
@@ -147,12 +147,7 @@ def _state_statistics(call: Call, groups: object, layout_name: object) -> GroupN
 
 
 def _state_forward(
-    call: Call,
-    groups: object,
-    eps: object,
-    return_stats: object,
-    activation: object,
-    layout_name: object,
+    call: Call, groups: object, eps: object, return_stats: object, activation: object, layout_name: object
 ) -> GroupNorm:
     layout, wanted = (
         arguments.image_layout(call, layout_name, 2),
@@ -163,12 +158,7 @@ def _state_forward(
 
 
 def _state_backward(
-    call: Call,
-    groups: object,
-    eps: object,
-    constant_stats: bool,
-    activation: object,
-    layout_name: object,
+    call: Call, groups: object, eps: object, activation: object, layout_name: object
 ) -> GroupNormBackward:
     layout = arguments.image_layout(call, layout_name, 2)
     forward = _state_normalization(call, groups, eps, False, activation, layout)
@@ -176,9 +166,7 @@ def _state_backward(
     def gradient(name: str, order: tuple[int, ...] | None = None) -> Tensor | None:
         if name not in call.specs:
             return None
-        return call.result(
-            f"{name} gradient", call.given(name).shape, order, call.given(name).dtype
-        )
+        return call.result(f"{name} gradient", call.given(name).shape, order, call.given(name).dtype)
 
     residual_grad = gradient("residual", layout.order_of(call.given("x")))
     return GroupNormBackward(
@@ -188,15 +176,13 @@ def _state_backward(
         weight_grad=gradient("weight"),
         bias_grad=gradient("bias"),
         residual_grad=residual_grad and layout.canonical(residual_grad),
-        constant_stats=constant_stats,
+        constant_stats="stats.mean" in call.specs,
     )
 
 
 _OPERANDS = ("x", "weight", "bias", "residual", *_STATS)
 _statistics = Operation("group_stats", ("x",), _state_statistics, IMPLEMENTATIONS)
-_forward = Operation(
-    "group_norm", (*_OPERANDS, "out"), _state_forward, IMPLEMENTATIONS, ("x", "residual")
-)
+_forward = Operation("group_norm", (*_OPERANDS, "out"), _state_forward, IMPLEMENTATIONS, ("x", "residual"))
 _backward = Operation(
-    "group_norm_backward", (*_OPERANDS, "grad"), _state_backward, BACKWARD_IMPLEMENTATIONS
+    "group_norm_backward", (*_OPERANDS, *_SAVED, "grad"), _state_backward, BACKWARD_IMPLEMENTATIONS
 )

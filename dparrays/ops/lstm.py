@@ -82,9 +82,7 @@ class _Shapes:
         self.direction_axis, self.hidden = shape[:-2], shape[-2] // 4
         self.directions = shape[0] if self.direction_axis else 1
         if self.directions not in (1, 2):
-            raise ValueError(
-                f"{weight} must have 1 or 2 directions on its first axis, not shape {shape}"
-            )
+            raise ValueError(f"{weight} must have 1 or 2 directions on its first axis, not shape {shape}")
         self.x = self._input()
         self.batch, self.steps = self.x.shape[:2]
 
@@ -120,9 +118,7 @@ class _Shapes:
         return self._sequence(self.call.result(name, (*leading, *self.direction_axis, features)))
 
     def state_result(self, name: str) -> Tensor:
-        return self._directed(
-            self.call.result(name, (*self.direction_axis, self.batch, self.hidden))
-        )
+        return self._directed(self.call.result(name, (*self.direction_axis, self.batch, self.hidden)))
 
 
 def _state_projection(call: Call, time_major: object) -> Projection:
@@ -137,19 +133,14 @@ def _state_projection(call: Call, time_major: object) -> Projection:
 
 
 def _state_lstm(
-    call: Call,
-    reverse: object,
-    gates: object,
-    clip: object,
-    input_forget: object,
-    time_major: object,
+    call: Call, reverse: object, gates: object, clip: object, input_forget: object, time_major: object
 ) -> Lstm:
     shapes = _Shapes(call, "weight_hh", time_major)
     hidden, projected = shapes.hidden, "weight_ih" not in call.specs
     weight_hh = shapes.required("weight_hh", (4 * hidden, hidden), "4H, H")
     if projected and shapes.x.shape[3] != 4 * hidden:
         raise ValueError(
-            f"x must have 4H = {4 * hidden} features when weight_ih is None, not {shapes.x.shape[3]}"
+            f"x must have 4H = {4 * hidden} features if weight_ih is None, not {shapes.x.shape[3]}"
         )
     return Lstm(
         x=shapes.x,
@@ -173,9 +164,7 @@ def _reversal(reverse: object, directions: int) -> tuple[bool, ...]:
         return (False, True)[:directions]
     flags = arguments.as_list(reverse)
     if flags is not None and len(flags) != directions:
-        raise ValueError(
-            f"reverse must have one entry for each of {directions} directions, not {len(flags)}"
-        )
+        raise ValueError(f"reverse must have one entry for each of {directions} directions, not {len(flags)}")
     return tuple(arguments.flag("reverse", flag) for flag in flags or [reverse] * directions)
 
 
@@ -192,10 +181,7 @@ def _cell(gates: object, peephole: bool, clip: object, input_forget: object) -> 
 
 
 _projection = Operation(
-    "lstm_project",
-    ("x", "weight", "bias", "lengths", "out"),
-    _state_projection,
-    PROJECTION_IMPLEMENTATIONS,
+    "lstm_project", ("x", "weight", "bias", "lengths", "out"), _state_projection, PROJECTION_IMPLEMENTATIONS
 )
 _lstm = Operation(
     "lstm",

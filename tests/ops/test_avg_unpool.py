@@ -35,16 +35,7 @@ class Case(NamedTuple):
 CASES = [
     Case((2, 2), (2, 2), ((0, 0), (0, 0)), 5, "float32", "first", "first"),
     Case((3, 3), (2, 2), ((1, 1), (2, 0)), 83, "float32", "last", "last", count_include_pad=False),
-    Case(
-        (2, 3, 2),
-        (3, 1, 2),
-        ((0, 1), (1, 1), (0, 0)),
-        3,
-        "float16",
-        "last",
-        "last",
-        activation="sigmoid",
-    ),
+    Case((2, 3, 2), (3, 1, 2), ((0, 1), (1, 1), (0, 0)), 3, "float16", "last", "last", activation="sigmoid"),
     Case((5,), (3,), ((4, 2),), 20, "float16", "padded", "yxfb", divide=False),
     Case((2, 12), (2, 11), ((0, 0), (3, 0)), 2, "float64", "reversed", "stepped"),
 ]
@@ -102,12 +93,7 @@ def test_it_is_the_gradient_of_pytorchs_pooling(ceil_mode, count_include_pad):
         ([2, 6], 2, {}, [1, 1, 3, 3]),
         ([2, 6], 2, {"divide": False}, [2, 2, 6, 6]),
         ([3, 6], 3, {"stride": 2, "padding": "same"}, [1, 1, 3, 2]),
-        (
-            [2, 6],
-            3,
-            {"stride": 2, "padding": "same_lower", "count_include_pad": False},
-            [1, 3, 2, 2],
-        ),
+        ([2, 6], 3, {"stride": 2, "padding": "same_lower", "count_include_pad": False}, [1, 3, 2, 2]),
         ([2, 6], 2, {"stride": 3, "activation": ("linear", 1, 10)}, [11, 11, 0, 13, 13]),
     ],
     ids=str,

@@ -55,23 +55,11 @@ def random_case(seed):
     rng = np.random.default_rng(seed)
     rank = rng.integers(1, 4)
     window, stride, dilation = (tuple(rng.integers(1, top, rank).tolist()) for top in (6, 5, 3))
-    channels = [(1, 1, rng.integers(1, 80)), (*rng.integers(1, 40, 2), rng.integers(1, 4))][
-        rng.integers(2)
-    ]
-    dtype, view, out_view = (
-        str(rng.choice(c)) for c in (["float16", "float32", "float64"], VIEWS, VIEWS)
-    )
+    channels = [(1, 1, rng.integers(1, 80)), (*rng.integers(1, 40, 2), rng.integers(1, 4))][rng.integers(2)]
+    dtype, view, out_view = (str(rng.choice(c)) for c in (["float16", "float32", "float64"], VIEWS, VIEWS))
     activation = [None, "relu", "mish"][rng.integers(3)]
     return Case(
-        window,
-        stride,
-        dilation,
-        *map(int, channels),
-        dtype,
-        view,
-        out_view,
-        activation,
-        rng.random() < 0.5,
+        window, stride, dilation, *map(int, channels), dtype, view, out_view, activation, rng.random() < 0.5
     )
 
 
@@ -81,14 +69,10 @@ def test_every_kernel_matches_the_oracle(case):
     before = rng.integers(0, 4, rank).tolist()
     for draw in range(DRAWS):
         inputs = rng.integers(1, [700, 40, 11][rank - 1] if draw else 4, rank)
-        natural = (
-            (inputs - 1) * case.stride + (np.array(case.window) - 1) * case.dilation + 1 - before
-        )
+        natural = (inputs - 1) * case.stride + (np.array(case.window) - 1) * case.dilation + 1 - before
         size = np.maximum(natural + rng.integers(-3, 4, rank), 1).tolist()
         x = normal(rng, (rng.integers(1, 4), case.inputs * case.groups, *inputs), case.dtype)
-        weight = normal(
-            rng, (x.shape[1], case.outputs, *case.window), case.dtype, case.inputs**-0.5
-        )
+        weight = normal(rng, (x.shape[1], case.outputs, *case.window), case.dtype, case.inputs**-0.5)
         bias = normal(rng, case.outputs * case.groups, case.dtype)
         residual = normal(rng, (len(x), len(bias), *size), case.dtype) if case.residual else None
         shared = {
@@ -101,28 +85,17 @@ def test_every_kernel_matches_the_oracle(case):
             x, weight, bias, before=before, size=size, residual=residual, **shared
         )
         args = viewed(x, case.view), viewed(weight, case.view), viewed(bias, case.view)
-        options = shared | {
-            "padding": before,
-            "output_size": size,
-            "residual": viewed(residual, case.view),
-        }
-        check_into_guarded_out(
-            dpa.conv_transpose, args, options, expected, case.dtype, case.out_view
-        )
+        options = shared | {"padding": before, "output_size": size, "residual": viewed(residual, case.view)}
+        check_into_guarded_out(dpa.conv_transpose, args, options, expected, case.dtype, case.out_view)
 
 
 @pytest.mark.parametrize("view", ["first", "last"])
 @pytest.mark.parametrize(("inputs", "outputs", "groups"), [(128, 70, 1), (40, 3, 1), (1, 1, 70)])
 def test_images_that_span_many_tasks_match_pytorch(inputs, outputs, groups, view):
     rng = np.random.default_rng(2)
-    x, weight = (
-        normal(rng, (2, inputs * groups, 45, 150)),
-        normal(rng, (inputs * groups, outputs, 4, 4)),
-    )
+    x, weight = (normal(rng, (2, inputs * groups, 45, 150)), normal(rng, (inputs * groups, outputs, 4, 4)))
     options = {"stride": 2, "padding": (1, 2), "output_padding": (0, 1), "groups": groups}
-    expected = torch.conv_transpose2d(
-        torch.tensor(x).double(), torch.tensor(weight).double(), **options
-    )
+    expected = torch.conv_transpose2d(torch.tensor(x).double(), torch.tensor(weight).double(), **options)
     assert_close(dpa.conv_transpose(viewed(x, view), weight, **options), expected)
 
 
@@ -146,17 +119,12 @@ def test_images_that_span_many_tasks_match_pytorch(inputs, outputs, groups, view
 )
 def test_padding_forms(options, expected):
     x = on_device(np.array([[[1, 2, 3]]], "float32"))
-    for y in results_of(
-        dpa.conv_transpose, x, np.array([[[1, 10, 100]]], "float32"), stride=2, **options
-    ):
+    for y in results_of(dpa.conv_transpose, x, np.array([[[1, 10, 100]]], "float32"), stride=2, **options):
         assert dpa.asnumpy(y).ravel().tolist() == expected
 
 
 def test_grouped_channels_are_not_interleaved():
-    x, weight = (
-        on_device(np.array([[[1], [10]]], "float32")),
-        np.array([[[1], [2]], [[3], [4]]], "float32"),
-    )
+    x, weight = (on_device(np.array([[[1], [10]]], "float32")), np.array([[[1], [2]], [[3], [4]]], "float32"))
     for y in results_of(dpa.conv_transpose, x, weight, groups=2):
         assert dpa.asnumpy(y).ravel().tolist() == [1, 2, 30, 40]
 
@@ -178,9 +146,7 @@ def test_half_sums_are_kept_in_float32():
 def test_nan_reaches_only_its_own_window(outputs):
     x = np.ones((1, 1, 40), "float32")
     x[0, 0, 20] = np.nan
-    for y in results_of(
-        dpa.conv_transpose, on_device(x), np.ones((1, outputs, 3), "float32"), stride=2
-    ):
+    for y in results_of(dpa.conv_transpose, on_device(x), np.ones((1, outputs, 3), "float32"), stride=2):
         assert np.flatnonzero(np.isnan(dpa.asnumpy(y)).any((0, 1))).tolist() == [40, 41, 42]
 
 
@@ -188,11 +154,7 @@ def test_it_is_the_adjoint_of_convolution():
     rng = np.random.default_rng(3)
     image, weight = normal(rng, (2, 6, 12, 15)), normal(rng, (8, 3, 3, 4))
     options = {"stride": (2, 3), "padding": (1, 2), "dilation": (2, 1), "groups": 2}
-    features = torch.conv2d(
-        torch.tensor(image).double(), torch.tensor(weight).double(), **options
-    ).numpy()
+    features = torch.conv2d(torch.tensor(image).double(), torch.tensor(weight).double(), **options).numpy()
     probe = normal(rng, features.shape)
-    back = dpa.asnumpy(
-        dpa.conv_transpose(on_device(probe), weight, output_size=image.shape[2:], **options)
-    )
+    back = dpa.asnumpy(dpa.conv_transpose(on_device(probe), weight, output_size=image.shape[2:], **options))
     assert np.vdot(back.astype(float), image) == pytest.approx(np.vdot(features, probe), rel=1e-5)

@@ -42,22 +42,16 @@ CASES = [
 if FULL:
     CASES += [
         Case(2, dtype, view, VIEWS[i % 6], [None, "mish"][i % 2], i % 3 == 0)
-        for i, (dtype, view) in enumerate(
-            itertools.product(["float16", "float32", "float64"], VIEWS)
-        )
+        for i, (dtype, view) in enumerate(itertools.product(["float16", "float32", "float64"], VIEWS))
     ]
 
 
 def draw(rng, case):
     groups, per_group = int(rng.choice([1, 2, 3, 8])), int(rng.choice([3, 5, 16, 21]))
     spatial = (
-        rng.integers(1, [0, 30000, 150, 24][case.rank] // rng.choice([1, 8]), case.rank)
-        if case.rank
-        else ()
+        rng.integers(1, [0, 30000, 150, 24][case.rank] // rng.choice([1, 8]), case.rank) if case.rank else ()
     )
-    x = normal(rng, (rng.integers(1, 4), groups * per_group, *spatial), case.dtype) + np.array(
-        3, case.dtype
-    )
+    x = normal(rng, (rng.integers(1, 4), groups * per_group, *spatial), case.dtype) + np.array(3, case.dtype)
     weight, bias = normal(rng, (2, x.shape[1]), case.dtype)
     return x, groups, weight, bias, normal(rng, x.shape, case.dtype) if case.residual else None
 
@@ -75,15 +69,9 @@ def autograd(grad, x, groups, weight, bias, residual=None, activation=None, stat
         if stats
         else (grouped.mean(2), grouped.var(2, correction=0))
     )
-    y = (
-        ((grouped - mean[..., None]) / (var[..., None] + 1e-5).sqrt())
-        .reshape(x.shape)
-        .movedim(1, -1)
-    )
+    y = ((grouped - mean[..., None]) / (var[..., None] + 1e-5).sqrt()).reshape(x.shape).movedim(1, -1)
     y = (y * leaves["weight"] + leaves["bias"]).movedim(-1, 1) + leaves.get("residual", 0)
-    (getattr(torch.nn.functional, activation)(y) if activation else y).backward(
-        torch.tensor(grad).double()
-    )
+    (getattr(torch.nn.functional, activation)(y) if activation else y).backward(torch.tensor(grad).double())
     return {name: leaf.grad.numpy() for name, leaf in leaves.items()}
 
 
@@ -92,9 +80,7 @@ def test_every_kernel_matches_the_oracle(case):
     rng = np.random.default_rng(1)
     for _ in range(2 * DRAWS):
         x, groups, weight, bias, residual = draw(rng, case)
-        expected = oracles.group_norm(
-            x, groups, weight, bias, residual=residual, activation=case.activation
-        )
+        expected = oracles.group_norm(x, groups, weight, bias, residual=residual, activation=case.activation)
         args = viewed(x, case.view), groups, viewed(weight, case.view), bias
         options = {"residual": viewed(residual, case.other_view), "activation": case.activation}
         check_into_guarded_out(dpa.group_norm, args, options, expected, case.dtype, case.other_view)
@@ -119,25 +105,15 @@ def test_every_backward_kernel_matches_autograd(case):
 @pytest.mark.parametrize("view", ["first", "last"])
 def test_statistics_are_returned_given_and_saved(view):
     rng = np.random.default_rng(3)
-    x, grad, (weight, bias) = (
-        normal(rng, (3, 12, 9, 7)),
-        normal(rng, (3, 12, 9, 7)),
-        normal(rng, (2, 12)),
-    )
-    args, given = (
-        (viewed(x, view), 4, weight, bias),
-        (normal(rng, (3, 4)), 1 + normal(rng, (3, 4)) ** 2),
-    )
+    x, grad, (weight, bias) = (normal(rng, (3, 12, 9, 7)), normal(rng, (3, 12, 9, 7)), normal(rng, (2, 12)))
+    args, given = ((viewed(x, view), 4, weight, bias), (normal(rng, (3, 4)), 1 + normal(rng, (3, 4)) ** 2))
     for name in kernels_for(dpa.group_norm, *args):
         with dpa.use_kernel(name):
             y, saved = dpa.group_norm(*args, return_stats=True)
             assert_close(
                 y,
                 torch.group_norm(
-                    *(
-                        torch.tensor(a).double() if i != 1 else a
-                        for i, a in enumerate((x, 4, weight, bias))
-                    )
+                    *(torch.tensor(a).double() if i != 1 else a for i, a in enumerate((x, 4, weight, bias)))
                 ),
             )
             for stats in (saved, dpa.group_stats(args[0], 4)):
@@ -146,14 +122,9 @@ def test_statistics_are_returned_given_and_saved(view):
                 assert dpa.asnumpy(stats.count).tolist() == [[3 * 9 * 7] * 4] * 3
             y = dpa.group_norm(*args, stats=dpa.GroupStats(*given))
             assert_close(y, oracles.group_norm(x, 4, weight, bias, stats=given))
-            for options, constants in (
-                ({"saved": saved}, None),
-                ({"stats": dpa.GroupStats(*given)}, given),
-            ):
+            for options, constants in (({"saved": saved}, None), ({"stats": dpa.GroupStats(*given)}, given)):
                 gradients = dpa.group_norm_backward(viewed(grad, view), *args, **options)
-                for argument, expected in autograd(
-                    grad, x, 4, weight, bias, stats=constants
-                ).items():
+                for argument, expected in autograd(grad, x, 4, weight, bias, stats=constants).items():
                     assert_close(getattr(gradients, argument), expected)
 
 

@@ -6,15 +6,7 @@ import torch
 
 import dparrays as dpa
 from tests import oracles
-from tests.support import (
-    DRAWS,
-    assert_close,
-    check_into_guarded_out,
-    normal,
-    on_device,
-    results_of,
-    viewed,
-)
+from tests.support import DRAWS, assert_close, check_into_guarded_out, normal, on_device, results_of, viewed
 
 
 class Case(NamedTuple):
@@ -39,15 +31,9 @@ CASES = [
         cell=(("gates", "figo"),),
     ),
     Case(
-        1,
-        "float16",
-        "stepped",
-        reverse=(True,),
-        cell=(("gates", "iofg"), ("clip", 0.8), ("peephole", True)),
+        1, "float16", "stepped", reverse=(True,), cell=(("gates", "iofg"), ("clip", 0.8), ("peephole", True))
     ),
-    Case(
-        2, "float64", "yxfb", separate=True, reverse=(False, False), cell=(("input_forget", True),)
-    ),
+    Case(2, "float64", "yxfb", separate=True, reverse=(False, False), cell=(("input_forget", True),)),
 ]
 
 
@@ -60,9 +46,7 @@ def draw(rng, case):
     given = x if case.separate else x[:, :, 0]
     weight = normal(rng, (case.directions, 4 * hidden, inputs), case.dtype, inputs**-0.5)
     bias = normal(rng, weight.shape[:2], case.dtype)
-    projected = oracles.lstm_project(
-        np.repeat(x, case.directions // x.shape[2], 2), weight, bias, lengths
-    )
+    projected = oracles.lstm_project(np.repeat(x, case.directions // x.shape[2], 2), weight, bias, lengths)
     return viewed(swap(given, case), case.view), weight, bias, lengths, projected
 
 
@@ -79,9 +63,7 @@ def test_every_projection_kernel_matches_the_oracle(case):
             (x, viewed(weight, case.view), bias),
             {"lengths": lengths, "time_major": case.time_major},
         )
-        check_into_guarded_out(
-            dpa.lstm_project, args, options, swap(expected, case), case.dtype, case.view
-        )
+        check_into_guarded_out(dpa.lstm_project, args, options, swap(expected, case), case.dtype, case.view)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -94,23 +76,14 @@ def test_every_kernel_matches_the_oracle(case):
         state = normal(rng, (2, case.directions, len(lengths), hidden), case.dtype)
         if "peephole" in cell:
             cell["peephole"] = normal(rng, (case.directions, 3 * hidden), case.dtype)
-        y, last = oracles.lstm(
-            projected, weight_hh, lengths, state=state, reverse=case.reverse, **cell
-        )
-        args = (
-            x,
-            viewed(weight_ih, case.view),
-            viewed(weight_hh, case.view),
-            viewed(bias, case.view),
-        )
+        y, last = oracles.lstm(projected, weight_hh, lengths, state=state, reverse=case.reverse, **cell)
+        args = (x, viewed(weight_ih, case.view), viewed(weight_hh, case.view), viewed(bias, case.view))
         options = {
             "lengths": on_device(lengths),
             "state": [viewed(a, case.view) for a in state],
             "reverse": case.reverse,
         }
-        for found, found_last in results_of(
-            dpa.lstm, *args, time_major=case.time_major, **options, **cell
-        ):
+        for found, found_last in results_of(dpa.lstm, *args, time_major=case.time_major, **options, **cell):
             assert found.dtype == found_last[0].dtype == found_last[1].dtype == case.dtype
             assert found.flags.c_contiguous
             for array, expected in zip((found, *found_last), (swap(y, case), *last), strict=True):
@@ -120,16 +93,11 @@ def test_every_kernel_matches_the_oracle(case):
 @pytest.mark.parametrize("hidden", [1, 100, 300])
 def test_matches_pytorch_on_packed_sequences(hidden):
     torch.manual_seed(0)
-    layer, lengths = (
-        torch.nn.LSTM(9, hidden, bidirectional=True, batch_first=True).double(),
-        [3, 7, 1, 5],
-    )
+    layer, lengths = (torch.nn.LSTM(9, hidden, bidirectional=True, batch_first=True).double(), [3, 7, 1, 5])
     x = torch.randn(4, 7, 9).double()
     with torch.no_grad():
         y, last = layer(
-            torch.nn.utils.rnn.pack_padded_sequence(
-                x, lengths, batch_first=True, enforce_sorted=False
-            )
+            torch.nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
         )
     y = torch.nn.utils.rnn.pad_packed_sequence(y, batch_first=True)[0].reshape(4, 7, 2, hidden)
     weight_ih, weight_hh, *biases = (
@@ -138,18 +106,14 @@ def test_matches_pytorch_on_packed_sequences(hidden):
     x = on_device(x.float().numpy())
     projected = dpa.lstm_project(x, weight_ih, sum(biases), lengths=lengths)
     results = results_of(dpa.lstm, x, weight_ih, weight_hh, sum(biases), lengths=lengths)
-    for found, found_last in results + results_of(
-        dpa.lstm, projected, None, weight_hh, lengths=lengths
-    ):
+    for found, found_last in results + results_of(dpa.lstm, projected, None, weight_hh, lengths=lengths):
         for array, expected in zip((found, *found_last), (y, *last), strict=True):
             assert_close(array, expected)
 
 
 def one_unit(rows, **options):
     x = on_device(np.array(rows, "float32")[..., None])
-    return results_of(
-        dpa.lstm, x, np.ones((4, 1), "float32"), np.full((4, 1), 0.5, "float32"), **options
-    )
+    return results_of(dpa.lstm, x, np.ones((4, 1), "float32"), np.full((4, 1), 0.5, "float32"), **options)
 
 
 def test_length_zero_keeps_its_state():

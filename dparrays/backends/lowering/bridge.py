@@ -35,10 +35,7 @@ class Bridge:
     """One per backend. It compiles one kernel at a time, under the backend's lock."""
 
     def __init__(
-        self,
-        target: Any,
-        emitter: type[Emitter],
-        device_func: Callable[[FunctionType], Any],
+        self, target: Any, emitter: type[Emitter], device_func: Callable[[FunctionType], Any]
     ) -> None:
         self.typing_context, self.target_context = target.typing_context, target.target_context
         self.emitter, self.device_func = emitter, device_func
@@ -60,10 +57,7 @@ class Bridge:
     def translate(self, function: Function) -> FunctionType:
         """A copy of the function that finds this target's version of each `lang` function."""
         body = function.body
-        used = {
-            name: body.__globals__[name]
-            for name in body.__code__.co_names & body.__globals__.keys()
-        }
+        used = {name: body.__globals__[name] for name in body.__code__.co_names & body.__globals__.keys()}
         scope = body.__globals__ | {name: self._resolve(value) for name, value in used.items()}
         cells = tuple(CellType(self._resolve(c.cell_contents)) for c in body.__closure__ or ())
         return FunctionType(body.__code__, scope, body.__name__, body.__defaults__, cells)
@@ -81,9 +75,7 @@ class Bridge:
                 self._translated[key] = self._define_function(value.body)
         return self._translated[key]
 
-    def _run(
-        self, body: Callable[..., Any], builder: Any, kinds: Any, codes: Any
-    ) -> tuple[Any, Any]:
+    def _run(self, body: Callable[..., Any], builder: Any, kinds: Any, codes: Any) -> tuple[Any, Any]:
         emitter = self.emitter(builder, self.precision)
         token = EMITTER.set(emitter)
         try:
@@ -99,9 +91,7 @@ class Bridge:
         except TypeError as error:
             raise errors.TypingError(f"in {body.__name__}: {error}") from error
 
-    def _install(
-        self, key: Any, body: Callable[..., Any], typer: Callable[..., Any], *patterns: Any
-    ) -> None:
+    def _install(self, key: Any, body: Callable[..., Any], typer: Callable[..., Any], *patterns: Any) -> None:
         def lower(_context: Any, builder: Any, signature: Any, codes: Any) -> Any:
             return self._run(body, builder, signature.args, codes)[1]
 

@@ -58,9 +58,7 @@ class SyclPlace(Place):
 
     def _new_memory(self, size: int, usm_type: str | None = None) -> Memory:
         try:
-            memory = _MEMORY_TYPES[usm_type or self.usm_type](
-                size, alignment=ALIGNMENT, queue=self.queue
-            )
+            memory = _MEMORY_TYPES[usm_type or self.usm_type](size, alignment=ALIGNMENT, queue=self.queue)
         except (dpctl.memory.USMAllocationError, OverflowError):
             raise MemoryError(f"{self.label} has no room for {size:,} bytes") from None
         if self.info.kind == "cpu":
@@ -116,6 +114,9 @@ class SyclPlace(Place):
         self._check_process()
         return Launcher(self.queue, launch, slots)
 
+    def synchronize(self) -> None:
+        self.queue.wait()
+
     def await_operands(self) -> None:
         self._check_process()
         self.queue.wait()
@@ -133,9 +134,7 @@ _place = functools.lru_cache(maxsize=256)(SyclPlace)
 
 def _describe(array: Any, bare: bool = True) -> tuple[int, Spec]:
     place = _place(array.sycl_queue, array.usm_type, bare)
-    return array._pointer, Spec(
-        array.dtype, array.shape, array.strides, place, array.flags.writable
-    )
+    return array._pointer, Spec(array.dtype, array.shape, array.strides, place, array.flags.writable)
 
 
 def find_describer(kind: type) -> Callable[[Any], tuple[int, Spec]] | None:

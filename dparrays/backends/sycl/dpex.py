@@ -27,8 +27,7 @@ def install_command() -> list[str]:
 
 def is_installed() -> bool:
     return all(
-        name in sys.modules or importlib.util.find_spec(name)
-        for name in ("numba_dpex", "dpcpp_llvm_spirv")
+        name in sys.modules or importlib.util.find_spec(name) for name in ("numba_dpex", "dpcpp_llvm_spirv")
     )
 
 
@@ -71,9 +70,7 @@ def _replace_host_side() -> None:
     _replace("core.runtime._dpexrt_python", c_helpers={})  # the only binary; needs an old libsycl
     _replace("core.passes.parfor_legalize_cfd_pass", ParforLegalizeCFDPass=None)
     _replace("core.typing.dpnpdecl", registry=templates.Registry())
-    ufuncs = _replace(
-        "dpnp_iface.dpnp_ufunc_db", _dpnp_ufunc_db={}, _lazy_init_dpnp_db=lambda: None
-    )
+    ufuncs = _replace("dpnp_iface.dpnp_ufunc_db", _dpnp_ufunc_db={}, _lazy_init_dpnp_db=lambda: None)
     lowerings = _replace("dpnp_iface.dpnpimpl", registry=imputils.Registry())
     _replace("dpnp_iface", __path__=[], dpnpimpl=lowerings, dpnp_ufunc_db=ufuncs)
 
@@ -128,9 +125,7 @@ def _adjust_compiler() -> None:
         # The CPU driver's own vectoriser crashes on large explicit-vector kernels; this stops it.
         finalize(self, function)
         hint = ir.Constant(ir.VectorType(ir.FloatType(), 8), ir.Undefined)
-        function.set_metadata(
-            "vec_type_hint", function.module.add_metadata([hint, ir.IntType(32)(0)])
-        )
+        function.set_metadata("vec_type_hint", function.module.add_metadata([hint, ir.IntType(32)(0)]))
 
     context._finalize_kernel_wrapper_module = finalize_as_vectorised
 

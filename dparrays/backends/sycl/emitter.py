@@ -29,9 +29,7 @@ class SpirvEmitter(Emitter):
     def builtin(self, name: str, *arguments: Number) -> Vec:
         values = self.unify(*arguments, kind="real")
         lanes, letter = values[0].lanes, "f" if self.precision.real == "float32" else "d"
-        mangled = (
-            letter * len(values) if lanes == 1 else f"Dv{lanes}_{letter}" + "S_" * (len(values) - 1)
-        )
+        mangled = letter * len(values) if lanes == 1 else f"Dv{lanes}_{letter}" + "S_" * (len(values) - 1)
         codes = [value.code for value in values]
         return Vec(call_spir(self.builder, name, mangled, codes[0].type, codes), "real", lanes)
 

@@ -36,9 +36,7 @@ def _toolchain() -> str:
         except PackageNotFoundError:
             return f"{package}=none"
 
-    return " ".join(
-        ["spirv", *map(installed, ("numba", "llvmlite", "numba-dpex", "dpcpp-llvm-spirv"))]
-    )
+    return " ".join(["spirv", *map(installed, ("numba", "llvmlite", "numba-dpex", "dpcpp-llvm-spirv"))])
 
 
 def _compile(launch: Launch) -> cache.Binary:
@@ -70,9 +68,7 @@ class Launcher:
         sizes = flatten(launch.sizes)
         self.sizes = (ctypes.c_int64 * len(sizes))(*sizes)
         count, first = len(slots) + len(sizes), ctypes.addressof(self.sizes)
-        self.values = (ctypes.c_uint64 * count)(
-            *[0] * len(slots), *range(first, first + 8 * len(sizes), 8)
-        )
+        self.values = (ctypes.c_uint64 * count)(*[0] * len(slots), *range(first, first + 8 * len(sizes), 8))
         self.arguments = (
             ctypes.c_void_p(self.kernel.addressof_ref()),
             ctypes.c_void_p(queue.addressof_ref()),

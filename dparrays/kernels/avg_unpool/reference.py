@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ...lang import Item, Kernel, Pointer, kernel, offset, splat, unravel
-from ...layout import Axes, Space
+from ...layout import Axes, Shape, Space
 from ...plan import Plan
 from ...problems import Unpool
 from ..windows import pair, reach
@@ -16,8 +16,8 @@ class _Sizes(NamedTuple):
     total: int
     x: Axes
     y: Axes
-    x_strides: Axes
-    y_strides: Axes
+    x_strides: Shape
+    y_strides: Shape
     padding: Space
     counted: tuple[Space, Space]
 
@@ -37,9 +37,7 @@ def _kernel(problem: Unpool) -> Kernel:
                 for j in range(h.count):
                     for k in range(w.count):
                         jd, jh, jw = pair(d, i)[0], pair(h, j)[0], pair(w, k)[0]
-                        total += share(
-                            x[offset((n, c, jd, jh, jw), s.x_strides)], (jd, jh, jw), False, s
-                        )
+                        total += share(x[offset((n, c, jd, jh, jw), s.x_strides)], (jd, jh, jw), False, s)
             y[offset((n, c, depth, row, column), s.y_strides)] = total
 
     return avg_unpool
@@ -47,6 +45,6 @@ def _kernel(problem: Unpool) -> Kernel:
 
 def plan_reference(problem: Unpool, plan: Plan) -> None:
     x, y = problem.x, problem.y
-    shapes = (Axes(*numbers) for numbers in (x.shape, y.shape, x.strides, y.strides))
-    sizes = _Sizes(y.size, *shapes, problem.padding, problem.counted or NOTHING_COUNTED)  # type: ignore[call-arg]
+    counted = problem.counted or NOTHING_COUNTED
+    sizes = _Sizes(y.size, Axes(*x.shape), Axes(*y.shape), x.strides, y.strides, problem.padding, counted)
     plan.launch_items(_kernel(problem), y.size, x, y, sizes=sizes)

@@ -34,8 +34,7 @@ class Boxes(NamedTuple):
     def shift_offset(self, shift: Space) -> int:
         """The distance in a staged box from a position to its input at this shift."""
         return sum(
-            (a - b) * step
-            for a, b, step in zip(shift, self.lowest_shift, self.steps[1:], strict=True)
+            (a - b) * step for a, b, step in zip(shift, self.lowest_shift, self.steps[1:], strict=True)
         )
 
 
@@ -44,10 +43,7 @@ def cut_boxes(x: Tensor, phases: Phases, too_large: Callable[[int, int, int], bo
     positions, halo, parts = Box(x.shape[0], *phases.positions), (0, *phases.halo), [1, 1, 1, 1]
     while True:
         size = Box(*map(ceil_div, positions, parts))
-        staged, grid = (
-            Box(*map(sum, zip(size, halo, strict=True))),
-            Box(*map(ceil_div, positions, size)),
-        )
+        staged, grid = (Box(*map(sum, zip(size, halo, strict=True))), Box(*map(ceil_div, positions, size)))
         if max(size) == 1 or not too_large(math.prod(size), math.prod(staged), math.prod(grid)):
             break
         # Cut where it adds the least halo, but keep rows long: they move as whole vectors.
@@ -56,17 +52,13 @@ def cut_boxes(x: Tensor, phases: Phases, too_large: Callable[[int, int, int], bo
         parts[axis] += ceil_div(parts[axis], 8)
     steps = Box(*dense_strides(staged))
     shapes = Axes(*x.shape), Axes(*x.strides)
-    return Boxes(
-        math.prod(grid), grid, size, positions, staged, steps, phases.lowest_shift, *shapes
-    )
+    return Boxes(math.prod(grid), grid, size, positions, staged, steps, phases.lowest_shift, *shapes)
 
 
 @unrolled
 def locate(index: int, boxes: Boxes) -> tuple[Box, Box]:
     """A box's first position and its size."""
-    corner = Box(
-        *(i * size for i, size in zip(unravel(index, boxes.grid), boxes.size, strict=True))
-    )
+    corner = Box(*(i * size for i, size in zip(unravel(index, boxes.grid), boxes.size, strict=True)))
     limits = zip(boxes.size, boxes.positions, corner, strict=True)
     return corner, Box(*(minimum(size, total - first) for size, total, first in limits))
 
@@ -76,19 +68,12 @@ def stager(lanes: int, from_last: bool, to_last: bool) -> Callable[..., None]:
     move = mover(lanes, transposed=from_last != to_last)
 
     @device_func
-    def stage(
-        x: Pointer, channels: int, corner: Box, boxes: Boxes, staged: Pointer, pitch: int
-    ) -> None:
+    def stage(x: Pointer, channels: int, corner: Box, boxes: Boxes, staged: Pointer, pitch: int) -> None:
         """`pitch` is the distance between staged pixels if channels are last, else between channels."""
         size, whole, strides, shift = boxes.staged, boxes.x, boxes.x_strides, boxes.lowest_shift
         d0, h0, w0 = corner.d + shift.d, corner.h + shift.h, corner.w + shift.w
         left, right = max(w0, 0), min(w0 + size.w, whole.w)
-        if (
-            min(d0, h0, w0) < 0
-            or d0 + size.d > whole.d
-            or h0 + size.h > whole.h
-            or right < w0 + size.w
-        ):
+        if min(d0, h0, w0) < 0 or d0 + size.d > whole.d or h0 + size.h > whole.h or right < w0 + size.w:
             total = pitch * (size.n * boxes.steps.n if to_last else channels)
             for at in range(0, total, lanes):
                 store(staged + at, splat(0.0, lanes))

@@ -51,11 +51,7 @@ class _Workspace(NamedTuple):
 
 def refuse(problem: ConvTranspose, _device: DeviceInfo) -> str | None:
     few = problem.group_outputs < FEWEST_OUTPUTS
-    return (
-        f"fewer than {FEWEST_OUTPUTS} output channels in a group would leave lanes idle"
-        if few
-        else None
-    )
+    return f"fewer than {FEWEST_OUTPUTS} output channels in a group would leave lanes idle" if few else None
 
 
 @device_func
@@ -76,9 +72,7 @@ def _phase_multiplier(shape: TileShape) -> Callable[..., None]:
     @unrolled
     def begin(bias: Pointer, channels: int) -> Tile:
         starts = range(0, width, shape.lanes)
-        return (
-            tuple(load(bias + start, shape.lanes, channels - start) for start in starts),
-        ) * height
+        return (tuple(load(bias + start, shape.lanes, channels - start) for start in starts),) * height
 
     @device_func
     def multiply_phases(
@@ -97,9 +91,7 @@ def _phase_multiplier(shape: TileShape) -> Callable[..., None]:
                 tile = begin(bias, channels)
                 for tap in range(taps[phase], taps[phase + 1]):
                     pixels = rows_at(work.staged + shifts[tap], work.rows + row, height)
-                    tile = multiply(
-                        tile, pixels, 1, weights + tap * s.inputs * width, width, s.inputs
-                    )
+                    tile = multiply(tile, pixels, 1, weights + tap * s.inputs * width, width, s.inputs)
                 store_tile(work.sums + (row * s.stride.w + phase) * width, s.stride.w * width, tile)
 
     return multiply_phases
@@ -121,20 +113,12 @@ def _kernel(shape: TileShape, from_last: bool, to_last: bool, epilogue: Epilogue
         column, pitch = corner.w * s.stride.w, s.y_strides.w if to_last else s.y_strides.c
         for line in range(size.n * size.d * size.h):
             n, d, h = unravel(line, (size.n, size.d, size.h))
-            depth, row = (
-                (corner.d + d) * s.stride.d + phase_d,
-                (corner.h + h) * s.stride.h + phase_h,
-            )
+            depth, row = ((corner.d + d) * s.stride.d + phase_d, (corner.h + h) * s.stride.h + phase_h)
             if depth < s.y.d and row < s.y.h:
                 target = moved(out, offset((corner.n + n, 0, depth, row, column), s.y_strides))
                 pixels = size.w * s.stride.w
                 move(
-                    sums + line * pixels * width,
-                    width,
-                    target,
-                    pitch,
-                    min(pixels, s.y.w - column),
-                    channels,
+                    sums + line * pixels * width, width, target, pitch, min(pixels, s.y.w - column), channels
                 )
 
     @kernel
@@ -151,34 +135,20 @@ def _kernel(shape: TileShape, from_last: bool, to_last: bool, epilogue: Epilogue
         s: _Sizes,
     ) -> None:
         staged = reals + item.get_global_id(0) * s.workspace_size
-        work = _Workspace(
-            staged, staged + s.staged_size, integers + item.get_global_id(0) * s.most_rows
-        )
+        work = _Workspace(staged, staged + s.staged_size, integers + item.get_global_id(0) * s.most_rows)
         start, stop = my_tasks(item, s.tasks)
         for task in range(start, stop):
             group, box, panel = unravel(task, (0, s.boxes.count, s.panels))
             corner, size = locate(box, s.boxes)
             if task == start or panel == 0:
-                stage(
-                    x + group * s.inputs * s.boxes.x_strides.c,
-                    s.inputs,
-                    corner,
-                    s.boxes,
-                    staged,
-                    s.pitch,
-                )
+                stage(x + group * s.inputs * s.boxes.x_strides.c, s.inputs, corner, s.boxes, staged, s.pitch)
                 _list_rows(work.rows, size, s)
-            channel, channels = (
-                group * s.outputs + panel * width,
-                min(width, s.outputs - panel * width),
-            )
+            channel, channels = (group * s.outputs + panel * width, min(width, s.outputs - panel * width))
             slabs = weights + (group * s.panels + panel) * s.taps * s.inputs * width
             for phase in range(s.stride.d * s.stride.h):
                 count, first_taps = size.n * size.d * size.h * size.w, taps + phase * s.stride.w
                 multiply_phases(work, count, slabs, bias + channel, channels, first_taps, shifts, s)
-                emit(
-                    work.sums, corner, size, phase, moved(out, channel * s.y_strides.c), channels, s
-                )
+                emit(work.sums, corner, size, phase, moved(out, channel * s.y_strides.c), channels, s)
 
     return conv_transpose_dense
 
@@ -186,19 +156,13 @@ def _kernel(shape: TileShape, from_last: bool, to_last: bool, epilogue: Epilogue
 def _tile_shape(plan: Plan, outputs: int) -> TileShape:
     """The widest panel among those that pad the channels least."""
     widest, needed = accumulators(plan) // 6, ceil_div(outputs, plan.lanes)
-    vectors = min(
-        range(widest, 0, -1), key=lambda v: round_up(needed, v) * (1.25 if v == 1 else 1 + 0.1 / v)
-    )
+    vectors = min(range(widest, 0, -1), key=lambda v: round_up(needed, v) * (1.25 if v == 1 else 1 + 0.1 / v))
     return TileShape(min(accumulators(plan) // vectors, 8), vectors, plan.lanes)
 
 
 def plan_dense(problem: ConvTranspose, plan: Plan) -> None:
     inputs, outputs, phases = problem.group_inputs, problem.group_outputs, Phases(problem)
-    shape, from_order, to_order = (
-        _tile_shape(plan, outputs),
-        image_order(problem.x),
-        image_order(problem.y),
-    )
+    shape, from_order, to_order = (_tile_shape(plan, outputs), image_order(problem.x), image_order(problem.y))
     x, residual = (
         packed(plan, problem.x, from_order),
         problem.residual and packed(plan, problem.residual, to_order),
@@ -217,10 +181,7 @@ def plan_dense(problem: ConvTranspose, plan: Plan) -> None:
     boxes, taps = cut_boxes(x, phases, too_large), [tap for phase in phases.taps for tap in phase]
     channel_stride = problem.weight.strides[1]
     slabs = [
-        [
-            tap.weight_offset + o * channel_stride
-            for o in range(first, min(first + shape.width, outputs))
-        ]
+        [tap.weight_offset + o * channel_stride for o in range(first, min(first + shape.width, outputs))]
         for first in range(0, outputs, shape.width)
         for tap in taps
     ]
@@ -230,10 +191,7 @@ def plan_dense(problem: ConvTranspose, plan: Plan) -> None:
     )
     first_taps = plan.table([0, *itertools.accumulate(map(len, phases.taps))])
     shifts = plan.table([boxes.shift_offset(tap.shift) * pitch for tap in taps])
-    tasks, most_rows = (
-        problem.groups * boxes.count * panels,
-        round_up(math.prod(boxes.size), shape.rows),
-    )
+    tasks, most_rows = (problem.groups * boxes.count * panels, round_up(math.prod(boxes.size), shape.rows))
     staged_size = round_up(math.prod(boxes.staged) * pitch, plan.lanes)
     reals = plan.scratch((plan.workers(tasks), staged_size + most_rows * row_size))
     integers = plan.scratch((plan.workers(tasks), most_rows), "int64")
@@ -241,8 +199,19 @@ def plan_dense(problem: ConvTranspose, plan: Plan) -> None:
     convolve = _kernel(shape, from_order == CHANNELS_LAST, to_order == CHANNELS_LAST, epilogue)
     with packed_result(plan, problem.y, to_order) as y:
         sizes = _Sizes(
-            tasks, boxes, panels, inputs, outputs, len(taps), phases.stride, Axes(*y.shape), Axes(*y.strides),
-            pitch, staged_size, reals.shape[1], most_rows,
-        )  # fmt: skip
+            tasks,
+            boxes,
+            panels,
+            inputs,
+            outputs,
+            len(taps),
+            phases.stride,
+            Axes(*y.shape),
+            Axes(*y.strides),
+            pitch,
+            staged_size,
+            reals.shape[1],
+            most_rows,
+        )
         tensors = x, weights, bias, output(y, residual), first_taps, shifts, reals, integers
         plan.launch_workers(convolve, tasks, *tensors, sizes=sizes)

@@ -70,9 +70,7 @@ def _box_multiplier(shape: TileShape) -> Callable[..., None]:
 
     @unrolled
     def begin(bias: Pointer, channels: Pointer) -> Tile:
-        return tuple(
-            (splat(bias[channels[i]], shape.lanes),) * shape.vectors for i in range(height)
-        )
+        return tuple((splat(bias[channels[i]], shape.lanes),) * shape.vectors for i in range(height))
 
     @unrolled
     def side_by_side(slab: Pointer) -> tuple[Pointer, ...]:
@@ -85,13 +83,7 @@ def _box_multiplier(shape: TileShape) -> Callable[..., None]:
 
     @device_func
     def multiply_box(
-        staged: Pointer,
-        count: int,
-        weights: Pointer,
-        bias: Pointer,
-        jobs: _Jobs,
-        sums: Pointer,
-        s: _Sizes,
+        staged: Pointer, count: int, weights: Pointer, bias: Pointer, jobs: _Jobs, sums: Pointer, s: _Sizes
     ) -> None:
         for position in range(0, count, width):
             for job in range(s.jobs):
@@ -106,17 +98,13 @@ def _box_multiplier(shape: TileShape) -> Callable[..., None]:
     return multiply_box
 
 
-def _weaver(
-    lanes: int, strands: int, epilogue: Epilogue
-) -> Callable[[Pointer, int, Output, int], None]:
+def _weaver(lanes: int, strands: int, epilogue: Epilogue) -> Callable[[Pointer, int, Output, int], None]:
     """Writes `count` results, taking one from each strand in turn."""
     finish, move = finisher(epilogue), mover(lanes, epilogue, transposed=True)
 
     @unrolled
     def weave_vectors(source: Pointer, pitch: int, out: Output, count: int) -> None:
-        for i, vector in enumerate(
-            interleave([load(source + r * pitch, lanes) for r in range(strands)])
-        ):
+        for i, vector in enumerate(interleave([load(source + r * pitch, lanes) for r in range(strands)])):
             finish(vector, out, i * lanes, count - i * lanes)
 
     @device_func
@@ -134,9 +122,7 @@ def _weaver(
     return weave_by_shuffles if strands <= _WIDEST_SHUFFLE else weave_by_squares
 
 
-def _kernel(
-    shape: TileShape, from_last: bool, to_last: bool, strands: int, epilogue: Epilogue
-) -> Kernel:
+def _kernel(shape: TileShape, from_last: bool, to_last: bool, strands: int, epilogue: Epilogue) -> Kernel:
     stage, multiply_box = stager(shape.lanes, from_last, False), _box_multiplier(shape)
     weave, height = _weaver(shape.lanes, strands, epilogue), shape.rows
 
@@ -146,13 +132,8 @@ def _kernel(
         count = min(size.w * s.stride.w, s.y.w - column) * (s.outputs if to_last else 1)
         for plane in range(planes):
             for line in range(size.n * size.d * s.stride.d * size.h * s.stride.h):
-                n, d, phase_d, h, phase_h = unravel(
-                    line, (size.n, size.d, s.stride.d, size.h, s.stride.h)
-                )
-                depth, row = (
-                    (corner.d + d) * s.stride.d + phase_d,
-                    (corner.h + h) * s.stride.h + phase_h,
-                )
+                n, d, phase_d, h, phase_h = unravel(line, (size.n, size.d, s.stride.d, size.h, s.stride.h))
+                depth, row = ((corner.d + d) * s.stride.d + phase_d, (corner.h + h) * s.stride.h + phase_h)
                 if depth < s.y.d and row < s.y.h:
                     strand = ((phase_d * s.stride.h + phase_h) * planes + plane) * strands
                     source = sums + strand * s.pitch + offset((n, d, h, 0), s.boxes.steps)
@@ -176,14 +157,7 @@ def _kernel(
         for task in range(start, stop):
             group, box = unravel(task, (0, s.boxes.count))
             corner, size = locate(box, s.boxes)
-            stage(
-                x + group * s.inputs * s.boxes.x_strides.c,
-                s.inputs,
-                corner,
-                s.boxes,
-                staged,
-                s.pitch,
-            )
+            stage(x + group * s.inputs * s.boxes.x_strides.c, s.inputs, corner, s.boxes, staged, s.pitch)
             count = offset((size.n - 1, size.d - 1, size.h - 1, size.w), s.boxes.steps)
             slabs = weights + group * s.slabs * s.inputs * height
             multiply_box(staged, count, slabs, bias + group * s.outputs, jobs, sums, s)
@@ -199,45 +173,33 @@ def _cut_jobs(phases: Phases, outputs: int, vectors: int) -> tuple[int, list[lis
     """The tile height that wastes least, and the jobs of at most that many rows."""
     alike: dict[tuple[Space, ...], list[Row]] = {}
     for phase, taps in enumerate(phases.taps):
-        alike.setdefault(tuple(tap.shift for tap in taps), []).extend(
-            (phase, o) for o in range(outputs)
-        )
+        alike.setdefault(tuple(tap.shift for tap in taps), []).extend((phase, o) for o in range(outputs))
 
     def cycles(height: int) -> int:  # an unaligned vector load costs two
         steps = sum(ceil_div(len(rows), height) * len(shifts) for shifts, rows in alike.items())
         return steps * max(height * vectors, 2 * vectors + height)
 
     height = min(range(_MOST_ROWS, 0, -1), key=cycles)
-    return height, [
-        rows[i : i + height] for rows in alike.values() for i in range(0, len(rows), height)
-    ]
+    return height, [rows[i : i + height] for rows in alike.values() for i in range(0, len(rows), height)]
 
 
 def plan_narrow(problem: ConvTranspose, plan: Plan) -> None:
     inputs, outputs, phases = problem.group_inputs, problem.group_outputs, Phases(problem)
     # A group's few channels would be read or written across the grain of a channels-last array.
-    from_order = (
-        image_order(problem.x) if problem.groups == 1 or inputs >= plan.lanes else CHANNELS_FIRST
-    )
+    from_order = image_order(problem.x) if problem.groups == 1 or inputs >= plan.lanes else CHANNELS_FIRST
     to_order = image_order(problem.y) if problem.groups == 1 else CHANNELS_FIRST
     x, residual = (
         packed(plan, problem.x, from_order),
         problem.residual and packed(plan, problem.residual, to_order),
     )
-    to_last, vectors, stride = (
-        to_order == CHANNELS_LAST,
-        accumulators(plan) // _MOST_ROWS,
-        phases.stride.w,
-    )
+    to_last, vectors, stride = (to_order == CHANNELS_LAST, accumulators(plan) // _MOST_ROWS, phases.stride.w)
     height, jobs = _cut_jobs(phases, outputs, vectors)
     shape, total_strands = TileShape(height, vectors, plan.lanes), len(phases.taps) * outputs
     budget = plan.device.cache_bytes // 3 * plan.lanes // plan.device.vector_bytes
 
     def too_large(positions: int, pixels: int, boxes: int) -> bool:
         uneven = boxes * problem.groups < 4 * plan.device.compute_units
-        return positions > 4 * shape.width and (
-            pixels * (inputs + total_strands) > budget or uneven
-        )
+        return positions > 4 * shape.width and (pixels * (inputs + total_strands) > budget or uneven)
 
     def strand(phase: int, channel: int) -> int:
         if to_last:
@@ -249,17 +211,12 @@ def plan_narrow(problem: ConvTranspose, plan: Plan) -> None:
     for job in jobs:
         for i, tap in enumerate(phases.taps[job[0][0]]):
             slabs.append(
-                [
-                    phases.taps[phase][i].weight_offset + o * problem.weight.strides[1]
-                    for phase, o in job
-                ]
+                [phases.taps[phase][i].weight_offset + o * problem.weight.strides[1] for phase, o in job]
             )
             shifts.append(boxes.shift_offset(tap.shift))
         first_slabs.append(len(slabs))
         channels += [o for _, o in job] + [0] * (height - len(job))
-        strands += [strand(*row) for row in job] + [total_strands] * (
-            height - len(job)
-        )  # a spare strand
+        strands += [strand(*row) for row in job] + [total_strands] * (height - len(job))  # a spare strand
     weights, bias = (
         pack_weights(plan, problem, slabs, height),
         parameter(plan, problem.bias, problem.y.shape[1]),
@@ -276,9 +233,18 @@ def plan_narrow(problem: ConvTranspose, plan: Plan) -> None:
     )
     with packed_result(plan, problem.y, to_order) as y:
         sizes = _Sizes(
-            tasks, boxes, len(jobs), inputs, outputs, len(slabs), phases.stride, Axes(*y.shape), Axes(*y.strides),
-            pitch, workspace.shape[1],
-        )  # fmt: skip
+            tasks,
+            boxes,
+            len(jobs),
+            inputs,
+            outputs,
+            len(slabs),
+            phases.stride,
+            Axes(*y.shape),
+            Axes(*y.strides),
+            pitch,
+            workspace.shape[1],
+        )
         plan.launch_workers(
             convolve, tasks, x, weights, bias, output(y, residual), tables, workspace, sizes=sizes
         )

@@ -56,9 +56,7 @@ class _Packing(NamedTuple):
 @functools.cache
 def _packing_kernel() -> Kernel:
     @kernel
-    def pack_weights(
-        item: Item, weight: Pointer, table: Pointer, packed: Pointer, s: _Packing
-    ) -> None:
+    def pack_weights(item: Item, weight: Pointer, table: Pointer, packed: Pointer, s: _Packing) -> None:
         start, stop = my_tasks(item, s.tasks)
         for channel in range(start, stop):
             group, c = unravel(channel, (0, s.inputs))
@@ -75,9 +73,7 @@ def _packing_kernel() -> Kernel:
     return pack_weights
 
 
-def pack_weights(
-    plan: Plan, problem: ConvTranspose, slabs: Sequence[Sequence[int]], width: int
-) -> Tensor:
+def pack_weights(plan: Plan, problem: ConvTranspose, slabs: Sequence[Sequence[int]], width: int) -> Tensor:
     """Weights as [group][slab][input channel][width]. A slab lists the offset of each column."""
     table = np.zeros((len(slabs), width + 1), np.int64)
     for entry, offsets in zip(table, slabs, strict=True):
@@ -85,7 +81,5 @@ def pack_weights(
     weight = problem.weight
     sizes = _Packing(weight.shape[0], problem.group_inputs, len(slabs), width, weight.strides[0])
     with plan.packing(weight, weight.shape[0] * len(slabs) * width) as packed:
-        plan.launch_workers(
-            _packing_kernel(), sizes.tasks, weight, plan.table(table), packed, sizes=sizes
-        )
+        plan.launch_workers(_packing_kernel(), sizes.tasks, weight, plan.table(table), packed, sizes=sizes)
     return packed

@@ -47,13 +47,9 @@ def _kernel(windows: Windows, epilogue: Epilogue) -> Kernel:
                         dot = splat(0.0)
                         for c in range(group * s.group_inputs, (group + 1) * s.group_inputs):
                             value = x[offset((n, c, jd, jh, jw), s.x_strides)]
-                            dot = fma(
-                                value, weight[offset((c, o, kd, kh, kw), s.weight_strides)], dot
-                            )
+                            dot = fma(value, weight[offset((c, o, kd, kh, kw), s.weight_strides)], dot)
                         total += dot
-            finish(
-                total, (out[0] + offset(at, s.y_strides), out[1] + offset(at, s.residual_strides))
-            )
+            finish(total, (out[0] + offset(at, s.y_strides), out[1] + offset(at, s.residual_strides)))
 
     return conv_transpose
 
@@ -61,9 +57,17 @@ def _kernel(windows: Windows, epilogue: Epilogue) -> Kernel:
 def plan_reference(problem: ConvTranspose, plan: Plan) -> None:
     x, weight, (y, residual) = problem.x, problem.weight, output(problem.y, problem.residual)
     sizes = _Sizes(
-        y.size, Axes(*x.shape), Axes(*y.shape), problem.padding, problem.group_inputs, problem.group_outputs,
-        x.strides, weight.strides, y.strides, residual.strides,
-    )  # fmt: skip
+        y.size,
+        Axes(*x.shape),
+        Axes(*y.shape),
+        problem.padding,
+        problem.group_inputs,
+        problem.group_outputs,
+        x.strides,
+        weight.strides,
+        y.strides,
+        residual.strides,
+    )
     convolve = _kernel(problem.windows, Epilogue(problem.activation, problem.residual is not None))
     bias = parameter(plan, problem.bias, y.shape[1])
     plan.launch_items(convolve, y.size, x, weight, bias, (y, residual), sizes=sizes)

@@ -27,9 +27,7 @@ _SMALLEST_SHARED = 1 << 16  # elements: below this, more launches cost more than
 
 
 @unrolled
-def _skip(
-    _images: Images, _t: Tables, _workspace: Pointer, _unit: int, _part: int, _s: Schedule
-) -> None:
+def _skip(_images: Images, _t: Tables, _workspace: Pointer, _unit: int, _part: int, _s: Schedule) -> None:
     pass
 
 
@@ -73,9 +71,7 @@ def _kernel(order: ModuleType, lanes: int, problem: GroupNorm, backward: bool) -
 
 def _plan(plan: Plan, problem: GroupNorm, backward: GroupNormBackward | None) -> None:
     shape, cores, order = Axes(*problem.x.shape), plan.device.compute_units, image_order(problem.x)
-    steps_of, units = (
-        (cpu_last, shape.n) if order == CHANNELS_LAST else (cpu_first, problem.count.size)
-    )
+    steps_of, units = (cpu_last, shape.n) if order == CHANNELS_LAST else (cpu_first, problem.count.size)
     together = units % cores == 0 or units >= 8 * cores or problem.x.size < _SMALLEST_SHARED
     parts = 1 if together else cores // math.gcd(cores, units)
     span, chunks, pieces, width = steps_of.cut(shape, problem.groups, plan.lanes, parts)
@@ -88,15 +84,11 @@ def _plan(plan: Plan, problem: GroupNorm, backward: GroupNormBackward | None) ->
     workspaces = plan.scratch((plan.workers(units * parts), cpu_last.WORKSPACE_ROWS, width))
     with ExitStack() as results:
         dense: list[Any] = [image and packed(plan, image, order) for image in read]
-        dense += [
-            image and results.enter_context(packed_result(plan, image, order)) for image in written
-        ]
+        dense += [image and results.enter_context(packed_result(plan, image, order)) for image in written]
         images = Images(*(image or dense[0] for image in dense))
         for launched in [sum(steps)] if together else steps:
             schedule = Schedule(sizes, launched, units, parts, span, width)
-            plan.launch_workers(
-                normalize, units * parts, images, tables, workspaces, sizes=schedule
-            )
+            plan.launch_workers(normalize, units * parts, images, tables, workspaces, sizes=schedule)
     if backward:
         plan_parameter_gradients(plan, backward, tables, sizes)
 

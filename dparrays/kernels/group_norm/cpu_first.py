@@ -23,21 +23,15 @@ def cut(shape: Axes, groups: int, lanes: int, _parts: int) -> tuple[int, int, in
     return span, ceil_div(shape.c // groups * pixels, span), ceil_div(pixels, span), 0
 
 
-def _run_adder(
-    lanes: int, element: Callable[..., Any]
-) -> Callable[[Images, int, Terms], tuple[Vec, Vec]]:
+def _run_adder(lanes: int, element: Callable[..., Any]) -> Callable[[Images, int, Terms], tuple[Vec, Vec]]:
     @unrolled
-    def include(
-        sums: tuple[Vec, Vec], images: Images, count: int | None, terms: Terms
-    ) -> tuple[Vec, Vec]:
+    def include(sums: tuple[Vec, Vec], images: Images, count: int | None, terms: Terms) -> tuple[Vec, Vec]:
         a, b = first_lanes(element(images, lanes, count, terms), count)
         return sums[0] + a, fma(a, b, sums[1])
 
     @unrolled
     def include_block(chains: Any, images: Images, terms: Terms) -> Any:
-        return tuple(
-            include(sums, moved(images, i * lanes), None, terms) for i, sums in enumerate(chains)
-        )
+        return tuple(include(sums, moved(images, i * lanes), None, terms) for i, sums in enumerate(chains))
 
     @unrolled
     def begin() -> Any:
@@ -68,10 +62,7 @@ def measuring_step(lanes: int) -> Step:
         size = s.norm.per_group * s.norm.pixels
         start, stop = portion(s.norm.chunks, part, s)
         for chunk in range(start, stop):
-            run, length = (
-                moved(images, group * size + chunk * s.span),
-                min(s.span, size - chunk * s.span),
-            )
+            run, length = (moved(images, group * size + chunk * s.span), min(s.span, size - chunk * s.span))
             sampled = min(length, (length // (SAMPLED * lanes) + 1) * lanes)
             centre = run.x[0] + add_run(run, sampled, (run.x[0],))[0] / sampled
             total, squares = add_run(run, length, (centre,))
@@ -92,9 +83,7 @@ def summing_step(lanes: int, formula: Pass) -> Step:
     terms, add_run = formula.terms, _run_adder(lanes, formula.element)
 
     @device_func
-    def add_channels(
-        images: Images, t: Tables, _: Pointer, group: int, part: int, s: Schedule
-    ) -> None:
+    def add_channels(images: Images, t: Tables, _: Pointer, group: int, part: int, s: Schedule) -> None:
         pieces = s.norm.per_group * s.norm.pieces
         start, stop = portion(pieces, part, s)
         for index in range(start, stop):

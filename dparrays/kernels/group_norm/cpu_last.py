@@ -65,9 +65,7 @@ def _table_filler(formula: Pass) -> Callable[[Tables, Pointer, int, Schedule], N
     return fill_table
 
 
-def _column_adder(
-    lanes: int, term_count: int, element: Callable[..., Any]
-) -> Callable[..., Pointer]:
+def _column_adder(lanes: int, term_count: int, element: Callable[..., Any]) -> Callable[..., Pointer]:
     read_terms = _term_reader(lanes, term_count)
 
     @unrolled
@@ -100,9 +98,7 @@ def measuring_step(lanes: int) -> Step:
     add_columns = _column_adder(lanes, 1, deviation)
 
     @device_func
-    def measure(
-        images: Images, t: Tables, table: Pointer, sample: int, part: int, s: Schedule
-    ) -> None:
+    def measure(images: Images, t: Tables, table: Pointer, sample: int, part: int, s: Schedule) -> None:
         centres, norm = table + s.width, s.norm
         start, stop = portion(norm.chunks, part, s)
         for chunk in range(start, stop):
@@ -113,10 +109,7 @@ def measuring_step(lanes: int) -> Step:
                 store(centres + column, load(run.x + column, lanes, columns - column))
             sums = add_columns(run, sampled * columns, table, s.width)
             for column in range(0, s.width, lanes):
-                store(
-                    centres + column,
-                    load(centres + column, lanes) + load(sums + column, lanes) / sampled,
-                )
+                store(centres + column, load(centres + column, lanes) + load(sums + column, lanes) / sampled)
             add_columns(run, length, table, s.width)
             rows, longer = length // s.width, length % s.width
             for column in range(columns):
@@ -136,9 +129,7 @@ def summing_step(lanes: int, formula: Pass) -> Step:
     )
 
     @device_func
-    def add_channels(
-        images: Images, t: Tables, table: Pointer, sample: int, part: int, s: Schedule
-    ) -> None:
+    def add_channels(images: Images, t: Tables, table: Pointer, sample: int, part: int, s: Schedule) -> None:
         fill_table(t, table, sample, s)
         start, stop = portion(s.norm.pieces, part, s)
         for piece in range(start, stop):
@@ -162,9 +153,7 @@ def writing_step(lanes: int, formula: Pass) -> Step:
     )
 
     @device_func
-    def write(
-        images: Images, t: Tables, table: Pointer, sample: int, part: int, s: Schedule
-    ) -> None:
+    def write(images: Images, t: Tables, table: Pointer, sample: int, part: int, s: Schedule) -> None:
         fill_table(t, table, sample, s)
         start, stop = portion(s.norm.pieces, part, s)
         run, length = _find_chunk(images, sample, start, s)
@@ -172,11 +161,6 @@ def writing_step(lanes: int, formula: Pass) -> Step:
         for at in range(0, length, s.width):
             columns = min(s.width, length - at)
             for column in range(0, columns, lanes):
-                element(
-                    moved(run, at + column),
-                    lanes,
-                    columns - column,
-                    read_terms(table + column, s.width),
-                )
+                element(moved(run, at + column), lanes, columns - column, read_terms(table + column, s.width))
 
     return write

@@ -77,13 +77,7 @@ def _affine_terms(t: Tables, group: int, channel: int, s: Sizes) -> Terms:
 @unrolled
 def _gradient_terms(t: Tables, group: int, channel: int, s: Sizes) -> Terms:
     drift = t.drifts + 2 * group
-    return (
-        *_affine_terms(t, group, channel, s),
-        t.weight[channel],
-        t.scales[group],
-        drift[0],
-        drift[1],
-    )
+    return (*_affine_terms(t, group, channel, s), t.weight[channel], t.scales[group], drift[0], drift[1])
 
 
 @unrolled
@@ -112,9 +106,7 @@ def gradient_passes(epilogue: Epilogue) -> tuple[Pass, Pass]:
     """The pass that adds up each channel, and the one that writes dx."""
 
     @unrolled
-    def before_activation(
-        images: Images, lanes: int, count: int | None, terms: Terms
-    ) -> tuple[Vec, Vec]:
+    def before_activation(images: Images, lanes: int, count: int | None, terms: Terms) -> tuple[Vec, Vec]:
         mean, scale, shift = terms[:3]
         g, d = load(images.grad, lanes, count), load(images.x, lanes, count) - mean
         if epilogue.activation.is_identity:

@@ -9,14 +9,7 @@ from ...layout import Axes, Shape
 from ...plan import Plan
 from ...problems import GroupNorm, GroupNormBackward
 from .formulas import Images, Pass, Sizes, Tables, epilogue_of, gradient_passes, normalizing_pass
-from .totals import (
-    add,
-    empty_sum,
-    moment_recorder,
-    plan_parameter_gradients,
-    plan_tables,
-    record_drift,
-)
+from .totals import add, empty_sum, moment_recorder, plan_parameter_gradients, plan_tables, record_drift
 
 
 class _Sizes(NamedTuple):
@@ -91,20 +84,14 @@ def _plan(plan: Plan, problem: GroupNorm, backward: GroupNormBackward | None) ->
     x, epilogue, groups = problem.x, epilogue_of(problem), problem.count.size
     tables, sizes = plan_tables(plan, problem, backward, 1, 1)
     written = (
-        (backward.grad, backward.x_grad, backward.residual_grad)
-        if backward
-        else (None, problem.y, None)
+        (backward.grad, backward.x_grad, backward.residual_grad) if backward else (None, problem.y, None)
     )
     images: list[Any] = [image or x for image in (x, problem.residual, *written)]
     strides = tuple(image.strides for image in images)
 
     def launch(step: Kernel, total: int) -> None:
         plan.launch_items(
-            step,
-            total,
-            Images(*images),
-            tables,
-            sizes=_Sizes(total, sizes, Axes(*x.shape), strides),
+            step, total, Images(*images), tables, sizes=_Sizes(total, sizes, Axes(*x.shape), strides)
         )
 
     if not problem.given:

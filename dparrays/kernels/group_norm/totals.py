@@ -43,9 +43,7 @@ def add(total: Sum, value: Vec) -> Sum:
 
 
 @device_func
-def merge(
-    partials: Pointer, shape: tuple[int, int], strides: tuple[int, int], field: int
-) -> Partial:
+def merge(partials: Pointer, shape: tuple[int, int], strides: tuple[int, int], field: int) -> Partial:
     """One partial for a grid of them, whose four numbers lie `field` apart."""
     first, count, total = partials[field], empty_sum(), empty_sum()
     for i in range(shape[0]):
@@ -99,9 +97,7 @@ def _channel_sums(t: Tables, group: int, row: int, s: Sizes) -> tuple[Vec, Vec]:
     plain, weighted = empty_sum(), empty_sum()
     for piece in range(row * s.pieces, (row + 1) * s.pieces):
         plain, weighted = add(plain, t.sums[2 * piece]), add(weighted, t.sums[2 * piece + 1])
-    return plain[0], (weighted[0] - t.moments[s.samples * s.groups + group] * plain[0]) * t.scales[
-        group
-    ]
+    return plain[0], (weighted[0] - t.moments[s.samples * s.groups + group] * plain[0]) * t.scales[group]
 
 
 @device_func
@@ -130,9 +126,7 @@ def _parameter_gradients(item: Item, t: Tables, s: Sizes) -> None:
         t.bias_grad[channel], t.weight_grad[channel] = bias_grad[0], weight_grad[0]
 
 
-def plan_parameter_gradients(
-    plan: Plan, problem: GroupNormBackward, tables: Tables, sizes: Sizes
-) -> None:
+def plan_parameter_gradients(plan: Plan, problem: GroupNormBackward, tables: Tables, sizes: Sizes) -> None:
     if problem.weight_grad or problem.bias_grad:
         plan.launch_items(_parameter_gradients, sizes.channels, tables, sizes=sizes)
 
@@ -151,9 +145,7 @@ def _given_kernel(eps: float) -> Kernel:
     def take_statistics(
         item: Item, means: Pointer, remainders: Pointer, var: Pointer, t: Tables, s: _Given
     ) -> None:
-        for group in range(
-            item.get_global_id(0), s.norm.samples * s.norm.groups, item.get_global_range(0)
-        ):
+        for group in range(item.get_global_id(0), s.norm.samples * s.norm.groups, item.get_global_range(0)):
             at = unravel(group, (0, s.norm.groups))
             mean, remainder = means[offset(at, s.mean)], remainders[offset(at, s.remainder)]
             remainder = where(mean + remainder == mean, remainder, 0.0)  # else the mean was edited
@@ -189,7 +181,5 @@ def plan_tables(
         mean, remainder, var = problem.given
         remainder = remainder or plan.table([0.0], plan.real).view(mean.shape, (0, 0))
         strides = _Given(sizes, mean.strides, remainder.strides, var.strides)
-        plan.launch_items(
-            _given_kernel(problem.eps), groups, mean, remainder, var, tables, sizes=strides
-        )
+        plan.launch_items(_given_kernel(problem.eps), groups, mean, remainder, var, tables, sizes=strides)
     return tables, sizes

@@ -64,9 +64,7 @@ def cell_function(cell: Cell) -> Callable[..., tuple[Vec, Vec]]:
     ) -> tuple[Vec, Vec]:
         """The next (h, c), from the recurrent products in the weights' order of gates."""
         sequence, time, direction, unit = at
-        projected = (
-            o.gates + sequence * s.gates[0] + time * s.gates[1] + direction * s.gates[2] + unit
-        )
+        projected = o.gates + sequence * s.gates[0] + time * s.gates[1] + direction * s.gates[2] + unit
         bias, peephole = (
             o.bias + 4 * direction * s.hidden + unit,
             o.peephole + 3 * direction * s.hidden + unit,
@@ -107,10 +105,7 @@ def plan_operands(
     batch, steps, directions, hidden = problem.y.shape
     if problem.weight_ih:
         gates = plan.scratch((batch, steps, directions, 4 * hidden))
-        project(
-            Projection(problem.x, problem.weight_ih, None, problem.lengths, gates, zero_fill=False),
-            plan,
-        )
+        project(Projection(problem.x, problem.weight_ih, None, problem.lengths, gates, zero_fill=False), plan)
     else:
         gates = with_adjacent_features(plan, problem.x)
     zeros = plan.table([0.0], plan.real).view(problem.last_h.shape, (0, 0, 0))
@@ -118,14 +113,16 @@ def plan_operands(
     bias = parameter(plan, problem.bias, math.prod(gates.shape[2:]))
     peephole = packed(plan, problem.peephole) if problem.peephole else bias
     tensors: tuple[Any, ...] = (
-        gates, bias, peephole, problem.lengths, first_h, first_c, problem.y, problem.last_h, problem.last_c,
-    )  # fmt: skip
-    reverse = sum(flag << direction for direction, flag in enumerate(problem.reverse))
-    strides = (
-        problem.lengths.strides[0],
-        gates.strides,
-        first_h.strides,
-        first_c.strides,
-        problem.y.strides,
+        gates,
+        bias,
+        peephole,
+        problem.lengths,
+        first_h,
+        first_c,
+        problem.y,
+        problem.last_h,
+        problem.last_c,
     )
+    reverse = sum(flag << direction for direction, flag in enumerate(problem.reverse))
+    strides = (problem.lengths.strides[0], gates.strides, first_h.strides, first_c.strides, problem.y.strides)
     return Operands(*tensors), Sizes(batch, steps, directions, hidden, reverse, *strides)

@@ -34,10 +34,7 @@ def _kernel(lanes: int) -> Kernel:
         start, stop = my_tasks(item, s.directions * s.panels)
         for task in range(start, stop):
             direction, panel = unravel(task, (0, s.panels))
-            target, units = (
-                panels + task * s.inputs * 4 * lanes,
-                min(lanes, s.hidden - panel * lanes),
-            )
+            target, units = (panels + task * s.inputs * 4 * lanes, min(lanes, s.hidden - panel * lanes))
             if units < lanes:
                 for vector in range(4 * s.inputs):
                     store(target + vector * lanes, splat(0.0, lanes))

@@ -59,9 +59,7 @@ def _kernel(shape: TileShape) -> Kernel:
         return tuple(first + i * pitch for i in range(height))
 
     @device_func
-    def stage(
-        x: Pointer, lengths: Pointer, first: int, staged: Pointer, places: Pointer, s: _Sizes
-    ) -> int:
+    def stage(x: Pointer, lengths: Pointer, first: int, staged: Pointer, places: Pointer, s: _Sizes) -> int:
         """Copy a block of existing steps, from the `first`-th, and note where each one's result goes."""
         count, passed = 0, 0
         for sequence in range(s.batch):
@@ -116,9 +114,7 @@ def _kernel(shape: TileShape) -> Kernel:
             for top in range(0, count, height):
                 rows = rows_from(staged + top * s.pitch, s.pitch)
                 store_tile(
-                    sums,
-                    width,
-                    multiply(zero_tile(height, 4, lanes), rows, 1, weights, width, s.inputs),
+                    sums, width, multiply(zero_tile(height, 4, lanes), rows, 1, weights, width, s.inputs)
                 )
                 for gate in range(4):
                     column = gate * s.hidden + panel * lanes
@@ -140,18 +136,21 @@ def plan_projection(problem: Projection, plan: Plan) -> None:
     block = round_up(min(max(fitting, 48), batch * steps, _MOST_ROWS), shape.rows)
     panels = ceil_div(hidden, plan.lanes)
     tasks = directions * ceil_div(batch * steps, block) * panels
-    weights, bias = (
-        pack_gates(plan, problem.weight),
-        parameter(plan, problem.bias, directions * 4 * hidden),
-    )
+    weights, bias = (pack_gates(plan, problem.weight), parameter(plan, problem.bias, directions * 4 * hidden))
     blocks = plan.scratch((plan.workers(tasks), block, pitch))
-    with (
-        nullcontext(problem.y) if problem.y.strides[3] == 1 else packed_result(plan, problem.y) as y
-    ):
+    with nullcontext(problem.y) if problem.y.strides[3] == 1 else packed_result(plan, problem.y) as y:
         sizes = _Sizes(
-            batch, steps, directions, hidden, inputs, panels, block, pitch, problem.zero_fill,
-            lengths.strides[0], x.strides, y.strides,
-        )  # fmt: skip
-        plan.launch_workers(
-            _kernel(shape), tasks, x, weights, bias, lengths, y, blocks, sizes=sizes
+            batch,
+            steps,
+            directions,
+            hidden,
+            inputs,
+            panels,
+            block,
+            pitch,
+            problem.zero_fill,
+            lengths.strides[0],
+            x.strides,
+            y.strides,
         )
+        plan.launch_workers(_kernel(shape), tasks, x, weights, bias, lengths, y, blocks, sizes=sizes)

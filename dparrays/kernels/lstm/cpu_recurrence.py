@@ -43,31 +43,21 @@ class _Slices(NamedTuple):
     pitch: int  # between a sequence's three rows of state: h at even steps, h at odd steps, c
 
 
-def _product_function(
-    shape: TileShape,
-) -> Callable[[Pointer, Pointer, int, Pointer, int, Pointer], None]:
+def _product_function(shape: TileShape) -> Callable[[Pointer, Pointer, int, Pointer, int, Pointer], None]:
     """A tile's products with a panel, on the lowest of three heights that holds the rows."""
     low, middle, high = (shape.rows * thirds // 3 for thirds in (1, 2, 3))
     multiply, lanes, width = multiplier(shape), shape.lanes, shape.width
 
     @device_func
-    def product(
-        h: Pointer, active: Pointer, rows: int, panel: Pointer, hidden: int, sums: Pointer
-    ) -> None:
+    def product(h: Pointer, active: Pointer, rows: int, panel: Pointer, hidden: int, sums: Pointer) -> None:
         if rows <= low:
-            few = multiply(
-                zero_tile(low, 4, lanes), rows_at(h, active, low), 1, panel, width, hidden
-            )
+            few = multiply(zero_tile(low, 4, lanes), rows_at(h, active, low), 1, panel, width, hidden)
             store_tile(sums, width, few)
         elif rows <= middle:
-            more = multiply(
-                zero_tile(middle, 4, lanes), rows_at(h, active, middle), 1, panel, width, hidden
-            )
+            more = multiply(zero_tile(middle, 4, lanes), rows_at(h, active, middle), 1, panel, width, hidden)
             store_tile(sums, width, more)
         else:
-            most = multiply(
-                zero_tile(high, 4, lanes), rows_at(h, active, high), 1, panel, width, hidden
-            )
+            most = multiply(zero_tile(high, 4, lanes), rows_at(h, active, high), 1, panel, width, hidden)
             store_tile(sums, width, most)
 
     return product
@@ -89,12 +79,7 @@ def _step_function(shape: TileShape, cell: Cell) -> Callable[..., int]:
 
     @device_func
     def take_step(
-        o: Operands,
-        weights: Pointer,
-        states: Pointer,
-        task: tuple[int, int, int],
-        step: int,
-        z: _Slices,
+        o: Operands, weights: Pointer, states: Pointer, task: tuple[int, int, int], step: int, z: _Slices
     ) -> int:
         """Returns how many sequences were still running."""
         (direction, first, count), s, sums = task, z.lstm, private_array(area)
@@ -123,20 +108,11 @@ def _step_function(shape: TileShape, cell: Cell) -> Callable[..., int]:
             )  # the last step's last panels are still in cache
             unit = panel * lanes
             for top in range(0, running, height):
-                product(
-                    h,
-                    active + top,
-                    running - top,
-                    weights + panel * s.hidden * width,
-                    s.hidden,
-                    sums,
-                )
+                product(h, active + top, running - top, weights + panel * s.hidden * width, s.hidden, sums)
                 for row in range(top, min(top + height, running)):
                     at, state = (sequences[row], times[row], direction, unit), active[row] + unit
                     products = gate_sums(sums + (row - top) * width)
-                    new_h, new_c = advance(
-                        products, load(c + state, lanes), o, at, s, s.hidden - unit
-                    )
+                    new_h, new_c = advance(products, load(c + state, lanes), o, at, s, s.hidden - unit)
                     store(next_h + state, new_h)
                     store(c + state, new_c)
                     store(o.y + offset(at, s.y), new_h, s.hidden - unit)
@@ -162,17 +138,12 @@ def _kernel(shape: TileShape, cell: Cell) -> Kernel:
                 state = states + 3 * (sequence - first) * z.pitch
                 for unit in range(s.hidden):
                     state[unit] = o.first_h[offset((direction, sequence, unit), s.first_h)]
-                    state[2 * z.pitch + unit] = o.first_c[
-                        offset((direction, sequence, unit), s.first_c)
-                    ]
+                    state[2 * z.pitch + unit] = o.first_c[offset((direction, sequence, unit), s.first_c)]
             step, weights = 0, panels + direction * z.panels * s.hidden * width
             while take_step(o, weights, states, (direction, first, count), step, z):
                 step += 1
             for sequence in range(first, first + count):
-                state, length = (
-                    states + 3 * (sequence - first) * z.pitch,
-                    length_of(o.lengths, sequence, s),
-                )
+                state, length = (states + 3 * (sequence - first) * z.pitch, length_of(o.lengths, sequence, s))
                 last = (direction * s.batch + sequence) * s.hidden
                 for unit in range(s.hidden):
                     o.last_h[last + unit] = state[(length & 1) * z.pitch + unit]
@@ -190,9 +161,7 @@ def plan_lstm(problem: Lstm, plan: Plan) -> None:
     for_each_core = ceil_div(plan.device.compute_units, sizes.directions)
     size = ceil_div(sizes.batch, round_up(ceil_div(sizes.batch, _WIDEST_SLICE), for_each_core))
     pitch = round_up(sizes.hidden, 2 * plan.lanes) + plan.lanes
-    slices = _Slices(
-        sizes, ceil_div(sizes.batch, size), size, ceil_div(sizes.hidden, plan.lanes), pitch
-    )
+    slices = _Slices(sizes, ceil_div(sizes.batch, size), size, ceil_div(sizes.hidden, plan.lanes), pitch)
     tasks, panels = sizes.directions * slices.count, pack_gates(plan, problem.weight_hh)
     workspace = plan.scratch((plan.workers(tasks), size, 3, pitch))
     plan.launch_workers(

@@ -33,13 +33,7 @@ class _Projection(NamedTuple):
 
 @kernel
 def lstm_project(
-    item: Item,
-    x: Pointer,
-    weight: Pointer,
-    bias: Pointer,
-    lengths: Pointer,
-    y: Pointer,
-    s: _Projection,
+    item: Item, x: Pointer, weight: Pointer, bias: Pointer, lengths: Pointer, y: Pointer, s: _Projection
 ) -> None:
     for index in range(item.get_global_id(0), s.total, item.get_global_range(0)):
         sequence, time, direction, row = at = unravel(index, s.shape)
@@ -48,8 +42,7 @@ def lstm_project(
             features = x + offset((sequence, time, direction, 0), s.x)
             weights = weight + offset((direction, row, 0), s.weight)
             value = (
-                _dot(features, s.x[3], weights, s.weight[2], s.inputs)
-                + bias[direction * s.shape[3] + row]
+                _dot(features, s.x[3], weights, s.weight[2], s.inputs) + bias[direction * s.shape[3] + row]
             )
         y[offset(at, s.y)] = value
 
@@ -96,10 +89,7 @@ def _kernel(cell: Cell) -> Kernel:
                     o.y[offset((sequence, time, direction, unit), s.y)] = next_h[unit]
                 h, next_h = next_h, h
             for unit in range(s.hidden):
-                o.last_h[index * s.hidden + unit], o.last_c[index * s.hidden + unit] = (
-                    h[unit],
-                    c[unit],
-                )
+                o.last_h[index * s.hidden + unit], o.last_c[index * s.hidden + unit] = (h[unit], c[unit])
                 for time in range(length, s.steps):
                     o.y[offset((sequence, time, direction, unit), s.y)] = 0
 
@@ -111,10 +101,5 @@ def plan_lstm(problem: Lstm, plan: Plan) -> None:
     items, weight = sizes.directions * sizes.batch, problem.weight_hh
     states = plan.scratch((items, 3, sizes.hidden))
     plan.launch_items(
-        _kernel(problem.cell),
-        items,
-        operands,
-        weight,
-        states,
-        sizes=_Recurrence(sizes, weight.strides),
+        _kernel(problem.cell), items, operands, weight, states, sizes=_Recurrence(sizes, weight.strides)
     )

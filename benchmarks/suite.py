@@ -1,0 +1,102 @@
+"""The asv suite: `asv run --python=same`. Times are of warm calls that allocate their results."""
+
+import numpy as np
+
+import dparrays as dpa
+
+from .cases import CASES, operands, orders
+from .engines import dparrays_call, torch_call
+
+
+def _on_cpu(arrays):
+    return {name: dpa.asarray(array, "cpu") for name, array in arrays.items()}
+
+
+class _Timed:
+    timeout = 300
+    rounds = 1
+
+    def time_call(self, *_):
+        self.call()
+
+
+class Operations(_Timed):
+    param_names = ("case", "engine")
+    params = (
+        [f"{name} {order}" for name, case in CASES["cpu"].items() for order in orders(case)],
+        ["dparrays", "pytorch"],
+    )
+
+    def setup(self, title, engine):
+        name, order = title.split()
+        case = CASES["cpu"][name]
+        arrays = operands(case, order)
+        if engine == "dparrays":
+            self.call = dparrays_call(case, _on_cpu(arrays))
+        else:
+            import torch
+
+            self.call = torch_call(case, {k: torch.from_numpy(a) for k, a in arrays.items()}, order)
+        self.call()
+
+
+class AwkwardViews(_Timed):
+    """A view should take at most twice the dense time, plus a copy of x and one of the result."""
+
+    param_names = ("case", "view")
+    params = (
+        ["unet-up", "rgb-head", "depthwise", "diffusion-unet", "unpool-2x2"],
+        ["dense", "copies", "yxfb", "padded", "out in another order"],
+    )
+
+    def setup(self, name, view):
+        case = CASES["cpu"][name]
+        arrays = _on_cpu(operands(case))
+        x, dense = arrays["x"], dparrays_call(case, arrays)
+        y, options = dense(), {}
+        if view == "yxfb":
+            arrays["x"] = dpa.reorder(x, "bfyx", "yxfb").transpose(3, 2, 0, 1)
+        elif view == "padded":
+            arrays["x"] = dpa.asarray(np.pad(dpa.asnumpy(x), 1), "cpu")[1:-1, 1:-1, 1:-1, 1:-1]
+        elif view == "out in another order":
+            options["out"] = dpa.reorder(y, "nchw", "nhwc").transpose(0, 3, 1, 2)
+        call = dparrays_call(case, arrays)
+        copies = view == "copies"
+        self.call = lambda: (dpa.activate(x), dpa.activate(y)) if copies else call(**options)
+        self.call()
+
+
+class FewGroups(_Timed):
+    """The same number of values, in many groups or in few."""
+
+    param_names = ("shape", "groups")
+    params = ([(32, 128, 64, 128), (1, 128, 512, 512)], [1, 32])
+
+    def setup(self, shape, groups):
+        x = dpa.asarray(np.random.default_rng(0).standard_normal(shape, "float32"), "cpu")
+        self.call = lambda: dpa.group_norm(x, groups)
+        self.call()
+
+
+class LongWindow(_Timed):
+    def setup(self):
+        x, weight = np.ones((1, 514, 1000), "float32"), np.ones((514, 1, 512), "float32")
+        self.call = lambda: dpa.conv_transpose(x, weight, stride=128)
+        self.call()
+
+
+class StartUp:
+    """A new process, with its kernels in the cache."""
+
+    timeout = 300
+    FIRST_RESULT = """
+import dparrays as dpa, dpnp
+x = dpnp.asarray([[[[1.0] * 8] * 8] * 16], dtype="float32")
+dpa.conv_transpose(x, dpnp.asarray([[[[1.0] * 2] * 2] * 32] * 16, dtype="float32"), stride=2)
+"""
+
+    def setup(self):
+        exec(self.FIRST_RESULT)
+
+    def timeraw_first_result(self):
+        return self.FIRST_RESULT

@@ -1,0 +1,57 @@
+"""The `dparrays` command."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from . import __version__, backends
+from .backends import cache
+from .demo import run_demo
+
+
+def _show_devices(_: argparse.Namespace) -> int:
+    default = backends.default_place()
+    for device in backends.list_devices():
+        place = backends.find_place(device)
+        info, name = place.info, getattr(device, "filter_string", device)
+        facts = [f"{info.compute_units} compute units"]
+        facts += [f"{8 * info.vector_bytes}-bit vectors"] * (info.kind == "cpu")
+        facts += ["float64" if info.has_float64 else "no float64"]
+        facts += ["the default"] * (place.device == default.device)
+        print(f"{name}  {info.name}: {', '.join(facts)}")
+    return 0
+
+
+def _show_cache(options: argparse.Namespace) -> int:
+    entries = cache.entries()
+    summary = f"{len(entries)} kernels, {sum(p.stat().st_size for p in entries) / 1e6:.1f} MB"
+    if options.clear:
+        for path in entries:
+            path.unlink(missing_ok=True)
+    print(f"{cache.folder()}: {'removed ' * options.clear}{summary}")
+    return 0
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="dparrays", description="Neural-network operations on device arrays."
+    )
+    parser.add_argument("--version", action="version", version=f"dparrays {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    demo = commands.add_parser("demo", help="run, time and check each operation")
+    demo.add_argument("--device", help="a name from `dparrays devices`")
+    demo.set_defaults(run=lambda options: run_demo(options.device))
+    commands.add_parser("devices", help="list the devices").set_defaults(run=_show_devices)
+    stored = commands.add_parser("cache", help="show the cache of compiled kernels")
+    stored.add_argument("--clear", action="store_true", help="remove the compiled kernels")
+    stored.set_defaults(run=_show_cache)
+    options = parser.parse_args(arguments)
+    try:
+        return int(options.run(options))
+    except (ImportError, MemoryError, OSError, RuntimeError, ValueError) as error:
+        print(f"dparrays: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,107 @@
+"""dpnp's kinds of array and its asynchronous work, and devices unlike the one at hand."""
+
+import threading
+
+import dpctl
+import dpnp
+import numpy as np
+import pytest
+
+import dparrays as dpa
+from tests import oracles
+from tests.ops import test_avg_unpool, test_conv_transpose, test_group_norm, test_lstm
+from tests.ops.test_conventions import EXPECTED, IMAGE_CALLS, WEIGHT, X
+from tests.support import assert_close
+
+
+@pytest.mark.parametrize("usm_type", ["device", "shared", "host"])
+@pytest.mark.parametrize("repeats", [1, 100])  # the larger result comes from the pool
+def test_the_result_lives_where_x_does(usm_type, repeats):
+    queue = dpctl.SyclQueue(property="in_order")
+    x = dpnp.asarray(np.tile(X, (repeats, 1, 1, 1)), usm_type=usm_type, sycl_queue=queue)
+    y = dpa.group_norm(x, 4)
+    assert (type(y), y.usm_type, y.sycl_queue) == (dpnp.ndarray, usm_type, queue)
+    assert_close(y[-2:], EXPECTED["group_norm"])
+    assert type(dpa.group_norm(x.get_array(), 4)) is dpnp.tensor.usm_ndarray
+
+
+def test_operands_on_two_queues():
+    with pytest.raises(ValueError, match=r"x is on .* weight is on another queue"):
+        dpa.conv_transpose(dpa.asarray(X), dpa.asarray(WEIGHT, dpctl.SyclQueue()))
+
+
+def test_asarray_meets_dpnps_own_arrays():
+    x = dpnp.asarray(X)
+    assert dpa.asarray(x) is x
+    for device in (None, x.sycl_device.filter_string, x.sycl_device, x.device, x.sycl_queue):
+        assert dpa.asarray(X, device).sycl_queue == x.sycl_queue
+    assert x.sycl_device in dpa.devices()
+
+
+@pytest.mark.parametrize("length", [-1, 4])
+def test_lengths_on_the_device_are_checked(length):
+    x, lengths = dpa.asarray(np.ones((2, 3, 1), "float32")), dpnp.asarray([1, 2], dtype="int32")
+    weight = np.ones((4, 1), "float32")
+    dpa.lstm(x, weight, weight, lengths=lengths)
+    lengths[1] = length
+    with pytest.raises(ValueError, match=rf"lengths\[1\] is {length}"):
+        dpa.lstm(x, weight, weight, lengths=lengths)
+
+
+def test_work_is_in_order_with_dpnps_and_queued_work_keeps_its_memory():
+    x, totals = dpnp.zeros(1 << 21, dtype="float32"), []
+    for _ in range(20):
+        x += 1
+        totals.append(dpa.activate(x, "relu") * 2)  # its memory is dropped while dpnp may still read it
+    assert [np.unique(dpa.asnumpy(total)).tolist() for total in totals] == [[2 * i] for i in range(1, 21)]
+
+
+def test_threads_share_one_program():
+    inputs, results = [X * np.float32(i) + X[::-1] for i in range(6)], {}
+
+    def work(i):
+        results[i] = [dpa.group_norm(inputs[i], 4) for _ in range(100)]
+
+    threads = [threading.Thread(target=work, args=(i,)) for i in range(6)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for i, x in enumerate(inputs):
+        assert_close(np.stack(results[i]), [oracles.group_norm(x, 4)] * 100)
+
+
+@pytest.mark.parametrize("op", IMAGE_CALLS)
+def test_a_device_that_cannot_read_host_memory(op, pretend):
+    pretend(reads_host_memory=False)
+    assert_close(IMAGE_CALLS[op](np.asfortranarray(X)), EXPECTED[op])
+    out = np.zeros(EXPECTED[op].shape, "float32")[..., ::-1]
+    assert_close(IMAGE_CALLS[op](X, out=out), EXPECTED[op])
+
+
+def test_a_device_without_float64(pretend):
+    pretend(has_float64=False)
+    with pytest.raises(TypeError, match=r"x is float64, which .* lacks"):
+        dpa.group_norm(X.astype(float), 4)
+    assert_close(dpa.group_norm(X, 4, [2.0] * 16), 2 * EXPECTED["group_norm"])
+
+
+@pytest.mark.parametrize(
+    ("check", "case"),
+    [
+        *(
+            (test_conv_transpose.test_every_kernel_matches_the_oracle, test_conv_transpose.CASES[i])
+            for i in (0, 5, 9)
+        ),
+        (test_avg_unpool.test_every_kernel_matches_the_oracle, test_avg_unpool.CASES[0]),
+        *(
+            (test_group_norm.test_every_backward_kernel_matches_autograd, test_group_norm.CASES[i])
+            for i in (0, 1)
+        ),
+        (test_lstm.test_every_kernel_matches_the_oracle, test_lstm.CASES[0]),
+    ],
+)
+def test_a_cpu_with_other_vectors_and_more_cores(check, case, pretend):
+    narrower = dpctl.SyclDevice().native_vector_width_float == 16
+    pretend(vector_bytes=32 if narrower else 64, compute_units=7, cache_bytes=256 << 10)
+    check(case)

@@ -1,0 +1,34 @@
+import dataclasses
+import os
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="add the wide random sweep")
+    parser.addoption("--device", help="run the operations on this device, such as cuda:0")
+
+
+def pytest_configure(config):
+    # Through the environment, because test modules draw their cases when they are imported.
+    if config.getoption("--full"):
+        os.environ["DPARRAYS_TEST_FULL"] = "1"
+    if config.getoption("--device"):
+        os.environ["DPARRAYS_TEST_DEVICE"] = config.getoption("--device")
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """`pretend(vector_bytes=32)` makes the SYCL device describe itself differently for one test."""
+    from dparrays import backends
+    from dparrays.backends.sycl import arrays
+    from dparrays.dispatch import operation
+
+    def change(reads_host_memory=True, **description):
+        place = backends.default_place()
+        assert isinstance(place, arrays.SyclPlace)
+        monkeypatch.setattr(place, "info", dataclasses.replace(place.info, **description))
+        monkeypatch.setattr(place, "reads_host_memory", reads_host_memory)
+        monkeypatch.setattr(operation, "_programs", {})
+
+    return change

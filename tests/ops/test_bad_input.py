@@ -1,0 +1,130 @@
+import numpy as np
+import pytest
+
+import dparrays as dpa
+from tests.support import on_device
+
+
+def ones(*shape, dtype="float32"):
+    return np.ones(shape, dtype)
+
+
+CALLS = {
+    "conv_transpose": ({"x": ones(2, 4, 3, 3), "weight": ones(4, 2, 2, 2)}, (2, 2, 4, 4)),
+    "group_norm": ({"x": ones(2, 4, 3), "groups": 2}, (2, 4, 3)),
+    "group_norm_backward": ({"grad": ones(2, 4, 3), "x": ones(2, 4, 3), "groups": 2}, None),
+    "avg_unpool": ({"x": ones(2, 4, 3), "window": 2}, (2, 4, 6)),
+    "lstm_project": ({"x": ones(2, 3, 5), "weight": ones(8, 5)}, (2, 3, 8)),
+    "lstm": ({"x": ones(2, 3, 5), "weight_ih": ones(2, 8, 5), "weight_hh": ones(2, 8, 2)}, None),
+    "activate": ({"x": ones(3)}, (3,)),
+    "reorder": ({"x": ones(1, 2, 3), "source": "ncw", "target": "nwc"}, None),
+}
+
+MISTAKES = [
+    ("conv_transpose", {"weight": ones(6, 2, 2, 2)}, ValueError, "weight.* 4 channels.*not 6"),
+    ("conv_transpose", {"weight": ones(4, 2, 2)}, ValueError, "weight.*2 spatial axes"),
+    ("conv_transpose", {"weight": None}, TypeError, "weight"),
+    ("conv_transpose", {"weight": ones(4, 2, 2, 2, dtype=int)}, TypeError, "weight.*int64"),
+    ("conv_transpose", {"groups": 3}, ValueError, "groups must divide the 4.*3"),
+    ("conv_transpose", {"groups": 0}, ValueError, "groups.*at least 1"),
+    ("conv_transpose", {"stride": 0}, ValueError, "stride.*at least 1, not 0"),
+    ("conv_transpose", {"stride": 1.0}, TypeError, "stride.*integer"),
+    ("conv_transpose", {"stride": (1, 1, 1)}, ValueError, "stride.*2 spatial axes, not 3"),
+    ("conv_transpose", {"dilation": (1, 0)}, ValueError, "dilation"),
+    ("conv_transpose", {"padding": -1}, ValueError, "padding.*at least 0"),
+    ("conv_transpose", {"padding": 2}, ValueError, "output size.*padding"),
+    ("conv_transpose", {"padding": "full"}, ValueError, "padding 'full'"),
+    ("conv_transpose", {"padding": [(1, 1, 1), 0]}, ValueError, "padding.*pair"),
+    ("conv_transpose", {"output_size": 0}, ValueError, "output_size"),
+    ("conv_transpose", {"bias": ones(4)}, ValueError, r"bias.*\(2,\).*\(4,\)"),
+    ("conv_transpose", {"residual": ones(1, 2, 4, 4)}, ValueError, "residual"),
+    ("conv_transpose", {"layout": "nchq"}, ValueError, "layout 'nchq'"),
+    ("conv_transpose", {"layout": "nchh"}, ValueError, "layout 'nchh'"),
+    ("conv_transpose", {"layout": "ncw"}, ValueError, "layout.*3 axes.*4"),
+    ("conv_transpose", {"layout": 4}, TypeError, "layout"),
+    ("conv_transpose", {"x": ones(2, 4, 3, 3, dtype="int32")}, TypeError, "x.*int32"),
+    ("conv_transpose", {"x": ones(2, 4)}, ValueError, "x must have 3 to 5 axes"),
+    ("conv_transpose", {"x": "image"}, TypeError, "x.*str"),
+    ("group_norm", {"groups": 3}, ValueError, "groups must divide the 4.*3"),
+    ("group_norm", {"x": ones(2, 0, 3)}, ValueError, "at least one channel"),
+    ("group_norm", {"weight": ones(2)}, ValueError, "weight"),
+    ("group_norm", {"bias": [[1], [2, 3]]}, ValueError, "bias"),
+    ("group_norm", {"eps": -1}, ValueError, "eps"),
+    ("group_norm", {"stats": (0, 1)}, TypeError, "stats.*GroupStats"),
+    ("group_norm", {"stats": dpa.GroupStats(ones(2, 2), ones(2))}, ValueError, "stats.var"),
+    ("group_norm_backward", {"grad": ones(2, 4, 2)}, ValueError, "grad"),
+    ("group_norm_backward", {"saved": dpa.GroupStats(ones(2), ones(2))}, ValueError, "saved.mean"),
+    ("avg_unpool", {"window": 0}, ValueError, "window"),
+    ("avg_unpool", {"stride": 0}, ValueError, "stride"),
+    ("avg_unpool", {"padding": 2}, ValueError, "padding must be below"),
+    ("avg_unpool", {"output_size": 4}, ValueError, "output_size must be above 4"),
+    ("avg_unpool", {"divide": "no"}, TypeError, "divide"),
+    ("lstm_project", {"lengths": [1, -1]}, ValueError, r"lengths\[1\] is -1"),
+    ("lstm_project", {"lengths": [4, 1]}, ValueError, r"3 steps.*lengths\[0\] is 4"),
+    ("lstm_project", {"lengths": [2**32 + 1, 1]}, ValueError, "lengths"),
+    ("lstm_project", {"lengths": [1.0, 2.0]}, TypeError, "lengths.*integers"),
+    ("lstm_project", {"lengths": [1]}, ValueError, "lengths"),
+    ("lstm_project", {"weight": ones(8, 4)}, ValueError, r"weight.*\(8, 5\)"),
+    ("lstm_project", {"weight": ones(7, 5)}, ValueError, "weight.*4H"),
+    ("lstm", {"lengths": [0, 4]}, ValueError, "lengths"),
+    ("lstm", {"weight_hh": ones(2, 8, 3)}, ValueError, "weight_hh"),
+    ("lstm", {"weight_ih": None}, ValueError, "x must have 4H = 8"),
+    ("lstm", {"x": ones(2, 3, 1, 5)}, ValueError, "x must be"),
+    ("lstm", {"state": (ones(2, 2), ones(2, 2))}, ValueError, "state"),
+    ("lstm", {"state": ones(2, 2, 2)}, TypeError, "state.*pair"),
+    ("lstm", {"reverse": [True]}, ValueError, "reverse"),
+    ("lstm", {"gates": "ifgg"}, ValueError, "gates"),
+    ("lstm", {"clip": -1}, ValueError, "clip"),
+    ("lstm", {"peephole": ones(2, 8)}, ValueError, "peephole"),
+    ("activate", {"activation": "rellu"}, ValueError, "activation 'rellu'.*relu"),
+    ("activate", {"activation": "clamp"}, ValueError, "2 parameters, not 0"),
+    ("activate", {"activation": ("relu", 1)}, ValueError, "0 parameters, not 1"),
+    ("activate", {"activation": ("clamp", 6, 0)}, ValueError, "lower limit"),
+    ("activate", {"activation": 3}, TypeError, "activation"),
+    ("reorder", {"target": "nhc"}, ValueError, "same axes"),
+    ("reorder", {"source": "nc?"}, ValueError, "source"),
+]
+
+
+@pytest.mark.parametrize(
+    ("op", "change", "error", "message"), MISTAKES, ids=lambda v: v if isinstance(v, str) else ""
+)
+def test_a_mistake_is_named_and_nothing_is_written(op, change, error, message):
+    arguments, shape = CALLS[op]
+    arguments = {k: on_device(v) if isinstance(v, np.ndarray) else v for k, v in (arguments | change).items()}
+    if shape:
+        arguments["out"] = on_device(np.full(shape, 7, "float32"))
+    with pytest.raises(error, match=message):
+        getattr(dpa, op)(**arguments)
+    if shape:
+        assert (dpa.asnumpy(arguments["out"]) == 7).all()
+
+
+@pytest.mark.parametrize("op", [op for op, (_, shape) in CALLS.items() if shape])
+def test_a_wrong_out(op):
+    arguments, shape = CALLS[op]
+    broadcast = np.lib.stride_tricks.as_strided(ones(1), shape, [0] * len(shape))
+    read_only = ones(*shape)
+    read_only.flags.writeable = False
+    for out, error, message in [
+        (ones(*shape, 1), ValueError, "out must have shape"),
+        (ones(*shape, dtype=int), TypeError, "out.*int64"),
+        (broadcast, ValueError, "out.*broadcast"),
+        (read_only, ValueError, "out.*read-only"),
+        (ones(*shape).tolist(), TypeError, "out.*list"),
+        (on_device(ones(*shape)), TypeError, "out must be a NumPy array"),
+    ]:
+        with pytest.raises(error, match=message):
+            getattr(dpa, op)(**arguments, out=out)
+
+
+@pytest.mark.parametrize(("device", "error"), [("tpu", ValueError), ("cpu:7", ValueError), (3.5, TypeError)])
+def test_an_unknown_device(device, error):
+    with pytest.raises(error, match="device"):
+        dpa.asarray(ones(2), device)
+
+
+def test_no_room():
+    with pytest.raises(MemoryError):
+        dpa.conv_transpose(on_device(ones(1, 1, 1, 1)), ones(1, 1, 1, 1), output_size=2**22)
+    assert dpa.asnumpy(dpa.activate(on_device(ones(1)))) == 1

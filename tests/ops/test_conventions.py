@@ -1,0 +1,124 @@
+"""What every operation promises about layouts, kinds of array, `out` and repeatability."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import dparrays as dpa
+from tests import oracles
+from tests.support import assert_close, kernels_for, normal, on_device, results_of, viewed
+
+rng = np.random.default_rng(0)
+X, WEIGHT = normal(rng, (2, 16, 5, 6)), normal(rng, (16, 16, 2, 2))
+IMAGE_CALLS = {
+    "conv_transpose": lambda x, **k: dpa.conv_transpose(x, WEIGHT, stride=(2, 2), padding=(1, 0), **k),
+    "group_norm": lambda x, **k: dpa.group_norm(x, 4, **k),
+    "avg_unpool": lambda x, **k: dpa.avg_unpool(x, (2, 2), stride=(1, 2), **k),
+}
+EXPECTED = {
+    "conv_transpose": oracles.conv_transpose(
+        X, WEIGHT, None, stride=(2, 2), before=(1, 0), size=(8, 12), dilation=(1, 1), groups=1
+    ),
+    "group_norm": oracles.group_norm(X, 4),
+    "avg_unpool": oracles.avg_unpool(X, (2, 2), stride=(1, 2), padding=[(0, 0)] * 2, size=(6, 12)),
+}
+each_operation = pytest.mark.parametrize("op", IMAGE_CALLS)
+
+
+@each_operation
+@pytest.mark.parametrize(
+    ("layout", "axes"),
+    [
+        ("bfyx", (0, 1, 2, 3)),
+        ("channels_last", (0, 2, 3, 1)),
+        ("NHWC", (0, 2, 3, 1)),
+        ("yxfb", (2, 3, 1, 0)),
+        ("fyxb", (1, 2, 3, 0)),
+        ("ncwh", (0, 1, 3, 2)),
+    ],
+)
+def test_the_result_has_the_axes_of_x(op, layout, axes):
+    y = IMAGE_CALLS[op](on_device(np.ascontiguousarray(X.transpose(axes))), layout=layout)
+    assert y.flags.c_contiguous
+    assert_close(y, EXPECTED[op].transpose(axes))
+
+
+@each_operation
+@pytest.mark.parametrize(
+    ("view", "axes"), [("last", (0, 2, 3, 1)), ("yxfb", (2, 3, 1, 0)), ("padded", (0, 1, 2, 3))]
+)
+def test_the_result_has_the_memory_order_of_x(op, view, axes):
+    assert IMAGE_CALLS[op](viewed(X, view)).transpose(axes).flags.c_contiguous
+
+
+@each_operation
+def test_numpy_in_gives_numpy_out(op):
+    unaligned = np.frombuffer(b"\0" + X.tobytes(), "float32", offset=1).reshape(X.shape)
+    for x in (X, X.astype(">f4"), unaligned, X[..., ::-1].copy()[..., ::-1]):
+        y = IMAGE_CALLS[op](x)
+        assert type(y) is np.ndarray
+        assert_close(y, EXPECTED[op], "float32")
+    out = np.full((*y.shape, 2), np.nan, ">f4")
+    IMAGE_CALLS[op](X, out=out[..., 0])
+    assert_close(out[..., 0], EXPECTED[op])
+    assert np.isnan(out[..., 1]).all()
+
+
+@each_operation
+def test_broadcast_input_and_empty_batch(op):
+    x = on_device(X)
+    assert IMAGE_CALLS[op](x[:0]).shape == (0, *EXPECTED[op].shape[1:])
+    assert_close(IMAGE_CALLS[op](np.broadcast_to(X[:1], X.shape)), EXPECTED[op][[0, 0]])
+
+
+@each_operation
+def test_out_may_have_another_type(op):
+    out = on_device(np.empty(EXPECTED[op].shape, "float16"))
+    assert_close(IMAGE_CALLS[op](on_device(X), out=out), EXPECTED[op])
+
+
+@each_operation
+@pytest.mark.parametrize("shift", [0, 7, X.size - 1])
+def test_out_may_overlap_x(op, shift):
+    expected = EXPECTED[op]
+    memory = on_device(np.r_[X.ravel(), np.zeros(expected.size, "float32")])
+    x, out = (
+        memory[: X.size].reshape(X.shape),
+        memory[shift : shift + expected.size].reshape(expected.shape),
+    )
+    assert_close(IMAGE_CALLS[op](x, out=out), expected)
+
+
+@each_operation
+def test_results_repeat_bit_for_bit(op):
+    x = on_device(np.tile(X, (3, 1, 9, 9)))
+    assert len({dpa.asnumpy(IMAGE_CALLS[op](x)).tobytes() for _ in range(5)}) == 1
+
+
+def test_parameters_may_be_lists_or_of_any_float_type():
+    weight, bias = normal(rng, 16, "float16"), list(range(16))
+    y = dpa.group_norm(on_device(X), 4, on_device(weight), bias)
+    assert y.dtype == "float32"
+    assert_close(y, oracles.group_norm(X, 4, weight, bias))
+
+
+@pytest.mark.parametrize("shape", [(16, 16, 2, 2), (16, 1, 2, 2)])
+def test_frozen_weights_are_snapshots_for_every_kernel(shape):
+    weight, groups = on_device(normal(rng, shape)), 16 // shape[1]
+    frozen, x = dpa.freeze(weight), viewed(X, "last")
+    cases = [{"stride": 2, "groups": groups}, {"stride": 2, "padding": 1, "groups": groups}]
+    expected = [dpa.asnumpy(dpa.conv_transpose(x, weight, **options)) for options in cases]
+    weight[...] = 0
+    for snapshot in (frozen, frozen, pickle.loads(pickle.dumps(frozen))):
+        for options, values in zip(cases, expected, strict=True):
+            for y in results_of(dpa.conv_transpose, x, snapshot, **options):
+                assert_close(y, values)
+
+
+def test_frozen_lstm_weights():
+    x, weights = on_device(normal(rng, (3, 5, 8))), normal(rng, (2, 2, 32, 8))
+    frozen, expected = list(map(dpa.freeze, weights)), dpa.asnumpy(dpa.lstm(x, *weights)[0])
+    for name in 2 * kernels_for(dpa.lstm, x, *frozen):
+        with dpa.use_kernel(name):
+            assert_close(dpa.lstm(x, *frozen)[0], expected)

@@ -1,0 +1,109 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+import dparrays as dpa
+from dparrays.activations import ALIASES, DEFINITIONS
+from tests import oracles
+from tests.support import (
+    FULL,
+    VIEWS,
+    assert_close,
+    check_into_guarded_out,
+    normal,
+    on_device,
+    results_of,
+    viewed,
+)
+
+PARAMETERS = {"clamp": (-0.5, 2), "pow": (2.5,), "linear": (3, -1), "leaky_relu": (0.1,), "elu": (0.7,)}
+DOMAINS = dict.fromkeys(["sqrt", "log", "log2", "pow", "reciprocal"], (0.05, 9))
+DOMAINS |= dict.fromkeys(["asin", "acos", "atanh", "tan"], (-0.95, 0.95)) | {"acosh": (1.1, 9)}
+
+
+def sample(name, dtype):
+    values = np.linspace(*DOMAINS.get(name, (-7, 7)), 1001).astype(dtype)
+    return (name, *PARAMETERS.get(name, ())), values
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16"] if FULL else ["float32"])
+@pytest.mark.parametrize("name", DEFINITIONS)
+def test_activation_values(name, dtype):
+    activation, x = sample(name, dtype)
+    assert_close(dpa.activate(on_device(x), activation), oracles.activate(x, activation))
+
+
+@pytest.mark.parametrize("name", DEFINITIONS)
+def test_activation_slopes(name):
+    """The residual's gradient is the slope, when the norm before it has zero weight."""
+    activation, v = sample(name, "float32")
+    v = v[np.abs(2 * v - np.round(2 * v)) > 1e-3].reshape(1, 1, -1)  # away from corners
+    above, below = (oracles.activate(v.astype(float) + step, activation) for step in (1e-6, -1e-6))
+    ones, zero = on_device(np.ones_like(v)), np.zeros(1, "float32")
+    with dpa.use_kernel("reference"):  # the quickest to compile; all kernels share the formulas
+        gradients = dpa.group_norm_backward(ones, ones, 1, zero, residual=v, activation=activation)
+    assert_close(gradients.residual, (above - below) / 2e-6)
+
+
+@pytest.mark.parametrize("name", ["sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "mish", "softplus", "elu"])
+def test_extreme_values_neither_overflow_nor_hide_nan(name):
+    activation = sample(name, "float32")[0]
+    for value in (-1e30, -200, -88.5, -1e-6, 1e-6, 88.5, 200, 1e30):
+        x = np.array([value], "float32")
+        found = dpa.asnumpy(dpa.activate(on_device(x), activation))
+        np.testing.assert_allclose(found, oracles.activate(x, activation), rtol=2e-5, atol=1e-30)
+    assert np.isnan(dpa.asnumpy(dpa.activate(on_device(np.array([np.nan], "float32")), activation)))
+
+
+@pytest.mark.parametrize("name", ["relu6", "hardtanh", "selu", "hardsigmoid", "hardswish", "mish", "gelu"])
+def test_defaults_are_pytorchs(name):
+    x = sample(name, "float32")[1]
+    assert_close(
+        dpa.activate(on_device(x), name), getattr(torch.nn.functional, name)(torch.tensor(x).double())
+    )
+
+
+@pytest.mark.parametrize(("alias", "name"), ALIASES.items())
+def test_cldnn_names(alias, name):
+    activation, x = sample(name, "float32")
+    assert_close(dpa.activate(on_device(x), (alias, *activation[1:])), oracles.activate(x, activation))
+
+
+@pytest.mark.parametrize("activation", [None, "silu"])
+@pytest.mark.parametrize(("view", "out_view"), list(itertools.product(VIEWS, VIEWS[:3] + VIEWS[5:])))
+def test_any_view_into_any_view(view, out_view, activation):
+    rng = np.random.default_rng([VIEWS.index(view), VIEWS.index(out_view)])
+    for top in ((5, 5, 5, 5), (20, 150, 9, 30)):
+        x, residual = normal(rng, (2, *rng.integers(1, top)))
+        residual = residual if activation else None
+        expected, options = (oracles.activate(x, activation, residual), {"residual": viewed(residual, view)})
+        check_into_guarded_out(
+            dpa.activate, (viewed(x, view), activation), options, expected, "float32", out_view
+        )
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (2, 3, 2, 3, 2, 3, 2)])
+def test_any_rank(shape):
+    x = np.asarray(normal(np.random.default_rng(1), shape))
+    for y in results_of(dpa.activate, on_device(x).T, "relu"):
+        assert_close(y, np.maximum(x.T, 0))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize(
+    ("source", "target", "axes"),
+    [
+        ("nchw", "nhwc", (0, 2, 3, 1)),
+        ("bfyx", "yxfb", (2, 3, 1, 0)),
+        ("byxf", "channels_first", (0, 3, 1, 2)),
+        ("FYXB", "NCWH", (3, 0, 2, 1)),
+        (None, None, (0, 1, 2, 3)),
+    ],
+)
+def test_reorder(source, target, axes, dtype):
+    x = normal(np.random.default_rng(2), (5, 37, 3, 19), dtype)
+    for y in results_of(dpa.reorder, on_device(x), source, target):
+        assert y.flags.c_contiguous
+        np.testing.assert_array_equal(dpa.asnumpy(y), x.transpose(axes), strict=True)
