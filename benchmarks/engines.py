@@ -89,4 +89,4 @@ def disagreement(case, ours, theirs, lengths=None):
     theirs = theirs.astype(np.float32).reshape(ours.shape)
     if case["op"] == "lstm_project":
         theirs[np.arange(case["steps"]) >= lengths[:, None]] = 0
-    return float(np.abs(ours - theirs).max() / np.abs(theirs).max())
+    return float(np.abs(ours.astype(np.float32) - theirs).max() / np.abs(theirs).max())

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from . import backends
-from .backends.place import Memory, Spec
+from .backends.place import Memory, Place, Spec
 from .layout import Shape
 
 if TYPE_CHECKING:
@@ -49,13 +51,31 @@ def _describe_host(array: NDArray[Any]) -> tuple[int, Spec]:
     dtype, flags = array.dtype, array.flags
     size = dtype.itemsize or 1
     strides = tuple([stride // size for stride in array.strides])
-    regular = flags.aligned and dtype.isnative
-    return array.ctypes.data, Spec(dtype, array.shape, strides, None, flags.writeable, regular)
+    address, regular = array.ctypes.data, flags.aligned and dtype.isnative
+    return address, Spec(dtype, array.shape, strides, None, not address & 15, flags.writeable, regular)
+
+
+def _describe_tensor(tensor: Any) -> tuple[int, Spec]:
+    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+        raise ValueError(
+            "a tensor requires a gradient, which dparrays would not record: detach it, or use torch.no_grad()"
+        )
+    return _cuda_tensor_describer()(tensor) if tensor.is_cuda else _describe_host(tensor.numpy(force=True))
+
+
+@functools.cache
+def _cuda_tensor_describer() -> Any:
+    return backends.cuda().describe_tensor
 
 
 class _Describers(dict[type, "backends.Describer | None"]):
     def __missing__(self, kind: type) -> backends.Describer | None:
-        self[kind] = _describe_host if issubclass(kind, np.ndarray) else backends.find_describer(kind)
+        if issubclass(kind, np.ndarray):
+            self[kind] = _describe_host
+        else:
+            self[kind] = (
+                _describe_tensor if "torch" in backends.library_of(kind) else backends.find_describer(kind)
+            )
         return self[kind]
 
 
@@ -65,7 +85,7 @@ DESCRIBERS = _Describers({Frozen: lambda frozen: frozen._description})
 def from_list(name: str, value: object, integers: bool = False) -> NDArray[Any]:
     """A small operand that was given as nested lists."""
     if not isinstance(value, (list, tuple, range)):
-        raise TypeError(f"{name} must be a dpnp or NumPy array, not {type(value).__name__}")
+        raise TypeError(f"{name} must be an array or a list, not {type(value).__name__}")
     try:
         array = np.asarray(value)
     except ValueError:
@@ -77,24 +97,30 @@ def from_list(name: str, value: object, integers: bool = False) -> NDArray[Any]:
 
 def asnumpy(a: Any) -> NDArray[Any]:
     """`a` as a NumPy array. A device array is copied to the host."""
-    describe = DESCRIBERS[type(a)]
-    place = describe(a)[1].place if describe else None
+    if "torch" in backends.library_of(type(a)):
+        return np.asarray(a.numpy(force=True))
+    place = _place_of(a)
     return place.asnumpy(a) if place else np.asarray(a)
+
+
+def _place_of(a: Any) -> Place | None:
+    describe = DESCRIBERS[type(a)]
+    return describe(a)[1].place if describe else None
 
 
 def asarray(a: Any, device: Any = None) -> Any:
     """`a` as a device array, copied only if it is not yet on that device.
 
-    `device` is a dpctl filter string such as "cpu" or "level_zero:gpu:0", a device or a queue.
+    `device` is a dpctl filter string such as "cpu" or "level_zero:gpu:0", a dpctl device or queue, or
+    "cuda:0", which gives a CuPy array (a PyTorch tensor if CuPy is not installed).
     By default a device array stays where it is, and anything else goes to the default device.
     """
-    describe = DESCRIBERS[type(a)]
-    current = describe(a)[1].place if describe else None
+    current = _place_of(a)
     if current and device is None:
         return a
-    place = backends.find_place(device)
-    if current is None:
-        a = np.asarray(a)
+    place = backends.find_place(device, current)
+    if type(current) is not type(place):
+        a = asnumpy(a)
         if a.dtype.kind not in "biufc":
             raise TypeError(f"a must hold numbers, not {a.dtype}")
         a = a.astype(a.dtype.newbyteorder("="), copy=False)

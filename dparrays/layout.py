@@ -42,6 +42,7 @@ class Tensor:
     shape: Shape
     strides: Shape
     offset: int = 0
+    aligned: bool = True  # whether the buffer starts on a multiple of 16 bytes
 
     @property
     def size(self) -> int:
@@ -74,6 +75,12 @@ class Tensor:
         """Whether the elements lie without gaps, with the axes of `order` from slow to fast."""
         wanted = dense_strides(self.shape, order)
         return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted, strict=True))
+
+    def has_vectors(self, axis: int, lanes: int) -> bool:
+        """Whether it is made of whole, aligned vectors along this axis."""
+        others = [s for a, s in enumerate(self.strides) if a != axis % len(self.shape) and self.shape[a] > 1]
+        multiples = all(number % lanes == 0 for number in (self.offset, self.shape[axis], *others))
+        return self.aligned and self.strides[axis] == 1 and multiples
 
     def overlaps_itself(self) -> bool:
         """Whether two positions share an address, as they do in a broadcast view."""

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 SCRATCH, TABLES = "scratch", "tables"
 ALIGNMENT = 256  # bytes: a whole number of cache lines on every device
+NARROW_INDEX_LIMIT = 1 << 30  # leaves room for the overshoot of a last, partial tile
 _MOST_GROUPS = 1 << 20  # kernels of one item per result loop, so that ranges stay below 2**31
 
 
@@ -41,6 +42,10 @@ class DeviceInfo:
     cache_bytes: int  # that one CPU core has to itself
     has_float64: bool
     max_group_size: int
+    local_bytes: int  # that a work-group may have
+    sub_group_size: int
+    tensor_cores: bool = False  # and asynchronous copies to local memory
+    cooperative_groups: bool = False  # whether one work-group for each compute unit may wait for the others
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,8 @@ class Launch:
     sizes: tuple[Any, ...]  # integers, in nested named tuples
     real: str
     index_bits: int = 64
+    resident_groups: int = 1  # that should fit one compute unit together, which bounds the registers
+    cooperative: bool = False
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -62,7 +69,8 @@ class Launch:
         """Equal for launches that can share compiled code."""
         dtypes = ",".join(tensor.dtype for tensor in self.tensors)
         count = len(flatten(self.sizes))
-        return f"{self.kernel.fingerprint} {self.real} i{self.index_bits} ({dtypes}) {count}"
+        shape = f"{self.group_size}x{self.resident_groups}"
+        return f"{self.kernel.fingerprint} {self.real} i{self.index_bits} {shape} ({dtypes}) {count}"
 
 
 def flatten(nested: Any) -> list[Any]:
@@ -86,15 +94,27 @@ class Plan:
 
     def __init__(self, device: DeviceInfo, real: str, frozen: frozenset[str] = frozenset()) -> None:
         self.device, self.real, self.frozen = device, real, frozen
+        self.for_gpu = (
+            device.kind == "gpu"
+        )  # also set for `gpu` kernels on a CPU, so that their helpers run too
         self.launches: list[Launch] = []
         self.packings: list[Packing] = []
         self.scratch_bytes = 0
         self.tables = bytearray()
 
     @property
+    def real_bytes(self) -> int:
+        return np.dtype(self.real).itemsize
+
+    @property
     def lanes(self) -> int:
         """How many reals fill one of a CPU's vector registers."""
-        return self.device.vector_bytes // np.dtype(self.real).itemsize
+        return self.device.vector_bytes // self.real_bytes
+
+    @property
+    def group_size(self) -> int:
+        """Of `gpu` kernels: 256, or on a device that allows fewer, 64."""
+        return 256 if self.device.max_group_size >= 256 else 64
 
     def scratch(
         self, shape: Sequence[int], dtype: str | None = None, order: Sequence[int] | None = None
@@ -111,6 +131,10 @@ class Plan:
         start = len(self.tables)
         self.tables += array.tobytes().ljust(round_up(max(array.nbytes, 1), ALIGNMENT), b"\0")
         return Tensor(TABLES, dtype, array.shape, dense_strides(array.shape), start // array.itemsize)
+
+    def filled(self, shape: Sequence[int], value: float = 0.0) -> Tensor:
+        """One real, broadcast."""
+        return self.table([value], self.real).view(shape, [0] * len(shape))
 
     @contextmanager
     def packing(self, weight: Tensor, size: int, dtype: str | None = None) -> Iterator[Tensor]:
@@ -148,6 +172,22 @@ class Plan:
         group_size = min(128, self.device.max_group_size)
         groups = min(ceil_div(items, group_size), _MOST_GROUPS)
         self._add(Launch(kernel, groups, group_size, tensors, sizes, self.real))
+
+    def launch_groups(
+        self,
+        kernel: Kernel,
+        groups: int,
+        *tensors: Any,
+        sizes: Any,
+        size: int = 0,
+        resident: int = 1,
+        cooperative: bool = False,
+    ) -> None:
+        """Run work-groups of `size` items, or of `group_size`. Indices have 32 bits where that is enough."""
+        size = size or self.group_size
+        reaches = [abs(end) for tensor in flatten(tensors) for end in (tensor.size, *tensor.span())]
+        bits = 32 if max(groups * size, *reaches) < NARROW_INDEX_LIMIT else 64
+        self._add(Launch(kernel, groups, size, tensors, sizes, self.real, bits, resident, cooperative))
 
     def _add(self, launch: Launch) -> None:
         if launch.groups:

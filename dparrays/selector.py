@@ -25,6 +25,8 @@ class Implementation(NamedTuple):
     def refusal(self, problem: Any, device: DeviceInfo) -> str | None:
         if self.name.startswith("cpu") and device.kind != "cpu":
             return "it is written for CPUs"
+        if self.name.startswith("gpu") and device.max_group_size < 64:
+            return "it needs work-groups of 64 items"
         return self.refuse(problem, device)
 
 

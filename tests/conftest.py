@@ -17,6 +17,16 @@ def pytest_configure(config):
         os.environ["DPARRAYS_TEST_DEVICE"] = config.getoption("--device")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """An NVIDIA device runs the operations' tests and its own; any other device, all but those."""
+    if not collection_path.name.startswith("test_"):
+        return None
+    own = collection_path.name == "test_cuda.py"
+    if (config.getoption("--device") or "").startswith("cuda"):
+        return not own and collection_path.parent.name != "ops"
+    return own
+
+
 @pytest.fixture
 def pretend(monkeypatch):
     """`pretend(vector_bytes=32)` makes the SYCL device describe itself differently for one test."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 from .place import Place, Spec
@@ -14,29 +16,64 @@ Describer = Callable[[Any], tuple[int, Spec]]
 sycl_driver.register_cpu_driver()
 
 
+def _sycl() -> Any:
+    return importlib.import_module(".sycl.arrays", __name__)
+
+
+def _has_cuda() -> bool:
+    return bool(find_spec("numba_cuda"))
+
+
+def cuda() -> Any:
+    if not _has_cuda():
+        raise ImportError("NVIDIA devices need numba-cuda: install dparrays with its `cuda` extra")
+    return importlib.import_module(".cuda.arrays", __name__)
+
+
+def library_of(kind: type) -> set[str]:
+    return {base.__module__.split(".")[0] for base in kind.__mro__ if base.__name__ in _ARRAY_NAMES}
+
+
+_ARRAY_NAMES = ("dpnp_array", "usm_ndarray", "ndarray", "Tensor")
+
+
 def find_describer(kind: type) -> Describer | None:
     """What gives the address and spec of this kind of device array, if a backend knows it."""
-    if any(base.__module__.startswith("dpnp") for base in kind.__mro__):
-        from .sycl import arrays
+    describer: Describer | None = None
+    if "dpnp" in library_of(kind):
+        describer = _sycl().find_describer(kind)
+    elif "cupy" in library_of(kind):
+        describer = cuda().describe_cupy
+    return describer
 
-        return arrays.find_describer(kind)
-    return None
 
-
-def find_place(device: object) -> Place:
-    """The place of new arrays on `device`."""
-    from .sycl import arrays
-
-    return arrays.find_place(device)
+def find_place(device: object, current: Place | None = None) -> Place:
+    """The place of new arrays on `device`, or of an array that moves there from `current`."""
+    place: Place
+    if device is None:
+        place = default_place()
+    elif str(device).startswith("cuda"):
+        if not _has_cuda():
+            raise ValueError(f"device {device!r} needs numba-cuda: install dparrays with its `cuda` extra")
+        place = cuda().find_place(str(device), current)
+    elif sycl_driver.is_installed():
+        place = _sycl().find_place(device)
+    elif not isinstance(device, str):
+        raise TypeError(f"device must be a name such as 'cuda:0', not {type(device).__name__}")
+    else:
+        raise ValueError(f"device {device!r} is not 'cuda:N', and other devices need dpctl and dpnp")
+    return place
 
 
 @functools.cache
 def default_place() -> Place:
-    """Where calls on host arrays alone are run."""
-    return find_place(None)
+    """Where calls on host arrays alone are run: dpctl's default device, or without dpctl, NVIDIA's first."""
+    if not sycl_driver.is_installed():
+        return find_place("cuda:0")
+    place: Place = _sycl().find_place(None)
+    return place
 
 
 def list_devices() -> list[Any]:
-    from .sycl import arrays
-
-    return arrays.list_devices()
+    found = _sycl().list_devices() if sycl_driver.is_installed() else []
+    return [*found, *(cuda().list_devices() if _has_cuda() else [])]

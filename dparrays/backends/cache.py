@@ -10,6 +10,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Callable
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,6 +52,19 @@ def folder() -> Path:
 
 def entries() -> list[Path]:
     return sorted(folder().glob("*" + SUFFIX))
+
+
+@functools.cache
+def toolchain(language: str, *packages: str) -> str:
+    """Names a compiler by the versions of its packages."""
+
+    def installed(package: str) -> str:
+        try:
+            return f"{package}={version(package)}"
+        except PackageNotFoundError:
+            return f"{package}=none"
+
+    return " ".join([language, *map(installed, packages)])
 
 
 def fetch(launch: Launch, toolchain: str, compile_kernel: Callable[[Launch], Binary]) -> Binary:

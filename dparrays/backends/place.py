@@ -25,8 +25,9 @@ class Spec(NamedTuple):
     shape: Shape
     strides: Shape
     place: Place | None  # None on the host
+    aligned: bool  # to 16 bytes
     writable: bool = True
-    regular: bool = True  # aligned, and in the machine's byte order
+    regular: bool = True  # aligned to its elements, and in the machine's byte order
     frozen: bool = False
 
 
@@ -37,6 +38,7 @@ class Place(ABC):
     label: str
     device: Hashable  # equal for places whose arrays may meet in a call
     reads_host_memory: bool
+    asynchronous = False  # whether launches return before their kernels have run
 
     @abstractmethod
     def empty(self, shape: Shape, strides: Shape, dtype: np.dtype[Any]) -> Memory:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .. import backends
 from ..arrays import FLOAT_TYPES
 from ..backends.place import Place, Spec
-from ..kernels.copy import plan_copy
+from ..kernels.copies import plan_copy
 from ..layout import Shape, Tensor, dense_strides, memory_order
 from ..plan import Plan
 
@@ -42,7 +42,7 @@ class Call:
     def given(self, name: str) -> Tensor:
         """The array as the caller has it."""
         spec = self.specs[name]
-        return Tensor(name, spec.dtype.name, spec.shape, spec.strides)
+        return Tensor(name, spec.dtype.name, spec.shape, spec.strides, aligned=spec.aligned)
 
     def required(self, name: str) -> Tensor:
         if name not in self.specs:
@@ -65,7 +65,7 @@ class Call:
         return self.shaped(name, shape, meaning) if name in self.specs else None
 
     def lengths(self, batch: int, steps: int) -> Tensor:
-        """One length for each sequence. Their values are checked on every run."""
+        """One length for each sequence. Their values are checked on every run, or else clamped."""
         spec = self.specs.get("lengths")
         if spec is None:
             return self.plan.table([steps]).view((batch,), (0,))
@@ -73,6 +73,8 @@ class Call:
             raise TypeError(f"lengths must be integers, not {spec.dtype}")
         if spec.shape != (batch,):
             raise ValueError(f"lengths must have shape ({batch},) (one per sequence), not {spec.shape}")
+        if spec.place and self.place.asynchronous and spec.dtype.name in ("int32", "int64"):
+            return self.given("lengths")  # a check would stall the stream, so kernels clamp them
         self.length_limit = steps
         return self._stage("lengths", "int64")
 

@@ -60,7 +60,7 @@ class Operation:
             else:
                 name = self.operands[slot]
                 if name in ("x", "out"):
-                    raise TypeError(f"{name} must be a dpnp or NumPy array, not {type(array).__name__}")
+                    raise TypeError(f"{name} must be an array, not {type(array).__name__}")
                 arrays[slot] = from_list(name, array, integers=name == "lengths")
                 return self._describe(arrays)
             addresses.append(address)
@@ -98,6 +98,7 @@ class Operation:
         call, problem, choice = self._state(specs, options, detour)
         # With an empty operand there is nothing to tune, so tuned kernels need not cope with one.
         name = "reference" if any(0 in spec.shape for spec in call.specs.values()) else choice.chosen
+        call.plan.for_gpu |= name.startswith("gpu")
         next(i for i in self.implementations if i.name == name).plan(problem, call.plan)
         call.finish()
         return Program(call, self.operands, self.in_place, name)

@@ -27,7 +27,10 @@ class Program:
         self.spare = [0] * (len(self.slots) - len(operands))
         self.on_host = call.specs["x"].place is None
         self.scratch_bytes, self.length_limit = plan.scratch_bytes, call.length_limit
-        self.tables = self.place.upload(np.frombuffer(plan.tables, np.uint8))
+        self.tables: Memory = None, 0
+        if plan.tables:
+            self.tables = self.place.upload(np.frombuffer(plan.tables, np.uint8).copy())
+            self.place.synchronize()  # later runs may be on other streams
         self.staged = [(self.slots[n], dense) for n, dense in call.staged.items() if n != "out"]
         self.staged_out = call.staged.get("out")
         self.results = [
@@ -115,7 +118,10 @@ class Program:
         if dense.tensor.buffer == "lengths":
             _check_lengths(host, self.length_limit)
         memory = self.place.upload(np.require(host.transpose(dense.order), dense.tensor.dtype, ["C", "A"]))
-        return array._forms.setdefault(key, memory) if isinstance(array, Frozen) else memory
+        if not isinstance(array, Frozen):
+            return memory
+        self.place.synchronize()
+        return array._forms.setdefault(key, memory)
 
     def _pack(self, weight: Frozen, packing: Packing, runners: list[Runner], addresses: list[int]) -> None:
         key, slot = (self.place.device, packing.key), self.slots[packing.packed.buffer]
@@ -124,6 +130,7 @@ class Program:
             addresses[slot] = memory[1]
             for runner in runners:
                 runner(addresses)
+            self.place.synchronize()
             weight._forms.setdefault(key, memory)
         addresses[slot] = weight._forms[key][1]
 

@@ -6,7 +6,7 @@ from ..layout import memory_order
 from ..plan import Plan
 from ..problems import Elementwise
 from ..selector import Implementation
-from .copy import packed, packed_result, plan_copy, plan_elements, plan_rows
+from .copies import cpu, gpu, packed, packed_result, plan_copy, reference
 from .epilogue import PLAIN, Epilogue
 
 
@@ -15,17 +15,21 @@ def _epilogue(problem: Elementwise) -> Epilogue:
 
 
 def _plan_reference(problem: Elementwise, plan: Plan) -> None:
-    plan_elements(plan, problem.x, problem.y, problem.residual, _epilogue(problem))
+    reference.plan_elements(plan, problem.x, problem.y, problem.residual, _epilogue(problem))
 
 
-def _plan_cpu(problem: Elementwise, plan: Plan) -> None:
+def _plan_vectors(problem: Elementwise, plan: Plan) -> None:
     epilogue, order = _epilogue(problem), memory_order(problem.y)
     if epilogue == PLAIN:
         plan_copy(plan, problem.x, problem.y)
         return
-    x, residual = (packed(plan, problem.x, order), problem.residual and packed(plan, problem.residual, order))
+    x, residual = packed(plan, problem.x, order), problem.residual and packed(plan, problem.residual, order)
     with packed_result(plan, problem.y, order) as y:
-        plan_rows(plan, x, y, residual, epilogue)
+        (gpu if plan.for_gpu else cpu).plan_rows(plan, x, y, residual, epilogue)
 
 
-IMPLEMENTATIONS = (Implementation("cpu_vectors", _plan_cpu), Implementation("reference", _plan_reference))
+IMPLEMENTATIONS = (
+    Implementation("cpu_vectors", _plan_vectors),
+    Implementation("gpu_vectors", _plan_vectors),
+    Implementation("reference", _plan_reference),
+)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ..lang import blocks_in, maximum, minimum, unrolled, where
+from ..lang import blocks_in, clamp, maximum, minimum, unrolled, where
 from ..problems import Window
 
 
@@ -30,7 +30,8 @@ def reach(position: int, padding: int, inputs: int, window: Window) -> Reach:
     source = maximum(left, 0) // window.stride
     first = blocks_in(maximum(source - inputs + 1, 0), back)
     stop = minimum(blocks_in(maximum(window.size - tap, 0), tap_step), source // back + 1)
-    count = where((target % common == 0) & (left >= 0), maximum(stop - first, 0), 0)
+    most = -(-window.size // tap_step)  # never passed, but tells the compiler how short its loop is
+    count = where((target % common == 0) & (left >= 0), clamp(stop - first, 0, most), 0)
     return Reach(count, source - first * back, tap + first * tap_step, -back, tap_step)
 
 

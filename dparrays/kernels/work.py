@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TypeVar, cast
 
-from ..lang import Item, Pointer, device_func, unrolled
+from ..lang import CHUNK_BYTES, Item, Pointer, device_func, unrolled
+from ..layout import Tensor
 
 Pointers = TypeVar("Pointers", bound=tuple[Pointer, ...])
 
@@ -14,6 +15,13 @@ def my_tasks(item: Item, tasks: int) -> tuple[int, int]:
     """The start and stop of this worker's run of consecutive tasks."""
     worker, workers = item.get_global_id(0), item.get_global_range(0)
     return tasks * worker // workers, tasks * (worker + 1) // workers
+
+
+def vector_lanes(axis: int, *tensors: Tensor | None) -> int:
+    """For a GPU: a chunk of the first tensor's elements if all allow that along the axis, else one."""
+    given = [tensor for tensor in tensors if tensor]
+    lanes = CHUNK_BYTES // given[0].itemsize
+    return lanes if all(tensor.has_vectors(axis, lanes) for tensor in given) else 1
 
 
 @unrolled

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from .functions import unrolled
 from .values import EMITTER, Vec
@@ -58,12 +58,29 @@ def inside(index: int, size: int) -> bool:
     return (index >= 0) & (index < size)
 
 
+class Divisor(NamedTuple):
+    """A size with what turns division by it into a multiplication, for 32-bit indices."""
+
+    value: int
+    multiplier: int
+    shift: int
+
+
+def divisor(value: int) -> Divisor:
+    """On the host."""
+    shift = (value - 1).bit_length()
+    return Divisor(value, (1 << 32) * ((1 << shift) - value) // value + 1, shift)
+
+
 @unrolled
-def unravel(index: int, shape: Sequence[int]) -> tuple[int, ...]:
+def unravel(index: int, shape: Sequence[int | Divisor]) -> tuple[int, ...]:
     """The coordinates of a flat index. The first is not wrapped, so its size is never read."""
     position = []
     for size in reversed(shape[1:]):
-        quotient = index // size
+        if isinstance(size, Divisor):
+            quotient, size = EMITTER.get().divide(index, size), size.value
+        else:
+            quotient = index // size
         position.append(index - quotient * size)
         index = quotient
     return (index, *reversed(position))

@@ -87,7 +87,7 @@ def test_any_view_into_any_view(view, out_view, activation):
 @pytest.mark.parametrize("shape", [(), (0, 3), (2, 3, 2, 3, 2, 3, 2)])
 def test_any_rank(shape):
     x = np.asarray(normal(np.random.default_rng(1), shape))
-    for y in results_of(dpa.activate, on_device(x).T, "relu"):
+    for y in results_of(dpa.activate, on_device(x).transpose(), "relu"):
         assert_close(y, np.maximum(x.T, 0))
 
 

@@ -15,7 +15,7 @@ from numba.core.typing import templates
 
 from ...lang.functions import DeviceFunc, Function, Unrolled
 from ...lang.values import EMITTER
-from .emitter import Emitter, Precision
+from .emitter import Emitter, Target
 from .types import (
     Constant,
     ConstantType,
@@ -35,12 +35,12 @@ class Bridge:
     """One per backend. It compiles one kernel at a time, under the backend's lock."""
 
     def __init__(
-        self, target: Any, emitter: type[Emitter], device_func: Callable[[FunctionType], Any]
+        self, descriptor: Any, emitter: type[Emitter], device_func: Callable[[FunctionType], Any]
     ) -> None:
-        self.typing_context, self.target_context = target.typing_context, target.target_context
+        self.typing_context, self.target_context = descriptor.typing_context, descriptor.target_context
         self.emitter, self.device_func = emitter, device_func
-        self.precision = Precision("float32", 64)
-        self._translated: dict[tuple[str, Precision], Any] = {}
+        self.target = Target("float32", 64)
+        self._translated: dict[tuple[str, Target], Any] = {}
         for numba_type in (VecType, PointerType):
             self.target_context.data_model_manager.register(numba_type, RegisterModel)
         self.target_context.data_model_manager.register(ConstantType, models.OpaqueModel)
@@ -67,7 +67,7 @@ class Bridge:
             return Constant(value)
         if not isinstance(value, (Unrolled, DeviceFunc)):
             return value
-        key = value.fingerprint, self.precision
+        key = value.fingerprint, self.target
         if key not in self._translated:
             if isinstance(value, DeviceFunc):
                 self._translated[key] = self.device_func(self.translate(value))
@@ -76,7 +76,7 @@ class Bridge:
         return self._translated[key]
 
     def _run(self, body: Callable[..., Any], builder: Any, kinds: Any, codes: Any) -> tuple[Any, Any]:
-        emitter = self.emitter(builder, self.precision)
+        emitter = self.emitter(builder, self.target)
         token = EMITTER.set(emitter)
         try:
             arguments = [from_numba(emitter, *pair) for pair in zip(kinds, codes, strict=True)]

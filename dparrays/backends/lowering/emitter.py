@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
-from ...lang import Number, Pointer, Vec
+from ...lang import CHUNK_BYTES, Divisor, Number, Pointer, Vec
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 STORAGE = {
@@ -23,7 +23,7 @@ ADDRESS_SPACES = {"private": 0, "global": 1, "local": 3}
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 
 
-class Precision(NamedTuple):
+class Target(NamedTuple):
     """What "real" and "index" stand for in one kernel."""
 
     real: str
@@ -45,8 +45,8 @@ class Emitter:
 
     aligned_vectors: ClassVar[bool] = False
 
-    def __init__(self, builder: Any, precision: Precision) -> None:
-        self.builder, self.precision = builder, precision
+    def __init__(self, builder: Any, target: Target) -> None:
+        self.builder, self.target = builder, target
 
     def builtin(self, name: str, *arguments: Number) -> Vec:
         raise NotImplementedError
@@ -59,8 +59,8 @@ class Emitter:
 
     def element(self, kind: str, lanes: int) -> Any:
         if kind == "index":
-            return ir.IntType(self.precision.index_bits if lanes == 1 else 32)
-        return ir.IntType(1) if kind == "mask" else STORAGE[self.precision.real]
+            return ir.IntType(self.target.index_bits if lanes == 1 else 32)
+        return ir.IntType(1) if kind == "mask" else STORAGE[self.target.real]
 
     def resize(self, code: Any, target: Any) -> Any:
         """An integer, sign-extended or cut to the width of `target`."""
@@ -109,7 +109,17 @@ class Emitter:
             compare = real_compare if a.kind == "real" else builder.icmp_signed
             return Vec(compare(name, a.code, b.code), "mask", a.lanes)
         instruction = getattr(builder, "f" + name if a.kind == "real" else name)
-        return Vec(instruction(a.code, b.code), a.kind, a.lanes)
+        exact = ["nsw"] if a.kind == "index" and name in ("add", "sub", "mul") else []
+        return Vec(instruction(a.code, b.code, flags=exact), a.kind, a.lanes)
+
+    def multiply_high(self, a: Any, b: Any) -> Any:
+        raise NotImplementedError
+
+    def divide(self, index: Number, by: Divisor) -> Vec:
+        if self.target.index_bits == 64:
+            return self.binary("udiv", index, by.value)
+        dividend, multiplier = self.unify(index, by.multiplier)
+        return (Vec(self.multiply_high(dividend.code, multiplier.code), "index", 1) + dividend) >> by.shift
 
     def select(self, condition: Vec, yes: Number, no: Number) -> Vec:
         a, b = self.unify(yes, no, lanes=condition.lanes)
@@ -188,7 +198,7 @@ class Emitter:
         code = self.builder.load(address, align=alignment)
         if pointer.dtype.startswith("int"):
             return Vec(self.resize(code, self.element("index", 1)), "index", 1)
-        code = self.convert_float(code, pointer.dtype, self.precision.real, lanes)
+        code = self.convert_float(code, pointer.dtype, self.target.real, lanes)
         return Vec(code, "real", lanes)
 
     def store(self, pointer: Pointer, value: Number) -> None:
@@ -197,12 +207,39 @@ class Emitter:
             code = self.resize(self.convert(value, "index", 1).code, STORAGE[pointer.dtype])
         else:
             code = self.convert(value, "real", lanes).code
-            code = self.convert_float(code, self.precision.real, pointer.dtype, lanes)
+            code = self.convert_float(code, self.target.real, pointer.dtype, lanes)
         address, alignment = self.access(pointer, lanes)
         self.builder.store(code, address, align=alignment)
 
     def private_array(self, size: int, dtype: str | None) -> Pointer:
-        dtype = dtype or self.precision.real
+        dtype = dtype or self.target.real
         slot = cgutils.alloca_once(self.builder, ir.ArrayType(STORAGE[dtype], size))
         slot.align = 64
         return Pointer(self.builder.bitcast(slot, pointer_type(dtype, "private")), dtype, "private")
+
+    def local_variable(self, size: int) -> Any:
+        words = ir.ArrayType(I32, size // 4)
+        variable = ir.GlobalVariable(self.builder.module, words, "local_memory", ADDRESS_SPACES["local"])
+        variable.align = 128
+        return variable
+
+    def carve(self, memory: Pointer, start: int, dtype: str) -> Pointer:
+        code = self.builder.bitcast(memory.code, pointer_type(dtype, memory.space))
+        return self.advance(Pointer(code, dtype, memory.space), start // BYTES[dtype])
+
+    def start_copy(self, target: Pointer, source: Pointer, wanted: Number) -> None:
+        """At once, on devices without asynchronous copies."""
+        chunk, builder = ir.VectorType(I32, CHUNK_BYTES // 4), self.builder
+        ends = [builder.bitcast(p.code, chunk.as_pointer(p.code.type.addrspace)) for p in (target, source)]
+        words = self.branch(
+            self.convert(wanted, "mask", 1),
+            lambda: Vec(builder.load(ends[1], align=CHUNK_BYTES), "index", chunk.count),
+            lambda: self.convert(0, "index", chunk.count),
+        )
+        builder.store(words.code, ends[0], align=CHUNK_BYTES)
+
+    def commit_copies(self) -> None:
+        pass
+
+    def await_copies(self, pending: int) -> None:
+        pass

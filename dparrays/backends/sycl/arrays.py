@@ -41,6 +41,8 @@ def describe_device(device: Any) -> DeviceInfo:
         cache_bytes=min(max(device.global_mem_cache_size, 256 << 10), 2 << 20),
         has_float64=device.has_aspect_fp64,
         max_group_size=device.max_work_group_size,
+        local_bytes=device.local_mem_size,
+        sub_group_size=max(device.sub_group_sizes, default=1),
     )
 
 
@@ -134,7 +136,10 @@ _place = functools.lru_cache(maxsize=256)(SyclPlace)
 
 def _describe(array: Any, bare: bool = True) -> tuple[int, Spec]:
     place = _place(array.sycl_queue, array.usm_type, bare)
-    return array._pointer, Spec(array.dtype, array.shape, array.strides, place, array.flags.writable)
+    address = array._pointer
+    return address, Spec(
+        array.dtype, array.shape, array.strides, place, not address & 15, array.flags.writable
+    )
 
 
 def find_describer(kind: type) -> Callable[[Any], tuple[int, Spec]] | None:

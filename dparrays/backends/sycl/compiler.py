@@ -9,7 +9,7 @@ from numba.core import types
 from ...plan import Launch
 from ..cache import Binary
 from ..lowering.bridge import Bridge
-from ..lowering.emitter import Precision
+from ..lowering.emitter import Target
 from ..lowering.types import argument_type
 from . import dpex
 from .emitter import SpirvEmitter
@@ -21,7 +21,7 @@ _bridge = Bridge(_target, SpirvEmitter, _dpex.device_func)
 
 
 def compile_kernel(launch: Launch) -> Binary:
-    _bridge.precision = Precision(launch.real, launch.index_bits)
+    _bridge.target = Target(launch.real, launch.index_bits)
     signature = types.void(_item, *map(argument_type, (*launch.arguments, launch.sizes)))
     compiled = _dpex.kernel(_bridge.translate(launch.kernel)).get_compile_result(signature)
     module = compiled.kernel_device_ir_module

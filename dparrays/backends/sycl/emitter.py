@@ -8,9 +8,11 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from ...lang import Number, Vec, clamp, fma
+from ...lang import Number, Pointer, Vec, clamp, fma
 from ..lowering.emitter import I32, Emitter, vector_type
 
+_WORK_GROUP = I32(2)  # SPIR-V's scope
+_ORDER_ALL_MEMORY = I32(0x10 | 0x100 | 0x200)  # sequentially consistent, for local and global memory
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a biased exponent in the low bits
 _LN2_HIGH = 0.693359375  # few bits, so that its product with an exponent is exact
 _EXP_SERIES = [1 / math.factorial(power) for power in range(6, -1, -1)]
@@ -28,7 +30,7 @@ def call_spir(builder: Any, name: str, mangled_types: str, result: Any, codes: l
 class SpirvEmitter(Emitter):
     def builtin(self, name: str, *arguments: Number) -> Vec:
         values = self.unify(*arguments, kind="real")
-        lanes, letter = values[0].lanes, "f" if self.precision.real == "float32" else "d"
+        lanes, letter = values[0].lanes, "f" if self.target.real == "float32" else "d"
         mangled = letter * len(values) if lanes == 1 else f"Dv{lanes}_{letter}" + "S_" * (len(values) - 1)
         codes = [value.code for value in values]
         return Vec(call_spir(self.builder, name, mangled, codes[0].type, codes), "real", lanes)
@@ -36,7 +38,7 @@ class SpirvEmitter(Emitter):
     def fast_exp(self, value: Vec) -> Vec:
         # Inline, since a call to the driver's exp spills every register, and native_exp is
         # too coarse. The limits are where the exponent's bits become those of zero and infinity.
-        if self.precision.real != "float32":
+        if self.target.real != "float32":
             return super().fast_exp(value)
         value = clamp(value, -88.0, 89.0)
         rounded = fma(value, 1 / math.log(2), _ROUNDER)
@@ -48,3 +50,20 @@ class SpirvEmitter(Emitter):
         builder, integers = self.builder, vector_type(I32, value.lanes)
         bits = builder.shl(builder.bitcast(rounded.code, integers), ir.Constant(integers, 23))
         return Vec(builder.bitcast(bits, value.code.type), "real", value.lanes) * series
+
+    def multiply_high(self, a: Any, b: Any) -> Any:
+        return call_spir(self.builder, "mul_hi", "jj", I32, [a, b])
+
+    def local_memory(self, size: int) -> Pointer:
+        variable = self.local_variable(size)
+        variable.linkage, variable.initializer = "internal", ir.Constant(variable.value_type, ir.Undefined)
+        return self.carve(Pointer(variable, "", "local"), 0, self.target.real)
+
+    def barrier(self) -> None:
+        codes = [_WORK_GROUP, _WORK_GROUP, _ORDER_ALL_MEMORY]
+        call = call_spir(self.builder, "__spirv_ControlBarrier", "jjj", ir.VoidType(), codes)
+        for function in (
+            call.callee,
+            self.builder.function,
+        ):  # or LLVM may copy it into both arms of a branch
+            function.attributes.add("convergent")

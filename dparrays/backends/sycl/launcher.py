@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import threading
 from collections.abc import Sequence
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -28,17 +26,6 @@ _wait.argtypes = _release.argtypes = [ctypes.c_void_p]
 _kernels: dict[tuple[Any, Any, str], Any] = {}
 
 
-@functools.cache
-def _toolchain() -> str:
-    def installed(package: str) -> str:
-        try:
-            return f"{package}={version(package)}"
-        except PackageNotFoundError:
-            return f"{package}=none"
-
-    return " ".join(["spirv", *map(installed, ("numba", "llvmlite", "numba-dpex", "dpcpp-llvm-spirv"))])
-
-
 def _compile(launch: Launch) -> cache.Binary:
     from .compiler import compile_kernel
 
@@ -49,7 +36,8 @@ def _load_kernel(queue: Any, launch: Launch) -> Any:
     key = queue.sycl_context, queue.sycl_device, launch.signature
     with cache.compile_lock:
         if key not in _kernels:
-            binary = cache.fetch(launch, _toolchain(), _compile)
+            toolchain = cache.toolchain("spirv", "numba", "llvmlite", "numba-dpex", "dpcpp-llvm-spirv")
+            binary = cache.fetch(launch, toolchain, _compile)
             program = dpctl.program.create_program_from_spirv(queue, binary.code)
             _kernels[key] = program.get_sycl_kernel(binary.entry)
         return _kernels[key]

@@ -1,11 +1,12 @@
 """The kernels of average unpooling."""
 
 from ...selector import Implementation
-from . import cpu
+from . import tuned
 from .reference import plan_reference
 
 IMPLEMENTATIONS = (
-    Implementation("cpu_rows", cpu.plan_rows, cpu.refuse_rows),
-    Implementation("cpu_channels", cpu.plan_channels),
+    Implementation("cpu_rows", tuned.plan_rows, tuned.refuse_rows),
+    Implementation("cpu_channels", tuned.plan_channels),
+    Implementation("gpu_columns", tuned.plan_columns, tuned.refuse_columns),
     Implementation("reference", plan_reference),
 )

@@ -1,13 +1,16 @@
 """The kernels of transposed convolution."""
 
 from ...selector import Implementation
-from . import cpu_dense, cpu_depthwise, cpu_narrow
+from . import cpu_dense, cpu_narrow, depthwise, gpu_dense, gpu_narrow
 from .reference import plan_reference
 
 IMPLEMENTATIONS = (
-    Implementation("cpu_depthwise_rows", cpu_depthwise.plan_rows, cpu_depthwise.refuse_rows),
-    Implementation("cpu_depthwise_channels", cpu_depthwise.plan_channels, cpu_depthwise.refuse_channels),
+    Implementation("cpu_depthwise_rows", depthwise.plan_rows, depthwise.refuse_rows),
+    Implementation("cpu_depthwise_channels", depthwise.plan_channels, depthwise.refuse_channels),
     Implementation("cpu_dense", cpu_dense.plan_dense, cpu_dense.refuse),
     Implementation("cpu_narrow", cpu_narrow.plan_narrow, cpu_narrow.refuse),
+    Implementation("gpu_depthwise", depthwise.plan_columns, depthwise.refuse_columns),
+    Implementation("gpu_narrow", gpu_narrow.plan_narrow, gpu_narrow.refuse),
+    Implementation("gpu_dense", gpu_dense.plan_dense),
     Implementation("reference", plan_reference),
 )

@@ -15,7 +15,7 @@ from ...lang import Item, Kernel, Pointer, device_func, kernel, load, offset, un
 from ...layout import CHANNELS_LAST, Axes, Space
 from ...plan import DeviceInfo, Plan, ceil_div, round_up
 from ...problems import ConvTranspose
-from ..copy import image_order, packed, packed_result, parameter
+from ..copies import image_order, packed, packed_result, parameter
 from ..epilogue import Epilogue, Output, output
 from ..movers import mover
 from ..tile import Tile, TileShape, accumulators, multiplier, rows_at, store_tile
@@ -161,7 +161,11 @@ def _tile_shape(plan: Plan, outputs: int) -> TileShape:
 
 
 def plan_dense(problem: ConvTranspose, plan: Plan) -> None:
-    inputs, outputs, phases = problem.group_inputs, problem.group_outputs, Phases(problem)
+    inputs, outputs, phases = (
+        problem.group_inputs,
+        problem.group_outputs,
+        Phases(problem, problem.weight.strides[2:]),
+    )
     shape, from_order, to_order = (_tile_shape(plan, outputs), image_order(problem.x), image_order(problem.y))
     x, residual = (
         packed(plan, problem.x, from_order),

@@ -26,7 +26,7 @@ from ...lang import (
 from ...layout import CHANNELS_FIRST, CHANNELS_LAST, Axes, Space
 from ...plan import DeviceInfo, Plan, ceil_div, round_up
 from ...problems import ConvTranspose
-from ..copy import image_order, packed, packed_result, parameter
+from ..copies import image_order, packed, packed_result, parameter
 from ..epilogue import Epilogue, Output, finisher, output
 from ..movers import mover
 from ..tile import Tile, TileShape, accumulators, multiplier, store_row
@@ -184,7 +184,11 @@ def _cut_jobs(phases: Phases, outputs: int, vectors: int) -> tuple[int, list[lis
 
 
 def plan_narrow(problem: ConvTranspose, plan: Plan) -> None:
-    inputs, outputs, phases = problem.group_inputs, problem.group_outputs, Phases(problem)
+    inputs, outputs, phases = (
+        problem.group_inputs,
+        problem.group_outputs,
+        Phases(problem, problem.weight.strides[2:]),
+    )
     # A group's few channels would be read or written across the grain of a channels-last array.
     from_order = image_order(problem.x) if problem.groups == 1 or inputs >= plan.lanes else CHANNELS_FIRST
     to_order = image_order(problem.y) if problem.groups == 1 else CHANNELS_FIRST

@@ -27,14 +27,14 @@ class Tap(NamedTuple):
 
 
 class Phases:
-    def __init__(self, problem: ConvTranspose) -> None:
+    def __init__(self, problem: ConvTranspose, tap_strides: Sequence[int]) -> None:
         axes = list(map(phase_taps, problem.windows, problem.padding))
         shifts = [[shift for phase in axis for _, shift in phase] for axis in axes]
         self.stride = Space(*(window.stride for window in problem.windows))
         self.positions = Space(*map(ceil_div, problem.y.shape[2:], self.stride))
         self.lowest_shift = Space(*map(min, shifts))
         self.halo = Space(*(max(axis) - min(axis) for axis in shifts))
-        sd, sh, sw = problem.weight.strides[2:]
+        sd, sh, sw = tap_strides
         # By phase, with the phase along w changing fastest.
         self.taps = [
             [

@@ -8,7 +8,7 @@ from ...lang import Item, Kernel, Pointer, fma, kernel, offset, splat, unravel
 from ...layout import Axes, Shape, Space
 from ...plan import Plan
 from ...problems import ConvTranspose, Windows
-from ..copy import parameter
+from ..copies import parameter
 from ..epilogue import Epilogue, Output, finisher, output
 from ..windows import pair, reach
 

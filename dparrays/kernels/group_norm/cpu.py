@@ -7,20 +7,18 @@ find it in cache. With few, each step is a launch of the same kernel, with units
 from __future__ import annotations
 
 import math
-from contextlib import ExitStack
 from types import ModuleType
-from typing import Any
 
 from ...lang import Item, Kernel, Pointer, kernel, unravel, unrolled
 from ...layout import CHANNELS_LAST, Axes
 from ...plan import Plan
 from ...problems import GroupNorm, GroupNormBackward
-from ..copy import image_order, packed, packed_result
+from ..copies import image_order
 from ..work import my_tasks
 from . import cpu_first, cpu_last
 from .cpu_steps import Schedule, portion
 from .formulas import Images, Tables, epilogue_of, gradient_passes, normalizing_pass
-from .totals import merge, moment_recorder, plan_parameter_gradients, plan_tables, record_drift
+from .totals import dense_images, merge, moment_recorder, plan_parameter_gradients, plan_tables, record_drift
 
 MEASURE, RECORD_MOMENTS, ADD_GRADIENTS, RECORD_DRIFT, WRITE = 1, 2, 4, 8, 16
 _SMALLEST_SHARED = 1 << 16  # elements: below this, more launches cost more than idle cores
@@ -78,14 +76,9 @@ def _plan(plan: Plan, problem: GroupNorm, backward: GroupNormBackward | None) ->
     tables, sizes = plan_tables(plan, problem, backward, chunks, pieces)
     steps = [] if problem.given else [MEASURE, RECORD_MOMENTS]
     steps += [ADD_GRADIENTS, RECORD_DRIFT, WRITE] if backward else [WRITE] if problem.y else []
-    read = problem.x, problem.residual, backward.grad if backward else None
-    written = (backward.x_grad, backward.residual_grad) if backward else (problem.y, None)
     normalize = _kernel(steps_of, plan.lanes, problem, backward is not None)
     workspaces = plan.scratch((plan.workers(units * parts), cpu_last.WORKSPACE_ROWS, width))
-    with ExitStack() as results:
-        dense: list[Any] = [image and packed(plan, image, order) for image in read]
-        dense += [image and results.enter_context(packed_result(plan, image, order)) for image in written]
-        images = Images(*(image or dense[0] for image in dense))
+    with dense_images(plan, problem, backward, order) as images:
         for launched in [sum(steps)] if together else steps:
             schedule = Schedule(sizes, launched, units, parts, span, width)
             plan.launch_workers(normalize, units * parts, images, tables, workspaces, sizes=schedule)

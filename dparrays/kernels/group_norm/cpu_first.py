@@ -10,7 +10,7 @@ from ...layout import Axes
 from ...plan import ceil_div
 from ..work import moved
 from .cpu_steps import SAMPLED, Schedule, Step, first_lanes, portion
-from .formulas import Images, Pass, Tables, Terms, deviation
+from .formulas import DEVIATIONS, Images, Pass, Tables, Terms
 from .totals import store_partial
 
 _CHAINS = 4  # independent sums, to hide the latency of an addition
@@ -55,7 +55,7 @@ def _run_adder(lanes: int, element: Callable[..., Any]) -> Callable[[Images, int
 
 
 def measuring_step(lanes: int) -> Step:
-    add_run = _run_adder(lanes, deviation)
+    add_run = _run_adder(lanes, DEVIATIONS.element)
 
     @device_func
     def measure(images: Images, t: Tables, _: Pointer, group: int, part: int, s: Schedule) -> None:
@@ -95,7 +95,7 @@ def summing_step(lanes: int, formula: Pass) -> Step:
 
 
 def writing_step(lanes: int, formula: Pass) -> Step:
-    terms, _, element = formula
+    terms, element = formula.terms, formula.element
 
     @device_func
     def write(images: Images, t: Tables, _: Pointer, group: int, part: int, s: Schedule) -> None:

@@ -15,7 +15,7 @@ from ...layout import Axes
 from ...plan import ceil_div, round_up
 from ..work import moved
 from .cpu_steps import SAMPLED, Schedule, Step, first_lanes, portion
-from .formulas import Images, Pass, Tables, Terms, deviation
+from .formulas import DEVIATIONS, Images, Pass, Tables, Terms
 from .totals import merge, store_partial
 
 WORKSPACE_ROWS = 8
@@ -95,7 +95,7 @@ def _column_adder(lanes: int, term_count: int, element: Callable[..., Any]) -> C
 
 
 def measuring_step(lanes: int) -> Step:
-    add_columns = _column_adder(lanes, 1, deviation)
+    add_columns = _column_adder(lanes, 1, DEVIATIONS.element)
 
     @device_func
     def measure(images: Images, t: Tables, table: Pointer, sample: int, part: int, s: Schedule) -> None:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from ...lang import Pointer, Vec, fma, load, store, unrolled
 from ...problems import GroupNorm
-from ..epilogue import Epilogue, finisher
+from ..epilogue import Epilogue
 
 
 class Images(NamedTuple):
@@ -57,15 +57,38 @@ class Sizes(NamedTuple):
 Terms = Sequence[Vec]
 
 
-class Pass(NamedTuple):
-    """`terms(tables, group, channel, sizes)` are the constants that `element` needs for a channel.
+class Values(NamedTuple):
+    x: Vec
+    residual: Vec
+    grad: Vec
 
-    `element(images, lanes, count, terms)` stores a result, or returns (a, b) to add up a and a * b.
+
+class Pass(NamedTuple):
+    """`terms(tables, group, channel, sizes)` are the constants that `use` needs for a channel.
+
+    `use(values, images, count, terms)` stores a result, or returns (a, b) to add up a and a * b.
     """
 
     terms: Callable[..., Terms]
     term_count: int
-    element: Callable[..., Any]
+    use: Callable[..., Any]
+
+    @property
+    def element(self) -> Callable[[Images, int, int | None, Terms], Any]:
+        """`use`, on what the images point to."""
+        use = self.use
+
+        @unrolled
+        def element(images: Images, lanes: int, count: int | None, terms: Terms) -> Any:
+            return use(read(images, lanes, count), images, count, terms)
+
+        return element
+
+
+@unrolled
+def read(images: Images, lanes: int, count: int | None = None) -> Values:
+    """The compiler drops the loads that a pass does not use."""
+    return Values(*(load(image, lanes, count) for image in (images.x, images.residual, images.grad)))
 
 
 @unrolled
@@ -81,23 +104,28 @@ def _gradient_terms(t: Tables, group: int, channel: int, s: Sizes) -> Terms:
 
 
 @unrolled
-def deviation(images: Images, lanes: int, count: int | None, terms: Terms) -> tuple[Vec, Vec]:
-    d = load(images.x, lanes, count) - terms[0]
+def _deviation(values: Values, _images: Images, _count: int | None, terms: Terms) -> tuple[Vec, Vec]:
+    d = values.x - terms[0]
     return d, d
+
+
+DEVIATIONS = Pass(_affine_terms, 1, _deviation)  # its callers bring a centre of their own as the term
 
 
 def epilogue_of(problem: GroupNorm) -> Epilogue:
     return Epilogue(problem.activation, problem.residual is not None)
 
 
-def normalizing_pass(epilogue: Epilogue) -> Pass:
-    finish = finisher(epilogue)
+def _before_activation(values: Values, terms: Terms, epilogue: Epilogue) -> Vec:
+    mean, scale, shift = terms[:3]
+    normalized = fma(values.x - mean, scale, shift)
+    return normalized + values.residual if epilogue.has_residual else normalized
 
+
+def normalizing_pass(epilogue: Epilogue) -> Pass:
     @unrolled
-    def normalize(images: Images, lanes: int, count: int | None, terms: Terms) -> None:
-        mean, scale, shift = terms
-        value = fma(load(images.x, lanes, count) - mean, scale, shift)
-        finish(value, (images.result, images.residual), 0, count)
+    def normalize(values: Values, images: Images, count: int | None, terms: Terms) -> None:
+        store(images.result, epilogue.activation.value(_before_activation(values, terms, epilogue)), count)
 
     return Pass(_affine_terms, 3, normalize)
 
@@ -106,22 +134,18 @@ def gradient_passes(epilogue: Epilogue) -> tuple[Pass, Pass]:
     """The pass that adds up each channel, and the one that writes dx."""
 
     @unrolled
-    def before_activation(images: Images, lanes: int, count: int | None, terms: Terms) -> tuple[Vec, Vec]:
-        mean, scale, shift = terms[:3]
-        g, d = load(images.grad, lanes, count), load(images.x, lanes, count) - mean
-        if epilogue.activation.is_identity:
-            return g, d
-        value = fma(d, scale, shift)
-        if epilogue.has_residual:
-            value = value + load(images.residual, lanes, count)
-        return g * epilogue.activation.slope(value), d
+    def factors(values: Values, _images: Images, _count: int | None, terms: Terms) -> tuple[Vec, Vec]:
+        g = values.grad
+        if not epilogue.activation.is_identity:
+            g = g * epilogue.activation.slope(_before_activation(values, terms, epilogue))
+        return g, values.x - terms[0]
 
     @unrolled
-    def differentiate(images: Images, lanes: int, count: int | None, terms: Terms) -> None:
-        g, d = before_activation(images, lanes, count, terms)
+    def differentiate(values: Values, images: Images, count: int | None, terms: Terms) -> None:
+        g, d = factors(values, images, count, terms)
         weight, scale, level, slope = terms[3:]
-        store(images.result, (g * weight - level - d * slope) * scale, count)
+        store(images.result, fma(-d, slope, g * weight - level) * scale, count)
         if epilogue.has_residual:
             store(images.residual_grad, g, count)
 
-    return Pass(_affine_terms, 3, before_activation), Pass(_gradient_terms, 7, differentiate)
+    return Pass(_affine_terms, 3, factors), Pass(_gradient_terms, 7, differentiate)

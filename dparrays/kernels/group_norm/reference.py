@@ -47,7 +47,7 @@ def _statistics_kernel(eps: float) -> Kernel:
 
 
 def _elementwise_kernel(formula: Pass) -> Kernel:
-    terms, _, element = formula
+    terms, element = formula.terms, formula.element
 
     @kernel
     def group_norm(item: Item, images: Images, t: Tables, s: _Sizes) -> None:
@@ -60,7 +60,7 @@ def _elementwise_kernel(formula: Pass) -> Kernel:
 
 
 def _gradient_sums_kernel(formula: Pass) -> Kernel:
-    terms, _, element = formula
+    terms, element = formula.terms, formula.element
 
     @kernel
     def gradient_sums(item: Item, images: Images, t: Tables, s: _Sizes) -> None:

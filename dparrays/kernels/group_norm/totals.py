@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from ...lang import (
@@ -10,6 +12,7 @@ from ...lang import (
     Pointer,
     Vec,
     device_func,
+    fast_divide,
     kernel,
     maximum,
     offset,
@@ -22,8 +25,8 @@ from ...lang import (
 from ...layout import Shape, Tensor
 from ...plan import Plan
 from ...problems import GroupNorm, GroupNormBackward
-from ..copy import parameter
-from .formulas import Sizes, Tables
+from ..copies import packed, packed_result, parameter
+from .formulas import Images, Sizes, Tables
 
 Sum = tuple[Vec, Vec]  # a total, and what rounding has added to it
 Partial = tuple[Vec, Vec, Vec, Vec]  # count, centre, and the sums of d and d * d about the centre
@@ -42,6 +45,14 @@ def add(total: Sum, value: Vec) -> Sum:
     return grown, (grown - total[0]) - corrected
 
 
+@unrolled
+def _about(partial: Partial, centre: Vec) -> tuple[Vec, Vec]:
+    """A partial's two sums about another centre."""
+    count, old_centre, total, squares = partial
+    d = old_centre - centre
+    return total + count * d, squares + d * (2.0 * total + count * d)
+
+
 @device_func
 def merge(partials: Pointer, shape: tuple[int, int], strides: tuple[int, int], field: int) -> Partial:
     """One partial for a grid of them, whose four numbers lie `field` apart."""
@@ -54,10 +65,19 @@ def merge(partials: Pointer, shape: tuple[int, int], strides: tuple[int, int], f
     for i in range(shape[0]):
         for j in range(shape[1]):
             p = partials + offset((i, j), strides)
-            d = p[field] - centre
-            total = add(total, p[2 * field] + p[0] * d)
-            squares = add(squares, p[3 * field] + d * (2 * p[2 * field] + p[0] * d))
+            sums = _about((p[0], p[field], p[2 * field], p[3 * field]), centre)
+            total, squares = add(total, sums[0]), add(squares, sums[1])
     return count[0], centre, total[0], squares[0]
+
+
+@unrolled
+def join_partials(a: Partial, b: Partial) -> Partial:
+    """One partial for two, either of which may be empty."""
+    count = a[0] + b[0]
+    share = fast_divide(b[0] * (b[1] - a[1]) + a[2] + b[2], maximum(count, 1.0))
+    centre = where(a[0] > 0.0, a[1] + share, b[1])
+    (total_a, squares_a), (total_b, squares_b) = _about(a, centre), _about(b, centre)
+    return count, centre, total_a + total_b, squares_a + squares_b
 
 
 @unrolled
@@ -91,27 +111,36 @@ def moment_recorder(eps: float) -> Any:
     return record_moments
 
 
+@unrolled
+def centred_sums(t: Tables, group: int, plain: Vec, weighted: Vec, s: Sizes) -> tuple[Vec, Vec]:
+    """The sums of g and of g * d * r, from those that a pass took about the rounded mean."""
+    return plain, (weighted - t.moments[s.samples * s.groups + group] * plain) * t.scales[group]
+
+
+@unrolled
+def store_drift(t: Tables, group: int, sums: tuple[Vec, Vec], s: Sizes) -> None:
+    """From the group's `centred_sums`, each times its channel's weight."""
+    level, slope = (where(s.constant_stats != 0, 0.0, total / (s.per_group * s.pixels)) for total in sums)
+    slope = slope * t.scales[group]
+    t.drifts[2 * group] = level - t.moments[s.samples * s.groups + group] * slope
+    t.drifts[2 * group + 1] = slope
+
+
 @device_func
 def _channel_sums(t: Tables, group: int, row: int, s: Sizes) -> tuple[Vec, Vec]:
-    """The sums of g and of g * d * r over one sample's channel."""
     plain, weighted = empty_sum(), empty_sum()
     for piece in range(row * s.pieces, (row + 1) * s.pieces):
         plain, weighted = add(plain, t.sums[2 * piece]), add(weighted, t.sums[2 * piece + 1])
-    return plain[0], (weighted[0] - t.moments[s.samples * s.groups + group] * plain[0]) * t.scales[group]
+    return centred_sums(t, group, plain[0], weighted[0], s)
 
 
 @device_func
 def record_drift(t: Tables, group: int, s: Sizes) -> None:
     level, slope = empty_sum(), empty_sum()
-    if not s.constant_stats:
-        for row in range(group * s.per_group, (group + 1) * s.per_group):
-            plain, weighted = _channel_sums(t, group, row, s)
-            weight = t.weight[row % s.channels]
-            level, slope = add(level, plain * weight), add(slope, weighted * weight)
-    count = s.per_group * s.pixels
-    steepness = slope[0] / count * t.scales[group]
-    t.drifts[2 * group] = level[0] / count - t.moments[s.samples * s.groups + group] * steepness
-    t.drifts[2 * group + 1] = steepness
+    for row in range(group * s.per_group, (group + 1) * s.per_group):
+        (plain, weighted), weight = _channel_sums(t, group, row, s), t.weight[row % s.channels]
+        level, slope = add(level, plain * weight), add(slope, weighted * weight)
+    store_drift(t, group, (level[0], slope[0]), s)
 
 
 @kernel
@@ -179,7 +208,20 @@ def plan_tables(
     tables = Tables(*tensors)
     if problem.given:
         mean, remainder, var = problem.given
-        remainder = remainder or plan.table([0.0], plan.real).view(mean.shape, (0, 0))
+        remainder = remainder or plan.filled(mean.shape)
         strides = _Given(sizes, mean.strides, remainder.strides, var.strides)
         plan.launch_items(_given_kernel(problem.eps), groups, mean, remainder, var, tables, sizes=strides)
     return tables, sizes
+
+
+@contextmanager
+def dense_images(
+    plan: Plan, problem: GroupNorm, backward: GroupNormBackward | None, order: Shape
+) -> Iterator[Any]:
+    """The `Images` of the launches inside the block, all dense in this order."""
+    read = problem.x, problem.residual, backward.grad if backward else None
+    written = (backward.x_grad, backward.residual_grad) if backward else (problem.y, None)
+    with ExitStack() as results:
+        dense = [image and packed(plan, image, order) for image in read]
+        dense += [image and results.enter_context(packed_result(plan, image, order)) for image in written]
+        yield Images._make(image or dense[0] for image in dense)

@@ -1,13 +1,15 @@
 """The kernels of the LSTM and its input projection."""
 
 from ...selector import Implementation
-from . import cpu_projection, cpu_recurrence, reference
+from . import cpu_projection, cpu_recurrence, gpu_projection, gpu_recurrence, reference
 
 PROJECTION_IMPLEMENTATIONS = (
     Implementation("cpu_tiles", cpu_projection.plan_projection),
+    Implementation("gpu_tiles", gpu_projection.plan_projection),
     Implementation("reference", reference.plan_projection),
 )
 IMPLEMENTATIONS = (
     Implementation("cpu_tiles", cpu_recurrence.plan_lstm),
+    Implementation("gpu_persistent", gpu_recurrence.plan_lstm, gpu_recurrence.refuse),
     Implementation("reference", reference.plan_lstm),
 )

@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...activations import sigmoid, tanh
-from ...lang import Pointer, Vec, clamp, fma, load, unrolled, where
+from ...lang import Pointer, Vec, clamp, fma, load, offset, unrolled, where
 from ...layout import Shape, Tensor
 from ...plan import Plan
 from ...problems import Cell, Lstm, Projection
-from ..copy import packed, parameter
+from ..copies import packed, parameter
 
 
 class Operands(NamedTuple):
@@ -52,29 +52,35 @@ def time_of(step: int, length: int, direction: int, s: Sizes) -> int:
     return time
 
 
+Position = tuple[int, int, int, int]  # sequence, time, direction, unit
+
+
+@unrolled
+def input_gates(
+    o: Operands, at: Position, s: Sizes, lanes: int = 1, count: int | None = None
+) -> tuple[Vec, ...]:
+    """The projection plus the bias, in the weights' order of gates."""
+    projected, bias = o.gates + offset(at, (*s.gates[:3], 1)), o.bias + 4 * at[2] * s.hidden + at[3]
+    starts = (block * s.hidden for block in range(4))
+    return tuple(load(projected + start, lanes, count) + load(bias + start, lanes, count) for start in starts)
+
+
 def cell_function(cell: Cell) -> Callable[..., tuple[Vec, Vec]]:
     @unrolled
     def advance(
+        given: Sequence[Vec],
         recurrent: Sequence[Vec],
         c: Vec,
         o: Operands,
-        at: tuple[int, int, int, int],
+        at: Position,
         s: Sizes,
         count: int | None = None,
     ) -> tuple[Vec, Vec]:
-        """The next (h, c), from the recurrent products in the weights' order of gates."""
-        sequence, time, direction, unit = at
-        projected = o.gates + sequence * s.gates[0] + time * s.gates[1] + direction * s.gates[2] + unit
-        bias, peephole = (
-            o.bias + 4 * direction * s.hidden + unit,
-            o.peephole + 3 * direction * s.hidden + unit,
-        )
+        """The next (h, c), from the input's and the state's parts of the gates."""
+        peephole = o.peephole + 3 * at[2] * s.hidden + at[3]
 
         def gate(block: int, eye: int | None = None, seen: Vec = c) -> Vec:
-            given = load(projected + block * s.hidden, c.lanes, count) + load(
-                bias + block * s.hidden, c.lanes, count
-            )
-            value = recurrent[block] + given
+            value = given[block] + recurrent[block]
             if cell.peephole and eye is not None:
                 value = fma(load(peephole + eye * s.hidden, c.lanes, count), seen, value)
             return value if cell.clip is None else clamp(value, -cell.clip, cell.clip)
@@ -108,7 +114,7 @@ def plan_operands(
         project(Projection(problem.x, problem.weight_ih, None, problem.lengths, gates, zero_fill=False), plan)
     else:
         gates = with_adjacent_features(plan, problem.x)
-    zeros = plan.table([0.0], plan.real).view(problem.last_h.shape, (0, 0, 0))
+    zeros = plan.filled(problem.last_h.shape)
     first_h, first_c = problem.first_h or zeros, problem.first_c or zeros
     bias = parameter(plan, problem.bias, math.prod(gates.shape[2:]))
     peephole = packed(plan, problem.peephole) if problem.peephole else bias

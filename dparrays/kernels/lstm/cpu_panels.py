@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...lang import Item, Kernel, Pointer, kernel, splat, store, unravel
 from ...layout import Tensor
 from ...plan import Plan, ceil_div
-from ..copy import packed
+from ..copies import packed
 from ..movers import mover
 from ..tile import TileShape, accumulators
 from ..work import my_tasks

@@ -24,7 +24,7 @@ from ...lang import (
 from ...layout import Shape
 from ...plan import Plan, ceil_div, round_up
 from ...problems import Projection
-from ..copy import packed_result, parameter
+from ..copies import packed_result, parameter
 from ..movers import mover
 from ..tile import TileShape, multiplier, store_tile, zero_tile
 from ..work import my_tasks

@@ -28,7 +28,7 @@ from ...plan import Plan, ceil_div, round_up
 from ...problems import Cell, Lstm
 from ..tile import TileShape, multiplier, rows_at, store_tile, zero_tile
 from ..work import my_tasks
-from .cell import Operands, Sizes, cell_function, length_of, plan_operands, time_of
+from .cell import Operands, Sizes, cell_function, input_gates, length_of, plan_operands, time_of
 from .cpu_panels import gate_tile, pack_gates
 from .cpu_projection import plan_projection
 
@@ -112,7 +112,8 @@ def _step_function(shape: TileShape, cell: Cell) -> Callable[..., int]:
                 for row in range(top, min(top + height, running)):
                     at, state = (sequences[row], times[row], direction, unit), active[row] + unit
                     products = gate_sums(sums + (row - top) * width)
-                    new_h, new_c = advance(products, load(c + state, lanes), o, at, s, s.hidden - unit)
+                    given = input_gates(o, at, s, lanes, s.hidden - unit)
+                    new_h, new_c = advance(given, products, load(c + state, lanes), o, at, s, s.hidden - unit)
                     store(next_h + state, new_h)
                     store(c + state, new_c)
                     store(o.y + offset(at, s.y), new_h, s.hidden - unit)

@@ -8,8 +8,8 @@ from ...lang import Item, Kernel, Pointer, Vec, device_func, fma, kernel, offset
 from ...layout import Shape
 from ...plan import Plan
 from ...problems import Cell, Lstm, Projection
-from ..copy import parameter
-from .cell import Operands, Sizes, cell_function, length_of, plan_operands, time_of
+from ..copies import parameter
+from .cell import Operands, Sizes, cell_function, input_gates, length_of, plan_operands, time_of
 
 
 @device_func
@@ -83,10 +83,9 @@ def _kernel(cell: Cell) -> Kernel:
                         _dot(h, 1, row + 2 * block, across, s.hidden),
                         _dot(h, 1, row + 3 * block, across, s.hidden),
                     )
-                    next_h[unit], c[unit] = advance(
-                        products, c[unit], o, (sequence, time, direction, unit), s
-                    )
-                    o.y[offset((sequence, time, direction, unit), s.y)] = next_h[unit]
+                    at = sequence, time, direction, unit
+                    next_h[unit], c[unit] = advance(input_gates(o, at, s), products, c[unit], o, at, s)
+                    o.y[offset(at, s.y)] = next_h[unit]
                 h, next_h = next_h, h
             for unit in range(s.hidden):
                 o.last_h[index * s.hidden + unit], o.last_c[index * s.hidden + unit] = (h[unit], c[unit])

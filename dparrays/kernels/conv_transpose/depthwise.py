@@ -1,20 +1,20 @@
-"""Depthwise transposed convolution on the CPU."""
+"""Depthwise transposed convolution."""
 
 from __future__ import annotations
 
 from ...lang import Vec
 from ...plan import DeviceInfo, Plan
 from ...problems import ConvTranspose
-from .. import spread
 from ..epilogue import Epilogue
+from ..spread import Spread, cpu, gpu
 
 
 def _unchanged(value: Vec, *_: object) -> Vec:
     return value
 
 
-def _as_spread(problem: ConvTranspose) -> spread.Spread:
-    return spread.Spread(
+def _as_spread(problem: ConvTranspose) -> Spread:
+    return Spread(
         problem.x,
         problem.y,
         problem.windows,
@@ -34,16 +34,24 @@ def refuse_mixing(problem: ConvTranspose) -> str | None:
 
 
 def refuse_rows(problem: ConvTranspose, _device: DeviceInfo) -> str | None:
-    return refuse_mixing(problem) or spread.refuse_rows(problem.y, problem.windows)
+    return refuse_mixing(problem) or cpu.refuse_rows(problem.y, problem.windows)
 
 
 def refuse_channels(problem: ConvTranspose, _device: DeviceInfo) -> str | None:
-    return refuse_mixing(problem) or spread.refuse_channels(problem.y)
+    return refuse_mixing(problem) or cpu.refuse_channels(problem.y)
 
 
 def plan_rows(problem: ConvTranspose, plan: Plan) -> None:
-    spread.plan_rows(_as_spread(problem), plan)
+    cpu.plan_rows(_as_spread(problem), plan)
 
 
 def plan_channels(problem: ConvTranspose, plan: Plan) -> None:
-    spread.plan_channels(_as_spread(problem), plan)
+    cpu.plan_channels(_as_spread(problem), plan)
+
+
+def refuse_columns(problem: ConvTranspose, _device: DeviceInfo) -> str | None:
+    return refuse_mixing(problem) or gpu.refuse(problem.windows)
+
+
+def plan_columns(problem: ConvTranspose, plan: Plan) -> None:
+    gpu.plan_columns(_as_spread(problem), plan)

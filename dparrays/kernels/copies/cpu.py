@@ -1,53 +1,21 @@
-"""Copies between any two views, and the repacking that lets tuned kernels assume dense arrays."""
+"""Copies on the CPU: along rows, or by transposing squares."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import NamedTuple
 
-import numpy as np
+from ...lang import Item, Kernel, Pointer, device_func, kernel, offset, private_array, unravel
+from ...layout import Shape, Tensor, merge_axes
+from ...plan import Plan, ceil_div
+from ..epilogue import Epilogue, Output, finisher, output
+from ..movers import mover
+from ..work import moved, my_tasks
+from .reference import RANK, padded
 
-from ..lang import Item, Kernel, Pointer, device_func, kernel, offset, private_array, unravel
-from ..layout import CHANNELS_FIRST, CHANNELS_LAST, Shape, Tensor, memory_order, merge_axes
-from ..plan import Plan, ceil_div
-from .epilogue import PLAIN, Epilogue, Output, finisher, output
-from .movers import mover
-from .work import moved, my_tasks
-
-_RANK = 5  # views are padded to this many axes, so that they share compiled code
 _TASK_ELEMENTS = 1 << 15
 _SQUARE = 128  # rows and columns of one transposing task
-
-
-class _Strided(NamedTuple):
-    total: int
-    shape: Shape
-    x: Shape
-    residual: Shape
-    y: Shape
-
-
-@functools.cache
-def _element_kernel(epilogue: Epilogue) -> Kernel:
-    finish = finisher(epilogue)
-
-    @kernel
-    def elementwise(item: Item, x: Pointer, out: Output, s: _Strided) -> None:
-        for i in range(item.get_global_id(0), s.total, item.get_global_range(0)):
-            at = unravel(i, s.shape)
-            finish(x[offset(at, s.x)], (out[0] + offset(at, s.y), out[1] + offset(at, s.residual)))
-
-    return elementwise
-
-
-def plan_elements(plan: Plan, x: Tensor, y: Tensor, residual: Tensor | None, epilogue: Epilogue) -> None:
-    """One work item for each element."""
-    y, x, addend = map(_padded, merge_axes(y, x, residual or y))
-    sizes = _Strided(y.size, y.shape, x.strides, addend.strides, y.strides)
-    plan.launch_items(_element_kernel(epilogue), y.size, x, (y, addend), sizes=sizes)
 
 
 class _Blocks(NamedTuple):
@@ -89,7 +57,7 @@ def _rows_kernel(lanes: int, epilogue: Epilogue) -> Kernel:
 
 def plan_rows(plan: Plan, x: Tensor, y: Tensor, residual: Tensor | None, epilogue: Epilogue) -> None:
     """In the memory order of `y`, whose strides the residual must have."""
-    y, x = map(_padded, merge_axes(y, x))
+    y, x = map(padded, merge_axes(y, x))
     *stack, rows, columns = y.shape
     block_columns = min(columns, _TASK_ELEMENTS)
     block_rows = _TASK_ELEMENTS // block_columns
@@ -149,7 +117,7 @@ def _transposing_kernel(lanes: int) -> Kernel:
     return copy_transposed
 
 
-def _plan_transposition(plan: Plan, x: Tensor, y: Tensor) -> None:
+def plan_transposition(plan: Plan, x: Tensor, y: Tensor) -> None:
     stack = [axis for axis, strides in enumerate(zip(x.strides, y.strides, strict=True)) if 1 not in strides]
 
     def side(near: Tensor, far: Tensor) -> _Side:
@@ -165,53 +133,7 @@ def _plan_transposition(plan: Plan, x: Tensor, y: Tensor) -> None:
         columns, rows = side(x, y), side(y, x)
     else:
         rows, columns = side(y, x), side(x, y)
-    x, y = _padded(x.pick(stack), _RANK - 2), _padded(y.pick(stack), _RANK - 2)
+    x, y = padded(x.pick(stack), RANK - 2), padded(y.pick(stack), RANK - 2)
     grid = (*y.shape, ceil_div(rows.size, _SQUARE), ceil_div(columns.size, _SQUARE))
     sizes = _Transposition(math.prod(grid), grid, rows, columns, x.strides, y.strides)
     plan.launch_workers(_transposing_kernel(plan.lanes), sizes.tasks, x, y, sizes=sizes)
-
-
-def _padded(tensor: Tensor, rank: int = _RANK) -> Tensor:
-    return tensor.pick([*[None] * (rank - len(tensor.shape)), *range(len(tensor.shape))])
-
-
-def plan_copy(plan: Plan, x: Tensor, y: Tensor) -> None:
-    if plan.device.kind != "cpu" or not y.size:
-        plan_elements(plan, x, y, None, PLAIN)
-        return
-    y, x = merge_axes(y, x)
-    if y.strides[-1:] == (1,) and x.strides[-1] != 1 and x.strides.count(1) == 1:
-        _plan_transposition(plan, x, y)
-    else:
-        plan_rows(plan, x, y, None, PLAIN)
-
-
-def packed(plan: Plan, tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
-    """The tensor if it is dense in this order, and otherwise a copy that is."""
-    if tensor.is_dense(order):
-        return tensor
-    copy = plan.scratch(tensor.shape, tensor.dtype, order)
-    plan_copy(plan, tensor, copy)
-    return copy
-
-
-@contextmanager
-def packed_result(plan: Plan, tensor: Tensor, order: Sequence[int] | None = None) -> Iterator[Tensor]:
-    """Dense memory for the launches inside the block, from which `tensor` is then filled."""
-    if tensor.is_dense(order):
-        yield tensor
-        return
-    copy = plan.scratch(tensor.shape, tensor.dtype, order)
-    yield copy
-    plan_copy(plan, copy, tensor)
-
-
-def parameter(plan: Plan, tensor: Tensor | None, size: int, default: float = 0.0) -> Tensor:
-    """A dense vector. An absent one becomes a table, which spares compiling a kernel without it."""
-    return packed(plan, tensor) if tensor else plan.table(np.full(size, default), plan.real)
-
-
-def image_order(image: Tensor) -> Shape:
-    """The nearer of the two orders that tuned kernels work in."""
-    fastest = [axis for axis in memory_order(image) if image.shape[axis] > 1][-1:]
-    return CHANNELS_LAST if fastest == [1] else CHANNELS_FIRST

@@ -1,7 +1,4 @@
-"""CPU kernels for spreading each channel on its own: depthwise transposed convolution and unpooling.
-
-Both gather, and write each result once. One puts channels in the lanes, the other a row's pixels.
-"""
+"""Spreading on the CPU. One kernel puts channels in the lanes, the other a row's pixels."""
 
 from __future__ import annotations
 
@@ -9,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..lang import (
+from ...lang import (
     Item,
     Kernel,
     Pointer,
@@ -29,33 +26,18 @@ from ..lang import (
     unrolled,
     where,
 )
-from ..layout import CHANNELS_FIRST, CHANNELS_LAST, Axes, Space, Tensor
-from ..plan import Plan, ceil_div
-from ..problems import Windows
-from .copy import image_order, packed, packed_result, parameter, plan_copy
-from .epilogue import Epilogue, Output, finisher, output
-from .windows import Reach, pair, phase_taps, reach
-from .work import moved, my_tasks
+from ...layout import CHANNELS_FIRST, CHANNELS_LAST, Axes, Space, Tensor
+from ...plan import Plan, ceil_div
+from ...problems import Windows
+from ..copies import image_order, packed, packed_result, parameter
+from ..epilogue import Output, finisher, output
+from ..windows import Reach, pair, phase_taps, reach
+from ..work import moved, my_tasks
+from . import Spread, weights_by_tap
 
 _WIDEST_STRIDE, _WIDEST_WINDOW = 8, 64  # along a row, which is unrolled
 _FEWEST_CHANNELS = 8
 _TASK_ELEMENTS = 1 << 14
-
-# contribution(value, (d, h, w) of its first lane, whether lanes run along w, sizes)
-Contribution = Callable[[Vec, tuple[int, int, int], bool, Any], Vec]
-
-
-class Spread(NamedTuple):
-    x: Tensor
-    y: Tensor
-    windows: Windows
-    padding: Space
-    contribution: Contribution
-    weight: Tensor | None = None  # (channel, d, h, w); absent if every tap is one
-    bias: Tensor | None = None
-    residual: Tensor | None = None
-    epilogue: Epilogue = Epilogue()
-    counted: tuple[Space, Space] = (Space(0, 0, 0), Space(0, 0, 0))  # for the contribution's use
 
 
 class Sizes(NamedTuple):
@@ -225,12 +207,7 @@ def _rows_kernel(lanes: int, spread: Spread) -> Kernel:
 
 
 def plan_channels(spread: Spread, plan: Plan) -> None:
-    weight = spread.weight
-    if weight:
-        with plan.packing(weight, weight.size) as by_tap:
-            weight = weight.pick([1, 2, 3, 0])
-            plan_copy(plan, weight, by_tap.reshaped(weight.shape))
-        weight = by_tap
+    weight = spread.weight and weights_by_tap(plan, spread.weight)
     columns = ceil_div(_TASK_ELEMENTS, spread.y.shape[1])
     _launch(plan, _channels_kernel(plan.lanes, spread), spread, weight, CHANNELS_LAST, columns)
 

@@ -1,0 +1,132 @@
+"""The primitives of `lang` that are particular to PTX."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from ...lang import Number, Pointer, Vec
+from ..lowering.emitter import I32, I64, Emitter
+
+_F32, _VOID = ir.FloatType(), ir.VoidType()
+_MMA = (
+    "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+    "{$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13};"
+)
+_UNPACK = "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
+_MEET = """{
+.reg .pred early;
+.reg .s32 seen;
+red.release.gpu.global.add.s32 [$0], 1;
+again: ld.acquire.gpu.global.s32 seen, [$0];
+sub.s32 seen, seen, $1;
+setp.lt.s32 early, seen, 0;
+@early bra again;
+}"""
+
+
+class PtxEmitter(Emitter):
+    aligned_vectors = True
+    local_bytes: ClassVar[int] = 0  # that the kernel being compiled has asked for
+
+    def call(self, name: str, result: Any, codes: Sequence[Any]) -> Any:
+        signature = ir.FunctionType(result, [code.type for code in codes])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), codes)
+
+    def _asm(self, result: Any, text: str, constraints: str, codes: Sequence[Any] = ()) -> Any:
+        signature = ir.FunctionType(result, [code.type for code in codes])
+        return self.builder.asm(signature, text, constraints, codes, side_effect=True)
+
+    def _by_lane(self, function: Callable[..., Any], *arguments: Number) -> Vec:
+        values = self.unify(*arguments, kind="real")
+        lanes = ([value[lane].code for value in values] for lane in range(values[0].lanes))
+        return self.join([Vec(function(*codes), "real", 1) for codes in lanes])
+
+    def _call_by_lane(self, name: str, *arguments: Number) -> Vec:
+        return self._by_lane(lambda *codes: self.call(name, codes[0].type, codes), *arguments)
+
+    @property
+    def _single(self) -> bool:
+        return self.target.real == "float32"
+
+    def builtin(self, name: str, *arguments: Number) -> Vec:
+        return self._call_by_lane(f"__nv_{name}{'f' * self._single}", *arguments)
+
+    def binary(self, name: str, left: Number, right: Number) -> Vec:
+        if name == "mul" and self.unify(left, right)[0].kind == "real":  # this one is never fused with a sum
+            return self._call_by_lane(f"llvm.nvvm.mul.rn.{'f' if self._single else 'd'}", left, right)
+        return super().binary(name, left, right)
+
+    def fast_exp(self, value: Vec) -> Vec:
+        if not self._single:
+            return super().fast_exp(value)
+        return self._call_by_lane("llvm.nvvm.ex2.approx.ftz.f", value * math.log2(math.e))
+
+    def fast_divide(self, a: Number, b: Number) -> Vec:
+        if not self._single:
+            return super().fast_divide(a, b)
+        signature = ir.FunctionType(_F32, [_F32])
+        return a * self._by_lane(
+            lambda code: self.builder.asm(signature, "rcp.approx.ftz.f32 $0, $1;", "=f,f", [code], False), b
+        )
+
+    def load(self, pointer: Pointer, lanes: int) -> Vec:
+        if pointer.dtype != "float16" or lanes == 1:
+            return super().load(pointer, lanes)
+        # NVVM would split a vector of halves into several loads, so they arrive as words.
+        builder, (address, alignment) = self.builder, self.access(pointer, lanes)
+        words = ir.VectorType(I32, lanes // 2).as_pointer(address.type.addrspace)
+        loaded, singles = builder.load(builder.bitcast(address, words), align=alignment), []
+        signature = ir.FunctionType(ir.LiteralStructType([_F32] * 2), [I32])
+        for word in range(lanes // 2):
+            pair = builder.asm(
+                signature, _UNPACK, "=f,=f,r", [builder.extract_element(loaded, I32(word))], False
+            )
+            singles += [builder.extract_value(pair, half) for half in range(2)]
+        return self.join(
+            [Vec(self.convert_float(s, "float32", self.target.real, 1), "real", 1) for s in singles]
+        )
+
+    def multiply_high(self, a: Any, b: Any) -> Any:
+        return self.call("llvm.nvvm.mulhi.ui", I32, [a, b])
+
+    def local_memory(self, size: int) -> Pointer:
+        PtxEmitter.local_bytes = size  # given at launch, since a declared size may not pass 48 KiB
+        variable = self.local_variable(0)
+        variable.linkage = "external"
+        return self.carve(Pointer(variable, "", "local"), 0, self.target.real)
+
+    def barrier(self) -> None:
+        self.call("llvm.nvvm.barrier0", _VOID, [])
+
+    def _local_address(self, pointer: Pointer) -> Any:
+        return self.builder.ptrtoint(pointer.code, I32)
+
+    def start_copy(self, target: Pointer, source: Pointer, wanted: Number) -> None:
+        size = self.builder.select(self.convert(wanted, "mask", 1).code, I32(16), I32(0))
+        codes = self._local_address(target), self.builder.ptrtoint(source.code, I64), size
+        self._asm(_VOID, "cp.async.cg.shared.global [$0], [$1], 16, $2;", "r,l,r,~{memory}", codes)
+
+    def commit_copies(self) -> None:
+        self._asm(_VOID, "cp.async.commit_group;", "~{memory}")
+
+    def await_copies(self, pending: int) -> None:
+        self._asm(_VOID, f"cp.async.wait_group {pending};", "~{memory}")
+
+    def meet(self, counter: Pointer, arrivals: Number) -> None:
+        target = self.resize(self.convert(arrivals, "index", 1).code, I32)
+        self._asm(_VOID, _MEET, "l,r,~{memory}", [self.builder.ptrtoint(counter.code, I64), target])
+
+    def load_fragments(self, row: Pointer) -> tuple[Vec, ...]:
+        text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0,$1,$2,$3}, [$4];"
+        words = self._asm(ir.LiteralStructType([I32] * 4), text, "=r,=r,=r,=r,r", [self._local_address(row)])
+        return tuple(Vec(self.builder.extract_value(words, i), "fragment", 1) for i in range(4))
+
+    def mma(self, a: Sequence[Vec], b: Sequence[Vec], total: Vec) -> Vec:
+        codes = [value.code for value in (*a, *b, *(total[lane] for lane in range(4)))]
+        sums = self._asm(ir.LiteralStructType([_F32] * 4), _MMA, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", codes)
+        return self.join([Vec(self.builder.extract_value(sums, i), "real", 1) for i in range(4)])

@@ -1,0 +1,121 @@
+"""Loads PTX and launches it through the CUDA driver."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from cuda.bindings import driver
+
+from ...plan import DeviceInfo, Launch, flatten
+from .. import cache
+from ..place import Slot
+
+_kernels: dict[tuple[int, str], tuple[Any, int]] = {}
+
+
+def check(answer: tuple[Any, ...]) -> Any:
+    if answer[0]:
+        raise RuntimeError(f"the CUDA driver reports {answer[0].name}")
+    return answer[-1]
+
+
+def count_devices() -> int:
+    try:
+        check(driver.cuInit(0))
+        return int(check(driver.cuDeviceGetCount()))
+    except (RuntimeError, OSError):  # no driver, or no card
+        return 0
+
+
+class Card:
+    """One GPU, in the context that CuPy and PyTorch also use."""
+
+    def __init__(self, index: int) -> None:
+        check(driver.cuInit(0))
+        self.index, self.handle = index, check(driver.cuDeviceGet(index))
+        self.context = check(driver.cuDevicePrimaryCtxRetain(self.handle))
+        name = check(driver.cuDeviceGetName(128, self.handle)).split(b"\0")[0].decode()
+        if self._ask("COMPUTE_CAPABILITY_MAJOR") < 8:
+            raise RuntimeError(f"dparrays needs compute capability 8.0 or later, which {name} lacks")
+        self.info = DeviceInfo(
+            name=name,
+            kind="gpu",
+            compute_units=self._ask("MULTIPROCESSOR_COUNT"),
+            vector_bytes=16,
+            cache_bytes=0,
+            has_float64=True,
+            max_group_size=self._ask("MAX_THREADS_PER_BLOCK"),
+            local_bytes=self._ask("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            sub_group_size=self._ask("WARP_SIZE"),
+            tensor_cores=True,
+            cooperative_groups=bool(self._ask("COOPERATIVE_LAUNCH")),
+        )
+
+    def _ask(self, name: str) -> int:
+        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(check(driver.cuDeviceGetAttribute(attribute, self.handle)))
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        check(driver.cuCtxPushCurrent(self.context))
+        try:
+            yield
+        finally:
+            check(driver.cuCtxPopCurrent())
+
+    def load(self, launch: Launch) -> tuple[Any, int]:
+        """The function, and the local memory to launch it with."""
+        key = self.index, launch.signature
+        with cache.compile_lock, self.current():
+            if key not in _kernels:
+                binary = fetch_ptx(launch)
+                module = check(driver.cuModuleLoadData(binary.code + b"\0"))
+                function = check(driver.cuModuleGetFunction(module, binary.entry.encode()))
+                limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                check(driver.cuFuncSetAttribute(function, limit, binary.local_bytes))
+                _kernels[key] = function, binary.local_bytes
+            return _kernels[key]
+
+
+find_card = functools.cache(Card)
+
+
+def fetch_ptx(launch: Launch) -> cache.Binary:
+    def compile_kernel(launch: Launch) -> cache.Binary:
+        from . import compiler
+
+        return compiler.compile_kernel(launch)
+
+    return cache.fetch(launch, cache.toolchain("ptx", "numba", "llvmlite", "numba-cuda"), compile_kernel)
+
+
+class Launcher:
+    """One launch with its arguments laid out. It queues the kernel on the caller's current stream."""
+
+    def __init__(self, card: Card, stream: Callable[[], int], launch: Launch, slots: Sequence[Slot]) -> None:
+        function, local_bytes = card.load(launch)
+        self.card, self.context, self.stream, self.slots = card, int(card.context), stream, slots
+        numbers = [*[0] * len(slots), *flatten(launch.sizes)]
+        self.values = (ctypes.c_int64 * len(numbers))(*numbers)
+        first = ctypes.addressof(self.values)
+        self.table = (ctypes.c_uint64 * len(numbers))(*range(first, first + 8 * len(numbers), 8))
+        start = driver.cuLaunchCooperativeKernel if launch.cooperative else driver.cuLaunchKernel
+        self.start = functools.partial(
+            start, function, launch.groups, 1, 1, launch.group_size, 1, 1, local_bytes
+        )
+        self.rest = (ctypes.addressof(self.table), *[0] * (not launch.cooperative))
+        self.lock = threading.Lock()
+
+    def __call__(self, addresses: Sequence[int]) -> None:
+        if int(driver.cuCtxGetCurrent()[1]) != self.context:
+            with self.card.current():
+                return self(addresses)
+        with self.lock:
+            self.values[: len(self.slots)] = [addresses[i] + skip for i, skip in self.slots]
+            check(self.start(self.stream(), *self.rest))
+        return None

@@ -1,0 +1,164 @@
+"""The GPU's matrix tile: how a work-group multiplies two blocks of rows that lie in local memory.
+
+The portable tile uses each item's registers. For halves, the other uses NVIDIA's tensor cores.
+Both add up in reals.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ...lang import (
+    CHUNK_BYTES,
+    Pointer,
+    Vec,
+    fma,
+    load,
+    load_fragments,
+    mma,
+    shuffle,
+    splat,
+    store,
+    unravel,
+    unrolled,
+)
+from ...plan import Plan
+
+Totals = tuple[Vec, ...]
+MMA_SUB_GROUP = 32
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int  # elements of a row that one stage holds
+    stages: int
+    items: int
+    dtype: str
+    real_bytes: int
+    tensor_cores: bool
+
+    @property
+    def chunk(self) -> int:
+        return CHUNK_BYTES // np.dtype(self.dtype).itemsize
+
+    @property
+    def pitch(self) -> int:
+        """Between staged rows. The spare chunk puts eight rows in different banks."""
+        return self.depth + self.chunk
+
+    @property
+    def stage_size(self) -> int:
+        return (self.rows + self.columns) * self.pitch
+
+    @property
+    def result_pitch(self) -> int:
+        return self.columns + 4
+
+    @property
+    def bytes(self) -> int:
+        """The finished tile takes the place of the stages."""
+        staged = self.stages * self.stage_size * np.dtype(self.dtype).itemsize
+        return max(staged, self.rows * self.result_pitch * self.real_bytes)
+
+
+class Arithmetic(NamedTuple):
+    begin: Callable[[], Totals]
+    multiply: Callable[[Totals, Pointer, int], Totals]  # totals, stage, item
+    spill: Callable[[Totals, Pointer, int], None]  # totals, result, item
+
+
+def choose_tile(plan: Plan, dtype: str, columns: int, depth: int) -> Tile:
+    device, chunk = plan.device, CHUNK_BYTES // np.dtype(dtype).itemsize
+    tensor_cores = device.tensor_cores and device.sub_group_size == MMA_SUB_GROUP and dtype == "float16"
+    items = 4 * MMA_SUB_GROUP if tensor_cores else plan.group_size
+    rows = 128 if items > 64 and dtype != "float64" and device.local_bytes >= 96 << 10 else 64
+    width = min(rows, 32 if columns <= 32 else 64 if columns <= 64 else 128)
+    chunks = 8 if depth > 4 * chunk and device.local_bytes >= 224 << 10 and tensor_cores else 4
+    stages = 3 if device.tensor_cores else 2
+    return Tile(rows, width, chunks * chunk, stages, items, dtype, plan.real_bytes, tensor_cores)
+
+
+def arithmetic(tile: Tile) -> Arithmetic:
+    return _tensor_core_arithmetic(tile) if tile.tensor_cores else _portable_arithmetic(tile)
+
+
+def _portable_arithmetic(tile: Tile) -> Arithmetic:
+    side = round(tile.items**0.5)
+    rows, columns, lanes = range(0, tile.rows, side), range(0, tile.columns, side), min(tile.chunk, 4)
+
+    def corner(item: int) -> tuple[int, int]:
+        """Items go in 2 x 2 squares, since neighbours that read one address share the access."""
+        top, left, high, across, low, right = unravel(item, (0, side // 8, 2, 4, 2, 2))
+        return (top * 2 + high) * 2 + low, (left * 4 + across) * 2 + right
+
+    @unrolled
+    def begin() -> Totals:
+        return (splat(0.0),) * (len(rows) * len(columns))
+
+    @unrolled
+    def multiply(totals: Totals, stage: Pointer, item: int) -> Totals:
+        (top, left), sums = corner(item), list(totals)
+        a, b = stage + top * tile.pitch, stage + (tile.rows + left) * tile.pitch
+        for k in range(0, tile.depth, lanes):
+            factors = [load(a + (row * tile.pitch + k), lanes) for row in rows]
+            for j, column in enumerate(columns):
+                weights = load(b + (column * tile.pitch + k), lanes)
+                for lane in range(lanes):
+                    for i, factor in enumerate(factors):
+                        sums[j * len(rows) + i] = fma(factor[lane], weights[lane], sums[j * len(rows) + i])
+        return tuple(sums)
+
+    @unrolled
+    def spill(totals: Totals, result: Pointer, item: int) -> None:
+        top, left = corner(item)
+        first = result + (top * tile.result_pitch + left)
+        for j, column in enumerate(columns):
+            for i, row in enumerate(rows):
+                first[row * tile.result_pitch + column] = totals[j * len(rows) + i]
+
+    return Arithmetic(begin, multiply, spill)
+
+
+def _tensor_core_arithmetic(tile: Tile) -> Arithmetic:
+    rows, columns = range(0, tile.rows // 2, 16), range(0, tile.columns // 2, 8)
+
+    def corner(item: int) -> tuple[int, int, int]:
+        """Four sub-groups take a quarter of the tile each."""
+        down, across, lane = unravel(item, (0, 2, MMA_SUB_GROUP))
+        return down * (tile.rows // 2), across * (tile.columns // 2), lane
+
+    @unrolled
+    def begin() -> Totals:
+        return (splat(0.0, 4),) * (len(rows) * len(columns))
+
+    @unrolled
+    def multiply(totals: Totals, stage: Pointer, item: int) -> Totals:
+        (top, left, lane), sums = corner(item), list(totals)
+        a = stage + ((top + lane % 16) * tile.pitch + lane // 16 * 8)
+        b = stage + ((tile.rows + left + lane // 16 * 8 + lane % 8) * tile.pitch + lane // 8 % 2 * 8)
+        for k in range(0, tile.depth, 16):
+            factors = [load_fragments(a + (row * tile.pitch + k)) for row in rows]
+            weights = [f for column in columns[::2] for f in load_fragments(b + (column * tile.pitch + k))]
+            for i, factor in enumerate(factors):
+                for j in range(len(columns)):
+                    sums[i * len(columns) + j] = mma(
+                        factor, weights[2 * j : 2 * j + 2], sums[i * len(columns) + j]
+                    )
+        return tuple(sums)
+
+    @unrolled
+    def spill(totals: Totals, result: Pointer, item: int) -> None:
+        top, left, lane = corner(item)
+        first = result + ((top + lane // 4) * tile.result_pitch + left + lane % 4 * 2)
+        for i, row in enumerate(rows):
+            for j, column in enumerate(columns):
+                total = totals[i * len(columns) + j]
+                for half in range(2):
+                    pair = shuffle(total, total, (2 * half, 2 * half + 1))
+                    store(first + ((row + 8 * half) * tile.result_pitch + column), pair)
+
+    return Arithmetic(begin, multiply, spill)

@@ -1,0 +1,40 @@
+"""Spreading each channel on its own: what depthwise transposed convolution and unpooling share.
+
+The kernels gather, and write each result once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ...lang import Vec
+from ...layout import Space, Tensor
+from ...plan import Plan
+from ...problems import Windows
+from ..copies import plan_copy
+from ..epilogue import Epilogue
+
+# contribution(value, (d, h, w) of its first lane, whether lanes run along w, sizes)
+Contribution = Callable[[Vec, tuple[int, int, int], bool, Any], Vec]
+
+
+class Spread(NamedTuple):
+    x: Tensor
+    y: Tensor
+    windows: Windows
+    padding: Space
+    contribution: Contribution
+    weight: Tensor | None = None  # (channel, d, h, w); absent if every tap is one
+    bias: Tensor | None = None
+    residual: Tensor | None = None
+    epilogue: Epilogue = Epilogue()
+    counted: tuple[Space, Space] = (Space(0, 0, 0), Space(0, 0, 0))  # for the contribution's use
+
+
+def weights_by_tap(plan: Plan, weight: Tensor) -> Tensor:
+    """A copy with adjacent channels."""
+    by_tap = weight.pick([1, 2, 3, 0])
+    with plan.packing(weight, weight.size) as packed:
+        plan_copy(plan, by_tap, packed.reshaped(by_tap.shape))
+    return packed.reshaped(by_tap.shape).pick([3, 0, 1, 2])
