@@ -106,9 +106,8 @@ def main():
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     print(f"{torch.cuda.get_device_name()}; PyTorch {torch.__version__}\n")
-    print(
-        "| Case | dparrays, µs (channels first / last) | PyTorch, µs | Speed-up | Goal |\n|---|--:|--:|--:|---|"
-    )
+    print("| Case | dparrays, µs (channels first / last) | PyTorch, µs | Speed-up | Goal |")
+    print("|---|--:|--:|--:|---|")
     ratios = []
     for name in names:
         for dtype in ("float32", "float16"):

@@ -65,7 +65,7 @@ def _describe_tensor(tensor: Any) -> tuple[int, Spec]:
 
 @functools.cache
 def _cuda_tensor_describer() -> Any:
-    return backends.cuda().describe_tensor
+    return backends.cuda_arrays().describe_tensor
 
 
 class _Describers(dict[type, "backends.Describer | None"]):

@@ -16,7 +16,7 @@ Describer = Callable[[Any], tuple[int, Spec]]
 sycl_driver.register_cpu_driver()
 
 
-def _sycl() -> Any:
+def _sycl_arrays() -> Any:
     return importlib.import_module(".sycl.arrays", __name__)
 
 
@@ -24,7 +24,7 @@ def _has_cuda() -> bool:
     return bool(find_spec("numba_cuda"))
 
 
-def cuda() -> Any:
+def cuda_arrays() -> Any:
     if not _has_cuda():
         raise ImportError("NVIDIA devices need numba-cuda: install dparrays with its `cuda` extra")
     return importlib.import_module(".cuda.arrays", __name__)
@@ -41,9 +41,9 @@ def find_describer(kind: type) -> Describer | None:
     """What gives the address and spec of this kind of device array, if a backend knows it."""
     describer: Describer | None = None
     if "dpnp" in library_of(kind):
-        describer = _sycl().find_describer(kind)
+        describer = _sycl_arrays().find_describer(kind)
     elif "cupy" in library_of(kind):
-        describer = cuda().describe_cupy
+        describer = cuda_arrays().describe_cupy
     return describer
 
 
@@ -55,9 +55,9 @@ def find_place(device: object, current: Place | None = None) -> Place:
     elif str(device).startswith("cuda"):
         if not _has_cuda():
             raise ValueError(f"device {device!r} needs numba-cuda: install dparrays with its `cuda` extra")
-        place = cuda().find_place(str(device), current)
+        place = cuda_arrays().find_place(str(device), current)
     elif sycl_driver.is_installed():
-        place = _sycl().find_place(device)
+        place = _sycl_arrays().find_place(device)
     elif not isinstance(device, str):
         raise TypeError(f"device must be a name such as 'cuda:0', not {type(device).__name__}")
     else:
@@ -70,10 +70,10 @@ def default_place() -> Place:
     """Where calls on host arrays alone are run: dpctl's default device, or without dpctl, NVIDIA's first."""
     if not sycl_driver.is_installed():
         return find_place("cuda:0")
-    place: Place = _sycl().find_place(None)
+    place: Place = _sycl_arrays().find_place(None)
     return place
 
 
 def list_devices() -> list[Any]:
-    found = _sycl().list_devices() if sycl_driver.is_installed() else []
-    return [*found, *(cuda().list_devices() if _has_cuda() else [])]
+    found = _sycl_arrays().list_devices() if sycl_driver.is_installed() else []
+    return [*found, *(cuda_arrays().list_devices() if _has_cuda() else [])]

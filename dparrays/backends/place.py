@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 Memory = tuple[Any, int]  # an object that keeps memory alive, and its address
 Slot = tuple[int, int]  # which of a call's addresses a kernel argument is, and a byte offset
+Bound = tuple[Launch, Sequence[Slot]]
 Runner = Callable[[Sequence[int]], None]
 
 
@@ -64,8 +65,8 @@ class Place(ABC):
         """Fill a C-contiguous array from allocated memory."""
 
     @abstractmethod
-    def bind(self, launch: Launch, slots: Sequence[Slot]) -> Runner:
-        """Compile or load a kernel. The result launches it, given the call's addresses."""
+    def bind(self, launches: Sequence[Bound]) -> Runner:
+        """Compile or load the kernels. The result launches them in order, given the call's addresses."""
 
     @abstractmethod
     def synchronize(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 import mmap
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -100,8 +101,8 @@ def host_memory(size: int) -> Memory:
     return lease, lease.block.address
 
 
-def host_array(shape: Shape, strides: Shape, dtype: np.dtype[Any], size: int) -> Memory:
-    """A NumPy array of `size` bytes."""
+def host_array(shape: Shape, strides: Shape, dtype: np.dtype[Any]) -> Memory:
+    size = math.prod(shape) * dtype.itemsize
     if size < SMALLEST_RESULT_BYTES:
         byte_strides = [stride * dtype.itemsize for stride in strides]
         array: Any = np.ndarray(shape, dtype, strides=byte_strides if size else None)

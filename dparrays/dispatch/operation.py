@@ -79,7 +79,7 @@ class Operation:
                 if len(_programs) >= PROGRAM_LIMIT:
                     del _programs[next(iter(_programs))]
                 _programs[key] = program
-        if program.needs_detour(addresses):
+        if program.hazards and program.needs_detour(addresses):
             return self._program(addresses, specs, options, detour=True)
         return program
 

@@ -24,32 +24,38 @@ class Program:
         plan, self.place, self.kernel = call.plan, call.place, kernel
         own = [SCRATCH, TABLES, *call.results, *(p.packed.buffer for p in plan.packings)]
         self.slots = {name: slot for slot, name in enumerate(dict.fromkeys([*operands, *own]))}
-        self.spare = [0] * (len(self.slots) - len(operands))
         self.on_host = call.specs["x"].place is None
-        self.scratch_bytes, self.length_limit = plan.scratch_bytes, call.length_limit
+        self.length_limit = call.length_limit
         self.tables: Memory = None, 0
         if plan.tables:
             self.tables = self.place.upload(np.frombuffer(plan.tables, np.uint8).copy())
             self.place.synchronize()  # later runs may be on other streams
+        self.spare = [self.tables[1] if name == TABLES else 0 for name in self.slots][len(operands) :]
         self.staged = [(self.slots[n], dense) for n, dense in call.staged.items() if n != "out"]
-        self.staged_out = call.staged.get("out")
         self.results = [
-            (name, self.slots[name], dense, np.dtype(dense.tensor.dtype))
-            for name, dense in call.results.items()
+            (name, self.slots[name], d.tensor.shape, d.tensor.strides, np.dtype(d.tensor.dtype))
+            for name, d in call.results.items()
         ]
+        # Host arrays that the device cannot write are filled from memory of its own.
+        self.fetched = dict(call.results) if self.on_host and not self.place.reads_host_memory else {}
+        self.fetched |= {name: dense for name, dense in call.staged.items() if name == "out"}
+        sizes = {name: d.tensor.size * d.tensor.itemsize for name, d in self.fetched.items()}
+        launches = [*plan.launches, *(each for packing in plan.packings for each in packing.launches)]
+        if any(tensor.buffer == SCRATCH for launch in launches for tensor in launch.tensors):
+            sizes[SCRATCH] = plan.scratch_bytes
+        self.allocations = [(self.slots[name], size) for name, size in sizes.items()]
+        self.new_array = pool.host_array if self.on_host else self.place.empty
         self.hazards = self._find_hazards(call, in_place)
         self.packings = [(packing, self._bind(packing.launches)) for packing in plan.packings]
-        self.runners = self._bind(plan.launches)
+        self.launch = self._bind(plan.launches)
 
-    def _bind(self, launches: Sequence[Launch]) -> list[Runner]:
-        return [
-            self.place.bind(launch, [(self.slots[t.buffer], t.offset * t.itemsize) for t in launch.tensors])
-            for launch in launches
-        ]
+    def _bind(self, launches: Sequence[Launch]) -> Runner:
+        slots = ([(self.slots[t.buffer], t.offset * t.itemsize) for t in each.tensors] for each in launches)
+        return self.place.bind(list(zip(launches, slots, strict=True)))
 
     def _find_hazards(self, call: Call, in_place: Sequence[str]) -> list[tuple[int, int, int, bool]]:
         """For each input, the distances from it at which `out` overlaps, and whether zero is safe."""
-        if "out" not in call.specs or call.detour or self.staged_out:
+        if "out" not in call.specs or call.detour or "out" in call.staged:
             return []
         out, hazards = call.given("out"), []
         out_start, out_stop = (end * out.itemsize for end in out.span())
@@ -69,45 +75,23 @@ class Program:
 
     def run(self, arrays: Sequence[Any], addresses: list[int]) -> dict[str, Any]:
         """The new arrays, by name."""
-        place, slots = self.place, self.slots
-        place.await_operands()
+        self.place.await_operands()
         addresses += self.spare
-        held: list[Any] = []  # memory that has to outlive the launches
-        downloads: list[tuple[Memory, Dense, Any]] = []
-        results = {}
-
-        def hold(slot: int, memory: Memory) -> Memory:
-            held.append(memory)
-            addresses[slot] = memory[1]
-            return memory
-
-        addresses[slots[TABLES]] = self.tables[1]
+        results, held = {}, {}  # `held` has to outlive the launches
         for slot, dense in self.staged:
-            hold(slot, self._stage(arrays[slot], dense))
-        for name, slot, dense, dtype in self.results:
-            shape, strides, size = (
-                dense.tensor.shape,
-                dense.tensor.strides,
-                dense.tensor.size * dtype.itemsize,
+            held[slot], addresses[slot] = self._stage(arrays[slot], dense)
+        for name, slot, shape, strides, dtype in self.results:
+            results[name], addresses[slot] = self.new_array(shape, strides, dtype)
+        for slot, size in self.allocations:
+            held[slot], addresses[slot] = self.place.allocate(size)
+        for packing, launch in self.packings:
+            self._pack(arrays[self.slots[packing.source]], packing, launch, addresses)
+        self.launch(addresses)
+        for name, dense in self.fetched.items():
+            slot = self.slots[name]
+            self._download(
+                (held[slot], addresses[slot]), dense, results[name] if name in results else arrays[slot]
             )
-            if not self.on_host:
-                results[name], addresses[slot] = place.empty(shape, strides, dtype)
-                continue
-            results[name], addresses[slot] = pool.host_array(shape, strides, dtype, size)
-            if not place.reads_host_memory:
-                downloads.append((hold(slot, place.allocate(size)), dense, results[name]))
-        if self.staged_out:
-            tensor, slot = self.staged_out.tensor, slots["out"]
-            memory = hold(slot, place.allocate(tensor.size * tensor.itemsize))
-            downloads.append((memory, self.staged_out, arrays[slot]))
-        if self.scratch_bytes:
-            hold(slots[SCRATCH], place.allocate(self.scratch_bytes))
-        for packing, runners in self.packings:
-            self._pack(arrays[slots[packing.source]], packing, runners, addresses)
-        for runner in self.runners:
-            runner(addresses)
-        for memory, dense, target in downloads:
-            self._download(memory, dense, target)
         return results
 
     def _stage(self, array: Any, dense: Dense) -> Memory:
@@ -123,13 +107,12 @@ class Program:
         self.place.synchronize()
         return array._forms.setdefault(key, memory)
 
-    def _pack(self, weight: Frozen, packing: Packing, runners: list[Runner], addresses: list[int]) -> None:
+    def _pack(self, weight: Frozen, packing: Packing, launch: Runner, addresses: list[int]) -> None:
         key, slot = (self.place.device, packing.key), self.slots[packing.packed.buffer]
         if key not in weight._forms:
             memory = self.place.allocate(packing.packed.size * packing.packed.itemsize)
             addresses[slot] = memory[1]
-            for runner in runners:
-                runner(addresses)
+            launch(addresses)
             self.place.synchronize()
             weight._forms.setdefault(key, memory)
         addresses[slot] = weight._forms[key][1]

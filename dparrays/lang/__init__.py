@@ -31,7 +31,7 @@ from .groups import (
 )
 from .lanes import interleave, join, lane_sum, lanes_between, shuffle, splat, transpose
 from .maths import builtin, fabs, fast_divide, fast_exp, fma, sqrt
-from .memory import load, private_array, store
+from .memory import load, prefetch, private_array, store
 from .values import Number, Pointer, Vec
 
 __all__ = [
@@ -71,6 +71,7 @@ __all__ = [
     "minimum",
     "mma",
     "offset",
+    "prefetch",
     "private_array",
     "repeat",
     "shuffle",

@@ -36,6 +36,12 @@ def store(target: Pointer, value: Vec, count: int | None = None) -> None:
 
 
 @unrolled
+def prefetch(source: Pointer) -> None:
+    """A hint that this element will be read soon."""
+    EMITTER.get().prefetch(source)
+
+
+@unrolled
 def private_array(size: int, dtype: str | None = None) -> Pointer:
     """Room for `size` elements, reals by default, for this work item alone."""
     return cast("Pointer", EMITTER.get().private_array(size, dtype))

@@ -15,8 +15,8 @@ class ImaginedPlace(Place):
     def __init__(self, info):
         self.info, self.label, self.device, self.launches = info, info.name, info.name, []
 
-    def bind(self, launch, slots):
-        self.launches.append(launch)
+    def bind(self, launches):
+        self.launches += [launch for launch, _ in launches]
         return lambda addresses: None
 
     def _nothing(self, *_):

@@ -48,7 +48,7 @@ def test_work_goes_to_pytorchs_current_stream():
 def test_calls_can_be_captured_on_cupys_current_stream(op):
     x = on_device(np.zeros_like(X))
     with cupy.cuda.Stream(non_blocking=True) as stream:
-        out = IMAGE_CALLS[op](x)
+        out = IMAGE_CALLS[op](x, out=IMAGE_CALLS[op](x))  # the first such call uploads its tables
         stream.begin_capture()
         IMAGE_CALLS[op](x, out=out)
         graph = stream.end_capture()

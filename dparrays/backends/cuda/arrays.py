@@ -15,8 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ...layout import Shape
-from ...plan import Launch
-from ..place import Memory, Place, Runner, Slot, Spec
+from ..place import Bound, Memory, Place, Runner, Spec
 from .launcher import Launcher, check, count_devices, driver, find_card
 
 if TYPE_CHECKING:
@@ -45,8 +44,8 @@ class CudaPlace(Place):
     def download(self, memory: Memory, host: NDArray[Any]) -> None:
         host.reshape(-1).view(_BYTE)[:] = self.asnumpy(memory[0])
 
-    def bind(self, launch: Launch, slots: Sequence[Slot]) -> Runner:
-        return Launcher(self.card, self.stream, launch, slots)
+    def bind(self, launches: Sequence[Bound]) -> Runner:
+        return Launcher(self.card, self.stream, launches)
 
     def synchronize(self) -> None:
         with self.card.current():

@@ -91,6 +91,9 @@ class PtxEmitter(Emitter):
             [Vec(self.convert_float(s, "float32", self.target.real, 1), "real", 1) for s in singles]
         )
 
+    def prefetch(self, pointer: Pointer) -> None:
+        self._asm(_VOID, "prefetch.global.L1 [$0];", "l", [self.builder.ptrtoint(pointer.code, I64)])
+
     def multiply_high(self, a: Any, b: Any) -> Any:
         return self.call("llvm.nvvm.mulhi.ui", I32, [a, b])
 

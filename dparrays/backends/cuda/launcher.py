@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,9 @@ from cuda.bindings import driver
 
 from ...plan import DeviceInfo, Launch, flatten
 from .. import cache
-from ..place import Slot
+from ..place import Bound, Slot
+
+_BLOCK, _SIZE = 1, 2  # CU_LAUNCH_PARAM_BUFFER_POINTER and CU_LAUNCH_PARAM_BUFFER_SIZE
 
 _kernels: dict[tuple[int, str], tuple[Any, int]] = {}
 
@@ -95,27 +98,39 @@ def fetch_ptx(launch: Launch) -> cache.Binary:
 
 
 class Launcher:
-    """One launch with its arguments laid out. It queues the kernel on the caller's current stream."""
+    """Launches with their arguments laid out. It queues them on the caller's current stream."""
 
-    def __init__(self, card: Card, stream: Callable[[], int], launch: Launch, slots: Sequence[Slot]) -> None:
-        function, local_bytes = card.load(launch)
-        self.card, self.context, self.stream, self.slots = card, int(card.context), stream, slots
+    def __init__(self, card: Card, stream: Callable[[], int], launches: Sequence[Bound]) -> None:
+        self.card, self.context, self.stream, self.lock = card, int(card.context), stream, threading.Lock()
+        self.steps = [self._lay_out(*bound) for bound in launches]
+
+    def _lay_out(self, launch: Launch, slots: Sequence[Slot]) -> tuple[Any, ...]:
+        function, local_bytes = self.card.load(launch)
         numbers = [*[0] * len(slots), *flatten(launch.sizes)]
-        self.values = (ctypes.c_int64 * len(numbers))(*numbers)
-        first = ctypes.addressof(self.values)
-        self.table = (ctypes.c_uint64 * len(numbers))(*range(first, first + 8 * len(numbers), 8))
-        start = driver.cuLaunchCooperativeKernel if launch.cooperative else driver.cuLaunchKernel
-        self.start = functools.partial(
-            start, function, launch.groups, 1, 1, launch.group_size, 1, 1, local_bytes
-        )
-        self.rest = (ctypes.addressof(self.table), *[0] * (not launch.cooperative))
-        self.lock = threading.Lock()
+        values = (ctypes.c_int64 * len(numbers))(*numbers)
+        first, size = ctypes.addressof(values), ctypes.c_size_t(8 * len(numbers))
+        if launch.cooperative:
+            start, table = driver.cuLaunchCooperativeKernel, _addresses(*range(first, first + size.value, 8))
+            rest: tuple[int, ...] = (ctypes.addressof(table),)
+        else:  # as one block, which the driver copies faster than many arguments
+            start, table = driver.cuLaunchKernel, _addresses(_BLOCK, first, _SIZE, ctypes.addressof(size), 0)
+            rest = 0, ctypes.addressof(table)
+        start = functools.partial(start, function, launch.groups, 1, 1, launch.group_size, 1, 1, local_bytes)
+        fill = functools.partial(struct.Struct(f"{len(slots)}Q").pack_into, values, 0)
+        return fill, slots, start, rest, (table, size)
 
     def __call__(self, addresses: Sequence[int]) -> None:
         if int(driver.cuCtxGetCurrent()[1]) != self.context:
             with self.card.current():
                 return self(addresses)
+        stream = self.stream()
         with self.lock:
-            self.values[: len(self.slots)] = [addresses[i] + skip for i, skip in self.slots]
-            check(self.start(self.stream(), *self.rest))
+            for fill, slots, start, rest, _ in self.steps:
+                fill(*[addresses[i] + skip for i, skip in slots])
+                if (answer := start(stream, *rest))[0]:
+                    check(answer)
         return None
+
+
+def _addresses(*numbers: int) -> Any:
+    return (ctypes.c_uint64 * len(numbers))(*numbers)

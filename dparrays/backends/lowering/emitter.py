@@ -211,6 +211,9 @@ class Emitter:
         address, alignment = self.access(pointer, lanes)
         self.builder.store(code, address, align=alignment)
 
+    def prefetch(self, pointer: Pointer) -> None:
+        pass
+
     def private_array(self, size: int, dtype: str | None) -> Pointer:
         dtype = dtype or self.target.real
         slot = cgutils.alloca_once(self.builder, ir.ArrayType(STORAGE[dtype], size))

@@ -13,9 +13,9 @@ import dpctl.memory
 import numpy as np
 
 from ...layout import Shape
-from ...plan import ALIGNMENT, DeviceInfo, Launch
+from ...plan import ALIGNMENT, DeviceInfo
 from .. import pool
-from ..place import Memory, Place, Runner, Slot, Spec
+from ..place import Bound, Memory, Place, Runner, Spec
 from .launcher import Launcher
 
 if TYPE_CHECKING:
@@ -112,9 +112,15 @@ class SyclPlace(Place):
         elif host.size:
             self.queue.memcpy(target, memory[0].block.owner, host.nbytes)
 
-    def bind(self, launch: Launch, slots: Sequence[Slot]) -> Runner:
+    def bind(self, launches: Sequence[Bound]) -> Runner:
         self._check_process()
-        return Launcher(self.queue, launch, slots)
+        launchers = [Launcher(self.queue, *bound) for bound in launches]
+
+        def run(addresses: Sequence[int]) -> None:
+            for launcher in launchers:
+                launcher(addresses)
+
+        return run
 
     def synchronize(self) -> None:
         self.queue.wait()

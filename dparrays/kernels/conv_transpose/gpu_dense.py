@@ -110,4 +110,6 @@ def plan_dense(problem: ConvTranspose, plan: Plan) -> None:
         )
         product = product_kernel(tile, writing, Rows(_describe, _always))
         tensors = x, weight, bias, out, jobs.tables(plan)
-        plan.launch_groups(product, math.prod(blocks), *tensors, sizes=sizes, size=tile.items, resident=2)
+        plan.launch_groups(
+            product, math.prod(blocks), *tensors, sizes=sizes, size=tile.items, resident=tile.resident
+        )

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from ...lang import (
     Divisor,
@@ -17,38 +17,44 @@ from ...lang import (
     Kernel,
     Pointer,
     Vec,
+    barrier,
+    branch,
     clamp,
     divisor,
     fma,
     inside,
     kernel,
     load,
+    local_memory,
+    minimum,
     offset,
+    splat,
     unravel,
     unrolled,
     when,
     where,
 )
 from ...layout import CHANNELS_FIRST, Axes, Shape, Space, dense_strides
-from ...plan import DeviceInfo, Plan, ceil_div
+from ...plan import DeviceInfo, Plan, ceil_div, round_up
 from ...problems import ConvTranspose
 from ..copies import packed, parameter
 from ..epilogue import Epilogue, Output, finisher, output
-from ..gpu_product import in_chunks
 from .phases import Phases
 
+_SLAB_SIZE = 4096  # weights that local memory holds at a time
+_POSITIONS, _RESIDENT = 4, 4
 _MOST_OUTPUTS = 8
 _MOST_TOTALS = 48  # for an item
 _MOST_WEIGHTS = 256  # for each input channel
 
 
 class _Sizes(NamedTuple):
-    items: int
-    grid: tuple[Divisor, ...]  # (n, group, d, column's block, w)
+    blocks: Divisor  # work-groups for each group of channels
+    items: int  # likewise
+    grid: tuple[Divisor, ...]  # (n, d, column's block, w)
     inputs: int
     x: Space
     y: Space
-    weight_pitch: int
     x_strides: Axes
     y_strides: Shape
     residual_strides: Shape
@@ -65,15 +71,18 @@ def refuse(problem: ConvTranspose, _device: DeviceInfo) -> str | None:
 
 
 def _kernel(
-    phases: Phases, outputs: int, volume: int, positions: int, lanes: int, epilogue: Epilogue
+    phases: Phases, outputs: int, volume: int, positions: int, items: int, real_bytes: int, epilogue: Epilogue
 ) -> Kernel:
     finish, stride, taps = finisher(epilogue), phases.stride, tuple(map(tuple, phases.taps))
     cells = tuple(itertools.product(range(positions), range(len(taps)), range(outputs)))
+    weights, pitch = outputs * volume, round_up(outputs * volume, 4)  # of one input channel
+    slab_channels, slab_bytes = _SLAB_SIZE // pitch, _SLAB_SIZE * real_bytes
 
     @unrolled
-    def locate(index: int, s: _Sizes) -> Axes:
-        at = Axes(*unravel(index, s.grid))
-        return at._replace(h=at.h * positions)
+    def locate(work_group: int, member: int, s: _Sizes) -> tuple[Axes, bool]:
+        group, block = unravel(work_group, (0, s.blocks))
+        n, d, h, w = unravel(minimum(block * items + member, s.items - 1), s.grid)
+        return Axes(n, group, d, h * positions, w), block * items + member < s.items
 
     @unrolled
     def begin(bias: Pointer, at: Axes) -> tuple[Vec, ...]:
@@ -81,24 +90,21 @@ def _kernel(
 
     @unrolled
     def add_channel(
-        totals: Sequence[Vec], x: Pointer, weight: Pointer, at: Axes, c: int, s: _Sizes
+        totals: Sequence[Vec], plane: Pointer, slab: Pointer, at: Axes, s: _Sizes
     ) -> tuple[Vec, ...]:
-        channel = at.c * s.inputs + c
-        plane, row = x + (at.n * s.x_strides.n + channel * s.x_strides.c), weight + channel * s.weight_pitch
-        factors = [load(row + start, lanes) for start in range(0, outputs * volume, lanes)]
+        factors = [load(slab + start, 4) for start in range(0, pitch, 4)]
 
         @functools.cache
         def neighbour(shift: Space) -> Vec:
-            place = [a + b for a, b in zip(at[2:], shift, strict=True)]
-            nearest = [clamp(p, 0, size - 1) for p, size in zip(place, s.x, strict=True)]
-            d, h, w = map(inside, place, s.x)
-            value: Vec = where(d & h & w, plane[offset(nearest, s.x_strides[2:])], 0.0)
-            return value
+            d, h, w = (a + b for a, b in zip(at[2:], shift, strict=True))
+            row = plane + ((clamp(d, 0, s.x.d - 1) * s.x.h + clamp(h, 0, s.x.h - 1)) * s.x.w + at.w)
+            value = branch(inside(w, s.x.w), lambda: row[shift.w], lambda: splat(0.0))
+            return cast("Vec", where(inside(d, s.x.d) & inside(h, s.x.h), value, 0.0))
 
         sums = list(totals)
         for i, (m, phase, o) in enumerate(cells):
             for tap, shift in taps[phase]:
-                vector, lane = divmod(o * volume + tap, lanes)
+                vector, lane = divmod(o * volume + tap, 4)
                 sums[i] = fma(neighbour(shift._replace(h=shift.h + m)), factors[vector][lane], sums[i])
         return tuple(sums)
 
@@ -115,46 +121,49 @@ def _kernel(
     def conv_transpose_narrow(
         item: Item, x: Pointer, weight: Pointer, bias: Pointer, out: Output, s: _Sizes
     ) -> None:
-        if item.get_global_id(0) < s.items:
-            at = locate(item.get_global_id(0), s)
-            totals = begin(bias, at)
-            for c in range(s.inputs):
-                totals = add_channel(totals, x, weight, at, c, s)
+        member, slab = item.get_local_id(0), local_memory(slab_bytes)
+        at, exists = locate(item.get_group().get_group_id(0), member, s)
+        totals, stop = begin(bias, at), (at.c + 1) * s.inputs
+        for first in range(at.c * s.inputs, stop, slab_channels):
+            count = min(slab_channels, stop - first)
+            barrier()
+            for index in range(member, count * weights, items):
+                c, tap = unravel(index, (0, weights))
+                slab[c * pitch + tap] = weight[first * weights + index]
+            barrier()
+            for c in range(count):
+                plane = x + (at.n * s.x_strides.n + (first + c) * s.x_strides.c)
+                totals = add_channel(totals, plane, slab + c * pitch, at, s)
+        if exists:
             end(totals, out, at, s)
 
     return conv_transpose_narrow
 
 
 def plan_narrow(problem: ConvTranspose, plan: Plan) -> None:
-    x, weight, (y, residual) = (
-        packed(plan, problem.x, CHANNELS_FIRST),
-        problem.weight,
-        output(problem.y, problem.residual),
+    x, weight = packed(plan, problem.x, CHANNELS_FIRST), packed(plan, problem.weight)
+    (y, residual), outputs = output(problem.y, problem.residual), problem.group_outputs
+    phases, items = Phases(problem, dense_strides(weight.shape[2:])), min(plan.group_size, 128)
+    positions = (
+        1 if problem.windows[1].size == 1 else min(_MOST_TOTALS // (outputs * len(phases.taps)), _POSITIONS)
     )
-    outputs, volume = problem.group_outputs, math.prod(weight.shape[2:])
-    phases = Phases(problem, dense_strides(weight.shape[2:]))
-    weight = in_chunks(plan, packed(plan, weight).reshaped((weight.shape[0], outputs * volume)), plan.real)
-    flat = problem.windows[1].size == 1
-    positions = 1 if flat else min(_MOST_TOTALS // (outputs * len(phases.taps)), 4)
-    grid = (
-        x.shape[0],
-        problem.groups,
-        phases.positions.d,
-        ceil_div(phases.positions.h, positions),
-        phases.positions.w,
-    )
+    grid = x.shape[0], phases.positions.d, ceil_div(phases.positions.h, positions), phases.positions.w
+    blocks, spaces = ceil_div(math.prod(grid), items), (Space(*x.shape[2:]), Space(*y.shape[2:]))
     sizes = _Sizes(
+        divisor(blocks),
         math.prod(grid),
         tuple(map(divisor, grid)),
         problem.group_inputs,
-        Space(*x.shape[2:]),
-        Space(*y.shape[2:]),
-        weight.strides[0],
+        *spaces,
         Axes(*x.strides),
         y.strides,
         residual.strides,
     )
-    epilogue, size = Epilogue(problem.activation, problem.residual is not None), min(plan.group_size, 128)
-    convolve = _kernel(phases, outputs, volume, positions, 16 // plan.real_bytes, epilogue)
+    epilogue = Epilogue(problem.activation, problem.residual is not None)
+    convolve = _kernel(
+        phases, outputs, math.prod(weight.shape[2:]), positions, items, plan.real_bytes, epilogue
+    )
     tensors = x, weight, parameter(plan, problem.bias, y.shape[1]), (y, residual)
-    plan.launch_groups(convolve, ceil_div(sizes.items, size), *tensors, sizes=sizes, size=size, resident=4)
+    plan.launch_groups(
+        convolve, problem.groups * blocks, *tensors, sizes=sizes, size=items, resident=_RESIDENT
+    )

@@ -134,7 +134,7 @@ def _multiplier(tile: Tile) -> Callable[..., None]:
         stage: Pointer, x: Pointer, weight: Pointer, sources: Sequence[int], k: int, item: int, s: Sizes
     ) -> None:
         line, chunk = unravel(item, (0, across))
-        target, k = stage + (line * tile.pitch + chunk * tile.chunk), k + chunk * tile.chunk
+        target, k = stage + tile.place(line, chunk * tile.chunk), k + chunk * tile.chunk
         wanted, k = k < s.depth, where(k < s.depth, k, 0)
         for row, source in zip(rows, sources, strict=False):
             start_copy(target + row * tile.pitch, x + (maximum(source, 0) + k), wanted & (source >= 0))

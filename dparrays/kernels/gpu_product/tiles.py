@@ -40,6 +40,7 @@ class Tile(NamedTuple):
     dtype: str
     real_bytes: int
     tensor_cores: bool
+    resident: int = 2  # work-groups on a compute unit
 
     @property
     def chunk(self) -> int:
@@ -47,8 +48,16 @@ class Tile(NamedTuple):
 
     @property
     def pitch(self) -> int:
-        """Between staged rows. The spare chunk puts eight rows in different banks."""
-        return self.depth + self.chunk
+        return self.depth if self.tensor_cores else self.depth + self.chunk
+
+    def place(self, row: int, k: int) -> int:
+        """Where a stage holds an element, such that eight rows in turn share no bank.
+
+        Permuting a row's chunks makes for quicker copies than padding it, but takes more registers.
+        """
+        chunks = self.depth // self.chunk
+        turn = row * chunks // 8 % chunks if self.tensor_cores else 0
+        return row * self.pitch + ((k // self.chunk) ^ turn) * self.chunk + k % self.chunk
 
     @property
     def stage_size(self) -> int:
@@ -102,11 +111,11 @@ def _portable_arithmetic(tile: Tile) -> Arithmetic:
     @unrolled
     def multiply(totals: Totals, stage: Pointer, item: int) -> Totals:
         (top, left), sums = corner(item), list(totals)
-        a, b = stage + top * tile.pitch, stage + (tile.rows + left) * tile.pitch
         for k in range(0, tile.depth, lanes):
-            factors = [load(a + (row * tile.pitch + k), lanes) for row in rows]
+            a, b = stage + tile.place(top, k), stage + tile.place(tile.rows + left, k)
+            factors = [load(a + row * tile.pitch, lanes) for row in rows]
             for j, column in enumerate(columns):
-                weights = load(b + (column * tile.pitch + k), lanes)
+                weights = load(b + column * tile.pitch, lanes)
                 for lane in range(lanes):
                     for i, factor in enumerate(factors):
                         sums[j * len(rows) + i] = fma(factor[lane], weights[lane], sums[j * len(rows) + i])
@@ -124,12 +133,13 @@ def _portable_arithmetic(tile: Tile) -> Arithmetic:
 
 
 def _tensor_core_arithmetic(tile: Tile) -> Arithmetic:
-    rows, columns = range(0, tile.rows // 2, 16), range(0, tile.columns // 2, 8)
+    height = min(tile.rows // 2, 64)  # of a sub-group's part of the tile
+    abreast = tile.items // MMA_SUB_GROUP // (tile.rows // height)
+    rows, columns = range(0, height, 16), range(0, tile.columns // abreast, 8)
 
     def corner(item: int) -> tuple[int, int, int]:
-        """Four sub-groups take a quarter of the tile each."""
-        down, across, lane = unravel(item, (0, 2, MMA_SUB_GROUP))
-        return down * (tile.rows // 2), across * (tile.columns // 2), lane
+        down, across, lane = unravel(item, (0, abreast, MMA_SUB_GROUP))
+        return down * height, across * columns.stop, lane
 
     @unrolled
     def begin() -> Totals:
@@ -138,11 +148,11 @@ def _tensor_core_arithmetic(tile: Tile) -> Arithmetic:
     @unrolled
     def multiply(totals: Totals, stage: Pointer, item: int) -> Totals:
         (top, left, lane), sums = corner(item), list(totals)
-        a = stage + ((top + lane % 16) * tile.pitch + lane // 16 * 8)
-        b = stage + ((tile.rows + left + lane // 16 * 8 + lane % 8) * tile.pitch + lane // 8 % 2 * 8)
         for k in range(0, tile.depth, 16):
-            factors = [load_fragments(a + (row * tile.pitch + k)) for row in rows]
-            weights = [f for column in columns[::2] for f in load_fragments(b + (column * tile.pitch + k))]
+            a = stage + tile.place(top + lane % 16, k + lane // 16 * 8)
+            b = stage + tile.place(tile.rows + left + lane // 16 * 8 + lane % 8, k + lane // 8 % 2 * 8)
+            factors = [load_fragments(a + row * tile.pitch) for row in rows]
+            weights = [f for column in columns[::2] for f in load_fragments(b + column * tile.pitch)]
             for i, factor in enumerate(factors):
                 for j in range(len(columns)):
                     sums[i * len(columns) + j] = mma(

@@ -13,7 +13,9 @@ from .formulas import epilogue_of, gradient_passes, normalizing_pass
 from .totals import dense_images, plan_tables
 
 _FEWEST_VECTORS, _MOST_VECTORS = 4, 32  # for each item
-_GROUPS_PER_UNIT = 8  # work-groups for each compute unit, before pieces grow
+_MOST_TEAMS = 16  # channels last: side by side; fewer teams are larger, and leave fewer partials
+_DEPTH = 4
+_GROUPS_PER_UNIT = 2  # work-groups for each compute unit, before pieces grow
 
 
 def _plan(plan: Plan, problem: GroupNorm, backward: GroupNormBackward | None) -> None:
@@ -25,7 +27,7 @@ def _plan(plan: Plan, problem: GroupNorm, backward: GroupNormBackward | None) ->
         wanted = problem.x.size // (lanes * group_size * _GROUPS_PER_UNIT * plan.device.compute_units)
         vectors = min(max(1 << max(wanted.bit_length() - 1, 0), _FEWEST_VECTORS), _MOST_VECTORS)
         if last:
-            length, sides = pixels, ceil_div(size.c // lanes, group_size // 4)
+            length, sides = pixels, ceil_div(size.c // lanes, _MOST_TEAMS)
             teams = ceil_div(size.c // lanes, sides)
             team = group_size // teams
         else:
@@ -38,7 +40,7 @@ def _plan(plan: Plan, problem: GroupNorm, backward: GroupNormBackward | None) ->
         tables, norm = plan_tables(plan, problem, backward, size.c // problem.groups * pieces, pieces)
         divisors = map(divisor, (teams, team, sides, pieces, size.c, norm.per_group))
         grid = gpu_passes.Grid._make((norm, work_groups, *divisors, length, span))
-        shape = gpu_passes.Shape(last, lanes, 4, group_size, plan.real_bytes)
+        shape = gpu_passes.Shape(last, lanes, _DEPTH, group_size, plan.real_bytes)
 
         def launch(step: Kernel) -> None:
             plan.launch_groups(step, work_groups, images, tables, sizes=grid)

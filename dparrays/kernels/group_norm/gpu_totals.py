@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...lang import Divisor, Item, Kernel, Vec, divisor, kernel, local_memory, splat, unravel, unrolled
+from ...lang import Divisor, Item, Kernel, Vec, divisor, kernel, load, local_memory, splat, unravel, unrolled
 from ...plan import Plan, ceil_div
 from ..teams import Seat, add_up, team_reducer
 from .formulas import Sizes, Tables
@@ -66,7 +66,7 @@ def plan_totals(
 
 @unrolled
 def _partial(t: Tables, group: int, index: int, s: _Sizes) -> Partial:
-    partial = t.partials + 4 * (group * s.entries + index)
+    partial = load(t.partials + 4 * (group * s.entries + index), 4)
     return partial[0], partial[1], partial[2], partial[3]
 
 

@@ -13,11 +13,13 @@ from ...lang import (
     Vec,
     device_func,
     fast_divide,
+    join,
     kernel,
     maximum,
     offset,
     splat,
     sqrt,
+    store,
     unravel,
     unrolled,
     where,
@@ -82,8 +84,7 @@ def join_partials(a: Partial, b: Partial) -> Partial:
 
 @unrolled
 def store_partial(t: Tables, group: int, chunk: int, partial: Partial, s: Sizes) -> None:
-    for i, value in enumerate(partial):
-        t.partials[4 * (group * s.chunks + chunk) + i] = value
+    store(t.partials + 4 * (group * s.chunks + chunk), join(partial))
 
 
 def _recorder(eps: float) -> Any:

@@ -126,5 +126,5 @@ def plan_projection(problem: Projection, plan: Plan) -> None:
             tables,
             sizes=sizes,
             size=tile.items,
-            resident=2,
+            resident=tile.resident,
         )
