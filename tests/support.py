@@ -11,6 +11,7 @@ FULL = bool(os.environ.get("DPARRAYS_TEST_FULL"))
 DEVICE = os.environ.get("DPARRAYS_TEST_DEVICE")
 DRAWS = 12 if FULL else 3  # random sizes for each set of options; new sizes compile nothing
 VIEWS = ("first", "last", "padded", "stepped", "reversed", "yxfb")
+FAMILY = ""  # tests of one family of kernels narrow this to "cpu" or "gpu"
 GUARD = 12345.0
 
 
@@ -76,7 +77,7 @@ def kernels_for(op, *args, **kwargs):
     names = [c.name for c in dpa.explain(op, *args, **kwargs).candidates if c.refusal is None]
     assert "reference" in names
     assert len(names) > 1
-    return names
+    return [name for name in names if name.startswith(FAMILY)]
 
 
 def results_of(op, *args, **kwargs):

@@ -31,7 +31,7 @@ from .groups import (
 )
 from .lanes import interleave, join, lane_sum, lanes_between, shuffle, splat, transpose
 from .maths import builtin, fabs, fast_divide, fast_exp, fma, sqrt
-from .memory import load, prefetch, private_array, store
+from .memory import last_use, load, private_array, store
 from .values import Number, Pointer, Vec
 
 __all__ = [
@@ -63,6 +63,7 @@ __all__ = [
     "kernel",
     "lane_sum",
     "lanes_between",
+    "last_use",
     "load",
     "load_fragments",
     "local_memory",
@@ -71,7 +72,6 @@ __all__ = [
     "minimum",
     "mma",
     "offset",
-    "prefetch",
     "private_array",
     "repeat",
     "shuffle",

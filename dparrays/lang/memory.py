@@ -36,9 +36,9 @@ def store(target: Pointer, value: Vec, count: int | None = None) -> None:
 
 
 @unrolled
-def prefetch(source: Pointer) -> None:
-    """A hint that this element will be read soon."""
-    EMITTER.get().prefetch(source)
+def last_use(pointer: Pointer) -> Pointer:
+    """The same address, with a hint that what passes through it need not stay in cache."""
+    return Pointer(pointer.code, pointer.dtype, pointer.space, streaming=True)
 
 
 @unrolled

@@ -64,8 +64,8 @@ class Pointer:
     converted to and from "real", integers to and from "index".
     """
 
-    def __init__(self, code: Any, dtype: str, space: str) -> None:
-        self.code, self.dtype, self.space = code, dtype, space
+    def __init__(self, code: Any, dtype: str, space: str, streaming: bool = False) -> None:
+        self.code, self.dtype, self.space, self.streaming = code, dtype, space, streaming
 
     def __add__(self, elements: int) -> Pointer:
         result: Pointer = EMITTER.get().advance(self, elements)

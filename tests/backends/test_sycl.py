@@ -101,7 +101,8 @@ def test_a_device_without_float64(pretend):
         (test_lstm.test_every_kernel_matches_the_oracle, test_lstm.CASES[0]),
     ],
 )
-def test_a_cpu_with_other_vectors_and_more_cores(check, case, pretend):
+def test_a_cpu_with_other_vectors_and_more_cores(check, case, pretend, monkeypatch):
+    monkeypatch.setattr("tests.support.FAMILY", "cpu")
     narrower = dpctl.SyclDevice().native_vector_width_float == 16
     pretend(vector_bytes=32 if narrower else 64, compute_units=7, cache_bytes=256 << 10)
     check(case)

@@ -13,10 +13,11 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from cuda.bindings import driver
 
 from ...layout import Shape
 from ..place import Bound, Memory, Place, Runner, Spec
-from .launcher import Launcher, check, count_devices, driver, find_card
+from .launcher import Launcher, check, count_devices, find_card
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

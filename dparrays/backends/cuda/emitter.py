@@ -29,6 +29,10 @@ setp.lt.s32 early, seen, 0;
 }"""
 
 
+def _is_chunk(kind: Any) -> bool:
+    return kind in (ir.VectorType(I32, 4), ir.VectorType(_F32, 4), ir.VectorType(ir.HalfType(), 8))
+
+
 class PtxEmitter(Emitter):
     aligned_vectors = True
     local_bytes: ClassVar[int] = 0  # that the kernel being compiled has asked for
@@ -80,7 +84,7 @@ class PtxEmitter(Emitter):
         # NVVM would split a vector of halves into several loads, so they arrive as words.
         builder, (address, alignment) = self.builder, self.access(pointer, lanes)
         words = ir.VectorType(I32, lanes // 2).as_pointer(address.type.addrspace)
-        loaded, singles = builder.load(builder.bitcast(address, words), align=alignment), []
+        loaded, singles = self.read(builder.bitcast(address, words), alignment, pointer.streaming), []
         signature = ir.FunctionType(ir.LiteralStructType([_F32] * 2), [I32])
         for word in range(lanes // 2):
             pair = builder.asm(
@@ -91,8 +95,23 @@ class PtxEmitter(Emitter):
             [Vec(self.convert_float(s, "float32", self.target.real, 1), "real", 1) for s in singles]
         )
 
-    def prefetch(self, pointer: Pointer) -> None:
-        self._asm(_VOID, "prefetch.global.L1 [$0];", "l", [self.builder.ptrtoint(pointer.code, I64)])
+    def read(self, address: Any, alignment: int, streaming: bool) -> Any:
+        if not (streaming and _is_chunk(address.type.pointee)):
+            return super().read(address, alignment, streaming)
+        builder = self.builder
+        signature = ir.FunctionType(ir.LiteralStructType([I32] * 4), [I64])
+        text = "ld.global.cs.v4.b32 {$0,$1,$2,$3}, [$4];"
+        words = builder.asm(signature, text, "=r,=r,=r,=r,l", [builder.ptrtoint(address, I64)], False)
+        chunk = self.join([Vec(builder.extract_value(words, i), "index", 1) for i in range(4)])
+        return builder.bitcast(chunk.code, address.type.pointee)
+
+    def write(self, code: Any, address: Any, alignment: int, streaming: bool) -> None:
+        if not (streaming and _is_chunk(code.type)):
+            super().write(code, address, alignment, streaming)
+            return
+        chunk = Vec(self.builder.bitcast(code, ir.VectorType(I32, 4)), "index", 4)
+        codes = [self.builder.ptrtoint(address, I64), *(chunk[i].code for i in range(4))]
+        self._asm(_VOID, "st.global.cs.v4.b32 [$0], {$1,$2,$3,$4};", "l,r,r,r,r,~{memory}", codes)
 
     def multiply_high(self, a: Any, b: Any) -> Any:
         return self.call("llvm.nvvm.mulhi.ui", I32, [a, b])

@@ -195,7 +195,7 @@ class Emitter:
 
     def load(self, pointer: Pointer, lanes: int) -> Vec:
         address, alignment = self.access(pointer, lanes)
-        code = self.builder.load(address, align=alignment)
+        code = self.read(address, alignment, pointer.streaming)
         if pointer.dtype.startswith("int"):
             return Vec(self.resize(code, self.element("index", 1)), "index", 1)
         code = self.convert_float(code, pointer.dtype, self.target.real, lanes)
@@ -209,10 +209,13 @@ class Emitter:
             code = self.convert(value, "real", lanes).code
             code = self.convert_float(code, self.target.real, pointer.dtype, lanes)
         address, alignment = self.access(pointer, lanes)
-        self.builder.store(code, address, align=alignment)
+        self.write(code, address, alignment, pointer.streaming)
 
-    def prefetch(self, pointer: Pointer) -> None:
-        pass
+    def read(self, address: Any, alignment: int, streaming: bool) -> Any:
+        return self.builder.load(address, align=alignment)
+
+    def write(self, code: Any, address: Any, alignment: int, streaming: bool) -> None:
+        self.builder.store(code, address, align=alignment)
 
     def private_array(self, size: int, dtype: str | None) -> Pointer:
         dtype = dtype or self.target.real

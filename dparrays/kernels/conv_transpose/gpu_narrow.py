@@ -18,7 +18,6 @@ from ...lang import (
     Pointer,
     Vec,
     barrier,
-    branch,
     clamp,
     divisor,
     fma,
@@ -28,7 +27,6 @@ from ...lang import (
     local_memory,
     minimum,
     offset,
-    splat,
     unravel,
     unrolled,
     when,
@@ -42,7 +40,7 @@ from ..epilogue import Epilogue, Output, finisher, output
 from .phases import Phases
 
 _SLAB_SIZE = 4096  # weights that local memory holds at a time
-_POSITIONS, _RESIDENT = 4, 4
+_POSITIONS = 4  # for an item, at most
 _MOST_OUTPUTS = 8
 _MOST_TOTALS = 48  # for an item
 _MOST_WEIGHTS = 256  # for each input channel
@@ -68,6 +66,11 @@ def refuse(problem: ConvTranspose, _device: DeviceInfo) -> str | None:
     if totals > _MOST_TOTALS or math.prod(problem.weight.shape[1:]) > _MOST_WEIGHTS:
         return "its stride or window is too large to unroll"
     return None
+
+
+def _nearest(d: int, h: int, w: int, size: Space) -> int:
+    """Within a plane. Loads from there need no branch, so all of them can be under way at once."""
+    return (clamp(d, 0, size.d - 1) * size.h + clamp(h, 0, size.h - 1)) * size.w + clamp(w, 0, size.w - 1)
 
 
 def _kernel(
@@ -97,9 +100,8 @@ def _kernel(
         @functools.cache
         def neighbour(shift: Space) -> Vec:
             d, h, w = (a + b for a, b in zip(at[2:], shift, strict=True))
-            row = plane + ((clamp(d, 0, s.x.d - 1) * s.x.h + clamp(h, 0, s.x.h - 1)) * s.x.w + at.w)
-            value = branch(inside(w, s.x.w), lambda: row[shift.w], lambda: splat(0.0))
-            return cast("Vec", where(inside(d, s.x.d) & inside(h, s.x.h), value, 0.0))
+            exists = inside(d, s.x.d) & inside(h, s.x.h) & inside(w, s.x.w)
+            return cast("Vec", where(exists, plane[_nearest(d, h, w, s.x)], 0.0))
 
         sums = list(totals)
         for i, (m, phase, o) in enumerate(cells):
@@ -164,6 +166,4 @@ def plan_narrow(problem: ConvTranspose, plan: Plan) -> None:
         phases, outputs, math.prod(weight.shape[2:]), positions, items, plan.real_bytes, epilogue
     )
     tensors = x, weight, parameter(plan, problem.bias, y.shape[1]), (y, residual)
-    plan.launch_groups(
-        convolve, problem.groups * blocks, *tensors, sizes=sizes, size=items, resident=_RESIDENT
-    )
+    plan.launch_groups(convolve, problem.groups * blocks, *tensors, sizes=sizes, size=items, resident=4)

@@ -14,7 +14,6 @@ from .totals import dense_images, plan_tables
 
 _FEWEST_VECTORS, _MOST_VECTORS = 4, 32  # for each item
 _MOST_TEAMS = 16  # channels last: side by side; fewer teams are larger, and leave fewer partials
-_DEPTH = 4
 _GROUPS_PER_UNIT = 2  # work-groups for each compute unit, before pieces grow
 
 
@@ -40,7 +39,7 @@ def _plan(plan: Plan, problem: GroupNorm, backward: GroupNormBackward | None) ->
         tables, norm = plan_tables(plan, problem, backward, size.c // problem.groups * pieces, pieces)
         divisors = map(divisor, (teams, team, sides, pieces, size.c, norm.per_group))
         grid = gpu_passes.Grid._make((norm, work_groups, *divisors, length, span))
-        shape = gpu_passes.Shape(last, lanes, _DEPTH, group_size, plan.real_bytes)
+        shape = gpu_passes.Shape(last, lanes, 4, group_size, plan.real_bytes)
 
         def launch(step: Kernel) -> None:
             plan.launch_groups(step, work_groups, images, tables, sizes=grid)
@@ -53,13 +52,13 @@ def _plan(plan: Plan, problem: GroupNorm, backward: GroupNormBackward | None) ->
             summing, differentiating = gradient_passes(epilogue_of(problem))
             launch(gpu_passes.summing_kernel(shape, summing))
             gpu_totals.plan_totals(plan, gpu_totals.DRIFTS, tables, norm, groups, norm.chunks)
-            launch(gpu_passes.writing_kernel(shape, differentiating))
+            launch(gpu_passes.writing_kernel(shape, differentiating, streaming=False))
             if backward.weight_grad or backward.bias_grad:
                 gpu_totals.plan_totals(
                     plan, gpu_totals.PARAMETER_GRADIENTS, tables, norm, size.c, size.n * pieces
                 )
         elif problem.y:
-            launch(gpu_passes.writing_kernel(shape, normalizing_pass(epilogue_of(problem))))
+            launch(gpu_passes.writing_kernel(shape, normalizing_pass(epilogue_of(problem)), streaming=True))
 
 
 def plan_forward(problem: GroupNorm, plan: Plan) -> None:

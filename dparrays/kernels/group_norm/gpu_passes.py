@@ -21,6 +21,7 @@ from ...lang import (
     join,
     kernel,
     lane_sum,
+    last_use,
     load,
     local_memory,
     minimum,
@@ -108,11 +109,13 @@ def _term_finder(shape: Shape, formula: Pass) -> Callable[[Tables, int, Grid], T
     return find_terms
 
 
-def _reader(shape: Shape) -> Callable[[Images, Work, int], list[Any]]:
+def _reader(shape: Shape, streaming: bool = False) -> Callable[[Images, Work, int], list[Any]]:
     def read_ahead(images: Images, work: Work, first: int) -> list[Any]:
         """An item's next vectors, with where they lie and whether they exist. All loads come first."""
         indices = [first + i * work.seat.size for i in range(shape.depth)]
         places = [moved(images, work.start + minimum(i, work.length - 1) * work.step) for i in indices]
+        if streaming:
+            places = [Images(*map(last_use, place)) for place in places]
         return [
             (read(place, shape.lanes), place, i < work.length)
             for i, place in zip(indices, places, strict=True)
@@ -241,8 +244,9 @@ def summing_kernel(shape: Shape, formula: Pass) -> Kernel:
     return add_channels
 
 
-def writing_kernel(shape: Shape, formula: Pass) -> Kernel:
-    locate, find_terms, read_ahead = _locator(shape), _term_finder(shape, formula), _reader(shape)
+def writing_kernel(shape: Shape, formula: Pass, streaming: bool) -> Kernel:
+    """With `streaming`, what it has finished with does not push the rest of x out of the cache."""
+    locate, find_terms, read_ahead = _locator(shape), _term_finder(shape, formula), _reader(shape, streaming)
     use, depth = formula.use, shape.depth
 
     @unrolled
