@@ -50,8 +50,30 @@ def operands(case, order="first", dtype="float32"):
     if case["op"] == "conv_transpose":
         arrays["weight"] = normal(*case["weight"], scale=(channels / case["groups"]) ** -0.5)
         arrays["bias"] = normal(case["weight"][1] * case["groups"])
+    elif case["op"] == "conv":
+        arrays["weight"] = normal(*case["weight"], scale=np.prod(case["weight"][1:]) ** -0.5)
+        arrays["bias"] = normal(case["weight"][0])
     elif case["op"] != "avg_unpool":
         arrays |= {"weight": normal(channels), "bias": normal(channels)}
     if case["op"] == "group_norm_backward":
         arrays["grad"] = in_order(normal(*case["x"]), order)
     return arrays
+
+
+def _training_cases():
+    """Each transposed convolution's mirror image, and every layer's forward and backward passes together."""
+    for name, case in CASES["cpu"].items():
+        if case["op"] == "conv_transpose":
+            extra = case["output_padding"] - 2 * case["padding"]
+            sizes = [
+                (n - 1) * case["stride"] + k + extra
+                for n, k in zip(case["x"][2:], case["weight"][2:], strict=True)
+            ]
+            mirror = case | {"op": "conv", "x": [case["x"][0], case["weight"][1] * case["groups"], *sizes]}
+            yield mirror | {"name": f"{name}-conv"}
+            yield mirror | {"name": f"{name}-conv-pair", "pair": True}
+        if case["op"] in ("conv_transpose", "group_norm", "lstm"):
+            yield case | {"name": f"{name}-pair", "pair": True}
+
+
+CASES["training"] = {case["name"]: case for case in _training_cases()}

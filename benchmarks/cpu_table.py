@@ -1,8 +1,7 @@
-"""dparrays beside PyTorch on the CPU: `python -m benchmarks.cpu_table [CASE ...]`."""
+"""dparrays beside PyTorch on the CPU: `python -m benchmarks.cpu_table [--training] [CASE ...]`."""
 
 import argparse
 import statistics
-import time
 
 import torch
 
@@ -10,23 +9,7 @@ import dparrays as dpa
 
 from .cases import CASES, operands, orders
 from .engines import disagreement, dparrays_call, torch_call
-
-ROUND_SECONDS = 0.12
-SETTLE_SECONDS = 0.03  # both libraries' threads spin for a while after their work
-
-
-def median_times(calls, rounds):
-    """The median milliseconds of each call, over alternating rounds."""
-    samples = [[] for _ in calls]
-    for _ in range(rounds):
-        for call, times in zip(calls, samples, strict=True):
-            time.sleep(SETTLE_SECONDS)
-            call()
-            deadline = time.perf_counter() + ROUND_SECONDS
-            while (start := time.perf_counter()) < deadline:
-                call()
-                times.append(time.perf_counter() - start)
-    return [1e3 * statistics.median(times) for times in samples]
+from .timing import median_times
 
 
 def measure(case, order, rounds):
@@ -43,20 +26,22 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES["cpu"]))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--training", action="store_true", help="conv, and forward with backward passes")
     options = parser.parse_args()
-    if unknown := set(options.cases) - CASES["cpu"].keys():
+    cases = CASES["training" if options.training else "cpu"]
+    if unknown := set(options.cases) - cases.keys():
         parser.error(f"unknown cases: {', '.join(unknown)}")
     device = dpa.asarray([0], "cpu").sycl_device
     print(f"{device.name.strip()}, {device.max_compute_units} cores; PyTorch {torch.__version__}; float32\n")
     print("| Case | Channels | dparrays, ms | PyTorch, ms | Speed-up |\n|---|---|--:|--:|--:|")
     ratios = []
-    for case in (CASES["cpu"][name] for name in options.cases or CASES["cpu"]):
+    for case in (cases[name] for name in options.cases or cases):
         for order in orders(case):
             ours, theirs = measure(case, order, options.rounds)
             ratios.append(theirs / ours)
             shown = order if "x" in case else ""
             print(
-                f"| {case['name']:19} | {shown:5} | {ours:7.2f} | {theirs:7.2f} | {ratios[-1]:5.2f} |",
+                f"| {case['name']:22} | {shown:5} | {ours:7.2f} | {theirs:7.2f} | {ratios[-1]:5.2f} |",
                 flush=True,
             )
     print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}")

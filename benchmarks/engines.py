@@ -6,16 +6,40 @@ import numpy as np
 
 from .cases import axes_in_memory
 
-_CONV_OPTIONS = ("stride", "padding", "output_padding", "groups")
+
+def _conv_options(case):
+    names = ("stride", "padding", "groups", *["output_padding"] * (case["op"] == "conv_transpose"))
+    return {name: case[name] for name in names}
+
+
+def _dparrays_pair(case, forward):
+    """The result stands in for its own gradient. Returns that of x."""
+    import dparrays as dpa
+
+    backward = functools.partial(getattr(dpa, f"{case['op']}_backward"), **forward.keywords)
+    keep = {"group_norm": {"return_stats": True}, "lstm": {"return_saved": True}}.get(case["op"])
+
+    def run():
+        y, *rest = forward(**keep) if keep else [forward()]
+        return backward(y, *forward.args, **({"saved": rest[-1]} if keep else {})).x
+
+    return run
 
 
 def dparrays_call(case, arrays):
     """`arrays` are on the device. Weights are passed as they are, not frozen."""
+    forward = _dparrays_forward(case, arrays)
+    if case.get("pair"):
+        return _dparrays_pair(case, forward)
+    return (lambda: forward()[0]) if case["op"] == "lstm" else forward
+
+
+def _dparrays_forward(case, arrays):
     import dparrays as dpa
 
     x, op, weight, bias = arrays["x"], case["op"], arrays.get("weight"), arrays.get("bias")
-    if op == "conv_transpose":
-        return functools.partial(dpa.conv_transpose, x, weight, bias, **{k: case[k] for k in _CONV_OPTIONS})
+    if op.startswith("conv"):
+        return functools.partial(getattr(dpa, op), x, weight, bias, **_conv_options(case))
     if op == "group_norm":
         return functools.partial(
             dpa.group_norm, x, case["groups"], weight, bias, activation=case["activation"]
@@ -27,20 +51,43 @@ def dparrays_call(case, arrays):
         return functools.partial(dpa.avg_unpool, x, case["window"], stride=case["stride"])
     if op == "lstm_project":
         return functools.partial(dpa.lstm_project, x, arrays["weight_ih"], bias, lengths=arrays["lengths"])
-    return lambda: dpa.lstm(x, arrays["weight_ih"], arrays["weight_hh"], bias, lengths=arrays["lengths"])[0]
+    return functools.partial(
+        dpa.lstm, x, arrays["weight_ih"], arrays["weight_hh"], bias, lengths=arrays["lengths"]
+    )
 
 
 def torch_call(case, tensors, order):
     """`tensors` are on the device. Whatever a model would do once is done here, outside the call."""
     import torch
 
+    if case["op"].startswith("conv"):
+        axes = axes_in_memory(tensors["weight"].ndim, order)
+        tensors = tensors | {
+            "weight": tensors["weight"].permute(axes).contiguous().permute(np.argsort(axes).tolist())
+        }
+    if not case.get("pair"):
+        return _torch_forward(case, tensors, order, [])
+    tensors = {name: t.requires_grad_(t.is_floating_point()) for name, t in tensors.items()}
+    leaves = [tensors[name] for name in (["x"] if case["op"] == "lstm" else ["x", "weight", "bias"])]
+    forward = _torch_forward(case, tensors, order, leaves)
+
+    def run():
+        y = forward()
+        return torch.autograd.grad(y, leaves, y.detach())[0]
+
+    return run
+
+
+def _torch_forward(case, tensors, order, leaves):
+    """An LSTM adds its own parameters to `leaves`, if there are any."""
+    import torch
+
     x, op, weight, bias = tensors["x"], case["op"], tensors.get("weight"), tensors.get("bias")
     functional = torch.nn.functional
-    if op == "conv_transpose":
-        axes = axes_in_memory(weight.ndim, order)
-        weight = weight.permute(axes).contiguous().permute(np.argsort(axes).tolist())
-        convolve = getattr(functional, f"conv_transpose{x.ndim - 2}d")
-        return functools.partial(convolve, x, weight, bias, **{k: case[k] for k in _CONV_OPTIONS})
+    if op.startswith("conv"):
+        return functools.partial(
+            getattr(functional, f"{op}{x.ndim - 2}d"), x, weight, bias, **_conv_options(case)
+        )
     if op == "group_norm":
         activate = getattr(functional, case["activation"]) if case["activation"] else lambda y: y
         return lambda: activate(functional.group_norm(x, case["groups"], weight, bias))
@@ -56,10 +103,10 @@ def torch_call(case, tensors, order):
         return lambda: torch.ops.aten.avg_pool2d_backward(x, image, window, stride, [0, 0], False, True, None)
     if op == "lstm_project":  # every step, with no masking: the least that PyTorch could do
         return functools.partial(functional.linear, x, tensors["weight_ih"].flatten(0, 1), bias.flatten())
-    return _torch_lstm(case, tensors)
+    return _torch_lstm(case, tensors, leaves)
 
 
-def _torch_lstm(case, tensors):
+def _torch_lstm(case, tensors, leaves):
     import torch
     from torch.nn.utils import rnn
 
@@ -67,14 +114,16 @@ def _torch_lstm(case, tensors):
     layer = torch.nn.LSTM(
         case["inputs"], case["hidden"], bidirectional=case["directions"] == 2, batch_first=True
     )
-    layer.to(x.device, x.dtype).requires_grad_(False).eval()
+    layer.to(x.device, x.dtype).requires_grad_(False).train(bool(leaves))
     for direction, (weight_ih, weight_hh, bias_ih, bias_hh) in enumerate(layer.all_weights):
-        weight_ih.copy_(tensors["weight_ih"][direction])
-        weight_hh.copy_(tensors["weight_hh"][direction])
-        bias_ih.copy_(tensors["bias"][direction])
+        weight_ih.copy_(tensors["weight_ih"][direction].detach())
+        weight_hh.copy_(tensors["weight_hh"][direction].detach())
+        bias_ih.copy_(tensors["bias"][direction].detach())
         bias_hh.zero_()
+    if leaves:
+        leaves += layer.requires_grad_().parameters()
 
-    @torch.no_grad()
+    @torch.set_grad_enabled(bool(leaves))
     def run():
         if case["shortest"] == case["steps"]:
             return layer(x)[0]

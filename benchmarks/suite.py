@@ -7,6 +7,8 @@ import dparrays as dpa
 from .cases import CASES, operands, orders
 from .engines import dparrays_call, torch_call
 
+_TIMED = CASES["cpu"] | CASES["training"]
+
 
 def _on_cpu(arrays):
     return {name: dpa.asarray(array, "cpu") for name, array in arrays.items()}
@@ -23,13 +25,13 @@ class _Timed:
 class Operations(_Timed):
     param_names = ("case", "engine")
     params = (
-        [f"{name} {order}" for name, case in CASES["cpu"].items() for order in orders(case)],
+        [f"{name} {order}" for name, case in _TIMED.items() for order in orders(case)],
         ["dparrays", "pytorch"],
     )
 
     def setup(self, title, engine):
         name, order = title.split()
-        case = CASES["cpu"][name]
+        case = _TIMED[name]
         arrays = operands(case, order)
         if engine == "dparrays":
             self.call = dparrays_call(case, _on_cpu(arrays))

@@ -1,24 +1,32 @@
 """Neural-network operations on device arrays, as kernels written in Python."""
 
 from .arrays import asarray, asnumpy, devices, freeze
-from .ops.avg_unpool import avg_unpool
-from .ops.conv_transpose import conv_transpose
+from .ops.convolution import conv, conv_backward, conv_transpose, conv_transpose_backward
 from .ops.elementwise import activate, reorder
 from .ops.group_norm import group_norm, group_norm_backward, group_stats
-from .ops.lstm import lstm, lstm_project
-from .ops.results import Gradients, GroupStats
+from .ops.lstm import lstm, lstm_backward, lstm_project
+from .ops.pooling import avg_pool, avg_unpool
+from .ops.results import Gradients
+from .ops.statistics import GroupStats
+from .ops.streams import ConvStream, ConvTransposeStream
 from .selector import explain, use_kernel
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ConvStream",
+    "ConvTransposeStream",
     "Gradients",
     "GroupStats",
     "activate",
     "asarray",
     "asnumpy",
+    "avg_pool",
     "avg_unpool",
+    "conv",
+    "conv_backward",
     "conv_transpose",
+    "conv_transpose_backward",
     "devices",
     "explain",
     "freeze",
@@ -26,6 +34,7 @@ __all__ = [
     "group_norm_backward",
     "group_stats",
     "lstm",
+    "lstm_backward",
     "lstm_project",
     "reorder",
     "use_kernel",

@@ -23,6 +23,7 @@ from .lang import (
     unrolled,
     where,
 )
+from .python_activations import Formula, evaluate, trace_formula
 
 exp, expm1, log, log1p, erf, erfc = map(builtin, ("exp", "expm1", "log", "log1p", "erf", "erfc"))
 sin, cos, tan, sinh, cosh, power = map(builtin, ("sin", "cos", "tan", "sinh", "cosh", "pow"))
@@ -184,6 +185,7 @@ ALIASES = {
 class Activation(NamedTuple):
     name: str = "identity"
     parameters: tuple[float, ...] = ()
+    formula: Formula = ()  # of a Python function
 
     @property
     def is_identity(self) -> bool:
@@ -191,6 +193,8 @@ class Activation(NamedTuple):
 
     def value(self, v: Vec) -> Vec:
         """For unrolled functions."""
+        if self.formula:
+            return splat(evaluate(self.formula, v), v.lanes)
         return splat(DEFINITIONS[self.name].value(v, *self.parameters), v.lanes)
 
     def slope(self, v: Vec) -> Vec:
@@ -200,14 +204,30 @@ class Activation(NamedTuple):
 IDENTITY = Activation()
 
 
+def traced(activation: Any) -> Any:
+    """A caller's `activation` as plain data, by which a plan can be found again."""
+    return Activation("function", (), trace_formula(activation)) if callable(activation) else activation
+
+
+def parse_differentiable(activation: object) -> Activation:
+    if callable(activation):
+        name = getattr(activation, "__qualname__", type(activation).__name__)
+        raise TypeError(
+            f"activation must be a name in a backward pass: the function {name} has no known derivative"
+        )
+    return parse_activation(activation)
+
+
 def parse_activation(activation: object) -> Activation:
-    """Check a caller's `activation` argument."""
+    """Check a `traced` activation."""
+    if isinstance(activation, Activation):
+        return activation
     if activation is None:
         return IDENTITY
     parts = activation if isinstance(activation, (tuple, list)) else (activation,)
     if not parts or not isinstance(parts[0], str):
         raise TypeError(
-            "activation must be a name such as 'silu', or a name with parameters such as "
+            "activation must be a function, a name such as 'silu', or a name with parameters such as "
             f"('leaky_relu', 0.1), not {activation!r}"
         )
     name, given = ALIASES.get(parts[0].lower(), parts[0].lower()), parts[1:]

@@ -5,46 +5,45 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from . import backends
 from .backends.place import Memory, Place, Spec
+from .dtypes import FLOAT_TYPES, numpy_type, storage_type, tensor_bits, type_name
 from .layout import Shape
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-FLOAT_TYPES = ("float16", "float32", "float64")
-
 
 class Frozen:
     """A snapshot of a weight, made by `freeze`."""
 
-    def __init__(self, values: NDArray[Any]) -> None:
-        self._values = np.array(values, values.dtype.newbyteorder("="), order="C")
-        self._values.flags.writeable = False
-        address, spec = _describe_host(self._values)
-        self._description = address, spec._replace(frozen=True)
+    def __init__(self, bits: NDArray[Any], dtype: str) -> None:
+        self._bits = np.array(bits, storage_type(dtype), order="C")
+        self._bits.flags.writeable = False
+        address, spec = _describe_host(self._bits)
+        self._description = address, spec._replace(dtype=dtype, frozen=True)
         self._forms: dict[tuple[Hashable, str], Memory] = {}  # by device and recipe
 
     @property
     def shape(self) -> Shape:
-        return self._values.shape
+        return self._bits.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._values.dtype
+        return numpy_type(self._description[1].dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.array(self._values.view(), dtype, copy=copy)
+        return np.array(self._bits.view(self.dtype), dtype, copy=copy)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Frozen, (self._values,)
+        return Frozen, (self._bits, self._description[1].dtype)
 
     def __repr__(self) -> str:
-        return f"Frozen(shape={self.shape}, dtype={self.dtype})"
+        return f"Frozen(shape={self.shape}, dtype={self._description[1].dtype})"
 
 
 def _describe_host(array: NDArray[Any]) -> tuple[int, Spec]:
@@ -52,7 +51,9 @@ def _describe_host(array: NDArray[Any]) -> tuple[int, Spec]:
     size = dtype.itemsize or 1
     strides = tuple([stride // size for stride in array.strides])
     address, regular = array.ctypes.data, flags.aligned and dtype.isnative
-    return address, Spec(dtype, array.shape, strides, None, not address & 15, flags.writeable, regular)
+    return address, Spec(
+        type_name(dtype), array.shape, strides, None, not address & 15, flags.writeable, regular
+    )
 
 
 def _describe_tensor(tensor: Any) -> tuple[int, Spec]:
@@ -60,7 +61,12 @@ def _describe_tensor(tensor: Any) -> tuple[int, Spec]:
         raise ValueError(
             "a tensor requires a gradient, which dparrays would not record: detach it, or use torch.no_grad()"
         )
-    return _cuda_tensor_describer()(tensor) if tensor.is_cuda else _describe_host(tensor.numpy(force=True))
+    if tensor.is_cuda:
+        return cast("tuple[int, Spec]", _cuda_tensor_describer()(tensor))
+    if not tensor.is_cpu or tensor.is_neg():
+        raise TypeError(f"tensors must be plain ones on the CPU or a CUDA device, not on {tensor.device}")
+    address, spec = _describe_host(tensor_bits(tensor))
+    return address, spec._replace(dtype=type_name(tensor.dtype), host_tensor=True)
 
 
 @functools.cache
@@ -98,9 +104,19 @@ def from_list(name: str, value: object, integers: bool = False) -> NDArray[Any]:
 def asnumpy(a: Any) -> NDArray[Any]:
     """`a` as a NumPy array. A device array is copied to the host."""
     if "torch" in backends.library_of(type(a)):
-        return np.asarray(a.numpy(force=True))
+        return tensor_bits(a).view(numpy_type(type_name(a.dtype)))
     place = _place_of(a)
     return place.asnumpy(a) if place else np.asarray(a)
+
+
+def host_bits(a: Any) -> NDArray[Any]:
+    """Like `asnumpy`, but with bfloat16 as integers, which needs no further package."""
+    if isinstance(a, Frozen):
+        return a._bits
+    if "torch" in backends.library_of(type(a)):
+        return tensor_bits(a)
+    host = asnumpy(a)
+    return host.view(np.uint16) if type_name(host.dtype) == "bfloat16" else host
 
 
 def _place_of(a: Any) -> Place | None:
@@ -118,12 +134,14 @@ def asarray(a: Any, device: Any = None) -> Any:
     current = _place_of(a)
     if current and device is None:
         return a
-    place = backends.find_place(device, current)
+    place = backends.find_place(device, tensor="torch" in backends.library_of(type(a)))
+    if place.takes_tensors and "torch" in backends.library_of(type(a)):
+        return place.asarray(a)
     if type(current) is not type(place):
         a = asnumpy(a)
-        if a.dtype.kind not in "biufc":
+        if a.dtype.kind not in "biufc" and type_name(a.dtype) != "bfloat16":
             raise TypeError(f"a must hold numbers, not {a.dtype}")
-        a = a.astype(a.dtype.newbyteorder("="), copy=False)
+        a = a.astype(numpy_type(type_name(a.dtype)), copy=False)
     return place.asarray(a)
 
 
@@ -140,7 +158,9 @@ def freeze(weight: Any) -> Frozen:
     """
     if isinstance(weight, Frozen):
         return weight
-    values = asnumpy(weight) if DESCRIBERS[type(weight)] else from_list("weight", weight)
-    if values.dtype.name not in FLOAT_TYPES:
-        raise TypeError(f"weight must be float16, float32 or float64, not {values.dtype}")
-    return Frozen(values)
+    if not DESCRIBERS[type(weight)]:
+        weight = from_list("weight", weight)
+    dtype = type_name(weight.dtype)
+    if dtype not in FLOAT_TYPES:
+        raise TypeError(f"weight must be one of {', '.join(FLOAT_TYPES)}, not {dtype}")
+    return Frozen(host_bits(weight), dtype)

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .dtypes import itemsize
+
 Shape = tuple[int, ...]
 
 _CLDNN_LETTERS = str.maketrans("bfzyx", "ncdhw")
@@ -50,7 +52,7 @@ class Tensor:
 
     @property
     def itemsize(self) -> int:
-        return np.dtype(self.dtype).itemsize
+        return itemsize(self.dtype)
 
     def view(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> Tensor:
         return replace(self, shape=tuple(shape), strides=tuple(strides), offset=self.offset + skip)
@@ -58,6 +60,20 @@ class Tensor:
     def reshaped(self, shape: Sequence[int]) -> Tensor:
         """The same dense memory, in C order with another shape."""
         return self.view(shape, dense_strides(shape))
+
+    def split(self, axis: int, parts: int) -> Tensor:
+        """With one axis as two, of which the first has this size."""
+        size, stride = self.shape[axis] // parts, self.strides[axis]
+        shape = (*self.shape[:axis], parts, size, *self.shape[axis + 1 :])
+        return self.view(shape, (*self.strides[:axis], size * stride, *self.strides[axis:]))
+
+    def cut(self, axis: int, start: int, stop: int) -> Tensor:
+        shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
+        return self.view(shape, self.strides, start * self.strides[axis])
+
+    def flipped(self, axes: Sequence[int]) -> Tensor:
+        skip = sum((self.shape[axis] - 1) * self.strides[axis] for axis in axes)
+        return self.view(self.shape, [-s if axis in axes else s for axis, s in enumerate(self.strides)], skip)
 
     def pick(self, axes: Sequence[int | None]) -> Tensor:
         """The given axes in the given order, with `None` for a new axis of size 1."""

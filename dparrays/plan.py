@@ -132,6 +132,9 @@ class Plan:
         self.tables += array.tobytes().ljust(round_up(max(array.nbytes, 1), ALIGNMENT), b"\0")
         return Tensor(TABLES, dtype, array.shape, dense_strides(array.shape), start // array.itemsize)
 
+    def full_lengths(self, batch: int, steps: int) -> Tensor:
+        return self.table([steps]).view((batch,), (0,))
+
     def filled(self, shape: Sequence[int], value: float = 0.0) -> Tensor:
         """One real, broadcast."""
         return self.table([value], self.real).view(shape, [0] * len(shape))

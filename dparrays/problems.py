@@ -13,11 +13,19 @@ from .layout import Space, Tensor
 
 
 class Window(NamedTuple):
-    """Along one axis, input j reaches outputs j * stride - padding + k * dilation, for k < size."""
+    """Along an axis, tap k joins input j to output q if j * stride + k * dilation == q * step + padding.
+
+    Transposed convolution has a stride. Convolution has a step instead, and its taps in reverse.
+    """
 
     size: int = 1
     stride: int = 1
     dilation: int = 1
+    step: int = 1
+
+    @property
+    def reach(self) -> int:
+        return (self.size - 1) * self.dilation + 1
 
 
 Windows = tuple[Window, Window, Window]
@@ -29,37 +37,79 @@ class Elementwise:
     residual: Tensor | None
     y: Tensor
     activation: Activation
+    slope: bool = False  # if set, y is `residual` times the activation's slope at x
+
+
+def adjoint_weight(weight: Tensor) -> Tensor:
+    return weight.pick([0, 2, 1, 3, 4, 5]).flipped((3, 4, 5))
 
 
 @dataclass(frozen=True)
-class ConvTranspose:
+class Convolution:
+    """Transposed or not: see `Window`."""
+
     x: Tensor
-    weight: Tensor  # (input channel, output channel of its group, d, h, w)
-    bias: Tensor | None
-    residual: Tensor | None
+    weight: Tensor  # (group, input channel, output channel, d, h, w)
     y: Tensor
     windows: Windows
-    padding: Space  # leading; the size of y settles the far end
-    groups: int
-    activation: Activation
+    padding: Space  # the size of y settles the far end
+    bias: Tensor | None = None
+    residual: Tensor | None = None
+    activation: Activation = IDENTITY
+
+    @property
+    def groups(self) -> int:
+        return self.weight.shape[0]
 
     @property
     def group_inputs(self) -> int:
-        return self.x.shape[1] // self.groups
+        return self.weight.shape[1]
 
     @property
     def group_outputs(self) -> int:
-        return self.weight.shape[1]
+        return self.weight.shape[2]
+
+    def adjoint(self) -> Convolution:
+        """From y back to x, along the same taps."""
+        d, h, w = (window._replace(stride=window.step, step=window.stride) for window in self.windows)
+        padding = Space(*(window.reach - 1 - p for window, p in zip(self.windows, self.padding, strict=True)))
+        return Convolution(self.y, adjoint_weight(self.weight), self.x, (d, h, w), padding)
 
 
 @dataclass(frozen=True)
-class Unpool:
+class ConvolutionBackward:
+    forward: Convolution  # its y is the gradient of the result
+    x_grad: Tensor | None
+    weight_grad: Tensor | None
+    bias_grad: Tensor | None
+    residual_grad: Tensor | None
+    transposed: bool
+
+
+@dataclass(frozen=True)
+class Correlation:
+    """The gradient of a weight, written to `conv.weight`, where `conv.y` is that of the result."""
+
+    conv: Convolution  # without a stride
+    lengths: Tensor  # of each sample along w of y: pixels beyond are left out
+
+    @property
+    def geometry(self) -> tuple[Space, Space, Space]:
+        """The shift from an output's first input, the step and the dilation. Taps count in reverse."""
+        axes = zip(self.conv.windows, self.conv.padding, strict=True)
+        shift, step, dilation = zip(*((p + 1 - w.reach, w.step, w.dilation) for w, p in axes), strict=True)
+        return Space(*shift), Space(*step), Space(*dilation)
+
+
+@dataclass(frozen=True)
+class Pooling:
     x: Tensor
     y: Tensor
     windows: Windows
     padding: Space
-    # The output positions that count towards a divisor; None to replicate without dividing.
-    counted: tuple[Space, Space] | None
+    gathers: bool  # pooling, not unpooling
+    # Where the cells that count towards a divisor start and stop, from the first window's start.
+    counted: tuple[Space, Space] | None  # None to replicate without dividing
     activation: Activation
 
 
@@ -70,6 +120,14 @@ class GivenStats(NamedTuple):
 
 
 @dataclass(frozen=True)
+class StatsMerge:
+    tiles: tuple[GivenStats, GivenStats]
+    counts: tuple[Tensor, Tensor]
+    moments: Tensor
+    count: Tensor
+
+
+@dataclass(frozen=True)
 class GroupNorm:
     """Statistics alone if `y` is None."""
 
@@ -77,6 +135,9 @@ class GroupNorm:
     groups: int
     moments: Tensor  # (3, n, groups): the mean, what rounding left of it, and the variance
     count: Tensor  # (n, groups)
+    lengths: Tensor | None = None  # along the first of the caller's spatial axes
+    steps: int = 1  # that axis's size
+    out_scale: float = 1.0
     y: Tensor | None = None
     weight: Tensor | None = None
     bias: Tensor | None = None
@@ -90,7 +151,7 @@ class GroupNorm:
 class GroupNormBackward:
     forward: GroupNorm
     grad: Tensor
-    x_grad: Tensor
+    x_grad: Tensor | None
     weight_grad: Tensor | None
     bias_grad: Tensor | None
     residual_grad: Tensor | None
@@ -114,6 +175,7 @@ class Cell(NamedTuple):
     peephole: bool
     clip: float | None
     input_forget: bool
+    records: bool = False  # whether it keeps what the backward pass needs
 
 
 @dataclass(frozen=True)
@@ -131,3 +193,18 @@ class Lstm:
     last_c: Tensor
     reverse: tuple[bool, ...]
     cell: Cell
+    record: Tensor | None = None  # (batch, step, direction, the four gates and the old h and c, hidden)
+
+
+@dataclass(frozen=True)
+class LstmBackward:
+    forward: Lstm
+    recorded: bool  # whether the record is filled already
+    grad: Tensor | None
+    last_grads: tuple[Tensor | None, ...]  # of h and c, like the next
+    first_grads: tuple[Tensor | None, ...]
+    x_grad: Tensor | None  # with one direction if they share x
+    weight_ih_grad: Tensor | None
+    weight_hh_grad: Tensor | None
+    bias_grad: Tensor | None
+    peephole_grad: Tensor | None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -75,7 +76,10 @@ def choose(
 ) -> Explanation:
     candidates = tuple(Candidate(i.name, i.refusal(problem, device)) for i in implementations)
     forced = thread_state.forced
-    allowed = [c for c in candidates if forced in (None, c.name, c.name.split("_")[0])]
+    # An operation with a single kernel leaves nothing to choose.
+    allowed = [
+        c for c in candidates if forced in (None, c.name, c.name.split("_")[0]) or len(candidates) == 1
+    ]
     if not allowed:
         names = ", ".join(candidate.name for candidate in candidates)
         raise ValueError(f"{operation} has no kernel {forced!r}; its kernels are {names}")
@@ -84,6 +88,17 @@ def choose(
             return Explanation(operation, label, candidate.name, candidates)
     reasons = "; ".join(f"{c.name} cannot take this call: {c.refusal}" for c in allowed)
     raise ValueError(f"{operation}: kernel {reasons}")
+
+
+def by_family(plan: Callable[[str, Any, Plan], None], *names: str) -> list[Implementation]:
+    """For an operation that is made of others: `plan` also takes "cpu", "gpu" or "reference"."""
+    return [Implementation(name, functools.partial(plan, name.split("_")[0])) for name in names]
+
+
+def plan_part(implementations: Sequence[Implementation], problem: Any, plan: Plan, family: str) -> None:
+    """Plan one step of a larger operation, with the family's best kernel for it, or else the reference."""
+    allowed = (i for i in implementations if i.name.split("_")[0] in (family, "reference"))
+    next(i for i in allowed if i.refusal(problem, plan.device) is None).plan(problem, plan)
 
 
 @contextmanager

@@ -69,7 +69,7 @@ class Guarded:
 
 def viewed(values, view="first"):
     """On the device, amid NaN, which shows in the result if a kernel uses what is not its own."""
-    return None if values is None else Guarded(values, view, np.nan).array
+    return None if values is None else Guarded(values, view, np.nan if values.dtype.kind == "f" else 99).array
 
 
 def kernels_for(op, *args, **kwargs):

@@ -7,10 +7,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
 import dparrays.ops
+from examples import speak
 
 ROOT = Path(__file__).parents[1]
 
@@ -72,3 +74,63 @@ def test_the_readmes_example():
     scope = {}
     exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1], scope)
     assert scope["y"].shape == (1, 64, 64, 32)
+
+
+def test_the_autoencoder_learns(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["train_autoencoder.py", str(tmp_path / "digits.png"), "--epochs", "3"])
+    runpy.run_path(str(ROOT / "examples/train_autoencoder.py"), run_name="__main__")
+    *_, last = map(float, re.findall(r"error ([\d.]+)", capsys.readouterr().out))
+    assert last < 0.035  # the mean digit has 0.073
+    assert Image.open(tmp_path / "digits.png").size == (640, 320)
+
+
+def small_voice():
+    """A HiFi-GAN with random weights, named and wired as Piper exports it."""
+    rng, nodes, weights = np.random.default_rng(0), [], []
+
+    def add(op, name, *inputs, **attributes):
+        nodes.append(onnx.helper.make_node(op, inputs, [name], f"/dec/{name}/{op}", **attributes))
+        return name
+
+    def constant(values):
+        weights.append(onnx.numpy_helper.from_array(np.float32(values), f"weight {len(weights)}"))
+        return weights[-1].name
+
+    def conv(name, x, size, outputs=16, op="Conv", stride=1, dilation=1):
+        parameters = map(
+            constant, (rng.standard_normal((outputs, 16, size)) / 10, rng.standard_normal(outputs) / 10)
+        )
+        return add(
+            op,
+            name,
+            x,
+            *parameters,
+            strides=[stride],
+            dilations=[dilation],
+            pads=[(size - 1) * dilation // 2] * 2,
+        )
+
+    def leaky(x, alpha=0.1):
+        return add("LeakyRelu", f"leaky {len(nodes)}", x, alpha=alpha)
+
+    x = conv("conv_pre", "z", 7)
+    for stage in range(2):
+        x, outputs = conv(f"ups.{stage}", leaky(x), 8, op="ConvTranspose", stride=4), []
+        for block in range(3):
+            y = x
+            for i in range(2):
+                step = conv(
+                    f"resblocks.{3 * stage + block}/convs.{i}", leaky(y), 3 + 2 * block, dilation=1 + i
+                )
+                y = add("Add", f"add {len(nodes)}", step, y)
+            outputs.append(y)
+        x = add("Div", f"mean {stage}", add("Sum", f"sum {stage}", *outputs), constant(3))
+    add("Tanh", "output", conv("conv_post", leaky(x, 0.01), 7, outputs=1))
+    graph = onnx.helper.make_graph(nodes, "voice", [], [], weights)
+    return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 15)], ir_version=8)
+
+
+def test_the_voices_decoder_matches_onnx_runtime():
+    model, latents = small_voice(), np.random.default_rng(1).standard_normal((1, 16, 23), "float32")
+    (expected,) = speak.session(model, ["z"], ["output"]).run(None, {"z": latents})
+    np.testing.assert_allclose(speak.Decoder(model)(latents), expected[:, 0], atol=1e-4, rtol=0)

@@ -47,15 +47,15 @@ def find_describer(kind: type) -> Describer | None:
     return describer
 
 
-def find_place(device: object, current: Place | None = None) -> Place:
-    """The place of new arrays on `device`, or of an array that moves there from `current`."""
+def find_place(device: object, tensor: bool = False) -> Place:
+    """The place of new arrays on `device`, or of a PyTorch tensor that moves there."""
     place: Place
     if device is None:
         place = default_place()
     elif str(device).startswith("cuda"):
         if not _has_cuda():
             raise ValueError(f"device {device!r} needs numba-cuda: install dparrays with its `cuda` extra")
-        place = cuda_arrays().find_place(str(device), current)
+        place = cuda_arrays().find_place(str(device), tensor)
     elif sycl_driver.is_installed():
         place = _sycl_arrays().find_place(device)
     elif not isinstance(device, str):

@@ -10,7 +10,6 @@ from ..layout import Shape
 from ..plan import DeviceInfo, Launch
 
 if TYPE_CHECKING:
-    import numpy as np
     from numpy.typing import NDArray
 
 Memory = tuple[Any, int]  # an object that keeps memory alive, and its address
@@ -22,7 +21,7 @@ Runner = Callable[[Sequence[int]], None]
 class Spec(NamedTuple):
     """All that a plan may depend on of one array."""
 
-    dtype: np.dtype[Any]
+    dtype: str
     shape: Shape
     strides: Shape
     place: Place | None  # None on the host
@@ -30,6 +29,7 @@ class Spec(NamedTuple):
     writable: bool = True
     regular: bool = True  # aligned to its elements, and in the machine's byte order
     frozen: bool = False
+    host_tensor: bool = False  # PyTorch's, on the CPU
 
 
 class Place(ABC):
@@ -39,10 +39,12 @@ class Place(ABC):
     label: str
     device: Hashable  # equal for places whose arrays may meet in a call
     reads_host_memory: bool
+    has_bfloat16 = False
+    takes_tensors = False  # PyTorch's
     asynchronous = False  # whether launches return before their kernels have run
 
     @abstractmethod
-    def empty(self, shape: Shape, strides: Shape, dtype: np.dtype[Any]) -> Memory:
+    def empty(self, shape: Shape, strides: Shape, dtype: str) -> Memory:
         """A new dense array."""
 
     @abstractmethod

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import math
 import mmap
+import sys
 from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ..dtypes import numpy_type, storage_type, torch_type
 from ..layout import Shape
 from ..plan import ALIGNMENT, round_up
 from .place import Memory
@@ -101,14 +103,19 @@ def host_memory(size: int) -> Memory:
     return lease, lease.block.address
 
 
-def host_array(shape: Shape, strides: Shape, dtype: np.dtype[Any]) -> Memory:
-    size = math.prod(shape) * dtype.itemsize
+def host_array(shape: Shape, strides: Shape, dtype: str, as_bits: bool = False) -> Memory:
+    kind = storage_type(dtype) if as_bits else numpy_type(dtype)
+    size, byte_strides = math.prod(shape) * kind.itemsize, [stride * kind.itemsize for stride in strides]
     if size < SMALLEST_RESULT_BYTES:
-        byte_strides = [stride * dtype.itemsize for stride in strides]
-        array: Any = np.ndarray(shape, dtype, strides=byte_strides if size else None)
+        array: Any = np.ndarray(shape, kind, strides=byte_strides if size else None)
         return array, array.ctypes.data
     lease, address = host_memory(size)
-    return np.ndarray(shape, dtype, np.asarray(lease), 0, [s * dtype.itemsize for s in strides]), address
+    return np.ndarray(shape, kind, np.asarray(lease), 0, byte_strides), address
+
+
+def host_tensor(shape: Shape, strides: Shape, dtype: str) -> Memory:
+    array, address = host_array(shape, strides, dtype, as_bits=True)
+    return sys.modules["torch"].from_numpy(array).view(torch_type(dtype)), address
 
 
 def _allocate_host(size: int) -> Memory:

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from .. import backends
-from ..arrays import FLOAT_TYPES
 from ..backends.place import Place, Spec
+from ..dtypes import FLOAT_TYPES, INDEX_TYPES
 from ..kernels.copies import plan_copy
 from ..layout import Shape, Tensor, dense_strides, memory_order
 from ..plan import Plan
@@ -25,11 +25,11 @@ class Dense(NamedTuple):
 
 
 class Call:
-    def __init__(self, specs: Mapping[str, Spec], detour: bool) -> None:
+    def __init__(self, specs: Mapping[str, Spec], detour: bool, image_types: Sequence[str]) -> None:
         """With `detour`, `out` overlaps an input, and is written from scratch memory at the end."""
-        self.specs, self.detour = specs, detour
+        self.specs, self.detour, self.image_types = specs, detour, image_types
         self.place = _common_place(specs)
-        self.dtype = self._float_type("x")
+        self.dtype = self._element_type("x")
         frozen = frozenset(name for name, spec in specs.items() if spec.frozen)
         self.plan = Plan(self.place.info, "float64" if self.dtype == "float64" else "float32", frozen)
         if self.dtype == "float64" and not self.place.info.has_float64:
@@ -42,12 +42,12 @@ class Call:
     def given(self, name: str) -> Tensor:
         """The array as the caller has it."""
         spec = self.specs[name]
-        return Tensor(name, spec.dtype.name, spec.shape, spec.strides, aligned=spec.aligned)
+        return Tensor(name, spec.dtype, spec.shape, spec.strides, aligned=spec.aligned)
 
     def required(self, name: str) -> Tensor:
         if name not in self.specs:
             raise TypeError(f"{name} must be an array, not None")
-        dtype, spec = self._float_type(name), self.specs[name]
+        dtype, spec = self._element_type(name), self.specs[name]
         if spec.place:
             return self.given(name)
         if dtype == "float64" and not self.place.info.has_float64:
@@ -68,15 +68,30 @@ class Call:
         """One length for each sequence. Their values are checked on every run, or else clamped."""
         spec = self.specs.get("lengths")
         if spec is None:
-            return self.plan.table([steps]).view((batch,), (0,))
-        if spec.dtype.kind not in "iu":
+            return self.plan.full_lengths(batch, steps)
+        if "int" not in spec.dtype:
             raise TypeError(f"lengths must be integers, not {spec.dtype}")
         if spec.shape != (batch,):
             raise ValueError(f"lengths must have shape ({batch},) (one per sequence), not {spec.shape}")
-        if spec.place and self.place.asynchronous and spec.dtype.name in ("int32", "int64"):
+        if spec.place and self.place.asynchronous and spec.dtype in INDEX_TYPES:
             return self.given("lengths")  # a check would stall the stream, so kernels clamp them
         self.length_limit = steps
         return self._stage("lengths", "int64")
+
+    def counts(self, name: str, shape: Sequence[int], meaning: str) -> Tensor:
+        """Whole numbers of any type."""
+        spec = self.specs[name]
+        if "int" not in spec.dtype and spec.dtype not in ("float32", "float64"):
+            raise TypeError(f"{name} must be integers, not {spec.dtype}")
+        if spec.shape != tuple(shape):
+            raise ValueError(f"{name} must have shape {tuple(shape)} ({meaning}), not {spec.shape}")
+        return self.given(name) if spec.place and spec.dtype in INDEX_TYPES else self._stage(name, "int64")
+
+    def can_hold(self, dtype: str) -> bool:
+        """Whether a result may have this type."""
+        if dtype == "bfloat16":
+            return self.place.has_bfloat16 or not self.specs["x"].place
+        return dtype != "float64" or self.place.info.has_float64
 
     def result(
         self, name: str, shape: Sequence[int], order: Sequence[int] | None = None, dtype: str | None = None
@@ -85,8 +100,7 @@ class Call:
         order = range(len(shape)) if order is None else order
         if name not in self.specs:
             dtype = dtype or self.dtype
-            if dtype == "float64" and not self.place.info.has_float64:
-                dtype = "float32"
+            dtype = dtype if self.can_hold(dtype) else "float32"
             self.results[name] = Dense.of(name, dtype, shape, order)
             return self.results[name].tensor
         self._check_out(name)
@@ -101,11 +115,11 @@ class Call:
         if self._last_copy:
             plan_copy(self.plan, *self._last_copy)
 
-    def _float_type(self, name: str) -> str:
-        dtype = self.specs[name].dtype
-        if dtype.name not in FLOAT_TYPES:
-            raise TypeError(f"{name} must be float16, float32 or float64, not {dtype}")
-        return dtype.name
+    def _element_type(self, name: str) -> str:
+        dtype, allowed = self.specs[name].dtype, self.image_types if name in ("x", "out") else FLOAT_TYPES
+        if dtype not in allowed:
+            raise TypeError(f"{name} must be one of {', '.join(allowed)}, not {dtype}")
+        return dtype
 
     def _stage(self, name: str, dtype: str) -> Tensor:
         given = self.given(name)
@@ -115,7 +129,7 @@ class Call:
     def _check_out(self, name: str) -> None:
         spec, given = self.specs[name], self.given(name)
         if (spec.place is None) != (self.specs["x"].place is None):
-            wanted = "a device array" if spec.place is None else "a NumPy array"
+            wanted = "a device array" if spec.place is None else "a host array"
             raise TypeError(f"{name} must be {wanted}, as x is")
         if given.overlaps_itself():
             raise ValueError(

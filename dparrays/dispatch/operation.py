@@ -13,6 +13,7 @@ from .. import selector
 from ..arrays import DESCRIBERS, from_list
 from ..backends import cache
 from ..backends.place import Spec
+from ..dtypes import FLOAT_TYPES
 from ..selector import Implementation, thread_state
 from .call import Call
 from .program import Program
@@ -31,6 +32,7 @@ class Operation:
         state_problem: Callable[..., Any],
         implementations: Sequence[Implementation],
         in_place: Sequence[str] = (),
+        image_types: Sequence[str] = FLOAT_TYPES,
     ) -> None:
         """`state_problem(call, *options)` checks a call and returns its problem.
 
@@ -38,6 +40,7 @@ class Operation:
         as those in `in_place`, so every kernel must read each of their elements before writing it.
         """
         self.name, self.operands, self.in_place = name, operands, in_place
+        self.image_types = image_types  # of x and out
         self.state_problem, self.implementations = state_problem, implementations
 
     def __call__(self, arrays: list[Any], *options: Any) -> dict[str, Any]:
@@ -86,7 +89,9 @@ class Operation:
     def _state(
         self, specs: list[Spec | None], options: tuple[Any, ...], detour: bool
     ) -> tuple[Call, Any, selector.Explanation]:
-        call = Call({n: spec for n, spec in zip(self.operands, specs, strict=True) if spec}, detour)
+        call = Call(
+            {n: spec for n, spec in zip(self.operands, specs, strict=True) if spec}, detour, self.image_types
+        )
         problem, place = self.state_problem(call, *options), call.place
         return (
             call,

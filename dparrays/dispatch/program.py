@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..arrays import Frozen, asnumpy
+from ..arrays import Frozen, host_bits
 from ..backends import pool
 from ..backends.place import Memory, Runner
+from ..dtypes import storage_type
 from ..plan import SCRATCH, TABLES, Launch, Packing
 from .call import Call, Dense
 
@@ -33,7 +34,7 @@ class Program:
         self.spare = [self.tables[1] if name == TABLES else 0 for name in self.slots][len(operands) :]
         self.staged = [(self.slots[n], dense) for n, dense in call.staged.items() if n != "out"]
         self.results = [
-            (name, self.slots[name], d.tensor.shape, d.tensor.strides, np.dtype(d.tensor.dtype))
+            (name, self.slots[name], d.tensor.shape, d.tensor.strides, d.tensor.dtype)
             for name, d in call.results.items()
         ]
         # Host arrays that the device cannot write are filled from memory of its own.
@@ -44,7 +45,8 @@ class Program:
         if any(tensor.buffer == SCRATCH for launch in launches for tensor in launch.tensors):
             sizes[SCRATCH] = plan.scratch_bytes
         self.allocations = [(self.slots[name], size) for name, size in sizes.items()]
-        self.new_array = pool.host_array if self.on_host else self.place.empty
+        on_host = pool.host_tensor if call.specs["x"].host_tensor else pool.host_array
+        self.new_array: Callable[..., Memory] = on_host if self.on_host else self.place.empty
         self.hazards = self._find_hazards(call, in_place)
         self.packings = [(packing, self._bind(packing.launches)) for packing in plan.packings]
         self.launch = self._bind(plan.launches)
@@ -98,10 +100,12 @@ class Program:
         key = self.place.device, f"as {dense.tensor.dtype}"
         if isinstance(array, Frozen) and key in array._forms:
             return array._forms[key]
-        host = asnumpy(array)
+        host = host_bits(array)
         if dense.tensor.buffer == "lengths":
             _check_lengths(host, self.length_limit)
-        memory = self.place.upload(np.require(host.transpose(dense.order), dense.tensor.dtype, ["C", "A"]))
+        memory = self.place.upload(
+            np.require(host.transpose(dense.order), storage_type(dense.tensor.dtype), ["C", "A"])
+        )
         if not isinstance(array, Frozen):
             return memory
         self.place.synchronize()
@@ -117,9 +121,9 @@ class Program:
             weight._forms.setdefault(key, memory)
         addresses[slot] = weight._forms[key][1]
 
-    def _download(self, memory: Memory, dense: Dense, target: NDArray[Any]) -> None:
-        ordered = target.transpose(dense.order)
-        host = np.empty(ordered.shape, dense.tensor.dtype)
+    def _download(self, memory: Memory, dense: Dense, target: Any) -> None:
+        ordered = host_bits(target).transpose(dense.order)
+        host = np.empty(ordered.shape, storage_type(dense.tensor.dtype))
         self.place.download(memory, host)
         ordered[...] = host
 

@@ -11,7 +11,7 @@ from .epilogue import PLAIN, Epilogue
 
 
 def _epilogue(problem: Elementwise) -> Epilogue:
-    return Epilogue(problem.activation, problem.residual is not None)
+    return Epilogue(problem.activation, problem.residual is not None, problem.slope)
 
 
 def _plan_reference(problem: Elementwise, plan: Plan) -> None:

@@ -15,6 +15,7 @@ Output = tuple[Pointer, Pointer]  # the result and a residual with the same stri
 class Epilogue(NamedTuple):
     activation: Activation = IDENTITY
     has_residual: bool = False
+    slope: bool = False  # if set, it stores the residual times the activation's slope
 
 
 PLAIN = Epilogue()
@@ -28,8 +29,12 @@ def finisher(epilogue: Epilogue) -> Callable[..., None]:
     @unrolled
     def finish(value: Vec, out: Output, at: int = 0, count: int | None = None) -> None:
         y, residual = out
-        if epilogue.has_residual:
-            value = value + load(residual + at, value.lanes, count)
-        store(y + at, epilogue.activation.value(value), count)
+        if epilogue.slope:
+            value = load(residual + at, value.lanes, count) * epilogue.activation.slope(value)
+        elif epilogue.has_residual:
+            value = epilogue.activation.value(value + load(residual + at, value.lanes, count))
+        else:
+            value = epilogue.activation.value(value)
+        store(y + at, value, count)
 
     return finish

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..lang import Pointer, Vec, device_func, fma, load, splat, store, unrolled
-from ..plan import Plan
+from ..plan import Plan, ceil_div, round_up
 
 Tile = tuple[tuple[Vec, ...], ...]
 
@@ -68,3 +68,10 @@ def store_tile(target: Pointer, pitch: int, tile: Tile) -> None:
 def store_row(target: Pointer, row: Sequence[Vec]) -> None:
     for j, vector in enumerate(row):
         store(target + j * vector.lanes, vector)
+
+
+def fitting_tile(plan: Plan, outputs: int) -> TileShape:
+    """The widest panel among those that pad the channels least."""
+    widest, needed = accumulators(plan) // 6, ceil_div(outputs, plan.lanes)
+    vectors = min(range(widest, 0, -1), key=lambda v: round_up(needed, v) * (1.25 if v == 1 else 1 + 0.1 / v))
+    return TileShape(min(accumulators(plan) // vectors, 8), vectors, plan.lanes)

@@ -21,10 +21,10 @@ class Reach(NamedTuple):
 
 @unrolled
 def reach(position: int, padding: int, inputs: int, window: Window) -> Reach:
-    """The solutions of `source * stride + tap * dilation == position + padding`."""
+    """The solutions of `source * stride + tap * dilation == position * step + padding`."""
     common = math.gcd(window.stride, window.dilation)
     tap_step, back = window.stride // common, window.dilation // common
-    target = position + padding
+    target = position * window.step + padding
     tap = target // common % tap_step * pow(back, -1, tap_step) % tap_step
     left = target - tap * window.dilation
     source = maximum(left, 0) // window.stride
@@ -41,7 +41,7 @@ def pair(reached: Reach, index: int) -> tuple[int, int]:
 
 
 def phase_taps(window: Window, padding: int) -> list[list[tuple[int, int]]]:
-    """For each phase r, the (tap, shift) pairs by which input m + shift reaches output m * stride + r."""
+    """For each phase r, the (tap, shift) pairs that join input m * step + shift to output m * stride + r."""
     phases: list[list[tuple[int, int]]] = [[] for _ in range(window.stride)]
     for tap in range(window.size):
         back, phase = divmod(tap * window.dilation - padding, window.stride)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
-from ..lang import CHUNK_BYTES, Item, Pointer, device_func, unrolled
+from ..lang import CHUNK_BYTES, Item, Pointer, clamp, device_func, unrolled
 from ..layout import Tensor
 
 Pointers = TypeVar("Pointers", bound=tuple[Pointer, ...])
@@ -20,7 +20,7 @@ def my_tasks(item: Item, tasks: int) -> tuple[int, int]:
 def vector_lanes(axis: int, *tensors: Tensor | None) -> int:
     """For a GPU: a chunk of the first tensor's elements if all allow that along the axis, else one."""
     given = [tensor for tensor in tensors if tensor]
-    lanes = CHUNK_BYTES // given[0].itemsize
+    lanes = min(CHUNK_BYTES // given[0].itemsize, 8)
     return lanes if all(tensor.has_vectors(axis, lanes) for tensor in given) else 1
 
 
@@ -29,3 +29,10 @@ def moved(pointers: Pointers, elements: int) -> Pointers:
     """Pointers into arrays with the same strides, advanced together."""
     rebuild = getattr(type(pointers), "_make", tuple)
     return cast("Pointers", rebuild(pointer + elements for pointer in pointers))
+
+
+@unrolled
+def length_of(lengths: Pointer, sequence: int, s: Any) -> int:
+    """`s` has the stride of the `lengths`, and the `steps` to which they are clamped."""
+    length: int = clamp(lengths[sequence * s.lengths], 0, s.steps)
+    return length

@@ -29,7 +29,7 @@ from .groups import (
     mma,
     start_copy,
 )
-from .lanes import interleave, join, lane_sum, lanes_between, shuffle, splat, transpose
+from .lanes import every_nth, interleave, join, lane_sum, lanes_between, shuffle, splat, transpose
 from .maths import builtin, fabs, fast_divide, fast_exp, fma, sqrt
 from .memory import last_use, load, private_array, store
 from .values import Number, Pointer, Vec
@@ -52,6 +52,7 @@ __all__ = [
     "commit_copies",
     "device_func",
     "divisor",
+    "every_nth",
     "fabs",
     "fast_divide",
     "fast_exp",

@@ -63,6 +63,6 @@ def load_fragments(row: Pointer) -> tuple[Vec, ...]:
     return cast("tuple[Vec, ...]", EMITTER.get().load_fragments(row))
 
 
-def mma(a: Sequence[Vec], b: Sequence[Vec], total: Vec) -> Vec:
+def mma(dtype: str, a: Sequence[Vec], b: Sequence[Vec], total: Vec) -> Vec:
     """The sub-group's 16 x 8 totals, plus four fragments (16 x 16) times two (8 x 16) transposed."""
-    return cast("Vec", EMITTER.get().mma(a, b, total))
+    return cast("Vec", EMITTER.get().mma(dtype, a, b, total))

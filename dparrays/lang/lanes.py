@@ -65,12 +65,22 @@ def interleave(rows: Sequence[Vec]) -> tuple[Vec, ...]:
     if factor:
         streams = [interleave(rows[first::factor]) for first in range(factor)]
         return tuple(v for parts in zip(*streams, strict=True) for v in interleave(parts))
-    woven = []
-    for start in range(0, count * lanes, lanes):
-        sources = [divmod(start + lane, count) for lane in range(lanes)]
-        vector = shuffle(rows[0], rows[0], [lane for lane, _ in sources])
-        for row in sorted({row for _, row in sources} - {0}):
-            picks = [lanes + lane if r == row else i for i, (lane, r) in enumerate(sources)]
-            vector = shuffle(vector, rows[row], picks)
-        woven.append(vector)
-    return tuple(woven)
+    places = [(at % count, at // count) for at in range(count * lanes)]
+    return tuple(_assemble(rows, places[start : start + lanes]) for start in range(0, len(places), lanes))
+
+
+@unrolled
+def every_nth(vectors: Sequence[Vec]) -> Vec:
+    """From n vectors laid end to end, lanes 0, n, 2n and so on."""
+    count, lanes = len(vectors), vectors[0].lanes
+    sources = [divmod(lane * count, lanes) for lane in range(lanes)]
+    return _assemble(vectors, sources)
+
+
+def _assemble(vectors: Sequence[Vec], sources: Sequence[tuple[int, int]]) -> Vec:
+    """A vector from a (vector, lane) pair for each of its lanes."""
+    result = shuffle(vectors[0], vectors[0], [lane for _, lane in sources])
+    for index in sorted({index for index, _ in sources} - {0}):
+        picks = [len(sources) + lane if source == index else i for i, (source, lane) in enumerate(sources)]
+        result = shuffle(result, vectors[index], picks)
+    return result

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..activations import IDENTITY, parse_activation
+from ..activations import IDENTITY, parse_activation, traced
 from ..dispatch import Call, Operation
 from ..kernels.elementwise import IMPLEMENTATIONS
 from ..layout import Layout, axis_letters, memory_order
@@ -19,7 +19,7 @@ def activate(
     >>> dpa.activate(np.array([-2.0, 3.0]), ("leaky_relu", 0.1))
     array([-0.2,  3. ])
     """
-    return _activate([x, residual, out], activation).get("out", out)
+    return _activate([x, residual, out], traced(activation)).get("out", out)
 
 
 def reorder(x: Array, source: str | None, target: str | None) -> Array:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
-from ..activations import parse_activation
+from ..activations import Activation, parse_activation, parse_differentiable, traced
 from ..dispatch import Call, Operation
+from ..dtypes import FLOAT_TYPES, QUANTIZED_TYPES, type_name
 from ..kernels.group_norm import BACKWARD_IMPLEMENTATIONS, IMPLEMENTATIONS
-from ..layout import Layout, Tensor
-from ..problems import GivenStats, GroupNorm, GroupNormBackward
+from ..layout import Layout
+from ..problems import GroupNorm, GroupNormBackward
 from . import arguments
 from .arguments import ActivationLike, Array
-from .results import Gradients, GroupStats
+from .results import Gradients, Wanted, collect_gradients
+from .statistics import GroupStats, collect_stats, given_stats, stats_names, stats_operands
 
-_STATS, _SAVED = ([f"{name}.{field}" for field in GivenStats._fields] for name in ("stats", "saved"))
+_STATS, _SAVED = stats_names("stats"), stats_names("saved")
+_TYPES = (*FLOAT_TYPES, *QUANTIZED_TYPES)
 
 
 def group_norm(
@@ -26,37 +30,44 @@ def group_norm(
     eps: float = 1e-5,
     stats: GroupStats | None = None,
     return_stats: bool = False,
+    lengths: Array | None = None,
     residual: Array | None = None,
     activation: ActivationLike = None,
+    dtype: Any = None,
+    out_scale: float | None = None,
     layout: str | None = None,
     out: Array | None = None,
 ) -> Any:
     """`activation((x - mean) / sqrt(var + eps) * weight + bias + residual)`.
 
     Mean and variance are those of each sample's group of consecutive channels, unless `stats`
-    gives them. With `return_stats` the result is `(y, stats)`. `out=x` works in place.
+    gives them. With `return_stats` the result is `(y, stats)`. `out=x` works in place. `lengths`
+    limits each sample's first spatial axis: what lies beyond is not read, and comes out zero.
+    `x` and `dtype` may be int8 or uint8; such a result is divided by `out_scale`, rounded and saturated.
 
     >>> import numpy as np, dparrays as dpa
     >>> dpa.group_norm(np.array([[1.0, 3.0, 10.0, 30.0]]), 2).round(3)
     array([[-1.,  1., -1.,  1.]])
     """
-    operands = [x, weight, bias, residual, *_stats_operands("stats", stats), out]
-    results = _forward(operands, groups, eps, return_stats, activation, layout)
+    operands = [x, lengths, weight, bias, residual, *stats_operands("stats", stats), out]
+    results = _forward(operands, groups, eps, return_stats, traced(activation), dtype, out_scale, layout)
     y = results.get("out", out)
     if not return_stats:
         return y
-    used = _collect_stats(results)
+    used = collect_stats(results)
     return y, used if stats is None or stats.count is None else replace(used, count=stats.count)
 
 
-def group_stats(x: Array, groups: int, *, layout: str | None = None) -> GroupStats:
+def group_stats(
+    x: Array, groups: int, *, lengths: Array | None = None, layout: str | None = None
+) -> GroupStats:
     """The statistics that `group_norm` would use: float32, or float64 if `x` is.
 
     >>> import numpy as np, dparrays as dpa
     >>> dpa.group_stats(np.array([[1.0, 3.0, 10.0, 30.0]]), 2).mean
     array([[ 2., 20.]])
     """
-    return _collect_stats(_statistics([x], groups, layout))
+    return collect_stats(_statistics([x, lengths], groups, layout))
 
 
 def group_norm_backward(
@@ -69,6 +80,7 @@ def group_norm_backward(
     eps: float = 1e-5,
     stats: GroupStats | None = None,
     saved: GroupStats | None = None,
+    lengths: Array | None = None,
     residual: Array | None = None,
     activation: ActivationLike = None,
     layout: str | None = None,
@@ -83,26 +95,9 @@ def group_norm_backward(
     >>> dpa.group_norm_backward(np.array([[1.0, 0.0, 0.0, 0.0]]), x, 1).x.round(3)
     array([[ 0.268, -0.358, -0.089,  0.179]])
     """
-    known = *_stats_operands("stats", stats), *_stats_operands("saved", saved)
-    results = _backward([x, weight, bias, residual, *known, grad], groups, eps, activation, layout)
-    return Gradients(**{name.removesuffix(" gradient"): array for name, array in results.items()})
-
-
-def _stats_operands(name: str, stats: object) -> tuple[Any, Any, Any]:
-    if stats is None:
-        return None, None, None
-    if not isinstance(stats, GroupStats):
-        raise TypeError(f"{name} must be a GroupStats, not {type(stats).__name__}")
-    if stats.mean is None or stats.var is None:
-        raise TypeError(f"{name} must hold arrays as its mean and var, not None")
-    # A remainder is dropped if the mean has since been replaced by another kind of array.
-    kept = type(stats._remainder) is type(stats.mean) and stats._remainder.shape == stats.mean.shape
-    return stats.mean, stats._remainder if kept else None, stats.var
-
-
-def _collect_stats(results: dict[str, Any]) -> GroupStats:
-    moments = results["moments"]
-    return GroupStats(moments[0], moments[2], results["count"], _remainder=moments[1])
+    known = *stats_operands("stats", stats), *stats_operands("saved", saved)
+    results = _backward([x, lengths, weight, bias, residual, *known, grad], groups, eps, activation, layout)
+    return collect_gradients(results)
 
 
 def _state_groups(call: Call, groups: object, layout: Layout, return_stats: bool) -> GroupNorm:
@@ -115,22 +110,24 @@ def _state_groups(call: Call, groups: object, layout: Layout, return_stats: bool
     shape, plan = (batch, groups), call.plan
     if return_stats:
         moments = call.result("moments", (3, *shape), dtype=plan.real)
-        return GroupNorm(x, groups, moments, call.result("count", shape, dtype="int64"))
-    return GroupNorm(x, groups, plan.scratch((3, *shape)), plan.scratch(shape, "int64"))
+        count = call.result("count", shape, dtype="int64")
+    else:
+        moments, count = plan.scratch((3, *shape)), plan.scratch(shape, "int64")
+    if "lengths" not in call.specs:
+        return GroupNorm(x, groups, moments, count)
+    if not layout.spatial_rank:
+        raise ValueError(f"lengths need a spatial axis, but x has shape {call.given('x').shape}")
+    steps = x.shape[-layout.spatial_rank]
+    return GroupNorm(x, groups, moments, count, call.lengths(batch, steps), steps)
 
 
 def _state_normalization(
-    call: Call, groups: object, eps: object, return_stats: bool, activation: object, layout: Layout
+    call: Call, groups: object, eps: object, return_stats: bool, activation: Activation, layout: Layout
 ) -> GroupNorm:
     problem, given = _state_groups(call, groups, layout, return_stats), None
-    shape, meaning = problem.count.shape, "one value for each sample and group"
-    for mean, remainder, var in (_SAVED, _STATS):  # constants win over saved statistics
-        if mean in call.specs:
-            given = GivenStats(
-                call.shaped(mean, shape, meaning),
-                call.optional(remainder, shape, meaning),
-                call.shaped(var, shape, meaning),
-            )
+    for names in (_SAVED, _STATS):  # constants win over saved statistics
+        if names[0] in call.specs:
+            given = given_stats(call, names, problem.count.shape)
     return replace(
         problem,
         weight=call.optional("weight", problem.x.shape[1:2], "one value for each channel"),
@@ -138,7 +135,7 @@ def _state_normalization(
         residual=arguments.image_operand(call, layout, "residual", problem.x.shape),
         given=given,
         eps=arguments.real("eps", eps),
-        activation=parse_activation(activation),
+        activation=activation,
     )
 
 
@@ -146,43 +143,69 @@ def _state_statistics(call: Call, groups: object, layout_name: object) -> GroupN
     return _state_groups(call, groups, arguments.image_layout(call, layout_name, 2), True)
 
 
+def _result_type(call: Call, dtype: Any) -> str:
+    out = call.specs.get("out")
+    if dtype is None:
+        return out.dtype if out else call.dtype
+    try:
+        name = type_name(dtype)
+    except TypeError:
+        name = repr(dtype)
+    if name not in _TYPES:
+        raise TypeError(f"dtype must be one of {', '.join(_TYPES)}, not {name}")
+    if out and out.dtype != name:
+        raise TypeError(f"out must have the type that dtype names, {name}, not {out.dtype}")
+    if not call.can_hold(name):
+        raise TypeError(f"dtype is {name}, which arrays like x on {call.place.label} cannot have")
+    return name
+
+
 def _state_forward(
-    call: Call, groups: object, eps: object, return_stats: object, activation: object, layout_name: object
+    call: Call,
+    groups: object,
+    eps: object,
+    return_stats: object,
+    activation: object,
+    dtype: object,
+    out_scale: object,
+    layout_name: object,
 ) -> GroupNorm:
-    layout, wanted = (
-        arguments.image_layout(call, layout_name, 2),
-        arguments.flag("return_stats", return_stats),
-    )
-    problem = _state_normalization(call, groups, eps, wanted, activation, layout)
-    return replace(problem, y=arguments.image_result(call, layout, problem.x.shape))
+    layout, dtype = arguments.image_layout(call, layout_name, 2), _result_type(call, dtype)
+    wanted, scale = arguments.flag("return_stats", return_stats), 1.0
+    if out_scale is not None:
+        scale = arguments.real("out_scale", out_scale)
+        if dtype not in QUANTIZED_TYPES or scale in (0, math.inf):
+            raise ValueError(
+                f"out_scale must be above 0 and finite, for an int8 or uint8 result, not {scale} for {dtype}"
+            )
+    problem = _state_normalization(call, groups, eps, wanted, parse_activation(activation), layout)
+    return replace(problem, y=arguments.image_result(call, layout, problem.x.shape, dtype), out_scale=scale)
 
 
 def _state_backward(
     call: Call, groups: object, eps: object, activation: object, layout_name: object
 ) -> GroupNormBackward:
-    layout = arguments.image_layout(call, layout_name, 2)
-    forward = _state_normalization(call, groups, eps, False, activation, layout)
-
-    def gradient(name: str, order: tuple[int, ...] | None = None) -> Tensor | None:
-        if name not in call.specs:
-            return None
-        return call.result(f"{name} gradient", call.given(name).shape, order, call.given(name).dtype)
-
-    residual_grad = gradient("residual", layout.order_of(call.given("x")))
+    layout, wanted = arguments.image_layout(call, layout_name, 2), Wanted(call, None, _DIFFERENTIABLE)
+    forward = _state_normalization(call, groups, eps, False, parse_differentiable(activation), layout)
+    order = layout.order_of(call.given("x"))
+    x_grad, residual_grad = wanted.gradient("x", order), wanted.gradient("residual", order)
     return GroupNormBackward(
         forward=forward,
         grad=layout.canonical(call.shaped("grad", call.given("x").shape, "that of x")),
-        x_grad=arguments.image_result(call, layout, forward.x.shape, "x gradient"),
-        weight_grad=gradient("weight"),
-        bias_grad=gradient("bias"),
+        x_grad=x_grad and layout.canonical(x_grad),
+        weight_grad=wanted.gradient("weight"),
+        bias_grad=wanted.gradient("bias"),
         residual_grad=residual_grad and layout.canonical(residual_grad),
         constant_stats="stats.mean" in call.specs,
     )
 
 
-_OPERANDS = ("x", "weight", "bias", "residual", *_STATS)
-_statistics = Operation("group_stats", ("x",), _state_statistics, IMPLEMENTATIONS)
-_forward = Operation("group_norm", (*_OPERANDS, "out"), _state_forward, IMPLEMENTATIONS, ("x", "residual"))
+_DIFFERENTIABLE = ("x", "weight", "bias", "residual")
+_OPERANDS = ("x", "lengths", "weight", "bias", "residual", *_STATS)
+_statistics = Operation("group_stats", _OPERANDS[:2], _state_statistics, IMPLEMENTATIONS, image_types=_TYPES)
+_forward = Operation(
+    "group_norm", (*_OPERANDS, "out"), _state_forward, IMPLEMENTATIONS, ("x", "residual"), _TYPES
+)
 _backward = Operation(
     "group_norm_backward", (*_OPERANDS, *_SAVED, "grad"), _state_backward, BACKWARD_IMPLEMENTATIONS
 )

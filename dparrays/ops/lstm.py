@@ -3,13 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from ..dispatch import Call, Operation
 from ..kernels.lstm import IMPLEMENTATIONS, PROJECTION_IMPLEMENTATIONS
+from ..kernels.lstm.backward import IMPLEMENTATIONS as BACKWARD_IMPLEMENTATIONS
+from ..kernels.lstm.cell import RECORD_ROWS
 from ..layout import Tensor
-from ..problems import Cell, Lstm, Projection
+from ..problems import Cell, Lstm, LstmBackward, Projection
 from . import arguments
 from .arguments import Array
+from .results import Gradients, Wanted, collect_gradients
+from .sequences import SequenceShapes
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LstmRecord:
+    """What `lstm` keeps for `lstm_backward`. Its contents are private."""
+
+    _values: Array
 
 
 def lstm_project(
@@ -48,8 +61,9 @@ def lstm(
     clip: float | None = None,
     input_forget: bool = False,
     time_major: bool = False,
-) -> tuple[Array, tuple[Array, Array]]:
-    """One LSTM layer in one or two directions. Returns `y, (h, c)`.
+    return_saved: bool = False,
+) -> Any:
+    """One LSTM layer in one or two directions. Returns `y, (h, c)`, and with `return_saved` a record.
 
     `x` is `(B, T, I)` or `(B, T, D, I)`, the weights `(D, 4H, I)` and `(D, 4H, H)`, `bias`
     `(D, 4H)`, the states `(D, B, H)` and `y` `(B, T, D, H)`. Weights without the D axis drop it
@@ -62,67 +76,61 @@ def lstm(
     >>> y.ravel().round(4)
     array([0.6868, 0.6083, 0.    ])
     """
-    if state is not None and not isinstance(state, (tuple, list)):
-        raise TypeError(f"state must be a pair (h, c), not {type(state).__name__}")
-    if state is not None and len(state) != 2:
-        raise ValueError(f"state must be a pair (h, c), but has {len(state)} members")
-    operands = [x, weight_ih, weight_hh, bias, peephole, lengths, *(state or (None, None))]
-    results = _lstm(operands, reverse, gates, clip, input_forget, time_major)
-    return results["y"], (results["h"], results["c"])
+    operands = [x, weight_ih, weight_hh, bias, peephole, lengths, *_pair("state", state)]
+    results = _lstm(operands, return_saved, time_major, reverse, gates, clip, input_forget)
+    outputs = results["y"], (results["h"], results["c"])
+    return (*outputs, LstmRecord(results["record"])) if return_saved else outputs
 
 
-class _Shapes:
-    """Adds and drops the direction axis, and swaps batch and time, between caller and kernels."""
+def lstm_backward(
+    grad: Array | None,
+    x: Array,
+    weight_ih: Array | None,
+    weight_hh: Array,
+    bias: Array | None = None,
+    *,
+    grad_state: Sequence[Array | None] | None = None,
+    saved: LstmRecord | None = None,
+    wrt: Sequence[str] | None = None,
+    lengths: Array | None = None,
+    state: Sequence[Array | None] | None = None,
+    reverse: bool | Sequence[bool] | None = None,
+    gates: str = "ifgo",
+    peephole: Array | None = None,
+    clip: float | None = None,
+    input_forget: bool = False,
+    time_major: bool = False,
+) -> Gradients:
+    """The gradients of `lstm`, given those of `y` and of the last `(h, c)`, and its own arguments.
 
-    def __init__(self, call: Call, weight: str, time_major: object) -> None:
-        self.call, self.time_major = call, arguments.flag("time_major", time_major)
-        shape = call.required(weight).shape
-        if len(shape) not in (2, 3) or shape[-2] % 4:
-            raise ValueError(f"{weight} must be (4H, features) or (D, 4H, features), not {shape}")
-        self.direction_axis, self.hidden = shape[:-2], shape[-2] // 4
-        self.directions = shape[0] if self.direction_axis else 1
-        if self.directions not in (1, 2):
-            raise ValueError(f"{weight} must have 1 or 2 directions on its first axis, not shape {shape}")
-        self.x = self._input()
-        self.batch, self.steps = self.x.shape[:2]
+    Any of the three may be None, for zero. `saved` takes the record of the same forward call, and
+    spares running it again. `wrt` names the gradients to compute, among "x", "weight_ih",
+    "weight_hh", "bias", "peephole" and "state".
 
-    def _input(self) -> Tensor:
-        x = self.call.required("x")
-        separate = len(x.shape) == 4 and x.shape[2:3] == self.direction_axis
-        if len(x.shape) != 3 and not separate:
-            axes = "T, B" if self.time_major else "B, T"
-            other = f" or ({axes}, {self.directions}, I)" if self.direction_axis else ""
-            raise ValueError(f"x must be ({axes}, I){other} for these weights, not {x.shape}")
-        x = self._sequence(x)
-        return x.view((*x.shape[:2], self.directions, x.shape[3]), x.strides)
+    >>> import numpy as np, dparrays as dpa
+    >>> x, weight = np.zeros((1, 2, 1)), np.ones((4, 1))
+    >>> dpa.lstm_backward(np.ones((1, 2, 1)), x, weight, weight, lengths=[1]).x.ravel()
+    array([0.25, 0.  ])
+    """
+    if saved is not None and not isinstance(saved, LstmRecord):
+        raise TypeError(f"saved must be the record that lstm returned, not {type(saved).__name__}")
+    operands = [x, weight_ih, weight_hh, bias, peephole, lengths, *_pair("state", state)]
+    operands += [grad, *_pair("grad_state", grad_state), saved._values if saved else None]
+    return collect_gradients(_backward(operands, wrt, time_major, reverse, gates, clip, input_forget))
 
-    def _sequence(self, tensor: Tensor) -> Tensor:
-        leading = (1, 0) if self.time_major else (0, 1)
-        return tensor.pick([*leading, 2, 3] if len(tensor.shape) == 4 else [*leading, None, 2])
 
-    def _directed(self, tensor: Tensor) -> Tensor:
-        return tensor if self.direction_axis else tensor.pick([None, *range(len(tensor.shape))])
-
-    def required(self, name: str, shape: Sequence[int], meaning: str) -> Tensor:
-        meaning = f"D, {meaning}" if self.direction_axis else meaning
-        return self._directed(self.call.shaped(name, (*self.direction_axis, *shape), meaning))
-
-    def optional(self, name: str, shape: Sequence[int], meaning: str) -> Tensor | None:
-        return self.required(name, shape, meaning) if name in self.call.specs else None
-
-    def input_weight(self, name: str) -> Tensor:
-        return self.required(name, (4 * self.hidden, self.x.shape[3]), "4H, the features of x")
-
-    def sequence_result(self, name: str, features: int) -> Tensor:
-        leading = self.call.given("x").shape[:2]
-        return self._sequence(self.call.result(name, (*leading, *self.direction_axis, features)))
-
-    def state_result(self, name: str) -> Tensor:
-        return self._directed(self.call.result(name, (*self.direction_axis, self.batch, self.hidden)))
+def _pair(name: str, pair: object) -> Sequence[Array | None]:
+    if pair is None:
+        return None, None
+    if not isinstance(pair, (tuple, list)):
+        raise TypeError(f"{name} must be a pair (h, c), not {type(pair).__name__}")
+    if len(pair) != 2:
+        raise ValueError(f"{name} must be a pair (h, c), but has {len(pair)} members")
+    return pair
 
 
 def _state_projection(call: Call, time_major: object) -> Projection:
-    shapes = _Shapes(call, "weight", time_major)
+    shapes = SequenceShapes(call, "weight", time_major)
     return Projection(
         x=shapes.x,
         weight=shapes.input_weight("weight"),
@@ -132,10 +140,56 @@ def _state_projection(call: Call, time_major: object) -> Projection:
     )
 
 
-def _state_lstm(
-    call: Call, reverse: object, gates: object, clip: object, input_forget: object, time_major: object
+def _state_lstm(call: Call, return_saved: object, time_major: object, *options: Any) -> Lstm:
+    shapes, record = SequenceShapes(call, "weight_hh", time_major), None
+    if arguments.flag("return_saved", return_saved):
+        record = call.result("record", _record_shape(shapes), dtype=call.plan.real)
+    results = shapes.sequence_result("y", shapes.hidden), shapes.state_result("h"), shapes.state_result("c")
+    return _state_layer(shapes, results, record, *options)
+
+
+def _state_backward(call: Call, wrt: object, time_major: object, *options: Any) -> LstmBackward:
+    shapes = SequenceShapes(call, "weight_hh", time_major)
+    wanted = Wanted(call, wrt, _DIFFERENTIABLE)
+    plan = call.plan
+    saved = call.optional("saved", _record_shape(shapes), "of this call's record")
+    state_shape = (shapes.batch, shapes.hidden)
+    y, *last = map(
+        plan.scratch, ((*shapes.x.shape[:3], shapes.hidden), *[(shapes.directions, *state_shape)] * 2)
+    )
+    forward = _state_layer(shapes, (y, *last), saved or plan.scratch(_record_shape(shapes)), *options)
+    grad = call.optional("grad", shapes.sequence_shape(shapes.hidden), "that of y")
+    x_grad = wanted.gradient("x")
+
+    def directed(name: str) -> Tensor | None:
+        gradient = wanted.gradient(name)
+        return gradient and shapes.directed(gradient)
+
+    return LstmBackward(
+        forward,
+        saved is not None,
+        grad and shapes.sequence(grad),
+        tuple(shapes.optional(f"grad_state {part}", state_shape, "B, H") for part in "hc"),
+        (directed("state h"), directed("state c")),
+        x_grad and shapes.sequence(x_grad),
+        *map(directed, _DIFFERENTIABLE[1:5]),
+    )
+
+
+def _record_shape(shapes: SequenceShapes) -> tuple[int, ...]:
+    return (*shapes.x.shape[:3], RECORD_ROWS, shapes.hidden)
+
+
+def _state_layer(
+    shapes: SequenceShapes,
+    results: Sequence[Tensor],
+    record: Tensor | None,
+    reverse: object,
+    gates: object,
+    clip: object,
+    input_forget: object,
 ) -> Lstm:
-    shapes = _Shapes(call, "weight_hh", time_major)
+    call = shapes.call
     hidden, projected = shapes.hidden, "weight_ih" not in call.specs
     weight_hh = shapes.required("weight_hh", (4 * hidden, hidden), "4H, H")
     if projected and shapes.x.shape[3] != 4 * hidden:
@@ -151,11 +205,12 @@ def _state_lstm(
         lengths=call.lengths(shapes.batch, shapes.steps),
         first_h=shapes.optional("state h", (shapes.batch, hidden), "B, H"),
         first_c=shapes.optional("state c", (shapes.batch, hidden), "B, H"),
-        y=shapes.sequence_result("y", hidden),
-        last_h=shapes.state_result("h"),
-        last_c=shapes.state_result("c"),
+        y=results[0],
+        last_h=results[1],
+        last_c=results[2],
         reverse=_reversal(reverse, shapes.directions),
-        cell=_cell(gates, "peephole" in call.specs, clip, input_forget),
+        cell=_cell(gates, "peephole" in call.specs, clip, input_forget)._replace(records=record is not None),
+        record=record,
     )
 
 
@@ -183,9 +238,12 @@ def _cell(gates: object, peephole: bool, clip: object, input_forget: object) -> 
 _projection = Operation(
     "lstm_project", ("x", "weight", "bias", "lengths", "out"), _state_projection, PROJECTION_IMPLEMENTATIONS
 )
-_lstm = Operation(
-    "lstm",
-    ("x", "weight_ih", "weight_hh", "bias", "peephole", "lengths", "state h", "state c"),
-    _state_lstm,
-    IMPLEMENTATIONS,
+_DIFFERENTIABLE = ("x", "weight_ih", "weight_hh", "bias", "peephole", "state")
+_OPERANDS = (*_DIFFERENTIABLE[:5], "lengths", "state h", "state c")
+_lstm = Operation("lstm", _OPERANDS, _state_lstm, IMPLEMENTATIONS)
+_backward = Operation(
+    "lstm_backward",
+    (*_OPERANDS, "grad", "grad_state h", "grad_state c", "saved"),
+    _state_backward,
+    BACKWARD_IMPLEMENTATIONS,
 )

@@ -1,27 +1,48 @@
-"""The records that operations return."""
+"""The gradients that backward passes return, and the choice among them."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-
-@dataclass(frozen=True, eq=False)
-class GroupStats:
-    """The mean, biased variance and number of values of each group, as `(N, groups)` arrays."""
-
-    mean: Any
-    var: Any
-    count: Any = None
-    # What rounding took from the mean. It matters when the spread is tiny beside the mean.
-    _remainder: Any = field(default=None, repr=False, kw_only=True)
+from ..dispatch import Call
+from ..layout import Tensor
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Gradients:
-    """The gradient of each differentiable argument, under its name; None if it was not given."""
+    """Each differentiable argument's gradient, under its name; None if it was not given or not asked for."""
 
     x: Any = None
     weight: Any = None
     bias: Any = None
     residual: Any = None
+    weight_ih: Any = None
+    weight_hh: Any = None
+    peephole: Any = None
+    state: Any = None
+
+
+def collect_gradients(results: dict[str, Any]) -> Gradients:
+    found = {name.removesuffix(" gradient"): array for name, array in results.items()}
+    state = found.pop("state h", None), found.pop("state c", None)
+    return Gradients(**found, state=None if state[0] is state[1] else state)
+
+
+class Wanted:
+    """Makes the results of a backward pass, as far as its `wrt` asks for them."""
+
+    def __init__(self, call: Call, wrt: Any, names: Sequence[str]) -> None:
+        self.call, self.names = call, names if wrt is None else [wrt] if isinstance(wrt, str) else wrt
+        if not isinstance(self.names, (tuple, list, set, frozenset)):
+            raise TypeError(f"wrt must be a tuple of argument names, not {wrt!r}")
+        if unknown := [name for name in self.names if name not in names]:
+            raise ValueError(f"wrt may name {', '.join(names)}, but not {unknown[0]!r}")
+
+    def gradient(self, name: str, order: Sequence[int] | None = None) -> Tensor | None:
+        """With its argument's shape and type."""
+        if name not in self.call.specs or name.split()[0] not in self.names:
+            return None
+        given = self.call.given(name)
+        return self.call.result(f"{name} gradient", given.shape, order, given.dtype)

@@ -11,6 +11,13 @@ def ones(*shape, dtype="float32"):
 
 CALLS = {
     "conv_transpose": ({"x": ones(2, 4, 3, 3), "weight": ones(4, 2, 2, 2)}, (2, 2, 4, 4)),
+    "conv": ({"x": ones(2, 4, 3), "weight": ones(2, 4, 2)}, (2, 2, 2)),
+    "conv_backward": ({"grad": ones(2, 2, 2), "x": ones(2, 4, 3), "weight": ones(2, 4, 2)}, None),
+    "avg_pool": ({"x": ones(2, 4, 4), "window": 2}, (2, 4, 2)),
+    "lstm_backward": (
+        {"grad": None, "x": ones(2, 3, 5), "weight_ih": ones(8, 5), "weight_hh": ones(8, 2)},
+        None,
+    ),
     "group_norm": ({"x": ones(2, 4, 3), "groups": 2}, (2, 4, 3)),
     "group_norm_backward": ({"grad": ones(2, 4, 3), "x": ones(2, 4, 3), "groups": 2}, None),
     "avg_unpool": ({"x": ones(2, 4, 3), "window": 2}, (2, 4, 6)),
@@ -45,6 +52,23 @@ MISTAKES = [
     ("conv_transpose", {"x": ones(2, 4, 3, 3, dtype="int32")}, TypeError, "x.*int32"),
     ("conv_transpose", {"x": ones(2, 4)}, ValueError, "x must have 3 to 5 axes"),
     ("conv_transpose", {"x": "image"}, TypeError, "x.*str"),
+    ("conv", {"weight": ones(2, 3, 2)}, ValueError, "weight.* 4 channels.*not 3"),
+    ("conv", {"weight": ones(3, 2, 2), "groups": 2}, ValueError, "groups must divide the 3 output"),
+    ("conv", {"dilation": 3}, ValueError, "window of 4 cells does not fit 3"),
+    ("conv", {"stride": 0}, ValueError, "stride"),
+    ("conv_backward", {"grad": ones(2, 2, 3)}, ValueError, r"grad.*\(2, 2, 2\)"),
+    ("conv_backward", {"wrt": ("weights",)}, ValueError, "wrt.*'weights'"),
+    ("avg_pool", {"padding": 2}, ValueError, "padding must be below"),
+    ("avg_pool", {"window": 5}, ValueError, "does not fit"),
+    ("lstm_backward", {"grad": ones(2, 3, 8)}, ValueError, "grad"),
+    ("lstm_backward", {"grad_state": (ones(2, 3), None)}, ValueError, "grad_state"),
+    ("lstm_backward", {"saved": "record"}, TypeError, "saved"),
+    ("group_norm", {"lengths": [1, 4]}, ValueError, r"lengths\[1\] is 4"),
+    ("group_norm", {"x": ones(2, 4, 3, dtype="int16")}, TypeError, "x.*int16"),
+    ("group_norm", {"dtype": "int32"}, TypeError, "dtype.*int32"),
+    ("group_norm", {"dtype": "int8"}, TypeError, "out must have the type"),
+    ("group_norm", {"out_scale": 0.5}, ValueError, "out_scale.*int8"),
+    ("group_norm_backward", {"x": ones(2, 4, 3, dtype="int8")}, TypeError, "x.*int8"),
     ("group_norm", {"groups": 3}, ValueError, "groups must divide the 4.*3"),
     ("group_norm", {"x": ones(2, 0, 3)}, ValueError, "at least one channel"),
     ("group_norm", {"weight": ones(2)}, ValueError, "weight"),
@@ -112,7 +136,7 @@ def test_a_wrong_out(op):
         (broadcast, ValueError, "out.*broadcast"),
         (read_only, ValueError, "out.*read-only"),
         (ones(*shape).tolist(), TypeError, "out.*list"),
-        (on_device(ones(*shape)), TypeError, "out must be a NumPy array"),
+        (on_device(ones(*shape)), TypeError, "out must be a host array"),
     ]:
         with pytest.raises(error, match=message):
             getattr(dpa, op)(**arguments, out=out)

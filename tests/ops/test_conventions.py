@@ -83,10 +83,8 @@ def test_out_may_have_another_type(op):
 def test_out_may_overlap_x(op, shift):
     expected = EXPECTED[op]
     memory = on_device(np.r_[X.ravel(), np.zeros(expected.size, "float32")])
-    x, out = (
-        memory[: X.size].reshape(X.shape),
-        memory[shift : shift + expected.size].reshape(expected.shape),
-    )
+    x = memory[: X.size].reshape(X.shape)
+    out = memory[shift : shift + expected.size].reshape(expected.shape)
     assert_close(IMAGE_CALLS[op](x, out=out), expected)
 
 

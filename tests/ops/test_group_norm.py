@@ -107,7 +107,7 @@ def test_statistics_are_returned_given_and_saved(view):
     rng = np.random.default_rng(3)
     x, grad, (weight, bias) = (normal(rng, (3, 12, 9, 7)), normal(rng, (3, 12, 9, 7)), normal(rng, (2, 12)))
     args, given = ((viewed(x, view), 4, weight, bias), (normal(rng, (3, 4)), 1 + normal(rng, (3, 4)) ** 2))
-    for name in kernels_for(dpa.group_norm, *args):
+    for name in kernels_for(dpa.group_norm, *args, return_stats=True):
         with dpa.use_kernel(name):
             y, saved = dpa.group_norm(*args, return_stats=True)
             assert_close(

@@ -59,10 +59,8 @@ def test_every_projection_kernel_matches_the_oracle(case):
     rng = np.random.default_rng(1)
     for _ in range(2 * DRAWS):
         x, weight, bias, lengths, expected = draw(rng, case)
-        args, options = (
-            (x, viewed(weight, case.view), bias),
-            {"lengths": lengths, "time_major": case.time_major},
-        )
+        args = (x, viewed(weight, case.view), bias)
+        options = {"lengths": lengths, "time_major": case.time_major}
         check_into_guarded_out(dpa.lstm_project, args, options, swap(expected, case), case.dtype, case.view)
 
 

@@ -6,7 +6,6 @@ import functools
 import importlib
 import math
 import re
-import sys
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from cuda.bindings import driver
 
+from ...dtypes import itemsize, numpy_type, storage_type, tensor_bits, torch_type, type_name
 from ...layout import Shape
 from ..place import Bound, Memory, Place, Runner, Spec
 from .launcher import Launcher, check, count_devices, find_card
@@ -22,13 +22,11 @@ from .launcher import Launcher, check, count_devices, find_card
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_BYTE = np.dtype(np.uint8)
-
 
 class CudaPlace(Place):
     library_name: str
     reads_host_memory = False
-    asynchronous = True
+    asynchronous = has_bfloat16 = True
 
     def __init__(self, index: int) -> None:
         self.library: Any = importlib.import_module(self.library_name)
@@ -40,10 +38,10 @@ class CudaPlace(Place):
 
     def allocate(self, size: int) -> Memory:
         # The allocator hands freed memory only to later work on the same stream.
-        return self.empty((size,), (1,), _BYTE)
+        return self.empty((size,), (1,), "uint8")
 
     def download(self, memory: Memory, host: NDArray[Any]) -> None:
-        host.reshape(-1).view(_BYTE)[:] = self.asnumpy(memory[0])
+        host.reshape(-1).view("uint8")[:] = self.asnumpy(memory[0])
 
     def bind(self, launches: Sequence[Bound]) -> Runner:
         return Launcher(self.card, self.stream, launches)
@@ -55,8 +53,8 @@ class CudaPlace(Place):
     def await_operands(self) -> None:
         """The stream does that."""
 
-    def _no_room(self, shape: Shape, dtype: np.dtype[Any]) -> MemoryError:
-        return MemoryError(f"{self.label} has no room for {math.prod(shape) * dtype.itemsize:,} bytes")
+    def _no_room(self, shape: Shape, dtype: str) -> MemoryError:
+        return MemoryError(f"{self.label} has no room for {math.prod(shape) * itemsize(dtype):,} bytes")
 
 
 class CupyPlace(CudaPlace):
@@ -65,16 +63,18 @@ class CupyPlace(CudaPlace):
     def stream(self) -> int:
         return int(self.library.cuda.get_current_stream(self.index).ptr)
 
-    def empty(self, shape: Shape, strides: Shape, dtype: np.dtype[Any]) -> Memory:
+    def empty(self, shape: Shape, strides: Shape, dtype: str) -> Memory:
         cuda = self.library.cuda
         if cuda.runtime.getDevice() != self.index:
             with cuda.Device(self.index):
                 return self.empty(shape, strides, dtype)
         try:
-            memory = cuda.alloc(math.prod(shape) * dtype.itemsize)
+            memory = cuda.alloc(math.prod(shape) * itemsize(dtype))
         except (MemoryError, OverflowError):
             raise self._no_room(shape, dtype) from None
-        return self.library.ndarray(shape, dtype, memory, [s * dtype.itemsize for s in strides]), memory.ptr
+        return self.library.ndarray(
+            shape, numpy_type(dtype), memory, [s * itemsize(dtype) for s in strides]
+        ), memory.ptr
 
     def asarray(self, array: Any) -> Any:
         with self.library.cuda.Device(self.index):
@@ -90,6 +90,7 @@ class CupyPlace(CudaPlace):
 
 class TorchPlace(CudaPlace):
     library_name = "torch"
+    takes_tensors = True
 
     def __init__(self, index: int) -> None:
         super().__init__(index)
@@ -98,20 +99,21 @@ class TorchPlace(CudaPlace):
     def stream(self) -> int:
         return int(self.library._C._cuda_getCurrentRawStream(self.index))  # a tenth of the public call's cost
 
-    def empty(self, shape: Shape, strides: Shape, dtype: np.dtype[Any]) -> Memory:
+    def empty(self, shape: Shape, strides: Shape, dtype: str) -> Memory:
         try:
-            tensor = self.library.empty_strided(shape, strides, dtype=_torch_type(dtype), device=self._device)
+            tensor = self.library.empty_strided(shape, strides, dtype=torch_type(dtype), device=self._device)
         except self.library.OutOfMemoryError:
             raise self._no_room(shape, dtype) from None
         return tensor, tensor.data_ptr()
 
     def asarray(self, array: Any) -> Any:
         if isinstance(array, np.ndarray):
-            array = self.library.from_numpy(array.copy("K"))  # it takes no reversed or read-only array
+            name = type_name(array.dtype)  # a copy, since PyTorch takes no reversed or read-only array
+            array = self.library.from_numpy(array.copy("K").view(storage_type(name))).view(torch_type(name))
         return array.to(self._device)
 
     def asnumpy(self, array: Any) -> NDArray[Any]:
-        return np.asarray(array.numpy(force=True))
+        return tensor_bits(array).view(numpy_type(type_name(array.dtype)))
 
     def upload(self, host: NDArray[Any]) -> Memory:
         tensor = self.asarray(host)
@@ -121,30 +123,19 @@ class TorchPlace(CudaPlace):
 _cupy_place, _torch_place = functools.cache(CupyPlace), functools.cache(TorchPlace)
 
 
-@functools.cache
-def _torch_type(dtype: np.dtype[Any]) -> Any:
-    return getattr(sys.modules["torch"], dtype.name)
-
-
-@functools.cache
-def _numpy_type(dtype: Any) -> np.dtype[Any]:
-    name = str(dtype).removeprefix("torch.")
-    if name not in np.sctypeDict:
-        raise TypeError(f"tensors must be float16, float32 or float64, not {dtype}")
-    return np.dtype(name)
-
-
 def describe_cupy(array: Any) -> tuple[int, Spec]:
     memory, dtype = array.data, array.dtype
     size = dtype.itemsize
     strides = tuple([stride // size for stride in array.strides])
-    return memory.ptr, Spec(dtype, array.shape, strides, _cupy_place(memory.device_id), not memory.ptr & 15)
+    return memory.ptr, Spec(
+        type_name(dtype), array.shape, strides, _cupy_place(memory.device_id), not memory.ptr & 15
+    )
 
 
 def describe_tensor(tensor: Any) -> tuple[int, Spec]:
     address, place = tensor.data_ptr(), _torch_place(tensor.get_device())
     return address, Spec(
-        _numpy_type(tensor.dtype), tuple(tensor.shape), tensor.stride(), place, not address & 15
+        type_name(tensor.dtype), tuple(tensor.shape), tensor.stride(), place, not address & 15
     )
 
 
@@ -152,13 +143,13 @@ def list_devices() -> list[str]:
     return [f"cuda:{index}" for index in range(count_devices())]
 
 
-def find_place(name: str, current: Place | None = None) -> Place:
-    """An array that is already on a GPU keeps its library. Others become CuPy's if it is installed."""
+def find_place(name: str, tensor: bool) -> Place:
+    """A PyTorch tensor stays one. Other arrays become CuPy's if it is installed."""
     match, known = re.fullmatch(r"cuda(?::(\d+))?", name), list_devices()
     if not match or int(match[1] or 0) >= len(known):
         raise ValueError(f"device {name!r} was not found; NVIDIA devices here: {', '.join(known) or 'none'}")
     makers: list[Callable[[int], Place]] = [_cupy_place] if find_spec("cupy") else []
-    if isinstance(current, TorchPlace) or (not makers and find_spec("torch")):
+    if tensor or (not makers and find_spec("torch")):
         makers = [_torch_place]
     if not makers:
         raise ImportError(f"arrays on {name} need CuPy or PyTorch: install dparrays with its `cuda` extra")

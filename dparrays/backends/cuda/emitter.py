@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from llvmlite import ir
 from numba.core import cgutils
 
+from ...dtypes import HALF_TYPES
 from ...lang import Number, Pointer, Vec
 from ..lowering.emitter import I32, I64, Emitter
 
@@ -17,7 +18,11 @@ _MMA = (
     "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
     "{$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13};"
 )
-_UNPACK = "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
+_UNPACK = {
+    "float16": "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }",
+    "bfloat16": "{ .reg .b32 word; mov.b32 word, $2; shl.b32 $0, word, 16; and.b32 $1, word, 0xffff0000; }",
+}
+_PACK = {"float16": "cvt.rn.f16x2.f32 $0, $2, $1;", "bfloat16": "cvt.rn.bf16x2.f32 $0, $2, $1;"}
 _MEET = """{
 .reg .pred early;
 .reg .s32 seen;
@@ -30,7 +35,7 @@ setp.lt.s32 early, seen, 0;
 
 
 def _is_chunk(kind: Any) -> bool:
-    return kind in (ir.VectorType(I32, 4), ir.VectorType(_F32, 4), ir.VectorType(ir.HalfType(), 8))
+    return kind in (ir.VectorType(I32, 4), ir.VectorType(_F32, 4))
 
 
 class PtxEmitter(Emitter):
@@ -79,21 +84,34 @@ class PtxEmitter(Emitter):
         )
 
     def load(self, pointer: Pointer, lanes: int) -> Vec:
-        if pointer.dtype != "float16" or lanes == 1:
+        if pointer.dtype not in HALF_TYPES or lanes == 1:
             return super().load(pointer, lanes)
-        # NVVM would split a vector of halves into several loads, so they arrive as words.
-        builder, (address, alignment) = self.builder, self.access(pointer, lanes)
-        words = ir.VectorType(I32, lanes // 2).as_pointer(address.type.addrspace)
-        loaded, singles = self.read(builder.bitcast(address, words), alignment, pointer.streaming), []
+        # NVVM would split a vector of halves into several accesses, so they move as words.
+        builder, (address, alignment), singles = self.builder, self._word_access(pointer, lanes), []
+        words = self.read(address, alignment, pointer.streaming)
         signature = ir.FunctionType(ir.LiteralStructType([_F32] * 2), [I32])
         for word in range(lanes // 2):
-            pair = builder.asm(
-                signature, _UNPACK, "=f,=f,r", [builder.extract_element(loaded, I32(word))], False
-            )
+            code = builder.extract_element(words, I32(word))
+            pair = builder.asm(signature, _UNPACK[pointer.dtype], "=f,=f,r", [code], False)
             singles += [builder.extract_value(pair, half) for half in range(2)]
-        return self.join(
-            [Vec(self.convert_float(s, "float32", self.target.real, 1), "real", 1) for s in singles]
-        )
+        return self.join([Vec(self.recast(s, "float32", self.target.real, 1), "real", 1) for s in singles])
+
+    def store(self, pointer: Pointer, value: Number) -> None:
+        if pointer.dtype not in HALF_TYPES or not isinstance(value, Vec) or value.lanes == 1:
+            super().store(pointer, value)
+            return
+        address, alignment = self._word_access(pointer, value.lanes)
+        words, signature = ir.Constant(address.type.pointee, ir.Undefined), ir.FunctionType(I32, [_F32] * 2)
+        for word in range(value.lanes // 2):
+            pair = [self.recast(value[2 * word + i].code, self.target.real, "float32", 1) for i in (0, 1)]
+            packed = self.builder.asm(signature, _PACK[pointer.dtype], "=r,f,f", pair, False)
+            words = self.builder.insert_element(words, packed, I32(word))
+        self.write(words, address, alignment, pointer.streaming)
+
+    def _word_access(self, pointer: Pointer, lanes: int) -> tuple[Any, int]:
+        address, alignment = self.access(pointer, lanes)
+        words = ir.VectorType(I32, lanes // 2).as_pointer(address.type.addrspace)
+        return self.builder.bitcast(address, words), alignment
 
     def read(self, address: Any, alignment: int, streaming: bool) -> Any:
         if not (streaming and _is_chunk(address.type.pointee)):
@@ -148,7 +166,8 @@ class PtxEmitter(Emitter):
         words = self._asm(ir.LiteralStructType([I32] * 4), text, "=r,=r,=r,=r,r", [self._local_address(row)])
         return tuple(Vec(self.builder.extract_value(words, i), "fragment", 1) for i in range(4))
 
-    def mma(self, a: Sequence[Vec], b: Sequence[Vec], total: Vec) -> Vec:
+    def mma(self, dtype: str, a: Sequence[Vec], b: Sequence[Vec], total: Vec) -> Vec:
         codes = [value.code for value in (*a, *b, *(total[lane] for lane in range(4)))]
-        sums = self._asm(ir.LiteralStructType([_F32] * 4), _MMA, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", codes)
+        text = _MMA.replace(".f16", ".bf16") if dtype == "bfloat16" else _MMA
+        sums = self._asm(ir.LiteralStructType([_F32] * 4), text, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", codes)
         return self.join([Vec(self.builder.extract_value(sums, i), "real", 1) for i in range(4)])

@@ -8,17 +8,20 @@ from typing import Any, ClassVar, NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
-from ...lang import CHUNK_BYTES, Divisor, Number, Pointer, Vec
+from ...dtypes import INDEX_TYPES, QUANTIZED_TYPES, itemsize
+from ...lang import CHUNK_BYTES, Divisor, Number, Pointer, Vec, clamp, where
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 STORAGE = {
     "float16": ir.HalfType(),
     "float32": ir.FloatType(),
     "float64": ir.DoubleType(),
+    "bfloat16": ir.IntType(16),
+    "int8": ir.IntType(8),
+    "uint8": ir.IntType(8),
     "int32": I32,
     "int64": I64,
 }
-BYTES = {"float16": 2, "float32": 4, "float64": 8, "int32": 4, "int64": 8}
 ADDRESS_SPACES = {"private": 0, "global": 1, "local": 3}
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 
@@ -184,32 +187,45 @@ class Emitter:
         """`pointer` as the address of a vector, and the alignment that it is known to have."""
         stored = vector_type(STORAGE[pointer.dtype], lanes)
         address = self.builder.bitcast(pointer.code, stored.as_pointer(pointer.code.type.addrspace))
-        size = BYTES[pointer.dtype]
+        size = itemsize(pointer.dtype)
         return address, min(16, size * lanes) if self.aligned_vectors else size
 
-    def convert_float(self, code: Any, source: str, target: str, lanes: int) -> Any:
-        if {source, target} == {"float16", "float64"}:  # no device has this as one instruction
-            code, source = self.convert_float(code, source, "float32", lanes), "float32"
-        change = self.builder.fpext if BYTES[target] > BYTES[source] else self.builder.fptrunc
-        return change(code, vector_type(STORAGE[target], lanes))
+    def recast(self, code: Any, source: str, target: str, lanes: int) -> Any:
+        """Between a real type and any other but an index's. Narrowing rounds to the nearest, or to even."""
+        builder, kind, words = self.builder, vector_type(STORAGE[target], lanes), vector_type(I32, lanes)
+        if source in QUANTIZED_TYPES:
+            return (builder.sitofp if source == "int8" else builder.uitofp)(code, kind)
+        if target in QUANTIZED_TYPES:
+            value, low = Vec(code, "real", lanes), -128.0 * (target == "int8")
+            whole = self.builtin("rint", clamp(where(value == value, value, 0.0), low, low + 255.0))
+            return builder.trunc(builder.fptosi(whole.code, words), kind)
+        if "float32" not in (source, target) and source != target:  # no device has these as one instruction
+            return self.recast(self.recast(code, source, "float32", lanes), "float32", target, lanes)
+        if source == "bfloat16":
+            return builder.bitcast(builder.shl(builder.zext(code, words), words(16)), kind)
+        if target == "bfloat16":
+            bits = builder.bitcast(code, words)
+            nudge = builder.add(builder.and_(builder.lshr(bits, words(16)), words(1)), words(0x7FFF))
+            rounded = builder.lshr(builder.add(bits, nudge), words(16))
+            is_nan = builder.fcmp_unordered("!=", code, code)
+            return builder.trunc(builder.select(is_nan, words(0x7FC0), rounded), kind)
+        return (builder.fpext if itemsize(target) > itemsize(source) else builder.fptrunc)(code, kind)
 
     def load(self, pointer: Pointer, lanes: int) -> Vec:
-        address, alignment = self.access(pointer, lanes)
-        code = self.read(address, alignment, pointer.streaming)
-        if pointer.dtype.startswith("int"):
+        code = self.read(*self.access(pointer, lanes), pointer.streaming)
+        if pointer.dtype in INDEX_TYPES:
             return Vec(self.resize(code, self.element("index", 1)), "index", 1)
-        code = self.convert_float(code, pointer.dtype, self.target.real, lanes)
-        return Vec(code, "real", lanes)
+        return Vec(self.recast(code, pointer.dtype, self.target.real, lanes), "real", lanes)
 
     def store(self, pointer: Pointer, value: Number) -> None:
         lanes = value.lanes if isinstance(value, Vec) else 1
-        if pointer.dtype.startswith("int"):
+        if pointer.dtype in INDEX_TYPES:
             code = self.resize(self.convert(value, "index", 1).code, STORAGE[pointer.dtype])
         else:
-            code = self.convert(value, "real", lanes).code
-            code = self.convert_float(code, self.target.real, pointer.dtype, lanes)
-        address, alignment = self.access(pointer, lanes)
-        self.write(code, address, alignment, pointer.streaming)
+            code = self.recast(
+                self.convert(value, "real", lanes).code, self.target.real, pointer.dtype, lanes
+            )
+        self.write(code, *self.access(pointer, lanes), pointer.streaming)
 
     def read(self, address: Any, alignment: int, streaming: bool) -> Any:
         return self.builder.load(address, align=alignment)
@@ -231,7 +247,7 @@ class Emitter:
 
     def carve(self, memory: Pointer, start: int, dtype: str) -> Pointer:
         code = self.builder.bitcast(memory.code, pointer_type(dtype, memory.space))
-        return self.advance(Pointer(code, dtype, memory.space), start // BYTES[dtype])
+        return self.advance(Pointer(code, dtype, memory.space), start // itemsize(dtype))
 
     def start_copy(self, target: Pointer, source: Pointer, wanted: Number) -> None:
         """At once, on devices without asynchronous copies."""

@@ -71,7 +71,7 @@ def from_numba(emitter: Emitter, numba_type: Any, code: Any) -> Any:
     if isinstance(numba_type, types.Integer):
         return Vec(emitter.resize(code, emitter.element("index", 1)), "index", 1)
     if isinstance(numba_type, types.Float):  # a literal, so the conversion is folded away
-        return Vec(emitter.convert_float(code, numba_type.name, emitter.target.real, 1), "real", 1)
+        return Vec(emitter.recast(code, numba_type.name, emitter.target.real, 1), "real", 1)
     if isinstance(numba_type, types.BaseTuple):
         members = [
             from_numba(emitter, member, builder.extract_value(code, i)) for i, member in enumerate(numba_type)

@@ -12,6 +12,7 @@ import dpctl
 import dpctl.memory
 import numpy as np
 
+from ...dtypes import itemsize, numpy_type, type_name
 from ...layout import Shape
 from ...plan import ALIGNMENT, DeviceInfo
 from .. import pool
@@ -67,22 +68,26 @@ class SyclPlace(Place):
             pool.prefer_huge_pages(memory._pointer, size)
         return memory, memory._pointer
 
-    def empty(self, shape: Shape, strides: Shape, dtype: np.dtype[Any]) -> Memory:
+    def empty(self, shape: Shape, strides: Shape, dtype: str) -> Memory:
         import dpnp
 
-        size = math.prod(shape) * dtype.itemsize
+        size = math.prod(shape) * itemsize(dtype)
         if size < pool.SMALLEST_RESULT_BYTES:
-            memory, address = self._new_memory(max(size, dtype.itemsize))
+            memory, address = self._new_memory(max(size, itemsize(dtype)))
         else:
             # dpnp's queued work holds this memory object, and through it the lease.
             lease = pool.POOL.lease((self.queue, self.usm_type), size, self._new_memory)
             memory, address = dpctl.memory.as_usm_memory(lease), lease.block.address
-        array = dpnp.tensor.usm_ndarray(shape, dtype, strides if size else None, memory)
+        array = dpnp.tensor.usm_ndarray(shape, numpy_type(dtype), strides if size else None, memory)
         return (array if self.bare else dpnp.ndarray._create_from_usm_ndarray(array)), address
 
     def asarray(self, array: Any) -> Any:
         import dpnp
 
+        if type_name(array.dtype) == "bfloat16":
+            raise TypeError(
+                "dpnp has no bfloat16: pass the NumPy array or PyTorch tensor itself to an operation"
+            )
         return dpnp.asarray(array, sycl_queue=self.queue)
 
     def asnumpy(self, array: Any) -> NDArray[Any]:
@@ -144,7 +149,7 @@ def _describe(array: Any, bare: bool = True) -> tuple[int, Spec]:
     place = _place(array.sycl_queue, array.usm_type, bare)
     address = array._pointer
     return address, Spec(
-        array.dtype, array.shape, array.strides, place, not address & 15, array.flags.writable
+        type_name(array.dtype), array.shape, array.strides, place, not address & 15, array.flags.writable
     )
 
 

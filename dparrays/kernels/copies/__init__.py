@@ -16,7 +16,8 @@ from . import cpu, gpu
 def plan_copy(plan: Plan, x: Tensor, y: Tensor) -> None:
     if not y.size:
         return
-    y, x = merge_axes(y, x)
+    backwards = [axis for axis, stride in enumerate(y.strides) if stride < 0]
+    y, x = merge_axes(y.flipped(backwards), x.flipped(backwards))
     family = gpu if plan.for_gpu else cpu
     if y.strides[-1:] == (1,) and x.strides[-1] != 1 and x.strides.count(1) == 1:
         family.plan_transposition(plan, x, y)
@@ -53,3 +54,11 @@ def image_order(image: Tensor) -> Shape:
     """The nearer of the two orders that tuned kernels work in."""
     fastest = [axis for axis in memory_order(image) if image.shape[axis] > 1][-1:]
     return CHANNELS_LAST if fastest == [1] else CHANNELS_FIRST
+
+
+def with_unit_stride(plan: Plan, image: Tensor) -> tuple[Tensor, bool]:
+    """The image or a copy with adjacent channels or adjacent pixels along w, and whether it is channels."""
+    order = image_order(image)
+    if image.strides[order[-1]] != 1 and image.shape[order[-1]] > 1:
+        image = packed(plan, image, order)
+    return image, order == CHANNELS_LAST

@@ -107,10 +107,8 @@ def _transposing_kernel(lanes: int) -> Kernel:
         for task in range(start, stop):
             block = unravel(task, s.grid)
             top, left = block[-2] * _SQUARE, block[-1] * _SQUARE
-            rows, columns = (
-                _list_lines(row_starts, top, s.rows),
-                _list_lines(column_starts, left, s.columns),
-            )
+            rows = _list_lines(row_starts, top, s.rows)
+            columns = _list_lines(column_starts, left, s.columns)
             source, target = x + offset(block[:-2], s.x) + left, y + offset(block[:-2], s.y) + top
             move(source, row_starts, (target, target), column_starts, rows, columns)
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...dtypes import HALF_TYPES, itemsize
 from ...lang import CHUNK_BYTES
 from ...layout import Tensor
 from ...plan import Plan, round_up
@@ -20,12 +21,12 @@ from .tiles import Tile
 
 
 def operand_type(plan: Plan, x: Tensor, weight: Tensor) -> str:
-    return "float16" if x.dtype == weight.dtype == "float16" else plan.real
+    return x.dtype if x.dtype == weight.dtype in HALF_TYPES else plan.real
 
 
 def in_chunks(plan: Plan, tensor: Tensor, dtype: str) -> Tensor:
     """The tensor, or a copy, with a last axis of whole aligned chunks: padded with zeros if need be."""
-    chunk, (*outer, depth) = CHUNK_BYTES // np.dtype(dtype).itemsize, tensor.shape
+    chunk, (*outer, depth) = CHUNK_BYTES // itemsize(dtype), tensor.shape
     if tensor.dtype == dtype and tensor.has_vectors(-1, chunk) and min(tensor.strides) >= 0:
         return tensor
     distinct = [size if stride else 1 for size, stride in zip(outer, tensor.strides, strict=False)]

@@ -244,10 +244,8 @@ def product_kernel(tile: Tile, writing: Writing, rows: Rows) -> Kernel:
     def product(
         item: Item, x: Pointer, weight: Pointer, bias: Pointer, out: Output, t: Tables, s: Sizes
     ) -> None:
-        member, (group, block, index) = (
-            item.get_local_id(0),
-            unravel(item.get_group().get_group_id(0), s.grid),
-        )
+        member = item.get_local_id(0)
+        group, block, index = unravel(item.get_group().get_group_id(0), s.grid)
         shared, biases, notes = claim_memory()
         job = take_notes(notes, biases, (member, block * height, index), bias + group * s.bias, t, s)
         count, taps = job.taps if has_input(t.extra, block * height) else 0, t.taps + 5 * job.first_tap

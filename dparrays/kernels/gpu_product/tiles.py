@@ -9,8 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
+from ...dtypes import HALF_TYPES, itemsize
 from ...lang import (
     CHUNK_BYTES,
     Pointer,
@@ -44,7 +43,7 @@ class Tile(NamedTuple):
 
     @property
     def chunk(self) -> int:
-        return CHUNK_BYTES // np.dtype(self.dtype).itemsize
+        return CHUNK_BYTES // itemsize(self.dtype)
 
     @property
     def pitch(self) -> int:
@@ -70,7 +69,7 @@ class Tile(NamedTuple):
     @property
     def bytes(self) -> int:
         """The finished tile takes the place of the stages."""
-        staged = self.stages * self.stage_size * np.dtype(self.dtype).itemsize
+        staged = self.stages * self.stage_size * itemsize(self.dtype)
         return max(staged, self.rows * self.result_pitch * self.real_bytes)
 
 
@@ -81,8 +80,8 @@ class Arithmetic(NamedTuple):
 
 
 def choose_tile(plan: Plan, dtype: str, columns: int, depth: int) -> Tile:
-    device, chunk = plan.device, CHUNK_BYTES // np.dtype(dtype).itemsize
-    tensor_cores = device.tensor_cores and device.sub_group_size == MMA_SUB_GROUP and dtype == "float16"
+    device, chunk = plan.device, CHUNK_BYTES // itemsize(dtype)
+    tensor_cores = device.tensor_cores and device.sub_group_size == MMA_SUB_GROUP and dtype in HALF_TYPES
     items = 4 * MMA_SUB_GROUP if tensor_cores else plan.group_size
     rows = 128 if items > 64 and dtype != "float64" and device.local_bytes >= 96 << 10 else 64
     width = min(rows, 32 if columns <= 32 else 64 if columns <= 64 else 128)
@@ -156,7 +155,7 @@ def _tensor_core_arithmetic(tile: Tile) -> Arithmetic:
             for i, factor in enumerate(factors):
                 for j in range(len(columns)):
                     sums[i * len(columns) + j] = mma(
-                        factor, weights[2 * j : 2 * j + 2], sums[i * len(columns) + j]
+                        tile.dtype, factor, weights[2 * j : 2 * j + 2], sums[i * len(columns) + j]
                     )
         return tuple(sums)
 

@@ -30,16 +30,14 @@ def _skip(_images: Images, _t: Tables, _workspace: Pointer, _unit: int, _part: i
 
 
 def _kernel(order: ModuleType, lanes: int, problem: GroupNorm, backward: bool) -> Kernel:
-    measure, record_moments, add_gradients = (
-        order.measuring_step(lanes),
-        moment_recorder(problem.eps),
-        _skip,
-    )
+    measure = order.measuring_step(lanes)
+    record_moments = moment_recorder(problem.eps)
+    add_gradients = _skip
     if backward:
         summing, writing = gradient_passes(epilogue_of(problem))
         add_gradients = order.summing_step(lanes, summing)
     else:
-        writing = normalizing_pass(epilogue_of(problem))
+        writing = normalizing_pass(problem)
     write = order.writing_step(lanes, writing)
 
     @kernel
@@ -72,10 +70,11 @@ def _plan(plan: Plan, problem: GroupNorm, backward: GroupNormBackward | None) ->
     steps_of, units = (cpu_last, shape.n) if order == CHANNELS_LAST else (cpu_first, problem.count.size)
     together = units % cores == 0 or units >= 8 * cores or problem.x.size < _SMALLEST_SHARED
     parts = 1 if together else cores // math.gcd(cores, units)
-    span, chunks, pieces, width = steps_of.cut(shape, problem.groups, plan.lanes, parts)
+    span, chunks, pieces, width = steps_of.cut(problem, plan.lanes, parts)
     tables, sizes = plan_tables(plan, problem, backward, chunks, pieces)
     steps = [] if problem.given else [MEASURE, RECORD_MOMENTS]
-    steps += [ADD_GRADIENTS, RECORD_DRIFT, WRITE] if backward else [WRITE] if problem.y else []
+    steps += [ADD_GRADIENTS, RECORD_DRIFT] if backward else []
+    steps += [WRITE] if problem.y or (backward and backward.x_grad) else []
     normalize = _kernel(steps_of, plan.lanes, problem, backward is not None)
     workspaces = plan.scratch((plan.workers(units * parts), cpu_last.WORKSPACE_ROWS, width))
     with dense_images(plan, problem, backward, order) as images:

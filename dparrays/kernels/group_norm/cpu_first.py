@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
-from ...lang import Pointer, Vec, device_func, fma, lane_sum, splat, unravel, unrolled
-from ...layout import Axes
+from ...lang import Pointer, Vec, clamp, device_func, fma, lane_sum, minimum, splat, unravel, unrolled
 from ...plan import ceil_div
+from ...problems import GroupNorm
 from ..work import moved
-from .cpu_steps import SAMPLED, Schedule, Step, first_lanes, portion
-from .formulas import DEVIATIONS, Images, Pass, Tables, Terms
+from .cpu_steps import SAMPLED, Schedule, Step, first_lanes, portion, run_clearer
+from .formulas import DEVIATIONS, Images, Pass, Tables, Terms, valid_pixels
 from .totals import store_partial
 
 _CHAINS = 4  # independent sums, to hide the latency of an addition
 _LONGEST_CHAIN = 256  # additions before float32 drifts
 
 
-def cut(shape: Axes, groups: int, lanes: int, _parts: int) -> tuple[int, int, int, int]:
-    """The span, the chunks of a group, the pieces of a channel, and the row width."""
-    span, pixels = _CHAINS * _LONGEST_CHAIN * lanes, shape.d * shape.h * shape.w
-    return span, ceil_div(shape.c // groups * pixels, span), ceil_div(pixels, span), 0
+def cut(problem: GroupNorm, lanes: int, _parts: int) -> tuple[int, int, int, int]:
+    """The span, the chunks of a group, the pieces of a channel, and the width.
+
+    A group is measured as one run, unless lengths break it into its channels.
+    """
+    span, pixels = _CHAINS * _LONGEST_CHAIN * lanes, math.prod(problem.x.shape[2:])
+    per_group, pieces = problem.x.shape[1] // problem.groups, ceil_div(pixels, span)
+    return span, per_group * pieces if problem.lengths else ceil_div(per_group * pixels, span), pieces, 0
 
 
 def _run_adder(lanes: int, element: Callable[..., Any]) -> Callable[[Images, int, Terms], tuple[Vec, Vec]]:
@@ -59,12 +64,16 @@ def measuring_step(lanes: int) -> Step:
 
     @device_func
     def measure(images: Images, t: Tables, _: Pointer, group: int, part: int, s: Schedule) -> None:
-        size = s.norm.per_group * s.norm.pixels
+        size, valid = s.norm.per_group * s.norm.pixels, valid_pixels(t, group // s.norm.groups, s.norm)
         start, stop = portion(s.norm.chunks, part, s)
         for chunk in range(start, stop):
-            run, length = (moved(images, group * size + chunk * s.span), min(s.span, size - chunk * s.span))
+            if s.norm.chunks == s.norm.per_group * s.norm.pieces:
+                run, _length, length, _channel = _find_piece(images, group, chunk, valid, s)
+            else:
+                run, length = moved(images, group * size + chunk * s.span), min(s.span, size - chunk * s.span)
             sampled = min(length, (length // (SAMPLED * lanes) + 1) * lanes)
-            centre = run.x[0] + add_run(run, sampled, (run.x[0],))[0] / sampled
+            first = run.x[0] if length else splat(0.0)
+            centre = first + add_run(run, sampled, (first,))[0] / max(sampled, 1)
             total, squares = add_run(run, length, (centre,))
             store_partial(t, group, chunk, (splat(length), centre, total, squares), s.norm)
 
@@ -72,11 +81,19 @@ def measuring_step(lanes: int) -> Step:
 
 
 @unrolled
-def _find_piece(images: Images, group: int, index: int, s: Schedule) -> tuple[Images, int, int]:
-    """The start, remaining length and channel of a group's `index`-th piece."""
+def _find_piece(
+    images: Images, group: int, index: int, valid: int, s: Schedule
+) -> tuple[Images, int, int, int]:
+    """The start, length, valid length and channel of a group's `index`-th piece."""
     channel, piece = unravel(index, (0, s.norm.pieces))
     run = moved(images, (group * s.norm.per_group + channel) * s.norm.pixels + piece * s.span)
-    return run, s.norm.pixels - piece * s.span, group % s.norm.groups * s.norm.per_group + channel
+    length = minimum(s.norm.pixels - piece * s.span, s.span)
+    return (
+        run,
+        length,
+        clamp(valid - piece * s.span, 0, length),
+        group % s.norm.groups * s.norm.per_group + channel,
+    )
 
 
 def summing_step(lanes: int, formula: Pass) -> Step:
@@ -84,25 +101,27 @@ def summing_step(lanes: int, formula: Pass) -> Step:
 
     @device_func
     def add_channels(images: Images, t: Tables, _: Pointer, group: int, part: int, s: Schedule) -> None:
-        pieces = s.norm.per_group * s.norm.pieces
+        pieces, valid = s.norm.per_group * s.norm.pieces, valid_pixels(t, group // s.norm.groups, s.norm)
         start, stop = portion(pieces, part, s)
         for index in range(start, stop):
-            run, length, channel = _find_piece(images, group, index, s)
+            run, _length, length, channel = _find_piece(images, group, index, valid, s)
             sums = t.sums + 2 * (group * pieces + index)
-            sums[0], sums[1] = add_run(run, min(length, s.span), terms(t, group, channel, s.norm))
+            sums[0], sums[1] = add_run(run, length, terms(t, group, channel, s.norm))
 
     return add_channels
 
 
 def writing_step(lanes: int, formula: Pass) -> Step:
-    terms, element = formula.terms, formula.element
+    terms, element, clear_run = formula.terms, formula.element, run_clearer(lanes, formula)
 
     @device_func
     def write(images: Images, t: Tables, _: Pointer, group: int, part: int, s: Schedule) -> None:
         start, stop = portion(s.norm.per_group * s.norm.pieces, part, s)
+        valid = valid_pixels(t, group // s.norm.groups, s.norm)
         for index in range(start, stop):
-            run, length, channel = _find_piece(images, group, index, s)
-            length, constants = min(length, s.span), terms(t, group, channel, s.norm)
+            run, full, length, channel = _find_piece(images, group, index, valid, s)
+            constants = terms(t, group, channel, s.norm)
+            clear_run(run, length, full)
             whole = length - length % lanes
             for at in range(0, whole, lanes):
                 element(moved(run, at), lanes, None, constants)

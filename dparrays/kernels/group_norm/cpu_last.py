@@ -10,12 +10,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ...lang import Pointer, device_func, fma, load, splat, store, unrolled
+from ...lang import Pointer, device_func, fma, load, maximum, splat, store, unrolled
 from ...layout import Axes
 from ...plan import ceil_div, round_up
+from ...problems import GroupNorm
 from ..work import moved
-from .cpu_steps import SAMPLED, Schedule, Step, first_lanes, portion
-from .formulas import DEVIATIONS, Images, Pass, Tables, Terms
+from .cpu_steps import SAMPLED, Schedule, Step, first_lanes, portion, run_clearer
+from .formulas import DEVIATIONS, Images, Pass, Tables, Terms, valid_pixels
 from .totals import merge, store_partial
 
 WORKSPACE_ROWS = 8
@@ -23,8 +24,9 @@ _BLOCK = 8  # rows that are added in registers
 _LONGEST_CHAIN = 256  # additions of blocks before float32 drifts
 
 
-def cut(shape: Axes, _groups: int, lanes: int, parts: int) -> tuple[int, int, int, int]:
+def cut(problem: GroupNorm, lanes: int, parts: int) -> tuple[int, int, int, int]:
     """The span, the chunks of a group, the pieces of a channel, and the row width."""
+    shape = Axes(*problem.x.shape)
     width = round_up(4 * lanes, math.lcm(shape.c, lanes))
     rows = ceil_div(math.prod(shape[1:]), width)
     chunks = round_up(ceil_div(rows, _BLOCK * _LONGEST_CHAIN), parts)
@@ -41,9 +43,12 @@ def _term_reader(lanes: int, count: int) -> Callable[[Pointer, int], Terms]:
 
 
 @unrolled
-def _find_chunk(images: Images, sample: int, chunk: int, s: Schedule) -> tuple[Images, int]:
-    size = s.norm.channels * s.norm.pixels
-    return moved(images, sample * size + chunk * s.span), size - chunk * s.span
+def _find_chunk(images: Images, t: Tables, sample: int, chunk: int, s: Schedule) -> tuple[Images, int]:
+    """Its start, and how many valid elements the sample has from there."""
+    valid = valid_pixels(t, sample, s.norm) * s.norm.channels
+    return moved(images, sample * s.norm.channels * s.norm.pixels + chunk * s.span), maximum(
+        valid - chunk * s.span, 0
+    )
 
 
 def _table_filler(formula: Pass) -> Callable[[Tables, Pointer, int, Schedule], None]:
@@ -102,7 +107,7 @@ def measuring_step(lanes: int) -> Step:
         centres, norm = table + s.width, s.norm
         start, stop = portion(norm.chunks, part, s)
         for chunk in range(start, stop):
-            run, length = _find_chunk(images, sample, chunk, s)
+            run, length = _find_chunk(images, t, sample, chunk, s)
             length = min(length, s.span)
             columns, sampled = min(s.width, length), length // (SAMPLED * s.width) + 1
             for column in range(0, s.width, lanes):
@@ -123,17 +128,15 @@ def measuring_step(lanes: int) -> Step:
 
 
 def summing_step(lanes: int, formula: Pass) -> Step:
-    fill_table, add_columns = (
-        _table_filler(formula),
-        _column_adder(lanes, formula.term_count, formula.element),
-    )
+    fill_table = _table_filler(formula)
+    add_columns = _column_adder(lanes, formula.term_count, formula.element)
 
     @device_func
     def add_channels(images: Images, t: Tables, table: Pointer, sample: int, part: int, s: Schedule) -> None:
         fill_table(t, table, sample, s)
         start, stop = portion(s.norm.pieces, part, s)
         for piece in range(start, stop):
-            run, length = _find_chunk(images, sample, piece, s)
+            run, length = _find_chunk(images, t, sample, piece, s)
             sums = add_columns(run, min(length, s.span), table, s.width)
             for channel in range(s.norm.channels):
                 plain = weighted = splat(0.0)
@@ -146,18 +149,19 @@ def summing_step(lanes: int, formula: Pass) -> Step:
 
 
 def writing_step(lanes: int, formula: Pass) -> Step:
-    fill_table, read_terms, element = (
-        _table_filler(formula),
-        _term_reader(lanes, formula.term_count),
-        formula.element,
-    )
+    fill_table = _table_filler(formula)
+    read_terms = _term_reader(lanes, formula.term_count)
+    element = formula.element
+
+    clear_run = run_clearer(lanes, formula)
 
     @device_func
     def write(images: Images, t: Tables, table: Pointer, sample: int, part: int, s: Schedule) -> None:
         fill_table(t, table, sample, s)
         start, stop = portion(s.norm.pieces, part, s)
-        run, length = _find_chunk(images, sample, start, s)
+        run, length = _find_chunk(images, t, sample, start, s)
         length = min(length, (stop - start) * s.span)
+        clear_run(run, length, min(stop * s.span, s.norm.channels * s.norm.pixels) - start * s.span)
         for at in range(0, length, s.width):
             columns = min(s.width, length - at)
             for column in range(0, columns, lanes):

@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...lang import Pointer, Vec, lanes_between, unrolled, where
-from .formulas import Images, Sizes, Tables
+from ...lang import Pointer, Vec, device_func, lanes_between, unrolled, where
+from ..work import moved
+from .formulas import Images, Pass, Sizes, Tables
 
 # The statistics of a chunk are taken about the mean of this share of it, which bounds what
 # cancels to about as many times the rounding error.
@@ -40,3 +41,14 @@ def first_lanes(pair: tuple[Vec, Vec], count: int | None) -> tuple[Vec, Vec]:
         return pair
     mask = lanes_between(0, count, pair[0].lanes)
     return where(mask, pair[0], 0.0), where(mask, pair[1], 0.0)
+
+
+def run_clearer(lanes: int, formula: Pass) -> Callable[[Images, int, int], None]:
+    clear = formula.clear
+
+    @device_func
+    def clear_run(images: Images, start: int, stop: int) -> None:
+        for at in range(start, stop, lanes):
+            clear(moved(images, at), lanes, stop - at)
+
+    return clear_run

@@ -15,9 +15,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ...lang import Pointer, Vec, fma, load, store, unrolled
+from ...dtypes import QUANTIZED_TYPES
+from ...lang import Pointer, Vec, fma, load, splat, store, unrolled
 from ...problems import GroupNorm
 from ..epilogue import Epilogue
+from ..work import length_of
 
 
 class Images(NamedTuple):
@@ -33,6 +35,8 @@ class Images(NamedTuple):
 class Tables(NamedTuple):
     weight: Pointer
     bias: Pointer
+    lengths: Pointer
+    out_scale: Pointer
     moments: Pointer  # [mean, remainder, variance][group of the batch]
     count: Pointer  # type: ignore[assignment]
     scales: Pointer  # r of each group
@@ -52,6 +56,15 @@ class Sizes(NamedTuple):
     chunks: int  # partial statistics of each group
     pieces: int  # partial gradient sums of each channel
     constant_stats: int
+    steps: int  # along the axis that lengths limit
+    step_pixels: int
+    lengths: int  # stride
+
+
+@unrolled
+def valid_pixels(t: Tables, sample: int, s: Sizes) -> int:
+    """They come first in each channel. The rest are never read, and are stored as zeros."""
+    return length_of(t.lengths, sample, s) * s.step_pixels
 
 
 Terms = Sequence[Vec]
@@ -72,6 +85,19 @@ class Pass(NamedTuple):
     terms: Callable[..., Terms]
     term_count: int
     use: Callable[..., Any]
+    writes_residual_grad: bool = False
+
+    @property
+    def clear(self) -> Callable[[Images, int, int | None], None]:
+        """Stores zeros where `use` would store results."""
+        both = self.writes_residual_grad
+
+        @unrolled
+        def clear(images: Images, lanes: int, count: int | None) -> None:
+            for image in (images.result, images.residual_grad)[: 1 + both]:
+                store(image, splat(0.0, lanes), count)
+
+        return clear
 
     @property
     def element(self) -> Callable[[Images, int, int | None, Terms], Any]:
@@ -122,12 +148,20 @@ def _before_activation(values: Values, terms: Terms, epilogue: Epilogue) -> Vec:
     return normalized + values.residual if epilogue.has_residual else normalized
 
 
-def normalizing_pass(epilogue: Epilogue) -> Pass:
+@unrolled
+def _quantizing_terms(t: Tables, group: int, channel: int, s: Sizes) -> Terms:
+    return (*_affine_terms(t, group, channel, s), t.out_scale[0])
+
+
+def normalizing_pass(problem: GroupNorm) -> Pass:
+    epilogue, quantized = epilogue_of(problem), problem.y is not None and problem.y.dtype in QUANTIZED_TYPES
+
     @unrolled
     def normalize(values: Values, images: Images, count: int | None, terms: Terms) -> None:
-        store(images.result, epilogue.activation.value(_before_activation(values, terms, epilogue)), count)
+        value = epilogue.activation.value(_before_activation(values, terms, epilogue))
+        store(images.result, value / terms[3] if quantized else value, count)
 
-    return Pass(_affine_terms, 3, normalize)
+    return Pass(_quantizing_terms, 4, normalize) if quantized else Pass(_affine_terms, 3, normalize)
 
 
 def gradient_passes(epilogue: Epilogue) -> tuple[Pass, Pass]:
@@ -148,4 +182,4 @@ def gradient_passes(epilogue: Epilogue) -> tuple[Pass, Pass]:
         if epilogue.has_residual:
             store(images.residual_grad, g, count)
 
-    return Pass(_affine_terms, 3, factors), Pass(_gradient_terms, 7, differentiate)
+    return Pass(_affine_terms, 3, factors), Pass(_gradient_terms, 7, differentiate, epilogue.has_residual)

@@ -21,7 +21,7 @@ def _plan(plan: Plan, problem: GroupNorm, backward: GroupNormBackward | None) ->
     size, order, group_size = Axes(*problem.x.shape), image_order(problem.x), plan.group_size
     pixels, last, groups = size.d * size.h * size.w, order == CHANNELS_LAST, problem.count.size
     with dense_images(plan, problem, backward, order) as images:
-        lines = (image.view((size.c if last else pixels,), (1,)) for image in images)
+        lines = (image.view((size.c if last else pixels // problem.steps,), (1,)) for image in images)
         lanes = vector_lanes(0, *lines)
         wanted = problem.x.size // (lanes * group_size * _GROUPS_PER_UNIT * plan.device.compute_units)
         vectors = min(max(1 << max(wanted.bit_length() - 1, 0), _FEWEST_VECTORS), _MOST_VECTORS)
@@ -51,14 +51,15 @@ def _plan(plan: Plan, problem: GroupNorm, backward: GroupNormBackward | None) ->
             shape = shape._replace(depth=2)  # it reads two or three images
             summing, differentiating = gradient_passes(epilogue_of(problem))
             launch(gpu_passes.summing_kernel(shape, summing))
-            gpu_totals.plan_totals(plan, gpu_totals.DRIFTS, tables, norm, groups, norm.chunks)
-            launch(gpu_passes.writing_kernel(shape, differentiating, streaming=False))
+            if backward.x_grad:
+                gpu_totals.plan_totals(plan, gpu_totals.DRIFTS, tables, norm, groups, norm.chunks)
+                launch(gpu_passes.writing_kernel(shape, differentiating, streaming=False))
             if backward.weight_grad or backward.bias_grad:
                 gpu_totals.plan_totals(
                     plan, gpu_totals.PARAMETER_GRADIENTS, tables, norm, size.c, size.n * pieces
                 )
         elif problem.y:
-            launch(gpu_passes.writing_kernel(shape, normalizing_pass(epilogue_of(problem)), streaming=True))
+            launch(gpu_passes.writing_kernel(shape, normalizing_pass(problem), streaming=True))
 
 
 def plan_forward(problem: GroupNorm, plan: Plan) -> None:

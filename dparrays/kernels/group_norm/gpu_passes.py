@@ -16,6 +16,7 @@ from ...lang import (
     Item,
     Kernel,
     Vec,
+    clamp,
     device_func,
     fma,
     join,
@@ -24,6 +25,7 @@ from ...lang import (
     last_use,
     load,
     local_memory,
+    maximum,
     minimum,
     splat,
     unravel,
@@ -33,7 +35,7 @@ from ...lang import (
 )
 from ..teams import Seat, add_up, team_reducer
 from ..work import moved
-from .formulas import DEVIATIONS, Images, Pass, Sizes, Tables, Terms, read
+from .formulas import DEVIATIONS, Images, Pass, Sizes, Tables, Terms, read, valid_pixels
 from .totals import join_partials, store_partial
 
 
@@ -66,33 +68,35 @@ class Work(NamedTuple):
     piece: int
     start: int  # element where the piece starts
     step: int  # elements from one of its vectors to the next
-    length: int  # vectors; zero for a team without work
+    length: int  # valid vectors
+    extent: int  # all vectors; zero for a team without work
 
 
-def _locator(shape: Shape) -> Callable[[int, int, Grid], Work]:
+def _locator(shape: Shape) -> Callable[[int, int, Tables, Grid], Work]:
     @unrolled
-    def locate(work_group: int, item: int, s: Grid) -> Work:
+    def locate(work_group: int, item: int, t: Tables, s: Grid) -> Work:
         channels, pixels = s.norm.channels, s.norm.pixels
         if shape.last:
             sample, piece, side = unravel(work_group, (0, s.pieces, s.sides))
             rank, team = unravel(item, (0, s.teams))
             channel = (side * s.teams.value + team) * shape.lanes
-            busy, seat = (
-                (rank < s.team.value) & (channel < channels),
-                Seat(item, rank, s.team.value, s.teams.value),
-            )
-            row, start, step = (
-                sample * channels + channel,
-                (sample * pixels + piece * s.span) * channels + channel,
-                channels,
-            )
+            busy = (rank < s.team.value) & (channel < channels)
+            seat = Seat(item, rank, s.team.value, s.teams.value)
+            row = sample * channels + channel
+            start = (sample * pixels + piece * s.span) * channels + channel
+            step = channels
         else:
             team, rank = unravel(item, (0, s.team))
             row, piece = unravel(work_group * s.teams.value + team, (0, s.pieces))
             busy, seat = row < s.norm.samples * channels, Seat(item, rank, s.team.value, 1)
             start, step = row * pixels + piece * s.span * shape.lanes, shape.lanes
-        length = minimum(s.span, s.length - piece * s.span)
-        return Work(seat, where(busy, row, 0), piece, where(busy, start, 0), step, where(busy, length, 0))
+        row, extent = where(busy, row, 0), where(busy, minimum(s.span, s.length - piece * s.span), 0)
+        valid = valid_pixels(t, unravel(row, (0, s.channels))[0], s.norm) // (
+            1 if shape.last else shape.lanes
+        )
+        return Work(
+            seat, row, piece, where(busy, start, 0), step, clamp(valid - piece * s.span, 0, extent), extent
+        )
 
     return locate
 
@@ -161,10 +165,8 @@ def measuring_kernel(shape: Shape) -> Kernel:
 def _run_measuring_kernel(shape: Shape) -> Kernel:
     """Each item measures its share about a centre of its own, and the team joins the partials."""
     locate, add_share, read_ahead = _locator(shape), _adder(shape, DEVIATIONS), _reader(shape)
-    reduce, shared_bytes = (
-        team_reducer(shape.group_size, join_partials),
-        4 * shape.group_size * shape.real_bytes,
-    )
+    reduce = team_reducer(shape.group_size, join_partials)
+    shared_bytes = 4 * shape.group_size * shape.real_bytes
     lanes = shape.lanes
 
     @unrolled
@@ -174,30 +176,28 @@ def _run_measuring_kernel(shape: Shape) -> Kernel:
 
     @kernel
     def measure(item: Item, images: Images, t: Tables, s: Grid) -> None:
-        work = locate(item.get_group().get_group_id(0), item.get_local_id(0), s)
+        work = locate(item.get_group().get_group_id(0), item.get_local_id(0), t, s)
         centre = find_centre(images, work) if work.length else splat(0.0)
         total, squares = add_share(images, work, (centre,))
         count = unravel(work.length - work.seat.rank + work.seat.size - 1, (0, s.team))[0] * lanes
         partial = splat(count), centre, lane_sum(total), lane_sum(squares)
         partial = reduce(partial, local_memory(shared_bytes), work.seat)
-        if work.length and work.seat.rank == 0:
+        if work.extent and work.seat.rank == 0:
             store_partial(t, 0, work.row * s.norm.pieces + work.piece, partial, s.norm)
 
     return measure
 
 
 def _column_measuring_kernel(shape: Shape) -> Kernel:
-    """A team's items all take the first pixels' mean as their centre, so their sums simply add."""
+    """A team's items share a centre, so their sums simply add: a median of three, which no outlier moves."""
     locate, add_share, lanes = _locator(shape), _adder(shape, DEVIATIONS), shape.lanes
-    reduce, shared_bytes = (
-        team_reducer(shape.group_size, add_up),
-        2 * shape.group_size * lanes * shape.real_bytes,
-    )
+    reduce = team_reducer(shape.group_size, add_up)
+    shared_bytes = 2 * shape.group_size * lanes * shape.real_bytes
 
     @unrolled
     def find_centre(images: Images, work: Work) -> Vec:
-        pixels = [(work.length - 1) * i // 3 for i in range(4)]
-        return _mean_of([load(images.x + (work.start + pixel * work.step), lanes) for pixel in pixels])
+        a, b, c = (load(images.x + (work.start + work.length * i // 6 * work.step), lanes) for i in (1, 3, 5))
+        return clamp(c, minimum(a, b), maximum(a, b))
 
     @unrolled
     def store_lanes(t: Tables, work: Work, centre: Vec, sums: tuple[Vec, Vec], s: Grid) -> None:
@@ -207,10 +207,10 @@ def _column_measuring_kernel(shape: Shape) -> Kernel:
 
     @kernel
     def measure(item: Item, images: Images, t: Tables, s: Grid) -> None:
-        work = locate(item.get_group().get_group_id(0), item.get_local_id(0), s)
+        work = locate(item.get_group().get_group_id(0), item.get_local_id(0), t, s)
         centre = find_centre(images, work) if work.length else splat(0.0, lanes)
         sums = reduce(add_share(images, work, (centre,)), local_memory(shared_bytes), work.seat)
-        if work.length and work.seat.rank == 0:
+        if work.extent and work.seat.rank == 0:
             store_lanes(t, work, centre, sums, s)
 
     return measure
@@ -218,10 +218,8 @@ def _column_measuring_kernel(shape: Shape) -> Kernel:
 
 def summing_kernel(shape: Shape, formula: Pass) -> Kernel:
     locate, find_terms, add_share = _locator(shape), _term_finder(shape, formula), _adder(shape, formula)
-    reduce, shared_bytes = (
-        team_reducer(shape.group_size, add_up),
-        2 * shape.group_size * shape.lanes * shape.real_bytes,
-    )
+    reduce = team_reducer(shape.group_size, add_up)
+    shared_bytes = 2 * shape.group_size * shape.lanes * shape.real_bytes
 
     @unrolled
     def by_channel(sums: tuple[Vec, Vec]) -> tuple[Vec, ...]:
@@ -235,10 +233,10 @@ def summing_kernel(shape: Shape, formula: Pass) -> Kernel:
 
     @kernel
     def add_channels(item: Item, images: Images, t: Tables, s: Grid) -> None:
-        work = locate(item.get_group().get_group_id(0), item.get_local_id(0), s)
+        work = locate(item.get_group().get_group_id(0), item.get_local_id(0), t, s)
         sums = by_channel(add_share(images, work, find_terms(t, work.row, s)))
         sums = reduce(sums, local_memory(shared_bytes), work.seat)
-        if work.length and work.seat.rank == 0:
+        if work.extent and work.seat.rank == 0:
             store_lanes(t, work, sums, s)
 
     return add_channels
@@ -247,7 +245,7 @@ def summing_kernel(shape: Shape, formula: Pass) -> Kernel:
 def writing_kernel(shape: Shape, formula: Pass, streaming: bool) -> Kernel:
     """With `streaming`, what it has finished with does not push the rest of x out of the cache."""
     locate, find_terms, read_ahead = _locator(shape), _term_finder(shape, formula), _reader(shape, streaming)
-    use, depth = formula.use, shape.depth
+    use, clear, lanes, depth = formula.use, formula.clear, shape.lanes, shape.depth
 
     @unrolled
     def write_some(images: Images, work: Work, first: int, terms: Terms) -> None:
@@ -257,10 +255,14 @@ def writing_kernel(shape: Shape, formula: Pass, streaming: bool) -> Kernel:
     @kernel
     def write(item: Item, images: Images, t: Tables, s: Grid) -> None:
         # Backwards, since what the pass before read last is still in cache.
-        work = locate(s.work_groups - 1 - item.get_group().get_group_id(0), item.get_local_id(0), s)
+        work = locate(s.work_groups - 1 - item.get_group().get_group_id(0), item.get_local_id(0), t, s)
         terms, first = find_terms(t, work.row, s), work.seat.rank
         while first < work.length:
             write_some(images, work, first, terms)
             first += depth * work.seat.size
+        first = work.length + work.seat.rank
+        while first < work.extent:
+            clear(moved(images, work.start + first * work.step), lanes, None)
+            first += work.seat.size
 
     return write

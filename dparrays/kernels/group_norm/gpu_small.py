@@ -48,6 +48,8 @@ class _Sizes(NamedTuple):
 def refuse(problem: GroupNorm, _device: DeviceInfo) -> str | None:
     if problem.given or problem.moments.buffer != SCRATCH:
         return "it neither takes nor returns statistics"
+    if problem.lengths or problem.out_scale != 1:
+        return "it takes neither lengths nor out_scale"
     if problem.x.size > min(_MOST_ELEMENTS, _LARGEST_GROUP * problem.count.size):
         return f"it is for at most {_MOST_ELEMENTS} values, in groups of at most {_LARGEST_GROUP}"
     return None
@@ -55,11 +57,9 @@ def refuse(problem: GroupNorm, _device: DeviceInfo) -> str | None:
 
 @functools.cache
 def _kernel(items: int, real_bytes: int, eps: float, epilogue: Epilogue) -> Kernel:
-    reduce, finish, shared_bytes = (
-        team_reducer(items, add_up),
-        finisher(epilogue),
-        (2 * items + 2) * real_bytes,
-    )
+    reduce = team_reducer(items, add_up)
+    finish = finisher(epilogue)
+    shared_bytes = (2 * items + 2) * real_bytes
 
     @device_func
     def moments_about(

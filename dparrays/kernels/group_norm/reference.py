@@ -8,7 +8,16 @@ from ...lang import Item, Kernel, Pointer, kernel, offset, splat, unravel, unrol
 from ...layout import Axes, Shape
 from ...plan import Plan
 from ...problems import GroupNorm, GroupNormBackward
-from .formulas import Images, Pass, Sizes, Tables, epilogue_of, gradient_passes, normalizing_pass
+from .formulas import (
+    Images,
+    Pass,
+    Sizes,
+    Tables,
+    epilogue_of,
+    gradient_passes,
+    normalizing_pass,
+    valid_pixels,
+)
 from .totals import add, empty_sum, moment_recorder, plan_parameter_gradients, plan_tables, record_drift
 
 
@@ -32,29 +41,34 @@ def _statistics_kernel(eps: float) -> Kernel:
 
     @kernel
     def group_statistics(item: Item, images: Images, t: Tables, s: _Sizes) -> None:
-        count = s.norm.per_group * s.norm.pixels
         for group in range(item.get_global_id(0), s.total, item.get_global_range(0)):
-            centre = _element(images, group * count, s).x[0] if count else splat(0.0)
-            total = squares = empty_sum()
+            first = group * s.norm.per_group * s.norm.pixels
+            valid = valid_pixels(t, group // s.norm.groups, s.norm)
+            count, total, squares = s.norm.per_group * valid, empty_sum(), empty_sum()
+            centre = _element(images, first, s).x[0] if count else splat(0.0)
             for _ in range(2):  # the second time about the mean, where nothing cancels
                 centre, total, squares = centre + total[0] / max(count, 1), empty_sum(), empty_sum()
-                for index in range(group * count, (group + 1) * count):
-                    d = _element(images, index, s).x[0] - centre
-                    total, squares = add(total, d), add(squares, d * d)
+                for channel in range(s.norm.per_group):
+                    for pixel in range(valid):
+                        d = _element(images, first + channel * s.norm.pixels + pixel, s).x[0] - centre
+                        total, squares = add(total, d), add(squares, d * d)
             record(t, group, (splat(count), centre, total[0], squares[0]), s.norm)
 
     return group_statistics
 
 
 def _elementwise_kernel(formula: Pass) -> Kernel:
-    terms, element = formula.terms, formula.element
+    terms, element, clear = formula.terms, formula.element, formula.clear
 
     @kernel
     def group_norm(item: Item, images: Images, t: Tables, s: _Sizes) -> None:
         for index in range(item.get_global_id(0), s.total, item.get_global_range(0)):
-            row = index // s.norm.pixels
-            constants = terms(t, row // s.norm.per_group, row % s.norm.channels, s.norm)
-            element(_element(images, index, s), 1, None, constants)
+            row, pixel = unravel(index, (0, s.norm.pixels))
+            if pixel < valid_pixels(t, row // s.norm.channels, s.norm):
+                constants = terms(t, row // s.norm.per_group, row % s.norm.channels, s.norm)
+                element(_element(images, index, s), 1, None, constants)
+            else:
+                clear(_element(images, index, s), 1, None)
 
     return group_norm
 
@@ -66,13 +80,11 @@ def _gradient_sums_kernel(formula: Pass) -> Kernel:
     def gradient_sums(item: Item, images: Images, t: Tables, s: _Sizes) -> None:
         for group in range(item.get_global_id(0), s.total, item.get_global_range(0)):
             for row in range(group * s.norm.per_group, (group + 1) * s.norm.per_group):
-                constants, plain, weighted = (
-                    terms(t, group, row % s.norm.channels, s.norm),
-                    empty_sum(),
-                    empty_sum(),
-                )
-                for index in range(row * s.norm.pixels, (row + 1) * s.norm.pixels):
-                    g, d = element(_element(images, index, s), 1, None, constants)
+                constants = terms(t, group, row % s.norm.channels, s.norm)
+                plain = empty_sum()
+                weighted = empty_sum()
+                for pixel in range(valid_pixels(t, group // s.norm.groups, s.norm)):
+                    g, d = element(_element(images, row * s.norm.pixels + pixel, s), 1, None, constants)
                     plain, weighted = add(plain, g), add(weighted, g * d)
                 t.sums[2 * row], t.sums[2 * row + 1] = plain[0], weighted[0]
             record_drift(t, group, s.norm)
@@ -99,10 +111,11 @@ def _plan(plan: Plan, problem: GroupNorm, backward: GroupNormBackward | None) ->
     if backward:
         summing, differentiating = gradient_passes(epilogue)
         launch(_gradient_sums_kernel(summing), groups)
-        launch(_elementwise_kernel(differentiating), x.size)
+        if backward.x_grad:
+            launch(_elementwise_kernel(differentiating), x.size)
         plan_parameter_gradients(plan, backward, tables, sizes)
     elif problem.y:
-        launch(_elementwise_kernel(normalizing_pass(epilogue)), x.size)
+        launch(_elementwise_kernel(normalizing_pass(problem)), x.size)
 
 
 def plan_forward(problem: GroupNorm, plan: Plan) -> None:

@@ -28,7 +28,7 @@ from ...layout import Shape, Tensor
 from ...plan import Plan
 from ...problems import GroupNorm, GroupNormBackward
 from ..copies import packed, packed_result, parameter
-from .formulas import Images, Sizes, Tables
+from .formulas import Images, Sizes, Tables, valid_pixels
 
 Sum = tuple[Vec, Vec]  # a total, and what rounding has added to it
 Partial = tuple[Vec, Vec, Vec, Vec]  # count, centre, and the sums of d and d * d about the centre
@@ -63,7 +63,7 @@ def merge(partials: Pointer, shape: tuple[int, int], strides: tuple[int, int], f
         for j in range(shape[1]):
             p = partials + offset((i, j), strides)
             count, total = add(count, p[0]), add(total, (p[field] - first) * p[0] + p[2 * field])
-    centre, total, squares = first + total[0] / count[0], empty_sum(), empty_sum()
+    centre, total, squares = first + total[0] / maximum(count[0], 1.0), empty_sum(), empty_sum()
     for i in range(shape[0]):
         for j in range(shape[1]):
             p = partials + offset((i, j), strides)
@@ -87,12 +87,28 @@ def store_partial(t: Tables, group: int, chunk: int, partial: Partial, s: Sizes)
     store(t.partials + 4 * (group * s.chunks + chunk), join(partial))
 
 
+@unrolled
+def moments_of(partial: Partial) -> tuple[Vec, Vec, Vec]:
+    """The mean, its remainder and the variance."""
+    count, centre, total, squares = partial
+    shift = total / maximum(count, 1.0)
+    mean, var = centre + shift, maximum(squares / maximum(count, 1.0) - shift * shift, 0.0)
+    return mean, (centre - mean) + shift, var
+
+
+@unrolled
+def trusted_remainder(mean: Vec, remainder: Vec) -> Vec:
+    """Zero if the caller has edited the mean that it belonged to."""
+    trusted: Vec = where(mean + remainder == mean, remainder, 0.0)
+    return trusted
+
+
 def _recorder(eps: float) -> Any:
     @unrolled
     def record(t: Tables, group: int, mean: Vec, remainder: Vec, var: Vec, s: Sizes) -> None:
         for row, value in enumerate((mean, remainder, var)):
             t.moments[row * s.samples * s.groups + group] = value
-        t.count[group] = s.per_group * s.pixels
+        t.count[group] = s.per_group * valid_pixels(t, group // s.groups, s)
         t.scales[group] = 1.0 / sqrt(var + eps)
 
     return record
@@ -104,10 +120,7 @@ def moment_recorder(eps: float) -> Any:
 
     @unrolled
     def record_moments(t: Tables, group: int, partial: Partial, s: Sizes) -> None:
-        count, centre, total, squares = partial
-        shift = total / maximum(count, 1.0)
-        mean, var = centre + shift, maximum(squares / maximum(count, 1.0) - shift * shift, 0.0)
-        record(t, group, mean, (centre - mean) + shift, var, s)
+        record(t, group, *moments_of(partial), s)
 
     return record_moments
 
@@ -121,7 +134,7 @@ def centred_sums(t: Tables, group: int, plain: Vec, weighted: Vec, s: Sizes) -> 
 @unrolled
 def store_drift(t: Tables, group: int, sums: tuple[Vec, Vec], s: Sizes) -> None:
     """From the group's `centred_sums`, each times its channel's weight."""
-    level, slope = (where(s.constant_stats != 0, 0.0, total / (s.per_group * s.pixels)) for total in sums)
+    level, slope = (where(s.constant_stats != 0, 0.0, total / maximum(t.count[group], 1)) for total in sums)
     slope = slope * t.scales[group]
     t.drifts[2 * group] = level - t.moments[s.samples * s.groups + group] * slope
     t.drifts[2 * group + 1] = slope
@@ -178,8 +191,7 @@ def _given_kernel(eps: float) -> Kernel:
         for group in range(item.get_global_id(0), s.norm.samples * s.norm.groups, item.get_global_range(0)):
             at = unravel(group, (0, s.norm.groups))
             mean, remainder = means[offset(at, s.mean)], remainders[offset(at, s.remainder)]
-            remainder = where(mean + remainder == mean, remainder, 0.0)  # else the mean was edited
-            record(t, group, mean, remainder, var[offset(at, s.var)], s.norm)
+            record(t, group, mean, trusted_remainder(mean, remainder), var[offset(at, s.var)], s.norm)
 
     return take_statistics
 
@@ -191,10 +203,14 @@ def plan_tables(
     samples, channels, depth, height, width = problem.x.shape
     groups, constant = samples * problem.groups, bool(backward and backward.constant_stats)
     per_group, pixels = channels // problem.groups, depth * height * width
-    sizes = Sizes(samples, channels, problem.groups, per_group, pixels, chunks, pieces, constant)
+    lengths = problem.lengths or plan.full_lengths(samples, 1)
+    masking = problem.steps, pixels // max(problem.steps, 1), lengths.strides[0]
+    sizes = Sizes(samples, channels, problem.groups, per_group, pixels, chunks, pieces, constant, *masking)
     tensors: list[Any] = [
         parameter(plan, problem.weight, channels, default=1.0),
         parameter(plan, problem.bias, channels),
+        lengths,
+        plan.filled((), problem.out_scale),
         problem.moments,
         problem.count,
         plan.scratch((groups,)),

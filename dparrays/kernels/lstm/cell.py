@@ -8,11 +8,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...activations import sigmoid, tanh
-from ...lang import Pointer, Vec, clamp, fma, load, offset, unrolled, where
+from ...lang import Pointer, Vec, clamp, fma, load, offset, store, unrolled, where
 from ...layout import Shape, Tensor
 from ...plan import Plan
 from ...problems import Cell, Lstm, Projection
 from ..copies import packed, parameter
+
+RECORD_ROWS = 6
 
 
 class Operands(NamedTuple):
@@ -25,6 +27,7 @@ class Operands(NamedTuple):
     y: Pointer
     last_h: Pointer  # dense, like last_c
     last_c: Pointer
+    record: Pointer  # dense; the gates are those before any clipping
 
 
 class Sizes(NamedTuple):
@@ -41,13 +44,7 @@ class Sizes(NamedTuple):
 
 
 @unrolled
-def length_of(lengths: Pointer, sequence: int, s: Any) -> int:
-    length: int = clamp(lengths[sequence * s.lengths], 0, s.steps)
-    return length
-
-
-@unrolled
-def time_of(step: int, length: int, direction: int, s: Sizes) -> int:
+def time_of(step: int, length: int, direction: int, s: Any) -> int:
     time: int = where(((s.reversed >> direction) & 1) != 0, length - 1 - step, step)
     return time
 
@@ -70,21 +67,30 @@ def cell_function(cell: Cell) -> Callable[..., tuple[Vec, Vec]]:
     def advance(
         given: Sequence[Vec],
         recurrent: Sequence[Vec],
-        c: Vec,
+        state: tuple[Vec, Vec],
         o: Operands,
         at: Position,
         s: Sizes,
         count: int | None = None,
     ) -> tuple[Vec, Vec]:
         """The next (h, c), from the input's and the state's parts of the gates."""
-        peephole = o.peephole + 3 * at[2] * s.hidden + at[3]
+        (sequence, time, direction, unit), c = at, state[1]
+        peephole = o.peephole + 3 * direction * s.hidden + unit
+
+        def keep_record(row: int, value: Vec) -> None:
+            if cell.records:
+                first = ((sequence * s.steps + time) * s.directions + direction) * RECORD_ROWS
+                store(o.record + ((first + row) * s.hidden + unit), value, count)
 
         def gate(block: int, eye: int | None = None, seen: Vec = c) -> Vec:
             value = given[block] + recurrent[block]
             if cell.peephole and eye is not None:
                 value = fma(load(peephole + eye * s.hidden, c.lanes, count), seen, value)
+            keep_record(block, value)
             return value if cell.clip is None else clamp(value, -cell.clip, cell.clip)
 
+        keep_record(4, state[0])
+        keep_record(5, c)
         i, f, g, out = cell.gates
         admit = sigmoid(gate(i, eye=0))
         keep = 1.0 - admit if cell.input_forget else sigmoid(gate(f, eye=2))
@@ -102,6 +108,10 @@ def with_adjacent_features(plan: Plan, x: Tensor) -> Tensor:
         return packed(plan, x)
     shared = packed(plan, replace(x, shape=(*x.shape[:2], 1, x.shape[3])))
     return shared.view(x.shape, (*shared.strides[:2], 0, 1))
+
+
+def reversal_bits(problem: Lstm) -> int:
+    return sum(flag << direction for direction, flag in enumerate(problem.reverse))
 
 
 def plan_operands(
@@ -128,7 +138,7 @@ def plan_operands(
         problem.y,
         problem.last_h,
         problem.last_c,
+        problem.record or problem.y,
     )
-    reverse = sum(flag << direction for direction, flag in enumerate(problem.reverse))
     strides = (problem.lengths.strides[0], gates.strides, first_h.strides, first_c.strides, problem.y.strides)
-    return Operands(*tensors), Sizes(batch, steps, directions, hidden, reverse, *strides)
+    return Operands(*tensors), Sizes(batch, steps, directions, hidden, reversal_bits(problem), *strides)

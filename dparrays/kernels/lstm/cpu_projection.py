@@ -27,9 +27,9 @@ from ...problems import Projection
 from ..copies import packed_result, parameter
 from ..movers import mover
 from ..tile import TileShape, multiplier, store_tile, zero_tile
-from ..work import my_tasks
-from .cell import length_of, with_adjacent_features
-from .cpu_panels import gate_tile, pack_gates
+from ..work import length_of, my_tasks
+from .cell import with_adjacent_features
+from .cpu_panels import gate_tile, pack_gates, panel_count, strip
 
 _MOST_ROWS = 240  # of a block, which shares each fetch of a panel
 
@@ -38,7 +38,7 @@ class _Sizes(NamedTuple):
     batch: int
     steps: int
     directions: int
-    hidden: int
+    outputs: int
     inputs: int
     panels: int
     block: int  # rows
@@ -80,8 +80,8 @@ def _kernel(shape: TileShape) -> Kernel:
             sequence, direction = unravel(index, (0, s.directions))
             for time in range(length_of(lengths, sequence, s), s.steps):
                 row = y + offset((sequence, time, direction, 0), s.y)
-                for at in range(0, 4 * s.hidden, lanes):
-                    store(row + at, splat(0.0, lanes), 4 * s.hidden - at)
+                for at in range(0, s.outputs, lanes):
+                    store(row + at, splat(0.0, lanes), s.outputs - at)
 
     @kernel
     def lstm_project(
@@ -94,10 +94,8 @@ def _kernel(shape: TileShape) -> Kernel:
         blocks: Pointer,
         s: _Sizes,
     ) -> None:
-        staged, places = (
-            blocks + item.get_global_id(0) * s.block * s.pitch,
-            private_array(_MOST_ROWS, "int64"),
-        )
+        staged = blocks + item.get_global_id(0) * s.block * s.pitch
+        places = private_array(_MOST_ROWS, "int64")
         sums, existing, count = private_array(area), 0, 0
         for sequence in range(s.batch):
             existing += length_of(lengths, sequence, s)
@@ -107,18 +105,15 @@ def _kernel(shape: TileShape) -> Kernel:
             direction, block, panel = unravel(task, (0, block_count, s.panels))
             if task == start or panel == 0:
                 count = stage(x + direction * s.x[2], lengths, block * s.block, staged, places, s)
-            weights, units = (
-                panels + (direction * s.panels + panel) * s.inputs * width,
-                s.hidden - panel * lanes,
-            )
+            weights = panels + (direction * s.panels + panel) * s.inputs * width
             for top in range(0, count, height):
                 rows = rows_from(staged + top * s.pitch, s.pitch)
                 store_tile(
                     sums, width, multiply(zero_tile(height, 4, lanes), rows, 1, weights, width, s.inputs)
                 )
                 for gate in range(4):
-                    column = gate * s.hidden + panel * lanes
-                    shift = load(bias + 4 * direction * s.hidden + column, lanes, units)
+                    column, units = strip(gate, panel, lanes, s.outputs)
+                    shift = load(bias + direction * s.outputs + column, lanes, units)
                     for row in range(min(height, count - top)):
                         value = load(sums + row * width + gate * lanes, lanes) + shift
                         store(y + places[top + row] + direction * s.y[2] + column, value, units)
@@ -131,19 +126,19 @@ def _kernel(shape: TileShape) -> Kernel:
 def plan_projection(problem: Projection, plan: Plan) -> None:
     x, shape, lengths = with_adjacent_features(plan, problem.x), gate_tile(plan), problem.lengths
     batch, steps, directions, inputs = x.shape
-    hidden, pitch = problem.y.shape[3] // 4, round_up(inputs, 2 * plan.lanes) + plan.lanes
+    outputs, pitch = problem.y.shape[3], round_up(inputs, 2 * plan.lanes) + plan.lanes
     fitting = plan.device.cache_bytes // 3 * plan.lanes // plan.device.vector_bytes // pitch
     block = round_up(min(max(fitting, 48), batch * steps, _MOST_ROWS), shape.rows)
-    panels = ceil_div(hidden, plan.lanes)
+    panels = panel_count(plan, outputs)
     tasks = directions * ceil_div(batch * steps, block) * panels
-    weights, bias = (pack_gates(plan, problem.weight), parameter(plan, problem.bias, directions * 4 * hidden))
+    weights, bias = (pack_gates(plan, problem.weight), parameter(plan, problem.bias, directions * outputs))
     blocks = plan.scratch((plan.workers(tasks), block, pitch))
     with nullcontext(problem.y) if problem.y.strides[3] == 1 else packed_result(plan, problem.y) as y:
         sizes = _Sizes(
             batch,
             steps,
             directions,
-            hidden,
+            outputs,
             inputs,
             panels,
             block,

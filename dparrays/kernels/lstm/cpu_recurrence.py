@@ -27,12 +27,12 @@ from ...lang import (
 from ...plan import Plan, ceil_div, round_up
 from ...problems import Cell, Lstm
 from ..tile import TileShape, multiplier, rows_at, store_tile, zero_tile
-from ..work import my_tasks
-from .cell import Operands, Sizes, cell_function, input_gates, length_of, plan_operands, time_of
+from ..work import length_of, my_tasks
+from .cell import Operands, Sizes, cell_function, input_gates, plan_operands, time_of
 from .cpu_panels import gate_tile, pack_gates
 from .cpu_projection import plan_projection
 
-_WIDEST_SLICE = 96
+WIDEST_SLICE = 96
 
 
 class _Slices(NamedTuple):
@@ -43,7 +43,7 @@ class _Slices(NamedTuple):
     pitch: int  # between a sequence's three rows of state: h at even steps, h at odd steps, c
 
 
-def _product_function(shape: TileShape) -> Callable[[Pointer, Pointer, int, Pointer, int, Pointer], None]:
+def product_function(shape: TileShape) -> Callable[[Pointer, Pointer, int, Pointer, int, Pointer], None]:
     """A tile's products with a panel, on the lowest of three heights that holds the rows."""
     low, middle, high = (shape.rows * thirds // 3 for thirds in (1, 2, 3))
     multiply, lanes, width = multiplier(shape), shape.lanes, shape.width
@@ -64,14 +64,12 @@ def _product_function(shape: TileShape) -> Callable[[Pointer, Pointer, int, Poin
 
 
 def _step_function(shape: TileShape, cell: Cell) -> Callable[..., int]:
-    product, advance = _product_function(shape), cell_function(cell)
-    height, lanes, width, area, room = (
-        shape.rows,
-        shape.lanes,
-        shape.width,
-        shape.rows * shape.width,
-        _WIDEST_SLICE + shape.rows,
-    )
+    product, advance = product_function(shape), cell_function(cell)
+    height = shape.rows
+    lanes = shape.lanes
+    width = shape.width
+    area = shape.rows * shape.width
+    room = WIDEST_SLICE + shape.rows
 
     @unrolled
     def gate_sums(sums: Pointer) -> tuple[Vec, ...]:
@@ -83,11 +81,9 @@ def _step_function(shape: TileShape, cell: Cell) -> Callable[..., int]:
     ) -> int:
         """Returns how many sequences were still running."""
         (direction, first, count), s, sums = task, z.lstm, private_array(area)
-        active, sequences, times = (
-            private_array(room, "int64"),
-            private_array(room, "int64"),
-            private_array(room, "int64"),
-        )
+        active = private_array(room, "int64")
+        sequences = private_array(room, "int64")
+        times = private_array(room, "int64")
         running = 0
         for sequence in range(first, first + count):
             length = length_of(o.lengths, sequence, s)
@@ -97,11 +93,9 @@ def _step_function(shape: TileShape, cell: Cell) -> Callable[..., int]:
                 running += 1
         for spare in range(running, running + height):
             active[spare] = 0
-        h, next_h, c = (
-            states + (step & 1) * z.pitch,
-            states + (1 - (step & 1)) * z.pitch,
-            states + 2 * z.pitch,
-        )
+        h = states + (step & 1) * z.pitch
+        next_h = states + (1 - (step & 1)) * z.pitch
+        c = states + 2 * z.pitch
         for turn in range(z.panels):
             panel = (
                 z.panels - 1 - turn if step & 1 else turn
@@ -113,7 +107,8 @@ def _step_function(shape: TileShape, cell: Cell) -> Callable[..., int]:
                     at, state = (sequences[row], times[row], direction, unit), active[row] + unit
                     products = gate_sums(sums + (row - top) * width)
                     given = input_gates(o, at, s, lanes, s.hidden - unit)
-                    new_h, new_c = advance(given, products, load(c + state, lanes), o, at, s, s.hidden - unit)
+                    old = load(h + state, lanes), load(c + state, lanes)
+                    new_h, new_c = advance(given, products, old, o, at, s, s.hidden - unit)
                     store(next_h + state, new_h)
                     store(c + state, new_c)
                     store(o.y + offset(at, s.y), new_h, s.hidden - unit)
@@ -157,10 +152,14 @@ def _kernel(shape: TileShape, cell: Cell) -> Kernel:
     return lstm
 
 
+def slice_size(plan: Plan, batch: int, directions: int) -> int:
+    for_each_core = ceil_div(plan.device.compute_units, directions)
+    return ceil_div(batch, round_up(ceil_div(batch, WIDEST_SLICE), for_each_core))
+
+
 def plan_lstm(problem: Lstm, plan: Plan) -> None:
     operands, sizes = plan_operands(plan, problem, plan_projection)
-    for_each_core = ceil_div(plan.device.compute_units, sizes.directions)
-    size = ceil_div(sizes.batch, round_up(ceil_div(sizes.batch, _WIDEST_SLICE), for_each_core))
+    size = slice_size(plan, sizes.batch, sizes.directions)
     pitch = round_up(sizes.hidden, 2 * plan.lanes) + plan.lanes
     slices = _Slices(sizes, ceil_div(sizes.batch, size), size, ceil_div(sizes.hidden, plan.lanes), pitch)
     tasks, panels = sizes.directions * slices.count, pack_gates(plan, problem.weight_hh)

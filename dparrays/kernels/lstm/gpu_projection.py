@@ -31,8 +31,7 @@ from ..epilogue import PLAIN
 from ..gpu_product import JobList, in_chunks, operand_type
 from ..gpu_product.kernel import NOWHERE, Column, Job, Row, Rows, Sizes, Tap, Writing, product_kernel
 from ..gpu_product.tiles import choose_tile
-from ..work import vector_lanes
-from .cell import length_of
+from ..work import length_of, vector_lanes
 
 
 class _Listing(NamedTuple):
@@ -101,14 +100,10 @@ def plan_projection(problem: Projection, plan: Plan) -> None:
     plan.launch_groups(
         _listing_kernel(plan.group_size), ceil_div(batch, span), problem.lengths, listed, sizes=listing
     )
-    tile, bias = (
-        choose_tile(plan, dtype, gates, x.shape[3]),
-        parameter(plan, problem.bias, directions * gates),
-    )
-    jobs, blocks = (
-        JobList(tile),
-        (directions, ceil_div(batch * steps, tile.rows), ceil_div(gates, tile.columns)),
-    )
+    tile = choose_tile(plan, dtype, gates, x.shape[3])
+    bias = parameter(plan, problem.bias, directions * gates)
+    jobs = JobList(tile)
+    blocks = (directions, ceil_div(batch * steps, tile.rows), ceil_div(gates, tile.columns))
     jobs.add([Column(gate * weight.strides[1], gate, 0, gate) for gate in range(gates)], [Tap(0, 0, 0, 0, 0)])
     with nullcontext(problem.y) if problem.y.strides[3] == 1 else packed_result(plan, problem.y) as y:
         rows = _Steps(batch * steps, divisor(steps), problem.zero_fill, x.strides[:2], y.strides[:2])

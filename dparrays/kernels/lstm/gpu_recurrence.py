@@ -34,7 +34,8 @@ from ...layout import Shape, Tensor
 from ...plan import DeviceInfo, Plan, ceil_div, round_up
 from ...problems import Cell, Lstm
 from ..copies import plan_copy
-from .cell import Operands, Sizes, cell_function, input_gates, length_of, plan_operands, time_of
+from ..work import length_of
+from .cell import Operands, Sizes, cell_function, input_gates, plan_operands, time_of
 from .gpu_projection import plan_projection
 
 # An item is a unit and one of these: a share of the inputs in the product, a sequence in the cell.
@@ -128,10 +129,8 @@ def _step_function(shape: _Shape, cell: Cell) -> Callable[..., None]:
             store(shared + at, load(h + at, 4))
         for first in range(member * units, hidden, crew * units):
             unit = first + lane
-            position, state = (
-                (sequence, time_of(step, length, direction, s), direction, unit),
-                unit * _WAYS + way,
-            )
+            position = (sequence, time_of(step, length, direction, s), direction, unit)
+            state = unit * _WAYS + way
             running, given, c = step < length and unit < s.hidden, _no_gates(), states[2 * state_size + state]
             if running:  # fetched before the product, which hides the wait
                 given = input_gates(o, position, s)
@@ -142,7 +141,7 @@ def _step_function(shape: _Shape, cell: Cell) -> Callable[..., None]:
                 gates = product(shared, panels + first // units * panel_size, partials, way, lane)
             new_h = shared[state]
             if running:
-                new_h, states[2 * state_size + state] = advance(given, gates, c, o, position, s)
+                new_h, states[2 * state_size + state] = advance(given, gates, (new_h, c), o, position, s)
                 o.y[offset(position, s.y)] = new_h
             next_h[state] = new_h
 
@@ -184,11 +183,9 @@ def _end_functions(shape: _Shape) -> tuple[Callable[..., None], Callable[..., No
 
 @functools.cache
 def _kernel(shape: _Shape, cell: Cell) -> Kernel:
-    take_step, (start, finish), (_, units, crew, _, real_bytes) = (
-        _step_function(shape, cell),
-        _end_functions(shape),
-        shape,
-    )
+    take_step = _step_function(shape, cell)
+    start, finish = _end_functions(shape)
+    _, units, crew, _, real_bytes = shape
     state_size, partials_size, cache_size = shape.local_sizes
     direction_size, shared_bytes = 4 * shape.hidden**2, sum(shape.local_sizes) * real_bytes
 
@@ -207,11 +204,9 @@ def _kernel(shape: _Shape, cell: Cell) -> Kernel:
         s, i, shared = z.lstm, item.get_local_id(0), local_memory(shared_bytes)
         index, member = unravel(item.get_group().get_group_id(0), (0, crew))
         direction, first_slice = unravel(index, (0, z.count))
-        panels, states, meetings = (
-            weights + direction * direction_size,
-            all_states + index * 3 * state_size,
-            0,
-        )
+        panels = weights + direction * direction_size
+        states = all_states + index * 3 * state_size
+        meetings = 0
         for at in range(4 * i, cache_size, 4 * _WAYS * units):
             store(shared + state_size + partials_size + at, load(panels + member * cache_size + at, 4))
         for first in range(first_slice * _WAYS, s.batch, z.count * _WAYS):

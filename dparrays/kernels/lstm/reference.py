@@ -9,7 +9,8 @@ from ...layout import Shape
 from ...plan import Plan
 from ...problems import Cell, Lstm, Projection
 from ..copies import parameter
-from .cell import Operands, Sizes, cell_function, input_gates, length_of, plan_operands, time_of
+from ..work import length_of
+from .cell import Operands, Sizes, cell_function, input_gates, plan_operands, time_of
 
 
 @device_func
@@ -84,7 +85,9 @@ def _kernel(cell: Cell) -> Kernel:
                         _dot(h, 1, row + 3 * block, across, s.hidden),
                     )
                     at = sequence, time, direction, unit
-                    next_h[unit], c[unit] = advance(input_gates(o, at, s), products, c[unit], o, at, s)
+                    next_h[unit], c[unit] = advance(
+                        input_gates(o, at, s), products, (h[unit], c[unit]), o, at, s
+                    )
                     o.y[offset(at, s.y)] = next_h[unit]
                 h, next_h = next_h, h
             for unit in range(s.hidden):

@@ -1,4 +1,4 @@
-"""Spreading each channel on its own: what depthwise transposed convolution and unpooling share.
+"""Spreading each channel on its own: what depthwise convolutions, pooling and unpooling share.
 
 The kernels gather, and write each result once.
 """
@@ -8,15 +8,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...lang import Vec
+from ...lang import Vec, unrolled
 from ...layout import Space, Tensor
 from ...plan import Plan
 from ...problems import Windows
 from ..copies import plan_copy
 from ..epilogue import Epilogue
 
-# contribution(value, (d, h, w) of its first lane, whether lanes run along w, sizes)
-Contribution = Callable[[Vec, tuple[int, int, int], bool, Any], Vec]
+# adjust(value, (d, h, w) of its first lane, whether lanes run along w, sizes)
+Adjustment = Callable[[Vec, tuple[int, int, int], bool, Any], Vec]
+NOTHING_COUNTED = (Space(0, 0, 0), Space(0, 0, 0))
+
+
+@unrolled
+def unchanged(value: Vec, _at: tuple[int, int, int], _along_row: bool, _s: Any) -> Vec:
+    return value
 
 
 class Spread(NamedTuple):
@@ -24,12 +30,13 @@ class Spread(NamedTuple):
     y: Tensor
     windows: Windows
     padding: Space
-    contribution: Contribution
+    contribution: Adjustment = unchanged  # of each input
+    conclusion: Adjustment = unchanged  # of each sum
     weight: Tensor | None = None  # (channel, d, h, w); absent if every tap is one
     bias: Tensor | None = None
     residual: Tensor | None = None
     epilogue: Epilogue = Epilogue()
-    counted: tuple[Space, Space] = (Space(0, 0, 0), Space(0, 0, 0))  # for the contribution's use
+    counted: tuple[Space, Space] = NOTHING_COUNTED  # for the adjustments' use
 
 
 def weights_by_tap(plan: Plan, weight: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from ...lang import (
     branch,
     clamp,
     device_func,
+    every_nth,
     fma,
     interleave,
     kernel,
@@ -52,7 +53,7 @@ class Sizes(NamedTuple):
 
 
 def refuse_rows(y: Tensor, windows: Windows) -> str | None:
-    if windows[2].stride > _WIDEST_STRIDE or windows[2].size > _WIDEST_WINDOW:
+    if windows[2].stride * windows[2].step > _WIDEST_STRIDE or windows[2].size > _WIDEST_WINDOW:
         return f"it unrolls a row's stride up to {_WIDEST_STRIDE} and its window up to {_WIDEST_WINDOW}"
     if image_order(y) == CHANNELS_LAST and not refuse_channels(y):
         return "the result has its channels last"
@@ -65,12 +66,10 @@ def refuse_channels(y: Tensor) -> str | None:
 
 
 def _channels_kernel(lanes: int, spread: Spread) -> Kernel:
-    deep, high, wide = spread.windows
-    contribution, weighted, finish = (
-        spread.contribution,
-        spread.weight is not None,
-        finisher(spread.epilogue),
-    )
+    (deep, high, wide), conclusion = spread.windows, spread.conclusion
+    contribution = spread.contribution
+    weighted = spread.weight is not None
+    finish = finisher(spread.epilogue)
 
     def pixel_function(vectors: int) -> Callable[..., None]:
         def read(source: Pointer, count: int) -> list[Vec]:
@@ -97,19 +96,19 @@ def _channels_kernel(lanes: int, spread: Spread) -> Kernel:
             )
 
         @unrolled
-        def end(totals: Sequence[Vec], out: Output, count: int) -> None:
+        def end(totals: Sequence[Vec], out: Output, at: Any, count: int, s: Sizes) -> None:
             for j, total in enumerate(totals):
-                finish(total, out, j * lanes, count if vectors == 1 else None)
+                finish(conclusion(total, at, False, s), out, j * lanes, count if vectors == 1 else None)
 
         @device_func
-        def gather(inputs: Any, out: Output, d: Reach, h: Reach, w: Reach, count: int, s: Sizes) -> None:
-            x, weight, bias = inputs
+        def gather(inputs: Any, out: Output, at: Any, reached: Sequence[Reach], count: int, s: Sizes) -> None:
+            (x, weight, bias), (d, h, w) = inputs, reached
             totals = begin(bias, count)
             for i in range(d.count):
                 for j in range(h.count):
                     for k in range(w.count):
                         totals = add(totals, x, weight, (pair(d, i), pair(h, j), pair(w, k)), count, s)
-            end(totals, out, count)
+            end(totals, out, at, count, s)
 
         return gather
 
@@ -131,20 +130,20 @@ def _channels_kernel(lanes: int, spread: Spread) -> Kernel:
                     w = reach(column, s.padding.w, s.x.w, wide)
                     pixel = moved(out, (((n * s.y.d + depth) * s.y.h + row) * s.y.w + column) * s.y.c)
                     for c in range(0, in_fours, 4 * lanes):
-                        gather_four(moved(inputs, c), moved(pixel, c), d, h, w, 0, s)
+                        gather_four(moved(inputs, c), moved(pixel, c), (depth, row, column), (d, h, w), 0, s)
                     for c in range(in_fours, s.y.c, lanes):
-                        gather_one(moved(inputs, c), moved(pixel, c), d, h, w, s.y.c - c, s)
+                        gather_one(
+                            moved(inputs, c), moved(pixel, c), (depth, row, column), (d, h, w), s.y.c - c, s
+                        )
 
     return spread_channels
 
 
 def _rows_kernel(lanes: int, spread: Spread) -> Kernel:
-    deep, high, wide = spread.windows
-    contribution, weighted, finish = (
-        spread.contribution,
-        spread.weight is not None,
-        finisher(spread.epilogue),
-    )
+    (deep, high, wide), conclusion = spread.windows, spread.conclusion
+    contribution = spread.contribution
+    weighted = spread.weight is not None
+    finish = finisher(spread.epilogue)
     # Whole strides of padding only shift the input, so they stay out of the compiled code.
     phases = tuple(map(tuple, phase_taps(wide, spread.padding.w % wide.stride)))
     stride, volume = wide.stride, deep.size * high.size * wide.size
@@ -171,18 +170,20 @@ def _rows_kernel(lanes: int, spread: Spread) -> Kernel:
         row, taps = (((plane * s.x.d + d) * s.x.h + h) * s.x.w, weight + (kd * high.size + kh) * wide.size)
         values, sums = {}, list(totals)
         for shift in sorted({shift for phase in phases for _, shift in phase}):
-            w = m + s.padding.w // stride + shift
-            value = contribution(read(x, row + w, w, s), (d, h, w), True, s)
-            values[shift] = where(lanes_between(-w, s.x.w - w, lanes), value, 0.0)
+            vectors, first = [], m * wide.step + s.padding.w // stride + shift
+            for w in (first + i * lanes for i in range(wide.step)):
+                value = contribution(read(x, row + w, w, s), (d, h, w), True, s)
+                vectors.append(where(lanes_between(-w, s.x.w - w, lanes), value, 0.0))
+            values[shift] = every_nth(vectors)
         for r, phase in enumerate(phases):
             for tap, shift in phase:
                 sums[r] = fma(values[shift], taps[tap], sums[r]) if weighted else sums[r] + values[shift]
         return tuple(sums)
 
     @unrolled
-    def end(totals: Sequence[Vec], out: Output, count: int) -> None:
+    def end(totals: Sequence[Vec], out: Output, at: tuple[int, int, int], s: Sizes) -> None:
         for j, total in enumerate(interleave(totals)):
-            finish(total, out, j * lanes, count - j * lanes)
+            finish(conclusion(total, at, True, s), out, j * lanes, s.y.w - at[2] - j * lanes)
 
     @kernel
     def spread_rows(item: Item, x: Pointer, weight: Pointer, bias: Pointer, out: Output, s: Sizes) -> None:
@@ -201,7 +202,7 @@ def _rows_kernel(lanes: int, spread: Spread) -> Kernel:
                             totals = add(
                                 totals, x, plane, weight + c * volume, (pair(d, i), pair(h, j)), m, s
                             )
-                    end(totals, moved(line, column), s.y.w - column)
+                    end(totals, moved(line, column), (depth, row, column), s)
 
     return spread_rows
 

@@ -64,6 +64,7 @@ def refuse(windows: Windows) -> str | None:
 def _kernel(spread: Spread, lanes: int, positions: int, order: Shape) -> Kernel:
     (deep, high, wide), contribution = spread.windows, spread.contribution
     weighted, finish, stride = spread.weight is not None, finisher(spread.epilogue), high.stride
+    conclusion = spread.conclusion
     phases = tuple(map(tuple, phase_taps(high, spread.padding.h % stride)))
 
     @unrolled
@@ -79,8 +80,10 @@ def _kernel(spread: Spread, lanes: int, positions: int, order: Shape) -> Kernel:
     @unrolled
     def add(totals: Sequence[Vec], x: Pointer, weight: Pointer, at: Axes, pairs: Any, s: _Sizes) -> Any:
         ((d, kd), (w, kw)), values, sums = pairs, {}, list(totals)
-        for row in sorted({m + shift for m in range(positions) for phase in phases for _, shift in phase}):
-            h = at.h + s.padding.h // stride + row
+        for row in sorted(
+            {m * high.step + shift for m in range(positions) for phase in phases for _, shift in phase}
+        ):
+            h = at.h * high.step + s.padding.h // stride + row
             value = load(x + offset((at.n, at.c, d, clamp(h, 0, s.x.h - 1), w), s.x_strides), lanes)
             values[row] = where(inside(h, s.x.h), contribution(value, (d, h, w), False, s), 0.0)
         for r, phase in enumerate(phases):
@@ -89,7 +92,7 @@ def _kernel(spread: Spread, lanes: int, positions: int, order: Shape) -> Kernel:
                     load(weight + offset((at.c, kd, kh, kw), s.weight_strides), lanes) if weighted else None
                 )
                 for m in range(positions):
-                    i, value = m * stride + r, values[m + shift]
+                    i, value = m * stride + r, values[m * high.step + shift]
                     sums[i] = sums[i] + value if factor is None else fma(value, factor, sums[i])
         return tuple(sums)
 
@@ -98,7 +101,7 @@ def _kernel(spread: Spread, lanes: int, positions: int, order: Shape) -> Kernel:
         for i, total in enumerate(totals):
             cell = at._replace(h=at.h * stride + i)
             target = out[0] + offset(cell, s.y_strides), out[1] + offset(cell, s.residual_strides)
-            when(cell.h < s.height, functools.partial(finish, total, target))
+            when(cell.h < s.height, functools.partial(finish, conclusion(total, cell[2:], False, s), target))
 
     @kernel
     def spread_columns(
@@ -124,7 +127,7 @@ def plan_columns(spread: Spread, plan: Plan) -> None:
     if weight and lanes > 1:
         weight = weights_by_tap(plan, weight)
     flat = spread.windows[1].size == stride == 1 and size.h == 1
-    positions = 1 if flat else max(_TOTALS * min(lanes, 2) // (lanes * stride), 1)
+    positions = 1 if flat else max(_TOTALS * min(lanes, 2) // (lanes * stride * spread.windows[1].step), 1)
     order = CHANNELS_LAST if image_order(y) == CHANNELS_LAST else CHANNELS_FIRST
     grid = size._replace(c=size.c // lanes, h=ceil_div(size.h, positions * stride))
     sizes = _Sizes(

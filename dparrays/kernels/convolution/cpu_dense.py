@@ -1,4 +1,4 @@
-"""Transposed convolution on the CPU with output channels in the lanes.
+"""Convolution on the CPU with output channels in the lanes.
 
 A task is one box of positions by one panel of output channels. For each phase it multiplies
 tiles of staged pixels by packed weights, and then moves finished lines into the result.
@@ -14,11 +14,11 @@ from typing import NamedTuple
 from ...lang import Item, Kernel, Pointer, device_func, kernel, load, offset, unravel, unrolled
 from ...layout import CHANNELS_LAST, Axes, Space
 from ...plan import DeviceInfo, Plan, ceil_div, round_up
-from ...problems import ConvTranspose
-from ..copies import image_order, packed, packed_result, parameter
+from ...problems import Convolution
+from ..copies import image_order, packed, packed_result, parameter, with_unit_stride
 from ..epilogue import Epilogue, Output, output
 from ..movers import mover
-from ..tile import Tile, TileShape, accumulators, multiplier, rows_at, store_tile
+from ..tile import Tile, TileShape, fitting_tile, multiplier, rows_at, store_tile
 from ..work import moved, my_tasks
 from .boxes import Box, Boxes, cut_boxes, locate, stager
 from .phases import Phases, pack_weights
@@ -49,18 +49,18 @@ class _Workspace(NamedTuple):
     rows: Pointer  # where each position lies in `staged`
 
 
-def refuse(problem: ConvTranspose, _device: DeviceInfo) -> str | None:
-    few = problem.group_outputs < FEWEST_OUTPUTS
+def refuse(problem: Convolution, _device: DeviceInfo) -> str | None:
+    few = problem.group_outputs < FEWEST_OUTPUTS and all(window.step == 1 for window in problem.windows)
     return f"fewer than {FEWEST_OUTPUTS} output channels in a group would leave lanes idle" if few else None
 
 
 @device_func
 def _list_rows(rows: Pointer, size: Box, s: _Sizes) -> None:
-    row = 0
+    row, step = 0, s.boxes.step
     for line in range(size.n * size.d * size.h):
         n, d, h = unravel(line, (size.n, size.d, size.h))
         for w in range(size.w):
-            rows[row] = offset((n, d, h, w), s.boxes.steps) * s.pitch
+            rows[row] = offset((n, d * step.d, h * step.h, w * step.w), s.boxes.steps) * s.pitch
             row += 1
     for spare in range(row, s.most_rows):
         rows[spare] = 0
@@ -98,11 +98,9 @@ def _phase_multiplier(shape: TileShape) -> Callable[..., None]:
 
 
 def _kernel(shape: TileShape, from_last: bool, to_last: bool, epilogue: Epilogue) -> Kernel:
-    stage, multiply_phases, width = (
-        stager(shape.lanes, from_last, True),
-        _phase_multiplier(shape),
-        shape.width,
-    )
+    stage = stager(shape.lanes, from_last, True)
+    multiply_phases = _phase_multiplier(shape)
+    width = shape.width
     move = mover(shape.lanes, epilogue, transposed=not to_last)
 
     @device_func
@@ -122,7 +120,7 @@ def _kernel(shape: TileShape, from_last: bool, to_last: bool, epilogue: Epilogue
                 )
 
     @kernel
-    def conv_transpose_dense(
+    def convolve_dense(
         item: Item,
         x: Pointer,
         weights: Pointer,
@@ -150,27 +148,17 @@ def _kernel(shape: TileShape, from_last: bool, to_last: bool, epilogue: Epilogue
                 multiply_phases(work, count, slabs, bias + channel, channels, first_taps, shifts, s)
                 emit(work.sums, corner, size, phase, moved(out, channel * s.y_strides.c), channels, s)
 
-    return conv_transpose_dense
+    return convolve_dense
 
 
-def _tile_shape(plan: Plan, outputs: int) -> TileShape:
-    """The widest panel among those that pad the channels least."""
-    widest, needed = accumulators(plan) // 6, ceil_div(outputs, plan.lanes)
-    vectors = min(range(widest, 0, -1), key=lambda v: round_up(needed, v) * (1.25 if v == 1 else 1 + 0.1 / v))
-    return TileShape(min(accumulators(plan) // vectors, 8), vectors, plan.lanes)
-
-
-def plan_dense(problem: ConvTranspose, plan: Plan) -> None:
-    inputs, outputs, phases = (
-        problem.group_inputs,
-        problem.group_outputs,
-        Phases(problem, problem.weight.strides[2:]),
-    )
-    shape, from_order, to_order = (_tile_shape(plan, outputs), image_order(problem.x), image_order(problem.y))
-    x, residual = (
-        packed(plan, problem.x, from_order),
-        problem.residual and packed(plan, problem.residual, to_order),
-    )
+def plan_dense(problem: Convolution, plan: Plan) -> None:
+    inputs = problem.group_inputs
+    outputs = problem.group_outputs
+    phases = Phases(problem, problem.weight.strides[3:])
+    shape = fitting_tile(plan, outputs)
+    x, from_last = with_unit_stride(plan, problem.x)
+    to_order = image_order(problem.y)
+    residual = problem.residual and packed(plan, problem.residual, to_order)
     pitch = inputs + plan.lanes * (inputs % 128 == 0)  # keeps a tile's rows in different cache sets
     panels, row_size = ceil_div(outputs, shape.width), phases.stride.w * shape.width
     budget = plan.device.cache_bytes // 2 * plan.lanes // plan.device.vector_bytes
@@ -183,16 +171,14 @@ def plan_dense(problem: ConvTranspose, plan: Plan) -> None:
         return size > budget or positions > _MOST_POSITIONS or uneven
 
     boxes, taps = cut_boxes(x, phases, too_large), [tap for phase in phases.taps for tap in phase]
-    channel_stride = problem.weight.strides[1]
+    channel_stride = problem.weight.strides[2]
     slabs = [
         [tap.weight_offset + o * channel_stride for o in range(first, min(first + shape.width, outputs))]
         for first in range(0, outputs, shape.width)
         for tap in taps
     ]
-    weights, bias = (
-        pack_weights(plan, problem, slabs, shape.width),
-        parameter(plan, problem.bias, problem.y.shape[1]),
-    )
+    weights = pack_weights(plan, problem, slabs, shape.width)
+    bias = parameter(plan, problem.bias, problem.y.shape[1])
     first_taps = plan.table([0, *itertools.accumulate(map(len, phases.taps))])
     shifts = plan.table([boxes.shift_offset(tap.shift) * pitch for tap in taps])
     tasks, most_rows = (problem.groups * boxes.count * panels, round_up(math.prod(boxes.size), shape.rows))
@@ -200,7 +186,7 @@ def plan_dense(problem: ConvTranspose, plan: Plan) -> None:
     reals = plan.scratch((plan.workers(tasks), staged_size + most_rows * row_size))
     integers = plan.scratch((plan.workers(tasks), most_rows), "int64")
     epilogue = Epilogue(problem.activation, residual is not None)
-    convolve = _kernel(shape, from_order == CHANNELS_LAST, to_order == CHANNELS_LAST, epilogue)
+    convolve = _kernel(shape, from_last, to_order == CHANNELS_LAST, epilogue)
     with packed_result(plan, problem.y, to_order) as y:
         sizes = _Sizes(
             tasks,

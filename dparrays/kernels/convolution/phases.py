@@ -1,7 +1,7 @@
-"""Transposed convolution as one small convolution for each stride phase, so no zero is multiplied.
+"""One small convolution for each stride phase, so that no zero is multiplied.
 
 Output m * stride + r has position m and phase r. The taps of a phase read inputs at fixed shifts
-from the position.
+from the position times the step. A convolution that is not transposed has a single phase.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...lang import Item, Kernel, Pointer, kernel, unravel
+from ...lang import Item, Kernel, Pointer, kernel, offset, unravel
 from ...layout import Space, Tensor
 from ...plan import Plan, ceil_div
-from ...problems import ConvTranspose
+from ...problems import Convolution
 from ..windows import phase_taps
 from ..work import my_tasks
 
@@ -27,10 +27,11 @@ class Tap(NamedTuple):
 
 
 class Phases:
-    def __init__(self, problem: ConvTranspose, tap_strides: Sequence[int]) -> None:
+    def __init__(self, problem: Convolution, tap_strides: Sequence[int]) -> None:
         axes = list(map(phase_taps, problem.windows, problem.padding))
         shifts = [[shift for phase in axis for _, shift in phase] for axis in axes]
         self.stride = Space(*(window.stride for window in problem.windows))
+        self.step = Space(*(window.step for window in problem.windows))
         self.positions = Space(*map(ceil_div, problem.y.shape[2:], self.stride))
         self.lowest_shift = Space(*map(min, shifts))
         self.halo = Space(*(max(axis) - min(axis) for axis in shifts))
@@ -50,7 +51,7 @@ class _Packing(NamedTuple):
     inputs: int
     slabs: int
     width: int
-    input_stride: int
+    strides: tuple[int, ...]  # of groups and input channels
 
 
 @functools.cache
@@ -60,7 +61,7 @@ def _packing_kernel() -> Kernel:
         start, stop = my_tasks(item, s.tasks)
         for channel in range(start, stop):
             group, c = unravel(channel, (0, s.inputs))
-            source = weight + channel * s.input_stride
+            source = weight + offset((group, c), s.strides)
             for slab in range(s.slabs):
                 row = packed + ((group * s.slabs + slab) * s.inputs + c) * s.width
                 entry = table + slab * (s.width + 1)
@@ -73,13 +74,13 @@ def _packing_kernel() -> Kernel:
     return pack_weights
 
 
-def pack_weights(plan: Plan, problem: ConvTranspose, slabs: Sequence[Sequence[int]], width: int) -> Tensor:
+def pack_weights(plan: Plan, problem: Convolution, slabs: Sequence[Sequence[int]], width: int) -> Tensor:
     """Weights as [group][slab][input channel][width]. A slab lists the offset of each column."""
     table = np.zeros((len(slabs), width + 1), np.int64)
     for entry, offsets in zip(table, slabs, strict=True):
         entry[: len(offsets)], entry[width] = offsets, len(offsets)
     weight = problem.weight
-    sizes = _Packing(weight.shape[0], problem.group_inputs, len(slabs), width, weight.strides[0])
-    with plan.packing(weight, weight.shape[0] * len(slabs) * width) as packed:
+    sizes = _Packing(problem.x.shape[1], problem.group_inputs, len(slabs), width, weight.strides[:2])
+    with plan.packing(weight, sizes.tasks * len(slabs) * width) as packed:
         plan.launch_workers(_packing_kernel(), sizes.tasks, weight, plan.table(table), packed, sizes=sizes)
     return packed

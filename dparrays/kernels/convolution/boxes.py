@@ -27,6 +27,7 @@ class Boxes(NamedTuple):
     positions: Box
     staged: Box  # a box's size with its halo
     steps: Box  # between pixels of the staged box
+    step: Space  # between the inputs of neighbouring positions
     lowest_shift: Space
     x: Axes
     x_strides: Axes
@@ -43,7 +44,10 @@ def cut_boxes(x: Tensor, phases: Phases, too_large: Callable[[int, int, int], bo
     positions, halo, parts = Box(x.shape[0], *phases.positions), (0, *phases.halo), [1, 1, 1, 1]
     while True:
         size = Box(*map(ceil_div, positions, parts))
-        staged, grid = (Box(*map(sum, zip(size, halo, strict=True))), Box(*map(ceil_div, positions, size)))
+        staged = Box(
+            *((n - 1) * step + 1 + more for n, step, more in zip(size, (1, *phases.step), halo, strict=True))
+        )
+        grid = Box(*map(ceil_div, positions, size))
         if max(size) == 1 or not too_large(math.prod(size), math.prod(staged), math.prod(grid)):
             break
         # Cut where it adds the least halo, but keep rows long: they move as whole vectors.
@@ -52,7 +56,9 @@ def cut_boxes(x: Tensor, phases: Phases, too_large: Callable[[int, int, int], bo
         parts[axis] += ceil_div(parts[axis], 8)
     steps = Box(*dense_strides(staged))
     shapes = Axes(*x.shape), Axes(*x.strides)
-    return Boxes(math.prod(grid), grid, size, positions, staged, steps, phases.lowest_shift, *shapes)
+    return Boxes(
+        math.prod(grid), grid, size, positions, staged, steps, phases.step, phases.lowest_shift, *shapes
+    )
 
 
 @unrolled
@@ -70,8 +76,12 @@ def stager(lanes: int, from_last: bool, to_last: bool) -> Callable[..., None]:
     @device_func
     def stage(x: Pointer, channels: int, corner: Box, boxes: Boxes, staged: Pointer, pitch: int) -> None:
         """`pitch` is the distance between staged pixels if channels are last, else between channels."""
-        size, whole, strides, shift = boxes.staged, boxes.x, boxes.x_strides, boxes.lowest_shift
-        d0, h0, w0 = corner.d + shift.d, corner.h + shift.h, corner.w + shift.w
+        size = boxes.staged
+        whole = boxes.x
+        strides = boxes.x_strides
+        step = boxes.step
+        shift = boxes.lowest_shift
+        d0, h0, w0 = corner.d * step.d + shift.d, corner.h * step.h + shift.h, corner.w * step.w + shift.w
         left, right = max(w0, 0), min(w0 + size.w, whole.w)
         if min(d0, h0, w0) < 0 or d0 + size.d > whole.d or h0 + size.h > whole.h or right < w0 + size.w:
             total = pitch * (size.n * boxes.steps.n if to_last else channels)

@@ -1,4 +1,4 @@
-"""Transposed convolution on a GPU as a gathered product: rows are positions.
+"""Convolution on a GPU as a gathered product: rows are positions.
 
 Columns are pairs of an output channel and a phase along w. Phases that read the same inputs share
 jobs, which fills the tile when channels are few, and makes results adjacent when they are first.
@@ -10,9 +10,9 @@ import math
 from typing import NamedTuple
 
 from ...lang import CHUNK_BYTES, Divisor, Pointer, divisor, minimum, offset, unravel, unrolled, where
-from ...layout import CHANNELS_LAST, Axes, Shape, Space, Tensor
+from ...layout import CHANNELS_LAST, Axes, Shape, Space
 from ...plan import Plan, ceil_div
-from ...problems import ConvTranspose
+from ...problems import Convolution
 from ..copies import image_order, packed, packed_result, parameter
 from ..epilogue import Epilogue, output
 from ..gpu_product import JobList, in_chunks, operand_type
@@ -25,6 +25,7 @@ class _Positions(NamedTuple):
     total: int
     grid: tuple[Divisor, ...]
     stride: Space
+    step: Space
     y: Space
     x_strides: Shape
     y_strides: Shape
@@ -32,23 +33,17 @@ class _Positions(NamedTuple):
 
 @unrolled
 def _describe(_: Pointer, index: int, job: Job, s: _Positions) -> Row:
-    n, d, h, w = at = unravel(minimum(index, s.total - 1), s.grid)
+    n, d, h, w = unravel(minimum(index, s.total - 1), s.grid)
     cell = n, d * s.stride.d + job.phase_d, h * s.stride.h + job.phase_h, w * s.stride.w
     stored = (index < s.total) & (cell[1] < s.y.d) & (cell[2] < s.y.h)
     room = where(stored, minimum(s.y.w - cell[3], NOWHERE), 0)
-    return Row(offset(at, s.x_strides), offset(cell, s.y_strides), room, d, h, w)
+    source = d * s.step.d, h * s.step.h, w * s.step.w
+    return Row(offset((n, *source), s.x_strides), offset(cell, s.y_strides), room, *source)
 
 
 @unrolled
 def _always(_extra: Pointer, _index: int) -> bool:
     return True
-
-
-def _split_groups(tensor: Tensor, axis: int, groups: int) -> Tensor:
-    """The group first, and its channels last."""
-    size, stride = tensor.shape[axis] // groups, tensor.strides[axis]
-    rest = tensor.pick([a for a in range(5) if a != axis])
-    return tensor.view((groups, *rest.shape, size), (size * stride, *rest.strides, stride))
 
 
 def _alike_phases(phases: Phases) -> list[list[int]]:
@@ -62,14 +57,14 @@ def _alike_phases(phases: Phases) -> list[list[int]]:
     return runs
 
 
-def plan_dense(problem: ConvTranspose, plan: Plan) -> None:
-    dtype, outputs, order = (
-        operand_type(plan, problem.x, problem.weight),
-        problem.group_outputs,
-        image_order(problem.y),
-    )
-    x = in_chunks(plan, _split_groups(problem.x, 1, problem.groups), dtype)  # (group, n, d, h, w, channel)
-    weight = in_chunks(plan, _split_groups(problem.weight, 0, problem.groups), dtype)
+def plan_dense(problem: Convolution, plan: Plan) -> None:
+    dtype = operand_type(plan, problem.x, problem.weight)
+    outputs = problem.group_outputs
+    order = image_order(problem.y)
+    x = in_chunks(plan, problem.x.split(1, problem.groups).pick([1, 0, 3, 4, 5, 2]), dtype)  # channels last
+    reversed_taps = [axis for axis in (2, 3, 4) if problem.weight.strides[axis + 1] < 0]
+    weight = problem.weight.pick([0, 2, 3, 4, 5, 1]).flipped(reversed_taps)  # as in memory, for a quick copy
+    weight = in_chunks(plan, weight, dtype).flipped(reversed_taps)
     phases, last = Phases(problem, weight.strides[2:5]), order == CHANNELS_LAST
     runs, residual = _alike_phases(phases), problem.residual and packed(plan, problem.residual, order)
     tile = choose_tile(plan, dtype, outputs * max(map(len, runs)), x.shape[-1])
@@ -99,6 +94,7 @@ def plan_dense(problem: ConvTranspose, plan: Plan) -> None:
             math.prod(grid),
             tuple(map(divisor, grid)),
             phases.stride,
+            phases.step,
             Space(*y.shape[2:]),
             x.strides[1:5],
             (strides.n, *strides[2:]),

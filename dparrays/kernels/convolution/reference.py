@@ -1,4 +1,4 @@
-"""Transposed convolution as its formula: one work item for each result."""
+"""Convolution, transposed or not, as its formula: one work item for each result."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ...lang import Item, Kernel, Pointer, fma, kernel, offset, splat, unravel
 from ...layout import Axes, Shape, Space
 from ...plan import Plan
-from ...problems import ConvTranspose, Windows
+from ...problems import Convolution, Windows
 from ..copies import parameter
 from ..epilogue import Epilogue, Output, finisher, output
 from ..windows import pair, reach
@@ -30,9 +30,7 @@ def _kernel(windows: Windows, epilogue: Epilogue) -> Kernel:
     (deep, high, wide), finish = windows, finisher(epilogue)
 
     @kernel
-    def conv_transpose(
-        item: Item, x: Pointer, weight: Pointer, bias: Pointer, out: Output, s: _Sizes
-    ) -> None:
+    def convolve(item: Item, x: Pointer, weight: Pointer, bias: Pointer, out: Output, s: _Sizes) -> None:
         for index in range(item.get_global_id(0), s.total, item.get_global_range(0)):
             at = n, channel, depth, row, column = unravel(index, s.y)
             group, o = unravel(channel, (0, s.group_outputs))
@@ -45,16 +43,16 @@ def _kernel(windows: Windows, epilogue: Epilogue) -> Kernel:
                     for k in range(w.count):
                         (jd, kd), (jh, kh), (jw, kw) = pair(d, i), pair(h, j), pair(w, k)
                         dot = splat(0.0)
-                        for c in range(group * s.group_inputs, (group + 1) * s.group_inputs):
-                            value = x[offset((n, c, jd, jh, jw), s.x_strides)]
-                            dot = fma(value, weight[offset((c, o, kd, kh, kw), s.weight_strides)], dot)
+                        for c in range(s.group_inputs):
+                            value = x[offset((n, group * s.group_inputs + c, jd, jh, jw), s.x_strides)]
+                            dot = fma(value, weight[offset((group, c, o, kd, kh, kw), s.weight_strides)], dot)
                         total += dot
             finish(total, (out[0] + offset(at, s.y_strides), out[1] + offset(at, s.residual_strides)))
 
-    return conv_transpose
+    return convolve
 
 
-def plan_reference(problem: ConvTranspose, plan: Plan) -> None:
+def plan_reference(problem: Convolution, plan: Plan) -> None:
     x, weight, (y, residual) = problem.x, problem.weight, output(problem.y, problem.residual)
     sizes = _Sizes(
         y.size,

@@ -1,4 +1,4 @@
-"""The kernels of transposed convolution."""
+"""The kernels of convolution, transposed or not."""
 
 from ...selector import Implementation
 from . import cpu_dense, cpu_narrow, depthwise, gpu_dense, gpu_narrow

@@ -1,4 +1,4 @@
-"""The kernels of average unpooling."""
+"""The kernels of average pooling and unpooling."""
 
 from ...selector import Implementation
 from . import tuned

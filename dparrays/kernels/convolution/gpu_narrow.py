@@ -1,4 +1,4 @@
-"""Transposed convolution on a GPU for few output channels, which would leave a matrix tile empty.
+"""Convolution on a GPU for few output channels, which would leave a matrix tile empty.
 
 An item computes every phase and channel of a short column of positions, all in registers.
 """
@@ -34,7 +34,7 @@ from ...lang import (
 )
 from ...layout import CHANNELS_FIRST, Axes, Shape, Space, dense_strides
 from ...plan import DeviceInfo, Plan, ceil_div, round_up
-from ...problems import ConvTranspose
+from ...problems import Convolution
 from ..copies import packed, parameter
 from ..epilogue import Epilogue, Output, finisher, output
 from .phases import Phases
@@ -58,12 +58,12 @@ class _Sizes(NamedTuple):
     residual_strides: Shape
 
 
-def refuse(problem: ConvTranspose, _device: DeviceInfo) -> str | None:
+def refuse(problem: Convolution, _device: DeviceInfo) -> str | None:
     outputs = problem.group_outputs
     if outputs > _MOST_OUTPUTS:
         return f"a group has more than {_MOST_OUTPUTS} output channels"
     totals = outputs * math.prod(window.stride for window in problem.windows)
-    if totals > _MOST_TOTALS or math.prod(problem.weight.shape[1:]) > _MOST_WEIGHTS:
+    if totals > _MOST_TOTALS or math.prod(problem.weight.shape[2:]) > _MOST_WEIGHTS:
         return "its stride or window is too large to unroll"
     return None
 
@@ -77,6 +77,7 @@ def _kernel(
     phases: Phases, outputs: int, volume: int, positions: int, items: int, real_bytes: int, epilogue: Epilogue
 ) -> Kernel:
     finish, stride, taps = finisher(epilogue), phases.stride, tuple(map(tuple, phases.taps))
+    step = phases.step
     cells = tuple(itertools.product(range(positions), range(len(taps)), range(outputs)))
     weights, pitch = outputs * volume, round_up(outputs * volume, 4)  # of one input channel
     slab_channels, slab_bytes = _SLAB_SIZE // pitch, _SLAB_SIZE * real_bytes
@@ -99,7 +100,7 @@ def _kernel(
 
         @functools.cache
         def neighbour(shift: Space) -> Vec:
-            d, h, w = (a + b for a, b in zip(at[2:], shift, strict=True))
+            d, h, w = (a * spacing + b for a, spacing, b in zip(at[2:], step, shift, strict=True))
             exists = inside(d, s.x.d) & inside(h, s.x.h) & inside(w, s.x.w)
             return cast("Vec", where(exists, plane[_nearest(d, h, w, s.x)], 0.0))
 
@@ -107,7 +108,9 @@ def _kernel(
         for i, (m, phase, o) in enumerate(cells):
             for tap, shift in taps[phase]:
                 vector, lane = divmod(o * volume + tap, 4)
-                sums[i] = fma(neighbour(shift._replace(h=shift.h + m)), factors[vector][lane], sums[i])
+                sums[i] = fma(
+                    neighbour(shift._replace(h=shift.h + m * step.h)), factors[vector][lane], sums[i]
+                )
         return tuple(sums)
 
     @unrolled
@@ -120,7 +123,7 @@ def _kernel(
             when((d < s.y.d) & (h < s.y.h) & (w < s.y.w), functools.partial(finish, total, target))
 
     @kernel
-    def conv_transpose_narrow(
+    def convolve_narrow(
         item: Item, x: Pointer, weight: Pointer, bias: Pointer, out: Output, s: _Sizes
     ) -> None:
         member, slab = item.get_local_id(0), local_memory(slab_bytes)
@@ -139,13 +142,13 @@ def _kernel(
         if exists:
             end(totals, out, at, s)
 
-    return conv_transpose_narrow
+    return convolve_narrow
 
 
-def plan_narrow(problem: ConvTranspose, plan: Plan) -> None:
+def plan_narrow(problem: Convolution, plan: Plan) -> None:
     x, weight = packed(plan, problem.x, CHANNELS_FIRST), packed(plan, problem.weight)
     (y, residual), outputs = output(problem.y, problem.residual), problem.group_outputs
-    phases, items = Phases(problem, dense_strides(weight.shape[2:])), min(plan.group_size, 128)
+    phases, items = Phases(problem, dense_strides(weight.shape[3:])), min(plan.group_size, 128)
     positions = (
         1 if problem.windows[1].size == 1 else min(_MOST_TOTALS // (outputs * len(phases.taps)), _POSITIONS)
     )
@@ -163,7 +166,7 @@ def plan_narrow(problem: ConvTranspose, plan: Plan) -> None:
     )
     epilogue = Epilogue(problem.activation, problem.residual is not None)
     convolve = _kernel(
-        phases, outputs, math.prod(weight.shape[2:]), positions, items, plan.real_bytes, epilogue
+        phases, outputs, math.prod(weight.shape[3:]), positions, items, plan.real_bytes, epilogue
     )
     tensors = x, weight, parameter(plan, problem.bias, y.shape[1]), (y, residual)
     plan.launch_groups(convolve, problem.groups * blocks, *tensors, sizes=sizes, size=items, resident=4)

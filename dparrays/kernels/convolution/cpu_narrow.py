@@ -1,4 +1,4 @@
-"""Transposed convolution on the CPU with positions in the lanes, for few output channels.
+"""Convolution on the CPU with positions in the lanes, for few output channels.
 
 A tile's rows are pairs of a phase and an output channel that read the same inputs: a job. Its
 lanes run over the flattened staged box, and what they compute in the halo is dropped.
@@ -25,7 +25,7 @@ from ...lang import (
 )
 from ...layout import CHANNELS_FIRST, CHANNELS_LAST, Axes, Space
 from ...plan import DeviceInfo, Plan, ceil_div, round_up
-from ...problems import ConvTranspose
+from ...problems import Convolution
 from ..copies import image_order, packed, packed_result, parameter
 from ..epilogue import Epilogue, Output, finisher, output
 from ..movers import mover
@@ -60,7 +60,9 @@ class _Jobs(NamedTuple):
     strands: Pointer  # where each job's rows go among the sums
 
 
-def refuse(problem: ConvTranspose, _device: DeviceInfo) -> str | None:
+def refuse(problem: Convolution, _device: DeviceInfo) -> str | None:
+    if any(window.step > 1 for window in problem.windows):
+        return "its lanes need adjacent inputs, which a convolution's stride parts"
     many = problem.group_outputs > _MOST_OUTPUTS
     return f"a group has more than {_MOST_OUTPUTS} output channels" if many else None
 
@@ -141,7 +143,7 @@ def _kernel(shape: TileShape, from_last: bool, to_last: bool, strands: int, epil
                     weave(source, s.pitch, moved(out, target), count)
 
     @kernel
-    def conv_transpose_narrow(
+    def convolve_narrow(
         item: Item,
         x: Pointer,
         weights: Pointer,
@@ -163,7 +165,7 @@ def _kernel(shape: TileShape, from_last: bool, to_last: bool, strands: int, epil
             multiply_box(staged, count, slabs, bias + group * s.outputs, jobs, sums, s)
             emit(sums, corner, size, moved(out, group * s.outputs * s.y_strides.c), s)
 
-    return conv_transpose_narrow
+    return convolve_narrow
 
 
 Row = tuple[int, int]  # a phase and an output channel
@@ -183,19 +185,15 @@ def _cut_jobs(phases: Phases, outputs: int, vectors: int) -> tuple[int, list[lis
     return height, [rows[i : i + height] for rows in alike.values() for i in range(0, len(rows), height)]
 
 
-def plan_narrow(problem: ConvTranspose, plan: Plan) -> None:
-    inputs, outputs, phases = (
-        problem.group_inputs,
-        problem.group_outputs,
-        Phases(problem, problem.weight.strides[2:]),
-    )
+def plan_narrow(problem: Convolution, plan: Plan) -> None:
+    inputs = problem.group_inputs
+    outputs = problem.group_outputs
+    phases = Phases(problem, problem.weight.strides[3:])
     # A group's few channels would be read or written across the grain of a channels-last array.
     from_order = image_order(problem.x) if problem.groups == 1 or inputs >= plan.lanes else CHANNELS_FIRST
     to_order = image_order(problem.y) if problem.groups == 1 else CHANNELS_FIRST
-    x, residual = (
-        packed(plan, problem.x, from_order),
-        problem.residual and packed(plan, problem.residual, to_order),
-    )
+    x = packed(plan, problem.x, from_order)
+    residual = problem.residual and packed(plan, problem.residual, to_order)
     to_last, vectors, stride = (to_order == CHANNELS_LAST, accumulators(plan) // _MOST_ROWS, phases.stride.w)
     height, jobs = _cut_jobs(phases, outputs, vectors)
     shape, total_strands = TileShape(height, vectors, plan.lanes), len(phases.taps) * outputs
@@ -215,16 +213,14 @@ def plan_narrow(problem: ConvTranspose, plan: Plan) -> None:
     for job in jobs:
         for i, tap in enumerate(phases.taps[job[0][0]]):
             slabs.append(
-                [phases.taps[phase][i].weight_offset + o * problem.weight.strides[1] for phase, o in job]
+                [phases.taps[phase][i].weight_offset + o * problem.weight.strides[2] for phase, o in job]
             )
             shifts.append(boxes.shift_offset(tap.shift))
         first_slabs.append(len(slabs))
         channels += [o for _, o in job] + [0] * (height - len(job))
         strands += [strand(*row) for row in job] + [total_strands] * (height - len(job))  # a spare strand
-    weights, bias = (
-        pack_weights(plan, problem, slabs, height),
-        parameter(plan, problem.bias, problem.y.shape[1]),
-    )
+    weights = pack_weights(plan, problem, slabs, height)
+    bias = parameter(plan, problem.bias, problem.y.shape[1])
     tables = _Jobs(*map(plan.table, (first_slabs, shifts, channels, strands)))  # type: ignore[arg-type]
     pitch = (
         round_up(math.prod(boxes.staged) + shape.width, 2 * plan.lanes) + plan.lanes

@@ -1,0 +1,53 @@
+"""Element types, by name: NumPy has no bfloat16 of its own."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from typing import Any, cast
+
+import numpy as np
+
+HALF_TYPES = ("float16", "bfloat16")
+FLOAT_TYPES = (*HALF_TYPES, "float32", "float64")
+QUANTIZED_TYPES = ("int8", "uint8")  # kernels see their values as reals
+INDEX_TYPES = ("int32", "int64")
+
+
+def itemsize(dtype: str) -> int:
+    return storage_type(dtype).itemsize
+
+
+@functools.cache
+def storage_type(dtype: str) -> np.dtype[Any]:
+    """What holds the bits."""
+    return np.dtype("uint16" if dtype == "bfloat16" else dtype)
+
+
+@functools.cache
+def numpy_type(dtype: str) -> np.dtype[Any]:
+    if dtype != "bfloat16":
+        return np.dtype(dtype)
+    try:
+        return cast("np.dtype[Any]", np.dtype(importlib.import_module("ml_dtypes").bfloat16))
+    except ImportError:
+        raise TypeError("NumPy arrays of bfloat16 need the ml_dtypes package") from None
+
+
+@functools.cache
+def torch_type(dtype: str) -> Any:
+    return getattr(sys.modules["torch"], dtype)
+
+
+@functools.cache
+def type_name(dtype: Any) -> str:
+    """Of a NumPy or PyTorch type. Cached, since asking NumPy takes microseconds."""
+    name = str(dtype).removeprefix("torch.")
+    return name if name == "bfloat16" or str(dtype) != name else np.dtype(dtype).name
+
+
+def tensor_bits(tensor: Any) -> np.ndarray[Any, Any]:
+    """A PyTorch tensor as a NumPy array of its storage type: a view if it is on the CPU."""
+    bits = tensor.detach().view(torch_type("uint16")) if type_name(tensor.dtype) == "bfloat16" else tensor
+    return np.asarray(bits.numpy(force=True))

@@ -1,0 +1,91 @@
+"""The LSTM's backward pass. After the recurrence in reverse, all that is left are products over all steps."""
+
+from __future__ import annotations
+
+from ...activations import IDENTITY
+from ...layout import Space, Tensor
+from ...plan import Plan
+from ...problems import Convolution, Correlation, Elementwise, LstmBackward, Projection, Window
+from ...selector import by_family, plan_part
+from .. import elementwise
+from ..conv_gradient import CORRELATIONS
+from ..conv_gradient.splits import plan_total
+from ..copies import packed, plan_copy
+from . import IMPLEMENTATIONS as FORWARD_IMPLEMENTATIONS
+from . import PROJECTION_IMPLEMENTATIONS, retracing
+from .cell import reversal_bits, with_adjacent_features
+from .cell_gradient import TOTAL_ROWS, Operands, Sizes
+
+
+def _plan_recurrence(family: str, problem: LstmBackward, record: Tensor, plan: Plan) -> Tensor:
+    """Returns the gradient of the gates, having finished those of the state, bias and peepholes."""
+    forward, (batch, steps, directions, hidden) = problem.forward, problem.forward.y.shape
+    gates = plan.scratch((batch, steps, directions, 4 * hidden))
+    totals = plan.scratch((batch, directions, TOTAL_ROWS * hidden))
+    carried = [plan.scratch(forward.last_h.shape) for _ in "hc"]
+    for given, start in zip((*problem.last_grads, None), (*carried, totals), strict=True):
+        plan_copy(plan, given or plan.filled(start.shape), start)
+    if not forward.weight_ih:  # they are the gradient of x, also past the lengths
+        plan_copy(plan, plan.filled(gates.shape), gates)
+    zeros = plan.table([0.0] * hidden, plan.real).view(forward.y.shape, (0, 0, 0, 1))
+    grad = with_adjacent_features(plan, problem.grad) if problem.grad else zeros
+    peephole = packed(plan, forward.peephole) if forward.peephole else zeros
+    operands = Operands._make((record, grad, peephole, forward.lengths, gates, *carried, totals))
+    sizes = Sizes(
+        batch, steps, directions, hidden, reversal_bits(forward), forward.lengths.strides[0], grad.strides
+    )
+    retrace = retracing.plan_by_slice if family == "cpu" else retracing.plan_by_sequence
+    retrace(plan, forward.cell, operands, forward.weight_hh, sizes)
+    total = plan_total(plan, totals)
+    found = (*carried, total.cut(1, 0, 4 * hidden), total.cut(1, 4 * hidden, TOTAL_ROWS * hidden))
+    for values, wanted in zip(
+        found, (*problem.first_grads, problem.bias_grad, problem.peephole_grad), strict=True
+    ):
+        if wanted:
+            plan_copy(plan, values, wanted)
+    return gates
+
+
+def _plan_input(family: str, problem: LstmBackward, gates: Tensor, x_grad: Tensor, plan: Plan) -> None:
+    weight, (batch, steps, directions, features) = problem.forward.weight_ih, gates.shape
+    shared = x_grad.shape[2] < directions  # then the directions' gradients add
+    if weight:
+        if shared:
+            gates = gates.reshaped((batch, steps, 1, directions * features))
+            weight = packed(plan, weight).reshaped((1, directions * features, weight.shape[2]))
+        product = Projection(gates, weight.pick([0, 2, 1]), None, problem.forward.lengths, x_grad)
+        plan_part(PROJECTION_IMPLEMENTATIONS, product, plan, family)
+    elif shared:
+        both = Elementwise(gates.cut(2, 0, 1), gates.cut(2, 1, 2), x_grad, IDENTITY)
+        plan_part(elementwise.IMPLEMENTATIONS, both, plan, family)
+    else:
+        plan_copy(plan, gates, x_grad)
+
+
+def _plan_weight(
+    family: str, inputs: Tensor, gates: Tensor, lengths: Tensor, weight_grad: Tensor, plan: Plan
+) -> None:
+    """Each direction's is that of a convolution along the steps with a single tap."""
+    for d in range(gates.shape[2]):
+        x, y = (sequences.cut(2, d, d + 1).pick([0, 3, None, None, 1]) for sequences in (inputs, gates))
+        weight = weight_grad.cut(0, d, d + 1).pick([0, 2, 1, None, None, None])
+        conv = Convolution(x, weight, y, (Window(), Window(), Window()), Space(0, 0, 0))
+        plan_part(CORRELATIONS, Correlation(conv, lengths), plan, family)
+
+
+def _plan(family: str, problem: LstmBackward, plan: Plan) -> None:
+    forward = problem.forward
+    assert forward.record is not None
+    if not problem.recorded:
+        plan_part(FORWARD_IMPLEMENTATIONS, forward, plan, family)
+    record = packed(plan, forward.record)
+    gates = _plan_recurrence(family, problem, record, plan)
+    if problem.x_grad:
+        _plan_input(family, problem, gates, problem.x_grad, plan)
+    old_h = record.cut(3, 4, 5).pick([0, 1, 2, 4])
+    for inputs, weight_grad in (forward.x, problem.weight_ih_grad), (old_h, problem.weight_hh_grad):
+        if weight_grad:
+            _plan_weight(family, inputs, gates, forward.lengths, weight_grad, plan)
+
+
+IMPLEMENTATIONS = by_family(_plan, "cpu_tiles", "gpu_sequences", "reference")

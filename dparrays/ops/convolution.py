@@ -1,0 +1,244 @@
+"""Convolution, transposed convolution, and their gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..activations import Activation, parse_activation, parse_differentiable, traced
+from ..dispatch import Call, Operation
+from ..kernels.conv_gradient import IMPLEMENTATIONS as BACKWARD_IMPLEMENTATIONS
+from ..kernels.convolution import IMPLEMENTATIONS
+from ..layout import Layout, Shape, Tensor
+from ..problems import Convolution, ConvolutionBackward, Window, adjoint_weight
+from . import arguments, extents
+from .arguments import ActivationLike, Array, Padding, PerAxis
+from .results import Gradients, Wanted, collect_gradients
+
+
+def conv_transpose(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    output_size: PerAxis | None = None,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    residual: Array | None = None,
+    activation: ActivationLike = None,
+    layout: str | None = None,
+    out: Array | None = None,
+) -> Array:
+    """Transposed convolution in one to three dimensions, then `activation(result + residual)`.
+
+    Along each axis, input `j` adds to output `j * stride - padding + k * dilation`, weighted by
+    tap `k`. `weight` is `(C_in, C_out / groups, *kernel)` whatever `layout` says, as in PyTorch.
+
+    >>> import numpy as np, dparrays as dpa
+    >>> dpa.conv_transpose(np.array([[[1.0, 2.0, 3.0]]]), [[[1, 10, 100]]], stride=2)
+    array([[[  1.,  10., 102.,  20., 203.,  30., 300.]]])
+    """
+    options = True, layout, groups, stride, dilation, padding, output_padding, output_size
+    return _conv_transpose([x, weight, bias, residual, out], traced(activation), *options).get("out", out)
+
+
+def conv(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    residual: Array | None = None,
+    activation: ActivationLike = None,
+    layout: str | None = None,
+    out: Array | None = None,
+) -> Array:
+    """Convolution in one to three dimensions, then `activation(result + residual)`.
+
+    Along each axis, output `i` reads input `i * stride - padding + k * dilation`, weighted by
+    tap `k`. `weight` is `(C_out, C_in / groups, *kernel)` whatever `layout` says, as in PyTorch.
+
+    >>> import numpy as np, dparrays as dpa
+    >>> dpa.conv(np.array([[[1.0, 2.0, 3.0]]]), [[[1, 10]]], padding="same")
+    array([[[21., 32.,  3.]]])
+    """
+    options = False, layout, groups, stride, dilation, padding
+    return _conv([x, weight, bias, residual, out], traced(activation), *options).get("out", out)
+
+
+def conv_transpose_backward(
+    grad: Array,
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    wrt: Sequence[str] | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    output_size: PerAxis | None = None,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    residual: Array | None = None,
+    activation: ActivationLike = None,
+    layout: str | None = None,
+) -> Gradients:
+    """The gradients of `conv_transpose`, given `grad`, that of its result, and its own arguments.
+
+    `wrt` names the ones to compute, among "x", "weight", "bias" and "residual".
+
+    >>> import numpy as np, dparrays as dpa
+    >>> dpa.conv_transpose_backward(np.ones((1, 1, 4)), np.array([[[1.0, 2.0]]]), [[[3, 4]]], stride=2).weight
+    array([[[3., 3.]]])
+    """
+    options = True, layout, groups, stride, dilation, padding, output_padding, output_size
+    return collect_gradients(
+        _conv_transpose_backward([x, weight, bias, residual, grad], wrt, activation, *options)
+    )
+
+
+def conv_backward(
+    grad: Array,
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    wrt: Sequence[str] | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    residual: Array | None = None,
+    activation: ActivationLike = None,
+    layout: str | None = None,
+) -> Gradients:
+    """The gradients of `conv`, given `grad`, that of its result, and its own arguments.
+
+    `wrt` names the ones to compute, among "x", "weight", "bias" and "residual".
+
+    >>> import numpy as np, dparrays as dpa
+    >>> dpa.conv_backward(np.ones((1, 1, 2)), np.array([[[1.0, 2.0, 3.0]]]), [[[1, 10]]], wrt=("x",)).x
+    array([[[ 1., 11., 10.]]])
+    """
+    options = False, layout, groups, stride, dilation, padding
+    return collect_gradients(_conv_backward([x, weight, bias, residual, grad], wrt, activation, *options))
+
+
+class _Options(NamedTuple):
+    transposed: bool
+    layout: object
+    groups: object
+    stride: object
+    dilation: object
+    padding: object
+    output_padding: object = 0
+    output_size: object = None
+
+
+def weight_windows(
+    shape: Shape, rank: int, transposed: bool, groups: int, stride: object, dilation: object
+) -> list[Window]:
+    """Checks a weight's shape on its own."""
+    if len(shape) != rank + 2 or 0 in shape[2:]:
+        axes = "C_in, C_out" if transposed else "C_out, C_in"
+        raise ValueError(
+            f"weight must be ({axes} / groups, *kernel), with a kernel size of at least 1 for "
+            f"each of the {rank} spatial axes of x, not {shape}"
+        )
+    if shape[0] % groups:
+        side = "input" if transposed else "output"
+        raise ValueError(f"groups must divide the {shape[0]} {side} channels of weight, but is {groups}")
+    strides = arguments.per_axis("stride", stride, rank, 1)
+    dilations = arguments.per_axis("dilation", dilation, rank, 1)
+    return [
+        Window(size, step, spacing) if transposed else Window(size, 1, spacing, step)
+        for size, step, spacing in zip(shape[2:], strides, dilations, strict=True)
+    ]
+
+
+def _canonical_weight(weight: Tensor, groups: int, transposed: bool) -> Tensor:
+    rank = len(weight.shape) - 2
+    grouped = weight.pick([0, 1, *[None] * (3 - rank), *range(2, rank + 2)]).split(0, groups)
+    return grouped if transposed else adjoint_weight(grouped)
+
+
+class _Statement:
+    """The checks that both passes share."""
+
+    def __init__(self, call: Call, options: _Options) -> None:
+        self.call, self.transposed = call, options.transposed
+        self.layout: Layout = arguments.image_layout(call, options.layout)
+        self.x, weight, rank = (
+            self.layout.canonical(call.required("x")),
+            call.required("weight"),
+            self.layout.spatial_rank,
+        )
+        self.groups, (batch, channels) = arguments.integer("groups", options.groups, 1), self.x.shape[:2]
+        if channels % self.groups:
+            raise ValueError(f"groups must divide the {channels} channels of x, but is {self.groups}")
+        windows = weight_windows(
+            weight.shape, rank, self.transposed, self.groups, options.stride, options.dilation
+        )
+        self.weight = _canonical_weight(weight, self.groups, self.transposed)
+        if (taken := self.groups * self.weight.shape[1]) != channels:
+            raise ValueError(
+                f"weight must take the {channels} channels of x, not {taken} (weight is {weight.shape}, "
+                f"groups is {self.groups}, x is {call.given('x').shape}, layout is {options.layout!r})"
+            )
+        if self.transposed:
+            self.axes = extents.spreading_axes(self.x.shape[-rank:], windows, *options[-3:])
+        else:
+            self.axes = extents.gathering_axes(self.x.shape[-rank:], windows, options.padding)
+        self.shape = (
+            batch,
+            self.groups * self.weight.shape[2],
+            *extents.space([a.outputs for a in self.axes], 1),
+        )
+
+    def problem(self, y: Tensor, activation: Activation) -> Convolution:
+        windows, padding = extents.geometry(self.axes, gathers=not self.transposed)
+        bias = self.call.optional("bias", self.shape[1:2], "one value for each output channel")
+        residual = arguments.image_operand(self.call, self.layout, "residual", self.shape)
+        return Convolution(self.x, self.weight, y, windows, padding, bias, residual, activation)
+
+
+def _state_forward(call: Call, activation: object, *options: Any) -> Convolution:
+    statement = _Statement(call, _Options(*options))
+    y = arguments.image_result(call, statement.layout, statement.shape)
+    return statement.problem(y, parse_activation(activation))
+
+
+def _state_backward(call: Call, wrt: object, activation: object, *options: Any) -> ConvolutionBackward:
+    statement, wanted = _Statement(call, _Options(*options)), Wanted(call, wrt, _OPERANDS)
+    layout = statement.layout
+    grad = layout.canonical(call.shaped("grad", layout.shown(statement.shape), "the result's"))
+    forward = statement.problem(grad, parse_differentiable(activation))
+    order = layout.order_of(call.given("x"))
+    x_grad = wanted.gradient("x", order)
+    weight_grad = wanted.gradient("weight")
+    residual_grad = wanted.gradient("residual", order)
+    return ConvolutionBackward(
+        forward=forward,
+        x_grad=x_grad and layout.canonical(x_grad),
+        weight_grad=weight_grad and _canonical_weight(weight_grad, statement.groups, statement.transposed),
+        bias_grad=wanted.gradient("bias"),
+        residual_grad=residual_grad and layout.canonical(residual_grad),
+        transposed=statement.transposed,
+    )
+
+
+_OPERANDS = ("x", "weight", "bias", "residual")
+_conv_transpose, _conv = (
+    Operation(name, (*_OPERANDS, "out"), _state_forward, IMPLEMENTATIONS)
+    for name in ("conv_transpose", "conv")
+)
+_conv_transpose_backward, _conv_backward = (
+    Operation(name, (*_OPERANDS, "grad"), _state_backward, BACKWARD_IMPLEMENTATIONS)
+    for name in ("conv_transpose_backward", "conv_backward")
+)

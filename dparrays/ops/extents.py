@@ -1,0 +1,102 @@
+"""Padding and output sizes, for operations that slide a window."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..layout import Space
+from ..plan import ceil_div
+from ..problems import Window, Windows
+from .arguments import as_list, integer, one_per_axis, per_axis
+
+
+class Axis(NamedTuple):
+    """One spatial axis of a call. The window has a `stride` if it spreads, and a `step` if it gathers."""
+
+    window: Window
+    before: int
+    after: int
+    outputs: int
+
+
+def space(values: Sequence[int], absent: int) -> Space:
+    return Space(*[absent] * (3 - len(values)), *values)
+
+
+def geometry(axes: Sequence[Axis], gathers: bool) -> tuple[Windows, Space]:
+    """The windows and padding of a problem. Gathering is spreading with the taps in reverse."""
+    d, h, w = [Window(), Window(), *(axis.window for axis in axes)][-3:]
+    return (d, h, w), space([a.window.reach - 1 - a.before if gathers else a.before for a in axes], 0)
+
+
+def same_padding(padding: object) -> str | None:
+    """The end that gets an odd cell, "upper" or "lower"; None unless the padding is a `same` form."""
+    word = padding.lower() if isinstance(padding, str) else "valid"
+    if word not in ("valid", "same", "same_upper", "same_lower"):
+        raise ValueError(
+            f"padding {padding!r} is unknown: give numbers, 'valid', 'same', 'same_upper' or 'same_lower'"
+        )
+    return None if word == "valid" else word.partition("_")[2] or "upper"
+
+
+def split_padding(total: int, heavier: str) -> tuple[int, int]:
+    half, rest = max(total, 0) // 2, (max(total, 0) + 1) // 2
+    return (half, rest) if heavier == "upper" else (rest, half)
+
+
+def padding_pairs(padding: object, rank: int) -> list[tuple[int, int]]:
+    pairs, numbers = [], 0 if isinstance(padding, str) else padding
+    for entry in one_per_axis("padding", numbers, rank, "; write a pair as [(before, after)]"):
+        ends = as_list(entry)
+        if ends is not None and len(ends) != 2:
+            raise ValueError(f"padding must give each axis a number or a (before, after) pair, not {entry}")
+        before, after = ends or (entry, entry)
+        pairs.append((integer("padding", before, 0), integer("padding", after, 0)))
+    return pairs
+
+
+def spreading_axes(
+    inputs: Sequence[int],
+    windows: Sequence[Window],
+    padding: object,
+    output_padding: object,
+    output_size: object,
+) -> list[Axis]:
+    rank, heavier, axes = len(inputs), same_padding(padding), []
+    sizes = [0] * rank if output_size is None else per_axis("output_size", output_size, rank, 1)
+    extras = per_axis("output_padding", output_padding, rank, 0)
+    for count, window, pair, extra, size in zip(
+        inputs, windows, padding_pairs(padding, rank), extras, sizes, strict=True
+    ):
+        unpadded = (count - 1) * window.stride + window.reach + extra
+        size = size or (count * window.stride if heavier else unpadded - sum(pair))
+        if size < 1:
+            raise ValueError(
+                f"the output size must be at least 1, but padding {pair} leaves {size} of {unpadded}, "
+                f"from x of size {tuple(inputs)}"
+            )
+        axes.append(Axis(window, *(split_padding(unpadded - size, heavier) if heavier else pair), size))
+    return axes
+
+
+def gathering_axes(
+    inputs: Sequence[int], windows: Sequence[Window], padding: object, ceil_mode: bool = False
+) -> list[Axis]:
+    heavier, axes = same_padding(padding), []
+    for count, window, pair in zip(inputs, windows, padding_pairs(padding, len(inputs)), strict=True):
+        if heavier:
+            pair = split_padding(
+                (ceil_div(count, window.step) - 1) * window.step + window.reach - count, heavier
+            )
+        slack = count + sum(pair) - window.reach
+        size = slack // window.step + 1
+        if ceil_mode and slack % window.step and size * window.step < count + pair[0]:
+            size += 1
+        if size < 1:
+            raise ValueError(
+                f"the output size must be at least 1, but a window of {window.reach} cells does not fit "
+                f"{count} cells of x with padding {pair}"
+            )
+        axes.append(Axis(window, *pair, size))
+    return axes

@@ -1,0 +1,96 @@
+"""The statistics of group normalization, and their merging."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..dispatch import Call, Operation
+from ..kernels.group_norm.merging import IMPLEMENTATIONS
+from ..problems import GivenStats, StatsMerge
+
+_EACH = "one value for each sample and group"
+
+
+@dataclass(frozen=True, eq=False)
+class GroupStats:
+    """The mean, biased variance and number of values of each group, as `(N, groups)` arrays."""
+
+    mean: Any
+    var: Any
+    count: Any = None
+    # What rounding took from the mean. It matters when the spread is tiny beside the mean.
+    _remainder: Any = field(default=None, repr=False, kw_only=True)
+
+    def merge(self, other: GroupStats) -> GroupStats:
+        """The statistics of two tiles together. Both need their `count`.
+
+        >>> import numpy as np, dparrays as dpa
+        >>> left, right = (dpa.group_stats(np.array([[tile]]), 1) for tile in ([0.0, 2.0], [10.0, 12.0]))
+        >>> left.merge(right)
+        GroupStats(mean=array([[6.]]), var=array([[26.]]), count=array([[4]]))
+        """
+        operands = []
+        for name, stats in (("self", self), ("other", other)):
+            if stats is None:
+                raise TypeError("other must be a GroupStats, not None")
+            mean, remainder, var = stats_operands(name, stats)
+            if stats.count is None:
+                raise ValueError(f"merging needs the count of each group, but {name}.count is None")
+            mean = np.asarray(mean, float) if isinstance(mean, (list, tuple)) else mean
+            count = np.full(mean.shape, stats.count) if np.isscalar(stats.count) else stats.count
+            operands += [mean, remainder, var, count]
+        return collect_stats(_merge(operands))
+
+
+def stats_names(name: str) -> list[str]:
+    return [f"{name}.{member}" for member in GivenStats._fields]
+
+
+def stats_operands(name: str, stats: object) -> tuple[Any, Any, Any]:
+    if stats is None:
+        return None, None, None
+    if not isinstance(stats, GroupStats):
+        raise TypeError(f"{name} must be a GroupStats, not {type(stats).__name__}")
+    if stats.mean is None or stats.var is None:
+        raise TypeError(f"{name} must hold arrays as its mean and var, not None")
+    # A remainder is dropped if the mean has since been replaced by another kind of array.
+    kept = type(stats._remainder) is type(stats.mean) and stats._remainder.shape == stats.mean.shape
+    return stats.mean, stats._remainder if kept else None, stats.var
+
+
+def given_stats(call: Call, names: list[str], shape: tuple[int, ...]) -> GivenStats:
+    mean, remainder, var = names
+    return GivenStats(
+        call.shaped(mean, shape, _EACH),
+        call.optional(remainder, shape, _EACH),
+        call.shaped(var, shape, _EACH),
+    )
+
+
+def collect_stats(results: dict[str, Any]) -> GroupStats:
+    moments = results["moments"]
+    return GroupStats(moments[0], moments[2], results["count"], _remainder=moments[1])
+
+
+_SELF, _OTHER = (
+    ["x", *stats_names("self")[1:]],
+    stats_names("other"),
+)  # the first mean decides the result's kind
+
+
+def _state_merge(call: Call) -> StatsMerge:
+    shape = call.specs["x"].shape
+    if len(shape) != 2:
+        raise ValueError(f"mean must be (N, groups), not {shape}")
+    first, second = (call.counts(f"{name}.count", shape, _EACH) for name in ("self", "other"))
+    tiles = given_stats(call, _SELF, shape), given_stats(call, _OTHER, shape)
+    moments = call.result("moments", (3, *shape), dtype=call.plan.real)
+    return StatsMerge(tiles, (first, second), moments, call.result("count", shape, dtype="int64"))
+
+
+_merge = Operation(
+    "GroupStats.merge", (*_SELF, "self.count", *_OTHER, "other.count"), _state_merge, IMPLEMENTATIONS
+)

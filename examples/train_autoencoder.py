@@ -1,0 +1,103 @@
+"""Train a small autoencoder on scikit-learn's digits, with dpnp and dparrays alone."""
+
+import argparse
+from pathlib import Path
+
+import dparrays as dpa  # before dpnp's first array, so that it finds the CPU driver
+
+# isort: split
+import dpnp
+import numpy as np
+from PIL import Image
+from sklearn.datasets import load_digits
+
+BATCH, HELD_OUT = 64, 16
+
+
+class Layer:
+    """An operation with its gradient, its parameters and their Adam moments."""
+
+    def __init__(self, op, backward, weight, bias, **options):
+        self.op, self.backward, self.options = op, backward, options
+        self.parameters = {"weight": dpnp.asarray(weight, "float32"), "bias": dpnp.asarray(bias, "float32")}
+        self.moments = {name: (dpnp.zeros_like(p), dpnp.zeros_like(p)) for name, p in self.parameters.items()}
+
+    def __call__(self, x):
+        self.x = x
+        return self.op(x, **self.parameters, **self.options)
+
+    def learn(self, grad, rate):
+        """One step of Adam. Returns the gradient of the layer's input."""
+        gradients = self.backward(grad, self.x, **self.parameters, **self.options)
+        for name, parameter in self.parameters.items():
+            gradient, (mean, square) = getattr(gradients, name), self.moments[name]
+            mean += 0.1 * (gradient - mean)
+            square += 0.01 * (gradient * gradient - square)
+            parameter -= rate * mean / (dpnp.sqrt(square) + 1e-8)
+        return gradients.x
+
+
+def build_network(rng):
+    """8 x 8 pixels down to 2 x 2 x 4 numbers, and back."""
+
+    def convolution(op, backward, shape, outputs, **options):
+        weight = rng.standard_normal((*shape, 4, 4)) * (np.prod(shape) / outputs * 16) ** -0.5
+        return Layer(op, backward, weight, np.zeros(outputs), stride=2, padding=1, **options)
+
+    def norm():
+        return Layer(
+            dpa.group_norm, dpa.group_norm_backward, np.ones(32), np.zeros(32), groups=4, activation="silu"
+        )
+
+    down, up = (dpa.conv, dpa.conv_backward), (dpa.conv_transpose, dpa.conv_transpose_backward)
+    encoder = [convolution(*down, (32, 1), 32), norm(), convolution(*down, (4, 32), 4)]
+    return [
+        *encoder,
+        convolution(*up, (4, 32), 32),
+        norm(),
+        convolution(*up, (32, 1), 1, activation="sigmoid"),
+    ]
+
+
+def reconstruct(network, x):
+    for layer in network:
+        x = layer(x)
+    return x
+
+
+def train(network, digits, epochs, rng):
+    for epoch in range(1, epochs + 1):
+        batches, total = np.array_split(rng.permutation(digits), len(digits) // BATCH), 0.0
+        for batch in map(dpnp.asarray, batches):
+            difference = reconstruct(network, batch) - batch
+            total += float(dpnp.mean(difference * difference))
+            grad = difference * (2 / difference.size)
+            for layer in reversed(network):
+                grad = layer.learn(grad, rate=0.01 * (1 - (epoch - 1) / epochs))
+        print(f"epoch {epoch}: mean squared error {total / len(batches):.4f}", flush=True)
+
+
+def side_by_side(inputs, outputs):
+    """Four columns of pairs: each input with its reconstruction on the right."""
+    pairs = np.pad(np.concatenate([inputs, outputs], 3)[:, 0], ((0, 0), (1, 1), (2, 2)), constant_values=0.3)
+    sheet = pairs.reshape(-1, 4, *pairs.shape[1:]).swapaxes(1, 2).reshape(-1, 4 * pairs.shape[2])
+    return Image.fromarray(np.rint(255 * sheet).astype(np.uint8).repeat(8, 0).repeat(8, 1))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", nargs="?", type=Path, default=Path("reconstructions.png"), metavar="OUT.png")
+    parser.add_argument("--epochs", type=int, default=10)
+    options = parser.parse_args()
+    if options.out.suffix.lower() != ".png" or not options.out.parent.is_dir():
+        parser.error(f"{options.out} must end in .png, in a folder that exists")
+    rng, digits = np.random.default_rng(0), (load_digits().images[:, None] / 16).astype(np.float32)
+    network, unseen = build_network(rng), digits[:HELD_OUT]
+    print("The first step compiles the kernels, unless they are in the cache.", flush=True)
+    train(network, digits[HELD_OUT:], options.epochs, rng)
+    side_by_side(unseen, dpa.asnumpy(reconstruct(network, dpnp.asarray(unseen)))).save(options.out)
+    print(f"{options.out}: digits that training never saw, each beside its reconstruction")
+
+
+if __name__ == "__main__":
+    main()
