@@ -55,7 +55,7 @@ def operands(case, order="first", dtype="float32"):
         arrays["bias"] = normal(case["weight"][0])
     elif case["op"] != "avg_unpool":
         arrays |= {"weight": normal(channels), "bias": normal(channels)}
-    if case["op"] == "group_norm_backward":
+    if case["op"] == "group_norm_backward" or (case["op"] == "group_norm" and case.get("pair")):
         arrays["grad"] = in_order(normal(*case["x"]), order)
     return arrays
 

@@ -12,8 +12,8 @@ def _conv_options(case):
     return {name: case[name] for name in names}
 
 
-def _dparrays_pair(case, forward):
-    """The result stands in for its own gradient. Returns that of x."""
+def _dparrays_pair(case, forward, grad):
+    """Returns the gradient of x. Without `grad`, the result stands in for its own gradient."""
     import dparrays as dpa
 
     backward = functools.partial(getattr(dpa, f"{case['op']}_backward"), **forward.keywords)
@@ -21,7 +21,7 @@ def _dparrays_pair(case, forward):
 
     def run():
         y, *rest = forward(**keep) if keep else [forward()]
-        return backward(y, *forward.args, **({"saved": rest[-1]} if keep else {})).x
+        return backward(y if grad is None else grad, *forward.args, **({"saved": rest[-1]} if keep else {})).x
 
     return run
 
@@ -30,7 +30,7 @@ def dparrays_call(case, arrays):
     """`arrays` are on the device. Weights are passed as they are, not frozen."""
     forward = _dparrays_forward(case, arrays)
     if case.get("pair"):
-        return _dparrays_pair(case, forward)
+        return _dparrays_pair(case, forward, arrays.get("grad"))
     return (lambda: forward()[0]) if case["op"] == "lstm" else forward
 
 
@@ -73,7 +73,7 @@ def torch_call(case, tensors, order):
 
     def run():
         y = forward()
-        return torch.autograd.grad(y, leaves, y.detach())[0]
+        return torch.autograd.grad(y, leaves, tensors.get("grad", y).detach())[0]
 
     return run
 
