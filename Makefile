@@ -15,6 +15,7 @@ test-full: $(VENV)/.has-test
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.cpu_table
+	$(BIN)/python -m benchmarks.peer_table
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

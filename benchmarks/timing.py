@@ -4,7 +4,18 @@ import statistics
 import time
 
 ROUND_SECONDS = 0.12
-SETTLE_SECONDS = 0.03  # both libraries' threads spin for a while after their work
+SETTLE_SECONDS = 0.05  # every library's threads spin for a while after their work
+
+
+def one_round(call):
+    """The seconds of each of a few calls."""
+    time.sleep(SETTLE_SECONDS)
+    call()
+    times, deadline = [], time.perf_counter() + ROUND_SECONDS
+    while (start := time.perf_counter()) < deadline:
+        call()
+        times.append(time.perf_counter() - start)
+    return times
 
 
 def median_times(calls, rounds):
@@ -12,10 +23,5 @@ def median_times(calls, rounds):
     samples = [[] for _ in calls]
     for _ in range(rounds):
         for call, times in zip(calls, samples, strict=True):
-            time.sleep(SETTLE_SECONDS)
-            call()
-            deadline = time.perf_counter() + ROUND_SECONDS
-            while (start := time.perf_counter()) < deadline:
-                call()
-                times.append(time.perf_counter() - start)
+            times += one_round(call)
     return [1e3 * statistics.median(times) for times in samples]

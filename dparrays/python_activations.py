@@ -114,7 +114,9 @@ _BUILTINS: dict[str, Any] = vars(builtins) | {
         _MATH_MODULE if name == "math" else __import__(name, *rest, **more)
     ),
 }
-_UFUNCS: dict[str, Any] = _MATH | {
+_NUMPY: dict[str, Any] = _MATH | {
+    "where": _select,
+    "clip": lambda v, low, high: _BUILTINS["min"](_BUILTINS["max"](v, low), high),
     "maximum": _BUILTINS["max"],
     "minimum": _BUILTINS["min"],
     "absolute": abs,
@@ -131,6 +133,12 @@ _UFUNCS: dict[str, Any] = _MATH | {
     "greater": operator.gt,
     "greater_equal": operator.ge,
 }
+
+
+def _numpy_function(name: str) -> Any:
+    if name.replace("arc", "a") not in _NUMPY:
+        raise TypeError(f"numpy.{name} has no counterpart on the device")
+    return _NUMPY[name.replace("arc", "a")]
 
 
 def _method(function: Callable[..., Any], *, swapped: bool = False) -> Callable[..., Any]:
@@ -153,11 +161,12 @@ class _Value:
     def __float__(self) -> float:
         raise TypeError("it passes its argument to something that needs a concrete number")
 
+    def __array_function__(self, function: Any, _types: Any, operands: Any, keywords: Any) -> Any:
+        return _numpy_function(function.__name__)(*operands, **keywords)
+
     def __array_ufunc__(self, ufunc: Any, _method: str, *operands: Any) -> Any:
-        name = ufunc.__name__.replace("arc", "a")
-        if name not in _UFUNCS:
-            raise TypeError(f"numpy.{ufunc.__name__} has no counterpart on the device")
-        return _UFUNCS[name](*(v if isinstance(v, _Value) else float(v) for v in operands))
+        function = _numpy_function(ufunc.__name__)
+        return function(*(v if isinstance(v, _Value) else float(v) for v in operands))
 
 
 _BINARY = {name: _operation(name, getattr(operator, name)) for name in _ARITHMETIC + _COMPARISONS}

@@ -116,6 +116,23 @@ def test_padding_forms(options, expected):
     assert dpa.asnumpy(dpa.conv(x, weight, **options)).ravel().tolist() == expected
 
 
+@pytest.mark.parametrize("outputs", [70, 3])
+def test_wide_dilation_needs_no_wide_scratch(outputs):
+    rng, options = np.random.default_rng(3), {"dilation": (10**5, 37), "padding": (10**5, 37)}
+    x, weight = normal(rng, (2, 19, 9, 80)), normal(rng, (outputs, 19, 3, 3))
+    leaves = [torch.tensor(a, dtype=torch.float64, requires_grad=True) for a in (x, weight)]
+    y = torch.conv2d(
+        leaves[0], leaves[1][:, :, 1:2], dilation=(1, 37), padding=(0, 37)
+    )  # the rest is padding
+    y.backward(y.detach())
+    found = dpa.conv(on_device(x), weight, **options)
+    gradients = dpa.conv_backward(found, on_device(x), weight, **options)
+    for array, expected in zip(
+        (found, gradients.x, gradients.weight), (y.detach(), *(a.grad for a in leaves)), strict=True
+    ):
+        assert_close(array, expected)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_the_adjoint_identities(seed):
     rng, case = np.random.default_rng(seed), CASES[0]

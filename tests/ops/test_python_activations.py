@@ -23,7 +23,12 @@ def piecewise(v):
 
 
 def with_helpers(v, scale=0.1):
-    return tanh(piecewise(v)) * scale + (v > 0) * np.exp(-v * v) + v % 1.5 + 2**v / math.pi
+    return (
+        tanh(piecewise(v)) * scale
+        + np.where(v > 0, np.exp(-v * v), np.clip(v, -2, -1))
+        + v % 1.5
+        + 2**v / math.pi
+    )
 
 
 class Snake:

@@ -26,7 +26,6 @@ from ...lang import (
     unrolled,
     when,
 )
-from ...layout import Axes, Space, dense_strides
 from ...plan import Plan, ceil_div, round_up
 from ...problems import Correlation
 from ..convolution.boxes import Box, Boxes, cut_boxes, locate, stager
@@ -162,14 +161,6 @@ def plan_tiles(problem: Correlation, plan: Plan) -> None:
     boxes = cut_boxes(
         x, phases, lambda count, pixels, _: count > _MOST_POSITIONS or (count > 32 and pixels * slab > budget)
     )
-    outputs_alone = boxes._replace(
-        staged=boxes.size,
-        steps=Box(*dense_strides(boxes.size)),
-        step=Space(1, 1, 1),
-        lowest_shift=Space(0, 0, 0),
-        x=Axes(*y.shape),
-        x_strides=Axes(*y.strides),
-    )
     pitch, slabs = round_up(math.prod(boxes.staged), 2 * plan.lanes) + plan.lanes, ceil_div(inputs, slab)
     rows = [c * pitch + boxes.shift_offset(shift) for c in range(slab) for shift in shifts] + [0] * shape.rows
     # More splits keep the cores busy, but each holds a copy of the weights.
@@ -182,7 +173,7 @@ def plan_tiles(problem: Correlation, plan: Plan) -> None:
     sizes = _Sizes(
         (splits, groups, slabs),
         boxes,
-        outputs_alone,
+        boxes.without_halo(y),
         inputs,
         outputs,
         len(shifts),

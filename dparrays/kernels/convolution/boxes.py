@@ -29,14 +29,30 @@ class Boxes(NamedTuple):
     steps: Box  # between pixels of the staged box
     step: Space  # between the inputs of neighbouring positions
     lowest_shift: Space
+    # Widely dilated taps read runs of cells that start a period apart. Only the runs are staged.
+    run: Space
+    period: Space
     x: Axes
     x_strides: Axes
 
     def shift_offset(self, shift: Space) -> int:
         """The distance in a staged box from a position to its input at this shift."""
+        axes = zip(shift, self.lowest_shift, self.run, self.period, self.steps[1:], strict=True)
         return sum(
-            (a - b) * step for a, b, step in zip(shift, self.lowest_shift, self.steps[1:], strict=True)
+            ((at - low) // period * run + (at - low) % period) * step for at, low, run, period, step in axes
         )
+
+    def without_halo(self, y: Tensor) -> Boxes:
+        """The same boxes in the convolution's output."""
+        cells, steps = Space(*self.size[1:]), Box(*dense_strides(self.size))
+        plain = Space(1, 1, 1), Space(0, 0, 0), cells, cells, Axes(*y.shape), Axes(*y.strides)
+        return Boxes(self.count, self.grid, self.size, self.positions, self.size, steps, *plain)
+
+
+def _staged_axis(size: int, step: int, halo: int, period: int) -> tuple[int, int, int]:
+    """The cells that are staged along one axis, their run and their period."""
+    run = (size - 1) * step + 1
+    return (run * (halo // period + 1), run, period) if period > run else (run + halo,) * 3
 
 
 def cut_boxes(x: Tensor, phases: Phases, too_large: Callable[[int, int, int], bool]) -> Boxes:
@@ -44,9 +60,10 @@ def cut_boxes(x: Tensor, phases: Phases, too_large: Callable[[int, int, int], bo
     positions, halo, parts = Box(x.shape[0], *phases.positions), (0, *phases.halo), [1, 1, 1, 1]
     while True:
         size = Box(*map(ceil_div, positions, parts))
-        staged = Box(
-            *((n - 1) * step + 1 + more for n, step, more in zip(size, (1, *phases.step), halo, strict=True))
+        cells, runs, periods = zip(
+            *map(_staged_axis, size[1:], phases.step, phases.halo, phases.period), strict=True
         )
+        staged = Box(size.n, *cells)
         grid = Box(*map(ceil_div, positions, size))
         if max(size) == 1 or not too_large(math.prod(size), math.prod(staged), math.prod(grid)):
             break
@@ -55,7 +72,7 @@ def cut_boxes(x: Tensor, phases: Phases, too_large: Callable[[int, int, int], bo
         axis = max((a for a in range(4) if size[a] > 1), key=worth.__getitem__)
         parts[axis] += ceil_div(parts[axis], 8)
     steps = Box(*dense_strides(staged))
-    shapes = Axes(*x.shape), Axes(*x.strides)
+    shapes = Space(*runs), Space(*periods), Axes(*x.shape), Axes(*x.strides)
     return Boxes(
         math.prod(grid), grid, size, positions, staged, steps, phases.step, phases.lowest_shift, *shapes
     )
@@ -69,6 +86,25 @@ def locate(index: int, boxes: Boxes) -> tuple[Box, Box]:
     return corner, Box(*(minimum(size, total - first) for size, total, first in limits))
 
 
+@unrolled
+def _source(axis: int, cell: int, corner: Box, boxes: Boxes) -> int:
+    """Where a staged cell lies in x, along one spatial axis."""
+    index, within = unravel(cell, (0, boxes.run[axis]))
+    return (
+        corner[axis + 1] * boxes.step[axis] + boxes.lowest_shift[axis] + index * boxes.period[axis] + within
+    )
+
+
+@unrolled
+def _is_inside(corner: Box, boxes: Boxes) -> bool:
+    d, h, w = (
+        (_source(axis, 0, corner, boxes) >= 0)
+        & (_source(axis, boxes.staged[axis + 1] - 1, corner, boxes) < boxes.x[axis + 2])
+        for axis in range(3)
+    )
+    return d & h & w
+
+
 def stager(lanes: int, from_last: bool, to_last: bool) -> Callable[..., None]:
     """Copies a box's inputs to reals, with channels first or last on either side."""
     move = mover(lanes, transposed=from_last != to_last)
@@ -76,26 +112,22 @@ def stager(lanes: int, from_last: bool, to_last: bool) -> Callable[..., None]:
     @device_func
     def stage(x: Pointer, channels: int, corner: Box, boxes: Boxes, staged: Pointer, pitch: int) -> None:
         """`pitch` is the distance between staged pixels if channels are last, else between channels."""
-        size = boxes.staged
-        whole = boxes.x
-        strides = boxes.x_strides
-        step = boxes.step
-        shift = boxes.lowest_shift
-        d0, h0, w0 = corner.d * step.d + shift.d, corner.h * step.h + shift.h, corner.w * step.w + shift.w
-        left, right = max(w0, 0), min(w0 + size.w, whole.w)
-        if min(d0, h0, w0) < 0 or d0 + size.d > whole.d or h0 + size.h > whole.h or right < w0 + size.w:
-            total = pitch * (size.n * boxes.steps.n if to_last else channels)
-            for at in range(0, total, lanes):
+        size, whole, strides = boxes.staged, boxes.x, boxes.x_strides
+        if not _is_inside(corner, boxes):
+            for at in range(0, pitch * (size.n * boxes.steps.n if to_last else channels), lanes):
                 store(staged + at, splat(0.0, lanes))
-        for n in range(corner.n, min(corner.n + size.n, whole.n)):
-            for d in range(max(d0, 0), min(d0 + size.d, whole.d)):
-                for h in range(max(h0, 0), min(h0 + size.h, whole.h)):
-                    source = x + offset((n, 0, d, h, left), strides)
-                    pixel = offset((n - corner.n, d - d0, h - h0, left - w0), boxes.steps)
-                    line = staged + (pixel * pitch if to_last else pixel)
-                    if from_last:
-                        move(source, strides.w, (line, line), pitch, right - left, channels)
-                    else:
-                        move(source, strides.c, (line, line), pitch, channels, right - left)
+        for index in range(min(size.n, whole.n - corner.n) * size.d * size.h * (size.w // boxes.run.w)):
+            n, plane, row, part = unravel(index, (0, size.d, size.h, size.w // boxes.run.w))
+            d, h = _source(0, plane, corner, boxes), _source(1, row, corner, boxes)
+            w = _source(2, part * boxes.run.w, corner, boxes)
+            left, right = max(w, 0), min(w + boxes.run.w, whole.w)
+            if 0 <= d < whole.d and 0 <= h < whole.h:
+                source = x + offset((corner.n + n, 0, d, h, left), strides)
+                pixel = offset((n, plane, row, part * boxes.run.w + left - w), boxes.steps)
+                line = staged + (pixel * pitch if to_last else pixel)
+                if from_last:
+                    move(source, strides.w, (line, line), pitch, right - left, channels)
+                else:
+                    move(source, strides.c, (line, line), pitch, channels, right - left)
 
     return stage

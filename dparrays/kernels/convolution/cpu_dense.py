@@ -167,7 +167,7 @@ def plan_dense(problem: Convolution, plan: Plan) -> None:
         size, tasks = pixels * pitch + positions * row_size, boxes * panels * problem.groups
         uneven = tasks < 8 * plan.device.compute_units and tasks % plan.device.compute_units > 0
         if positions <= _FEWEST_POSITIONS:
-            return size > 8 * budget
+            return positions * row_size > 8 * budget
         return size > budget or positions > _MOST_POSITIONS or uneven
 
     boxes, taps = cut_boxes(x, phases, too_large), [tap for phase in phases.taps for tap in phase]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -35,6 +36,7 @@ class Phases:
         self.positions = Space(*map(ceil_div, problem.y.shape[2:], self.stride))
         self.lowest_shift = Space(*map(min, shifts))
         self.halo = Space(*(max(axis) - min(axis) for axis in shifts))
+        self.period = Space(*(math.gcd(*(shift - min(axis) for shift in axis)) or 1 for axis in shifts))
         sd, sh, sw = tap_strides
         # By phase, with the phase along w changing fastest.
         self.taps = [

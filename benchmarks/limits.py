@@ -1,0 +1,68 @@
+"""What the machine can do at best: a loop of nothing but FMAs, and a copy."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+import dparrays as dpa
+from dparrays.dispatch import Operation
+from dparrays.lang import fma, kernel, load, splat, store, unrolled
+from dparrays.selector import Implementation
+
+CHAINS, ROUNDS = 12, 1_000_000
+
+
+class _Sizes(NamedTuple):
+    rounds: int
+
+
+def _plan_fmas(tensors, plan):
+    lanes = plan.lanes
+
+    @unrolled
+    def begin():
+        return tuple(splat(float(chain), lanes) for chain in range(CHAINS))
+
+    @unrolled
+    def step(totals, factor):
+        return tuple(fma(total, factor, factor) for total in totals)
+
+    @unrolled
+    def add_up(totals):
+        return sum(totals)
+
+    @kernel
+    def fmas(item, x, y, s):
+        totals, factor = begin(), load(x, lanes)
+        for _ in range(s.rounds):
+            totals = step(totals, factor)
+        store(y + item.get_global_id(0) * lanes, add_up(totals))
+
+    plan.launch_workers(fmas, plan.device.compute_units, *tensors, sizes=_Sizes(ROUNDS))
+
+
+def _state_fmas(call):
+    return call.required("x"), call.result("y", (call.plan.device.compute_units * call.plan.lanes,))
+
+
+def fma_call():
+    """The call, and its floating-point operations."""
+    x = dpa.asarray(np.full(16, 0.5, "float32"), "cpu")
+    operation = Operation("fmas", ("x",), _state_fmas, [Implementation("reference", _plan_fmas)])
+    return lambda: operation([x]), 2 * CHAINS * ROUNDS * operation([x])["y"].size
+
+
+def copy_call(size):
+    """Moves `size` bytes, half of them read and half written."""
+    x = dpa.asarray(np.ones(size // 8, "float32"), "cpu")
+    return lambda: dpa.activate(x)
+
+
+def multiplications(case, arrays):
+    """The floating-point operations of a case that is a product, or else None."""
+    if case["op"] == "conv_transpose" and case["groups"] == 1:
+        return 2 * arrays["x"].size * arrays["weight"][0].size
+    if case["op"].startswith("lstm"):
+        weights = arrays["weight_ih"].size + arrays["weight_hh"].size * (case["op"] == "lstm")
+        return 2 * int(arrays["lengths"].sum()) * weights
+    return None
