@@ -119,7 +119,7 @@ class SyclPlace(Place):
 
     def bind(self, launches: Sequence[Bound]) -> Runner:
         self._check_process()
-        launchers = [Launcher(self.queue, *bound) for bound in launches]
+        launchers = [Launcher(self.queue, *bound, self.reads_host_memory) for bound in launches]
 
         def run(addresses: Sequence[int]) -> None:
             for launcher in launchers:

@@ -119,15 +119,6 @@ def _adjust_compiler() -> None:
 
     ids = _part("kernel_api_impl.spirv.overloads._index_space_id_overloads")
     ids._intrinsic_spirv_global_index_const = read_id_by_call
-    finalize = context._finalize_kernel_wrapper_module
-
-    def finalize_as_vectorised(self: Any, function: Any) -> None:
-        # The CPU driver's own vectoriser crashes on large explicit-vector kernels; this stops it.
-        finalize(self, function)
-        hint = ir.Constant(ir.VectorType(ir.FloatType(), 8), ir.Undefined)
-        function.set_metadata("vec_type_hint", function.module.add_metadata([hint, ir.IntType(32)(0)]))
-
-    context._finalize_kernel_wrapper_module = finalize_as_vectorised
 
 
 if __name__ == "__main__" and not is_installed():

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import struct
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,21 +25,21 @@ _submit.restype = ctypes.c_void_p
 _wait, _release = _library.DPCTLEvent_Wait, _library.DPCTLEvent_Delete
 _wait.argtypes = _release.argtypes = [ctypes.c_void_p]
 
-_kernels: dict[tuple[Any, Any, str], Any] = {}
+_kernels: dict[tuple[Any, ...], Any] = {}
 
 
-def _compile(launch: Launch) -> cache.Binary:
-    from .compiler import compile_kernel
+def _load_kernel(queue: Any, launch: Launch, in_block: bool) -> Any:
+    def compile_kernel(launch: Launch) -> cache.Binary:
+        from . import compiler
 
-    return compile_kernel(launch)
+        return compiler.compile_kernel(launch, in_block)
 
-
-def _load_kernel(queue: Any, launch: Launch) -> Any:
-    key = queue.sycl_context, queue.sycl_device, launch.signature
+    language = "spirv-block" if in_block else "spirv"
+    key = queue.sycl_context, queue.sycl_device, language, launch.signature
     with cache.compile_lock:
         if key not in _kernels:
-            toolchain = cache.toolchain("spirv", "numba", "llvmlite", "numba-dpex", "dpcpp-llvm-spirv")
-            binary = cache.fetch(launch, toolchain, _compile)
+            toolchain = cache.toolchain(language, "numba", "llvmlite", "numba-dpex", "dpcpp-llvm-spirv")
+            binary = cache.fetch(launch, toolchain, compile_kernel)
             program = dpctl.program.create_program_from_spirv(queue, binary.code)
             _kernels[key] = program.get_sycl_kernel(binary.entry)
         return _kernels[key]
@@ -50,36 +52,40 @@ class Launcher:
     the result is ready for dpnp, NumPy and other threads alike.
     """
 
-    def __init__(self, queue: Any, launch: Launch, slots: Sequence[Slot]) -> None:
-        self.queue, self.kernel, self.slots = queue, _load_kernel(queue, launch), slots
-        self.name = launch.kernel.body.__name__
-        sizes = flatten(launch.sizes)
-        self.sizes = (ctypes.c_int64 * len(sizes))(*sizes)
-        count, first = len(slots) + len(sizes), ctypes.addressof(self.sizes)
-        self.values = (ctypes.c_uint64 * count)(*[0] * len(slots), *range(first, first + 8 * len(sizes), 8))
+    def __init__(self, queue: Any, launch: Launch, slots: Sequence[Slot], reads_host_memory: bool) -> None:
+        # The driver takes a microsecond for each pointer, so `cpu` kernels read theirs from host memory.
+        in_block, sizes = reads_host_memory and launch.group_size == 1, flatten(launch.sizes)
+        self.queue, self.kernel, self.slots = queue, _load_kernel(queue, launch, in_block), slots
+        self.name, self.lock = launch.kernel.body.__name__, threading.Lock()
+        self.words = (ctypes.c_int64 * (len(slots) + len(sizes)))(*[0] * len(slots), *sizes)
+        first = ctypes.addressof(self.words)
+        kinds = [_POINTER] if in_block else [_POINTER] * len(slots) + [_INT64] * len(sizes)
+        # The driver wants a pointer's value, but an integer's address.
+        values = (ctypes.c_uint64 * len(kinds))(*range(first, first + 8 * len(kinds), 8))
+        self.fill = functools.partial(
+            struct.Struct(f"{len(slots)}Q").pack_into, self.words if in_block else values, 0
+        )
         self.arguments = (
             ctypes.c_void_p(self.kernel.addressof_ref()),
             ctypes.c_void_p(queue.addressof_ref()),
-            self.values,
-            (ctypes.c_int * count)(*[_POINTER] * len(slots), *[_INT64] * len(sizes)),
-            ctypes.c_size_t(count),
+            values,
+            (ctypes.c_int * len(kinds))(*kinds),
+            ctypes.c_size_t(len(kinds)),
             (ctypes.c_size_t * 3)(launch.groups * launch.group_size, 1, 1),
             (ctypes.c_size_t * 3)(launch.group_size, 1, 1),
             ctypes.c_size_t(1),
             None,  # no events to wait for
             ctypes.c_size_t(0),
         )
-        self.lock = threading.Lock()
 
     def __call__(self, addresses: Sequence[int]) -> None:
-        try:
-            with self.lock:
-                self.values[: len(self.slots)] = [addresses[i] + skip for i, skip in self.slots]
-                event = _submit(*self.arguments)
-            if not event:
-                raise RuntimeError(f"{self.queue.sycl_device.name} refused the kernel {self.name}")
-            _wait(event)
-        except KeyboardInterrupt:
-            self.queue.wait()  # the kernel may be running, on memory that is about to be freed
-            raise
+        with self.lock:
+            try:
+                self.fill(*[addresses[i] + skip for i, skip in self.slots])
+                if not (event := _submit(*self.arguments)):
+                    raise RuntimeError(f"{self.queue.sycl_device.name} refused the kernel {self.name}")
+                _wait(event)
+            except KeyboardInterrupt:
+                self.queue.wait()  # the kernel may be running, on memory that is about to be freed
+                raise
         _release(event)

@@ -122,10 +122,18 @@ def writing_step(lanes: int, formula: Pass) -> Step:
             run, full, length, channel = _find_piece(images, group, index, valid, s)
             constants = terms(t, group, channel, s.norm)
             clear_run(run, length, full)
-            whole = length - length % lanes
-            for at in range(0, whole, lanes):
-                element(moved(run, at), lanes, None, constants)
-            if whole < length:
-                element(moved(run, whole), lanes, length - whole, constants)
+            # Up to a vector's boundary, if the array starts on one: a store across two cache lines is slow.
+            at = min(
+                -(group * s.norm.per_group * s.norm.pixels + (channel % s.norm.per_group) * s.norm.pixels)
+                % lanes,
+                length,
+            )
+            whole = length - (length - at) % lanes
+            for end in range(2):
+                first, count = (whole, length - whole) if end else (0, at)
+                if count:
+                    element(moved(run, first), lanes, count, constants)
+            for first in range(at, whole, lanes):
+                element(moved(run, first), lanes, None, constants)
 
     return write
