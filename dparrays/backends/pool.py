@@ -1,4 +1,4 @@
-"""A bounded pool of large blocks. Fresh pages cost more than most kernels take to fill them."""
+"""A bounded pool of memory. Fresh pages cost more than most kernels take to fill them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from .place import Memory
 
 IDLE_LIMIT_BYTES = 512 << 20
 IDLE_LIMIT_BLOCKS = 64
-SMALLEST_RESULT_BYTES = 64 << 10  # the system's allocators recycle smaller ones well
+SMALL_BYTES = 64 << 10
 
 
 @dataclass(eq=False)
@@ -64,7 +64,7 @@ class Pool:
 
     def lease(self, kind: Hashable, size: int, allocate: Callable[[int], Memory]) -> Lease:
         """At least `size` bytes: the block of this kind that was used last, or a new one."""
-        size = round_up(size, 1 << max(size.bit_length() - 4, 12))  # at most an eighth is wasted
+        size = round_up(size, 1 << max(size.bit_length() - 4, 8))  # at most an eighth is wasted
         for block in reversed(self._idle.copy()):
             if block.size == size and block.kind == kind:
                 with contextlib.suppress(ValueError, IndexError):  # another thread was quicker
@@ -81,13 +81,17 @@ class Pool:
         if block.size <= self.limit:
             self._idle.append(block)
             try:
-                while self.idle_bytes > self.limit:
+                while block.size >= SMALL_BYTES and self.idle_bytes > self.limit:
                     self._idle.popleft()
             except IndexError:  # another thread emptied it
                 return
 
 
-POOL = Pool()
+_LARGE, _SMALL = Pool(), Pool()  # apart, so that many small blocks do not push out the large ones
+
+
+def lease(kind: Hashable, size: int, allocate: Callable[[int], Memory]) -> Lease:
+    return (_SMALL if size < SMALL_BYTES else _LARGE).lease(kind, max(size, 1), allocate)
 
 
 def prefer_huge_pages(address: int, size: int) -> None:
@@ -99,18 +103,18 @@ def prefer_huge_pages(address: int, size: int) -> None:
 
 
 def host_memory(size: int) -> Memory:
-    lease = POOL.lease("host", size, _allocate_host)
-    return lease, lease.block.address
+    leased = lease("host", size, _allocate_host)
+    return leased, leased.block.address
 
 
 def host_array(shape: Shape, strides: Shape, dtype: str, as_bits: bool = False) -> Memory:
     kind = storage_type(dtype) if as_bits else numpy_type(dtype)
     size, byte_strides = math.prod(shape) * kind.itemsize, [stride * kind.itemsize for stride in strides]
-    if size < SMALLEST_RESULT_BYTES:
+    if size < SMALL_BYTES:  # NumPy recycles these well itself
         array: Any = np.ndarray(shape, kind, strides=byte_strides if size else None)
         return array, array.ctypes.data
-    lease, address = host_memory(size)
-    return np.ndarray(shape, kind, np.asarray(lease), 0, byte_strides), address
+    leased, address = host_memory(size)
+    return np.ndarray(shape, kind, np.asarray(leased), 0, byte_strides), address
 
 
 def host_tensor(shape: Shape, strides: Shape, dtype: str) -> Memory:

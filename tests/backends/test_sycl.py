@@ -15,7 +15,7 @@ from tests.support import assert_close
 
 
 @pytest.mark.parametrize("usm_type", ["device", "shared", "host"])
-@pytest.mark.parametrize("repeats", [1, 100])  # the larger result comes from the pool
+@pytest.mark.parametrize("repeats", [1, 100])
 def test_the_result_lives_where_x_does(usm_type, repeats):
     queue = dpctl.SyclQueue(property="in_order")
     x = dpnp.asarray(np.tile(X, (repeats, 1, 1, 1)), usm_type=usm_type, sycl_queue=queue)

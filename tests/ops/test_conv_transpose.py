@@ -35,7 +35,7 @@ class Case(NamedTuple):
 
 CASES = [
     Case((4, 4), (2, 2), (1, 1), 19, 70, 1, "float32", "first", "first"),
-    Case((3, 3), (2, 2), (1, 1), 33, 130, 1, "float32", "last", "last", "relu", True),
+    Case((3, 5), (2, 2), (1, 1), 33, 130, 1, "float32", "last", "last", "relu", True),
     Case((2, 3, 2), (2, 1, 3), (1, 2, 1), 5, 17, 2, "float16", "last", "first", "silu"),
     Case((5,), (3,), (2,), 18, 40, 3, "float16", "first", "last", None, True),
     Case((3, 2), (2, 4), (2, 2), 4, 13, 1, "float64", "padded", "yxfb", "tanh"),

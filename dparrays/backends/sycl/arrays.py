@@ -72,12 +72,9 @@ class SyclPlace(Place):
         import dpnp
 
         size = math.prod(shape) * itemsize(dtype)
-        if size < pool.SMALLEST_RESULT_BYTES:
-            memory, address = self._new_memory(max(size, itemsize(dtype)))
-        else:
-            # dpnp's queued work holds this memory object, and through it the lease.
-            lease = pool.POOL.lease((self.queue, self.usm_type), size, self._new_memory)
-            memory, address = dpctl.memory.as_usm_memory(lease), lease.block.address
+        lease = pool.lease((self.queue, self.usm_type), size, self._new_memory)
+        # dpnp's queued work holds this memory object, and through it the lease.
+        memory, address = dpctl.memory.as_usm_memory(lease), lease.block.address
         array = dpnp.tensor.usm_ndarray(shape, numpy_type(dtype), strides if size else None, memory)
         return (array if self.bare else dpnp.ndarray._create_from_usm_ndarray(array)), address
 
@@ -99,7 +96,7 @@ class SyclPlace(Place):
         if self.reads_host_memory:
             return pool.host_memory(size)
         allocate = functools.partial(self._new_memory, usm_type="device")
-        lease = pool.POOL.lease((self.queue, "device"), max(size, 1), allocate)
+        lease = pool.lease((self.queue, "device"), size, allocate)
         return lease, lease.block.address
 
     def upload(self, host: NDArray[Any]) -> Memory:

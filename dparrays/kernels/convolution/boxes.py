@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...lang import Pointer, device_func, minimum, offset, splat, store, unravel, unrolled
 from ...layout import Axes, Space, Tensor, dense_strides
-from ...plan import ceil_div
+from ...plan import ceil_div, round_up
 from ..movers import mover
 from .phases import Phases
 
@@ -55,21 +55,28 @@ def _staged_axis(size: int, step: int, halo: int, period: int) -> tuple[int, int
     return (run * (halo // period + 1), run, period) if period > run else (run + halo,) * 3
 
 
-def cut_boxes(x: Tensor, phases: Phases, too_large: Callable[[int, int, int], bool]) -> Boxes:
-    """Split evenly until `too_large(positions, staged pixels, boxes)` is false, or can be no more."""
+def cut_boxes(
+    x: Tensor, phases: Phases, too_large: Callable[[int, int, int], bool], abreast: int = 1
+) -> Boxes:
+    """Split evenly until `too_large(positions, staged pixels, boxes)` is false, or can be no more.
+
+    A box's width is a multiple of `abreast`.
+    """
     positions, halo, parts = Box(x.shape[0], *phases.positions), (0, *phases.halo), [1, 1, 1, 1]
     while True:
         size = Box(*map(ceil_div, positions, parts))
+        size = size._replace(w=round_up(size.w, abreast))
+        divisible = [axis for axis, least in enumerate((1, 1, 1, abreast)) if size[axis] > least]
         cells, runs, periods = zip(
             *map(_staged_axis, size[1:], phases.step, phases.halo, phases.period), strict=True
         )
         staged = Box(size.n, *cells)
         grid = Box(*map(ceil_div, positions, size))
-        if max(size) == 1 or not too_large(math.prod(size), math.prod(staged), math.prod(grid)):
+        if not divisible or not too_large(math.prod(size), math.prod(staged), math.prod(grid)):
             break
         # Cut where it adds the least halo, but keep rows long: they move as whole vectors.
         worth = [math.inf, *(size[a] / (halo[a] + 0.01) for a in (1, 2)), size.w / (halo[3] + 32)]
-        axis = max((a for a in range(4) if size[a] > 1), key=worth.__getitem__)
+        axis = max(divisible, key=worth.__getitem__)
         parts[axis] += ceil_div(parts[axis], 8)
     steps = Box(*dense_strides(staged))
     shapes = Space(*runs), Space(*periods), Axes(*x.shape), Axes(*x.strides)

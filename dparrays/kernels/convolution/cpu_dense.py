@@ -8,10 +8,23 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ...lang import Item, Kernel, Pointer, device_func, kernel, load, offset, unravel, unrolled
+from ...lang import (
+    Item,
+    Kernel,
+    Pointer,
+    Vec,
+    blocks_in,
+    device_func,
+    kernel,
+    load,
+    offset,
+    store,
+    unravel,
+    unrolled,
+)
 from ...layout import CHANNELS_LAST, Axes, Space
 from ...plan import DeviceInfo, Plan, ceil_div, round_up
 from ...problems import Convolution
@@ -21,6 +34,7 @@ from ..movers import mover
 from ..tile import Tile, TileShape, fitting_tile, multiplier, rows_at, store_tile
 from ..work import moved, my_tasks
 from .boxes import Box, Boxes, cut_boxes, locate, stager
+from .cpu_passes import COMMON, EVEN, Term, passes, pays_to_pair
 from .phases import Phases, pack_weights
 
 FEWEST_OUTPUTS = 12
@@ -33,12 +47,13 @@ class _Sizes(NamedTuple):
     panels: int
     inputs: int  # channels of one group
     outputs: int
-    taps: int
+    slabs: int  # of one panel
+    abreast: int  # positions in a tile's row: two if they go in pairs
     stride: Space
     y: Axes
     y_strides: Axes
     pitch: int  # between staged pixels
-    staged_size: int
+    staged_size: int  # of the inputs, which their differences follow
     workspace_size: int
     most_rows: int
 
@@ -46,7 +61,7 @@ class _Sizes(NamedTuple):
 class _Workspace(NamedTuple):
     staged: Pointer
     sums: Pointer  # [position][phase along w][channel of the panel]
-    rows: Pointer  # where each position lies in `staged`
+    rows: Pointer  # where each row's first position lies in `staged`
 
 
 def refuse(problem: Convolution, _device: DeviceInfo) -> str | None:
@@ -55,24 +70,34 @@ def refuse(problem: Convolution, _device: DeviceInfo) -> str | None:
 
 
 @device_func
-def _list_rows(rows: Pointer, size: Box, s: _Sizes) -> None:
+def _list_rows(rows: Pointer, size: Box, s: _Sizes) -> int:
     row, step = 0, s.boxes.step
     for line in range(size.n * size.d * size.h):
         n, d, h = unravel(line, (size.n, size.d, size.h))
-        for w in range(size.w):
+        for w in range(0, size.w, s.abreast):
             rows[row] = offset((n, d * step.d, h * step.h, w * step.w), s.boxes.steps) * s.pitch
             row += 1
     for spare in range(row, s.most_rows):
         rows[spare] = 0
+    return row
 
 
 def _phase_multiplier(shape: TileShape) -> Callable[..., None]:
     multiply, height, width = multiplier(shape), shape.rows, shape.width
 
     @unrolled
-    def begin(bias: Pointer, channels: int) -> Tile:
-        starts = range(0, width, shape.lanes)
-        return (tuple(load(bias + start, shape.lanes, channels - start) for start in starts),) * height
+    def begin(source: Pointer, pitch: int, channels: int | None) -> Tile:
+        def row(first: Pointer) -> tuple[Vec, ...]:
+            counts = (
+                (at, None if channels is None else channels - at) for at in range(0, width, shape.lanes)
+            )
+            return tuple(load(first + at, shape.lanes, count) for at, count in counts)
+
+        return (
+            tuple(row(source + i * pitch) for i in range(height))
+            if channels is None
+            else (row(source),) * height
+        )
 
     @device_func
     def multiply_phases(
@@ -81,18 +106,22 @@ def _phase_multiplier(shape: TileShape) -> Callable[..., None]:
         weights: Pointer,
         bias: Pointer,
         channels: int,
-        taps: Pointer,
-        shifts: Pointer,
+        firsts: Pointer,
+        runs: Pointer,
         s: _Sizes,
     ) -> None:
-        """The phases along w of one line phase, of which `taps` lists where each one's taps start."""
-        for phase in range(s.stride.w):
+        """The phases along w of one line phase. `firsts` lists where each pass has its first run."""
+        each, pitch = 2 * s.abreast - 1, s.abreast * s.stride.w * width
+        for index in range(s.stride.w * each):
+            phase, part = unravel(index, (0, each))
+            odd = work.sums + (phase + (s.abreast - 1) * s.stride.w) * width  # also holds what is common
+            target = work.sums + phase * width if part == EVEN else odd
             for row in range(0, count, height):
-                tile = begin(bias, channels)
-                for tap in range(taps[phase], taps[phase + 1]):
-                    pixels = rows_at(work.staged + shifts[tap], work.rows + row, height)
-                    tile = multiply(tile, pixels, 1, weights + tap * s.inputs * width, width, s.inputs)
-                store_tile(work.sums + (row * s.stride.w + phase) * width, s.stride.w * width, tile)
+                tile = begin(bias, 0, channels) if part == COMMON else begin(odd + row * pitch, pitch, None)
+                for run in range(3 * firsts[index], 3 * firsts[index + 1], 3):
+                    pixels = rows_at(work.staged + runs[run], work.rows + row, height)
+                    tile = multiply(tile, pixels, 1, weights + runs[run + 1] * width, width, runs[run + 2])
+                store_tile(target + row * pitch, pitch, tile)
 
     return multiply_phases
 
@@ -100,7 +129,7 @@ def _phase_multiplier(shape: TileShape) -> Callable[..., None]:
 def _kernel(shape: TileShape, from_last: bool, to_last: bool, epilogue: Epilogue) -> Kernel:
     stage = stager(shape.lanes, from_last, True)
     multiply_phases = _phase_multiplier(shape)
-    width = shape.width
+    lanes, width = shape.lanes, shape.width
     move = mover(shape.lanes, epilogue, transposed=not to_last)
 
     @device_func
@@ -114,7 +143,7 @@ def _kernel(shape: TileShape, from_last: bool, to_last: bool, epilogue: Epilogue
             depth, row = ((corner.d + d) * s.stride.d + phase_d, (corner.h + h) * s.stride.h + phase_h)
             if depth < s.y.d and row < s.y.h:
                 target = moved(out, offset((corner.n + n, 0, depth, row, column), s.y_strides))
-                pixels = size.w * s.stride.w
+                pixels = blocks_in(size.w, s.abreast) * s.abreast * s.stride.w
                 move(
                     sums + line * pixels * width, width, target, pitch, min(pixels, s.y.w - column), channels
                 )
@@ -126,29 +155,55 @@ def _kernel(shape: TileShape, from_last: bool, to_last: bool, epilogue: Epilogue
         weights: Pointer,
         bias: Pointer,
         out: Output,
-        taps: Pointer,
-        shifts: Pointer,
+        firsts: Pointer,
+        runs: Pointer,
         reals: Pointer,
         integers: Pointer,
         s: _Sizes,
     ) -> None:
         staged = reals + item.get_global_id(0) * s.workspace_size
-        work = _Workspace(staged, staged + s.staged_size, integers + item.get_global_id(0) * s.most_rows)
+        sums, count = staged + s.abreast * s.staged_size, 0
+        work = _Workspace(staged, sums, integers + item.get_global_id(0) * s.most_rows)
         start, stop = my_tasks(item, s.tasks)
         for task in range(start, stop):
             group, box, panel = unravel(task, (0, s.boxes.count, s.panels))
             corner, size = locate(box, s.boxes)
             if task == start or panel == 0:
                 stage(x + group * s.inputs * s.boxes.x_strides.c, s.inputs, corner, s.boxes, staged, s.pitch)
-                _list_rows(work.rows, size, s)
-            channel, channels = (group * s.outputs + panel * width, min(width, s.outputs - panel * width))
-            slabs = weights + (group * s.panels + panel) * s.taps * s.inputs * width
+                for at in range(0, (s.abreast - 1) * s.staged_size - s.pitch, lanes):
+                    store(
+                        staged + s.staged_size + at,
+                        load(staged + at, lanes) - load(staged + at + s.pitch, lanes),
+                    )
+                count = _list_rows(work.rows, size, s)
+            channel, channels = group * s.outputs + panel * width, min(width, s.outputs - panel * width)
+            slabs = weights + (group * s.panels + panel) * s.slabs * s.inputs * width
             for phase in range(s.stride.d * s.stride.h):
-                count, first_taps = size.n * size.d * size.h * size.w, taps + phase * s.stride.w
-                multiply_phases(work, count, slabs, bias + channel, channels, first_taps, shifts, s)
-                emit(work.sums, corner, size, phase, moved(out, channel * s.y_strides.c), channels, s)
+                first = firsts + phase * s.stride.w * (2 * s.abreast - 1)
+                multiply_phases(work, count, slabs, bias + channel, channels, first, runs, s)
+                emit(sums, corner, size, phase, moved(out, channel * s.y_strides.c), channels, s)
 
     return convolve_dense
+
+
+def _list_runs(
+    terms: Sequence[Sequence[Term]], start_of: Callable[[Term], int], inputs: int
+) -> tuple[list[int], list[list[int]]]:
+    """Where each pass's runs start, and each run's staged start, first row of weights and depth.
+
+    Terms whose inputs follow one another make one run, which matters when channels are few.
+    """
+    runs: list[list[int]] = []
+    firsts, row = [0], 0
+    for one_pass in terms:
+        for i, term in enumerate(one_pass):
+            if i and runs[-1][0] + runs[-1][2] == start_of(term):
+                runs[-1][2] += inputs
+            else:
+                runs.append([start_of(term), row, inputs])
+            row += inputs
+        firsts.append(len(runs))
+    return firsts, runs
 
 
 def plan_dense(problem: Convolution, plan: Plan) -> None:
@@ -161,29 +216,36 @@ def plan_dense(problem: Convolution, plan: Plan) -> None:
     residual = problem.residual and packed(plan, problem.residual, to_order)
     pitch = inputs + plan.lanes * (inputs % 128 == 0)  # keeps a tile's rows in different cache sets
     panels, row_size = ceil_div(outputs, shape.width), phases.stride.w * shape.width
+    abreast = 2 if pays_to_pair(phases, inputs, outputs) else 1
     budget = plan.device.cache_bytes // 2 * plan.lanes // plan.device.vector_bytes
 
     def too_large(positions: int, pixels: int, boxes: int) -> bool:
         size, tasks = pixels * pitch + positions * row_size, boxes * panels * problem.groups
         uneven = tasks < 8 * plan.device.compute_units and tasks % plan.device.compute_units > 0
-        if positions <= _FEWEST_POSITIONS:
+        if positions <= abreast * _FEWEST_POSITIONS:
             return positions * row_size > 8 * budget
         return size > budget or positions > _MOST_POSITIONS or uneven
 
-    boxes, taps = cut_boxes(x, phases, too_large), [tap for phase in phases.taps for tap in phase]
+    boxes, terms = cut_boxes(x, phases, too_large, abreast), passes(phases, abreast == 2)
     channel_stride = problem.weight.strides[2]
+    staged_size = round_up(math.prod(boxes.staged) * pitch, plan.lanes)
     slabs = [
-        [tap.weight_offset + o * channel_stride for o in range(first, min(first + shape.width, outputs))]
+        slab._replace(
+            offsets=[
+                slab.offsets[0] + o * channel_stride for o in range(first, min(first + shape.width, outputs))
+            ]
+        )
         for first in range(0, outputs, shape.width)
-        for tap in taps
+        for _, _, slab in itertools.chain(*terms)
     ]
     weights = pack_weights(plan, problem, slabs, shape.width)
     bias = parameter(plan, problem.bias, problem.y.shape[1])
-    first_taps = plan.table([0, *itertools.accumulate(map(len, phases.taps))])
-    shifts = plan.table([boxes.shift_offset(tap.shift) * pitch for tap in taps])
-    tasks, most_rows = (problem.groups * boxes.count * panels, round_up(math.prod(boxes.size), shape.rows))
-    staged_size = round_up(math.prod(boxes.staged) * pitch, plan.lanes)
-    reals = plan.scratch((plan.workers(tasks), staged_size + most_rows * row_size))
+    firsts, runs = _list_runs(
+        terms, lambda t: boxes.shift_offset(t.shift) * pitch + t.of_differences * staged_size, inputs
+    )
+    tasks = problem.groups * boxes.count * panels
+    most_rows = round_up(math.prod(boxes.size) // abreast, shape.rows)
+    reals = plan.scratch((plan.workers(tasks), abreast * (staged_size + most_rows * row_size)))
     integers = plan.scratch((plan.workers(tasks), most_rows), "int64")
     epilogue = Epilogue(problem.activation, residual is not None)
     convolve = _kernel(shape, from_last, to_order == CHANNELS_LAST, epilogue)
@@ -194,7 +256,8 @@ def plan_dense(problem: Convolution, plan: Plan) -> None:
             panels,
             inputs,
             outputs,
-            len(taps),
+            len(slabs) // panels,
+            abreast,
             phases.stride,
             Axes(*y.shape),
             Axes(*y.strides),
@@ -203,5 +266,5 @@ def plan_dense(problem: Convolution, plan: Plan) -> None:
             reals.shape[1],
             most_rows,
         )
-        tensors = x, weights, bias, output(y, residual), first_taps, shifts, reals, integers
+        tensors = x, weights, bias, output(y, residual), plan.table(firsts), plan.table(runs), reals, integers
         plan.launch_workers(convolve, tasks, *tensors, sizes=sizes)

@@ -32,7 +32,7 @@ from ..movers import mover
 from ..tile import Tile, TileShape, accumulators, multiplier, store_row
 from ..work import moved, my_tasks
 from .boxes import Box, Boxes, cut_boxes, locate, stager
-from .phases import Phases, pack_weights
+from .phases import Phases, Slab, pack_weights
 
 _MOST_OUTPUTS = 32
 _MOST_ROWS = 6
@@ -47,6 +47,7 @@ class _Sizes(NamedTuple):
     outputs: int
     slabs: int
     stride: Space
+    lead: Space
     y: Axes
     y_strides: Axes
     pitch: int  # between channels of the staged box, and between strands of the sums
@@ -136,7 +137,8 @@ def _kernel(shape: TileShape, from_last: bool, to_last: bool, strands: int, epil
             for line in range(size.n * size.d * s.stride.d * size.h * s.stride.h):
                 n, d, phase_d, h, phase_h = unravel(line, (size.n, size.d, s.stride.d, size.h, s.stride.h))
                 depth, row = ((corner.d + d) * s.stride.d + phase_d, (corner.h + h) * s.stride.h + phase_h)
-                if depth < s.y.d and row < s.y.h:
+                depth, row = depth - s.lead.d, row - s.lead.h
+                if 0 <= depth < s.y.d and 0 <= row < s.y.h:
                     strand = ((phase_d * s.stride.h + phase_h) * planes + plane) * strands
                     source = sums + strand * s.pitch + offset((n, d, h, 0), s.boxes.steps)
                     target = offset((corner.n + n, plane, depth, row, column), s.y_strides)
@@ -185,10 +187,20 @@ def _cut_jobs(phases: Phases, outputs: int, vectors: int) -> tuple[int, list[lis
     return height, [rows[i : i + height] for rows in alike.values() for i in range(0, len(rows), height)]
 
 
+def _lead(problem: Convolution) -> Space:
+    """Phases that count from the unpadded start all read the same inputs, and so fill taller tiles."""
+    d, h = (
+        p % w.stride * (w.size % w.stride == 0)
+        for w, p in zip(problem.windows[:2], problem.padding, strict=False)
+    )
+    return Space(d, h, 0)
+
+
 def plan_narrow(problem: Convolution, plan: Plan) -> None:
     inputs = problem.group_inputs
     outputs = problem.group_outputs
-    phases = Phases(problem, problem.weight.strides[3:])
+    lead = _lead(problem)
+    phases = Phases(problem, problem.weight.strides[3:], lead)
     # A group's few channels would be read or written across the grain of a channels-last array.
     from_order = image_order(problem.x) if problem.groups == 1 or inputs >= plan.lanes else CHANNELS_FIRST
     to_order = image_order(problem.y) if problem.groups == 1 else CHANNELS_FIRST
@@ -213,7 +225,9 @@ def plan_narrow(problem: Convolution, plan: Plan) -> None:
     for job in jobs:
         for i, tap in enumerate(phases.taps[job[0][0]]):
             slabs.append(
-                [phases.taps[phase][i].weight_offset + o * problem.weight.strides[2] for phase, o in job]
+                Slab(
+                    [phases.taps[phase][i].weight_offset + o * problem.weight.strides[2] for phase, o in job]
+                )
             )
             shifts.append(boxes.shift_offset(tap.shift))
         first_slabs.append(len(slabs))
@@ -240,6 +254,7 @@ def plan_narrow(problem: Convolution, plan: Plan) -> None:
             outputs,
             len(slabs),
             phases.stride,
+            lead,
             Axes(*y.shape),
             Axes(*y.strides),
             pitch,

@@ -6,15 +6,15 @@ from the position times the step. A convolution that is not transposed has a sin
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ...lang import Item, Kernel, Pointer, kernel, offset, unravel
+from ...lang import Item, Pointer, kernel, offset, splat, unravel
 from ...layout import Space, Tensor
 from ...plan import Plan, ceil_div
 from ...problems import Convolution
@@ -28,12 +28,15 @@ class Tap(NamedTuple):
 
 
 class Phases:
-    def __init__(self, problem: Convolution, tap_strides: Sequence[int]) -> None:
-        axes = list(map(phase_taps, problem.windows, problem.padding))
+    def __init__(
+        self, problem: Convolution, tap_strides: Sequence[int], lead: Sequence[int] = (0, 0, 0)
+    ) -> None:
+        """Positions count from `lead` cells before the first output."""
+        axes = list(map(phase_taps, problem.windows, map(operator.sub, problem.padding, lead)))
         shifts = [[shift for phase in axis for _, shift in phase] for axis in axes]
         self.stride = Space(*(window.stride for window in problem.windows))
         self.step = Space(*(window.step for window in problem.windows))
-        self.positions = Space(*map(ceil_div, problem.y.shape[2:], self.stride))
+        self.positions = Space(*map(ceil_div, map(operator.add, problem.y.shape[2:], lead), self.stride))
         self.lowest_shift = Space(*map(min, shifts))
         self.halo = Space(*(max(axis) - min(axis) for axis in shifts))
         self.period = Space(*(math.gcd(*(shift - min(axis) for shift in axis)) or 1 for axis in shifts))
@@ -48,6 +51,14 @@ class Phases:
         ]
 
 
+class Slab(NamedTuple):
+    """One row of packed weights for each input channel."""
+
+    offsets: Sequence[int]  # of its columns' weights
+    sign: int = 1
+    addend: int | None = None  # how far from each weight lies another that is added to it
+
+
 class _Packing(NamedTuple):
     tasks: int
     inputs: int
@@ -56,33 +67,36 @@ class _Packing(NamedTuple):
     strides: tuple[int, ...]  # of groups and input channels
 
 
-@functools.cache
-def _packing_kernel() -> Kernel:
-    @kernel
-    def pack_weights(item: Item, weight: Pointer, table: Pointer, packed: Pointer, s: _Packing) -> None:
-        start, stop = my_tasks(item, s.tasks)
-        for channel in range(start, stop):
-            group, c = unravel(channel, (0, s.inputs))
-            source = weight + offset((group, c), s.strides)
-            for slab in range(s.slabs):
-                row = packed + ((group * s.slabs + slab) * s.inputs + c) * s.width
-                entry = table + slab * (s.width + 1)
-                used = entry[s.width]
+@kernel
+def pack_slabs(item: Item, weight: Pointer, table: Pointer, packed: Pointer, s: _Packing) -> None:
+    start, stop = my_tasks(item, s.tasks)
+    for channel in range(start, stop):
+        group, c = unravel(channel, (0, s.inputs))
+        source = weight + offset((group, c), s.strides)
+        for slab in range(s.slabs):
+            row = packed + ((group * s.slabs + slab) * s.inputs + c) * s.width
+            entry = table + slab * (s.width + 4)
+            used = entry[s.width]
+            sign = splat(entry[s.width + 1])
+            adds = entry[s.width + 2]
+            others = source + entry[s.width + 3]
+            if adds:
                 for column in range(used):
-                    row[column] = source[entry[column]]
-                for column in range(used, s.width):
-                    row[column] = 0
+                    row[column] = source[entry[column]] + others[entry[column]]
+            else:
+                for column in range(used):
+                    row[column] = source[entry[column]] * sign
+            for column in range(used, s.width):
+                row[column] = 0
 
-    return pack_weights
 
-
-def pack_weights(plan: Plan, problem: Convolution, slabs: Sequence[Sequence[int]], width: int) -> Tensor:
-    """Weights as [group][slab][input channel][width]. A slab lists the offset of each column."""
-    table = np.zeros((len(slabs), width + 1), np.int64)
-    for entry, offsets in zip(table, slabs, strict=True):
-        entry[: len(offsets)], entry[width] = offsets, len(offsets)
+def pack_weights(plan: Plan, problem: Convolution, slabs: Sequence[Slab], width: int) -> Tensor:
+    """Weights as [group][slab][input channel][width]."""
+    table = np.zeros((len(slabs), width + 4), np.int64)
+    for entry, (offsets, sign, addend) in zip(table, slabs, strict=True):
+        entry[: len(offsets)], entry[width:] = offsets, (len(offsets), sign, addend is not None, addend or 0)
     weight = problem.weight
     sizes = _Packing(problem.x.shape[1], problem.group_inputs, len(slabs), width, weight.strides[:2])
     with plan.packing(weight, sizes.tasks * len(slabs) * width) as packed:
-        plan.launch_workers(_packing_kernel(), sizes.tasks, weight, plan.table(table), packed, sizes=sizes)
+        plan.launch_workers(pack_slabs, sizes.tasks, weight, plan.table(table), packed, sizes=sizes)
     return packed

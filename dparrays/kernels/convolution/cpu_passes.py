@@ -1,0 +1,62 @@
+"""The order of the dense CPU kernel's multiplications, and the trick that spares a quarter of them.
+
+Two neighbouring positions and two neighbouring taps need three products, not four (Winograd's F(2, 2)):
+
+    common = x1 * (w0 + w1)      even = common + (x0 - x1) * w0      odd = common - (x1 - x2) * w1
+
+So when positions go in pairs, each phase has three passes, and differences are staged beside the inputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...layout import Space
+from .phases import Phases, Slab, Tap
+
+COMMON, EVEN, ODD = range(3)
+_FEWEST_CHANNELS = 32  # below this, taking the differences costs what it saves
+
+
+class Term(NamedTuple):
+    shift: Space
+    of_differences: bool
+    weights: Slab  # of the first output channel
+
+
+def _neighbours(a: Tap, b: Tap) -> bool:
+    return b.shift == a.shift._replace(w=a.shift.w + 1)
+
+
+def pays_to_pair(phases: Phases, inputs: int, outputs: int) -> bool:
+    if min(inputs, outputs) < _FEWEST_CHANNELS or phases.step.w > 1:
+        return False
+    paired = sum(map(len, passes(phases, True))) * -(-phases.positions.w // 2)
+    return paired < 0.95 * sum(map(len, phases.taps)) * phases.positions.w
+
+
+def passes(phases: Phases, paired: bool) -> list[list[Term]]:
+    """The terms of each phase's passes, in the order of the staged pixels."""
+    ordered = [sorted(taps, key=lambda tap: tap.shift) for taps in phases.taps]
+    if paired:
+        return [terms for taps in ordered for terms in _three_passes(taps)]
+    return [[Term(tap.shift, False, Slab([tap.weight_offset])) for tap in taps] for taps in ordered]
+
+
+def _three_passes(taps: Sequence[Tap]) -> list[list[Term]]:
+    result: list[list[Term]] = [[], [], []]
+    common, even, odd = result
+    left = list(taps)
+    while left:
+        tap = left.pop(0)
+        following, plain = tap.shift._replace(w=tap.shift.w + 1), Slab([tap.weight_offset])
+        if left and _neighbours(tap, left[0]):
+            other = left.pop(0).weight_offset
+            common.append(Term(following, False, plain._replace(addend=other - tap.weight_offset)))
+            even.append(Term(tap.shift, True, plain))
+            odd.append(Term(following, True, Slab([other], sign=-1)))
+        else:
+            even.append(Term(tap.shift, False, plain))
+            odd.append(Term(following, False, plain))
+    return result
