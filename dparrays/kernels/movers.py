@@ -30,6 +30,8 @@ def _straight_mover(lanes: int, epilogue: Epilogue) -> Mover:
 
     @device_func
     def move(source: Pointer, source_pitch: int, out: Output, pitch: int, rows: int, columns: int) -> None:
+        if source_pitch == columns == pitch and rows > 0:  # as one row, short ones fill whole vectors
+            rows, columns = 1, rows * columns
         for row in range(rows):
             for column in range(0, columns, lanes):
                 value = load(source + row * source_pitch + column, lanes, columns - column)

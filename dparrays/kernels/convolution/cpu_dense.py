@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ...lang import (
@@ -34,7 +34,7 @@ from ..movers import mover
 from ..tile import Tile, TileShape, fitting_tile, multiplier, rows_at, store_tile
 from ..work import moved, my_tasks
 from .boxes import Box, Boxes, cut_boxes, locate, stager
-from .cpu_passes import COMMON, EVEN, Term, passes, pays_to_pair
+from .cpu_passes import FROM_BIAS, Schedule, Term, passes, pays_to_pair, schedule
 from .phases import Phases, pack_weights
 
 FEWEST_OUTPUTS = 12
@@ -106,22 +106,30 @@ def _phase_multiplier(shape: TileShape) -> Callable[..., None]:
         weights: Pointer,
         bias: Pointer,
         channels: int,
-        firsts: Pointer,
-        runs: Pointer,
+        phase: int,
+        t: Schedule,
         s: _Sizes,
     ) -> None:
-        """The phases along w of one line phase. `firsts` lists where each pass has its first run."""
-        each, pitch = 2 * s.abreast - 1, s.abreast * s.stride.w * width
-        for index in range(s.stride.w * each):
-            phase, part = unravel(index, (0, each))
-            odd = work.sums + (phase + (s.abreast - 1) * s.stride.w) * width  # also holds what is common
-            target = work.sums + phase * width if part == EVEN else odd
+        """All phases along w of one line phase."""
+        pitch = s.abreast * s.stride.w * width
+        for sweep in range(4 * t.firsts[phase], 4 * t.firsts[phase + 1], 4):
+            source = t.sweeps[sweep]
+            target = t.sweeps[sweep + 1]
+            first = t.sweeps[sweep + 2]
+            stop = t.sweeps[sweep + 3]
             for row in range(0, count, height):
-                tile = begin(bias, 0, channels) if part == COMMON else begin(odd + row * pitch, pitch, None)
-                for run in range(3 * firsts[index], 3 * firsts[index + 1], 3):
-                    pixels = rows_at(work.staged + runs[run], work.rows + row, height)
-                    tile = multiply(tile, pixels, 1, weights + runs[run + 1] * width, width, runs[run + 2])
-                store_tile(target + row * pitch, pitch, tile)
+                sums = work.sums + row * pitch
+                tile = (
+                    begin(bias, 0, channels)
+                    if source == FROM_BIAS
+                    else begin(sums + source * width, pitch, None)
+                )
+                for run in range(3 * first, 3 * stop, 3):
+                    pixels = rows_at(work.staged + t.runs[run], work.rows + row, height)
+                    tile = multiply(
+                        tile, pixels, 1, weights + t.runs[run + 1] * width, width, t.runs[run + 2]
+                    )
+                store_tile(sums + target * width, pitch, tile)
 
     return multiply_phases
 
@@ -155,8 +163,7 @@ def _kernel(shape: TileShape, from_last: bool, to_last: bool, epilogue: Epilogue
         weights: Pointer,
         bias: Pointer,
         out: Output,
-        firsts: Pointer,
-        runs: Pointer,
+        t: Schedule,
         reals: Pointer,
         integers: Pointer,
         s: _Sizes,
@@ -179,31 +186,10 @@ def _kernel(shape: TileShape, from_last: bool, to_last: bool, epilogue: Epilogue
             channel, channels = group * s.outputs + panel * width, min(width, s.outputs - panel * width)
             slabs = weights + (group * s.panels + panel) * s.slabs * s.inputs * width
             for phase in range(s.stride.d * s.stride.h):
-                first = firsts + phase * s.stride.w * (2 * s.abreast - 1)
-                multiply_phases(work, count, slabs, bias + channel, channels, first, runs, s)
+                multiply_phases(work, count, slabs, bias + channel, channels, phase, t, s)
                 emit(sums, corner, size, phase, moved(out, channel * s.y_strides.c), channels, s)
 
     return convolve_dense
-
-
-def _list_runs(
-    terms: Sequence[Sequence[Term]], start_of: Callable[[Term], int], inputs: int
-) -> tuple[list[int], list[list[int]]]:
-    """Where each pass's runs start, and each run's staged start, first row of weights and depth.
-
-    Terms whose inputs follow one another make one run, which matters when channels are few.
-    """
-    runs: list[list[int]] = []
-    firsts, row = [0], 0
-    for one_pass in terms:
-        for i, term in enumerate(one_pass):
-            if i and runs[-1][0] + runs[-1][2] == start_of(term):
-                runs[-1][2] += inputs
-            else:
-                runs.append([start_of(term), row, inputs])
-            row += inputs
-        firsts.append(len(runs))
-    return firsts, runs
 
 
 def plan_dense(problem: Convolution, plan: Plan) -> None:
@@ -240,9 +226,11 @@ def plan_dense(problem: Convolution, plan: Plan) -> None:
     ]
     weights = pack_weights(plan, problem, slabs, shape.width)
     bias = parameter(plan, problem.bias, problem.y.shape[1])
-    firsts, runs = _list_runs(
-        terms, lambda t: boxes.shift_offset(t.shift) * pitch + t.of_differences * staged_size, inputs
-    )
+
+    def start_of(term: Term) -> int:
+        return boxes.shift_offset(term.shift) * pitch + term.of_differences * staged_size
+
+    tables = schedule(terms, phases, start_of, inputs, deepest=budget // 2 // shape.width)
     tasks = problem.groups * boxes.count * panels
     most_rows = round_up(math.prod(boxes.size) // abreast, shape.rows)
     reals = plan.scratch((plan.workers(tasks), abreast * (staged_size + most_rows * row_size)))
@@ -266,5 +254,13 @@ def plan_dense(problem: Convolution, plan: Plan) -> None:
             reals.shape[1],
             most_rows,
         )
-        tensors = x, weights, bias, output(y, residual), plan.table(firsts), plan.table(runs), reals, integers
+        tensors = (
+            x,
+            weights,
+            bias,
+            output(y, residual),
+            Schedule._make(map(plan.table, tables)),
+            reals,
+            integers,
+        )
         plan.launch_workers(convolve, tasks, *tensors, sizes=sizes)

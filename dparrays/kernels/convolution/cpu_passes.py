@@ -9,13 +9,14 @@ So when positions go in pairs, each phase has three passes, and differences are 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ...lang import Pointer
 from ...layout import Space
 from .phases import Phases, Slab, Tap
 
-COMMON, EVEN, ODD = range(3)
+FROM_BIAS = -1
 _FEWEST_CHANNELS = 32  # below this, taking the differences costs what it saves
 
 
@@ -60,3 +61,45 @@ def _three_passes(taps: Sequence[Tap]) -> list[list[Term]]:
             even.append(Term(tap.shift, False, plain))
             odd.append(Term(following, False, plain))
     return result
+
+
+class Schedule(NamedTuple):
+    """A sweep takes every tile of a box through some runs, from one slot of its sums to another."""
+
+    firsts: Pointer  # each line phase's first sweep
+    sweeps: Pointer  # source slot, target slot, first run, and the run after the last
+    runs: Pointer  # start in the staged box, first row of weights, and depth
+
+
+def schedule(
+    terms: Sequence[Sequence[Term]],
+    phases: Phases,
+    start_of: Callable[[Term], int],
+    inputs: int,
+    deepest: int,
+) -> tuple[list[int], list[list[int]], list[list[int]]]:
+    """The tables of a `Schedule`. A sweep has at most `deepest` rows of weights, which stay in cache."""
+    each, stride = len(terms) // len(phases.taps), phases.stride.w
+    sweeps: list[list[int]] = []
+    runs: list[list[int]] = []
+    firsts, row = [], 0
+    for index, one_pass in enumerate(terms):
+        if index % (each * stride) == 0:
+            firsts.append(len(sweeps))
+        even = index // each % stride
+        odd = even + stride * (each > 1)  # it first holds what is common
+        source, target = ((FROM_BIAS, odd), (odd, even), (odd, odd))[index % each]
+        sweeps.append([source, target, len(runs), len(runs)])
+        first_row = row
+        for term in one_pass:
+            for done in range(0, inputs, deepest):
+                start, depth = start_of(term) + done, min(deepest, inputs - done)
+                if row + depth - first_row > deepest:
+                    sweeps.append([target, target, len(runs), len(runs)])
+                    first_row = row
+                if row > first_row and runs[-1][0] + runs[-1][2] == start:  # matters when channels are few
+                    runs[-1][2] += depth
+                else:
+                    runs.append([start, row, depth])
+                row, sweeps[-1][3] = row + depth, len(runs)
+    return [*firsts, len(sweeps)], sweeps, runs

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ...lang import Pointer, Vec, clamp, device_func, fma, lane_sum, minimum, splat, unravel, unrolled
+from ...lang import Pointer, Vec, branch, clamp, device_func, fma, lane_sum, minimum, splat, unravel, unrolled
 from ...plan import ceil_div
 from ...problems import GroupNorm
 from ..work import moved
@@ -85,7 +85,9 @@ def _find_piece(
     images: Images, group: int, index: int, valid: int, s: Schedule
 ) -> tuple[Images, int, int, int]:
     """The start, length, valid length and channel of a group's `index`-th piece."""
-    channel, piece = unravel(index, (0, s.norm.pieces))
+    channel, piece = branch(
+        s.norm.pieces == 1, lambda: (index, 0 * index), lambda: unravel(index, (0, s.norm.pieces))
+    )
     run = moved(images, (group * s.norm.per_group + channel) * s.norm.pixels + piece * s.span)
     length = minimum(s.norm.pixels - piece * s.span, s.span)
     return (
@@ -117,17 +119,14 @@ def writing_step(lanes: int, formula: Pass) -> Step:
     @device_func
     def write(images: Images, t: Tables, _: Pointer, group: int, part: int, s: Schedule) -> None:
         start, stop = portion(s.norm.per_group * s.norm.pieces, part, s)
-        valid = valid_pixels(t, group // s.norm.groups, s.norm)
+        sample = group // s.norm.groups
+        valid, first_row = valid_pixels(t, sample, s.norm), sample * s.norm.channels
         for index in range(start, stop):
             run, full, length, channel = _find_piece(images, group, index, valid, s)
             constants = terms(t, group, channel, s.norm)
             clear_run(run, length, full)
             # Up to a vector's boundary, if the array starts on one: a store across two cache lines is slow.
-            at = min(
-                -(group * s.norm.per_group * s.norm.pixels + (channel % s.norm.per_group) * s.norm.pixels)
-                % lanes,
-                length,
-            )
+            at = min(-((first_row + channel) * s.norm.pixels) & (lanes - 1), length)
             whole = length - (length - at) % lanes
             for end in range(2):
                 first, count = (whole, length - whole) if end else (0, at)

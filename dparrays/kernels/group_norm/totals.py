@@ -151,8 +151,10 @@ def _channel_sums(t: Tables, group: int, row: int, s: Sizes) -> tuple[Vec, Vec]:
 @device_func
 def record_drift(t: Tables, group: int, s: Sizes) -> None:
     level, slope = empty_sum(), empty_sum()
-    for row in range(group * s.per_group, (group + 1) * s.per_group):
-        (plain, weighted), weight = _channel_sums(t, group, row, s), t.weight[row % s.channels]
+    first = group % s.groups * s.per_group
+    for channel in range(s.per_group):
+        plain, weighted = _channel_sums(t, group, group * s.per_group + channel, s)
+        weight = t.weight[first + channel]
         level, slope = add(level, plain * weight), add(slope, weighted * weight)
     store_drift(t, group, (level[0], slope[0]), s)
 
