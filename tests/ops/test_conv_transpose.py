@@ -47,6 +47,7 @@ CASES = [
     Case((4, 5), (2, 3), (1, 1), 1, 1, 9, "float32", "first", "first"),
     Case((2, 3, 3), (2, 2, 2), (3, 1, 2), 1, 1, 3, "float16", "last", "last", "relu"),
     Case((3,), (4,), (1,), 1, 1, 10, "float64", "reversed", "reversed", None, True),
+    Case((4, 4), (2, 2), (1, 1), 1, 1, 5, "float32", "yxfb", "yxfb", "gelu", True),
     Case((2, 2), (2, 2), (1, 1), 16, 16, 1, "float32", "yxfb", "stepped"),
 ]
 

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from ...lang import Item, Kernel, Pointer, device_func, kernel, offset, private_array, unravel
 from ...layout import Shape, Tensor, merge_axes
-from ...plan import Plan, ceil_div
+from ...plan import Plan, ceil_div, round_up
 from ..epilogue import Epilogue, Output, finisher, output
 from ..movers import mover
 from ..work import moved, my_tasks
 from .reference import RANK, padded
 
 _TASK_ELEMENTS = 1 << 15
-_SQUARE = 128  # rows and columns of one transposing task
+_SQUARE = 256  # rows and columns of one transposing task
 
 
 class _Blocks(NamedTuple):
@@ -82,6 +82,8 @@ class _Transposition(NamedTuple):
     columns: _Side  # adjacent in x
     x: Shape  # strides of the stack
     y: Shape
+    pitch: int  # of a block in the workspace
+    block_size: int
 
 
 @device_func
@@ -98,19 +100,28 @@ def _list_lines(table: Pointer, first: int, side: _Side) -> int:
 
 @functools.cache
 def _transposing_kernel(lanes: int) -> Kernel:
-    move = mover(lanes, transposed=True)
+    move, move_rows = mover(lanes, transposed=True), mover(lanes)
 
     @kernel
-    def copy_transposed(item: Item, x: Pointer, y: Pointer, s: _Transposition) -> None:
+    def copy_transposed(item: Item, x: Pointer, y: Pointer, workspace: Pointer, s: _Transposition) -> None:
+        """A block passes through the cache, so that both arrays are met in long runs."""
         row_starts, column_starts = private_array(_SQUARE, "int64"), private_array(_SQUARE, "int64")
+        block = workspace + item.get_global_id(0) * 2 * s.block_size
+        turned, pitch = block + s.block_size, s.pitch
         start, stop = my_tasks(item, s.tasks)
         for task in range(start, stop):
-            block = unravel(task, s.grid)
-            top, left = block[-2] * _SQUARE, block[-1] * _SQUARE
-            rows = _list_lines(row_starts, top, s.rows)
-            columns = _list_lines(column_starts, left, s.columns)
-            source, target = x + offset(block[:-2], s.x) + left, y + offset(block[:-2], s.y) + top
-            move(source, row_starts, (target, target), column_starts, rows, columns)
+            at = unravel(task, s.grid)
+            top, left = at[-2] * _SQUARE, at[-1] * _SQUARE
+            rows, columns = _list_lines(row_starts, top, s.rows), _list_lines(column_starts, left, s.columns)
+            source, target = x + offset(at[:-2], s.x) + left, y + offset(at[:-2], s.y) + top
+            if rows < lanes or columns < lanes:
+                move(source, row_starts, (target, target), column_starts, rows, columns)
+                continue
+            for row in range(rows):
+                move_rows(source + row_starts[row], 0, (block + row * pitch, block), 0, 1, columns)
+            move(block, pitch, (turned, turned), pitch, rows, columns)
+            for column in range(columns):
+                move_rows(turned + column * pitch, 0, (target + column_starts[column], y), 0, 1, rows)
 
     return copy_transposed
 
@@ -133,5 +144,10 @@ def plan_transposition(plan: Plan, x: Tensor, y: Tensor) -> None:
         rows, columns = side(y, x), side(x, y)
     x, y = padded(x.pick(stack), RANK - 2), padded(y.pick(stack), RANK - 2)
     grid = (*y.shape, ceil_div(rows.size, _SQUARE), ceil_div(columns.size, _SQUARE))
-    sizes = _Transposition(math.prod(grid), grid, rows, columns, x.strides, y.strides)
-    plan.launch_workers(_transposing_kernel(plan.lanes), sizes.tasks, x, y, sizes=sizes)
+    side_length = min(max(rows.size, columns.size), _SQUARE)
+    pitch = round_up(side_length, 2 * plan.lanes) + plan.lanes
+    sizes = _Transposition(
+        math.prod(grid), grid, rows, columns, x.strides, y.strides, pitch, side_length * pitch
+    )
+    workspace = plan.scratch((plan.workers(sizes.tasks), 2 * sizes.block_size))
+    plan.launch_workers(_transposing_kernel(plan.lanes), sizes.tasks, x, y, workspace, sizes=sizes)

@@ -39,9 +39,10 @@ class Spread(NamedTuple):
     counted: tuple[Space, Space] = NOTHING_COUNTED  # for the adjustments' use
 
 
-def weights_by_tap(plan: Plan, weight: Tensor) -> Tensor:
-    """A copy with adjacent channels."""
-    by_tap = weight.pick([1, 2, 3, 0])
-    with plan.packing(weight, weight.size) as packed:
+def weights_by_tap(plan: Plan, weight: Tensor, repeats: int = 1) -> Tensor:
+    """A copy with adjacent channels, each `repeats` times in a row."""
+    channels, *taps = weight.shape
+    by_tap = weight.view((*taps, channels, repeats), (*weight.strides[1:], weight.strides[0], 0))
+    with plan.packing(weight, by_tap.size) as packed:
         plan_copy(plan, by_tap, packed.reshaped(by_tap.shape))
-    return packed.reshaped(by_tap.shape).pick([3, 0, 1, 2])
+    return packed.reshaped((*taps, channels * repeats)).pick([3, 0, 1, 2])

@@ -27,7 +27,7 @@ from ...lang import (
     unrolled,
     where,
 )
-from ...layout import CHANNELS_FIRST, CHANNELS_LAST, Axes, Space, Tensor
+from ...layout import CHANNELS_FIRST, CHANNELS_LAST, Axes, Space, Tensor, dense_strides
 from ...plan import Plan, ceil_div
 from ...problems import Windows
 from ..copies import image_order, packed, packed_result, parameter
@@ -38,6 +38,7 @@ from . import Spread, weights_by_tap
 
 _WIDEST_STRIDE, _WIDEST_WINDOW = 8, 64  # along a row, which is unrolled
 _FEWEST_CHANNELS = 8
+_BATCH_LAST = (2, 3, 4, 1, 0)  # clDNN's yxfb: the batch then counts as further channels
 _TASK_ELEMENTS = 1 << 14
 
 
@@ -52,16 +53,20 @@ class Sizes(NamedTuple):
     block_columns: int
 
 
+def _has_batch_last(y: Tensor) -> bool:
+    return y.shape[0] > 1 and y.is_dense(_BATCH_LAST)
+
+
 def refuse_rows(y: Tensor, windows: Windows) -> str | None:
     if windows[2].stride * windows[2].step > _WIDEST_STRIDE or windows[2].size > _WIDEST_WINDOW:
         return f"it unrolls a row's stride up to {_WIDEST_STRIDE} and its window up to {_WIDEST_WINDOW}"
-    if image_order(y) == CHANNELS_LAST and not refuse_channels(y):
-        return "the result has its channels last"
+    if (image_order(y) == CHANNELS_LAST or _has_batch_last(y)) and not refuse_channels(y):
+        return "the result has its channels or its batch last"
     return None
 
 
 def refuse_channels(y: Tensor) -> str | None:
-    few = y.shape[1] < _FEWEST_CHANNELS
+    few = y.shape[1] * (y.shape[0] if _has_batch_last(y) else 1) < _FEWEST_CHANNELS
     return f"fewer than {_FEWEST_CHANNELS} channels would leave most lanes idle" if few else None
 
 
@@ -207,8 +212,27 @@ def _rows_kernel(lanes: int, spread: Spread) -> Kernel:
     return spread_rows
 
 
+def _fold_batch(spread: Spread, plan: Plan) -> Spread:
+    batch, channels = spread.y.shape[:2]
+
+    def folded(image: Tensor) -> Tensor:
+        image, shape = packed(plan, image, _BATCH_LAST), (1, channels * batch, *image.shape[2:])
+        return image.view(shape, dense_strides(shape, CHANNELS_LAST))
+
+    bias = spread.bias and packed(plan, spread.bias.view((channels, batch), (*spread.bias.strides, 0)))
+    return spread._replace(
+        x=folded(spread.x),
+        y=folded(spread.y),
+        residual=spread.residual and folded(spread.residual),
+        bias=bias,
+    )
+
+
 def plan_channels(spread: Spread, plan: Plan) -> None:
-    weight = spread.weight and weights_by_tap(plan, spread.weight)
+    repeats = spread.y.shape[0] if _has_batch_last(spread.y) else 1
+    weight = spread.weight and weights_by_tap(plan, spread.weight, repeats)
+    if repeats > 1:
+        spread = _fold_batch(spread, plan)
     columns = ceil_div(_TASK_ELEMENTS, spread.y.shape[1])
     _launch(plan, _channels_kernel(plan.lanes, spread), spread, weight, CHANNELS_LAST, columns)
 
