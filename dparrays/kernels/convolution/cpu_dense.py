@@ -259,7 +259,7 @@ def plan_dense(problem: Convolution, plan: Plan) -> None:
             weights,
             bias,
             output(y, residual),
-            Schedule._make(map(plan.table, tables)),
+            Schedule._make(plan.table(table) for table in tables),
             reals,
             integers,
         )

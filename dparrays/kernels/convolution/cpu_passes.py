@@ -10,7 +10,7 @@ So when positions go in pairs, each phase has three passes, and differences are 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...lang import Pointer
 from ...layout import Space
@@ -77,7 +77,7 @@ def schedule(
     start_of: Callable[[Term], int],
     inputs: int,
     deepest: int,
-) -> tuple[list[int], list[list[int]], list[list[int]]]:
+) -> tuple[list[Any], ...]:
     """The tables of a `Schedule`. A sweep has at most `deepest` rows of weights, which stay in cache."""
     each, stride = len(terms) // len(phases.taps), phases.stride.w
     sweeps: list[list[int]] = []
