@@ -21,7 +21,7 @@ def build(entry):
         Path(folder, "kernel.spv").write_bytes(entry.binary.code)
         command = ["ocloc", "compile", "-spirv_input", "-file", "kernel.spv", "-device", device]
         if " 1x1 " in entry.signature:  # a `cpu` kernel: no GPU runs it, and optimising it takes long
-            command += ["-options", "-cl-opt-disable"]
+            command += ["-options", "-cl-opt-disable -cl-intel-256-GRF-per-thread"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     if done.returncode:
         return f"{device}: {entry.signature}\n{done.stdout}{done.stderr}"

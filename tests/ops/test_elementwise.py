@@ -37,13 +37,13 @@ def test_activation_values(name, dtype):
 
 @pytest.mark.parametrize("name", DEFINITIONS)
 def test_activation_slopes(name):
-    """The residual's gradient is the slope, when the norm before it has zero weight."""
+    """The residual's gradient is the slope, when the convolution before it has zero weight."""
     activation, v = sample(name, "float32")
     v = v[np.abs(2 * v - np.round(2 * v)) > 1e-3].reshape(1, 1, -1)  # away from corners
     above, below = (oracles.activate(v.astype(float) + step, activation) for step in (1e-6, -1e-6))
-    ones, zero = on_device(np.ones_like(v)), np.zeros(1, "float32")
+    ones, zero = on_device(np.ones_like(v)), np.zeros((1, 1, 1), "float32")
     with dpa.use_kernel("reference"):  # the quickest to compile; all kernels share the formulas
-        gradients = dpa.group_norm_backward(ones, ones, 1, zero, residual=v, activation=activation)
+        gradients = dpa.conv_backward(ones, ones, zero, residual=v, activation=activation, wrt=("residual",))
     assert_close(gradients.residual, (above - below) / 2e-6)
 
 

@@ -4,13 +4,14 @@ import torch
 
 import dparrays as dpa
 from tests.ops.test_lstm import Case, swap
-from tests.support import DRAWS, TOLERANCES, error, kernels_for, normal, on_device, viewed
+from tests.support import DRAWS, FULL, TOLERANCES, error, kernels_for, normal, on_device, viewed
 
-CASES = [
-    (Case(2, "float32", "first"), True),
-    (Case(2, "float16", "padded", True, True, (True, False), (("gates", "iofg"), ("peephole", True))), True),
-    (Case(2, "float64", "first", cell=(("clip", 1.5), ("input_forget", True), ("peephole", True))), False),
+CASES = [  # with whether the layer projects its own input
+    (Case(2, "float32", "padded", time_major=True, cell=(("gates", "iofg"), ("peephole", True))), True),
+    (Case(2, "float32", "first", reverse=(True, False), cell=(("clip", 1.5), ("input_forget", True))), False),
 ]
+if FULL:
+    CASES += [(Case(2, dtype, "first", separate=True), True) for dtype in ("float16", "float32", "float64")]
 
 
 def unrolled_lstm(leaves, lengths, reverse, gates="ifgo", clip=None, input_forget=False):
