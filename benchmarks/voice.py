@@ -5,7 +5,6 @@ import functools
 import numpy as np
 
 from dparrays.backends import cache
-from examples import speak
 
 from .timing import median_times
 
@@ -16,6 +15,8 @@ TEXT = (
 
 
 def main():
+    from examples import speak  # here, since asv imports this file from elsewhere
+
     model, settings = speak.load_voice(speak.DEFAULT_VOICE)
     decoder = speak.Decoder(model)
     session = speak.session(model, [decoder.input_name], ["output"])
