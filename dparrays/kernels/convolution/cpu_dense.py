@@ -203,7 +203,7 @@ def plan_dense(problem: Convolution, plan: Plan) -> None:
     pitch = inputs + plan.lanes * (inputs % 128 == 0)  # keeps a tile's rows in different cache sets
     panels, row_size = ceil_div(outputs, shape.width), phases.stride.w * shape.width
     abreast = 2 if pays_to_pair(phases, inputs, outputs) else 1
-    budget = plan.device.cache_bytes // 2 * plan.lanes // plan.device.vector_bytes
+    budget = plan.device.cache_bytes // 2 // plan.real_bytes
 
     def too_large(positions: int, pixels: int, boxes: int) -> bool:
         size, tasks = pixels * pitch + positions * row_size, boxes * panels * problem.groups

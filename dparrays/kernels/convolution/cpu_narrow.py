@@ -209,7 +209,7 @@ def plan_narrow(problem: Convolution, plan: Plan) -> None:
     to_last, vectors, stride = (to_order == CHANNELS_LAST, accumulators(plan) // _MOST_ROWS, phases.stride.w)
     height, jobs = _cut_jobs(phases, outputs, vectors)
     shape, total_strands = TileShape(height, vectors, plan.lanes), len(phases.taps) * outputs
-    budget = plan.device.cache_bytes // 3 * plan.lanes // plan.device.vector_bytes
+    budget = plan.device.cache_bytes // 3 // plan.real_bytes
 
     def too_large(positions: int, pixels: int, boxes: int) -> bool:
         uneven = boxes * problem.groups < 4 * plan.device.compute_units

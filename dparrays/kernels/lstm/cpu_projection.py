@@ -127,7 +127,7 @@ def plan_projection(problem: Projection, plan: Plan) -> None:
     x, shape, lengths = with_adjacent_features(plan, problem.x), gate_tile(plan), problem.lengths
     batch, steps, directions, inputs = x.shape
     outputs, pitch = problem.y.shape[3], round_up(inputs, 2 * plan.lanes) + plan.lanes
-    fitting = plan.device.cache_bytes // 3 * plan.lanes // plan.device.vector_bytes // pitch
+    fitting = plan.device.cache_bytes // 3 // plan.real_bytes // pitch
     block = round_up(min(max(fitting, 48), batch * steps, _MOST_ROWS), shape.rows)
     panels = panel_count(plan, outputs)
     tasks = directions * ceil_div(batch * steps, block) * panels
