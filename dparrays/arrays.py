@@ -47,13 +47,17 @@ class Frozen:
 
 
 def _describe_host(array: NDArray[Any]) -> tuple[int, Spec]:
-    dtype, flags = array.dtype, array.flags
-    size = dtype.itemsize or 1
-    strides = tuple([stride // size for stride in array.strides])
-    address, regular = array.ctypes.data, flags.aligned and dtype.isnative
-    return address, Spec(
-        type_name(dtype), array.shape, strides, None, not address & 15, flags.writeable, regular
-    )
+    address, flags = array.ctypes.data, array.flags
+    facts = not address & 15, flags.writeable, flags.aligned
+    return address, _host_spec(array.dtype, array.shape, array.strides, *facts)
+
+
+@functools.lru_cache(maxsize=1024)
+def _host_spec(
+    dtype: np.dtype[Any], shape: Shape, byte_strides: Shape, aligned: bool, writable: bool, whole: bool
+) -> Spec:
+    strides = tuple(stride // (dtype.itemsize or 1) for stride in byte_strides)
+    return Spec(type_name(dtype), shape, strides, None, aligned, writable, whole and dtype.isnative)
 
 
 def _describe_tensor(tensor: Any) -> tuple[int, Spec]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
+import functools
 import math
 import mmap
 import sys
@@ -51,6 +51,11 @@ class Lease:
         return self.block.owner.__sycl_usm_array_interface__
 
 
+@functools.lru_cache(maxsize=1024)
+def _block_size(size: int) -> int:
+    return round_up(max(size, 1), 1 << max(size.bit_length() - 4, 8))  # at most an eighth is wasted
+
+
 class Pool:
     """Takes no lock, since a lease may die on a driver's thread or inside the collector."""
 
@@ -64,12 +69,14 @@ class Pool:
 
     def lease(self, kind: Hashable, size: int, allocate: Callable[[int], Memory]) -> Lease:
         """At least `size` bytes: the block of this kind that was used last, or a new one."""
-        size = round_up(size, 1 << max(size.bit_length() - 4, 8))  # at most an eighth is wasted
+        size = _block_size(size)
         for block in reversed(self._idle.copy()):
             if block.size == size and block.kind == kind:
-                with contextlib.suppress(ValueError, IndexError):  # another thread was quicker
+                try:
                     self._idle.remove(block)
-                    return Lease(self, block)
+                except (ValueError, IndexError):  # another thread was quicker
+                    continue
+                return Lease(self, block)
         try:
             memory = allocate(size)
         except MemoryError:
@@ -91,7 +98,7 @@ _LARGE, _SMALL = Pool(), Pool()  # apart, so that many small blocks do not push 
 
 
 def lease(kind: Hashable, size: int, allocate: Callable[[int], Memory]) -> Lease:
-    return (_SMALL if size < SMALL_BYTES else _LARGE).lease(kind, max(size, 1), allocate)
+    return (_SMALL if size < SMALL_BYTES else _LARGE).lease(kind, size, allocate)
 
 
 def prefer_huge_pages(address: int, size: int) -> None:

@@ -31,7 +31,7 @@ from .groups import (
 )
 from .lanes import every_nth, interleave, join, lane_sum, lanes_between, shuffle, splat, transpose
 from .maths import builtin, fabs, fast_divide, fast_exp, fma, sqrt
-from .memory import last_use, load, private_array, store
+from .memory import last_use, load, load_between, prefetch, private_array, store
 from .values import Number, Pointer, Vec
 
 __all__ = [
@@ -66,6 +66,7 @@ __all__ = [
     "lanes_between",
     "last_use",
     "load",
+    "load_between",
     "load_fragments",
     "local_memory",
     "maximum",
@@ -73,6 +74,7 @@ __all__ = [
     "minimum",
     "mma",
     "offset",
+    "prefetch",
     "private_array",
     "repeat",
     "shuffle",

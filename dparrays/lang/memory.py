@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import cast
 
-from .control import branch, maximum
+from .control import branch, clamp, maximum, repeat, where
 from .functions import unrolled
-from .lanes import shuffle, splat
+from .lanes import lanes_between, shuffle, splat
 from .values import EMITTER, Pointer, Vec
 
 
@@ -15,11 +15,18 @@ def load(source: Pointer, lanes: int, count: int | None = None) -> Vec:
     """`lanes` adjacent elements. Those from `count` on are not touched, and read as zero."""
     if count is None:
         return cast("Vec", EMITTER.get().load(source, lanes))
-    return branch(
-        count >= lanes,
-        lambda: load(source, lanes),
-        lambda: _load_pieces(source, lanes, maximum(count, 0), lanes // 2),
-    )
+    return branch(count >= lanes, lambda: load(source, lanes), lambda: _load_first(source, lanes, count))
+
+
+@unrolled
+def load_between(source: Pointer, lanes: int, start: int, stop: int) -> Vec:
+    """Only the lanes from `start` up to `stop` are touched. The others read as zero."""
+    mask = lanes_between(start, stop, lanes)
+    if _has_masks(lanes):
+        return cast("Vec", EMITTER.get().load_masked(source, mask))
+    copy = private_array(lanes)
+    repeat(clamp(start, 0, lanes), clamp(stop, 0, lanes), lambda lane: copy.__setitem__(lane, source[lane]))
+    return cast("Vec", where(mask, load(copy, lanes), 0.0))
 
 
 @unrolled
@@ -28,11 +35,13 @@ def store(target: Pointer, value: Vec, count: int | None = None) -> None:
     if count is None:
         EMITTER.get().store(target, value)
         return
-    branch(
-        count >= value.lanes,
-        lambda: store(target, value),
-        lambda: _store_pieces(target, value, maximum(count, 0), value.lanes // 2),
-    )
+    branch(count >= value.lanes, lambda: store(target, value), lambda: _store_first(target, value, count))
+
+
+@unrolled
+def prefetch(pointer: Pointer) -> None:
+    """Start to fetch a cache line on a CPU. Any address will do."""
+    EMITTER.get().prefetch(pointer)
 
 
 @unrolled
@@ -47,7 +56,24 @@ def private_array(size: int, dtype: str | None = None) -> Pointer:
     return cast("Pointer", EMITTER.get().private_array(size, dtype))
 
 
-# SPIR-V has no masked access, so a partial vector moves as one piece for each bit of its count.
+def _has_masks(lanes: int) -> bool:
+    return lanes > 1 and EMITTER.get().has_masks
+
+
+def _load_first(source: Pointer, lanes: int, count: int) -> Vec:
+    if _has_masks(lanes):
+        return load_between(source, lanes, 0, count)
+    return _load_pieces(source, lanes, maximum(count, 0), lanes // 2)
+
+
+def _store_first(target: Pointer, value: Vec, count: int) -> None:
+    if _has_masks(value.lanes):
+        EMITTER.get().store_masked(target, value, lanes_between(0, count, value.lanes))
+    else:
+        _store_pieces(target, value, maximum(count, 0), value.lanes // 2)
+
+
+# Without masked access, a partial vector moves as one piece for each bit of its count.
 def _load_pieces(source: Pointer, lanes: int, count: int, piece: int) -> Vec:
     if not piece:
         return splat(0.0, lanes)

@@ -35,7 +35,10 @@ class Bridge:
     """One per backend. It compiles one kernel at a time, under the backend's lock."""
 
     def __init__(
-        self, descriptor: Any, emitter: type[Emitter], device_func: Callable[[FunctionType], Any]
+        self,
+        descriptor: Any,
+        emitter: Callable[[Any, Target], Emitter],
+        device_func: Callable[[FunctionType], Any],
     ) -> None:
         self.typing_context, self.target_context = descriptor.typing_context, descriptor.target_context
         self.emitter, self.device_func = emitter, device_func

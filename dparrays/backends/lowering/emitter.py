@@ -31,6 +31,7 @@ class Target(NamedTuple):
 
     real: str
     index_bits: int
+    cpu_only: bool = False  # whether the code may use what only the CPU driver knows
 
 
 def vector_type(element: Any, lanes: int) -> Any:
@@ -47,6 +48,7 @@ class Emitter:
     """Writes one stretch of straight-line code with an llvmlite builder."""
 
     aligned_vectors: ClassVar[bool] = False
+    has_masks: ClassVar[bool] = False  # if so, it adds `load_masked` and `store_masked`
 
     def __init__(self, builder: Any, target: Target) -> None:
         self.builder, self.target = builder, target
@@ -232,6 +234,9 @@ class Emitter:
 
     def write(self, code: Any, address: Any, alignment: int, streaming: bool) -> None:
         self.builder.store(code, address, align=alignment)
+
+    def prefetch(self, pointer: Pointer) -> None:
+        pass
 
     def private_array(self, size: int, dtype: str | None) -> Pointer:
         dtype = dtype or self.target.real

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -142,19 +143,30 @@ class SyclPlace(Place):
 _place = functools.lru_cache(maxsize=256)(SyclPlace)
 
 
+# By `id`, while the array lives. Asking it again takes a tenth as long as a small call.
+_described: dict[int, tuple[Any, bool, tuple[int, Spec]]] = {}
+
+
 def _describe(array: Any, bare: bool = True) -> tuple[int, Spec]:
-    place = _place(array.sycl_queue, array.usm_type, bare)
-    address = array._pointer
-    return address, Spec(
-        type_name(array.dtype), array.shape, array.strides, place, not address & 15, array.flags.writable
+    key, shape, writable = id(array), array.shape, array.flags.writable  # these two can be assigned to
+    if known := _described.get(key):
+        _, was_bare, description = known
+        if was_bare is bare and description[1].shape == shape and description[1].writable is writable:
+            return description
+    place, address = _place(array.sycl_queue, array.usm_type, bare), array._pointer
+    description = (
+        address,
+        Spec(type_name(array.dtype), shape, array.strides, place, not address & 15, writable),
     )
+    _described[key] = weakref.ref(array, functools.partial(_described.pop, key)), bare, description
+    return description
 
 
 def find_describer(kind: type) -> Callable[[Any], tuple[int, Spec]] | None:
     import dpnp
 
     if issubclass(kind, dpnp.ndarray):
-        return lambda array: _describe(array.get_array(), bare=False)
+        return lambda array: _describe(array.get_array(), False)
     return _describe if issubclass(kind, dpnp.tensor.usm_ndarray) else None
 
 

@@ -15,6 +15,7 @@ from ..lowering.bridge import Bridge
 from ..lowering.emitter import ADDRESS_SPACES, I32, I64, Target
 from ..lowering.types import argument_type
 from . import dpex
+from .cpu_intrinsics import CpuEmitter, restore_names
 from .emitter import SpirvEmitter
 
 _ENTRY = "dparrays_kernel"
@@ -22,7 +23,13 @@ _ENTRY = "dparrays_kernel"
 _dpex = dpex.load()
 _target = importlib.import_module("numba_dpex.core.descriptor").dpex_kernel_target
 _item = importlib.import_module("numba_dpex.core.types.kernel_api.index_space_ids").NdItemType(1)
-_bridge = Bridge(_target, SpirvEmitter, _dpex.device_func)
+
+
+def _emitter(builder: Any, target: Target) -> SpirvEmitter:
+    return (CpuEmitter if target.cpu_only else SpirvEmitter)(builder, target)
+
+
+_bridge = Bridge(_target, _emitter, _dpex.device_func)
 
 
 def _add_entry(body: Any, in_block: bool) -> None:
@@ -46,8 +53,8 @@ def _add_entry(body: Any, in_block: bool) -> None:
 
 
 def compile_kernel(launch: Launch, in_block: bool) -> Binary:
-    """With `in_block`, the kernel's one argument points to all of its real ones, as 64-bit words."""
-    context, _bridge.target = _target.target_context, Target(launch.real, launch.index_bits)
+    """`in_block` is for CPUs: the kernel's one argument points to all of its real ones, as 64-bit words."""
+    context, _bridge.target = _target.target_context, Target(launch.real, launch.index_bits, in_block)
 
     def prepare(function: Any, argument_types: Any) -> Any:
         type(context).prepare_spir_kernel(context, function, argument_types).linkage = "internal"
@@ -57,4 +64,4 @@ def compile_kernel(launch: Launch, in_block: bool) -> Binary:
     context._finalize_kernel_wrapper_module = functools.partial(_add_entry, in_block=in_block)
     signature = types.void(_item, *map(argument_type, (*launch.arguments, launch.sizes)))
     compiled = _dpex.kernel(_bridge.translate(launch.kernel)).get_compile_result(signature)
-    return Binary(_ENTRY, compiled.kernel_device_ir_module.kernel_bitcode)
+    return Binary(_ENTRY, restore_names(compiled.kernel_device_ir_module.kernel_bitcode))

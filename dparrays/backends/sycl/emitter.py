@@ -18,13 +18,16 @@ _LN2_HIGH = 0.693359375  # few bits, so that its product with an exponent is exa
 _EXP_SERIES = [1 / math.factorial(power) for power in range(6, -1, -1)]
 
 
-def call_spir(builder: Any, name: str, mangled_types: str, result: Any, codes: list[Any]) -> Any:
-    """Call an OpenCL or SPIR-V built-in."""
+def call_function(builder: Any, symbol: str, result: Any, codes: list[Any]) -> Any:
     signature = ir.FunctionType(result, [code.type for code in codes])
-    symbol = f"_Z{len(name)}{name}{mangled_types}"
     function = cgutils.get_or_insert_function(builder.module, signature, symbol)
     function.calling_convention = "spir_func"
     return builder.call(function, codes, cconv="spir_func")
+
+
+def call_spir(builder: Any, name: str, mangled_types: str, result: Any, codes: list[Any]) -> Any:
+    """Call an OpenCL or SPIR-V built-in."""
+    return call_function(builder, f"_Z{len(name)}{name}{mangled_types}", result, codes)
 
 
 class SpirvEmitter(Emitter):

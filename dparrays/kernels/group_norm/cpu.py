@@ -1,7 +1,7 @@
 """Group norm on the CPU.
 
 With enough units for the cores, one launch does all steps of a unit in a row, and the later ones
-find it in cache. With few, each step is a launch of the same kernel, with units cut into parts.
+find it in cache. With few, units are cut into parts, and each pass is a launch of the same kernel.
 """
 
 from __future__ import annotations
@@ -16,11 +16,23 @@ from ...problems import GroupNorm, GroupNormBackward
 from ..copies import image_order
 from ..work import my_tasks
 from . import cpu_first, cpu_last
-from .cpu_steps import Schedule, portion
+from .cpu_steps import Schedule
 from .formulas import Images, Tables, epilogue_of, gradient_passes, normalizing_pass
-from .totals import dense_images, merge, moment_recorder, plan_parameter_gradients, plan_tables, record_drift
+from .totals import (
+    Given,
+    dense_images,
+    given_operands,
+    given_recorder,
+    merge,
+    moment_recorder,
+    plan_tables,
+    record_drift,
+    record_parameter_gradients,
+)
 
-MEASURE, RECORD_MOMENTS, ADD_GRADIENTS, RECORD_DRIFT, WRITE = 1, 2, 4, 8, 16
+TAKE_GIVEN, MEASURE, RECORD_MOMENTS, ADD_GRADIENTS, RECORD_DRIFT, WRITE, PARAMETERS = (
+    1 << i for i in range(7)
+)
 _SMALLEST_SHARED = 1 << 16  # elements: below this, more launches cost more than idle cores
 
 
@@ -29,40 +41,64 @@ def _skip(_images: Images, _t: Tables, _workspace: Pointer, _unit: int, _part: i
     pass
 
 
-def _kernel(order: ModuleType, lanes: int, problem: GroupNorm, backward: bool) -> Kernel:
+def _kernel(order: ModuleType, lanes: int, problem: GroupNorm, backward: bool, parks: bool) -> Kernel:
     measure = order.measuring_step(lanes)
-    record_moments = moment_recorder(problem.eps)
+    record_moments, record_given = moment_recorder(problem.eps), given_recorder(problem.eps)
     add_gradients = _skip
     if backward:
-        summing, writing = gradient_passes(epilogue_of(problem))
+        summing, writing = gradient_passes(epilogue_of(problem), parks)
         add_gradients = order.summing_step(lanes, summing)
     else:
         writing = normalizing_pass(problem)
     write = order.writing_step(lanes, writing)
 
     @kernel
-    def group_norm(item: Item, images: Images, t: Tables, workspaces: Pointer, s: Schedule) -> None:
+    def group_norm(
+        item: Item, images: Images, t: Tables, given: Given, workspaces: Pointer, s: Schedule
+    ) -> None:
         workspace = workspaces + item.get_global_id(0) * cpu_last.WORKSPACE_ROWS * s.width
         groups = s.norm.samples * s.norm.groups // s.units
         start, stop = my_tasks(item, s.units * s.parts)
         for task in range(start, stop):
             unit, part = unravel(task, (0, s.parts))
-            first, last = portion(groups, part, s)
             if s.steps & MEASURE:
                 measure(images, t, workspace, unit, part, s)
-            if s.steps & RECORD_MOMENTS:
-                for group in range(unit * groups + first, unit * groups + last):
+            # Every part records its unit's totals. They write the same values, and it spares a launch.
+            for group in range(unit * groups, (unit + 1) * groups):
+                if s.steps & TAKE_GIVEN:
+                    record_given(t, group, given, s.given, s.norm)
+                if s.steps & RECORD_MOMENTS:
                     partials = t.partials + 4 * group * s.norm.chunks
                     record_moments(t, group, merge(partials, (s.norm.chunks, 1), (4, 1), 1), s.norm)
             if backward and s.steps & ADD_GRADIENTS:
                 add_gradients(images, t, workspace, unit, part, s)
             if backward and s.steps & RECORD_DRIFT:
-                for group in range(unit * groups + first, unit * groups + last):
+                for group in range(unit * groups, (unit + 1) * groups):
                     record_drift(t, group, s.norm)
             if s.steps & WRITE:
                 write(images, t, workspace, unit, part, s)
+        if backward and s.steps & PARAMETERS:
+            start, stop = my_tasks(item, s.norm.groups)
+            for group in range(start, stop):
+                for within in range(s.norm.per_group):
+                    record_parameter_gradients(t, group, within, s.norm)
 
     return group_norm
+
+
+def _launches(problem: GroupNorm, backward: GroupNormBackward | None, together: bool) -> list[int]:
+    """The steps of each launch."""
+    launches = [TAKE_GIVEN] if problem.given else [MEASURE, RECORD_MOMENTS]
+    if backward:
+        launches[-1] |= ADD_GRADIENTS
+        launches.append(RECORD_DRIFT | WRITE if backward.x_grad else 0)
+    elif problem.y:
+        launches[-1] |= WRITE
+    if together:
+        launches = [sum(launches), 0]
+    if backward and (backward.weight_grad or backward.bias_grad):
+        launches[-1] |= PARAMETERS
+    return [steps for steps in launches if steps]
 
 
 def _plan(plan: Plan, problem: GroupNorm, backward: GroupNormBackward | None) -> None:
@@ -72,17 +108,15 @@ def _plan(plan: Plan, problem: GroupNorm, backward: GroupNormBackward | None) ->
     parts = 1 if together else cores // math.gcd(cores, units)
     span, chunks, pieces, width = steps_of.cut(problem, plan.lanes, parts)
     tables, sizes = plan_tables(plan, problem, backward, chunks, pieces)
-    steps = [] if problem.given else [MEASURE, RECORD_MOMENTS]
-    steps += [ADD_GRADIENTS, RECORD_DRIFT] if backward else []
-    steps += [WRITE] if problem.y or (backward and backward.x_grad) else []
-    normalize = _kernel(steps_of, plan.lanes, problem, backward is not None)
+    given, strides = given_operands(plan, problem)
+    x_grad = backward and backward.x_grad
+    parks = bool(x_grad and x_grad.dtype == plan.real and not problem.activation.is_identity)
+    normalize = _kernel(steps_of, plan.lanes, problem, backward is not None, parks)
     workspaces = plan.scratch((plan.workers(units * parts), cpu_last.WORKSPACE_ROWS, width))
     with dense_images(plan, problem, backward, order) as images:
-        for launched in [sum(steps)] if together else steps:
-            schedule = Schedule(sizes, launched, units, parts, span, width)
-            plan.launch_workers(normalize, units * parts, images, tables, workspaces, sizes=schedule)
-    if backward:
-        plan_parameter_gradients(plan, backward, tables, sizes)
+        for steps in _launches(problem, backward, together):
+            schedule = Schedule(sizes, strides, steps, units, parts, span, width)
+            plan.launch_workers(normalize, units * parts, images, tables, given, workspaces, sizes=schedule)
 
 
 def plan_forward(problem: GroupNorm, plan: Plan) -> None:

@@ -74,11 +74,13 @@ def _column_adder(lanes: int, term_count: int, element: Callable[..., Any]) -> C
     read_terms = _term_reader(lanes, term_count)
 
     @unrolled
-    def add_rows(images: Images, table: Pointer, width: int, rows: int, count: int | None) -> None:
+    def add_rows(
+        images: Images, apart: int, table: Pointer, width: int, rows: int, count: int | None
+    ) -> None:
         constants, sums = read_terms(table, width), table + (term_count + 1) * width
         plain = weighted = splat(0.0, lanes)
         for row in range(rows):
-            a, b = first_lanes(element(moved(images, row * width), lanes, count, constants), count)
+            a, b = first_lanes(element(moved(images, row * apart), lanes, count, constants), count)
             plain, weighted = plain + a, fma(a, b, weighted)
         store(sums, load(sums, lanes) + plain)
         store(sums + width, load(sums + width, lanes) + weighted)
@@ -88,12 +90,13 @@ def _column_adder(lanes: int, term_count: int, element: Callable[..., Any]) -> C
         sums, in_blocks = table + (term_count + 1) * width, length - length % (_BLOCK * width)
         for column in range(0, 2 * width, lanes):
             store(sums + column, splat(0.0, lanes))
-        for at in range(0, in_blocks, _BLOCK * width):
+        apart = in_blocks // _BLOCK  # so that each row of a block continues a stream of its own
+        for at in range(0, apart, width):
             for column in range(0, width, lanes):
-                add_rows(moved(images, at + column), table + column, width, _BLOCK, None)
+                add_rows(moved(images, at + column), apart, table + column, width, _BLOCK, None)
         for at in range(in_blocks, length, width):
             for column in range(0, min(width, length - at), lanes):
-                add_rows(moved(images, at + column), table + column, width, 1, length - at - column)
+                add_rows(moved(images, at + column), 0, table + column, width, 1, length - at - column)
         return sums
 
     return add_columns

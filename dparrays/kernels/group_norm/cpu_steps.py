@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ...lang import Pointer, Vec, device_func, lanes_between, unrolled, where
 from ..work import moved
 from .formulas import Images, Pass, Sizes, Tables
+from .totals import Given
 
 # The statistics of a chunk are taken about the mean of this share of it, which bounds what
 # cancels to about as many times the rounding error.
@@ -20,6 +21,7 @@ SAMPLED = 8
 
 class Schedule(NamedTuple):
     norm: Sizes
+    given: Given
     steps: int  # bits: which steps this launch does
     units: int
     parts: int

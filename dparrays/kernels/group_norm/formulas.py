@@ -164,21 +164,29 @@ def normalizing_pass(problem: GroupNorm) -> Pass:
     return Pass(_quantizing_terms, 4, normalize) if quantized else Pass(_affine_terms, 3, normalize)
 
 
-def gradient_passes(epilogue: Epilogue) -> tuple[Pass, Pass]:
-    """The pass that adds up each channel, and the one that writes dx."""
+def gradient_passes(epilogue: Epilogue, parks: bool = False) -> tuple[Pass, Pass]:
+    """The pass that adds up each channel, and the one that writes dx.
+
+    With `parks`, the first leaves g where dx will go, which spares the second the activation's slope.
+    """
+
+    def before_activation(values: Values, terms: Terms) -> Vec:
+        if epilogue.activation.is_identity:
+            return values.grad
+        return values.grad * epilogue.activation.slope(_before_activation(values, terms, epilogue))
 
     @unrolled
-    def factors(values: Values, _images: Images, _count: int | None, terms: Terms) -> tuple[Vec, Vec]:
-        g = values.grad
-        if not epilogue.activation.is_identity:
-            g = g * epilogue.activation.slope(_before_activation(values, terms, epilogue))
+    def factors(values: Values, images: Images, count: int | None, terms: Terms) -> tuple[Vec, Vec]:
+        g = before_activation(values, terms)
+        if parks:
+            store(images.result, g, count)
         return g, values.x - terms[0]
 
     @unrolled
     def differentiate(values: Values, images: Images, count: int | None, terms: Terms) -> None:
-        g, d = factors(values, images, count, terms)
+        g = load(images.result, values.x.lanes, count) if parks else before_activation(values, terms)
         weight, scale, level, slope = terms[3:]
-        store(images.result, fma(-d, slope, g * weight - level) * scale, count)
+        store(images.result, fma(terms[0] - values.x, slope, g * weight - level) * scale, count)
         if epilogue.has_residual:
             store(images.residual_grad, g, count)
 

@@ -10,7 +10,7 @@ from ..copies import image_order
 from ..work import vector_lanes
 from . import gpu_passes, gpu_totals
 from .formulas import epilogue_of, gradient_passes, normalizing_pass
-from .totals import dense_images, plan_tables
+from .totals import dense_images, plan_given, plan_tables
 
 _FEWEST_VECTORS, _MOST_VECTORS = 4, 32  # for each item
 _MOST_TEAMS = 16  # channels last: side by side; fewer teams are larger, and leave fewer partials
@@ -37,6 +37,7 @@ def _plan(plan: Plan, problem: GroupNorm, backward: GroupNormBackward | None) ->
         pieces = ceil_div(length, span)
         work_groups = size.n * pieces * sides if last else ceil_div(size.n * size.c * pieces, teams)
         tables, norm = plan_tables(plan, problem, backward, size.c // problem.groups * pieces, pieces)
+        plan_given(plan, problem, tables, norm)
         divisors = map(divisor, (teams, team, sides, pieces, size.c, norm.per_group))
         grid = gpu_passes.Grid._make((norm, work_groups, *divisors, length, span))
         shape = gpu_passes.Shape(last, lanes, 4, group_size, plan.real_bytes)

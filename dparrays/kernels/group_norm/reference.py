@@ -18,7 +18,15 @@ from .formulas import (
     normalizing_pass,
     valid_pixels,
 )
-from .totals import add, empty_sum, moment_recorder, plan_parameter_gradients, plan_tables, record_drift
+from .totals import (
+    add,
+    empty_sum,
+    moment_recorder,
+    plan_given,
+    plan_parameter_gradients,
+    plan_tables,
+    record_drift,
+)
 
 
 class _Sizes(NamedTuple):
@@ -95,6 +103,7 @@ def _gradient_sums_kernel(formula: Pass) -> Kernel:
 def _plan(plan: Plan, problem: GroupNorm, backward: GroupNormBackward | None) -> None:
     x, epilogue, groups = problem.x, epilogue_of(problem), problem.count.size
     tables, sizes = plan_tables(plan, problem, backward, 1, 1)
+    plan_given(plan, problem, tables, sizes)
     written = (
         (backward.grad, backward.x_grad, backward.residual_grad) if backward else (None, problem.y, None)
     )

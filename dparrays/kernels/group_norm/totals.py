@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from ...lang import (
     Item,
-    Kernel,
     Pointer,
     Vec,
     device_func,
@@ -159,16 +158,21 @@ def record_drift(t: Tables, group: int, s: Sizes) -> None:
     store_drift(t, group, (level[0], slope[0]), s)
 
 
+@device_func
+def record_parameter_gradients(t: Tables, group: int, within: int, s: Sizes) -> None:
+    """Of one channel of one of a sample's groups."""
+    channel, bias_grad, weight_grad = group * s.per_group + within, empty_sum(), empty_sum()
+    for n in range(s.samples if s.pixels else 0):
+        plain, weighted = _channel_sums(t, n * s.groups + group, n * s.channels + channel, s)
+        bias_grad, weight_grad = add(bias_grad, plain), add(weight_grad, weighted)
+    t.bias_grad[channel], t.weight_grad[channel] = bias_grad[0], weight_grad[0]
+
+
 @kernel
 def _parameter_gradients(item: Item, t: Tables, s: Sizes) -> None:
     for channel in range(item.get_global_id(0), s.channels, item.get_global_range(0)):
-        bias_grad, weight_grad = empty_sum(), empty_sum()
-        for n in range(s.samples if s.pixels else 0):
-            plain, weighted = _channel_sums(
-                t, n * s.groups + channel // s.per_group, n * s.channels + channel, s
-            )
-            bias_grad, weight_grad = add(bias_grad, plain), add(weight_grad, weighted)
-        t.bias_grad[channel], t.weight_grad[channel] = bias_grad[0], weight_grad[0]
+        group, within = unravel(channel, (0, s.per_group))
+        record_parameter_gradients(t, group, within, s)
 
 
 def plan_parameter_gradients(plan: Plan, problem: GroupNormBackward, tables: Tables, sizes: Sizes) -> None:
@@ -176,32 +180,52 @@ def plan_parameter_gradients(plan: Plan, problem: GroupNormBackward, tables: Tab
         plan.launch_items(_parameter_gradients, sizes.channels, tables, sizes=sizes)
 
 
-class _Given(NamedTuple):
-    norm: Sizes
-    mean: Shape
-    remainder: Shape
-    var: Shape
+class Given(NamedTuple):
+    """The caller's statistics: as pointers, and again as their strides."""
+
+    mean: Any
+    remainder: Any
+    var: Any
 
 
-def _given_kernel(eps: float) -> Kernel:
+def given_operands(plan: Plan, problem: GroupNorm) -> tuple[Given, Given]:
+    zeros = plan.filled(problem.count.shape)
+    tensors = Given._make(tensor or zeros for tensor in problem.given or [None] * 3)
+    return tensors, Given._make(tensor.strides for tensor in tensors)
+
+
+def given_recorder(eps: float) -> Any:
     record = _recorder(eps)
 
-    @kernel
-    def take_statistics(
-        item: Item, means: Pointer, remainders: Pointer, var: Pointer, t: Tables, s: _Given
-    ) -> None:
-        for group in range(item.get_global_id(0), s.norm.samples * s.norm.groups, item.get_global_range(0)):
-            at = unravel(group, (0, s.norm.groups))
-            mean, remainder = means[offset(at, s.mean)], remainders[offset(at, s.remainder)]
-            record(t, group, mean, trusted_remainder(mean, remainder), var[offset(at, s.var)], s.norm)
+    @unrolled
+    def record_given(t: Tables, group: int, given: Given, strides: Given, s: Sizes) -> None:
+        at = unravel(group, (0, s.groups))
+        mean, remainder, var = (
+            values[offset(at, steps)] for values, steps in zip(given, strides, strict=True)
+        )
+        record(t, group, mean, trusted_remainder(mean, remainder), var, s)
 
-    return take_statistics
+    return record_given
+
+
+def plan_given(plan: Plan, problem: GroupNorm, tables: Tables, sizes: Sizes) -> None:
+    """Take in any given statistics, in a launch of their own."""
+    record_given = given_recorder(problem.eps)
+
+    @kernel
+    def take_statistics(item: Item, given: Given, t: Tables, s: tuple[Given, Sizes]) -> None:
+        strides, norm = s
+        for group in range(item.get_global_id(0), norm.samples * norm.groups, item.get_global_range(0)):
+            record_given(t, group, given, strides, norm)
+
+    if problem.given:
+        given, strides = given_operands(plan, problem)
+        plan.launch_items(take_statistics, problem.count.size, given, tables, sizes=(strides, sizes))
 
 
 def plan_tables(
     plan: Plan, problem: GroupNorm, backward: GroupNormBackward | None, chunks: int, pieces: int
 ) -> tuple[Tables, Sizes]:
-    """The tables of a call, with any given statistics taken in."""
     samples, channels, depth, height, width = problem.x.shape
     groups, constant = samples * problem.groups, bool(backward and backward.constant_stats)
     per_group, pixels = channels // problem.groups, depth * height * width
@@ -224,13 +248,7 @@ def plan_tables(
         tensors += [gradient or plan.scratch((channels,)) for gradient in gradients]
     else:
         tensors += [problem.moments] * 4  # never touched
-    tables = Tables(*tensors)
-    if problem.given:
-        mean, remainder, var = problem.given
-        remainder = remainder or plan.filled(mean.shape)
-        strides = _Given(sizes, mean.strides, remainder.strides, var.strides)
-        plan.launch_items(_given_kernel(problem.eps), groups, mean, remainder, var, tables, sizes=strides)
-    return tables, sizes
+    return Tables(*tensors), sizes
 
 
 @contextmanager

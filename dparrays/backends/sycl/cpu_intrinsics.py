@@ -1,0 +1,59 @@
+"""Masked access and prefetching for `cpu` kernels, which SPIR-V cannot express.
+
+The CPU driver turns SPIR-V back into LLVM, where an imported function with an intrinsic's name is that
+intrinsic. llvm-spirv refuses such names, so they pass through it in capitals.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+
+from ...dtypes import itemsize
+from ...lang import Pointer, Vec
+from ..lowering.emitter import I32, STORAGE
+from .emitter import SpirvEmitter, call_function
+
+_DISGUISE = "LLVM."
+_MOVED_AS = {1: "i8", 2: "i16", 4: "f32", 8: "f64"}
+_FOR_READING, _KEEP_CLOSEST, _DATA_CACHE = I32(0), I32(3), I32(1)
+
+
+def restore_names(code: bytes) -> bytes:
+    for family in ("masked.", "prefetch."):
+        code = code.replace((_DISGUISE + family).encode(), (_DISGUISE.lower() + family).encode())
+    return code
+
+
+class CpuEmitter(SpirvEmitter):
+    has_masks = True
+
+    def _masked(self, pointer: Pointer, lanes: int) -> tuple[Any, str]:
+        """The address of a vector of a type that needs no extension, and the intrinsic's suffix for it."""
+        size, space = itemsize(pointer.dtype), pointer.code.type.addrspace
+        element = STORAGE[pointer.dtype] if size > 2 else ir.IntType(8 * size)
+        address = self.builder.bitcast(pointer.code, ir.VectorType(element, lanes).as_pointer(space))
+        return address, f"v{lanes}{_MOVED_AS[size]}.p{space}"
+
+    def load_masked(self, pointer: Pointer, mask: Vec) -> Vec:
+        address, suffix = self._masked(pointer, mask.lanes)
+        moved = address.type.pointee
+        codes = [address, I32(1), mask.code, ir.Constant(moved, None)]
+        call = call_function(self.builder, f"{_DISGUISE}masked.load.{suffix}", moved, codes)
+        for attribute in ("readonly", "nounwind"):  # so that an unused load is dropped
+            call.callee.attributes.add(attribute)
+        stored = self.builder.bitcast(call, ir.VectorType(STORAGE[pointer.dtype], mask.lanes))
+        return Vec(self.recast(stored, pointer.dtype, self.target.real, mask.lanes), "real", mask.lanes)
+
+    def store_masked(self, pointer: Pointer, value: Vec, mask: Vec) -> None:
+        address, suffix = self._masked(pointer, mask.lanes)
+        stored = self.recast(value.code, self.target.real, pointer.dtype, mask.lanes)
+        codes = [self.builder.bitcast(stored, address.type.pointee), address, I32(1), mask.code]
+        call_function(self.builder, f"{_DISGUISE}masked.store.{suffix}", ir.VoidType(), codes)
+
+    def prefetch(self, pointer: Pointer) -> None:
+        space = pointer.code.type.addrspace
+        address = self.builder.bitcast(pointer.code, ir.IntType(8).as_pointer(space))
+        codes = [address, _FOR_READING, _KEEP_CLOSEST, _DATA_CACHE]
+        call_function(self.builder, f"{_DISGUISE}prefetch.p{space}", ir.VoidType(), codes)
