@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from .lang import Kernel
 
-SCRATCH, TABLES = "scratch", "tables"
+SCRATCH, TABLES, COUNTERS = "scratch", "tables", "counters"
 ALIGNMENT = 256  # bytes: a whole number of cache lines on every device
 NARROW_INDEX_LIMIT = 1 << 30  # leaves room for the overshoot of a last, partial tile
 _MOST_GROUPS = 1 << 20  # kernels of one item per result loop, so that ranges stay below 2**31
@@ -99,7 +99,7 @@ class Plan:
         )  # also set for `gpu` kernels on a CPU, so that their helpers run too
         self.launches: list[Launch] = []
         self.packings: list[Packing] = []
-        self.scratch_bytes = 0
+        self.scratch_bytes = self.counter_count = 0
         self.tables = bytearray()
 
     @property
@@ -132,6 +132,11 @@ class Plan:
         self.tables += array.tobytes().ljust(round_up(max(array.nbytes, 1), ALIGNMENT), b"\0")
         return Tensor(TABLES, dtype, array.shape, dense_strides(array.shape), start // array.itemsize)
 
+    def counters(self, count: int) -> Tensor:
+        """Integers that are zero at the start of each call."""
+        self.counter_count += count
+        return Tensor(COUNTERS, "int32", (count,), (1,), self.counter_count - count)
+
     def full_lengths(self, batch: int, steps: int) -> Tensor:
         return self.table([steps]).view((batch,), (0,))
 
@@ -159,7 +164,8 @@ class Plan:
             digest.update(f"{launch.signature} {flatten(launch.sizes)}".encode())
             for tensor in launch.tensors:
                 start, stop = (tensor.itemsize * (tensor.offset + n) for n in (0, tensor.size))
-                digest.update(self.tables[start:stop] if tensor.buffer == TABLES else b"%d" % start)
+                if tensor.buffer != SCRATCH:  # where that lies depends on the rest of the call
+                    digest.update(self.tables[start:stop] if tensor.buffer == TABLES else b"%d" % start)
         return digest.hexdigest()
 
     def workers(self, tasks: int) -> int:

@@ -11,7 +11,7 @@ from ..arrays import Frozen, host_bits
 from ..backends import pool
 from ..backends.place import Memory, Runner
 from ..dtypes import storage_type
-from ..plan import SCRATCH, TABLES, Launch, Packing
+from ..plan import COUNTERS, SCRATCH, TABLES, Launch, Packing
 from .call import Call, Dense
 
 if TYPE_CHECKING:
@@ -23,10 +23,10 @@ class Program:
 
     def __init__(self, call: Call, operands: Sequence[str], in_place: Sequence[str], kernel: str) -> None:
         plan, self.place, self.kernel = call.plan, call.place, kernel
-        own = [SCRATCH, TABLES, *call.results, *(p.packed.buffer for p in plan.packings)]
+        own = [SCRATCH, TABLES, COUNTERS, *call.results, *(p.packed.buffer for p in plan.packings)]
         self.slots = {name: slot for slot, name in enumerate(dict.fromkeys([*operands, *own]))}
         self.on_host = call.specs["x"].place is None
-        self.length_limit = call.length_limit
+        self.length_limit, self.counter_count = call.length_limit, plan.counter_count
         self.tables: Memory = None, 0
         if plan.tables:
             self.tables = self.place.upload(np.frombuffer(plan.tables, np.uint8).copy())
@@ -86,6 +86,9 @@ class Program:
             results[name], addresses[slot] = self.new_array(shape, strides, dtype)
         for slot, size in self.allocations:
             held[slot], addresses[slot] = self.place.allocate(size)
+        if self.counter_count:
+            slot = self.slots[COUNTERS]
+            held[slot], addresses[slot] = self.place.upload(np.zeros(self.counter_count, np.int32))
         for packing, launch in self.packings:
             self._pack(arrays[self.slots[packing.source]], packing, launch, addresses)
         self.launch(addresses)

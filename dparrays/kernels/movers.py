@@ -7,6 +7,8 @@ from typing import Any
 
 from ..lang import Pointer, branch, device_func, load, private_array, repeat, store, transpose, unrolled
 from .epilogue import PLAIN, Epilogue, Output, finisher
+from .tile import store_row
+from .work import moved
 
 Mover = Callable[[Pointer, Any, Output, Any, int, int], None]
 
@@ -43,8 +45,11 @@ def _straight_mover(lanes: int, epilogue: Epilogue) -> Mover:
 def _transposing_mover(lanes: int, epilogue: Epilogue) -> Mover:
     finish, area = finisher(epilogue), lanes * lanes
 
+    # Only a cheap epilogue is repeated for each line of a square. Others take them from memory, in a loop.
+    direct = epilogue.activation.is_identity
+
     @unrolled
-    def read_square(square: Pointer, source: Pointer, pitch: Any, row: int, rows: int, columns: int) -> None:
+    def turn_square(square: Pointer, source: Pointer, pitch: Any, row: int, rows: int, columns: int) -> Any:
         def whole() -> Any:
             return tuple(load(source + _line(pitch, row + i), lanes) for i in range(lanes))
 
@@ -55,8 +60,12 @@ def _transposing_mover(lanes: int, epilogue: Epilogue) -> Mover:
             repeat(0, rows, copy_row)
             return tuple(load(square + i * lanes, lanes) for i in range(lanes))
 
-        for i, column in enumerate(transpose(branch((rows == lanes) & (columns >= lanes), whole, ragged))):
-            store(square + i * lanes, column)
+        return transpose(branch((rows == lanes) & (columns >= lanes), whole, ragged))
+
+    @unrolled
+    def finish_lines(lines: Any, out: Output, pitch: Any, column: int) -> None:
+        for i, line in enumerate(lines if direct else ()):
+            finish(line, out, _line(pitch, column + i))
 
     @device_func
     def move(source: Pointer, source_pitch: Any, out: Output, pitch: Any, rows: int, columns: int) -> None:
@@ -70,7 +79,11 @@ def _transposing_mover(lanes: int, epilogue: Epilogue) -> Mover:
         for column in range(0, columns, lanes):
             for row in range(0, rows, lanes):
                 count = min(lanes, rows - row)
-                read_square(square, source + column, source_pitch, row, count, columns - column)
+                lines = turn_square(square, source + column, source_pitch, row, count, columns - column)
+                if direct and count == lanes and columns - column >= lanes:
+                    finish_lines(lines, moved(out, row), pitch, column)
+                    continue
+                store_row(square, lines)
                 for i in range(min(lanes, columns - column)):
                     finish(load(square + i * lanes, lanes), out, _line(pitch, column + i) + row, count)
 

@@ -26,16 +26,45 @@ def accumulators(plan: Plan) -> int:
     return 24 if plan.device.vector_bytes == 64 else 12
 
 
+def _read_columns(columns: Pointer, shape: TileShape) -> list[Vec]:
+    return [load(columns + j * shape.lanes, shape.lanes) for j in range(shape.vectors)]
+
+
+def _outer_product(tile: Tile, rows: Sequence[Pointer], at: int, vectors: Sequence[Vec]) -> Tile:
+    return tuple(
+        tuple(fma(factor, vector, total) for vector, total in zip(vectors, totals, strict=True))
+        for factor, totals in zip((splat(row[at], vectors[0].lanes) for row in rows), tile, strict=True)
+    )
+
+
+def difference_multiplier(
+    shape: TileShape,
+) -> Callable[[Tile, Sequence[Pointer], Pointer, Pointer, int], Tile]:
+    """`tile[i, j] += rows[i][k] * (columns[k * width + j] - others[k * width + j])`, for `k < depth`."""
+    width = shape.width
+
+    @unrolled
+    def add_outer_product(
+        tile: Tile, rows: Sequence[Pointer], at: int, columns: Pointer, others: Pointer
+    ) -> Tile:
+        pairs = zip(_read_columns(columns, shape), _read_columns(others, shape), strict=True)
+        return _outer_product(tile, rows, at, [a - b for a, b in pairs])
+
+    @device_func
+    def multiply(tile: Tile, rows: Sequence[Pointer], columns: Pointer, others: Pointer, depth: int) -> Tile:
+        for k in range(depth):
+            tile = add_outer_product(tile, rows, k, columns + k * width, others + k * width)
+        return tile
+
+    return multiply
+
+
 def multiplier(shape: TileShape) -> Callable[[Tile, Sequence[Pointer], int, Pointer, int, int], Tile]:
     """`tile[i, j] += rows[i][k * row_step] * columns[k * column_step + j]`, for `k < depth`."""
 
     @unrolled
     def add_outer_product(tile: Tile, rows: Sequence[Pointer], at: int, columns: Pointer) -> Tile:
-        vectors = [load(columns + j * shape.lanes, shape.lanes) for j in range(shape.vectors)]
-        return tuple(
-            tuple(fma(factor, vector, total) for vector, total in zip(vectors, totals, strict=True))
-            for factor, totals in zip((splat(row[at], shape.lanes) for row in rows), tile, strict=True)
-        )
+        return _outer_product(tile, rows, at, _read_columns(columns, shape))
 
     @device_func
     def multiply(

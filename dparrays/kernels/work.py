@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, TypeVar, cast
 
-from ..lang import CHUNK_BYTES, Item, Pointer, clamp, device_func, unrolled
+from ..lang import CHUNK_BYTES, Item, Pointer, clamp, count_up, device_func, unrolled
 from ..layout import Tensor
 
 Pointers = TypeVar("Pointers", bound=tuple[Pointer, ...])
@@ -15,6 +15,21 @@ def my_tasks(item: Item, tasks: int) -> tuple[int, int]:
     """The start and stop of this worker's run of consecutive tasks."""
     worker, workers = item.get_global_id(0), item.get_global_range(0)
     return tasks * worker // workers, tasks * (worker + 1) // workers
+
+
+@device_func
+def claim_task(item: Item, claimed: Pointer, tasks: int) -> int:
+    """The next of `my_tasks`, then of another worker's, and at last `tasks`: cores differ in speed.
+
+    `claimed` is `plan.counters`, one for each worker.
+    """
+    worker, workers = item.get_global_id(0), item.get_global_range(0)
+    for turn in range(workers):
+        owner = (worker + turn) % workers
+        task = tasks * owner // workers + count_up(claimed + owner)
+        if task < tasks * (owner + 1) // workers:
+            return task
+    return tasks
 
 
 def vector_lanes(axis: int, *tensors: Tensor | None) -> int:

@@ -31,7 +31,7 @@ from .groups import (
 )
 from .lanes import every_nth, interleave, join, lane_sum, lanes_between, shuffle, splat, transpose
 from .maths import builtin, fabs, fast_divide, fast_exp, fma, sqrt
-from .memory import last_use, load, load_between, prefetch, private_array, store
+from .memory import count_up, last_use, load, load_between, prefetch, private_array, store
 from .values import Number, Pointer, Vec
 
 __all__ = [
@@ -50,6 +50,7 @@ __all__ = [
     "carve",
     "clamp",
     "commit_copies",
+    "count_up",
     "device_func",
     "divisor",
     "every_nth",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import cast
 
-from .control import branch, clamp, maximum, repeat, where
+from .control import branch, clamp, maximum, repeat, when, where
 from .functions import unrolled
 from .lanes import lanes_between, shuffle, splat
 from .values import EMITTER, Pointer, Vec
@@ -40,8 +40,14 @@ def store(target: Pointer, value: Vec, count: int | None = None) -> None:
 
 @unrolled
 def prefetch(pointer: Pointer) -> None:
-    """Start to fetch a cache line on a CPU. Any address will do."""
+    """On a CPU, start to fetch a cache line. It pays only for scattered lines, not for streams."""
     EMITTER.get().prefetch(pointer)
+
+
+@unrolled
+def count_up(counter: Pointer) -> int:
+    """Atomically add one to an int32, and return what it was."""
+    return cast("int", EMITTER.get().count_up(counter))
 
 
 @unrolled
@@ -68,7 +74,9 @@ def _load_first(source: Pointer, lanes: int, count: int) -> Vec:
 
 def _store_first(target: Pointer, value: Vec, count: int) -> None:
     if _has_masks(value.lanes):
-        EMITTER.get().store_masked(target, value, lanes_between(0, count, value.lanes))
+        when(
+            count > 0, lambda: EMITTER.get().store_masked(target, value, lanes_between(0, count, value.lanes))
+        )
     else:
         _store_pieces(target, value, maximum(count, 0), value.lanes // 2)
 

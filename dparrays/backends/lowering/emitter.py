@@ -235,6 +235,10 @@ class Emitter:
     def write(self, code: Any, address: Any, alignment: int, streaming: bool) -> None:
         self.builder.store(code, address, align=alignment)
 
+    def count_up(self, counter: Pointer) -> Vec:
+        before = self.builder.atomic_rmw("add", counter.code, I32(1), "monotonic")
+        return Vec(self.resize(before, self.element("index", 1)), "index", 1)
+
     def prefetch(self, pointer: Pointer) -> None:
         pass
 

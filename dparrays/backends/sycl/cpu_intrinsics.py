@@ -21,8 +21,8 @@ _FOR_READING, _KEEP_CLOSEST, _DATA_CACHE = I32(0), I32(3), I32(1)
 
 
 def restore_names(code: bytes) -> bytes:
-    for family in ("masked.", "prefetch."):
-        code = code.replace((_DISGUISE + family).encode(), (_DISGUISE.lower() + family).encode())
+    for name in (_DISGUISE + "masked.", _DISGUISE + "prefetch."):
+        code = code.replace(name.encode(), name.lower().encode())
     return code
 
 

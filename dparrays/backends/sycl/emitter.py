@@ -15,7 +15,8 @@ _WORK_GROUP = I32(2)  # SPIR-V's scope
 _ORDER_ALL_MEMORY = I32(0x10 | 0x100 | 0x200)  # sequentially consistent, for local and global memory
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a biased exponent in the low bits
 _LN2_HIGH = 0.693359375  # few bits, so that its product with an exponent is exact
-_EXP_SERIES = [1 / math.factorial(power) for power in range(6, -1, -1)]
+# From the first power on: the least relative error, 9e-8, for exp on half of ln 2 either side of zero.
+_EXP_SERIES = (0.9999997068, 0.4999914886, 0.1666763695, 0.04189802141, 0.008290298867)
 
 
 def call_function(builder: Any, symbol: str, result: Any, codes: list[Any]) -> Any:
@@ -47,9 +48,9 @@ class SpirvEmitter(Emitter):
         rounded = fma(value, 1 / math.log(2), _ROUNDER)
         exponent = rounded - _ROUNDER
         rest = fma(exponent, _LN2_HIGH - math.log(2), fma(exponent, -_LN2_HIGH, value))
-        series: Number = _EXP_SERIES[0]
-        for coefficient in _EXP_SERIES[1:]:
-            series = fma(series, rest, coefficient)
+        # In pairs, since the time goes on waiting for results, not on the number of operations.
+        square, (a, b, c, d, e) = rest * rest, _EXP_SERIES
+        series = fma(fma(fma(rest, e, d), square, fma(rest, c, b)), square, fma(rest, a, 1.0))
         builder, integers = self.builder, vector_type(I32, value.lanes)
         bits = builder.shl(builder.bitcast(rounded.code, integers), ir.Constant(integers, 23))
         return Vec(builder.bitcast(bits, value.code.type), "real", value.lanes) * series

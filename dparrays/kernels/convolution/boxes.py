@@ -6,11 +6,14 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...lang import Pointer, device_func, minimum, offset, splat, store, unravel, unrolled
+from ...lang import Pointer, device_func, minimum, offset, private_array, splat, store, unravel, unrolled
 from ...layout import Axes, Space, Tensor, dense_strides
 from ...plan import ceil_div, round_up
 from ..movers import mover
 from .phases import Phases
+
+_LISTED_LINES = 64
+_LISTED_NUMBERS = 3 * _LISTED_LINES
 
 
 class Box(NamedTuple):
@@ -112,6 +115,30 @@ def _is_inside(corner: Box, boxes: Boxes) -> bool:
     return d & h & w
 
 
+@device_func
+def _count_lines(corner: Box, boxes: Boxes, pixel_stride: int) -> tuple[int, int]:
+    """The lines of a box's inputs, and how many of its rows each holds: all, if they follow on in x."""
+    size, whole = boxes.staged, boxes.x
+    top = _source(1, 0, corner, boxes)
+    full = size.w == whole.w == boxes.run.w and _source(2, 0, corner, boxes) == 0
+    follow = full and boxes.x_strides.h == whole.w * pixel_stride and size.h == boxes.run.h
+    rows = size.h if follow and top >= 0 and top + size.h <= whole.h else 1
+    return min(size.n, whole.n - corner.n) * size.d * (size.h // rows) * (size.w // boxes.run.w), rows
+
+
+@device_func
+def _find_line(index: int, rows: int, corner: Box, boxes: Boxes) -> tuple[int, int, int]:
+    """Its offset in x, its first staged pixel, and how many of its pixels are not padding."""
+    size, whole = boxes.staged, boxes.x
+    n, plane, row, part = unravel(index, (0, size.d, size.h // rows, size.w // boxes.run.w))
+    d, h = _source(0, plane, corner, boxes), _source(1, row, corner, boxes)
+    w = _source(2, part * boxes.run.w, corner, boxes)
+    left, right = max(w, 0), min(w + boxes.run.w, whole.w)
+    pixels = max(right - left, 0) * rows if 0 <= d < whole.d and 0 <= h < whole.h else 0
+    source = offset((corner.n + n, 0, d, h, left), boxes.x_strides)
+    return source, offset((n, plane, row, part * boxes.run.w + left - w), boxes.steps), pixels
+
+
 def stager(lanes: int, from_last: bool, to_last: bool) -> Callable[..., None]:
     """Copies a box's inputs to reals, with channels first or last on either side."""
     move = mover(lanes, transposed=from_last != to_last)
@@ -119,22 +146,28 @@ def stager(lanes: int, from_last: bool, to_last: bool) -> Callable[..., None]:
     @device_func
     def stage(x: Pointer, channels: int, corner: Box, boxes: Boxes, staged: Pointer, pitch: int) -> None:
         """`pitch` is the distance between staged pixels if channels are last, else between channels."""
-        size, whole, strides = boxes.staged, boxes.x, boxes.x_strides
         if not _is_inside(corner, boxes):
-            for at in range(0, pitch * (size.n * boxes.steps.n if to_last else channels), lanes):
+            for at in range(0, pitch * (boxes.staged.n * boxes.steps.n if to_last else channels), lanes):
                 store(staged + at, splat(0.0, lanes))
-        for index in range(min(size.n, whole.n - corner.n) * size.d * size.h * (size.w // boxes.run.w)):
-            n, plane, row, part = unravel(index, (0, size.d, size.h, size.w // boxes.run.w))
-            d, h = _source(0, plane, corner, boxes), _source(1, row, corner, boxes)
-            w = _source(2, part * boxes.run.w, corner, boxes)
-            left, right = max(w, 0), min(w + boxes.run.w, whole.w)
-            if 0 <= d < whole.d and 0 <= h < whole.h:
-                source = x + offset((corner.n + n, 0, d, h, left), strides)
-                pixel = offset((n, plane, row, part * boxes.run.w + left - w), boxes.steps)
-                line = staged + (pixel * pitch if to_last else pixel)
-                if from_last:
-                    move(source, strides.w, (line, line), pitch, right - left, channels)
-                else:
-                    move(source, strides.c, (line, line), pitch, channels, right - left)
+        strides = boxes.x_strides
+        lines, rows = _count_lines(corner, boxes, strides.w if from_last else 1)
+        # A few channels at a time, since the hardware prefetches only so many streams.
+        listed, block = private_array(_LISTED_NUMBERS, "int64"), max(channels, 1) if from_last else lanes
+        for first in range(0, lines, _LISTED_LINES):
+            count = min(_LISTED_LINES, lines - first)
+            for i in range(count):
+                listed[3 * i], listed[3 * i + 1], listed[3 * i + 2] = _find_line(
+                    first + i, rows, corner, boxes
+                )
+            for c in range(0, channels, block):
+                for i in range(count):
+                    source = x + c * strides.c + listed[3 * i]
+                    pixel = listed[3 * i + 1]
+                    pixels = listed[3 * i + 2]
+                    line = staged + (pixel * pitch + c if to_last else c * pitch + pixel)
+                    if from_last:
+                        move(source, strides.w, (line, line), pitch, pixels, channels)
+                    elif pixels:
+                        move(source, strides.c, (line, line), pitch, min(block, channels - c), pixels)
 
     return stage

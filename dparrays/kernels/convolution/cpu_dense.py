@@ -6,7 +6,6 @@ tiles of staged pixels by packed weights, and then moves finished lines into the
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -25,19 +24,21 @@ from ...lang import (
     unravel,
     unrolled,
 )
-from ...layout import CHANNELS_LAST, Axes, Space
+from ...layout import CHANNELS_LAST, Axes, Space, Tensor
 from ...plan import DeviceInfo, Plan, ceil_div, round_up
 from ...problems import Convolution
 from ..copies import image_order, packed, packed_result, parameter, with_unit_stride
 from ..epilogue import Epilogue, Output, output
 from ..movers import mover
-from ..tile import Tile, TileShape, fitting_tile, multiplier, rows_at, store_tile
-from ..work import moved, my_tasks
+from ..tile import Tile, TileShape, difference_multiplier, fitting_tile, multiplier, rows_at, store_row
+from ..work import claim_task, moved
 from .boxes import Box, Boxes, cut_boxes, locate, stager
-from .cpu_passes import FROM_BIAS, Schedule, Term, passes, pays_to_pair, schedule
-from .phases import Phases, pack_weights
+from .cpu_panels import pack_panels
+from .cpu_passes import FROM_BIAS, NO_ROW, Schedule, Term, passes, pays_to_pair, schedule
+from .phases import Phases
 
 FEWEST_OUTPUTS = 12
+_MOST_PHASES = 9  # whose sums are held at once
 _FEWEST_POSITIONS, _MOST_POSITIONS = 96, 512  # of a box: enough to pay for fetching its weights
 
 
@@ -56,12 +57,20 @@ class _Sizes(NamedTuple):
     staged_size: int  # of the inputs, which their differences follow
     workspace_size: int
     most_rows: int
+    together: int  # phases along h that are finished at once: all or one
 
 
 class _Workspace(NamedTuple):
     staged: Pointer
-    sums: Pointer  # [position][phase along w][channel of the panel]
+    sums: Pointer  # [pixel, in the order of y][channel of the panel]
     rows: Pointer  # where each row's first position lies in `staged`
+    places: Pointer  # and its first pixel in `sums`
+
+
+class _Panel(NamedTuple):
+    weights: Pointer
+    bias: Pointer
+    channels: int
 
 
 def refuse(problem: Convolution, _device: DeviceInfo) -> str | None:
@@ -69,92 +78,105 @@ def refuse(problem: Convolution, _device: DeviceInfo) -> str | None:
     return f"fewer than {FEWEST_OUTPUTS} output channels in a group would leave lanes idle" if few else None
 
 
+@unrolled
+def _line_pixels(size: Box, s: _Sizes) -> int:
+    return blocks_in(size.w, s.abreast) * s.abreast * s.stride.w
+
+
 @device_func
-def _list_rows(rows: Pointer, size: Box, s: _Sizes) -> int:
-    row, step = 0, s.boxes.step
+def _list_rows(work: _Workspace, size: Box, width: int, s: _Sizes) -> int:
+    row, step, pixels = 0, s.boxes.step, s.together * _line_pixels(size, s)
     for line in range(size.n * size.d * size.h):
         n, d, h = unravel(line, (size.n, size.d, size.h))
         for w in range(0, size.w, s.abreast):
-            rows[row] = offset((n, d * step.d, h * step.h, w * step.w), s.boxes.steps) * s.pitch
+            work.rows[row] = offset((n, d * step.d, h * step.h, w * step.w), s.boxes.steps) * s.pitch
+            work.places[row] = (line * pixels + w * s.stride.w) * width
             row += 1
     for spare in range(row, s.most_rows):
-        rows[spare] = 0
+        work.rows[spare], work.places[spare] = 0, size.n * size.d * size.h * pixels * width
     return row
 
 
 def _phase_multiplier(shape: TileShape) -> Callable[..., None]:
-    multiply, height, width = multiplier(shape), shape.rows, shape.width
+    multiply, multiply_difference = multiplier(shape), difference_multiplier(shape)
+    height, width = shape.rows, shape.width
+
+    def read_row(first: Pointer, channels: int | None = None) -> tuple[Vec, ...]:
+        starts = range(0, width, shape.lanes)
+        return tuple(
+            load(first + at, shape.lanes, None if channels is None else channels - at) for at in starts
+        )
 
     @unrolled
-    def begin(source: Pointer, pitch: int, channels: int | None) -> Tile:
-        def row(first: Pointer) -> tuple[Vec, ...]:
-            counts = (
-                (at, None if channels is None else channels - at) for at in range(0, width, shape.lanes)
-            )
-            return tuple(load(first + at, shape.lanes, count) for at, count in counts)
+    def begin(panel: _Panel) -> Tile:
+        return (read_row(panel.bias, panel.channels),) * height
 
-        return (
-            tuple(row(source + i * pitch) for i in range(height))
-            if channels is None
-            else (row(source),) * height
-        )
+    @unrolled
+    def resume(sums: Pointer, places: Pointer) -> Tile:
+        return tuple(map(read_row, rows_at(sums, places, height)))
+
+    @unrolled
+    def end(tile: Tile, sums: Pointer, places: Pointer) -> None:
+        for target, row in zip(rows_at(sums, places, height), tile, strict=True):
+            store_row(target, row)
 
     @device_func
     def multiply_phases(
-        work: _Workspace,
-        count: int,
-        weights: Pointer,
-        bias: Pointer,
-        channels: int,
-        phase: int,
-        t: Schedule,
-        s: _Sizes,
+        work: _Workspace, sums: Pointer, count: int, panel: _Panel, phase: int, t: Schedule
     ) -> None:
         """All phases along w of one line phase."""
-        pitch = s.abreast * s.stride.w * width
         for sweep in range(4 * t.firsts[phase], 4 * t.firsts[phase + 1], 4):
-            source = t.sweeps[sweep]
-            target = t.sweeps[sweep + 1]
-            first = t.sweeps[sweep + 2]
-            stop = t.sweeps[sweep + 3]
+            source, target = t.sweeps[sweep], t.sweeps[sweep + 1]
+            first, stop = t.sweeps[sweep + 2], t.sweeps[sweep + 3]
             for row in range(0, count, height):
-                sums = work.sums + row * pitch
-                tile = (
-                    begin(bias, 0, channels)
-                    if source == FROM_BIAS
-                    else begin(sums + source * width, pitch, None)
-                )
-                for run in range(3 * first, 3 * stop, 3):
+                places = work.places + row
+                tile = begin(panel) if source == FROM_BIAS else resume(sums + source * width, places)
+                for run in range(4 * first, 4 * stop, 4):
                     pixels = rows_at(work.staged + t.runs[run], work.rows + row, height)
-                    tile = multiply(
-                        tile, pixels, 1, weights + t.runs[run + 1] * width, width, t.runs[run + 2]
-                    )
-                store_tile(sums + target * width, pitch, tile)
+                    weights = panel.weights + t.runs[run + 1] * width
+                    other = t.runs[run + 2]
+                    depth = t.runs[run + 3]
+                    if other == NO_ROW:
+                        tile = multiply(tile, pixels, 1, weights, width, depth)
+                    else:
+                        tile = multiply_difference(
+                            tile, pixels, weights, panel.weights + other * width, depth
+                        )
+                end(tile, sums + target * width, places)
 
     return multiply_phases
 
 
-def _kernel(shape: TileShape, from_last: bool, to_last: bool, epilogue: Epilogue) -> Kernel:
-    stage = stager(shape.lanes, from_last, True)
-    multiply_phases = _phase_multiplier(shape)
-    lanes, width = shape.lanes, shape.width
-    move = mover(shape.lanes, epilogue, transposed=not to_last)
+def _emitter(shape: TileShape, to_last: bool, epilogue: Epilogue) -> Callable[..., None]:
+    move, width = mover(shape.lanes, epilogue, transposed=not to_last), shape.width
 
     @device_func
     def emit(
         sums: Pointer, corner: Box, size: Box, phase: int, out: Output, channels: int, s: _Sizes
     ) -> None:
-        phase_d, phase_h = unravel(phase, (0, s.stride.h))
-        column, pitch = corner.w * s.stride.w, s.y_strides.w if to_last else s.y_strides.c
-        for line in range(size.n * size.d * size.h):
-            n, d, h = unravel(line, (size.n, size.d, size.h))
-            depth, row = ((corner.d + d) * s.stride.d + phase_d, (corner.h + h) * s.stride.h + phase_h)
-            if depth < s.y.d and row < s.y.h:
-                target = moved(out, offset((corner.n + n, 0, depth, row, column), s.y_strides))
-                pixels = blocks_in(size.w, s.abreast) * s.abreast * s.stride.w
-                move(
-                    sums + line * pixels * width, width, target, pitch, min(pixels, s.y.w - column), channels
+        """The lines of `together` phases, from this one on. Whole rows of y move as one line."""
+        (phase_d, phase_h), pixels = unravel(phase, (0, s.stride.h)), _line_pixels(size, s)
+        top, column, lines = corner.h * s.stride.h + phase_h, corner.w * s.stride.w, size.h * s.together
+        spacing, pitch = s.stride.h // s.together, s.y_strides.w if to_last else s.y_strides.c
+        rows = min(lines, blocks_in(max(s.y.h - top, 0), spacing))
+        follow = pixels == s.y.w and spacing * s.y_strides.h == pixels * (pitch if to_last else 1)
+        joined = max(rows, 1) if follow and column == 0 else 1
+        for plane in range(size.n * size.d):
+            n, d = unravel(plane, (0, size.d))
+            depth = (corner.d + d) * s.stride.d + phase_d
+            for row in range(0, rows if depth < s.y.d else 0, joined):
+                target = moved(
+                    out, offset((corner.n + n, 0, depth, top + row * spacing, column), s.y_strides)
                 )
+                source = sums + (plane * lines + row) * pixels * width
+                move(source, width, target, pitch, joined * min(pixels, s.y.w - column), channels)
+
+    return emit
+
+
+def _kernel(shape: TileShape, from_last: bool, to_last: bool, epilogue: Epilogue) -> Kernel:
+    stage, multiply_phases = stager(shape.lanes, from_last, True), _phase_multiplier(shape)
+    emit, lanes, width = _emitter(shape, to_last, epilogue), shape.lanes, shape.width
 
     @kernel
     def convolve_dense(
@@ -166,85 +188,97 @@ def _kernel(shape: TileShape, from_last: bool, to_last: bool, epilogue: Epilogue
         t: Schedule,
         reals: Pointer,
         integers: Pointer,
+        claimed: Pointer,
         s: _Sizes,
     ) -> None:
         staged = reals + item.get_global_id(0) * s.workspace_size
-        sums, count = staged + s.abreast * s.staged_size, 0
-        work = _Workspace(staged, sums, integers + item.get_global_id(0) * s.most_rows)
-        start, stop = my_tasks(item, s.tasks)
-        for task in range(start, stop):
-            group, box, panel = unravel(task, (0, s.boxes.count, s.panels))
+        rows = integers + item.get_global_id(0) * 2 * s.most_rows
+        work = _Workspace(staged, staged + s.abreast * s.staged_size, rows, rows + s.most_rows)
+        task, held, count, listed = claim_task(item, claimed, s.tasks), -1, 0, Box(0, 0, 0, 0)
+        while task < s.tasks:
+            group, box, index = unravel(task, (0, s.boxes.count, s.panels))
             corner, size = locate(box, s.boxes)
-            if task == start or panel == 0:
+            if size != listed:
+                listed, count = size, _list_rows(work, size, width, s)
+            if held != task - index:
+                held, apart = task - index, s.boxes.step.w * s.pitch
                 stage(x + group * s.inputs * s.boxes.x_strides.c, s.inputs, corner, s.boxes, staged, s.pitch)
-                for at in range(0, (s.abreast - 1) * s.staged_size - s.pitch, lanes):
+                for at in range(0, (s.abreast - 1) * s.staged_size - apart, lanes):
                     store(
                         staged + s.staged_size + at,
-                        load(staged + at, lanes) - load(staged + at + s.pitch, lanes),
+                        load(staged + at, lanes) - load(staged + at + apart, lanes),
                     )
-                count = _list_rows(work.rows, size, s)
-            channel, channels = group * s.outputs + panel * width, min(width, s.outputs - panel * width)
-            slabs = weights + (group * s.panels + panel) * s.slabs * s.inputs * width
-            for phase in range(s.stride.d * s.stride.h):
-                multiply_phases(work, count, slabs, bias + channel, channels, phase, t, s)
-                emit(sums, corner, size, phase, moved(out, channel * s.y_strides.c), channels, s)
+            first = index * width
+            slabs = weights + (group * s.panels + index) * s.slabs * s.inputs * width
+            channel = group * s.outputs + first
+            panel = _Panel(slabs, bias + channel, min(width, s.outputs - first))
+            for phase in range(0, s.stride.d * s.stride.h, s.together):
+                for line in range(s.together):
+                    multiply_phases(
+                        work, work.sums + line * _line_pixels(size, s) * width, count, panel, phase + line, t
+                    )
+                emit(work.sums, corner, size, phase, moved(out, channel * s.y_strides.c), panel.channels, s)
+            task = claim_task(item, claimed, s.tasks)
 
     return convolve_dense
 
 
-def plan_dense(problem: Convolution, plan: Plan) -> None:
-    inputs = problem.group_inputs
-    outputs = problem.group_outputs
-    phases = Phases(problem, problem.weight.strides[3:])
-    shape = fitting_tile(plan, outputs)
-    x, from_last = with_unit_stride(plan, problem.x)
-    to_order = image_order(problem.y)
-    residual = problem.residual and packed(plan, problem.residual, to_order)
-    pitch = inputs + plan.lanes * (inputs % 128 == 0)  # keeps a tile's rows in different cache sets
-    panels, row_size = ceil_div(outputs, shape.width), phases.stride.w * shape.width
-    abreast = 2 if pays_to_pair(phases, inputs, outputs) else 1
-    budget = plan.device.cache_bytes // 2 // plan.real_bytes
+def _together(phases: Phases) -> int:
+    return phases.stride.h if phases.stride.h * phases.stride.w <= _MOST_PHASES else 1
+
+
+def _cut_boxes(
+    plan: Plan, x: Tensor, phases: Phases, pitch: int, width: int, panels: int, abreast: int
+) -> Boxes:
+    """`panels` counts those of all groups."""
+    budget, cores = plan.device.cache_bytes // 2 // plan.real_bytes, plan.device.compute_units
 
     def too_large(positions: int, pixels: int, boxes: int) -> bool:
-        size, tasks = pixels * pitch + positions * row_size, boxes * panels * problem.groups
-        uneven = tasks < 8 * plan.device.compute_units and tasks % plan.device.compute_units > 0
+        sums, tasks = positions * _together(phases) * phases.stride.w * width, boxes * panels
         if positions <= abreast * _FEWEST_POSITIONS:
-            return positions * row_size > 8 * budget
-        return size > budget or positions > _MOST_POSITIONS or uneven
+            return sums > 8 * budget
+        uneven = tasks < 8 * cores and tasks % cores > 0
+        return pixels * pitch + sums > budget or positions > _MOST_POSITIONS or uneven
 
-    boxes, terms = cut_boxes(x, phases, too_large, abreast), passes(phases, abreast == 2)
-    channel_stride = problem.weight.strides[2]
+    return cut_boxes(x, phases, too_large, abreast)
+
+
+def plan_dense(problem: Convolution, plan: Plan) -> None:
+    groups, inputs, outputs = problem.weight.shape[:3]
+    phases, shape = Phases(problem, problem.weight.strides[3:]), fitting_tile(plan, outputs)
+    (x, from_last), to_order = with_unit_stride(plan, problem.x), image_order(problem.y)
+    from_last |= inputs == 1  # then there is nothing to transpose
+    residual = problem.residual and packed(plan, problem.residual, to_order)
+    pitch = inputs + plan.lanes * (inputs % 128 == 0)  # keeps a tile's rows in different cache sets
+    abreast = 2 if pays_to_pair(phases, inputs, outputs) else 1
+    (terms, slabs), panels = passes(phases, abreast == 2), ceil_div(outputs, shape.width)
+    boxes = _cut_boxes(plan, x, phases, pitch, shape.width, groups * panels, abreast)
     staged_size = round_up(math.prod(boxes.staged) * pitch, plan.lanes)
-    slabs = [
-        slab._replace(
-            offsets=[
-                slab.offsets[0] + o * channel_stride for o in range(first, min(first + shape.width, outputs))
-            ]
-        )
-        for first in range(0, outputs, shape.width)
-        for _, _, slab in itertools.chain(*terms)
-    ]
-    weights = pack_weights(plan, problem, slabs, shape.width)
-    bias = parameter(plan, problem.bias, problem.y.shape[1])
 
     def start_of(term: Term) -> int:
         return boxes.shift_offset(term.shift) * pitch + term.of_differences * staged_size
 
-    tables = schedule(terms, phases, start_of, inputs, deepest=budget // 2 // shape.width)
-    tasks = problem.groups * boxes.count * panels
+    deepest = plan.device.cache_bytes // 4 // plan.real_bytes // shape.width
+    tables = Schedule._make(map(plan.table, schedule(terms, phases, start_of, inputs, deepest)))
+    workers = plan.workers(groups * boxes.count * panels)
     most_rows = round_up(math.prod(boxes.size) // abreast, shape.rows)
-    reals = plan.scratch((plan.workers(tasks), abreast * (staged_size + most_rows * row_size)))
-    integers = plan.scratch((plan.workers(tasks), most_rows), "int64")
-    epilogue = Epilogue(problem.activation, residual is not None)
-    convolve = _kernel(shape, from_last, to_order == CHANNELS_LAST, epilogue)
+    spare_line = boxes.size.w  # takes what a tile's rows beyond the last one store
+    sums_size = (math.prod(boxes.size) + spare_line) * _together(phases) * phases.stride.w * shape.width
+    reals = plan.scratch((workers, abreast * staged_size + sums_size))
+    integers = plan.scratch((workers, 2, most_rows), "int64")
+    bias = parameter(plan, problem.bias, problem.y.shape[1])
+    convolve = _kernel(
+        shape, from_last, to_order == CHANNELS_LAST, Epilogue(problem.activation, bool(residual))
+    )
+    weights = pack_panels(plan, problem.weight, slabs, shape)
     with packed_result(plan, problem.y, to_order) as y:
         sizes = _Sizes(
-            tasks,
+            groups * boxes.count * panels,
             boxes,
             panels,
             inputs,
             outputs,
-            len(slabs) // panels,
+            len(slabs),
             abreast,
             phases.stride,
             Axes(*y.shape),
@@ -253,14 +287,7 @@ def plan_dense(problem: Convolution, plan: Plan) -> None:
             staged_size,
             reals.shape[1],
             most_rows,
+            _together(phases),
         )
-        tensors = (
-            x,
-            weights,
-            bias,
-            output(y, residual),
-            Schedule._make(plan.table(table) for table in tables),
-            reals,
-            integers,
-        )
-        plan.launch_workers(convolve, tasks, *tensors, sizes=sizes)
+        tensors = x, weights, bias, output(y, residual), tables, reals, integers, plan.counters(workers)
+        plan.launch_workers(convolve, sizes.tasks, *tensors, sizes=sizes)

@@ -32,7 +32,7 @@ from ..movers import mover
 from ..tile import Tile, TileShape, accumulators, multiplier, store_row
 from ..work import moved, my_tasks
 from .boxes import Box, Boxes, cut_boxes, locate, stager
-from .phases import Phases, Slab, pack_weights
+from .phases import Phases, Slab, pack_columns
 
 _MOST_OUTPUTS = 32
 _MOST_ROWS = 6
@@ -233,7 +233,8 @@ def plan_narrow(problem: Convolution, plan: Plan) -> None:
         first_slabs.append(len(slabs))
         channels += [o for _, o in job] + [0] * (height - len(job))
         strands += [strand(*row) for row in job] + [total_strands] * (height - len(job))  # a spare strand
-    weights = pack_weights(plan, problem, slabs, height)
+    with plan.packing(problem.weight, x.shape[1] * len(slabs) * height) as weights:
+        pack_columns(plan, problem.weight, slabs, height, weights)
     bias = parameter(plan, problem.bias, problem.y.shape[1])
     tables = _Jobs(*map(plan.table, (first_slabs, shifts, channels, strands)))  # type: ignore[arg-type]
     pitch = (

@@ -1,10 +1,11 @@
 """The order of the dense CPU kernel's multiplications, and the trick that spares a quarter of them.
 
-Two neighbouring positions and two neighbouring taps need three products, not four (Winograd's F(2, 2)):
+Two neighbouring positions and two taps one step apart need three products, not four (Winograd's F(2, 2)):
 
     common = x1 * (w0 + w1)      even = common + (x0 - x1) * w0      odd = common - (x1 - x2) * w1
 
 So when positions go in pairs, each phase has three passes, and differences are staged beside the inputs.
+The weights are packed as w0 and -w1, and the common pass subtracts them as it goes.
 """
 
 from __future__ import annotations
@@ -16,50 +17,55 @@ from ...lang import Pointer
 from ...layout import Space
 from .phases import Phases, Slab, Tap
 
-FROM_BIAS = -1
+FROM_BIAS = NO_ROW = -1
 _FEWEST_CHANNELS = 32  # below this, taking the differences costs what it saves
 
 
 class Term(NamedTuple):
     shift: Space
     of_differences: bool
-    weights: Slab  # of the first output channel
-
-
-def _neighbours(a: Tap, b: Tap) -> bool:
-    return b.shift == a.shift._replace(w=a.shift.w + 1)
+    slab: int
+    subtracted_slab: int | None = None
 
 
 def pays_to_pair(phases: Phases, inputs: int, outputs: int) -> bool:
-    if min(inputs, outputs) < _FEWEST_CHANNELS or phases.step.w > 1:
+    if min(inputs, outputs) < _FEWEST_CHANNELS:
         return False
-    paired = sum(map(len, passes(phases, True))) * -(-phases.positions.w // 2)
+    paired = sum(map(len, passes(phases, True)[0])) * -(-phases.positions.w // 2)
     return paired < 0.95 * sum(map(len, phases.taps)) * phases.positions.w
 
 
-def passes(phases: Phases, paired: bool) -> list[list[Term]]:
-    """The terms of each phase's passes, in the order of the staged pixels."""
-    ordered = [sorted(taps, key=lambda tap: tap.shift) for taps in phases.taps]
-    if paired:
-        return [terms for taps in ordered for terms in _three_passes(taps)]
-    return [[Term(tap.shift, False, Slab([tap.weight_offset])) for tap in taps] for taps in ordered]
+def passes(phases: Phases, paired: bool) -> tuple[list[list[Term]], list[Slab]]:
+    """The terms of each phase's passes, in the order of the staged pixels, and the first output's slabs."""
+    terms: list[list[Term]] = []
+    slabs: list[Slab] = []
+    for unordered in phases.taps:
+        taps = sorted(unordered, key=lambda tap: tap.shift)
+        if paired:
+            terms += _three_passes(taps, phases.step.w, slabs)
+        else:
+            terms.append([Term(tap.shift, False, len(slabs) + i) for i, tap in enumerate(taps)])
+            slabs += [Slab([tap.weight_offset]) for tap in taps]
+    return terms, slabs
 
 
-def _three_passes(taps: Sequence[Tap]) -> list[list[Term]]:
+def _three_passes(taps: Sequence[Tap], step: int, slabs: list[Slab]) -> list[list[Term]]:
+    """Adds a slab for each tap."""
     result: list[list[Term]] = [[], [], []]
     common, even, odd = result
-    left = list(taps)
+    left = {tap.shift: tap.weight_offset for tap in taps}
     while left:
-        tap = left.pop(0)
-        following, plain = tap.shift._replace(w=tap.shift.w + 1), Slab([tap.weight_offset])
-        if left and _neighbours(tap, left[0]):
-            other = left.pop(0).weight_offset
-            common.append(Term(following, False, plain._replace(addend=other - tap.weight_offset)))
-            even.append(Term(tap.shift, True, plain))
-            odd.append(Term(following, True, Slab([other], sign=-1)))
+        shift, slab = next(iter(left)), len(slabs)
+        following = shift._replace(w=shift.w + step)
+        slabs.append(Slab([left.pop(shift)]))
+        if following in left:
+            slabs.append(Slab([left.pop(following)], sign=-1))
+            common.append(Term(following, False, slab, slab + 1))
+            even.append(Term(shift, True, slab))
+            odd.append(Term(following, True, slab + 1))
         else:
-            even.append(Term(tap.shift, False, plain))
-            odd.append(Term(following, False, plain))
+            even.append(Term(shift, False, slab))
+            odd.append(Term(following, False, slab))
     return result
 
 
@@ -68,7 +74,7 @@ class Schedule(NamedTuple):
 
     firsts: Pointer  # each line phase's first sweep
     sweeps: Pointer  # source slot, target slot, first run, and the run after the last
-    runs: Pointer  # start in the staged box, first row of weights, and depth
+    runs: Pointer  # start in the staged box, first row of weights, first row to subtract from them, and depth
 
 
 def schedule(
@@ -82,7 +88,7 @@ def schedule(
     each, stride = len(terms) // len(phases.taps), phases.stride.w
     sweeps: list[list[int]] = []
     runs: list[list[int]] = []
-    firsts, row = [], 0
+    firsts = []
     for index, one_pass in enumerate(terms):
         if index % (each * stride) == 0:
             firsts.append(len(sweeps))
@@ -90,16 +96,20 @@ def schedule(
         odd = even + stride * (each > 1)  # it first holds what is common
         source, target = ((FROM_BIAS, odd), (odd, even), (odd, odd))[index % each]
         sweeps.append([source, target, len(runs), len(runs)])
-        first_row = row
+        held = 0
         for term in one_pass:
-            for done in range(0, inputs, deepest):
-                start, depth = start_of(term) + done, min(deepest, inputs - done)
-                if row + depth - first_row > deepest:
+            each_row = 1 if term.subtracted_slab is None else 2
+            for done in range(0, inputs, deepest // each_row):
+                start, row = start_of(term) + done, term.slab * inputs + done
+                depth = min(deepest // each_row, inputs - done)
+                other = NO_ROW if term.subtracted_slab is None else term.subtracted_slab * inputs + done
+                if held + depth * each_row > deepest:
                     sweeps.append([target, target, len(runs), len(runs)])
-                    first_row = row
-                if row > first_row and runs[-1][0] + runs[-1][2] == start:  # matters when channels are few
-                    runs[-1][2] += depth
+                    held = 0
+                before = runs[-1][3] if held else 0
+                if held and runs[-1][:3] == [start - before, row - before, NO_ROW] and other == NO_ROW:
+                    runs[-1][3] += depth  # matters when channels are few
                 else:
-                    runs.append([start, row, depth])
-                row, sweeps[-1][3] = row + depth, len(runs)
+                    runs.append([start, row, other, depth])
+                held, sweeps[-1][3] = held + depth * each_row, len(runs)
     return [*firsts, len(sweeps)], sweeps, runs

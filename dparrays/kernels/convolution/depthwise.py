@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...plan import DeviceInfo, Plan
 from ...problems import Convolution
 from ..epilogue import Epilogue
-from ..spread import Spread, cpu, gpu
+from ..spread import Spread, cpu, cpu_channels, cpu_rows, gpu
 
 
 def _as_spread(problem: Convolution) -> Spread:
@@ -36,11 +36,11 @@ def refuse_channels(problem: Convolution, _device: DeviceInfo) -> str | None:
 
 
 def plan_rows(problem: Convolution, plan: Plan) -> None:
-    cpu.plan_rows(_as_spread(problem), plan)
+    cpu_rows.plan_rows(_as_spread(problem), plan)
 
 
 def plan_channels(problem: Convolution, plan: Plan) -> None:
-    cpu.plan_channels(_as_spread(problem), plan)
+    cpu_channels.plan_channels(_as_spread(problem), plan)
 
 
 def refuse_columns(problem: Convolution, _device: DeviceInfo) -> str | None:

@@ -56,7 +56,6 @@ class Slab(NamedTuple):
 
     offsets: Sequence[int]  # of its columns' weights
     sign: int = 1
-    addend: int | None = None  # how far from each weight lies another that is added to it
 
 
 class _Packing(NamedTuple):
@@ -75,28 +74,19 @@ def pack_slabs(item: Item, weight: Pointer, table: Pointer, packed: Pointer, s: 
         source = weight + offset((group, c), s.strides)
         for slab in range(s.slabs):
             row = packed + ((group * s.slabs + slab) * s.inputs + c) * s.width
-            entry = table + slab * (s.width + 4)
-            used = entry[s.width]
-            sign = splat(entry[s.width + 1])
-            adds = entry[s.width + 2]
-            others = source + entry[s.width + 3]
-            if adds:
-                for column in range(used):
-                    row[column] = source[entry[column]] + others[entry[column]]
-            else:
-                for column in range(used):
-                    row[column] = source[entry[column]] * sign
+            entry = table + slab * (s.width + 2)
+            used, sign = entry[s.width], splat(entry[s.width + 1])
+            for column in range(used):
+                row[column] = source[entry[column]] * sign
             for column in range(used, s.width):
                 row[column] = 0
 
 
-def pack_weights(plan: Plan, problem: Convolution, slabs: Sequence[Slab], width: int) -> Tensor:
-    """Weights as [group][slab][input channel][width]."""
-    table = np.zeros((len(slabs), width + 4), np.int64)
-    for entry, (offsets, sign, addend) in zip(table, slabs, strict=True):
-        entry[: len(offsets)], entry[width:] = offsets, (len(offsets), sign, addend is not None, addend or 0)
-    weight = problem.weight
-    sizes = _Packing(problem.x.shape[1], problem.group_inputs, len(slabs), width, weight.strides[:2])
-    with plan.packing(weight, sizes.tasks * len(slabs) * width) as packed:
-        plan.launch_workers(pack_slabs, sizes.tasks, weight, plan.table(table), packed, sizes=sizes)
-    return packed
+def pack_columns(plan: Plan, weight: Tensor, slabs: Sequence[Slab], width: int, packed: Tensor) -> None:
+    """Weights as [group][slab][input channel][width], one at a time."""
+    table = np.zeros((len(slabs), width + 2), np.int64)
+    for entry, (offsets, sign) in zip(table, slabs, strict=True):
+        entry[: len(offsets)], entry[width:] = offsets, (len(offsets), sign)
+    groups, inputs = weight.shape[:2]
+    sizes = _Packing(groups * inputs, inputs, len(slabs), width, weight.strides[:2])
+    plan.launch_workers(pack_slabs, sizes.tasks, weight, plan.table(table), packed, sizes=sizes)

@@ -33,6 +33,7 @@ from .totals import (
 TAKE_GIVEN, MEASURE, RECORD_MOMENTS, ADD_GRADIENTS, RECORD_DRIFT, WRITE, PARAMETERS = (
     1 << i for i in range(7)
 )
+_BATCH_ELEMENTS = 1 << 14  # small units take each step together, so that their waits overlap
 _SMALLEST_SHARED = 1 << 16  # elements: below this, more launches cost more than idle cores
 
 
@@ -59,23 +60,24 @@ def _kernel(order: ModuleType, lanes: int, problem: GroupNorm, backward: bool, p
         workspace = workspaces + item.get_global_id(0) * cpu_last.WORKSPACE_ROWS * s.width
         groups = s.norm.samples * s.norm.groups // s.units
         start, stop = my_tasks(item, s.units * s.parts)
-        for task in range(start, stop):
-            unit, part = unravel(task, (0, s.parts))
-            if s.steps & MEASURE:
+        for task in range(start, stop, s.batch):
+            first, part = unravel(task, (0, s.parts))
+            last = first + min(s.batch, stop - task)
+            for unit in range(first, last if s.steps & MEASURE else 0):
                 measure(images, t, workspace, unit, part, s)
             # Every part records its unit's totals. They write the same values, and it spares a launch.
-            for group in range(unit * groups, (unit + 1) * groups):
+            for group in range(first * groups, last * groups):
                 if s.steps & TAKE_GIVEN:
                     record_given(t, group, given, s.given, s.norm)
                 if s.steps & RECORD_MOMENTS:
                     partials = t.partials + 4 * group * s.norm.chunks
                     record_moments(t, group, merge(partials, (s.norm.chunks, 1), (4, 1), 1), s.norm)
-            if backward and s.steps & ADD_GRADIENTS:
+            for unit in range(first, last if backward and s.steps & ADD_GRADIENTS else 0):
                 add_gradients(images, t, workspace, unit, part, s)
             if backward and s.steps & RECORD_DRIFT:
-                for group in range(unit * groups, (unit + 1) * groups):
+                for group in range(first * groups, last * groups):
                     record_drift(t, group, s.norm)
-            if s.steps & WRITE:
+            for unit in range(first, last if s.steps & WRITE else 0):
                 write(images, t, workspace, unit, part, s)
         if backward and s.steps & PARAMETERS:
             start, stop = my_tasks(item, s.norm.groups)
@@ -106,6 +108,7 @@ def _plan(plan: Plan, problem: GroupNorm, backward: GroupNormBackward | None) ->
     steps_of, units = (cpu_last, shape.n) if order == CHANNELS_LAST else (cpu_first, problem.count.size)
     together = units % cores == 0 or units >= 8 * cores or problem.x.size < _SMALLEST_SHARED
     parts = 1 if together else cores // math.gcd(cores, units)
+    batch = max(_BATCH_ELEMENTS * units // max(problem.x.size, 1), 1) if together else 1
     span, chunks, pieces, width = steps_of.cut(problem, plan.lanes, parts)
     tables, sizes = plan_tables(plan, problem, backward, chunks, pieces)
     given, strides = given_operands(plan, problem)
@@ -115,7 +118,7 @@ def _plan(plan: Plan, problem: GroupNorm, backward: GroupNormBackward | None) ->
     workspaces = plan.scratch((plan.workers(units * parts), cpu_last.WORKSPACE_ROWS, width))
     with dense_images(plan, problem, backward, order) as images:
         for steps in _launches(problem, backward, together):
-            schedule = Schedule(sizes, strides, steps, units, parts, span, width)
+            schedule = Schedule(sizes, strides, steps, units, parts, batch, span, width)
             plan.launch_workers(normalize, units * parts, images, tables, given, workspaces, sizes=schedule)
 
 

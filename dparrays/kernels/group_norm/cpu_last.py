@@ -162,12 +162,17 @@ def writing_step(lanes: int, formula: Pass) -> Step:
     def write(images: Images, t: Tables, table: Pointer, sample: int, part: int, s: Schedule) -> None:
         fill_table(t, table, sample, s)
         start, stop = portion(s.norm.pieces, part, s)
-        run, length = _find_chunk(images, t, sample, start, s)
-        length = min(length, (stop - start) * s.span)
-        clear_run(run, length, min(stop * s.span, s.norm.channels * s.norm.pixels) - start * s.span)
-        for at in range(0, length, s.width):
-            columns = min(s.width, length - at)
-            for column in range(0, columns, lanes):
-                element(moved(run, at + column), lanes, columns - column, read_terms(table + column, s.width))
+        for piece in range(
+            stop - 1, start - 1, -1
+        ):  # the last pass ended there, so the cache may still have it
+            run, length = _find_chunk(images, t, sample, piece, s)
+            length = min(length, s.span)
+            clear_run(run, length, min(s.span, s.norm.channels * s.norm.pixels - piece * s.span))
+            for at in range(0, length, s.width):
+                columns = min(s.width, length - at)
+                for column in range(0, columns, lanes):
+                    element(
+                        moved(run, at + column), lanes, columns - column, read_terms(table + column, s.width)
+                    )
 
     return write

@@ -25,6 +25,7 @@ class Schedule(NamedTuple):
     steps: int  # bits: which steps this launch does
     units: int
     parts: int
+    batch: int  # units
     span: int  # elements of a chunk or a piece
     width: int  # channels last: elements of a row, which holds whole pixels and whole vectors
 

@@ -67,8 +67,8 @@ def _plan_weight(
 ) -> None:
     """Each direction's is that of a convolution along the steps with a single tap."""
     for d in range(gates.shape[2]):
-        x, y = (sequences.cut(2, d, d + 1).pick([0, 3, None, None, 1]) for sequences in (inputs, gates))
-        weight = weight_grad.cut(0, d, d + 1).pick([0, 2, 1, None, None, None])
+        x, y = (sequences.cut(2, d, d + 1).pick([0, 3, None, None, 1]) for sequences in (gates, inputs))
+        weight = weight_grad.cut(0, d, d + 1).pick([0, 1, 2, None, None, None])
         conv = Convolution(x, weight, y, (Window(), Window(), Window()), Space(0, 0, 0))
         plan_part(CORRELATIONS, Correlation(conv, lengths), plan, family)
 

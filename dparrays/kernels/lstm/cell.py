@@ -93,7 +93,8 @@ def cell_function(cell: Cell) -> Callable[..., tuple[Vec, Vec]]:
         keep_record(5, c)
         i, f, g, out = cell.gates
         admit = sigmoid(gate(i, eye=0))
-        keep = 1.0 - admit if cell.input_forget else sigmoid(gate(f, eye=2))
+        forget = gate(f, eye=2)  # recorded even if it is not used
+        keep = 1.0 - admit if cell.input_forget else sigmoid(forget)
         c = fma(keep, c, admit * tanh(gate(g)))
         return sigmoid(gate(out, eye=1, seen=c)) * tanh(c), c
 

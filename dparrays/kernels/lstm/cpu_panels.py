@@ -35,11 +35,13 @@ class _Sizes(NamedTuple):
     panels: int
     rows: int
     inputs: int
+    strides: tuple[int, ...]
 
 
 @functools.cache
-def _kernel(lanes: int) -> Kernel:
-    move = mover(lanes, transposed=True)
+def _kernel(lanes: int, by_row: bool) -> Kernel:
+    """The weight has adjacent inputs if `by_row`, and otherwise adjacent rows."""
+    move = mover(lanes, transposed=by_row)
 
     @kernel
     def pack_gates(item: Item, weight: Pointer, panels: Pointer, s: _Sizes) -> None:
@@ -51,14 +53,11 @@ def _kernel(lanes: int) -> Kernel:
                 target = panels + (task * s.inputs * 4 + quarter) * lanes
                 for k in range(s.inputs if count < lanes else 0):
                     store(target + k * 4 * lanes, splat(0.0, lanes))
-                move(
-                    weight + (direction * s.rows + first) * s.inputs,
-                    s.inputs,
-                    (target, target),
-                    4 * lanes,
-                    count,
-                    s.inputs,
-                )
+                source = weight + direction * s.strides[0] + first * s.strides[1]
+                if by_row:
+                    move(source, s.strides[1], (target, target), 4 * lanes, count, s.inputs)
+                else:
+                    move(source, s.strides[2], (target, target), 4 * lanes, s.inputs, count)
 
     return pack_gates
 
@@ -66,8 +65,9 @@ def _kernel(lanes: int) -> Kernel:
 def pack_gates(plan: Plan, weight: Tensor) -> Tensor:
     """As [direction][panel][input][gate][lane], with zeros past the last unit."""
     directions, rows, inputs = weight.shape
-    sizes = _Sizes(directions, panel_count(plan, rows), rows, inputs)
-    tasks = directions * sizes.panels
-    with plan.packing(weight, tasks * inputs * 4 * plan.lanes) as panels:
-        plan.launch_workers(_kernel(plan.lanes), tasks, packed(plan, weight), panels, sizes=sizes)
+    count, by_row = panel_count(plan, rows), weight.strides[1] != 1 or weight.strides[2] == 1
+    with plan.packing(weight, directions * count * inputs * 4 * plan.lanes) as panels:
+        weight = packed(plan, weight) if by_row else weight
+        sizes = _Sizes(directions, count, rows, inputs, weight.strides)
+        plan.launch_workers(_kernel(plan.lanes, by_row), directions * count, weight, panels, sizes=sizes)
     return panels

@@ -18,6 +18,7 @@ from ...lang import (
     kernel,
     load,
     offset,
+    prefetch,
     private_array,
     splat,
     store,
@@ -28,7 +29,7 @@ from ...plan import Plan, ceil_div, round_up
 from ...problems import Cell, Lstm
 from ..tile import TileShape, multiplier, rows_at, store_tile, zero_tile
 from ..work import length_of, my_tasks
-from .cell import Operands, Sizes, cell_function, input_gates, plan_operands, time_of
+from .cell import Operands, Position, Sizes, cell_function, input_gates, plan_operands, time_of
 from .cpu_panels import gate_tile, pack_gates
 from .cpu_projection import plan_projection
 
@@ -44,13 +45,16 @@ class _Slices(NamedTuple):
 
 
 def product_function(shape: TileShape) -> Callable[[Pointer, Pointer, int, Pointer, int, Pointer], None]:
-    """A tile's products with a panel, on the lowest of three heights that holds the rows."""
+    """A tile's products with a panel, on the lowest of four heights that holds the rows."""
     low, middle, high = (shape.rows * thirds // 3 for thirds in (1, 2, 3))
     multiply, lanes, width = multiplier(shape), shape.lanes, shape.width
 
     @device_func
     def product(h: Pointer, active: Pointer, rows: int, panel: Pointer, hidden: int, sums: Pointer) -> None:
-        if rows <= low:
+        if low > 1 and rows == 1:
+            one = multiply(zero_tile(1, 4, lanes), rows_at(h, active, 1), 1, panel, width, hidden)
+            store_tile(sums, width, one)
+        elif rows <= low:
             few = multiply(zero_tile(low, 4, lanes), rows_at(h, active, low), 1, panel, width, hidden)
             store_tile(sums, width, few)
         elif rows <= middle:
@@ -61,6 +65,14 @@ def product_function(shape: TileShape) -> Callable[[Pointer, Pointer, int, Point
             store_tile(sums, width, most)
 
     return product
+
+
+@unrolled
+def _expect(o: Operands, at: Position, s: Sizes) -> None:
+    """What a cell will read and write can arrive while its products are taken."""
+    for block in range(4):
+        prefetch(o.gates + offset(at, (*s.gates[:3], 1)) + block * s.hidden)
+    prefetch(o.y + offset(at, s.y))
 
 
 def _step_function(shape: TileShape, cell: Cell) -> Callable[..., int]:
@@ -102,6 +114,8 @@ def _step_function(shape: TileShape, cell: Cell) -> Callable[..., int]:
             )  # the last step's last panels are still in cache
             unit = panel * lanes
             for top in range(0, running, height):
+                for row in range(top, min(top + height, running)):
+                    _expect(o, (sequences[row], times[row], direction, unit), s)
                 product(h, active + top, running - top, weights + panel * s.hidden * width, s.hidden, sums)
                 for row in range(top, min(top + height, running)):
                     at, state = (sequences[row], times[row], direction, unit), active[row] + unit

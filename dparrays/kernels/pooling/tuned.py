@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...plan import DeviceInfo, Plan
 from ...problems import Pooling
-from ..spread import cpu, gpu
+from ..spread import cpu, cpu_channels, cpu_rows, gpu
 from .share import as_spread
 
 
@@ -13,11 +13,11 @@ def refuse_rows(problem: Pooling, _device: DeviceInfo) -> str | None:
 
 
 def plan_rows(problem: Pooling, plan: Plan) -> None:
-    cpu.plan_rows(as_spread(problem), plan)
+    cpu_rows.plan_rows(as_spread(problem), plan)
 
 
 def plan_channels(problem: Pooling, plan: Plan) -> None:
-    cpu.plan_channels(as_spread(problem), plan)
+    cpu_channels.plan_channels(as_spread(problem), plan)
 
 
 def refuse_columns(problem: Pooling, _device: DeviceInfo) -> str | None:
