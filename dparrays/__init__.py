@@ -1,5 +1,9 @@
 """Neural-network operations on device arrays, as kernels written in Python."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from .arrays import asarray, asnumpy, devices, freeze
 from .ops.convolution import conv, conv_backward, conv_transpose, conv_transpose_backward
 from .ops.elementwise import activate, reorder
@@ -39,3 +43,12 @@ __all__ = [
     "reorder",
     "use_kernel",
 ]
+
+
+if not TYPE_CHECKING:  # type checkers would take it to allow any name
+
+    def __getattr__(name: str) -> ModuleType:
+        """`dparrays.torch` needs PyTorch, so it is imported on first use."""
+        if name != "torch":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(".torch", __name__)

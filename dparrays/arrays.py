@@ -63,7 +63,8 @@ def _host_spec(
 def _describe_tensor(tensor: Any) -> tuple[int, Spec]:
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise ValueError(
-            "a tensor requires a gradient, which dparrays would not record: detach it, or use torch.no_grad()"
+            "a tensor requires a gradient, which this function would not record: call the one in "
+            "dparrays.torch instead, or detach the tensor, or use torch.no_grad()"
         )
     if tensor.is_cuda:
         return cast("tuple[int, Spec]", _cuda_tensor_describer()(tensor))

@@ -7,21 +7,23 @@ import sys
 from collections.abc import Sequence
 
 from . import __version__, backends
-from .backends import cache
+from .backends import cache, diagnosis
 from .demo import run_demo
 
 
 def _show_devices(_: argparse.Namespace) -> int:
-    default = backends.default_place()
-    for device in backends.list_devices():
+    found = backends.list_devices()
+    for device in found:
         place = backends.find_place(device)
         info, name = place.info, getattr(device, "filter_string", device)
         facts = [f"{info.compute_units} compute units"]
         facts += [f"{8 * info.vector_bytes}-bit vectors"] * (info.kind == "cpu")
+        facts += [f"{place.capacity / 2**30:.0f} GiB"]
         facts += ["float64" if info.has_float64 else "no float64"]
-        facts += ["the default"] * (place.device == default.device)
+        facts += ["the default"] * (place.device == backends.default_place().device)
         print(f"{name}  {info.name}: {', '.join(facts)}")
-    return 0
+    print(*["No usable device was found."] * (not found), *diagnosis.advice(found), sep="\n")
+    return 0 if found else 1
 
 
 def _show_cache(options: argparse.Namespace) -> int:
@@ -43,7 +45,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     demo = commands.add_parser("demo", help="run, time and check each operation")
     demo.add_argument("--device", help="a name from `dparrays devices`")
     demo.set_defaults(run=lambda options: run_demo(options.device))
-    commands.add_parser("devices", help="list the devices").set_defaults(run=_show_devices)
+    commands.add_parser("devices", help="list the devices, and say what others would need").set_defaults(
+        run=_show_devices
+    )
     stored = commands.add_parser("cache", help="show the cache of compiled kernels")
     stored.add_argument("--clear", action="store_true", help="remove the compiled kernels")
     stored.set_defaults(run=_show_cache)

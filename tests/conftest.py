@@ -5,7 +5,9 @@ import pytest
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="add the wide random sweep")
+    parser.addoption(
+        "--full", action="store_true", help="add the wide random sweep, and the tests that are long or large"
+    )
     parser.addoption("--device", help="run the operations on this device, such as cuda:0")
 
 
@@ -18,12 +20,12 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    """An NVIDIA device runs the operations' tests and its own; any other device, all but those."""
+    """An NVIDIA device runs its own tests and two folders; any other device, all but NVIDIA's own."""
     if not collection_path.name.startswith("test_"):
         return None
     own = collection_path.name == "test_cuda.py"
     if (config.getoption("--device") or "").startswith("cuda"):
-        return not own and collection_path.parent.name != "ops"
+        return not own and collection_path.parent.name not in ("ops", "pytorch")
     return own
 
 

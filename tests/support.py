@@ -1,11 +1,15 @@
 """Random operands, awkward views, guarded outputs, and the comparison with an oracle."""
 
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 
 import dparrays as dpa
 
+ROOT = Path(__file__).parents[1]
 TOLERANCES = {"float16": 3e-3, "float32": 2e-5, "float64": 1e-11}
 FULL = bool(os.environ.get("DPARRAYS_TEST_FULL"))
 DEVICE = os.environ.get("DPARRAYS_TEST_DEVICE")
@@ -98,3 +102,24 @@ def check_into_guarded_out(op, args, options, expected, dtype, view):
             assert op(*args, **options, out=out.array) is out.array
         assert_close(out.array, expected, context=f"from {name} for {args[0].shape} -> {expected.shape}")
         out.assert_guards_intact()
+
+
+def start_python(*arguments, cwd=ROOT, **variables):
+    """As a user's shell would start it: without the driver that this process has registered."""
+    environment = {k: v for k, v in os.environ.items() if k != "OCL_ICD_FILENAMES"} | variables
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, *map(str, arguments)], cwd=cwd, env=environment, **pipes)
+
+
+def finish(process, status=0):
+    """A process that hangs fails its test."""
+    try:
+        output = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert process.returncode == status, output
+    return subprocess.CompletedProcess(process.args, status, *output)
+
+
+def python(*arguments, status=0, **options):
+    return finish(start_python(*arguments, **options), status)

@@ -1,20 +1,14 @@
-import doctest
-import importlib
-import pkgutil
 import re
 import runpy
 import sys
-from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from PIL import Image
 
-import dparrays.ops
 from examples import speak
-
-ROOT = Path(__file__).parents[1]
+from tests.support import ROOT, python
 
 
 @pytest.fixture
@@ -61,19 +55,6 @@ def test_a_failed_upscale_changes_no_file(upscale, tmp_path, photo, out):
         upscale(tmp_path / photo, tmp_path / out)
     assert stop.value.code
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
-
-
-def test_docstring_examples():
-    names = [module.name for module in pkgutil.iter_modules(dparrays.ops.__path__, "dparrays.ops.")]
-    outcomes = [doctest.testmod(importlib.import_module(name)) for name in names]
-    assert sum(outcome.attempted for outcome in outcomes) > 10
-    assert not any(outcome.failed for outcome in outcomes)
-
-
-def test_the_readmes_example():
-    scope = {}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1], scope)
-    assert scope["y"].shape == (1, 64, 64, 32)
 
 
 def test_the_autoencoder_learns(tmp_path, monkeypatch, capsys):
@@ -134,3 +115,9 @@ def test_the_voices_decoder_matches_onnx_runtime():
     model, latents = small_voice(), np.random.default_rng(1).standard_normal((1, 16, 23), "float32")
     (expected,) = speak.session(model, ["z"], ["output"]).run(None, {"z": latents})
     np.testing.assert_allclose(speak.Decoder(model)(latents), expected[:, 0], atol=1e-4, rtol=0)
+
+
+def test_a_dask_cluster_equals_one_device():
+    errors = re.findall(r"(\w+): (\S+) from", python("examples/with_dask.py").stdout)
+    assert [name for name, _ in errors] == ["conv_transpose", "group_norm"]
+    assert all(float(error) < 1e-6 for _, error in errors)

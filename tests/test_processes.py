@@ -1,26 +1,14 @@
 """The library as a new process meets it: imports, the disk cache, the command and the wheel."""
 
-import os
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from dparrays import cli, demo
 from dparrays.backends.sycl import dpex
+from tests.support import ROOT, python
 
-ROOT = Path(__file__).parents[1]
 FIRST_CALL = "print(dparrays.activate(dparrays.asarray(numpy.float32([-1, 2])), 'relu'))"
-
-
-def python(*arguments, cwd=ROOT, **variables):
-    environment = {k: v for k, v in os.environ.items() if k != "OCL_ICD_FILENAMES"} | variables
-    command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
+from . import diagnosis
+from .interrupts import import_whole
 from .place import Place, Spec
 from .sycl import driver as sycl_driver
 
@@ -17,17 +18,18 @@ sycl_driver.register_cpu_driver()
 
 
 def _sycl_arrays() -> Any:
-    return importlib.import_module(".sycl.arrays", __name__)
+    sycl_driver.refuse_if_forked()
+    return import_whole(f"{__name__}.sycl.arrays")
 
 
-def _has_cuda() -> bool:
+def has_cuda() -> bool:
     return bool(find_spec("numba_cuda"))
 
 
 def cuda_arrays() -> Any:
-    if not _has_cuda():
+    if not has_cuda():
         raise ImportError("NVIDIA devices need numba-cuda: install dparrays with its `cuda` extra")
-    return importlib.import_module(".cuda.arrays", __name__)
+    return import_whole(f"{__name__}.cuda.arrays")
 
 
 def library_of(kind: type) -> set[str]:
@@ -53,7 +55,7 @@ def find_place(device: object, tensor: bool = False) -> Place:
     if device is None:
         place = default_place()
     elif str(device).startswith("cuda"):
-        if not _has_cuda():
+        if not has_cuda():
             raise ValueError(f"device {device!r} needs numba-cuda: install dparrays with its `cuda` extra")
         place = cuda_arrays().find_place(str(device), tensor)
     elif sycl_driver.is_installed():
@@ -67,13 +69,15 @@ def find_place(device: object, tensor: bool = False) -> Place:
 
 @functools.cache
 def default_place() -> Place:
-    """Where calls on host arrays alone are run: dpctl's default device, or without dpctl, NVIDIA's first."""
-    if not sycl_driver.is_installed():
-        return find_place("cuda:0")
-    place: Place = _sycl_arrays().find_place(None)
-    return place
+    """Where calls on host arrays alone are run: dpctl's default device, or else NVIDIA's first."""
+    if sycl_driver.is_installed() and _sycl_arrays().list_devices():
+        place: Place = _sycl_arrays().find_place(None)
+        return place
+    if not list_devices():
+        raise RuntimeError(" ".join(["no usable device was found.", *diagnosis.advice([])]))
+    return find_place("cuda:0")
 
 
 def list_devices() -> list[Any]:
     found = _sycl_arrays().list_devices() if sycl_driver.is_installed() else []
-    return [*found, *(cuda_arrays().list_devices() if _has_cuda() else [])]
+    return [*found, *(cuda_arrays().list_devices() if has_cuda() else [])]

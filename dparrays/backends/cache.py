@@ -15,8 +15,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..plan import Launch
+from .interrupts import uninterrupted
 
 SUFFIX = ".kernel"
+_UNFINISHED = SUFFIX + "-part"  # left behind only by a process that was killed
 LIMIT_BYTES = 256 << 20
 _DIGEST_BYTES = 32
 
@@ -73,7 +75,7 @@ def fetch(launch: Launch, toolchain: str, compile_kernel: Callable[[Launch], Bin
     path = folder() / (name + SUFFIX)
     if entry := read(path):
         return entry.binary
-    with compile_lock:
+    with compile_lock, uninterrupted():
         binary = compile_kernel(launch)
     activity.compiled += 1
     with contextlib.suppress(OSError):
@@ -85,7 +87,8 @@ def fetch(launch: Launch, toolchain: str, compile_kernel: Callable[[Launch], Bin
 def read(path: Path) -> Entry | None:
     """An entry is a SHA-256 of its name and the rest, a line of JSON, and the code."""
     try:
-        if path.stat().st_uid not in (os.getuid(), 0):  # another user's code is not ours to run
+        status = path.stat()
+        if status.st_uid not in (os.getuid(), 0) or status.st_mode & 0o022:  # others could have written it
             return None
         data = path.read_bytes()
     except OSError:
@@ -106,7 +109,7 @@ def _write(path: Path, entry: Entry) -> None:
     header = [entry.toolchain, entry.signature, entry.binary.entry, entry.binary.local_bytes]
     body = json.dumps(header).encode() + b"\n" + entry.binary.code
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=".part")
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=_UNFINISHED)
     try:
         with os.fdopen(descriptor, "wb") as file:
             file.write(_checksum(path, body) + body)
@@ -117,7 +120,7 @@ def _write(path: Path, entry: Entry) -> None:
 
 def _trim() -> None:
     kept = 0
-    found = [(path.stat(), path) for path in entries()]
+    found = [(path.stat(), path) for path in (*entries(), *folder().glob("*" + _UNFINISHED))]
     for status, path in sorted(found, key=lambda pair: -pair[0].st_mtime):
         kept += status.st_size
         if kept > LIMIT_BYTES:

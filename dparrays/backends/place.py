@@ -39,6 +39,8 @@ class Place(ABC):
     label: str
     device: Hashable  # equal for places whose arrays may meet in a call
     reads_host_memory: bool
+    capacity: int  # bytes, like the next
+    largest_array: int
     has_bfloat16 = False
     takes_tensors = False  # PyTorch's
     asynchronous = False  # whether launches return before their kernels have run

@@ -110,6 +110,20 @@ class Call:
         self._last_copy = self.plan.scratch(shape, out.dtype, order), out
         return self._last_copy[0]
 
+    def check_room(self) -> None:
+        """Refuses what can never fit, before any time goes into planning or compiling."""
+        place, sizes = self.place, [d.tensor.size * d.tensor.itemsize for d in self.results.values()]
+        largest, needed = max(sizes, default=0), sum(sizes) + self.plan.scratch_bytes
+        if self.specs["x"].place and largest > place.largest_array:
+            raise MemoryError(
+                f"{place.label} has no room for a result of {largest:,} bytes: "
+                f"its arrays may have {place.largest_array:,}"
+            )
+        if needed > place.capacity:
+            raise MemoryError(
+                f"{place.label} has no room for {needed:,} bytes: it has {place.capacity:,} in all"
+            )
+
     def finish(self) -> None:
         """After the chosen kernel has added its launches."""
         if self._last_copy:

@@ -101,11 +101,13 @@ class Operation:
 
     def _prepare(self, specs: list[Spec | None], options: tuple[Any, ...], detour: bool) -> Program:
         call, problem, choice = self._state(specs, options, detour)
+        call.check_room()
         # With an empty operand there is nothing to tune, so tuned kernels need not cope with one.
         name = "reference" if any(0 in spec.shape for spec in call.specs.values()) else choice.chosen
         call.plan.for_gpu |= name.startswith("gpu")
         next(i for i in self.implementations if i.name == name).plan(problem, call.plan)
         call.finish()
+        call.check_room()  # now with the kernel's scratch
         return Program(call, self.operands, self.in_place, name)
 
     def _run_and_report(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -10,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..dispatch import Call
-from ..layout import Layout, Tensor
+from ..layout import Layout, Shape, Tensor
 
 Array: TypeAlias = Any
 PerAxis: TypeAlias = "int | Sequence[int]"
@@ -33,7 +32,7 @@ def real(name: str, value: object) -> float:
     """A number that is not negative."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    if math.isnan(value) or value < 0:
+    if not float(value) >= 0:
         raise ValueError(f"{name} must be at least 0, not {value}")
     return float(value)
 
@@ -66,13 +65,16 @@ def per_axis(name: str, value: object, rank: int, least: int) -> list[int]:
     return [integer(name, member, least) for member in one_per_axis(name, value, rank)]
 
 
-def image_layout(call: Call, layout: object, least_rank: int = 3) -> Layout:
-    shape = call.specs["x"].shape
+def image_shape(shape: Shape, least_rank: int = 3) -> Shape:
     if not least_rank <= len(shape) <= 5:
         raise ValueError(
             f"x must have {least_rank} to 5 axes (batch, channels and spatial axes), not shape {shape}"
         )
-    return Layout.parse(layout, len(shape))
+    return shape
+
+
+def image_layout(call: Call, layout: object, least_rank: int = 3) -> Layout:
+    return Layout.parse(layout, len(image_shape(call.specs["x"].shape, least_rank)))
 
 
 def image_result(call: Call, layout: Layout, shape: Sequence[int], dtype: str | None = None) -> Tensor:

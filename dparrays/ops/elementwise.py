@@ -32,13 +32,20 @@ def reorder(x: Array, source: str | None, target: str | None) -> Array:
     return _reorder([x], source, target)["out"]
 
 
-def _state_activation(call: Call, activation: object) -> Elementwise:
+def times_slope(grad: Array, x: Array, activation: ActivationLike) -> Array:
+    """Multiplies `grad`, in place, by the activation's slope at `x`."""
+    _activate([x, grad, grad], activation, True)
+    return grad
+
+
+def _state_activation(call: Call, activation: object, slope: bool = False) -> Elementwise:
     x = call.required("x")
     return Elementwise(
         x=x,
         residual=call.optional("residual", x.shape, "that of x"),
         y=call.result("out", x.shape, memory_order(call.given("x"))),
         activation=parse_activation(activation),
+        slope=slope,
     )
 
 

@@ -76,7 +76,7 @@ def lstm(
     >>> y.ravel().round(4)
     array([0.6868, 0.6083, 0.    ])
     """
-    operands = [x, weight_ih, weight_hh, bias, peephole, lengths, *_pair("state", state)]
+    operands = [x, weight_ih, weight_hh, bias, peephole, lengths, *state_pair("state", state)]
     results = _lstm(operands, return_saved, time_major, reverse, gates, clip, input_forget)
     outputs = results["y"], (results["h"], results["c"])
     return (*outputs, LstmRecord(results["record"])) if return_saved else outputs
@@ -114,12 +114,12 @@ def lstm_backward(
     """
     if saved is not None and not isinstance(saved, LstmRecord):
         raise TypeError(f"saved must be the record that lstm returned, not {type(saved).__name__}")
-    operands = [x, weight_ih, weight_hh, bias, peephole, lengths, *_pair("state", state)]
-    operands += [grad, *_pair("grad_state", grad_state), saved._values if saved else None]
+    operands = [x, weight_ih, weight_hh, bias, peephole, lengths, *state_pair("state", state)]
+    operands += [grad, *state_pair("grad_state", grad_state), saved._values if saved else None]
     return collect_gradients(_backward(operands, wrt, time_major, reverse, gates, clip, input_forget))
 
 
-def _pair(name: str, pair: object) -> Sequence[Array | None]:
+def state_pair(name: str, pair: object) -> Sequence[Array | None]:
     if pair is None:
         return None, None
     if not isinstance(pair, (tuple, list)):
@@ -208,13 +208,13 @@ def _state_layer(
         y=results[0],
         last_h=results[1],
         last_c=results[2],
-        reverse=_reversal(reverse, shapes.directions),
+        reverse=reversal(reverse, shapes.directions),
         cell=_cell(gates, "peephole" in call.specs, clip, input_forget)._replace(records=record is not None),
         record=record,
     )
 
 
-def _reversal(reverse: object, directions: int) -> tuple[bool, ...]:
+def reversal(reverse: object, directions: int) -> tuple[bool, ...]:
     if reverse is None:
         return (False, True)[:directions]
     flags = arguments.as_list(reverse)

@@ -59,6 +59,24 @@ def avg_unpool(
     return _unpool([x, out], *options).get("out", out)
 
 
+def gather_shares(
+    grad: Array,
+    out: Array,
+    axes: Sequence[extents.Axis],
+    count_include_pad: bool,
+    divide: bool,
+    layout: str | None,
+) -> Array:
+    """The adjoint of an unpooling along these axes. Unlike in `avg_pool`, many windows may hang over."""
+    _gather([grad, out], axes, count_include_pad, divide, layout)
+    return out
+
+
+def counted_cells(axis: extents.Axis, cells: int, count_include_pad: bool) -> tuple[int, int]:
+    """Where the cells that count towards a divisor start and stop, from the first window's start."""
+    return (0, axis.before + cells + axis.after) if count_include_pad else (axis.before, axis.before + cells)
+
+
 def _windows(
     call: Call, layout: Layout, window: object, stride: object
 ) -> tuple[list[int], list[tuple[int, int]]]:
@@ -83,8 +101,9 @@ def _problem(
     x, outputs = layout.canonical(call.required("x")), [axis.outputs for axis in axes]
     cells = x.shape[-len(axes) :] if gathers else outputs
     padded = arguments.flag("count_include_pad", count_include_pad)
-    starts = [0 if padded else axis.before for axis in axes]
-    stops = [axis.before + count + axis.after * padded for axis, count in zip(axes, cells, strict=True)]
+    starts, stops = zip(
+        *(counted_cells(axis, count, padded) for axis, count in zip(axes, cells, strict=True)), strict=True
+    )
     counted = (extents.space(starts, 0), extents.space(stops, 1)) if divide else None
     y = arguments.image_result(call, layout, (*x.shape[:2], *extents.space(outputs, 1)))
     return Pooling(x, y, *extents.geometry(axes, gathers), gathers, counted, activation)
@@ -132,5 +151,23 @@ def _state_unpooling(
     return _problem(call, layout, axes, False, count_include_pad, divide, parse_activation(activation))
 
 
+def _state_gathering(
+    call: Call,
+    spreading: Sequence[extents.Axis],
+    count_include_pad: bool,
+    divide: bool,
+    layout_name: str | None,
+) -> Pooling:
+    layout = arguments.image_layout(call, layout_name)
+    axes = [
+        axis._replace(
+            window=Window(axis.window.size, step=axis.window.stride), outputs=call.specs["out"].shape[place]
+        )
+        for axis, place in zip(spreading, layout.axes[2:], strict=True)
+    ]
+    return _problem(call, layout, axes, True, count_include_pad, divide)
+
+
+_gather = Operation("avg_unpool_backward", ("x", "out"), _state_gathering, IMPLEMENTATIONS)
 _pool = Operation("avg_pool", ("x", "out"), _state_pooling, IMPLEMENTATIONS)
 _unpool = Operation("avg_unpool", ("x", "out"), _state_unpooling, IMPLEMENTATIONS)

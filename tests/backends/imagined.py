@@ -11,6 +11,7 @@ ARC = DeviceInfo("Arc A770", "gpu", 512, 16, 0, False, 1024, 64 << 10, 16)
 
 class ImaginedPlace(Place):
     reads_host_memory = False
+    capacity = largest_array = 16 << 30
 
     def __init__(self, info):
         self.info, self.label, self.device, self.launches = info, info.name, info.name, []

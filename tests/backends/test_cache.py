@@ -1,3 +1,6 @@
+import errno
+import os
+
 import numpy as np
 import pytest
 
@@ -73,3 +76,22 @@ def test_new_sizes_need_no_new_kernels(call, view, monkeypatch):
         call(viewed(np.ones((rng.integers(1, 9), 32, *rng.integers(2, 70, 2)), "float32"), view))
         counts.add(len(launcher._kernels))
     assert len(counts) <= 2
+
+
+def test_an_entry_that_others_could_have_written_is_not_run(compiles):
+    compiles()
+    (path,) = cache.entries()
+    assert path.stat().st_mode & 0o077 == 0
+    path.chmod(0o666)
+    assert [compiles(), compiles()] == [True, False]
+
+
+@pytest.mark.parametrize(("step", "code"), [("tempfile.mkstemp", errno.EROFS), ("os.replace", errno.ENOSPC)])
+def test_a_read_only_or_full_folder_only_costs_time(compiles, monkeypatch, step, code):
+    def fail(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    compiles("earlier tools")
+    monkeypatch.setattr(step, fail)
+    assert [compiles(), compiles(), compiles("earlier tools")] == [True, True, False]
+    assert len(list(cache.folder().iterdir())) == 1

@@ -6,8 +6,10 @@ import dpctl
 import dpnp
 import numpy as np
 import pytest
+import torch
 
 import dparrays as dpa
+from dparrays.backends.sycl import launcher
 from tests import oracles
 from tests.ops import test_avg_unpool, test_conv_transpose, test_group_norm, test_lstm
 from tests.ops.test_conventions import EXPECTED, IMAGE_CALLS, WEIGHT, X
@@ -106,3 +108,30 @@ def test_a_cpu_with_other_vectors_and_more_cores(check, case, pretend, monkeypat
     narrower = dpctl.SyclDevice().native_vector_width_float == 16
     pretend(vector_bytes=32 if narrower else 64, compute_units=7, cache_bytes=256 << 10)
     check(case)
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
+def test_host_arrays_are_used_where_they_lie(wrap, monkeypatch):
+    memory, seen = np.zeros((2, *X.shape[:3], 2 * X.shape[3]), "float32"), []
+    memory[0, ..., ::2] = X
+    x, out = (wrap(image[..., ::2]) for image in memory)
+    if wrap is np.asarray:
+        x.flags.writeable = False
+    launch = launcher.Launcher.__call__
+    monkeypatch.setattr(
+        launcher.Launcher, "__call__", lambda self, given: (seen.extend(given), launch(self, given))
+    )
+    assert dpa.group_norm(x, 4, out=out) is out
+    assert {image.ctypes.data for image in memory} <= set(seen)
+    assert_close(memory[1, ..., ::2], EXPECTED["group_norm"])
+    assert type(dpa.group_norm(x, 4)) is type(x)
+
+
+def test_an_array_is_described_anew_once_it_is_reshaped_or_locked():
+    x = dpa.asarray(X)
+    dpa.activate(x, out=x)
+    x.shape = (2, 16, 6, 5)
+    assert dpa.activate(x).shape == x.shape
+    x.flags.writable = False
+    with pytest.raises(ValueError, match="read-only"):
+        dpa.activate(x, out=x)

@@ -148,7 +148,12 @@ def test_an_unknown_device(device, error):
         dpa.asarray(ones(2), device)
 
 
-def test_no_room():
-    with pytest.raises(MemoryError):
-        dpa.conv_transpose(on_device(ones(1, 1, 1, 1)), ones(1, 1, 1, 1), output_size=2**22)
-    assert dpa.asnumpy(dpa.activate(on_device(ones(1)))) == 1
+@pytest.mark.parametrize("move", [on_device, np.asarray])
+@pytest.mark.parametrize("size", [2**19, 2**22, 2**40])
+def test_no_room_is_found_before_anything_is_compiled(move, size, monkeypatch):
+    x = move(ones(1, 1, 1, 1))
+    with monkeypatch.context() as patch:
+        patch.setattr("dparrays.dispatch.operation.Program", None)
+        with pytest.raises(MemoryError, match="has no room for"):
+            dpa.conv_transpose(x, ones(1, 1, 1, 1), output_size=size)
+    assert dpa.asnumpy(dpa.activate(x)) == 1

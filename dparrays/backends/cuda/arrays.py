@@ -32,6 +32,7 @@ class CudaPlace(Place):
         self.library: Any = importlib.import_module(self.library_name)
         self.index, self.card, self.device = index, find_card(index), f"cuda:{index}"
         self.info, self.label = self.card.info, f"{self.card.info.name} ({self.device})"
+        self.capacity = self.largest_array = self.card.capacity
 
     @abstractmethod
     def stream(self) -> int: ...

@@ -42,6 +42,7 @@ class Card:
         check(driver.cuInit(0))
         self.index, self.handle = index, check(driver.cuDeviceGet(index))
         self.context = check(driver.cuDevicePrimaryCtxRetain(self.handle))
+        self.capacity = int(check(driver.cuDeviceTotalMem(self.handle)))
         name = check(driver.cuDeviceGetName(128, self.handle)).split(b"\0")[0].decode()
         if self._ask("COMPUTE_CAPABILITY_MAJOR") < 8:
             raise RuntimeError(f"dparrays needs compute capability 8.0 or later, which {name} lacks")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-import os
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,10 @@ from ...dtypes import itemsize, numpy_type, type_name
 from ...layout import Shape
 from ...plan import ALIGNMENT, DeviceInfo
 from .. import pool
+from ..diagnosis import advice
+from ..interrupts import import_whole
 from ..place import Bound, Memory, Place, Runner, Spec
+from .driver import note_use, refuse_if_forked
 from .launcher import Launcher
 
 if TYPE_CHECKING:
@@ -28,10 +31,8 @@ _MEMORY_TYPES = {
     "shared": dpctl.memory.MemoryUSMShared,
     "host": dpctl.memory.MemoryUSMHost,
 }
-_NO_DEVICE = (
-    "no SYCL device was found. For the CPU, `pip install intel-opencl-rt` and import dparrays "
-    "before the first use of dpnp or dpctl; for an Intel GPU, install its compute runtime"
-)
+# dpnp can deadlock when two threads first use a function, and dpctl can make two default queues.
+_first_use = threading.Lock()
 
 
 def describe_device(device: Any) -> DeviceInfo:
@@ -52,13 +53,14 @@ class SyclPlace(Place):
     """Arrays of one USM type on one queue: dpnp's own, or with `bare` its `usm_ndarray`s."""
 
     def __init__(self, queue: Any, usm_type: str, bare: bool) -> None:
+        note_use()
         device = queue.sycl_device
         self.queue = self.device = queue
         self.usm_type, self.bare = usm_type, bare
         self.info = describe_device(device)
         self.label = f"{self.info.name} ({device.backend.name}:{device.device_type.name})"
+        self.capacity, self.largest_array = device.global_mem_size, device.max_mem_alloc_size
         self.reads_host_memory = device.is_cpu and device.has_aspect_usm_system_allocations
-        self._process = os.getpid()
 
     def _new_memory(self, size: int, usm_type: str | None = None) -> Memory:
         try:
@@ -70,8 +72,7 @@ class SyclPlace(Place):
         return memory, memory._pointer
 
     def empty(self, shape: Shape, strides: Shape, dtype: str) -> Memory:
-        import dpnp
-
+        dpnp = import_whole("dpnp")
         size = math.prod(shape) * itemsize(dtype)
         lease = pool.lease((self.queue, self.usm_type), size, self._new_memory)
         # dpnp's queued work holds this memory object, and through it the lease.
@@ -80,18 +81,20 @@ class SyclPlace(Place):
         return (array if self.bare else dpnp.ndarray._create_from_usm_ndarray(array)), address
 
     def asarray(self, array: Any) -> Any:
-        import dpnp
-
+        dpnp = import_whole("dpnp")
         if type_name(array.dtype) == "bfloat16":
             raise TypeError(
                 "dpnp has no bfloat16: pass the NumPy array or PyTorch tensor itself to an operation"
             )
-        return dpnp.asarray(array, sycl_queue=self.queue)
+        refuse_if_forked()
+        with _first_use:
+            return dpnp.asarray(array, sycl_queue=self.queue)
 
     def asnumpy(self, array: Any) -> NDArray[Any]:
-        import dpnp
-
-        return np.asarray(dpnp.asnumpy(array, order="K"))
+        dpnp = import_whole("dpnp")
+        refuse_if_forked()
+        with _first_use:
+            return np.asarray(dpnp.asnumpy(array, order="K"))
 
     def allocate(self, size: int) -> Memory:
         if self.reads_host_memory:
@@ -116,7 +119,7 @@ class SyclPlace(Place):
             self.queue.memcpy(target, memory[0].block.owner, host.nbytes)
 
     def bind(self, launches: Sequence[Bound]) -> Runner:
-        self._check_process()
+        refuse_if_forked()
         launchers = [Launcher(self.queue, *bound, self.reads_host_memory) for bound in launches]
 
         def run(addresses: Sequence[int]) -> None:
@@ -129,15 +132,8 @@ class SyclPlace(Place):
         self.queue.wait()
 
     def await_operands(self) -> None:
-        self._check_process()
+        refuse_if_forked()
         self.queue.wait()
-
-    def _check_process(self) -> None:
-        if os.getpid() != self._process:  # the driver's threads are gone, so a launch would hang
-            raise RuntimeError(
-                "a forked child cannot use its parent's device: start processes with "
-                "multiprocessing's 'spawn' or 'forkserver' method"
-            )
 
 
 _place = functools.lru_cache(maxsize=256)(SyclPlace)
@@ -163,8 +159,7 @@ def _describe(array: Any, bare: bool = True) -> tuple[int, Spec]:
 
 
 def find_describer(kind: type) -> Callable[[Any], tuple[int, Spec]] | None:
-    import dpnp
-
+    dpnp = import_whole("dpnp")
     if issubclass(kind, dpnp.ndarray):
         return lambda array: _describe(array.get_array(), False)
     return _describe if issubclass(kind, dpnp.tensor.usm_ndarray) else None
@@ -179,7 +174,8 @@ def find_place(device: object) -> SyclPlace:
                 f"not {type(device).__name__}"
             )
         # The queue that dpnp itself gives arrays on that device.
-        queue = dpctl.get_device_cached_queue(_find_device(device))
+        with _first_use:
+            queue = dpctl.get_device_cached_queue(_find_device(device))
     return _place(queue, "device", False)
 
 
@@ -189,9 +185,10 @@ def _find_device(device: Any) -> Any:
     try:
         return dpctl.SyclDevice(device)
     except dpctl.SyclDeviceCreationError:
-        if not (found := [known.filter_string for known in list_devices()]):
-            raise (RuntimeError if device is None else ValueError)(_NO_DEVICE) from None
-        raise ValueError(f"device {device!r} matches none of {', '.join(found)}") from None
+        found = ", ".join(known.filter_string for known in list_devices()) or "the devices, as there are none"
+        raise ValueError(
+            " ".join([f"device {device!r} matches none of {found}.", *advice(list_devices())])
+        ) from None
 
 
 def list_devices() -> list[Any]:

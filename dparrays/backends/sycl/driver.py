@@ -1,29 +1,65 @@
-"""Makes the CPU driver that pip installed visible to OpenCL. Imports no Intel package."""
+"""Makes the CPU driver that pip installed visible to OpenCL, and notices forks. Imports no Intel package."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 _LIBRARY = "libintelocl.so"
+_CONTEXT_LIBRARY = b"/libocl_svml_"  # which the CPU driver loads with the first queue
+
+_in_use = _inherited = False
 
 
 def is_installed() -> bool:
     return find_spec("dpctl") is not None
 
 
+def _listed() -> list[str]:
+    return [path for path in os.environ.get("OCL_ICD_FILENAMES", "").split(":") if path]
+
+
+def find_cpu_driver() -> str | None:
+    spec = find_spec("dpctl")
+    if spec is None or spec.origin is None:
+        return None
+    for path in _listed():
+        if _LIBRARY in path and (os.sep not in path or Path(path).exists()):
+            return path
+    # Wheels put their libraries in <prefix>/lib, above site-packages, or in lib/ under --target.
+    libraries = (folder / "lib" / _LIBRARY for folder in Path(spec.origin).parents[1:5])
+    return next((str(library) for library in libraries if library.exists()), None)
+
+
 def register_cpu_driver() -> None:
     """Must run before the process first asks for devices: an empty answer is never revised."""
-    spec = find_spec("dpctl")
     # OCL_ICD_VENDORS would hide the system's GPU drivers; this list adds to them.
-    listed = [path for path in os.environ.get("OCL_ICD_FILENAMES", "").split(":") if path]
-    if spec is None or spec.origin is None:
-        return
-    if any(_LIBRARY in path and (os.sep not in path or Path(path).exists()) for path in listed):
-        return
-    # Wheels put their libraries in <prefix>/lib, above site-packages, or in lib/ under --target.
-    for folder in Path(spec.origin).parents[1:5]:
-        if (library := folder / "lib" / _LIBRARY).exists():
-            os.environ["OCL_ICD_FILENAMES"] = ":".join([*listed, str(library)])
-            return
+    if (library := find_cpu_driver()) and library not in _listed():
+        os.environ["OCL_ICD_FILENAMES"] = ":".join([*_listed(), library])
+
+
+def note_use() -> None:
+    global _in_use
+    _in_use = True
+
+
+def refuse_if_forked() -> None:
+    if _inherited:  # the driver's threads are gone, so a launch or a copy would hang
+        raise RuntimeError(
+            "a forked child cannot use its parent's device: start processes with "
+            "multiprocessing's 'spawn' or 'forkserver' method"
+        )
+
+
+def _note_fork() -> None:
+    global _inherited
+    _inherited = _in_use
+    if not _in_use and "dpctl" in sys.modules:  # the parent may have used the CPU through dpnp alone
+        with contextlib.suppress(OSError):
+            _inherited = _CONTEXT_LIBRARY in Path("/proc/self/maps").read_bytes()
+
+
+os.register_at_fork(after_in_child=_note_fork)

@@ -1,0 +1,165 @@
+"""The layers that `convert` puts in. Pickled models name these classes, so they must not move."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from .. import backends
+from ..ops.arguments import ActivationLike
+from .convolution import conv_transpose
+from .normalization import group_norm
+from .recurrent import lstm
+
+_DEVICES = ("cpu", "cuda") if backends.has_cuda() else ("cpu",)
+_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def _is_served(x: Tensor) -> bool:
+    """Anything else, such as a tensor on Apple's GPU, is left to PyTorch."""
+    return x.device.type in _DEVICES and x.dtype in _TYPES and x.layout == torch.strided and not x.is_nested
+
+
+def _autocast(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """As PyTorch's own layer would receive it: in this type, or by default the lower precision."""
+    if x.dtype == torch.float64 or not torch.is_autocast_enabled(x.device.type):
+        return x
+    return x.to(dtype or torch.get_autocast_dtype(x.device.type))
+
+
+class Fused(nn.Identity):
+    """Holds the place of an activation that the layer before it now applies."""
+
+
+class Fusing(nn.Module):
+    """A layer that may have taken over the activation after it."""
+
+    activation: ActivationLike = None
+    absorbed: tuple[nn.Module, ...] = ()  # that activation's module, in a tuple so that it is no child
+
+    def _activate_apart(self, y: Tensor) -> Tensor:
+        for module in self.absorbed:
+            y = module(y)
+        return y
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (f", activation={self.activation!r}" if self.activation else "")
+
+
+class _ConvTranspose(Fusing):
+    def forward(self: Any, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        rank = len(self.kernel_size)
+        if not _is_served(input) or input.ndim not in (rank + 1, rank + 2):
+            return self._activate_apart(super().forward(input, output_size))  # type: ignore[no-any-return]
+        x, weight = _autocast(input if input.ndim == rank + 2 else input[None]), _autocast(self.weight)
+        # The backward pass of a fused activation would have to convolve again.
+        training = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+        y = conv_transpose(
+            x,
+            weight,
+            self.bias,
+            stride=self.stride,
+            padding=self.padding,
+            output_padding=self.output_padding,
+            output_size=None if output_size is None else list(output_size)[-rank:],
+            dilation=self.dilation,
+            groups=self.groups,
+            activation=None if training else self.activation,
+        )
+        y = self._activate_apart(y) if training else y
+        return y if input.ndim == rank + 2 else y[0]
+
+
+class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):
+    pass
+
+
+class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):
+    pass
+
+
+class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
+    pass
+
+
+class GroupNorm(Fusing, nn.GroupNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        if not _is_served(input) or not 2 <= input.ndim <= 5:
+            return self._activate_apart(super().forward(input))
+        x = _autocast(input, torch.float32) if input.is_cuda else input
+        y: Tensor = group_norm(
+            x, self.num_groups, self.weight, self.bias, eps=self.eps, activation=self.activation
+        )
+        return y
+
+
+class LSTM(nn.RNNBase):
+    """Not an `nn.LSTM`, which `torch.compile` refuses on sight."""
+
+    check_forward_args: Any = nn.LSTM.check_forward_args
+    get_expected_cell_size: Any = nn.LSTM.get_expected_cell_size
+    permute_hidden: Any = nn.LSTM.permute_hidden
+
+    def forward(self, input: Tensor | PackedSequence, hx: tuple[Tensor, Tensor] | None = None) -> Any:
+        data = input.data if isinstance(input, PackedSequence) else input
+        if not _is_served(data) or data.ndim not in (2, 3):
+            return nn.LSTM.forward(self, input, hx)  # type: ignore[call-overload]
+        if isinstance(input, PackedSequence):
+            return self._run_packed(input, hx)
+        if input.ndim == 3:
+            self._check(input, hx, None)
+            return self._run(input, hx, None, time_major=not self.batch_first)
+        axis = 0 if self.batch_first else 1
+        y, (h, c) = self.forward(input.unsqueeze(axis), hx and (hx[0][:, None], hx[1][:, None]))
+        return y.squeeze(axis), (h[:, 0], c[:, 0])
+
+    def _check(self, data: Tensor, hx: tuple[Tensor, Tensor] | None, batch_sizes: Tensor | None) -> None:
+        if hx is None:
+            self.check_input(data, batch_sizes)
+        else:
+            self.check_forward_args(data, hx, batch_sizes)
+
+    def _run_packed(self, packed: PackedSequence, hx: tuple[Tensor, Tensor] | None) -> Any:
+        data, batch_sizes = packed.data, packed.batch_sizes
+        self._check(data, hx, batch_sizes)
+        present = (
+            torch.arange(int(batch_sizes[0]), device="cpu") < batch_sizes[:, None]
+        )  # by step and sequence
+        places = present.ravel().nonzero()[:, 0].to(data.device)
+        x = (
+            data.new_empty(present.numel(), data.shape[1])
+            .index_copy_(0, places, data)
+            .view(*present.shape, -1)
+        )
+        y, state = self._run(
+            x, hx and self.permute_hidden(hx, packed.sorted_indices), present.sum(0), time_major=True
+        )
+        result = PackedSequence(y.flatten(0, 1).index_select(0, places), *packed[1:])
+        return result, self.permute_hidden(state, packed.unsorted_indices)
+
+    def _run(
+        self, x: Tensor, hx: tuple[Tensor, Tensor] | None, lengths: Tensor | None, time_major: bool
+    ) -> Any:
+        x, directions, states = _autocast(x), 2 if self.bidirectional else 1, []
+        for depth in range(self.num_layers):
+            if depth:
+                x = nn.functional.dropout(x, self.dropout, self.training)
+            weights = [_autocast(self._stacked(name, depth)) for name in ("weight_ih", "weight_hh")]
+            bias = self._stacked("bias_ih", depth) + self._stacked("bias_hh", depth) if self.bias else None
+            first = hx and [part[depth * directions : (depth + 1) * directions] for part in hx]
+            y, last = lstm(
+                x, weights[0], weights[1], bias, lengths=lengths, state=first, time_major=time_major
+            )
+            x = y.flatten(2)
+            states.append(last)
+        return x, (torch.cat([h for h, _ in states]), torch.cat([c for _, c in states]))
+
+    def _stacked(self, name: str, depth: int) -> Tensor:
+        forwards: Tensor = getattr(self, f"{name}_l{depth}")
+        if not self.bidirectional:
+            return forwards[None]
+        return torch.stack([forwards, getattr(self, f"{name}_l{depth}_reverse")])

@@ -1,0 +1,23 @@
+import torch
+
+from tests.support import DEVICE
+
+TORCH_DEVICE = DEVICE if (DEVICE or "").startswith("cuda") else "cpu"
+
+
+def leaves(*shapes, dtype=torch.float64):
+    generator = torch.Generator().manual_seed(0)
+    return [
+        torch.randn(s, generator=generator, dtype=dtype).to(TORCH_DEVICE).requires_grad_() for s in shapes
+    ]
+
+
+def flat(results):
+    """The tensors of a nested result, those of a packed sequence included."""
+    return [t for t in torch.utils._pytree.tree_leaves(results) if t is not None]
+
+
+def with_gradients(results, inputs):
+    results = flat(results)
+    loss = sum(result.sin().sum() for result in results if result.requires_grad)
+    return [*results, *torch.autograd.grad(loss, inputs)]
