@@ -10,12 +10,13 @@ demo: $(VENV)/.has-examples
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
-test-full: $(VENV)/.has-test
+test-full: $(VENV)/.has-test $(VENV)/.has-models
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --full
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.cpu_table
 	$(BIN)/python -m benchmarks.peer_table
+	$(BIN)/python -m benchmarks.costs
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

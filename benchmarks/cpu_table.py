@@ -8,13 +8,13 @@ import torch
 import dparrays as dpa
 
 from .cases import CASES, operands, orders
-from .engines import disagreement, dparrays_call, torch_call
+from .engines import disagreement, dparrays_call, placed, torch_call
 from .timing import median_times
 
 
 def measure(case, order, rounds):
     arrays = operands(case, order)
-    ours = dparrays_call(case, {name: dpa.asarray(a, "cpu") for name, a in arrays.items()})
+    ours = dparrays_call(case, placed(arrays, frozen=False))
     theirs = torch_call(case, {name: torch.from_numpy(a) for name, a in arrays.items()}, order)
     difference = disagreement(case, dpa.asnumpy(ours()), theirs().numpy(), arrays.get("lengths"))
     if not difference < 1e-3:

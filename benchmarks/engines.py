@@ -26,8 +26,18 @@ def _dparrays_pair(case, forward, grad):
     return run
 
 
+def placed(arrays, frozen):
+    """On the CPU device."""
+    import dparrays as dpa
+
+    return {
+        n: dpa.freeze(a) if frozen and n.startswith("weight") else dpa.asarray(a, "cpu")
+        for n, a in arrays.items()
+    }
+
+
 def dparrays_call(case, arrays):
-    """`arrays` are on the device. Weights are passed as they are, not frozen."""
+    """`arrays` are on the device. Weights are passed as they are."""
     forward = _dparrays_forward(case, arrays)
     if case.get("pair"):
         return _dparrays_pair(case, forward, arrays.get("grad"))

@@ -1,12 +1,16 @@
-"""What the machine can do at best: a loop of nothing but FMAs, and a copy."""
+"""What the machine can do at best: a loop of nothing but FMAs, a copy, and an empty launch."""
 
+import ctypes
 from typing import NamedTuple
 
 import numpy as np
 
 import dparrays as dpa
+from dparrays.backends.sycl.launcher import load_kernel
 from dparrays.dispatch import Operation
 from dparrays.lang import fma, kernel, load, splat, store, unrolled
+from dparrays.layout import Tensor
+from dparrays.plan import Launch
 from dparrays.selector import Implementation
 
 CHAINS, ROUNDS = 12, 1_000_000
@@ -56,6 +60,20 @@ def copy_call(size):
     """Moves `size` bytes, half of them read and half written."""
     x = dpa.asarray(np.ones(size // 8, "float32"), "cpu")
     return lambda: dpa.activate(x)
+
+
+def bare_submit_call(x):
+    """A kernel that does nothing, through dpctl's own waited `submit`, with one item for each core."""
+
+    @kernel
+    def nothing(item, x, s):
+        pass
+
+    queue = x.sycl_queue
+    launch = Launch(nothing, 1, 1, (Tensor("x", "float32", (1,), (1,)),), _Sizes(0), "float32")
+    loaded = load_kernel(queue, launch, in_block=False)
+    arguments = [x.get_array().usm_data, ctypes.c_int64(0)]
+    return lambda: queue.submit(loaded, arguments, [queue.sycl_device.max_compute_units], [1])
 
 
 def multiplications(case, arrays):

@@ -13,7 +13,7 @@ import statistics
 import numpy as np
 
 from .cases import CASES, operands, orders
-from .engines import disagreement, dparrays_call, torch_call
+from .engines import disagreement, dparrays_call, placed, torch_call
 from .timing import one_round
 
 PEERS = ("PyTorch", "ONNX Runtime", "OpenVINO")
@@ -27,10 +27,7 @@ def _dparrays_calls(case):
     calls = {}
     for order in orders(case):
         arrays = operands(case, order)
-        placed = {
-            n: dpa.freeze(a) if n.startswith("weight") else dpa.asarray(a, "cpu") for n, a in arrays.items()
-        }
-        calls[order] = dparrays_call(case, placed)
+        calls[order] = dparrays_call(case, placed(arrays, frozen=True))
     result = dpa.asnumpy(calls["first"]())
     if work := limits.multiplications(case, arrays):
         calls["limit"], loop_work = limits.fma_call()
@@ -123,14 +120,16 @@ def main():
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES["cpu"]))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--chart", metavar="FILE", help="also draw the speed-ups")
+    parser.add_argument("--other", action="store_true", help="less regular shapes")
     options, ratios = parser.parse_args(), {}
-    if unknown := set(options.cases) - CASES["cpu"].keys():
+    cases = CASES["other" if options.other else "cpu"]
+    if unknown := set(options.cases) - cases.keys():
         parser.error(f"unknown cases: {', '.join(unknown)}")
     engines = {engine: _start(engine) for engine in ("dparrays", *PEERS)}
     print(f"| Case | dparrays, ms (first / last) | {' | '.join(PEERS)} | Speed-up | Share of the limit |")
     print("|---" + "|--:" * 6 + "|")
-    for name in options.cases or CASES["cpu"]:
-        medians, limit = measure(CASES["cpu"][name], engines, options.rounds)
+    for name in options.cases or cases:
+        medians, limit = measure(cases[name], engines, options.rounds)
         ours, theirs = medians["dparrays"].values(), [min(medians[p].values(), default=np.inf) for p in PEERS]
         ratios[name] = min(theirs) / min(ours)
         cells = [

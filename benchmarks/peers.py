@@ -32,8 +32,10 @@ def _graph(case, arrays):
             nodes = [node("InstanceNormalization", inputs, [name])]
         else:
             nodes = [node("GroupNormalization", inputs, [name], num_groups=case["groups"])]
-        if case["activation"]:
+        if case["activation"] == "silu":
             nodes += [node("Sigmoid", ["z"], ["gate"]), node("Mul", ["z", "gate"], ["y"])]
+        elif case["activation"]:
+            nodes.append(node(case["activation"].capitalize(), ["z"], ["y"]))
         return nodes, {"weight": arrays["weight"], "bias": arrays["bias"]}
     if op == "avg_unpool":  # as a depthwise transposed convolution
         channels, window = case["x"][1], case["window"]

@@ -80,9 +80,12 @@ class Pool:
         try:
             memory = allocate(size)
         except MemoryError:
-            self._idle.clear()
+            self.release_idle()
             memory = allocate(size)
         return Lease(self, Block(kind, size, *memory))
+
+    def release_idle(self) -> None:
+        self._idle.clear()
 
     def give_back(self, block: Block) -> None:
         if block.size <= self.limit:
@@ -99,6 +102,10 @@ _LARGE, _SMALL = Pool(), Pool()  # apart, so that many small blocks do not push 
 
 def lease(kind: Hashable, size: int, allocate: Callable[[int], Memory]) -> Lease:
     return (_SMALL if size < SMALL_BYTES else _LARGE).lease(kind, size, allocate)
+
+
+def release_idle() -> None:
+    _LARGE.release_idle()
 
 
 def prefer_huge_pages(address: int, size: int) -> None:

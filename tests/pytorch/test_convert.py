@@ -187,7 +187,7 @@ def test_lstms(options):
         return [
             model(x),
             model(x, (h, c)),
-            model(x[0], (h[:, 0], c[:, 0])),
+            model(x[0], (h[:, 0].contiguous(), c[:, 0].contiguous())),
             model(packed, (h, c)),
             model(in_order),
         ]

@@ -28,7 +28,7 @@ _wait.argtypes = _release.argtypes = [ctypes.c_void_p]
 _kernels: dict[tuple[Any, ...], Any] = {}
 
 
-def _load_kernel(queue: Any, launch: Launch, in_block: bool) -> Any:
+def load_kernel(queue: Any, launch: Launch, in_block: bool) -> Any:
     def compile_kernel(launch: Launch) -> cache.Binary:
         from . import compiler
 
@@ -55,7 +55,7 @@ class Launcher:
     def __init__(self, queue: Any, launch: Launch, slots: Sequence[Slot], reads_host_memory: bool) -> None:
         # The driver takes a microsecond for each pointer, so `cpu` kernels read theirs from host memory.
         in_block, sizes = reads_host_memory and launch.group_size == 1, flatten(launch.sizes)
-        self.queue, self.kernel, self.slots = queue, _load_kernel(queue, launch, in_block), slots
+        self.queue, self.kernel, self.slots = queue, load_kernel(queue, launch, in_block), slots
         self.name, self.lock = launch.kernel.body.__name__, threading.Lock()
         self.words = (ctypes.c_int64 * (len(slots) + len(sizes)))(*[0] * len(slots), *sizes)
         first = ctypes.addressof(self.words)
