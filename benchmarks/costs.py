@@ -5,6 +5,7 @@ growth of the process's peak during a call at ten times the batch, without the r
 """
 
 import argparse
+import ctypes
 import re
 from pathlib import Path
 
@@ -31,6 +32,7 @@ def extra_mebibytes(call):
 
     call()
     pool.release_idle()
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = status("VmRSS")
     result = call()

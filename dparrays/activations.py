@@ -14,6 +14,7 @@ from .lang import (
     clamp,
     fabs,
     fast_divide,
+    fast_erfc,
     fast_exp,
     fma,
     maximum,
@@ -25,7 +26,7 @@ from .lang import (
 )
 from .python_activations import Formula, evaluate, trace_formula
 
-exp, expm1, log, log1p, erf, erfc = map(builtin, ("exp", "expm1", "log", "log1p", "erf", "erfc"))
+exp, expm1, log, log1p, erf = map(builtin, ("exp", "expm1", "log", "log1p", "erf"))
 sin, cos, tan, sinh, cosh, power = map(builtin, ("sin", "cos", "tan", "sinh", "cosh", "pow"))
 
 _GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
@@ -64,7 +65,7 @@ def _mish_gate(v: Vec) -> Vec:
 
 
 def _normal_share(v: Vec) -> Vec:
-    return 0.5 * erfc(v * -math.sqrt(0.5))
+    return 0.5 * fast_erfc(v * -math.sqrt(0.5))
 
 
 def _sigmoid_slope(v: Vec) -> Vec:

@@ -77,5 +77,5 @@ class Place(ABC):
         """Return when all launches so far have ended."""
 
     @abstractmethod
-    def await_operands(self) -> None:
-        """Order the next launches after the work that the caller has queued."""
+    def await_operands(self, on_device: bool) -> None:
+        """Order the next launches after the caller's queued work, if any operand is `on_device`."""

@@ -36,7 +36,7 @@ class Call:
             raise TypeError(f"x is float64, which {self.place.label} lacks: use float32")
         self.staged: dict[str, Dense] = {}
         self.results: dict[str, Dense] = {}
-        self.length_limit: int | None = None
+        self.length_limit = 0
         self._last_copy: tuple[Tensor, Tensor] | None = None
 
     def given(self, name: str) -> Tensor:

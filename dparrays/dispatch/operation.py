@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import ctypes
 import sys
 import threading
 import time
@@ -19,6 +19,9 @@ from .call import Call
 from .program import Program
 
 PROGRAM_LIMIT = 512
+
+_getenv = ctypes.PyDLL(None).getenv  # os.environ takes five times as long to find nothing
+_getenv.restype = ctypes.c_char_p
 
 _programs: dict[tuple[Any, ...], Program] = {}
 _programs_lock = threading.Lock()
@@ -41,6 +44,7 @@ class Operation:
         """
         self.name, self.operands, self.in_place = name, operands, in_place
         self.image_types = image_types  # of x and out
+        self._no_specs: list[Spec | None] = [None] * len(operands)
         self.state_problem, self.implementations = state_problem, implementations
 
     def __call__(self, arrays: list[Any], *options: Any) -> dict[str, Any]:
@@ -48,26 +52,23 @@ class Operation:
         addresses, specs = self._describe(arrays)
         if thread_state.explaining:
             raise selector.Explained(self._state(specs, options, detour=False)[2])
-        if os.environ.get("DPARRAYS_VERBOSE", "0") not in ("", "0"):
+        if _getenv(b"DPARRAYS_VERBOSE") not in (None, b"", b"0"):
             return self._run_and_report(arrays, addresses, specs, options)
         return self._program(addresses, specs, options).run(arrays, addresses)
 
     def _describe(self, arrays: list[Any]) -> tuple[list[int], list[Spec | None]]:
-        addresses: list[int] = []
-        specs: list[Spec | None] = []
+        addresses, specs = [0] * len(arrays), self._no_specs.copy()
         for slot, array in enumerate(arrays):
             if array is None and slot:
-                address, spec = 0, None
-            elif describe := DESCRIBERS[type(array)]:
-                address, spec = describe(array)
+                continue
+            if describe := DESCRIBERS[type(array)]:
+                addresses[slot], specs[slot] = describe(array)
             else:
                 name = self.operands[slot]
                 if name in ("x", "out"):
                     raise TypeError(f"{name} must be an array, not {type(array).__name__}")
                 arrays[slot] = from_list(name, array, integers=name == "lengths")
                 return self._describe(arrays)
-            addresses.append(address)
-            specs.append(spec)
         return addresses, specs
 
     def _program(

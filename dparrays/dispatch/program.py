@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,15 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
+_KEPT_BYTES = 16 << 10
+_NO_COUNTERS = np.zeros(0, np.int32)
+
+
+class _Workspace(NamedTuple):
+    memory: list[tuple[int, Memory]]  # by slot
+    counters: NDArray[np.int32]
+
+
 class Program:
     """A run's addresses are those of the operands, in order, and then those of its own buffers."""
 
@@ -26,6 +36,7 @@ class Program:
         own = [SCRATCH, TABLES, COUNTERS, *call.results, *(p.packed.buffer for p in plan.packings)]
         self.slots = {name: slot for slot, name in enumerate(dict.fromkeys([*operands, *own]))}
         self.on_host = call.specs["x"].place is None
+        self.on_device = any(spec.place for spec in call.specs.values())
         self.length_limit, self.counter_count = call.length_limit, plan.counter_count
         self.tables: Memory = None, 0
         if plan.tables:
@@ -45,6 +56,9 @@ class Program:
         if any(tensor.buffer == SCRATCH for launch in launches for tensor in launch.tensors):
             sizes[SCRATCH] = plan.scratch_bytes
         self.allocations = [(self.slots[name], size) for name, size in sizes.items()]
+        # A little scratch stays with the program: asking the pool takes a tenth as long as a small call.
+        keeps = self.place.reads_host_memory and plan.scratch_bytes <= _KEPT_BYTES and not self.fetched
+        self.idle: deque[_Workspace] = deque(maxlen=int(keeps))
         on_host = pool.host_tensor if call.specs["x"].host_tensor else pool.host_array
         self.new_array: Callable[..., Memory] = on_host if self.on_host else self.place.empty
         self.hazards = self._find_hazards(call, in_place)
@@ -61,7 +75,7 @@ class Program:
             return []
         out, hazards = call.given("out"), []
         out_start, out_stop = (end * out.itemsize for end in out.span())
-        for name in call.specs.keys() - {"out"}:
+        for name in call.specs.keys() - {"out"} - call.plan.frozen:
             given = call.given(name)
             start, stop = (end * given.itemsize for end in given.span())
             alike = (given.dtype, given.shape, given.strides) == (out.dtype, out.shape, out.strides)
@@ -69,35 +83,47 @@ class Program:
         return hazards
 
     def needs_detour(self, addresses: Sequence[int]) -> bool:
+        out = addresses[self.slots["out"]]
         for slot, lowest, highest, in_place in self.hazards:
-            distance = addresses[self.slots["out"]] - addresses[slot]
+            distance = out - addresses[slot]
             if lowest < distance < highest and not (in_place and distance == 0):
                 return True
         return False
 
     def run(self, arrays: Sequence[Any], addresses: list[int]) -> dict[str, Any]:
         """The new arrays, by name."""
-        self.place.await_operands()
+        self.place.await_operands(self.on_device)
         addresses += self.spare
         results, held = {}, {}  # `held` has to outlive the launches
         for slot, dense in self.staged:
             held[slot], addresses[slot] = self._stage(arrays[slot], dense)
         for name, slot, shape, strides, dtype in self.results:
             results[name], addresses[slot] = self.new_array(shape, strides, dtype)
-        for slot, size in self.allocations:
-            held[slot], addresses[slot] = self.place.allocate(size)
+        try:
+            workspace = self.idle.pop() if self.idle else self._new_workspace()
+        except IndexError:  # another thread was quicker
+            workspace = self._new_workspace()
+        for slot, memory in workspace.memory:
+            held[slot], addresses[slot] = memory
         if self.counter_count:
-            slot = self.slots[COUNTERS]
-            held[slot], addresses[slot] = self.place.upload(np.zeros(self.counter_count, np.int32))
+            workspace.counters.fill(0)
         for packing, launch in self.packings:
             self._pack(arrays[self.slots[packing.source]], packing, launch, addresses)
         self.launch(addresses)
+        self.idle.append(workspace)
         for name, dense in self.fetched.items():
             slot = self.slots[name]
             self._download(
                 (held[slot], addresses[slot]), dense, results[name] if name in results else arrays[slot]
             )
         return results
+
+    def _new_workspace(self) -> _Workspace:
+        memory = [(slot, self.place.allocate(size)) for slot, size in self.allocations]
+        if not self.counter_count:
+            return _Workspace(memory, _NO_COUNTERS)
+        counters = np.zeros(self.counter_count, np.int32)
+        return _Workspace([*memory, (self.slots[COUNTERS], self.place.upload(counters))], counters)
 
     def _stage(self, array: Any, dense: Dense) -> Memory:
         key = self.place.device, f"as {dense.tensor.dtype}"
@@ -131,10 +157,10 @@ class Program:
         ordered[...] = host
 
 
-def _check_lengths(lengths: NDArray[Any], steps: int | None) -> None:
-    wrong = np.flatnonzero((lengths < 0) | (lengths > steps))
-    if wrong.size:
+def _check_lengths(lengths: NDArray[Any], steps: int) -> None:
+    values = lengths.tolist()
+    if values and not 0 <= min(values) <= max(values) <= steps:
+        wrong = next(i for i, length in enumerate(values) if not 0 <= length <= steps)
         raise ValueError(
-            f"lengths must lie between 0 and the {steps} steps of x, "
-            f"but lengths[{wrong[0]}] is {lengths[wrong[0]]}"
+            f"lengths must lie between 0 and the {steps} steps of x, but lengths[{wrong}] is {values[wrong]}"
         )

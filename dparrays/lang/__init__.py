@@ -30,8 +30,18 @@ from .groups import (
     start_copy,
 )
 from .lanes import every_nth, interleave, join, lane_sum, lanes_between, shuffle, splat, transpose
-from .maths import builtin, fabs, fast_divide, fast_exp, fma, sqrt
-from .memory import count_up, last_use, load, load_between, prefetch, private_array, store
+from .maths import builtin, fabs, fast_divide, fast_erfc, fast_exp, fma, sqrt
+from .memory import (
+    count_up,
+    last_use,
+    load,
+    load_between,
+    prefetch,
+    private_array,
+    raise_to,
+    read_count,
+    store,
+)
 from .values import Number, Pointer, Vec
 
 __all__ = [
@@ -56,6 +66,7 @@ __all__ = [
     "every_nth",
     "fabs",
     "fast_divide",
+    "fast_erfc",
     "fast_exp",
     "fma",
     "index_type",
@@ -77,6 +88,8 @@ __all__ = [
     "offset",
     "prefetch",
     "private_array",
+    "raise_to",
+    "read_count",
     "repeat",
     "shuffle",
     "splat",

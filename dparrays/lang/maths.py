@@ -36,6 +36,12 @@ def fast_exp(value: Vec) -> Vec:
 
 
 @unrolled
+def fast_erfc(value: Vec) -> Vec:
+    """`erfc` to about a millionth of its value, and to a few more far out in its tail."""
+    return cast("Vec", EMITTER.get().fast_erfc(value))
+
+
+@unrolled
 def fast_divide(a: Number, b: Number) -> Vec:
     """`a / b` to a few units in the last place."""
     return cast("Vec", EMITTER.get().fast_divide(a, b))

@@ -47,7 +47,19 @@ def prefetch(pointer: Pointer) -> None:
 @unrolled
 def count_up(counter: Pointer) -> int:
     """Atomically add one to an int32, and return what it was."""
-    return cast("int", EMITTER.get().count_up(counter))
+    return cast("int", EMITTER.get().atomic("add", counter, 1))
+
+
+@unrolled
+def raise_to(counter: Pointer, value: int) -> int:
+    """Atomically make an int32 at least `value`, and return what it was."""
+    return cast("int", EMITTER.get().atomic("max", counter, value))
+
+
+@unrolled
+def read_count(counter: Pointer) -> int:
+    """An int32 that others count up. What they wrote before they did is then visible."""
+    return cast("int", EMITTER.get().read_atomically(counter))
 
 
 @unrolled

@@ -51,7 +51,7 @@ class CudaPlace(Place):
         with self.card.current():
             check(driver.cuStreamSynchronize(self.stream()))
 
-    def await_operands(self) -> None:
+    def await_operands(self, on_device: bool) -> None:
         """The stream does that."""
 
     def _no_room(self, shape: Shape, dtype: str) -> MemoryError:

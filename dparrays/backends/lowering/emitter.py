@@ -59,6 +59,9 @@ class Emitter:
     def fast_exp(self, value: Vec) -> Vec:
         return self.builtin("exp", value)
 
+    def fast_erfc(self, value: Vec) -> Vec:
+        return self.builtin("erfc", value)
+
     def fast_divide(self, a: Number, b: Number) -> Vec:
         return self.binary("div", a, b)
 
@@ -235,9 +238,14 @@ class Emitter:
     def write(self, code: Any, address: Any, alignment: int, streaming: bool) -> None:
         self.builder.store(code, address, align=alignment)
 
-    def count_up(self, counter: Pointer) -> Vec:
-        before = self.builder.atomic_rmw("add", counter.code, I32(1), "monotonic")
+    def atomic(self, operation: str, counter: Pointer, value: Number) -> Vec:
+        operand = self.resize(self.convert(value, "index", 1).code, I32)
+        before = self.builder.atomic_rmw(operation, counter.code, operand, "seq_cst")
         return Vec(self.resize(before, self.element("index", 1)), "index", 1)
+
+    def read_atomically(self, counter: Pointer) -> Vec:
+        count = self.builder.load_atomic(counter.code, "seq_cst", 4)
+        return Vec(self.resize(count, self.element("index", 1)), "index", 1)
 
     def prefetch(self, pointer: Pointer) -> None:
         pass

@@ -49,6 +49,16 @@ def describe_device(device: Any) -> DeviceInfo:
     )
 
 
+class _HostView:
+    """Shows NumPy an array on the CPU device."""
+
+    def __init__(self, array: Any) -> None:
+        address, spec = _describe(array)
+        strides = tuple(stride * array.itemsize for stride in spec.strides)
+        layout = {"shape": spec.shape, "strides": strides, "typestr": array.dtype.str}
+        self.__array_interface__ = {"version": 3, "data": (address, True), **layout}
+
+
 class SyclPlace(Place):
     """Arrays of one USM type on one queue: dpnp's own, or with `bare` its `usm_ndarray`s."""
 
@@ -92,7 +102,9 @@ class SyclPlace(Place):
 
     def asnumpy(self, array: Any) -> NDArray[Any]:
         dpnp = import_whole("dpnp")
-        refuse_if_forked()
+        self.await_operands(on_device=True)
+        if self.reads_host_memory and array.size:  # many times quicker than dpnp for small arrays
+            return np.array(_HostView(array), order="K")
         with _first_use:
             return np.asarray(dpnp.asnumpy(array, order="K"))
 
@@ -126,14 +138,15 @@ class SyclPlace(Place):
             for launcher in launchers:
                 launcher(addresses)
 
-        return run
+        return launchers[0] if len(launchers) == 1 else run
 
     def synchronize(self) -> None:
         self.queue.wait()
 
-    def await_operands(self) -> None:
+    def await_operands(self, on_device: bool) -> None:
         refuse_if_forked()
-        self.queue.wait()
+        if on_device:
+            self.queue.wait()
 
 
 _place = functools.lru_cache(maxsize=256)(SyclPlace)
@@ -143,8 +156,10 @@ _place = functools.lru_cache(maxsize=256)(SyclPlace)
 _described: dict[int, tuple[Any, bool, tuple[int, Spec]]] = {}
 
 
-def _describe(array: Any, bare: bool = True) -> tuple[int, Spec]:
-    key, shape, writable = id(array), array.shape, array.flags.writable  # these two can be assigned to
+def _describe(given: Any) -> tuple[int, Spec]:
+    array = getattr(given, "_array_obj", given)  # the usm_ndarray inside dpnp's array
+    bare, key = array is given, id(array)
+    shape, writable = array.shape, array.flags.writable  # these two can be assigned to
     if known := _described.get(key):
         _, was_bare, description = known
         if was_bare is bare and description[1].shape == shape and description[1].writable is writable:
@@ -160,9 +175,7 @@ def _describe(array: Any, bare: bool = True) -> tuple[int, Spec]:
 
 def find_describer(kind: type) -> Callable[[Any], tuple[int, Spec]] | None:
     dpnp = import_whole("dpnp")
-    if issubclass(kind, dpnp.ndarray):
-        return lambda array: _describe(array.get_array(), False)
-    return _describe if issubclass(kind, dpnp.tensor.usm_ndarray) else None
+    return _describe if issubclass(kind, (dpnp.ndarray, dpnp.tensor.usm_ndarray)) else None
 
 
 def find_place(device: object) -> SyclPlace:

@@ -65,6 +65,7 @@ class Launcher:
         self.fill = functools.partial(
             struct.Struct(f"{len(slots)}Q").pack_into, self.words if in_block else values, 0
         )
+        self.filled: list[int] = []
         self.arguments = (
             ctypes.c_void_p(self.kernel.addressof_ref()),
             ctypes.c_void_p(queue.addressof_ref()),
@@ -81,7 +82,10 @@ class Launcher:
     def __call__(self, addresses: Sequence[int]) -> None:
         with self.lock:
             try:
-                self.fill(*[addresses[i] + skip for i, skip in self.slots])
+                if addresses != self.filled:
+                    self.filled = []  # in case of an interrupt
+                    self.fill(*[addresses[i] + skip for i, skip in self.slots])
+                    self.filled = list(addresses)
                 if not (event := _submit(*self.arguments)):
                     raise RuntimeError(f"{self.queue.sycl_device.name} refused the kernel {self.name}")
                 _wait(event)

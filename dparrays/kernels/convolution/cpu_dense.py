@@ -97,7 +97,7 @@ def _list_rows(work: _Workspace, size: Box, width: int, s: _Sizes) -> int:
     return row
 
 
-def _phase_multiplier(shape: TileShape) -> Callable[..., None]:
+def _tile_sweeper(shape: TileShape) -> Callable[..., None]:
     multiply, multiply_difference = multiplier(shape), difference_multiplier(shape)
     height, width = shape.rows, shape.width
 
@@ -121,28 +121,38 @@ def _phase_multiplier(shape: TileShape) -> Callable[..., None]:
             store_row(target, row)
 
     @device_func
+    def sweep_tile(
+        work: _Workspace, sums: Pointer, row: int, panel: _Panel, sweep: Pointer, runs: Pointer
+    ) -> None:
+        source, places = sweep[0], work.places + row
+        tile = begin(panel) if source == FROM_BIAS else resume(sums + source * width, places)
+        for run in range(4 * sweep[2], 4 * sweep[3], 4):
+            pixels = rows_at(work.staged + runs[run], work.rows + row, height)
+            weights, other, depth = panel.weights + runs[run + 1] * width, runs[run + 2], runs[run + 3]
+            if other == NO_ROW:
+                tile = multiply(tile, pixels, 1, weights, width, depth)
+            else:
+                tile = multiply_difference(tile, pixels, weights, panel.weights + other * width, depth)
+        end(tile, sums + sweep[1] * width, places)
+
+    return sweep_tile
+
+
+def _phase_multiplier(shape: TileShape) -> Callable[..., None]:
+    height, half = shape.rows, shape.rows // 2
+    sweep_tile, sweep_half = _tile_sweeper(shape), _tile_sweeper(shape._replace(rows=half))
+
+    @device_func
     def multiply_phases(
         work: _Workspace, sums: Pointer, count: int, panel: _Panel, phase: int, t: Schedule
     ) -> None:
         """All phases along w of one line phase."""
         for sweep in range(4 * t.firsts[phase], 4 * t.firsts[phase + 1], 4):
-            source, target = t.sweeps[sweep], t.sweeps[sweep + 1]
-            first, stop = t.sweeps[sweep + 2], t.sweeps[sweep + 3]
             for row in range(0, count, height):
-                places = work.places + row
-                tile = begin(panel) if source == FROM_BIAS else resume(sums + source * width, places)
-                for run in range(4 * first, 4 * stop, 4):
-                    pixels = rows_at(work.staged + t.runs[run], work.rows + row, height)
-                    weights = panel.weights + t.runs[run + 1] * width
-                    other = t.runs[run + 2]
-                    depth = t.runs[run + 3]
-                    if other == NO_ROW:
-                        tile = multiply(tile, pixels, 1, weights, width, depth)
-                    else:
-                        tile = multiply_difference(
-                            tile, pixels, weights, panel.weights + other * width, depth
-                        )
-                end(tile, sums + target * width, places)
+                if count - row > half:
+                    sweep_tile(work, sums, row, panel, t.sweeps + sweep, t.runs)
+                else:
+                    sweep_half(work, sums, row, panel, t.sweeps + sweep, t.runs)
 
     return multiply_phases
 

@@ -61,11 +61,12 @@ def _table_filler(formula: Pass) -> Callable[[Tables, Pointer, int, Schedule], N
 
     @device_func
     def fill_table(t: Tables, table: Pointer, sample: int, s: Schedule) -> None:
+        folds = s.width // s.norm.channels
         for group in range(s.norm.groups):
             for channel in range(group * s.norm.per_group, (group + 1) * s.norm.per_group):
                 constants = terms(t, sample * s.norm.groups + group, channel, s.norm)
-                for column in range(channel, s.width, s.norm.channels):
-                    put(table + column, s.width, constants)
+                for fold in range(folds):
+                    put(table + fold * s.norm.channels + channel, s.width, constants)
 
     return fill_table
 
@@ -137,13 +138,14 @@ def summing_step(lanes: int, formula: Pass) -> Step:
     @device_func
     def add_channels(images: Images, t: Tables, table: Pointer, sample: int, part: int, s: Schedule) -> None:
         fill_table(t, table, sample, s)
-        start, stop = portion(s.norm.pieces, part, s)
+        (start, stop), folds = portion(s.norm.pieces, part, s), s.width // s.norm.channels
         for piece in range(start, stop):
             run, length = _find_chunk(images, t, sample, piece, s)
             sums = add_columns(run, min(length, s.span), table, s.width)
             for channel in range(s.norm.channels):
                 plain = weighted = splat(0.0)
-                for column in range(channel, s.width, s.norm.channels):
+                for fold in range(folds):
+                    column = fold * s.norm.channels + channel
                     plain, weighted = plain + sums[column], weighted + sums[s.width + column]
                 target = t.sums + 2 * ((sample * s.norm.channels + channel) * s.norm.pieces + piece)
                 target[0], target[1] = plain, weighted

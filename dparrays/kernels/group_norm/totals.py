@@ -29,6 +29,8 @@ from ...problems import GroupNorm, GroupNormBackward
 from ..copies import packed, packed_result, parameter
 from .formulas import Images, Sizes, Tables, valid_pixels
 
+_PLAIN_RUN = 16  # terms that are added without compensation, which is four times as quick
+
 Sum = tuple[Vec, Vec]  # a total, and what rounding has added to it
 Partial = tuple[Vec, Vec, Vec, Vec]  # count, centre, and the sums of d and d * d about the centre
 
@@ -59,15 +61,21 @@ def merge(partials: Pointer, shape: tuple[int, int], strides: tuple[int, int], f
     """One partial for a grid of them, whose four numbers lie `field` apart."""
     first, count, total = partials[field], empty_sum(), empty_sum()
     for i in range(shape[0]):
-        for j in range(shape[1]):
-            p = partials + offset((i, j), strides)
-            count, total = add(count, p[0]), add(total, (p[field] - first) * p[0] + p[2 * field])
+        for start in range(0, shape[1], _PLAIN_RUN):
+            a = b = splat(0.0)
+            for j in range(start, min(start + _PLAIN_RUN, shape[1])):
+                p = partials + offset((i, j), strides)
+                a, b = a + p[0], b + ((p[field] - first) * p[0] + p[2 * field])
+            count, total = add(count, a), add(total, b)
     centre, total, squares = first + total[0] / maximum(count[0], 1.0), empty_sum(), empty_sum()
     for i in range(shape[0]):
-        for j in range(shape[1]):
-            p = partials + offset((i, j), strides)
-            sums = _about((p[0], p[field], p[2 * field], p[3 * field]), centre)
-            total, squares = add(total, sums[0]), add(squares, sums[1])
+        for start in range(0, shape[1], _PLAIN_RUN):
+            a = b = splat(0.0)
+            for j in range(start, min(start + _PLAIN_RUN, shape[1])):
+                p = partials + offset((i, j), strides)
+                sums = _about((p[0], p[field], p[2 * field], p[3 * field]), centre)
+                a, b = a + sums[0], b + sums[1]
+            total, squares = add(total, a), add(squares, b)
     return count[0], centre, total[0], squares[0]
 
 

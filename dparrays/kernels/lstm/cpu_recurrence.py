@@ -1,6 +1,8 @@
 """The recurrence on the CPU: a task takes one direction of a slice of the batch through every step.
 
-Tasks never meet, so a core keeps one direction's weights in its cache.
+A core keeps one direction's weights in its cache. With few sequences, a team of cores shares the hidden
+units instead, and meets after each step. A member takes any share that nobody has begun, so it
+only ever waits for work that is under way, however the driver schedules the others.
 """
 
 from __future__ import annotations
@@ -14,12 +16,15 @@ from ...lang import (
     Kernel,
     Pointer,
     Vec,
+    count_up,
     device_func,
     kernel,
     load,
     offset,
     prefetch,
     private_array,
+    raise_to,
+    read_count,
     splat,
     store,
     unravel,
@@ -34,12 +39,16 @@ from .cpu_panels import gate_tile, pack_gates
 from .cpu_projection import plan_projection
 
 WIDEST_SLICE = 96
+_FEWEST_ROWS = 12  # of a slice that pays for fetching all weights
+_LEAST_SHARE_BYTES = 128 << 10  # of weights: with less, a step is over too soon to meet after it
+_COUNTER_PITCH = 16  # a cache line each
 
 
 class _Slices(NamedTuple):
     lstm: Sizes
     count: int  # type: ignore[assignment]
     size: int
+    team: int
     panels: int
     pitch: int  # between a sequence's three rows of state: h at even steps, h at odd steps, c
 
@@ -75,7 +84,7 @@ def _expect(o: Operands, at: Position, s: Sizes) -> None:
     prefetch(o.y + offset(at, s.y))
 
 
-def _step_function(shape: TileShape, cell: Cell) -> Callable[..., int]:
+def _step_function(shape: TileShape, cell: Cell) -> Callable[..., None]:
     product, advance = product_function(shape), cell_function(cell)
     height = shape.rows
     lanes = shape.lanes
@@ -89,9 +98,14 @@ def _step_function(shape: TileShape, cell: Cell) -> Callable[..., int]:
 
     @device_func
     def take_step(
-        o: Operands, weights: Pointer, states: Pointer, task: tuple[int, int, int], step: int, z: _Slices
-    ) -> int:
-        """Returns how many sequences were still running."""
+        o: Operands,
+        weights: Pointer,
+        states: Pointer,
+        task: tuple[int, int, int],
+        share: int,
+        step: int,
+        z: _Slices,
+    ) -> None:
         (direction, first, count), s, sums = task, z.lstm, private_array(area)
         active = private_array(room, "int64")
         sequences = private_array(room, "int64")
@@ -108,10 +122,11 @@ def _step_function(shape: TileShape, cell: Cell) -> Callable[..., int]:
         h = states + (step & 1) * z.pitch
         next_h = states + (1 - (step & 1)) * z.pitch
         c = states + 2 * z.pitch
-        for turn in range(z.panels):
+        start, stop = z.panels * share // z.team, z.panels * (share + 1) // z.team
+        for turn in range(stop - start):
             panel = (
-                z.panels - 1 - turn if step & 1 else turn
-            )  # the last step's last panels are still in cache
+                stop - 1 - turn if step & 1 else start + turn
+            )  # the last step's last ones are still in cache
             unit = panel * lanes
             for top in range(0, running, height):
                 for row in range(top, min(top + height, running)):
@@ -126,58 +141,101 @@ def _step_function(shape: TileShape, cell: Cell) -> Callable[..., int]:
                     store(next_h + state, new_h)
                     store(c + state, new_c)
                     store(o.y + offset(at, s.y), new_h, s.hidden - unit)
-        return running
 
     return take_step
 
 
+def _end_functions(lanes: int) -> tuple[Callable[..., None], Callable[..., None]]:
+    @device_func
+    def begin(o: Operands, state: Pointer, direction: int, sequence: int, z: _Slices) -> None:
+        for at in range(0, 3 * z.pitch, lanes):
+            store(state + at, splat(0.0, lanes))
+        for unit in range(z.lstm.hidden):
+            state[unit] = o.first_h[offset((direction, sequence, unit), z.lstm.first_h)]
+            state[2 * z.pitch + unit] = o.first_c[offset((direction, sequence, unit), z.lstm.first_c)]
+
+    @device_func
+    def end(o: Operands, state: Pointer, direction: int, sequence: int, z: _Slices) -> None:
+        s = z.lstm
+        length, last = length_of(o.lengths, sequence, s), (direction * s.batch + sequence) * s.hidden
+        for unit in range(s.hidden):
+            o.last_h[last + unit] = state[(length & 1) * z.pitch + unit]
+            o.last_c[last + unit] = state[2 * z.pitch + unit]
+        for time in range(length, s.steps):
+            row = o.y + offset((sequence, time, direction, 0), s.y)
+            for unit in range(0, s.hidden, lanes):
+                store(row + unit, splat(0.0, lanes), s.hidden - unit)
+
+    return begin, end
+
+
 @functools.cache
 def _kernel(shape: TileShape, cell: Cell) -> Kernel:
-    take_step, lanes, width = _step_function(shape, cell), shape.lanes, shape.width
+    take_step, (begin, end), width = _step_function(shape, cell), _end_functions(shape.lanes), shape.width
 
     @kernel
-    def lstm(item: Item, o: Operands, panels: Pointer, workspace: Pointer, z: _Slices) -> None:
-        s, states = z.lstm, workspace + item.get_global_id(0) * 3 * z.size * z.pitch
-        start, stop = my_tasks(item, s.directions * z.count)
+    def lstm(
+        item: Item, o: Operands, panels: Pointer, workspace: Pointer, counters: Pointer, z: _Slices
+    ) -> None:
+        s = z.lstm
+        start, stop = my_tasks(item, s.directions * z.count * z.team)
         for task in range(start, stop):
-            direction, part = unravel(task, (0, z.count))
-            first, count = part * z.size, min(z.size, s.batch - part * z.size)
-            for at in range(0, 3 * count * z.pitch, lanes):
-                store(states + at, splat(0.0, lanes))
+            direction, part, member = unravel(task, (0, z.count, z.team))
+            first, count, steps = part * z.size, min(z.size, s.batch - part * z.size), 0
             for sequence in range(first, first + count):
-                state = states + 3 * (sequence - first) * z.pitch
-                for unit in range(s.hidden):
-                    state[unit] = o.first_h[offset((direction, sequence, unit), s.first_h)]
-                    state[2 * z.pitch + unit] = o.first_c[offset((direction, sequence, unit), s.first_c)]
-            step, weights = 0, panels + direction * z.panels * s.hidden * width
-            while take_step(o, weights, states, (direction, first, count), step, z):
-                step += 1
-            for sequence in range(first, first + count):
-                state, length = (states + 3 * (sequence - first) * z.pitch, length_of(o.lengths, sequence, s))
-                last = (direction * s.batch + sequence) * s.hidden
-                for unit in range(s.hidden):
-                    o.last_h[last + unit] = state[(length & 1) * z.pitch + unit]
-                    o.last_c[last + unit] = state[2 * z.pitch + unit]
-                for time in range(length, s.steps):
-                    row = o.y + offset((sequence, time, direction, 0), s.y)
-                    for unit in range(0, s.hidden, lanes):
-                        store(row + unit, splat(0.0, lanes), s.hidden - unit)
+                steps = max(steps, length_of(o.lengths, sequence, s))
+            states = workspace + (direction * s.batch + first) * 3 * z.pitch
+            weights = panels + direction * z.panels * s.hidden * width
+            finished = counters + (direction * z.count + part) * (z.team + 1) * _COUNTER_PITCH
+            for step in range(-1, steps + 1):
+                for turn in range(member, member + z.team):
+                    share = turn - z.team if turn >= z.team else turn
+                    if raise_to(finished + (share + 1) * _COUNTER_PITCH, step + 2) < step + 2:
+                        if 0 <= step < steps:
+                            take_step(o, weights, states, (direction, first, count), share, step, z)
+                        for i in range(share, count if step < 0 else 0, z.team):
+                            begin(o, states + 3 * i * z.pitch, direction, first + i, z)
+                        for i in range(share, count if step == steps else 0, z.team):
+                            end(o, states + 3 * i * z.pitch, direction, first + i, z)
+                        count_up(finished)
+                while read_count(finished) < (step + 2) * z.team:
+                    pass
 
     return lstm
 
 
-def slice_size(plan: Plan, batch: int, directions: int) -> int:
-    for_each_core = ceil_div(plan.device.compute_units, directions)
+def _team_size(plan: Plan, sizes: Sizes) -> int:
+    cores, weights = plan.device.compute_units // sizes.directions, 4 * sizes.hidden**2 * plan.real_bytes
+    wide = sizes.batch >= _FEWEST_ROWS * cores or (
+        sizes.batch >= cores and 2 * weights <= plan.device.cache_bytes
+    )
+    if wide or (sizes.steps + 2) * cores >= 2**31:
+        return 1
+    return max(min(cores // ceil_div(sizes.batch, WIDEST_SLICE), weights // _LEAST_SHARE_BYTES), 1)
+
+
+def slice_size(plan: Plan, batch: int, directions: int, team: int = 1) -> int:
+    for_each_core = ceil_div(plan.device.compute_units // team, directions)
     return ceil_div(batch, round_up(ceil_div(batch, WIDEST_SLICE), for_each_core))
 
 
 def plan_lstm(problem: Lstm, plan: Plan) -> None:
     operands, sizes = plan_operands(plan, problem, plan_projection)
-    size = slice_size(plan, sizes.batch, sizes.directions)
+    team = _team_size(plan, sizes)
+    size = slice_size(plan, sizes.batch, sizes.directions, team)
     pitch = round_up(sizes.hidden, 2 * plan.lanes) + plan.lanes
-    slices = _Slices(sizes, ceil_div(sizes.batch, size), size, ceil_div(sizes.hidden, plan.lanes), pitch)
-    tasks, panels = sizes.directions * slices.count, pack_gates(plan, problem.weight_hh)
-    workspace = plan.scratch((plan.workers(tasks), size, 3, pitch))
+    slices = _Slices(
+        sizes, ceil_div(sizes.batch, size), size, team, ceil_div(sizes.hidden, plan.lanes), pitch
+    )
+    teams, panels = sizes.directions * slices.count, pack_gates(plan, problem.weight_hh)
+    workspace = plan.scratch((sizes.directions, sizes.batch, 3, pitch))
+    counters = plan.counters(teams * (team + 1) * _COUNTER_PITCH)
     plan.launch_workers(
-        _kernel(gate_tile(plan), problem.cell), tasks, operands, panels, workspace, sizes=slices
+        _kernel(gate_tile(plan), problem.cell),
+        teams * team,
+        operands,
+        panels,
+        workspace,
+        counters,
+        sizes=slices,
     )
