@@ -3,19 +3,61 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ...lang import Item, Kernel, Pointer, blocks_in, kernel, minimum, splat, store, unravel, unrolled
+from ...lang import (
+    Item,
+    Kernel,
+    Pointer,
+    blocks_in,
+    device_func,
+    kernel,
+    minimum,
+    splat,
+    store,
+    unravel,
+    unrolled,
+)
 from ...layout import Tensor
 from ...plan import Plan, ceil_div
 from ..copies import packed
 from ..movers import mover
-from ..tile import TileShape, accumulators
+from ..tile import TileShape, accumulators, multiplier, store_tile, zero_tile
 from ..work import my_tasks
 
 
-def gate_tile(plan: Plan) -> TileShape:
-    return TileShape(accumulators(plan) // 4, 4, plan.lanes)
+class GateTile(NamedTuple):
+    """Rows by a whole panel. With 16 registers, tall ones are taken in two halves."""
+
+    rows: int
+    lanes: int
+    in_halves: bool
+
+    @property
+    def width(self) -> int:
+        return 4 * self.lanes
+
+
+def gate_tile(plan: Plan) -> GateTile:
+    return GateTile(6, plan.lanes, accumulators(plan) < 24)
+
+
+def panel_multiplier(tile: GateTile) -> Callable[[Sequence[Pointer], Pointer, int, Pointer], None]:
+    """`multiply(rows, panel, depth, sums)`, where the rows have adjacent elements."""
+    shape = TileShape(tile.rows, 2 if tile.in_halves and tile.rows > 2 else 4, tile.lanes)
+    multiply, (height, vectors, lanes), part, width = multiplier(shape), shape, shape.width, tile.width
+
+    @device_func
+    def multiply_panel(rows: Sequence[Pointer], panel: Pointer, depth: int, sums: Pointer) -> None:
+        for at in range(0, width, part):
+            store_tile(
+                sums + at,
+                width,
+                multiply(zero_tile(height, vectors, lanes), rows, 1, panel + at, width, depth),
+            )
+
+    return multiply_panel
 
 
 def panel_count(plan: Plan, rows: int) -> int:

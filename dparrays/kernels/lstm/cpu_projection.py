@@ -26,10 +26,9 @@ from ...plan import Plan, ceil_div, round_up
 from ...problems import Projection
 from ..copies import packed_result, parameter
 from ..movers import mover
-from ..tile import TileShape, multiplier, store_tile, zero_tile
 from ..work import length_of, my_tasks
 from .cell import with_adjacent_features
-from .cpu_panels import gate_tile, pack_gates, panel_count, strip
+from .cpu_panels import GateTile, gate_tile, pack_gates, panel_count, panel_multiplier, strip
 
 _MOST_ROWS = 240  # of a block, which shares each fetch of a panel
 
@@ -50,8 +49,8 @@ class _Sizes(NamedTuple):
 
 
 @functools.cache
-def _kernel(shape: TileShape) -> Kernel:
-    multiply, move = multiplier(shape), mover(shape.lanes)
+def _kernel(shape: GateTile) -> Kernel:
+    multiply, move = panel_multiplier(shape), mover(shape.lanes)
     height, lanes, width, area = shape.rows, shape.lanes, shape.width, shape.rows * shape.width
 
     @unrolled
@@ -107,10 +106,7 @@ def _kernel(shape: TileShape) -> Kernel:
                 count = stage(x + direction * s.x[2], lengths, block * s.block, staged, places, s)
             weights = panels + (direction * s.panels + panel) * s.inputs * width
             for top in range(0, count, height):
-                rows = rows_from(staged + top * s.pitch, s.pitch)
-                store_tile(
-                    sums, width, multiply(zero_tile(height, 4, lanes), rows, 1, weights, width, s.inputs)
-                )
+                multiply(rows_from(staged + top * s.pitch, s.pitch), weights, s.inputs, sums)
                 for gate in range(4):
                     column, units = strip(gate, panel, lanes, s.outputs)
                     shift = load(bias + direction * s.outputs + column, lanes, units)

@@ -32,10 +32,10 @@ from ...lang import (
 )
 from ...plan import Plan, ceil_div, round_up
 from ...problems import Cell, Lstm
-from ..tile import TileShape, multiplier, rows_at, store_tile, zero_tile
+from ..tile import rows_at
 from ..work import length_of, my_tasks
 from .cell import Operands, Position, Sizes, cell_function, input_gates, plan_operands, time_of
-from .cpu_panels import gate_tile, pack_gates
+from .cpu_panels import GateTile, gate_tile, pack_gates, panel_multiplier
 from .cpu_projection import plan_projection
 
 WIDEST_SLICE = 96
@@ -53,25 +53,20 @@ class _Slices(NamedTuple):
     pitch: int  # between a sequence's three rows of state: h at even steps, h at odd steps, c
 
 
-def product_function(shape: TileShape) -> Callable[[Pointer, Pointer, int, Pointer, int, Pointer], None]:
+def product_function(shape: GateTile) -> Callable[[Pointer, Pointer, int, Pointer, int, Pointer], None]:
     """A tile's products with a panel, on the lowest of four heights that holds the rows."""
-    low, middle, high = (shape.rows * thirds // 3 for thirds in (1, 2, 3))
-    multiply, lanes, width = multiplier(shape), shape.lanes, shape.width
+    one, two, four, six = (panel_multiplier(shape._replace(rows=height)) for height in (1, 2, 4, 6))
 
     @device_func
     def product(h: Pointer, active: Pointer, rows: int, panel: Pointer, hidden: int, sums: Pointer) -> None:
-        if low > 1 and rows == 1:
-            one = multiply(zero_tile(1, 4, lanes), rows_at(h, active, 1), 1, panel, width, hidden)
-            store_tile(sums, width, one)
-        elif rows <= low:
-            few = multiply(zero_tile(low, 4, lanes), rows_at(h, active, low), 1, panel, width, hidden)
-            store_tile(sums, width, few)
-        elif rows <= middle:
-            more = multiply(zero_tile(middle, 4, lanes), rows_at(h, active, middle), 1, panel, width, hidden)
-            store_tile(sums, width, more)
+        if rows == 1:
+            one(rows_at(h, active, 1), panel, hidden, sums)
+        elif rows == 2:
+            two(rows_at(h, active, 2), panel, hidden, sums)
+        elif rows <= 4:
+            four(rows_at(h, active, 4), panel, hidden, sums)
         else:
-            most = multiply(zero_tile(high, 4, lanes), rows_at(h, active, high), 1, panel, width, hidden)
-            store_tile(sums, width, most)
+            six(rows_at(h, active, 6), panel, hidden, sums)
 
     return product
 
@@ -84,7 +79,7 @@ def _expect(o: Operands, at: Position, s: Sizes) -> None:
     prefetch(o.y + offset(at, s.y))
 
 
-def _step_function(shape: TileShape, cell: Cell) -> Callable[..., None]:
+def _step_function(shape: GateTile, cell: Cell) -> Callable[..., None]:
     product, advance = product_function(shape), cell_function(cell)
     height = shape.rows
     lanes = shape.lanes
@@ -170,7 +165,7 @@ def _end_functions(lanes: int) -> tuple[Callable[..., None], Callable[..., None]
 
 
 @functools.cache
-def _kernel(shape: TileShape, cell: Cell) -> Kernel:
+def _kernel(shape: GateTile, cell: Cell) -> Kernel:
     take_step, (begin, end), width = _step_function(shape, cell), _end_functions(shape.lanes), shape.width
 
     @kernel

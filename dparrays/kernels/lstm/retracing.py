@@ -27,11 +27,10 @@ from ...layout import Tensor
 from ...plan import Plan, ceil_div
 from ...problems import Cell
 from ..copies import packed
-from ..tile import TileShape
 from ..work import length_of, my_tasks
 from .cell import time_of
 from .cell_gradient import Operands, Sizes, gates_at, retreat_function
-from .cpu_panels import gate_tile, pack_gates, panel_count, strip
+from .cpu_panels import GateTile, gate_tile, pack_gates, panel_count, strip
 from .cpu_recurrence import WIDEST_SLICE, product_function, slice_size
 
 
@@ -83,7 +82,7 @@ class _Slices(NamedTuple):
 
 
 @functools.cache
-def _slice_kernel(shape: TileShape, cell: Cell) -> Kernel:
+def _slice_kernel(shape: GateTile, cell: Cell) -> Kernel:
     retreat, product = retreat_function(cell, shape.lanes), product_function(shape)
     height = shape.rows
     lanes = shape.lanes
