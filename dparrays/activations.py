@@ -192,6 +192,11 @@ class Activation(NamedTuple):
     def is_identity(self) -> bool:
         return self.name == "identity"
 
+    @property
+    def is_cheap(self) -> bool:
+        """So few instructions that unrolled code may repeat them."""
+        return self.name in ("identity", "relu", "leaky_relu", "relu6", "clamp", "hardtanh")
+
     def value(self, v: Vec) -> Vec:
         """For unrolled functions."""
         if self.formula:

@@ -107,7 +107,12 @@ def from_list(name: str, value: object, integers: bool = False) -> NDArray[Any]:
 
 
 def asnumpy(a: Any) -> NDArray[Any]:
-    """`a` as a NumPy array. A device array is copied to the host."""
+    """`a` as a NumPy array. A device array is copied to the host.
+
+    >>> import numpy as np, dparrays as dpa
+    >>> dpa.asnumpy(dpa.asarray([1, 2]))
+    array([1, 2])
+    """
     if "torch" in backends.library_of(type(a)):
         return tensor_bits(a).view(numpy_type(type_name(a.dtype)))
     place = _place_of(a)
@@ -135,6 +140,11 @@ def asarray(a: Any, device: Any = None) -> Any:
     `device` is a dpctl filter string such as "cpu" or "level_zero:gpu:0", a dpctl device or queue, or
     "cuda:0", which gives a CuPy array (a PyTorch tensor if CuPy is not installed).
     By default a device array stays where it is, and anything else goes to the default device.
+
+    >>> import numpy as np, dparrays as dpa
+    >>> x = dpa.asarray(np.ones(3, "float32"))
+    >>> dpa.asarray(x) is x
+    True
     """
     current = _place_of(a)
     if current and device is None:
@@ -151,7 +161,12 @@ def asarray(a: Any, device: Any = None) -> Any:
 
 
 def devices() -> list[Any]:
-    """The devices that dparrays can run on. `asarray` takes any of them."""
+    """The devices that dparrays can run on. `asarray` takes any of them.
+
+    >>> import numpy as np, dparrays as dpa
+    >>> dpa.asarray(np.ones(3, "float32"), dpa.devices()[0]).shape
+    (3,)
+    """
     return backends.list_devices()
 
 
@@ -160,6 +175,11 @@ def freeze(weight: Any) -> Frozen:
 
     Tuned kernels rearrange their weights on every call, but keep the rearranged forms of a frozen
     one. Later changes to `weight` do not reach the snapshot.
+
+    >>> import numpy as np, dparrays as dpa
+    >>> weight = dpa.freeze(np.array([[[1.0, 10.0]]]))
+    >>> dpa.conv(np.array([[[1.0, 2.0, 3.0]]]), weight)
+    array([[[21., 32.]]])
     """
     if isinstance(weight, Frozen):
         return weight

@@ -106,6 +106,11 @@ def use_kernel(name: str) -> Iterator[None]:
     """Make this thread's calls use the named kernel, or raise ValueError with its refusal.
 
     `explain` lists the names. "cpu" and "gpu" stand for the best kernel of that family.
+
+    >>> import numpy as np, dparrays as dpa
+    >>> with dpa.use_kernel("reference"):
+    ...     dpa.explain(dpa.activate, np.ones(3), "relu").chosen
+    'reference'
     """
     if not isinstance(name, str):
         raise TypeError(f"name must be a kernel's name, not {type(name).__name__}")
@@ -117,7 +122,12 @@ def use_kernel(name: str) -> Iterator[None]:
 
 
 def explain(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
-    """Check the call `op(*args, **kwargs)` and say which kernel would run it. Nothing is run."""
+    """Check the call `op(*args, **kwargs)` and say which kernel would run it. Nothing is run.
+
+    >>> import numpy as np, dparrays as dpa
+    >>> [candidate.name for candidate in dpa.explain(dpa.activate, np.ones(3), "relu").candidates]
+    ['cpu_vectors', 'gpu_vectors', 'reference']
+    """
     if not callable(op):
         raise TypeError(f"op must be an operation such as dparrays.lstm, not {op!r}")
     thread_state.explaining = True

@@ -46,7 +46,7 @@ def _transposing_mover(lanes: int, epilogue: Epilogue) -> Mover:
     finish, area = finisher(epilogue), lanes * lanes
 
     # Only a cheap epilogue is repeated for each line of a square. Others take them from memory, in a loop.
-    direct = epilogue.activation.is_identity
+    direct = epilogue.activation.is_cheap
 
     @unrolled
     def turn_square(square: Pointer, source: Pointer, pitch: Any, row: int, rows: int, columns: int) -> Any:

@@ -12,7 +12,13 @@ from ..layout import Tensor
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Gradients:
-    """Each differentiable argument's gradient, under its name; None if it was not given or not asked for."""
+    """Each differentiable argument's gradient, under its name; None if it was not given or not asked for.
+
+    >>> import numpy as np, dparrays as dpa
+    >>> gradients = dpa.conv_backward(np.ones((1, 1, 1)), np.array([[[2.0, 3.0]]]), [[[1, 10]]])
+    >>> gradients.weight, gradients.bias
+    (array([[[2., 3.]]]), None)
+    """
 
     x: Any = None
     weight: Any = None

@@ -14,7 +14,6 @@ from ...lang import (
     Item,
     Kernel,
     Pointer,
-    Vec,
     blocks_in,
     device_func,
     kernel,
@@ -30,11 +29,12 @@ from ...problems import Convolution
 from ..copies import image_order, packed, packed_result, parameter, with_unit_stride
 from ..epilogue import Epilogue, Output, output
 from ..movers import mover
-from ..tile import Tile, TileShape, difference_multiplier, fitting_tile, multiplier, rows_at, store_row
+from ..tile import TileShape, fitting_tile
 from ..work import claim_task, moved
 from .boxes import Box, Boxes, cut_boxes, locate, stager
 from .cpu_panels import pack_panels
-from .cpu_passes import FROM_BIAS, NO_ROW, Schedule, Term, passes, pays_to_pair, schedule
+from .cpu_passes import Schedule, Term, passes, pays_to_pair, schedule
+from .cpu_tiles import Line, Panel, Rows, line_multiplier
 from .phases import Phases
 
 FEWEST_OUTPUTS = 12
@@ -60,19 +60,6 @@ class _Sizes(NamedTuple):
     together: int  # phases along h that are finished at once: all or one
 
 
-class _Workspace(NamedTuple):
-    staged: Pointer
-    sums: Pointer  # [pixel, in the order of y][channel of the panel]
-    rows: Pointer  # where each row's first position lies in `staged`
-    places: Pointer  # and its first pixel in `sums`
-
-
-class _Panel(NamedTuple):
-    weights: Pointer
-    bias: Pointer
-    channels: int
-
-
 def refuse(problem: Convolution, _device: DeviceInfo) -> str | None:
     few = problem.group_outputs < FEWEST_OUTPUTS and all(window.step == 1 for window in problem.windows)
     return f"fewer than {FEWEST_OUTPUTS} output channels in a group would leave lanes idle" if few else None
@@ -84,77 +71,29 @@ def _line_pixels(size: Box, s: _Sizes) -> int:
 
 
 @device_func
-def _list_rows(work: _Workspace, size: Box, width: int, s: _Sizes) -> int:
-    row, step, pixels = 0, s.boxes.step, s.together * _line_pixels(size, s)
+def _list_rows(rows: Rows, size: Box, width: int, s: _Sizes) -> int:
+    """The sums are [pixel, in the order of y][channel of the panel]."""
+    row, step, stride, pixels = 0, s.boxes.step, s.stride, s.together * _line_pixels(size, s)
     for line in range(size.n * size.d * size.h):
         n, d, h = unravel(line, (size.n, size.d, size.h))
         for w in range(0, size.w, s.abreast):
-            work.rows[row] = offset((n, d * step.d, h * step.h, w * step.w), s.boxes.steps) * s.pitch
-            work.places[row] = (line * pixels + w * s.stride.w) * width
+            rows.staged[row] = offset((n, d * step.d, h * step.h, w * step.w), s.boxes.steps) * s.pitch
+            rows.sums[row] = (line * pixels + w * stride.w) * width
+            rows.y[row] = offset((n, 0, d * stride.d, h * stride.h, w * stride.w), s.y_strides)
             row += 1
-    for spare in range(row, s.most_rows):
-        work.rows[spare], work.places[spare] = 0, size.n * size.d * size.h * pixels * width
+    for spare in range(row, s.most_rows):  # a tile's last rows repeat
+        rows.staged[spare], rows.sums[spare], rows.y[spare] = (
+            rows.staged[row - 1],
+            rows.sums[row - 1],
+            rows.y[row - 1],
+        )
     return row
 
 
-def _tile_sweeper(shape: TileShape) -> Callable[..., None]:
-    multiply, multiply_difference = multiplier(shape), difference_multiplier(shape)
-    height, width = shape.rows, shape.width
-
-    def read_row(first: Pointer, channels: int | None = None) -> tuple[Vec, ...]:
-        starts = range(0, width, shape.lanes)
-        return tuple(
-            load(first + at, shape.lanes, None if channels is None else channels - at) for at in starts
-        )
-
-    @unrolled
-    def begin(panel: _Panel) -> Tile:
-        return (read_row(panel.bias, panel.channels),) * height
-
-    @unrolled
-    def resume(sums: Pointer, places: Pointer) -> Tile:
-        return tuple(map(read_row, rows_at(sums, places, height)))
-
-    @unrolled
-    def end(tile: Tile, sums: Pointer, places: Pointer) -> None:
-        for target, row in zip(rows_at(sums, places, height), tile, strict=True):
-            store_row(target, row)
-
-    @device_func
-    def sweep_tile(
-        work: _Workspace, sums: Pointer, row: int, panel: _Panel, sweep: Pointer, runs: Pointer
-    ) -> None:
-        source, places = sweep[0], work.places + row
-        tile = begin(panel) if source == FROM_BIAS else resume(sums + source * width, places)
-        for run in range(4 * sweep[2], 4 * sweep[3], 4):
-            pixels = rows_at(work.staged + runs[run], work.rows + row, height)
-            weights, other, depth = panel.weights + runs[run + 1] * width, runs[run + 2], runs[run + 3]
-            if other == NO_ROW:
-                tile = multiply(tile, pixels, 1, weights, width, depth)
-            else:
-                tile = multiply_difference(tile, pixels, weights, panel.weights + other * width, depth)
-        end(tile, sums + sweep[1] * width, places)
-
-    return sweep_tile
-
-
-def _phase_multiplier(shape: TileShape) -> Callable[..., None]:
-    height, half = shape.rows, shape.rows // 2
-    sweep_tile, sweep_half = _tile_sweeper(shape), _tile_sweeper(shape._replace(rows=half))
-
-    @device_func
-    def multiply_phases(
-        work: _Workspace, sums: Pointer, count: int, panel: _Panel, phase: int, t: Schedule
-    ) -> None:
-        """All phases along w of one line phase."""
-        for sweep in range(4 * t.firsts[phase], 4 * t.firsts[phase + 1], 4):
-            for row in range(0, count, height):
-                if count - row > half:
-                    sweep_tile(work, sums, row, panel, t.sweeps + sweep, t.runs)
-                else:
-                    sweep_half(work, sums, row, panel, t.sweeps + sweep, t.runs)
-
-    return multiply_phases
+@unrolled
+def _is_uncropped(corner: Box, size: Box, s: _Sizes) -> bool:
+    d, h = ((corner[axis] + size[axis]) * s.stride[axis - 1] <= s.y[axis + 1] for axis in (1, 2))
+    return d & h & (corner.w * s.stride.w + _line_pixels(size, s) <= s.y.w)
 
 
 def _emitter(shape: TileShape, to_last: bool, epilogue: Epilogue) -> Callable[..., None]:
@@ -184,9 +123,46 @@ def _emitter(shape: TileShape, to_last: bool, epilogue: Epilogue) -> Callable[..
     return emit
 
 
+def _box_convolver(shape: TileShape, to_last: bool, epilogue: Epilogue) -> Callable[..., None]:
+    direct, width = to_last and epilogue.activation.is_cheap, shape.width
+    multiply_line = line_multiplier(shape, epilogue if direct else None)
+    emit = _emitter(shape, to_last, epilogue)
+
+    @device_func
+    def convolve_box(
+        staged: Pointer,
+        rows: Rows,
+        count: int,
+        box: tuple[Box, Box],
+        panel: Panel,
+        out: Output,
+        t: Schedule,
+        s: _Sizes,
+    ) -> None:
+        (corner, size), sums, stride = box, staged + s.abreast * s.staged_size, s.stride
+        pitch = s.y_strides.w if direct and panel.channels == width and _is_uncropped(corner, size, s) else 0
+        for first in range(0, stride.d * stride.h, s.together):
+            for phase in range(first, first + s.together):
+                d, h = unravel(phase, (0, stride.h))
+                at = corner.n, 0, corner.d * stride.d + d, corner.h * stride.h + h, corner.w * stride.w
+                line_sums = sums + (phase - first) * _line_pixels(size, s) * width
+                multiply_line(
+                    Line(staged, line_sums, moved(out, offset(at, s.y_strides)), pitch),
+                    rows,
+                    count,
+                    panel,
+                    phase,
+                    t,
+                )
+            if not pitch:
+                emit(sums, corner, size, first, out, panel.channels, s)
+
+    return convolve_box
+
+
 def _kernel(shape: TileShape, from_last: bool, to_last: bool, epilogue: Epilogue) -> Kernel:
-    stage, multiply_phases = stager(shape.lanes, from_last, True), _phase_multiplier(shape)
-    emit, lanes, width = _emitter(shape, to_last, epilogue), shape.lanes, shape.width
+    stage, convolve_box = stager(shape.lanes, from_last, True), _box_convolver(shape, to_last, epilogue)
+    lanes, width = shape.lanes, shape.width
 
     @kernel
     def convolve_dense(
@@ -202,14 +178,14 @@ def _kernel(shape: TileShape, from_last: bool, to_last: bool, epilogue: Epilogue
         s: _Sizes,
     ) -> None:
         staged = reals + item.get_global_id(0) * s.workspace_size
-        rows = integers + item.get_global_id(0) * 2 * s.most_rows
-        work = _Workspace(staged, staged + s.abreast * s.staged_size, rows, rows + s.most_rows)
+        lists = integers + item.get_global_id(0) * 3 * s.most_rows
+        rows = Rows(lists, lists + s.most_rows, lists + 2 * s.most_rows)
         task, held, count, listed = claim_task(item, claimed, s.tasks), -1, 0, Box(0, 0, 0, 0)
         while task < s.tasks:
             group, box, index = unravel(task, (0, s.boxes.count, s.panels))
             corner, size = locate(box, s.boxes)
             if size != listed:
-                listed, count = size, _list_rows(work, size, width, s)
+                listed, count = size, _list_rows(rows, size, width, s)
             if held != task - index:
                 held, apart = task - index, s.boxes.step.w * s.pitch
                 stage(x + group * s.inputs * s.boxes.x_strides.c, s.inputs, corner, s.boxes, staged, s.pitch)
@@ -218,16 +194,12 @@ def _kernel(shape: TileShape, from_last: bool, to_last: bool, epilogue: Epilogue
                         staged + s.staged_size + at,
                         load(staged + at, lanes) - load(staged + at + apart, lanes),
                     )
-            first = index * width
             slabs = weights + (group * s.panels + index) * s.slabs * s.inputs * width
-            channel = group * s.outputs + first
-            panel = _Panel(slabs, bias + channel, min(width, s.outputs - first))
-            for phase in range(0, s.stride.d * s.stride.h, s.together):
-                for line in range(s.together):
-                    multiply_phases(
-                        work, work.sums + line * _line_pixels(size, s) * width, count, panel, phase + line, t
-                    )
-                emit(work.sums, corner, size, phase, moved(out, channel * s.y_strides.c), panel.channels, s)
+            channel = group * s.outputs + index * width
+            panel = Panel(slabs, bias + channel, min(width, s.outputs - index * width))
+            convolve_box(
+                staged, rows, count, (corner, size), panel, moved(out, channel * s.y_strides.c), t, s
+            )
             task = claim_task(item, claimed, s.tasks)
 
     return convolve_dense
@@ -272,10 +244,9 @@ def plan_dense(problem: Convolution, plan: Plan) -> None:
     tables = Schedule._make(map(plan.table, schedule(terms, phases, start_of, inputs, deepest)))
     workers = plan.workers(groups * boxes.count * panels)
     most_rows = round_up(math.prod(boxes.size) // abreast, shape.rows)
-    spare_line = boxes.size.w  # takes what a tile's rows beyond the last one store
-    sums_size = (math.prod(boxes.size) + spare_line) * _together(phases) * phases.stride.w * shape.width
+    sums_size = math.prod(boxes.size) * _together(phases) * phases.stride.w * shape.width
     reals = plan.scratch((workers, abreast * staged_size + sums_size))
-    integers = plan.scratch((workers, 2, most_rows), "int64")
+    integers = plan.scratch((workers, 3, most_rows), "int64")
     bias = parameter(plan, problem.bias, problem.y.shape[1])
     convolve = _kernel(
         shape, from_last, to_order == CHANNELS_LAST, Epilogue(problem.activation, bool(residual))

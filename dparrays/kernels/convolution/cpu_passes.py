@@ -73,7 +73,7 @@ class Schedule(NamedTuple):
     """A sweep takes every tile of a box through some runs, from one slot of its sums to another."""
 
     firsts: Pointer  # each line phase's first sweep
-    sweeps: Pointer  # source slot, target slot, first run, and the run after the last
+    sweeps: Pointer  # source slot, target slot, first run, the run after the last, and if it ends its sums
     runs: Pointer  # start in the staged box, first row of weights, first row to subtract from them, and depth
 
 
@@ -95,7 +95,7 @@ def schedule(
         even = index // each % stride
         odd = even + stride * (each > 1)  # it first holds what is common
         source, target = ((FROM_BIAS, odd), (odd, even), (odd, odd))[index % each]
-        sweeps.append([source, target, len(runs), len(runs)])
+        sweeps.append([source, target, len(runs), len(runs), 0])
         held = 0
         for term in one_pass:
             each_row = 1 if term.subtracted_slab is None else 2
@@ -104,7 +104,7 @@ def schedule(
                 depth = min(deepest // each_row, inputs - done)
                 other = NO_ROW if term.subtracted_slab is None else term.subtracted_slab * inputs + done
                 if held + depth * each_row > deepest:
-                    sweeps.append([target, target, len(runs), len(runs)])
+                    sweeps.append([target, target, len(runs), len(runs), 0])
                     held = 0
                 before = runs[-1][3] if held else 0
                 if held and runs[-1][:3] == [start - before, row - before, NO_ROW] and other == NO_ROW:
@@ -112,4 +112,5 @@ def schedule(
                 else:
                     runs.append([start, row, other, depth])
                 held, sweeps[-1][3] = held + depth * each_row, len(runs)
+        sweeps[-1][4] = each == 1 or index % each > 0
     return [*firsts, len(sweeps)], sweeps, runs

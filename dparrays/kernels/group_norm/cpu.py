@@ -33,7 +33,7 @@ from .totals import (
 TAKE_GIVEN, MEASURE, RECORD_MOMENTS, ADD_GRADIENTS, RECORD_DRIFT, WRITE, PARAMETERS = (
     1 << i for i in range(7)
 )
-_BATCH_ELEMENTS = 1 << 14  # small units take each step together, so that their waits overlap
+_BATCH_ELEMENTS = 1 << 13  # small units take each step together, so that their waits overlap
 _SMALLEST_SHARED = 1 << 16  # elements: below this, more launches cost more than idle cores
 
 
