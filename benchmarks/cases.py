@@ -60,9 +60,9 @@ def operands(case, order="first", dtype="float32"):
     return arrays
 
 
-def _training_cases():
+def _training_cases(device):
     """Each transposed convolution's mirror image, and every layer's forward and backward passes together."""
-    for name, case in CASES["cpu"].items():
+    for name, case in CASES[device].items():
         if case["op"] == "conv_transpose":
             extra = case["output_padding"] - 2 * case["padding"]
             sizes = [
@@ -76,4 +76,5 @@ def _training_cases():
             yield case | {"name": f"{name}-pair", "pair": True}
 
 
-CASES["training"] = {case["name"]: case for case in _training_cases()}
+CASES["training"] = {case["name"]: case for case in _training_cases("cpu")}
+CASES["gpu training"] = {case["name"]: case for case in _training_cases("gpu")}

@@ -20,6 +20,8 @@ REPEATS = 25
 
 def goal(case, dtype):
     """The speed-up over eager PyTorch that the project aims for."""
+    if case["name"] not in CASES["gpu"]:
+        return 1
     if case["op"] in ("conv_transpose", "lstm_project"):
         return {"depthwise": 5, "rgb-head": 1.5}.get(case["name"], 1 if dtype == "float32" else 0.5)
     return {"group_norm": 2.5, "group_norm_backward": 1.2, "avg_unpool": 8, "lstm": 4}[case["op"]]
@@ -29,7 +31,7 @@ def device_microseconds(call):
     evictor = torch.ones(64 << 20, device="cuda")
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(REPEATS)]
     for start, stop in events:
-        torch.cuda._sleep(1_500_000)  # lets the host run ahead
+        torch.cuda._sleep(2_500_000)  # lets the host run ahead
         evictor.sum()  # only reads, so it leaves nothing to write back
         start.record()
         call()
@@ -61,13 +63,14 @@ def measure(case, dtype):
     for order in orders(case):
         arrays = operands(case, order, dtype)
         tensors = {name: torch.from_numpy(array).cuda() for name, array in arrays.items()}
-        mine, theirs = dparrays_call(case, tensors), torch_call(case, tensors, order)
+        mine = dparrays_call(case, tensors)
+        theirs = torch_call(case, {name: tensor.detach() for name, tensor in tensors.items()}, order)
         difference = disagreement(case, dpa.asnumpy(mine()), dpa.asnumpy(theirs()), arrays.get("lengths"))
         if not difference < (1e-3 if dtype == "float32" else 2e-2):
             raise SystemExit(f"{case['name']} {dtype} {order}: the results differ by {difference:.2g}")
         ours.append(timer(mine))
         eager.append(timer(theirs))
-        if case["op"] == "group_norm":
+        if case["op"] == "group_norm" and not case.get("pair"):
             torch.compiler.reset()
             fused = torch.compile(theirs, dynamic=False)
             fused()
@@ -100,8 +103,11 @@ def print_host_times():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES["gpu"]))
-    names = parser.parse_args().cases or CASES["gpu"]
-    if unknown := set(names) - CASES["gpu"].keys():
+    parser.add_argument("--training", action="store_true", help="conv, and forward with backward passes")
+    options = parser.parse_args()
+    cases = CASES["gpu training" if options.training else "gpu"]
+    names = options.cases or cases
+    if unknown := set(names) - cases.keys():
         parser.error(f"unknown cases: {', '.join(unknown)}")
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
@@ -111,11 +117,11 @@ def main():
     ratios = []
     for name in names:
         for dtype in ("float32", "float16"):
-            ours, eager, compiled = measure(CASES["gpu"][name], dtype)
-            ratios += print_row(f"{name}, {dtype}", ours, eager, goal(CASES["gpu"][name], dtype))
+            ours, eager, compiled = measure(cases[name], dtype)
+            ratios += print_row(f"{name}, {dtype}", ours, eager, goal(cases[name], dtype))
             if compiled:
                 print_row(f"{name}, {dtype}, against `torch.compile`", ours, compiled, 1.1)
-    print(f"\nGeometric mean against eager PyTorch: {statistics.geometric_mean(ratios):.2f} (goal 2)")
+    print(f"\nGeometric mean against eager PyTorch: {statistics.geometric_mean(ratios):.2f}")
     print_host_times()
 
 

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
-from . import diagnosis
 from .interrupts import import_whole
 from .place import Place, Spec
 from .sycl import driver as sycl_driver
@@ -74,6 +73,8 @@ def default_place() -> Place:
         place: Place = _sycl_arrays().find_place(None)
         return place
     if not list_devices():
+        from . import diagnosis
+
         raise RuntimeError(" ".join(["no usable device was found.", *diagnosis.advice([])]))
     return find_place("cuda:0")
 

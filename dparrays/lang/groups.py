@@ -58,9 +58,9 @@ def meet(counter: Pointer, arrivals: int) -> None:
     EMITTER.get().meet(counter, arrivals)
 
 
-def load_fragments(row: Pointer) -> tuple[Vec, ...]:
+def load_fragments(row: Pointer, transposed: bool) -> tuple[Vec, ...]:
     """Four 8 x 8 matrices of halves, whose rows the sub-group's items point to. Needs `tensor_cores`."""
-    return cast("tuple[Vec, ...]", EMITTER.get().load_fragments(row))
+    return cast("tuple[Vec, ...]", EMITTER.get().load_fragments(row, transposed))
 
 
 def mma(dtype: str, a: Sequence[Vec], b: Sequence[Vec], total: Vec) -> Vec:

@@ -111,20 +111,21 @@ def test_the_commands(capsys):
 
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_group_norm_of_arrays_larger_than_the_cache(dtype, channels_last):
+@pytest.mark.parametrize("size", [(150, 136), (250, 244)])  # the second is held in registers
+def test_group_norm_of_arrays_larger_than_the_cache(size, dtype, channels_last):
     torch.manual_seed(0)
     memory_format = torch.channels_last if channels_last else torch.contiguous_format
     x, grad = (
         t.contiguous(memory_format=memory_format)
-        for t in torch.randn(2, 5, 160, 150, 136, device=DEVICE, dtype=dtype)
+        for t in torch.randn(2, 5, 160, *size, device=DEVICE, dtype=dtype)
     )
     weight, bias = torch.randn(2, 160, device=DEVICE, dtype=dtype)
     leaves = [t.double().requires_grad_() for t in (x, weight, bias)]
-    y = torch.nn.functional.silu(torch.group_norm(leaves[0], 16, *leaves[1:]))
+    y = torch.nn.functional.silu(torch.group_norm(leaves[0], 32, *leaves[1:]))
     expected = y.detach(), *torch.autograd.grad(y, leaves, grad.double())
-    gradients = dpa.group_norm_backward(grad, x, 16, weight, bias, activation="silu")
+    gradients = dpa.group_norm_backward(grad, x, 32, weight, bias, activation="silu")
     found = (
-        dpa.group_norm(x, 16, weight, bias, activation="silu"),
+        dpa.group_norm(x, 32, weight, bias, activation="silu"),
         gradients.x,
         gradients.weight,
         gradients.bias,

@@ -7,12 +7,14 @@ import re
 
 import numpy as np
 import pytest
+import torch
 
 import dparrays as dpa
 from benchmarks.cases import CASES, operands, orders
 from benchmarks.engines import dparrays_call
 from dparrays.backends.cuda.launcher import fetch_ptx
-from tests import support
+from dparrays.backends.sycl import launcher
+from tests import oracles, support
 from tests.backends.imagined import ARC, H100, ImaginedPlace, run_on
 from tests.ops import test_avg_unpool, test_conv_transpose, test_group_norm, test_lstm
 
@@ -39,16 +41,39 @@ def test_small_work_groups_and_wide_indices(check, case, pretend, monkeypatch):
     check(case)
 
 
+def test_group_norm_in_a_single_launch(pretend, monkeypatch):
+    """Groups of one piece, since only NVIDIA's work-groups may wait for each other."""
+    pretend(max_group_size=64)
+    monkeypatch.setattr("dparrays.kernels.group_norm.gpu._CACHED_BYTES", 0)
+    rng = np.random.default_rng(0)
+    x, grad = support.normal(rng, (2, 2, 3, 8000)) + 3
+    with dpa.use_kernel("gpu_teams"):
+        support.assert_close(dpa.group_norm(x, 3), oracles.group_norm(x, 3))
+        found = dpa.group_norm_backward(grad[..., :4000], x[..., :4000], 3).x
+    leaf = torch.tensor(x[..., :4000], dtype=torch.float64, requires_grad=True)
+    torch.group_norm(leaf, 3).backward(torch.tensor(grad[..., :4000]).double())
+    support.assert_close(found, leaf.grad)
+    assert sum("group_norm_resident" in key[-1] for key in launcher._kernels) == 2
+
+
 def shrunk(name):
     """A benchmark case with one sample, which needs the same kernels and less memory."""
-    case = CASES["gpu"][name]
+    case = (CASES["gpu"] | CASES["gpu training"])[name]
     return case | ({"x": [1, *case["x"][1:]]} if "x" in case else {"batch": 1})
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize(
     "name",
-    ["unet-up", "rgb-head", "depthwise", "diffusion-unet", "diffusion-vae-grad", "unpool-3x3", "tagger"],
+    [
+        "unet-up-pair",
+        "rgb-head",
+        "depthwise",
+        "diffusion-unet",
+        "diffusion-vae-grad",
+        "unpool-3x3",
+        "tagger-pair",
+    ],
 )
 def test_ptx_has_no_float64_and_tensor_cores_only_for_halves(name, dtype, monkeypatch):
     place, case = run_on(ImaginedPlace(H100), monkeypatch), shrunk(name)
@@ -57,7 +82,7 @@ def test_ptx_has_no_float64_and_tensor_cores_only_for_halves(name, dtype, monkey
     ptx = "".join(fetch_ptx(launch).code.decode() for launch in place.launches)
     assert ptx.count(".entry") == len(place.launches) > 0
     assert not re.search(r"\.f64|tf32", ptx)
-    assert ("mma.sync" in ptx) == (dtype == "float16" and name in ("unet-up", "tagger"))
+    assert ("mma.sync" in ptx) == (dtype == "float16" and name in ("unet-up-pair", "tagger-pair"))
 
 
 def test_ptx_of_the_small_group_norm(monkeypatch):

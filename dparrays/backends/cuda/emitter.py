@@ -161,8 +161,8 @@ class PtxEmitter(Emitter):
         target = self.resize(self.convert(arrivals, "index", 1).code, I32)
         self._asm(_VOID, _MEET, "l,r,~{memory}", [self.builder.ptrtoint(counter.code, I64), target])
 
-    def load_fragments(self, row: Pointer) -> tuple[Vec, ...]:
-        text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0,$1,$2,$3}, [$4];"
+    def load_fragments(self, row: Pointer, transposed: bool) -> tuple[Vec, ...]:
+        text = "ldmatrix.sync.aligned.m8n8.x4" + ".trans" * transposed + ".shared.b16 {$0,$1,$2,$3}, [$4];"
         words = self._asm(ir.LiteralStructType([I32] * 4), text, "=r,=r,=r,=r,r", [self._local_address(row)])
         return tuple(Vec(self.builder.extract_value(words, i), "fragment", 1) for i in range(4))
 

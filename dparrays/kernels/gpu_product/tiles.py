@@ -6,6 +6,7 @@ Both add up in reals.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -40,6 +41,7 @@ class Tile(NamedTuple):
     real_bytes: int
     tensor_cores: bool
     resident: int = 2  # work-groups on a compute unit
+    by_depth: bool = False  # if set, a stage has a line of all rows and columns for each step of the depth
 
     @property
     def chunk(self) -> int:
@@ -47,6 +49,8 @@ class Tile(NamedTuple):
 
     @property
     def pitch(self) -> int:
+        if self.by_depth:
+            return self.rows + self.columns + self.chunk
         return self.depth if self.tensor_cores else self.depth + self.chunk
 
     def place(self, row: int, k: int) -> int:
@@ -54,13 +58,15 @@ class Tile(NamedTuple):
 
         Permuting a row's chunks makes for quicker copies than padding it, but takes more registers.
         """
+        if self.by_depth:
+            return k * self.pitch + row
         chunks = self.depth // self.chunk
         turn = row * chunks // 8 % chunks if self.tensor_cores else 0
         return row * self.pitch + ((k // self.chunk) ^ turn) * self.chunk + k % self.chunk
 
     @property
     def stage_size(self) -> int:
-        return (self.rows + self.columns) * self.pitch
+        return (self.depth if self.by_depth else self.rows + self.columns) * self.pitch
 
     @property
     def result_pitch(self) -> int:
@@ -91,17 +97,50 @@ def choose_tile(plan: Plan, dtype: str, columns: int, depth: int) -> Tile:
 
 
 def arithmetic(tile: Tile) -> Arithmetic:
-    return _tensor_core_arithmetic(tile) if tile.tensor_cores else _portable_arithmetic(tile)
+    if tile.tensor_cores:
+        return _tensor_core_arithmetic(tile)
+    return _outer_product_arithmetic(tile) if tile.by_depth else _portable_arithmetic(tile)
+
+
+def _corner(item: int, side: int) -> tuple[int, int]:
+    """Items go in 2 x 2 squares, since neighbours that read one address share the access."""
+    top, left, high, across, low, right = unravel(item, (0, side // 8, 2, 4, 2, 2))
+    return (top * 2 + high) * 2 + low, (left * 4 + across) * 2 + right
+
+
+def _outer_product_arithmetic(tile: Tile) -> Arithmetic:
+    side = round(tile.items**0.5)
+    tall, wide = (min(count // side, tile.chunk, 4) for count in (tile.rows, tile.columns))  # lanes of a read
+    rows, columns = range(0, tile.rows, side * tall), range(0, tile.columns, side * wide)
+
+    @unrolled
+    def begin() -> Totals:
+        return (splat(0.0, wide),) * (len(rows) * tall * len(columns))
+
+    @unrolled
+    def multiply(totals: Totals, stage: Pointer, item: int) -> Totals:
+        top, left = _corner(item, side)
+        for k in range(tile.depth):
+            a = [load(stage + tile.place(top * tall + row, k), tall) for row in rows]
+            b = [load(stage + tile.place(tile.rows + left * wide + column, k), wide) for column in columns]
+            products = itertools.product([vector[lane] for vector in a for lane in range(tall)], b)
+            totals = tuple(fma(*pair, total) for pair, total in zip(products, totals, strict=True))
+        return totals
+
+    @unrolled
+    def spill(totals: Totals, result: Pointer, item: int) -> None:
+        top, left = _corner(item, side)
+        for (row, lane, column), total in zip(
+            itertools.product(rows, range(tall), columns), totals, strict=True
+        ):
+            store(result + ((top * tall + row + lane) * tile.result_pitch + left * wide + column), total)
+
+    return Arithmetic(begin, multiply, spill)
 
 
 def _portable_arithmetic(tile: Tile) -> Arithmetic:
     side = round(tile.items**0.5)
     rows, columns, lanes = range(0, tile.rows, side), range(0, tile.columns, side), min(tile.chunk, 4)
-
-    def corner(item: int) -> tuple[int, int]:
-        """Items go in 2 x 2 squares, since neighbours that read one address share the access."""
-        top, left, high, across, low, right = unravel(item, (0, side // 8, 2, 4, 2, 2))
-        return (top * 2 + high) * 2 + low, (left * 4 + across) * 2 + right
 
     @unrolled
     def begin() -> Totals:
@@ -109,7 +148,7 @@ def _portable_arithmetic(tile: Tile) -> Arithmetic:
 
     @unrolled
     def multiply(totals: Totals, stage: Pointer, item: int) -> Totals:
-        (top, left), sums = corner(item), list(totals)
+        (top, left), sums = _corner(item, side), list(totals)
         for k in range(0, tile.depth, lanes):
             a, b = stage + tile.place(top, k), stage + tile.place(tile.rows + left, k)
             factors = [load(a + row * tile.pitch, lanes) for row in rows]
@@ -122,7 +161,7 @@ def _portable_arithmetic(tile: Tile) -> Arithmetic:
 
     @unrolled
     def spill(totals: Totals, result: Pointer, item: int) -> None:
-        top, left = corner(item)
+        top, left = _corner(item, side)
         first = result + (top * tile.result_pitch + left)
         for j, column in enumerate(columns):
             for i, row in enumerate(rows):
@@ -148,10 +187,13 @@ def _tensor_core_arithmetic(tile: Tile) -> Arithmetic:
     def multiply(totals: Totals, stage: Pointer, item: int) -> Totals:
         (top, left, lane), sums = corner(item), list(totals)
         for k in range(0, tile.depth, 16):
-            a = stage + tile.place(top + lane % 16, k + lane // 16 * 8)
-            b = stage + tile.place(tile.rows + left + lane // 16 * 8 + lane % 8, k + lane // 8 % 2 * 8)
-            factors = [load_fragments(a + row * tile.pitch) for row in rows]
-            weights = [f for column in columns[::2] for f in load_fragments(b + column * tile.pitch)]
+            # Each item points to one line of one of four 8 x 8 blocks.
+            (second, first, line), turned = unravel(lane, (0, 2, 8)), tile.by_depth
+            across, along, step = (0, line, 1) if turned else (line, 0, tile.pitch)
+            a = stage + tile.place(top + first * 8 + across, k + second * 8 + along)
+            b = stage + tile.place(tile.rows + left + second * 8 + across, k + first * 8 + along)
+            factors = [load_fragments(a + row * step, turned) for row in rows]
+            weights = [f for column in columns[::2] for f in load_fragments(b + column * step, turned)]
             for i, factor in enumerate(factors):
                 for j in range(len(columns)):
                     sums[i * len(columns) + j] = mma(

@@ -72,7 +72,7 @@ class Work(NamedTuple):
     extent: int  # all vectors; zero for a team without work
 
 
-def _locator(shape: Shape) -> Callable[[int, int, Tables, Grid], Work]:
+def locator(shape: Shape) -> Callable[[int, int, Tables, Grid], Work]:
     @unrolled
     def locate(work_group: int, item: int, t: Tables, s: Grid) -> Work:
         channels, pixels = s.norm.channels, s.norm.pixels
@@ -101,7 +101,7 @@ def _locator(shape: Shape) -> Callable[[int, int, Tables, Grid], Work]:
     return locate
 
 
-def _term_finder(shape: Shape, formula: Pass) -> Callable[[Tables, int, Grid], Terms]:
+def term_finder(shape: Shape, formula: Pass) -> Callable[[Tables, int, Grid], Terms]:
     terms = formula.terms
 
     @unrolled
@@ -113,7 +113,7 @@ def _term_finder(shape: Shape, formula: Pass) -> Callable[[Tables, int, Grid], T
     return find_terms
 
 
-def _reader(shape: Shape, streaming: bool = False) -> Callable[[Images, Work, int], list[Any]]:
+def reader(shape: Shape, streaming: bool = False) -> Callable[[Images, Work, int], list[Any]]:
     def read_ahead(images: Images, work: Work, first: int) -> list[Any]:
         """An item's next vectors, with where they lie and whether they exist. All loads come first."""
         indices = [first + i * work.seat.size for i in range(shape.depth)]
@@ -129,7 +129,7 @@ def _reader(shape: Shape, streaming: bool = False) -> Callable[[Images, Work, in
 
 
 def _adder(shape: Shape, formula: Pass) -> Callable[[Images, Work, Terms], tuple[Vec, Vec]]:
-    read_ahead, use, lanes, depth = _reader(shape), formula.use, shape.lanes, shape.depth
+    read_ahead, use, lanes, depth = reader(shape), formula.use, shape.lanes, shape.depth
 
     @unrolled
     def include(
@@ -152,7 +152,7 @@ def _adder(shape: Shape, formula: Pass) -> Callable[[Images, Work, Terms], tuple
     return add_share
 
 
-def _mean_of(values: list[Vec]) -> Vec:
+def mean_of(values: list[Vec]) -> Vec:
     """Exact if they are all the same."""
     return values[0] + sum(value - values[0] for value in values) * (1 / len(values))
 
@@ -164,15 +164,15 @@ def measuring_kernel(shape: Shape) -> Kernel:
 
 def _run_measuring_kernel(shape: Shape) -> Kernel:
     """Each item measures its share about a centre of its own, and the team joins the partials."""
-    locate, add_share, read_ahead = _locator(shape), _adder(shape, DEVIATIONS), _reader(shape)
+    locate, add_share, read_ahead = locator(shape), _adder(shape, DEVIATIONS), reader(shape)
     reduce = team_reducer(shape.group_size, join_partials)
     shared_bytes = 4 * shape.group_size * shape.real_bytes
     lanes = shape.lanes
 
     @unrolled
     def find_centre(images: Images, work: Work) -> Vec:
-        sample = _mean_of([values.x for values, _, _ in read_ahead(images, work, work.seat.rank)])
-        return _mean_of([sample[lane] for lane in range(lanes)])
+        sample = mean_of([values.x for values, _, _ in read_ahead(images, work, work.seat.rank)])
+        return mean_of([sample[lane] for lane in range(lanes)])
 
     @kernel
     def measure(item: Item, images: Images, t: Tables, s: Grid) -> None:
@@ -190,7 +190,7 @@ def _run_measuring_kernel(shape: Shape) -> Kernel:
 
 def _column_measuring_kernel(shape: Shape) -> Kernel:
     """A team's items share a centre, so their sums simply add: a median of three, which no outlier moves."""
-    locate, add_share, lanes = _locator(shape), _adder(shape, DEVIATIONS), shape.lanes
+    locate, add_share, lanes = locator(shape), _adder(shape, DEVIATIONS), shape.lanes
     reduce = team_reducer(shape.group_size, add_up)
     shared_bytes = 2 * shape.group_size * lanes * shape.real_bytes
 
@@ -217,7 +217,7 @@ def _column_measuring_kernel(shape: Shape) -> Kernel:
 
 
 def summing_kernel(shape: Shape, formula: Pass) -> Kernel:
-    locate, find_terms, add_share = _locator(shape), _term_finder(shape, formula), _adder(shape, formula)
+    locate, find_terms, add_share = locator(shape), term_finder(shape, formula), _adder(shape, formula)
     reduce = team_reducer(shape.group_size, add_up)
     shared_bytes = 2 * shape.group_size * shape.lanes * shape.real_bytes
 
@@ -244,7 +244,7 @@ def summing_kernel(shape: Shape, formula: Pass) -> Kernel:
 
 def writing_kernel(shape: Shape, formula: Pass, streaming: bool) -> Kernel:
     """With `streaming`, what it has finished with does not push the rest of x out of the cache."""
-    locate, find_terms, read_ahead = _locator(shape), _term_finder(shape, formula), _reader(shape, streaming)
+    locate, find_terms, read_ahead = locator(shape), term_finder(shape, formula), reader(shape, streaming)
     use, clear, lanes, depth = formula.use, formula.clear, shape.lanes, shape.depth
 
     @unrolled

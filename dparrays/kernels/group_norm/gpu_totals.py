@@ -66,7 +66,7 @@ def plan_totals(
 
 @unrolled
 def _partial(t: Tables, group: int, index: int, s: _Sizes) -> Partial:
-    partial = load(t.partials + 4 * (group * s.entries + index), 4)
+    partial = load(t.partials + 4 * (group * s.norm.chunks + index), 4)
     return partial[0], partial[1], partial[2], partial[3]
 
 
@@ -77,7 +77,7 @@ def moments(eps: float) -> Totalling:
 
 @unrolled
 def _weighted_sums(t: Tables, group: int, index: int, s: _Sizes) -> tuple[Vec, ...]:
-    piece = group * s.entries + index
+    piece = group * s.norm.chunks + index
     weight = t.weight[unravel(piece, (0, s.channels, s.pieces))[1]]
     return tuple(
         weight * part for part in centred_sums(t, group, t.sums[2 * piece], t.sums[2 * piece + 1], s.norm)
