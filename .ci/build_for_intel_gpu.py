@@ -13,6 +13,8 @@ from pathlib import Path
 
 from dparrays.backends import cache
 
+QUICKEST = "-cl-opt-disable -cl-intel-256-GRF-per-thread -igc_opts 'VISAOptions=-linearScan'"
+
 
 def build(entry):
     """None, or what went wrong."""
@@ -21,7 +23,7 @@ def build(entry):
         Path(folder, "kernel.spv").write_bytes(entry.binary.code)
         command = ["ocloc", "compile", "-spirv_input", "-file", "kernel.spv", "-device", device]
         if " 1x1 " in entry.signature:  # a `cpu` kernel: no GPU runs it, and optimising it takes long
-            command += ["-options", "-cl-opt-disable -cl-intel-256-GRF-per-thread"]
+            command += ["-options", QUICKEST]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     if done.returncode:
         return f"{device}: {entry.signature}\n{done.stdout}{done.stderr}"
