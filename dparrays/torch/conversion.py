@@ -38,12 +38,12 @@ _ACTIVATIONS: dict[type, Callable[[Any], ActivationLike]] = {
 }
 
 
-def convert(module: nn.Module) -> nn.Module:
+def convert(module: nn.Module, *, fuse: bool = True) -> nn.Module:
     """Swap the ConvTranspose, GroupNorm and LSTM layers of `module` for dparrays' own, and return it.
 
-    The change is made in place, unless `module` is itself such a layer. An activation that follows a
-    swapped layer in a `Sequential` is fused into it. Parameters, hooks and `state_dict` keys stay as they
-    are, and so does any layer that cannot be served.
+    The change is made in place, unless `module` is itself such a layer. With `fuse`, an activation that
+    follows a swapped layer in a `Sequential` moves into it. Parameters, hooks and `state_dict` keys stay as
+    they are, and so does any layer that cannot be served.
 
     >>> import torch, dparrays.torch
     >>> dparrays.torch.convert(torch.nn.Sequential(torch.nn.GroupNorm(2, 4), torch.nn.SiLU()))[0].activation
@@ -51,19 +51,19 @@ def convert(module: nn.Module) -> nn.Module:
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
-    return _convert(module, {})
+    return _convert(module, {}, fuse)
 
 
-def _convert(module: nn.Module, done: dict[nn.Module, nn.Module]) -> nn.Module:
+def _convert(module: nn.Module, done: dict[nn.Module, nn.Module], fuse: bool) -> nn.Module:
     """With `done`, a layer that is used in two places stays one layer."""
     if module not in done:
         kind = _replacement(module)
         done[module] = _twin(module, kind) if kind else module
         children = module._modules
         for name, child in list(children.items()):
-            if child is not None and (converted := _convert(child, done)) is not child:
+            if child is not None and (converted := _convert(child, done, fuse)) is not child:
                 children[name] = converted
-        if type(module).forward is nn.Sequential.forward:
+        if fuse and type(module).forward is nn.Sequential.forward:
             _fuse(children)
     return done[module]
 

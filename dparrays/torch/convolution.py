@@ -163,6 +163,6 @@ def _convolve(
         arguments.per_axis("dilation", dilation, rank, 1),
         arguments.integer("groups", groups, 1),
         *operands.activation(activation),
-        layout,
+        operands.layout_name(layout),
     )
     return result

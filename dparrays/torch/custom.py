@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 Tensors: TypeAlias = "Sequence[Tensor | None]"
 
@@ -36,6 +37,11 @@ class Differentiable(ABC):
         return argument.new_empty(argument.shape)
 
 
+def is_transformed() -> bool:
+    """Whether forward-mode differentiation or a `torch.func` transform is under way."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
 def _schema(kind: Any) -> str:
     parts = []
     for field in dataclasses.fields(kind):
@@ -47,8 +53,8 @@ def _schema(kind: Any) -> str:
 
 
 def register(kind: type[Differentiable]) -> Callable[..., Any]:
-    """The op `torch.ops.dparrays.<name>`, which returns one tensor or a tuple."""
-    count = kind.results + kind.kept
+    """Calls the op `torch.ops.dparrays.<name>`, which returns one tensor or a tuple."""
+    name, count = kind.name, kind.results + kind.kept
 
     def packed(results: list[Tensor]) -> Any:
         return tuple(results) if count > 1 else results[0]
@@ -77,8 +83,15 @@ def register(kind: type[Differentiable]) -> Callable[..., Any]:
             found[: len(wanted)] = [next(gradients) if flag else None for flag in wanted]
         return tuple(found)
 
+    def call(*arguments: Any) -> Any:
+        if is_transformed():  # a custom op would give a tangent of zero, without a word
+            raise NotImplementedError(
+                f"dparrays.torch's {name} supports neither forward-mode differentiation nor torch.func"
+            )
+        return op(*arguments)
+
     op.register_autograd(backward, setup_context=setup_context)
-    return op  # type: ignore[no-any-return]
+    return call
 
 
 def _register_backward(kind: type[Differentiable]) -> Any:

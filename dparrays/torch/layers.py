@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .. import backends
 from ..ops.arguments import ActivationLike
 from .convolution import conv_transpose
+from .custom import is_transformed
 from .normalization import group_norm
 from .recurrent import lstm
 
@@ -19,9 +20,19 @@ _DEVICES = ("cpu", "cuda") if backends.has_cuda() else ("cpu",)
 _TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def _is_served(x: Tensor) -> bool:
-    """Anything else, such as a tensor on Apple's GPU, is left to PyTorch."""
-    return x.device.type in _DEVICES and x.dtype in _TYPES and x.layout == torch.strided and not x.is_nested
+def _is_served(x: Any, weight: Tensor | None = None) -> bool:
+    """The rest is left to PyTorch: other devices, tracers, `torch.func`, and mistakes that it reports."""
+    if not isinstance(x, Tensor) or is_transformed() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        return False
+    plain = x.device.type in _DEVICES and x.dtype in _TYPES and x.layout == torch.strided and not x.is_nested
+    return plain and (weight is None or weight.dtype == x.dtype or torch.is_autocast_enabled(x.device.type))
+
+
+def _memory_format(*tensors: Tensor) -> torch.memory_format:
+    """That of the result of PyTorch's own layer, on which a later `view` may depend."""
+    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensors[0].ndim, torch.contiguous_format)
+    asks = any(tensor.is_contiguous(memory_format=last) and not tensor.is_contiguous() for tensor in tensors)
+    return last if asks else torch.contiguous_format
 
 
 def _autocast(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -29,6 +40,11 @@ def _autocast(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if x.dtype == torch.float64 or not torch.is_autocast_enabled(x.device.type):
         return x
     return x.to(dtype or torch.get_autocast_dtype(x.device.type))
+
+
+def _per_axis(values: Sequence[int]) -> int | Sequence[int]:
+    """PyTorch lets a single value in a tuple serve every axis."""
+    return values[0] if len(values) == 1 else values
 
 
 class Fused(nn.Identity):
@@ -53,23 +69,27 @@ class Fusing(nn.Module):
 class _ConvTranspose(Fusing):
     def forward(self: Any, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
         rank = len(self.kernel_size)
-        if not _is_served(input) or input.ndim not in (rank + 1, rank + 2):
+        weight = self.weight  # a parametrization runs each time that it is read
+        if not _is_served(input, weight) or input.ndim not in (rank + 1, rank + 2):
             return self._activate_apart(super().forward(input, output_size))  # type: ignore[no-any-return]
-        x, weight = _autocast(input if input.ndim == rank + 2 else input[None]), _autocast(self.weight)
+        extra = self._output_padding(
+            input, output_size, self.stride, self.padding, self.kernel_size, rank, self.dilation
+        )
+        x = input if input.ndim == rank + 2 else input[None]
         # The backward pass of a fused activation would have to convolve again.
         training = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+        order = _memory_format(x, weight)
         y = conv_transpose(
-            x,
-            weight,
+            _autocast(x).contiguous(memory_format=order),
+            _autocast(weight),
             self.bias,
-            stride=self.stride,
-            padding=self.padding,
-            output_padding=self.output_padding,
-            output_size=None if output_size is None else list(output_size)[-rank:],
-            dilation=self.dilation,
+            stride=_per_axis(self.stride),
+            padding=_per_axis(self.padding),
+            output_padding=_per_axis(extra),
+            dilation=_per_axis(self.dilation),
             groups=self.groups,
             activation=None if training else self.activation,
-        )
+        ).contiguous(memory_format=order)
         y = self._activate_apart(y) if training else y
         return y if input.ndim == rank + 2 else y[0]
 
@@ -91,6 +111,7 @@ class GroupNorm(Fusing, nn.GroupNorm):
         if not _is_served(input) or not 2 <= input.ndim <= 5:
             return self._activate_apart(super().forward(input))
         x = _autocast(input, torch.float32) if input.is_cuda else input
+        x = x.contiguous(memory_format=_memory_format(x))
         y: Tensor = group_norm(
             x, self.num_groups, self.weight, self.bias, eps=self.eps, activation=self.activation
         )
@@ -100,13 +121,17 @@ class GroupNorm(Fusing, nn.GroupNorm):
 class LSTM(nn.RNNBase):
     """Not an `nn.LSTM`, which `torch.compile` refuses on sight."""
 
+    weight_ih_l0: Tensor
     check_forward_args: Any = nn.LSTM.check_forward_args
     get_expected_cell_size: Any = nn.LSTM.get_expected_cell_size
     permute_hidden: Any = nn.LSTM.permute_hidden
 
     def forward(self, input: Tensor | PackedSequence, hx: tuple[Tensor, Tensor] | None = None) -> Any:
         data = input.data if isinstance(input, PackedSequence) else input
-        if not _is_served(data) or data.ndim not in (2, 3):
+        served = _is_served(data, self.weight_ih_l0) and data.ndim in (2, 3)
+        if not served or (
+            hx and any(part.ndim != (input.ndim if isinstance(input, Tensor) else 3) for part in hx)
+        ):
             return nn.LSTM.forward(self, input, hx)  # type: ignore[call-overload]
         if isinstance(input, PackedSequence):
             return self._run_packed(input, hx)
@@ -148,8 +173,15 @@ class LSTM(nn.RNNBase):
         for depth in range(self.num_layers):
             if depth:
                 x = nn.functional.dropout(x, self.dropout, self.training)
-            weights = [_autocast(self._stacked(name, depth)) for name in ("weight_ih", "weight_hh")]
-            bias = self._stacked("bias_ih", depth) + self._stacked("bias_hh", depth) if self.bias else None
+            weights = [
+                _autocast(_stacked(self._by_direction(name, depth))) for name in ("weight_ih", "weight_hh")
+            ]
+            bias = None
+            if self.bias:  # added before they are stacked, or their two gradients would share memory
+                pairs = zip(
+                    self._by_direction("bias_ih", depth), self._by_direction("bias_hh", depth), strict=True
+                )
+                bias = _stacked([first + second for first, second in pairs])
             first = hx and [part[depth * directions : (depth + 1) * directions] for part in hx]
             y, last = lstm(
                 x, weights[0], weights[1], bias, lengths=lengths, state=first, time_major=time_major
@@ -158,8 +190,11 @@ class LSTM(nn.RNNBase):
             states.append(last)
         return x, (torch.cat([h for h, _ in states]), torch.cat([c for _, c in states]))
 
-    def _stacked(self, name: str, depth: int) -> Tensor:
-        forwards: Tensor = getattr(self, f"{name}_l{depth}")
-        if not self.bidirectional:
-            return forwards[None]
-        return torch.stack([forwards, getattr(self, f"{name}_l{depth}_reverse")])
+    def _by_direction(self, name: str, depth: int) -> list[Tensor]:
+        return [
+            getattr(self, f"{name}_l{depth}{suffix}") for suffix in ("", "_reverse")[: 1 + self.bidirectional]
+        ]
+
+
+def _stacked(directions: list[Tensor]) -> Tensor:
+    return torch.stack(directions) if len(directions) > 1 else directions[0][None]

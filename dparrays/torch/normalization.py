@@ -98,7 +98,7 @@ def group_norm(
         arguments.integer("groups", groups, 1),
         arguments.real("eps", eps),
         *operands.activation(activation),
-        layout,
+        operands.layout_name(layout),
     )
     if not arguments.flag("return_stats", return_stats):
         return y

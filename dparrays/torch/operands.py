@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,13 +16,13 @@ from ..ops import arguments, extents
 
 
 def tensor(name: str, value: Any, x: Tensor | None = None) -> Any:
-    """A small operand may be a list, which joins `x`."""
+    """A small operand may be a list or a NumPy array, which joins `x`."""
     if isinstance(value, Tensor) or (value is None and x is not None):
         return value
-    if x is None or not isinstance(value, (list, tuple)):
+    if x is None or not isinstance(value, (list, tuple, np.ndarray)):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
     if name == "lengths":
-        return torch.tensor(value, dtype=None if value else torch.int64)
+        return torch.tensor(value, dtype=None if len(value) else torch.int64)
     return torch.tensor(value, dtype=real_type(x), device=x.device)
 
 
@@ -34,6 +35,10 @@ def activation(given: Any) -> tuple[str, list[float]]:
     parts = given if isinstance(given, (tuple, list)) else ["identity" if given is None else given]
     if parts and isinstance(parts[0], str) and all(isinstance(p, (int, float)) for p in parts[1:]):
         return parts[0], [float(parameter) for parameter in parts[1:]]
+    if callable(given):
+        raise TypeError(
+            "activation must be a name such as 'relu': a function or a module has no known derivative"
+        )
     parsed = parse_differentiable(given)
     return parsed.name, list(parsed.parameters)
 
@@ -48,9 +53,22 @@ def as_padding(ends: Sequence[int], word: str | None) -> Any:
     return word or list(zip(ends[::2], ends[1::2], strict=True))
 
 
-def sizes(given: Any, rank: int) -> list[int] | None:
-    """They are checked when the op runs, since while it is traced they may be symbolic."""
-    return None if given is None else arguments.one_per_axis("output_size", given, rank)
+def sizes(given: Any, rank: int) -> list[Any] | None:
+    """Their values are checked when the op runs, since while it is traced they may be symbolic."""
+    if given is None:
+        return None
+    members = arguments.one_per_axis("output_size", given, rank)
+    return [
+        n if isinstance(n, (int, torch.SymInt)) else arguments.integer("output_size", n, 1) for n in members
+    ]
+
+
+def layout_name(given: Any) -> str | None:
+    if given is None or isinstance(given, str):
+        return given
+    raise TypeError(
+        f"layout must be a string that names the axes, not {given}: memory order is read from the strides"
+    )
 
 
 def spatial_sizes(x: Tensor, layout: str | None) -> list[int]:

@@ -125,7 +125,7 @@ def _shared_arguments(
         strides,
         *operands.padding(padding, rank),
         arguments.flag("count_include_pad", count_include_pad),
-        layout,
+        operands.layout_name(layout),
     )
 
 

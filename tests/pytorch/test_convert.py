@@ -74,7 +74,6 @@ def test_a_unet_follows_the_originals_loss():
     assert found == pytest.approx(expected, rel=1e-3)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_converted_model_compiles_with_inductor():
     model, converted = both(UNet().to(memory_format=torch.channels_last))
     assert_alike([model, torch.compile(converted, fullgraph=True)], lambda m, x: m(x), (2, 1, 8, 8))
@@ -107,6 +106,10 @@ def test_a_transposed_convolution_takes_output_size_and_no_batch():
     models = both(nn.ConvTranspose2d(4, 6, 3, 2, 1, output_padding=(0, 1), groups=2))
     assert is_ours(models[1])
     assert_alike(models, lambda m, x: [m(x), m(x[0]), m(x, output_size=(2, 6, 10, 9))], (2, 4, 5, 5))
+
+
+def test_one_value_in_a_tuple_serves_every_axis():
+    assert_alike(both(nn.ConvTranspose2d(4, 6, 3, (2,), (1,), groups=2)), lambda m, x: m(x), (2, 4, 5, 5))
 
 
 def test_weight_norm_is_kept():
@@ -198,6 +201,52 @@ def test_lstms(options):
     assert_alike([models[0], compiled], lambda m, x, h, c: m(x, (h, c)), (4, 4, 5), state, state)
     with pytest.raises(RuntimeError, match="Expected hidden"):
         models[1](*leaves((4, 4, 5), dtype=torch.float32), leaves(*[(9, 4, 7)] * 2, dtype=torch.float32))
+
+
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_an_lstms_gradients_accumulate_and_clip(bidirectional):
+    models, x = both(nn.LSTM(5, 7, bidirectional=bidirectional)), torch.randn(4, 4, 5, device=TORCH_DEVICE)
+    for model in models:
+        for _ in range(2):
+            model(x)[0].sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in models))
+
+
+def test_a_transposed_input_gives_a_result_that_can_be_viewed():
+    for layer in nn.ConvTranspose1d(4, 4, 4, 2), nn.GroupNorm(2, 4):
+        assert_alike(both(layer), lambda m, x: m(x.mT).view(2, -1), (2, 5, 4))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_transforms_and_tracers_go_to_pytorch():
+    models = both(nn.Sequential(nn.ConvTranspose1d(4, 4, 4, 2), nn.GroupNorm(2, 4), nn.SiLU()))
+    x = torch.randn(2, 4, 5, device=TORCH_DEVICE)
+
+    def results(model):
+        with torch.autograd.forward_ad.dual_level():
+            tangent = torch.autograd.forward_ad.unpack_dual(
+                model(torch.autograd.forward_ad.make_dual(x, x.cos()))
+            ).tangent
+        return (
+            tangent,
+            torch.func.grad(lambda z: model(z).sum())(x),
+            torch.jit.trace(model, x, check_trace=False)(x),
+        )
+
+    torch.testing.assert_close(*map(results, models))
+
+
+def test_pytorchs_errors_remain():
+    layer, x = convert(nn.ConvTranspose1d(4, 4, 4, 2)), torch.randn(2, 4, 5)
+    with pytest.raises(ValueError, match="valid sizes range"):
+        layer(x, output_size=[20])
+    with pytest.raises(RuntimeError, match=r"(?i)double"):
+        layer(x.double())
+
+
+def test_fusion_can_be_switched_off():
+    assert type(convert(nn.Sequential(nn.GroupNorm(2, 4), nn.ReLU()), fuse=False)[1]) is nn.ReLU
 
 
 def test_dropout_acts_between_layers_in_training_only():

@@ -102,9 +102,9 @@ def resident_kernel(
             when(exists, functools.partial(use, values, place, None, terms))
 
     @unrolled
-    def await_group(counter: Pointer, pieces: int) -> None:
+    def await_group(counter: Pointer, arrivals: int) -> None:
         if meets:
-            meet(counter, pieces)
+            meet(counter, arrivals)
 
     @device_func
     def take_piece(
@@ -116,6 +116,8 @@ def resident_kernel(
         if member == 0:
             publish(t, piece, sums, s)
             await_group(counters + group * COUNTER_PITCH, pieces)
+            if piece == group * pieces:  # lets the next group start, if it is waiting to
+                await_group(counters + group * COUNTER_PITCH + 1, 0)
         barrier()
         # Every piece records its group's totals, with the same values.
         totals = reduce(entry(t, group, min(member, pieces - 1), s), shared, Seat(member, member, pieces, 1))
@@ -127,6 +129,10 @@ def resident_kernel(
     @kernel
     def group_norm_resident(item: Item, images: Images, t: Tables, counters: Pointer, s: Grid) -> None:
         shared, piece = local_memory(shared_bytes), item.get_group().get_group_id(0)
+        group = piece // s.norm.chunks
+        if group % 2 and item.get_local_id(0) == 0:  # a late start: then half compute while half move data
+            await_group(counters + (group - 1) * COUNTER_PITCH + 1, s.norm.chunks + 1)
+        barrier()
         while piece < s.work_groups:
             take_piece(piece, item.get_local_id(0), images, t, counters, shared, s)
             piece += item.get_global_range(0) // group_size
