@@ -28,7 +28,11 @@ def test_four_processes_share_an_empty_cache(tmp_path):
 
 @pytest.mark.parametrize(
     ("before", "answer"),
-    [("dpa.activate(x, 'relu')", "'spawn'"), ("dpnp.asarray(x)", "'spawn'"), ("dpa.devices()", "works")],
+    [
+        ("dpa.activate(dpa.asarray(x), 'relu')", "'spawn'"),
+        ("dpnp.ones(1 << 20)", "'spawn'"),
+        ("dpa.devices(), dpnp.empty(3)", "works"),
+    ],
 )
 def test_a_forked_child(before, answer):
     assert [answer in line for line in program("fork", before).splitlines()] == [True] * 3

@@ -17,7 +17,6 @@ sycl_driver.register_cpu_driver()
 
 
 def _sycl_arrays() -> Any:
-    sycl_driver.refuse_if_forked()
     return import_whole(f"{__name__}.sycl.arrays")
 
 

@@ -1,4 +1,4 @@
-"""Prints what a forked child gets from each kind of call, after its parent has run the given statement."""
+"""Prints what a forked child gets from each kind of call, after its parent has evaluated the given expression."""
 
 import multiprocessing
 import sys
@@ -9,10 +9,13 @@ import numpy as np
 import dparrays as dpa
 
 x = np.ones(1 << 16, "float32")
-exec(sys.argv[1], {"dpa": dpa, "dpnp": dpnp, "x": x})
+made = eval(sys.argv[1], {"dpa": dpa, "dpnp": dpnp, "x": x})
 
 
 def child():
+    assert dpa.devices()
+    if isinstance(made, dpnp.ndarray) and made.shape == x.shape:  # reading a finished result launches nothing
+        np.testing.assert_array_equal(dpa.asnumpy(made), x)
     for call in lambda: dpa.activate(x, "relu"), lambda: dpa.activate(x[:5], "relu"), lambda: dpa.asarray(x):
         try:
             call()

@@ -20,7 +20,7 @@ from .. import pool
 from ..diagnosis import advice
 from ..interrupts import import_whole
 from ..place import Bound, Memory, Place, Runner, Spec
-from .driver import note_use, refuse_if_forked
+from .driver import is_inherited, note_use, refuse_if_forked
 from .launcher import Launcher
 
 if TYPE_CHECKING:
@@ -102,9 +102,11 @@ class SyclPlace(Place):
 
     def asnumpy(self, array: Any) -> NDArray[Any]:
         dpnp = import_whole("dpnp")
-        self.await_operands(on_device=True)
-        if self.reads_host_memory and array.size:  # many times quicker than dpnp for small arrays
+        if self.reads_host_memory and array.size:  # quicker than dpnp, and open to a forked child
+            if not is_inherited():
+                self.queue.wait()
             return np.array(_HostView(array), order="K")
+        refuse_if_forked()
         with _first_use:
             return np.asarray(dpnp.asnumpy(array, order="K"))
 
@@ -179,6 +181,7 @@ def find_describer(kind: type) -> Callable[[Any], tuple[int, Spec]] | None:
 
 
 def find_place(device: object) -> SyclPlace:
+    refuse_if_forked()
     queue = getattr(device, "sycl_queue", device)  # as an array's `.device` has
     if not isinstance(queue, dpctl.SyclQueue):
         if not isinstance(device, (str, dpctl.SyclDevice, type(None))):

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 _LIBRARY = "libintelocl.so"
-_CONTEXT_LIBRARY = b"/libocl_svml_"  # which the CPU driver loads with the first queue
 
 _in_use = _inherited = False
 
@@ -46,6 +44,10 @@ def note_use() -> None:
     _in_use = True
 
 
+def is_inherited() -> bool:
+    return _inherited
+
+
 def refuse_if_forked() -> None:
     if _inherited:  # the driver's threads are gone, so a launch or a copy would hang
         raise RuntimeError(
@@ -56,10 +58,9 @@ def refuse_if_forked() -> None:
 
 def _note_fork() -> None:
     global _inherited
-    _inherited = _in_use
-    if not _in_use and "dpctl" in sys.modules:  # the parent may have used the CPU through dpnp alone
-        with contextlib.suppress(OSError):
-            _inherited = _CONTEXT_LIBRARY in Path("/proc/self/maps").read_bytes()
+    # The parent may have used the device through dpnp alone, which notes its work in dpctl's order manager.
+    manager = getattr(sys.modules.get("dpctl.utils"), "SequentialOrderManager", None)
+    _inherited = _in_use or bool(manager and manager._map.get())
 
 
 os.register_at_fork(after_in_child=_note_fork)
