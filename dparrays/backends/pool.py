@@ -30,6 +30,8 @@ class Block:
     size: int
     owner: Any
     address: int
+    template: Any = None  # whatever a backend makes once to show the memory
+    retired: bool = False
 
 
 class Lease:
@@ -45,10 +47,6 @@ class Lease:
     def __array_interface__(self) -> dict[str, Any]:
         data = (self.block.address, False)
         return {"version": 3, "data": data, "shape": (self.block.size,), "typestr": "|u1"}
-
-    @property
-    def __sycl_usm_array_interface__(self) -> Any:
-        return self.block.owner.__sycl_usm_array_interface__
 
 
 @functools.lru_cache(maxsize=1024)
@@ -88,7 +86,7 @@ class Pool:
         self._idle.clear()
 
     def give_back(self, block: Block) -> None:
-        if block.size <= self.limit:
+        if block.size <= self.limit and not block.retired:
             self._idle.append(block)
             try:
                 while block.size >= SMALL_BYTES and self.idle_bytes > self.limit:

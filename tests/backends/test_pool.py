@@ -1,4 +1,6 @@
+import dpctl.memory
 import numpy as np
+import pytest
 
 import dparrays as dpa
 from dparrays.backends.pool import Pool
@@ -37,3 +39,20 @@ def test_a_view_keeps_a_results_memory():
         for _ in range(3):
             dpa.activate(x, "neg")
         assert dpa.asnumpy(view).tolist() == [1] * 4
+
+
+@pytest.mark.parametrize(
+    "keep", [dpctl.memory.MemoryUSMDevice, dpctl.memory.as_usm_memory, lambda memory: memory]
+)
+def test_a_memory_object_keeps_a_results_memory(keep):
+    x = on_device(np.ones(MEGABYTE, "float32"))
+    memory = keep(dpa.activate(x, "relu").get_array().usm_data)
+    for _ in range(3):
+        dpa.activate(x, "neg")
+    assert (memory.copy_to_host().view("float32")[:MEGABYTE] == 1).all()
+
+
+def test_a_dead_results_memory_is_used_again():
+    x = on_device(np.ones(MEGABYTE, "float32"))
+    addresses = [dpa.activate(x, "relu").get_array()._pointer for _ in range(4)]
+    assert len(set(addresses)) == 1

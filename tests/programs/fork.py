@@ -1,4 +1,4 @@
-"""Prints what a forked child gets from each kind of call, after its parent has evaluated the given expression."""
+"""Prints what a forked child gets from each kind of call, after its parent has evaluated the argument."""
 
 import multiprocessing
 import sys

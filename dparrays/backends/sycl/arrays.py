@@ -22,15 +22,11 @@ from ..interrupts import import_whole
 from ..place import Bound, Memory, Place, Runner, Spec
 from .driver import is_inherited, note_use, refuse_if_forked
 from .launcher import Launcher
+from .leases import MEMORY_TYPES, leased_memory
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_MEMORY_TYPES = {
-    "device": dpctl.memory.MemoryUSMDevice,
-    "shared": dpctl.memory.MemoryUSMShared,
-    "host": dpctl.memory.MemoryUSMHost,
-}
 # dpnp can deadlock when two threads first use a function, and dpctl can make two default queues.
 _first_use = threading.Lock()
 
@@ -74,7 +70,7 @@ class SyclPlace(Place):
 
     def _new_memory(self, size: int, usm_type: str | None = None) -> Memory:
         try:
-            memory = _MEMORY_TYPES[usm_type or self.usm_type](size, alignment=ALIGNMENT, queue=self.queue)
+            memory = MEMORY_TYPES[usm_type or self.usm_type](size, alignment=ALIGNMENT, queue=self.queue)
         except (dpctl.memory.USMAllocationError, OverflowError):
             raise MemoryError(f"{self.label} has no room for {size:,} bytes") from None
         if self.info.kind == "cpu":
@@ -84,9 +80,7 @@ class SyclPlace(Place):
     def empty(self, shape: Shape, strides: Shape, dtype: str) -> Memory:
         dpnp = import_whole("dpnp")
         size = math.prod(shape) * itemsize(dtype)
-        lease = pool.lease((self.queue, self.usm_type), size, self._new_memory)
-        # dpnp's queued work holds this memory object, and through it the lease.
-        memory, address = dpctl.memory.as_usm_memory(lease), lease.block.address
+        memory, address = leased_memory(self.queue, self.usm_type, size, self._new_memory)
         array = dpnp.tensor.usm_ndarray(shape, numpy_type(dtype), strides if size else None, memory)
         return (array if self.bare else dpnp.ndarray._create_from_usm_ndarray(array)), address
 
