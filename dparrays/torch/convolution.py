@@ -19,6 +19,7 @@ _NAMES = ("x", "weight", "bias", "residual")
 @dataclass
 class _Convolution(Differentiable):
     name, differentiable = "convolution", len(_NAMES)
+    images = ("x", "residual")
     x: Tensor
     weight: Tensor
     bias: Tensor | None
@@ -75,11 +76,6 @@ class _Convolution(Differentiable):
         wrt = tuple(name for name, flag in zip(_NAMES, wanted, strict=True) if flag)
         found = backward(grads[0], self.x, self.weight, self.bias, wrt=wrt, **self._options())
         return [getattr(found, name) for name in _NAMES]
-
-    def blank_gradient(self, index: int, argument: Tensor) -> Tensor:
-        if _NAMES[index] in ("x", "residual"):
-            return operands.blank_image(self.x, self.layout, argument.shape, argument.dtype)
-        return super().blank_gradient(index, argument)
 
 
 _op = register(_Convolution)

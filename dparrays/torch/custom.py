@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from .operands import blank_image
+
 Tensors: TypeAlias = "Sequence[Tensor | None]"
 
 
@@ -19,6 +21,7 @@ class Differentiable(ABC):
 
     name: ClassVar[str]
     differentiable: ClassVar[int]  # these fields come first, and then the other tensors
+    images: ClassVar[tuple[str, ...]] = ()  # those whose gradients have the memory order of `x`
     results: ClassVar[int] = 1
     kept: ClassVar[int] = 0  # further results, without gradients, which the backward pass is given
 
@@ -32,9 +35,6 @@ class Differentiable(ABC):
     @abstractmethod
     def gradients(self, grads: Tensors, kept: Tensors, wanted: Sequence[bool]) -> Tensors:
         """One for each differentiable argument. Those that are not wanted may be None."""
-
-    def blank_gradient(self, _index: int, argument: Tensor) -> Tensor:
-        return argument.new_empty(argument.shape)
 
 
 def is_transformed() -> bool:
@@ -107,8 +107,12 @@ def _register_backward(kind: type[Differentiable]) -> Any:
         return [gradient for gradient, flag in zip(found, wanted, strict=True) if flag]
 
     def blank(wanted: Sequence[bool], *rest: Any) -> list[Tensor]:
-        call = kind(*rest[count:])
-        return [call.blank_gradient(i, rest[count + i]) for i, flag in enumerate(wanted) if flag]
+        call: Any = kind(*rest[count:])
+        return [
+            _blank_gradient(call, field.name)
+            for field, flag in zip(dataclasses.fields(call), wanted, strict=False)
+            if flag
+        ]
 
     def refuse(_ctx: Any, _grads: Any) -> None:
         raise NotImplementedError(f"dparrays.torch has no second derivative of {kind.name}")
@@ -118,6 +122,13 @@ def _register_backward(kind: type[Differentiable]) -> Any:
     )
     op.register_autograd(refuse)
     return op
+
+
+def _blank_gradient(call: Any, name: str) -> Tensor:
+    argument: Tensor = getattr(call, name)
+    if name in call.images:
+        return blank_image(call.x, call.layout, argument.shape, argument.dtype)
+    return argument.new_empty(argument.shape)
 
 
 def _define(

@@ -23,6 +23,7 @@ _NAMES = ("x", "weight", "bias", "residual")
 @dataclass
 class _GroupNorm(Differentiable):
     name, differentiable, kept = "group_norm", len(_NAMES), 2
+    images = ("x", "residual")
     x: Tensor
     weight: Tensor | None
     bias: Tensor | None
@@ -57,11 +58,6 @@ class _GroupNorm(Differentiable):
         saved = collect_stats({"moments": kept[0], "count": kept[1]})
         found = norm.group_norm_backward(grads[0], **self._arguments(), saved=saved)
         return [getattr(found, name) for name in _NAMES]
-
-    def blank_gradient(self, index: int, argument: Tensor) -> Tensor:
-        if _NAMES[index] in ("x", "residual"):
-            return operands.blank_image(self.x, self.layout, argument.shape, argument.dtype)
-        return super().blank_gradient(index, argument)
 
 
 _op = register(_GroupNorm)

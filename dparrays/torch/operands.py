@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import layout as layouts
-from ..activations import parse_differentiable
+from ..activations import parse_activation
 from ..layout import Layout, dense_strides
 from ..ops import arguments, extents
 
@@ -39,7 +39,7 @@ def activation(given: Any) -> tuple[str, list[float]]:
         raise TypeError(
             "activation must be a name such as 'relu': a function or a module has no known derivative"
         )
-    parsed = parse_differentiable(given)
+    parsed = parse_activation(given)
     return parsed.name, list(parsed.parameters)
 
 

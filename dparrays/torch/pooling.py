@@ -19,7 +19,7 @@ from .custom import Differentiable, Tensors, register
 
 @dataclass
 class _Windowed(Differentiable):
-    differentiable = 1
+    differentiable, images = 1, ("x",)
     x: Tensor
     window: list[int]
     stride: list[int]
@@ -34,9 +34,6 @@ class _Windowed(Differentiable):
 
     def _blank_x(self) -> Tensor:
         return operands.blank_image(self.x, self.layout, self.x.shape)
-
-    def blank_gradient(self, _index: int, _argument: Tensor) -> Tensor:
-        return self._blank_x()
 
 
 @dataclass

@@ -195,10 +195,9 @@ def _find_device(device: Any) -> Any:
     try:
         return dpctl.SyclDevice(device)
     except dpctl.SyclDeviceCreationError:
-        found = ", ".join(known.filter_string for known in list_devices()) or "the devices, as there are none"
-        raise ValueError(
-            " ".join([f"device {device!r} matches none of {found}.", *advice(list_devices())])
-        ) from None
+        found = list_devices()
+        names = ", ".join(known.filter_string for known in found) or "the devices, as there are none"
+        raise ValueError(" ".join([f"device {device!r} matches none of {names}.", *advice(found)])) from None
 
 
 def list_devices() -> list[Any]:
