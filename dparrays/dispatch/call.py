@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .. import backends
 from ..backends.place import Place, Spec
 from ..dtypes import FLOAT_TYPES, INDEX_TYPES
-from ..kernels.copies import plan_copy
+from ..kernels.blocks.copy import plan_copy
 from ..layout import Shape, Tensor, dense_strides, memory_order
 from ..plan import Plan
 

@@ -6,8 +6,8 @@ from ..layout import memory_order
 from ..plan import Plan
 from ..problems import Elementwise
 from ..selector import Implementation
-from .copies import cpu, gpu, packed, packed_result, plan_copy, reference
-from .epilogue import PLAIN, Epilogue
+from .blocks.copy import cpu, gpu, packed, packed_result, plan_copy, reference
+from .blocks.epilogue import PLAIN, Epilogue
 
 
 def _epilogue(problem: Elementwise) -> Epilogue:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from ..activations import Activation, parse_activation, parse_differentiable, traced
 from ..dispatch import Call, Operation
-from ..kernels.conv_gradient import IMPLEMENTATIONS as BACKWARD_IMPLEMENTATIONS
 from ..kernels.convolution import IMPLEMENTATIONS
+from ..kernels.convolution.gradient import IMPLEMENTATIONS as BACKWARD_IMPLEMENTATIONS
 from ..layout import Layout, Shape, Tensor
 from ..problems import Convolution, ConvolutionBackward, Window, adjoint_weight
 from . import arguments, extents

@@ -9,7 +9,7 @@ from typing import Any
 from ..activations import Activation, parse_activation, parse_differentiable, traced
 from ..dispatch import Call, Operation
 from ..dtypes import FLOAT_TYPES, QUANTIZED_TYPES, type_name
-from ..kernels.group_norm import BACKWARD_IMPLEMENTATIONS, IMPLEMENTATIONS
+from ..kernels.norm import BACKWARD_IMPLEMENTATIONS, IMPLEMENTATIONS
 from ..layout import Layout
 from ..problems import GroupNorm, GroupNormBackward
 from . import arguments

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..dispatch import Call, Operation
-from ..kernels.group_norm.merging import IMPLEMENTATIONS
+from ..kernels.norm.merging import IMPLEMENTATIONS
 from ..problems import GivenStats, StatsMerge
 
 _EACH = "one value for each sample and group"

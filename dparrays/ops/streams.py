@@ -10,7 +10,7 @@ import numpy as np
 from ..activations import parse_activation, traced
 from ..arrays import freeze
 from ..dispatch import Call, Operation
-from ..kernels.copies import plan_copy
+from ..kernels.blocks.copy import plan_copy
 from ..layout import Layout, Tensor
 from ..plan import Plan
 from ..selector import Implementation

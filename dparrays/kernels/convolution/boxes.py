@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ...lang import Pointer, device_func, minimum, offset, private_array, splat, store, unravel, unrolled
 from ...layout import Axes, Space, Tensor, dense_strides
 from ...plan import ceil_div, round_up
-from ..movers import mover
+from ..blocks.copy.movers import mover
 from .phases import Phases
 
 _LISTED_LINES = 64

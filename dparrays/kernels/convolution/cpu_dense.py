@@ -26,11 +26,11 @@ from ...lang import (
 from ...layout import CHANNELS_LAST, Axes, Space, Tensor
 from ...plan import DeviceInfo, Plan, ceil_div, round_up
 from ...problems import Convolution
-from ..copies import image_order, packed, packed_result, parameter, with_unit_stride
-from ..epilogue import Epilogue, Output, output
-from ..movers import mover
-from ..tile import TileShape, fitting_tile
-from ..work import claim_task, moved
+from ..blocks.copy import image_order, packed, packed_result, parameter, with_unit_stride
+from ..blocks.copy.movers import mover
+from ..blocks.epilogue import Epilogue, Output, output
+from ..blocks.gemm.cpu.tile import TileShape, fitting_tile
+from ..blocks.work import claim_task, moved
 from .boxes import Box, Boxes, cut_boxes, locate, stager
 from .cpu_panels import pack_panels
 from .cpu_passes import Schedule, Term, passes, pays_to_pair, schedule

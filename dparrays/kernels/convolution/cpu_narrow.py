@@ -26,11 +26,11 @@ from ...lang import (
 from ...layout import CHANNELS_FIRST, CHANNELS_LAST, Axes, Space
 from ...plan import DeviceInfo, Plan, ceil_div, round_up
 from ...problems import Convolution
-from ..copies import image_order, packed, packed_result, parameter
-from ..epilogue import Epilogue, Output, finisher, output
-from ..movers import mover
-from ..tile import Tile, TileShape, accumulators, multiplier, store_row
-from ..work import moved, my_tasks
+from ..blocks.copy import image_order, packed, packed_result, parameter
+from ..blocks.copy.movers import mover
+from ..blocks.epilogue import Epilogue, Output, finisher, output
+from ..blocks.gemm.cpu.tile import Tile, TileShape, accumulators, multiplier, store_row
+from ..blocks.work import moved, my_tasks
 from .boxes import Box, Boxes, cut_boxes, locate, stager
 from .phases import Phases, Slab, pack_columns
 

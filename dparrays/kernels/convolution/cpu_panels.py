@@ -10,9 +10,9 @@ from typing import NamedTuple
 from ...lang import Item, Kernel, Pointer, kernel, load, splat, store, unravel
 from ...layout import Tensor
 from ...plan import Plan, ceil_div, round_up
-from ..movers import mover
-from ..tile import TileShape
-from ..work import my_tasks
+from ..blocks.copy.movers import mover
+from ..blocks.gemm.cpu.tile import TileShape
+from ..blocks.work import my_tasks
 from .phases import Slab, pack_columns
 
 _TURNED_ROWS = 128  # pairs of an input channel and a tap that are turned at once, in the first-level cache

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...lang import Pointer, Vec, branch, device_func, load, unrolled
-from ..epilogue import PLAIN, Epilogue, Output, finisher
-from ..tile import Tile, TileShape, difference_multiplier, multiplier, rows_at, store_row
-from ..work import moved
+from ..blocks.epilogue import PLAIN, Epilogue, Output, finisher
+from ..blocks.gemm.cpu.tile import Tile, TileShape, difference_multiplier, multiplier, rows_at, store_row
+from ..blocks.work import moved
 from .cpu_passes import FROM_BIAS, NO_ROW, Schedule
 
 

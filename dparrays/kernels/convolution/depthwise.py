@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ...plan import DeviceInfo, Plan
 from ...problems import Convolution
-from ..epilogue import Epilogue
-from ..spread import Spread, cpu, cpu_channels, cpu_rows, gpu
+from ..blocks.epilogue import Epilogue
+from ..blocks.stencil import Spread, cpu, cpu_channels, cpu_rows, gpu
 
 
 def _as_spread(problem: Convolution) -> Spread:

@@ -13,11 +13,11 @@ from ...lang import CHUNK_BYTES, Divisor, Pointer, divisor, minimum, offset, unr
 from ...layout import CHANNELS_LAST, Axes, Shape, Space
 from ...plan import Plan, ceil_div
 from ...problems import Convolution
-from ..copies import image_order, packed, packed_result, parameter
-from ..epilogue import Epilogue, output
-from ..gpu_product import JobList, in_chunks, operand_type
-from ..gpu_product.kernel import NOWHERE, Column, Job, Row, Rows, Sizes, Tap, Writing, product_kernel
-from ..gpu_product.tiles import choose_tile
+from ..blocks.copy import image_order, packed, packed_result, parameter
+from ..blocks.epilogue import Epilogue, output
+from ..blocks.gemm.gpu import JobList, in_chunks, operand_type
+from ..blocks.gemm.gpu.kernel import NOWHERE, Column, Job, Row, Rows, Sizes, Tap, Writing, product_kernel
+from ..blocks.gemm.gpu.tiles import choose_tile
 from .phases import Phases
 
 

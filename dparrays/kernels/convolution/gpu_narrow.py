@@ -35,8 +35,8 @@ from ...lang import (
 from ...layout import CHANNELS_FIRST, Axes, Shape, Space, dense_strides
 from ...plan import DeviceInfo, Plan, ceil_div, round_up
 from ...problems import Convolution
-from ..copies import packed, parameter
-from ..epilogue import Epilogue, Output, finisher, output
+from ..blocks.copy import packed, parameter
+from ..blocks.epilogue import Epilogue, Output, finisher, output
 from .phases import Phases
 
 _SLAB_SIZE = 4096  # weights that local memory holds at a time

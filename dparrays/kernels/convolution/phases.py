@@ -18,8 +18,8 @@ from ...lang import Item, Pointer, kernel, offset, splat, unravel
 from ...layout import Space, Tensor
 from ...plan import Plan, ceil_div
 from ...problems import Convolution
-from ..windows import phase_taps
-from ..work import my_tasks
+from ..blocks.windows import phase_taps
+from ..blocks.work import my_tasks
 
 
 class Tap(NamedTuple):

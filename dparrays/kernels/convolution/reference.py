@@ -8,9 +8,9 @@ from ...lang import Item, Kernel, Pointer, fma, kernel, offset, splat, unravel
 from ...layout import Axes, Shape, Space
 from ...plan import Plan
 from ...problems import Convolution, Windows
-from ..copies import parameter
-from ..epilogue import Epilogue, Output, finisher, output
-from ..windows import pair, reach
+from ..blocks.copy import parameter
+from ..blocks.epilogue import Epilogue, Output, finisher, output
+from ..blocks.windows import pair, reach
 
 
 class _Sizes(NamedTuple):

@@ -8,9 +8,9 @@ from ...plan import Plan
 from ...problems import Convolution, Correlation, Elementwise, LstmBackward, Projection, Window
 from ...selector import by_family, plan_part
 from .. import elementwise
-from ..conv_gradient import CORRELATIONS
-from ..conv_gradient.splits import plan_total
-from ..copies import packed, plan_copy
+from ..blocks.copy import packed, plan_copy
+from ..convolution.gradient import CORRELATIONS
+from ..convolution.gradient.splits import plan_total
 from . import IMPLEMENTATIONS as FORWARD_IMPLEMENTATIONS
 from . import PROJECTION_IMPLEMENTATIONS, retracing
 from .cell import reversal_bits, with_adjacent_features

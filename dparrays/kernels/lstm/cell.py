@@ -12,7 +12,7 @@ from ...lang import Pointer, Vec, clamp, fma, load, offset, store, unrolled, whe
 from ...layout import Shape, Tensor
 from ...plan import Plan
 from ...problems import Cell, Lstm, Projection
-from ..copies import packed, parameter
+from ..blocks.copy import packed, parameter
 
 RECORD_ROWS = 6
 

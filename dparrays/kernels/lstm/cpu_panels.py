@@ -21,10 +21,10 @@ from ...lang import (
 )
 from ...layout import Tensor
 from ...plan import Plan, ceil_div
-from ..copies import packed
-from ..movers import mover
-from ..tile import TileShape, accumulators, multiplier, store_tile, zero_tile
-from ..work import my_tasks
+from ..blocks.copy import packed
+from ..blocks.copy.movers import mover
+from ..blocks.gemm.cpu.tile import TileShape, accumulators, multiplier, store_tile, zero_tile
+from ..blocks.work import my_tasks
 
 
 class GateTile(NamedTuple):

@@ -24,9 +24,9 @@ from ...lang import (
 from ...layout import Shape
 from ...plan import Plan, ceil_div, round_up
 from ...problems import Projection
-from ..copies import packed_result, parameter
-from ..movers import mover
-from ..work import length_of, my_tasks
+from ..blocks.copy import packed_result, parameter
+from ..blocks.copy.movers import mover
+from ..blocks.work import length_of, my_tasks
 from .cell import with_adjacent_features
 from .cpu_panels import GateTile, gate_tile, pack_gates, panel_count, panel_multiplier, strip
 

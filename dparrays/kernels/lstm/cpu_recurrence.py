@@ -32,8 +32,8 @@ from ...lang import (
 )
 from ...plan import Plan, ceil_div, round_up
 from ...problems import Cell, Lstm
-from ..tile import rows_at
-from ..work import length_of, my_tasks
+from ..blocks.gemm.cpu.tile import rows_at
+from ..blocks.work import length_of, my_tasks
 from .cell import Operands, Position, Sizes, cell_function, input_gates, plan_operands, time_of
 from .cpu_panels import GateTile, gate_tile, pack_gates, panel_multiplier
 from .cpu_projection import plan_projection

@@ -26,12 +26,12 @@ from ...lang import (
 from ...layout import Shape, Space
 from ...plan import Plan, ceil_div
 from ...problems import Projection
-from ..copies import packed_result, parameter
-from ..epilogue import PLAIN
-from ..gpu_product import JobList, in_chunks, operand_type
-from ..gpu_product.kernel import NOWHERE, Column, Job, Row, Rows, Sizes, Tap, Writing, product_kernel
-from ..gpu_product.tiles import choose_tile
-from ..work import length_of, vector_lanes
+from ..blocks.copy import packed_result, parameter
+from ..blocks.epilogue import PLAIN
+from ..blocks.gemm.gpu import JobList, in_chunks, operand_type
+from ..blocks.gemm.gpu.kernel import NOWHERE, Column, Job, Row, Rows, Sizes, Tap, Writing, product_kernel
+from ..blocks.gemm.gpu.tiles import choose_tile
+from ..blocks.work import length_of, vector_lanes
 
 
 class _Listing(NamedTuple):

@@ -33,8 +33,8 @@ from ...lang import (
 from ...layout import Shape, Tensor
 from ...plan import DeviceInfo, Plan, ceil_div, round_up
 from ...problems import Cell, Lstm
-from ..copies import plan_copy
-from ..work import length_of
+from ..blocks.copy import plan_copy
+from ..blocks.work import length_of
 from .cell import Operands, Sizes, cell_function, input_gates, plan_operands, time_of
 from .gpu_projection import plan_projection
 

@@ -8,8 +8,8 @@ from ...lang import Item, Kernel, Pointer, Vec, device_func, fma, kernel, offset
 from ...layout import Shape
 from ...plan import Plan
 from ...problems import Cell, Lstm, Projection
-from ..copies import parameter
-from ..work import length_of
+from ..blocks.copy import parameter
+from ..blocks.work import length_of
 from .cell import Operands, Sizes, cell_function, input_gates, plan_operands, time_of
 
 

@@ -26,8 +26,8 @@ from ...lang import (
 from ...layout import Tensor
 from ...plan import Plan, ceil_div
 from ...problems import Cell
-from ..copies import packed
-from ..work import length_of, my_tasks
+from ..blocks.copy import packed
+from ..blocks.work import length_of, my_tasks
 from .cell import time_of
 from .cell_gradient import Operands, Sizes, gates_at, retreat_function
 from .cpu_panels import GateTile, gate_tile, pack_gates, panel_count, strip

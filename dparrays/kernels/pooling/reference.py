@@ -8,8 +8,8 @@ from ...lang import Item, Kernel, Pointer, kernel, offset, splat, unravel
 from ...layout import Axes, Shape, Space
 from ...plan import Plan
 from ...problems import Pooling
-from ..spread import Spread
-from ..windows import pair, reach
+from ..blocks.stencil import Spread
+from ..blocks.windows import pair, reach
 from .share import as_spread
 
 

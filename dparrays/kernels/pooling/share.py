@@ -7,7 +7,7 @@ from typing import Any
 
 from ...lang import Vec, join, maximum, minimum, splat, unrolled
 from ...problems import Pooling
-from ..spread import NOTHING_COUNTED, Adjustment, Spread, unchanged
+from ..blocks.stencil import NOTHING_COUNTED, Adjustment, Spread, unchanged
 
 
 def _sharer(problem: Pooling) -> Adjustment:

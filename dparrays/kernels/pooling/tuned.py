@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...plan import DeviceInfo, Plan
 from ...problems import Pooling
-from ..spread import cpu, cpu_channels, cpu_rows, gpu
+from ..blocks.stencil import cpu, cpu_channels, cpu_rows, gpu
 from .share import as_spread
 
 

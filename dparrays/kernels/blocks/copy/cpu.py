@@ -1,0 +1,153 @@
+"""Copies on the CPU: along rows, or by transposing squares."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+from ....lang import Item, Kernel, Pointer, device_func, kernel, offset, private_array, unravel
+from ....layout import Shape, Tensor, merge_axes
+from ....plan import Plan, ceil_div, round_up
+from ..epilogue import Epilogue, Output, finisher, output
+from ..work import moved, my_tasks
+from .movers import mover
+from .reference import RANK, padded
+
+_TASK_ELEMENTS = 1 << 15
+_SQUARE = 256  # rows and columns of one transposing task
+
+
+class _Blocks(NamedTuple):
+    """A stack of matrices, cut into blocks."""
+
+    tasks: int
+    grid: Shape  # the stack's axes, then the blocks down and across a matrix
+    rows: int
+    columns: int
+    block_rows: int
+    block_columns: int
+    x: Shape  # strides of the stack, rows and columns
+    y: Shape
+
+
+@functools.cache
+def _rows_kernel(lanes: int, epilogue: Epilogue) -> Kernel:
+    move, finish = mover(lanes, epilogue), finisher(epilogue)
+
+    @kernel
+    def copy_rows(item: Item, x: Pointer, out: Output, s: _Blocks) -> None:
+        start, stop = my_tasks(item, s.tasks)
+        for task in range(start, stop):
+            block = unravel(task, s.grid)
+            top, left = block[-2] * s.block_rows, block[-1] * s.block_columns
+            rows, columns = min(s.block_rows, s.rows - top), min(s.block_columns, s.columns - left)
+            corner = block[:-2] + (top, left)
+            source, target = x + offset(corner, s.x), moved(out, offset(corner, s.y))
+            if s.x[-1] == 1 and s.y[-1] == 1:
+                move(source, s.x[-2], target, s.y[-2], rows, columns)
+                continue
+            for row in range(rows):
+                for column in range(columns):
+                    value = source[row * s.x[-2] + column * s.x[-1]]
+                    finish(value, target, row * s.y[-2] + column * s.y[-1])
+
+    return copy_rows
+
+
+def plan_rows(plan: Plan, x: Tensor, y: Tensor, residual: Tensor | None, epilogue: Epilogue) -> None:
+    """In the memory order of `y`, whose strides the residual must have."""
+    y, x = map(padded, merge_axes(y, x))
+    *stack, rows, columns = y.shape
+    block_columns = min(columns, _TASK_ELEMENTS)
+    block_rows = _TASK_ELEMENTS // block_columns
+    grid = (*stack, ceil_div(rows, block_rows), ceil_div(columns, block_columns))
+    sizes = _Blocks(math.prod(grid), grid, rows, columns, block_rows, block_columns, x.strides, y.strides)
+    plan.launch_workers(_rows_kernel(plan.lanes, epilogue), sizes.tasks, x, output(y, residual), sizes=sizes)
+
+
+class _Side(NamedTuple):
+    """One or two axes that are adjacent in one array, with their strides in the other."""
+
+    size: int
+    inner_size: int
+    inner_stride: int
+    outer_stride: int
+
+
+class _Transposition(NamedTuple):
+    tasks: int
+    grid: Shape
+    rows: _Side  # adjacent in y
+    columns: _Side  # adjacent in x
+    x: Shape  # strides of the stack
+    y: Shape
+    pitch: int  # of a block in the workspace
+    block_size: int
+
+
+@device_func
+def _list_lines(table: Pointer, first: int, side: _Side) -> int:
+    count = min(_SQUARE, side.size - first)
+    outer, inner = unravel(first, (0, side.inner_size))
+    for i in range(count):
+        table[i] = outer * side.outer_stride + inner * side.inner_stride
+        inner += 1
+        if inner == side.inner_size:
+            outer, inner = outer + 1, 0
+    return count
+
+
+@functools.cache
+def _transposing_kernel(lanes: int) -> Kernel:
+    move, move_rows = mover(lanes, transposed=True), mover(lanes)
+
+    @kernel
+    def copy_transposed(item: Item, x: Pointer, y: Pointer, workspace: Pointer, s: _Transposition) -> None:
+        """A block passes through the cache, so that both arrays are met in long runs."""
+        row_starts, column_starts = private_array(_SQUARE, "int64"), private_array(_SQUARE, "int64")
+        block = workspace + item.get_global_id(0) * 2 * s.block_size
+        turned, pitch = block + s.block_size, s.pitch
+        start, stop = my_tasks(item, s.tasks)
+        for task in range(start, stop):
+            at = unravel(task, s.grid)
+            top, left = at[-2] * _SQUARE, at[-1] * _SQUARE
+            rows, columns = _list_lines(row_starts, top, s.rows), _list_lines(column_starts, left, s.columns)
+            source, target = x + offset(at[:-2], s.x) + left, y + offset(at[:-2], s.y) + top
+            if rows < lanes or columns < lanes:
+                move(source, row_starts, (target, target), column_starts, rows, columns)
+                continue
+            for row in range(rows):
+                move_rows(source + row_starts[row], 0, (block + row * pitch, block), 0, 1, columns)
+            move(block, pitch, (turned, turned), pitch, rows, columns)
+            for column in range(columns):
+                move_rows(turned + column * pitch, 0, (target + column_starts[column], y), 0, 1, rows)
+
+    return copy_transposed
+
+
+def plan_transposition(plan: Plan, x: Tensor, y: Tensor) -> None:
+    stack = [axis for axis, strides in enumerate(zip(x.strides, y.strides, strict=True)) if 1 not in strides]
+
+    def side(near: Tensor, far: Tensor) -> _Side:
+        inner = near.strides.index(1)
+        size = near.shape[inner]
+        for outer in stack:
+            if size < _SQUARE and near.strides[outer] == size:  # a short axis alone wastes lanes
+                stack.remove(outer)
+                return _Side(size * near.shape[outer], size, far.strides[inner], far.strides[outer])
+        return _Side(size, size, far.strides[inner], 0)
+
+    if x.shape[x.strides.index(1)] < y.shape[y.strides.index(1)]:
+        columns, rows = side(x, y), side(y, x)
+    else:
+        rows, columns = side(y, x), side(x, y)
+    x, y = padded(x.pick(stack), RANK - 2), padded(y.pick(stack), RANK - 2)
+    grid = (*y.shape, ceil_div(rows.size, _SQUARE), ceil_div(columns.size, _SQUARE))
+    side_length = min(max(rows.size, columns.size), _SQUARE)
+    pitch = round_up(side_length, 2 * plan.lanes) + plan.lanes
+    sizes = _Transposition(
+        math.prod(grid), grid, rows, columns, x.strides, y.strides, pitch, side_length * pitch
+    )
+    workspace = plan.scratch((plan.workers(sizes.tasks), 2 * sizes.block_size))
+    plan.launch_workers(_transposing_kernel(plan.lanes), sizes.tasks, x, y, workspace, sizes=sizes)

@@ -1,0 +1,124 @@
+"""Copies on a GPU: along rows, or by transposing squares in local memory."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+from ....lang import (
+    Divisor,
+    Item,
+    Kernel,
+    Pointer,
+    barrier,
+    divisor,
+    join,
+    kernel,
+    load,
+    local_memory,
+    minimum,
+    offset,
+    store,
+    unravel,
+    unrolled,
+    when,
+)
+from ....layout import Shape, Tensor, merge_axes
+from ....plan import Plan, ceil_div
+from ..epilogue import PLAIN, Epilogue, Output, finisher, output
+from ..work import vector_lanes
+from .reference import RANK, padded
+
+_DEPTH = 4  # loads that each item has under way
+_SIDE = 64
+_NARROWEST_SIDE = 8
+
+
+class _Rows(NamedTuple):
+    vectors: int
+    shape: tuple[Divisor, ...]  # the last axis counts vectors
+    x: Shape
+    y: Shape
+
+
+@functools.cache
+def _rows_kernel(lanes: int, size: int, epilogue: Epilogue) -> Kernel:
+    finish = finisher(epilogue)
+
+    @unrolled
+    def move(group: int, member: int, x: Pointer, out: Output, s: _Rows) -> None:
+        indices = [(group * _DEPTH + i) * size + member for i in range(_DEPTH)]
+        places = [unravel(minimum(index, s.vectors - 1), s.shape) for index in indices]
+        values = [load(x + offset(place, s.x), lanes) for place in places]
+        for index, place, value in zip(indices, places, values, strict=True):
+            when(index < s.vectors, functools.partial(finish, value, out, offset(place, s.y)))
+
+    @kernel
+    def copy_rows(item: Item, x: Pointer, out: Output, s: _Rows) -> None:
+        move(item.get_group().get_group_id(0), item.get_local_id(0), x, out, s)
+
+    return copy_rows
+
+
+def plan_rows(plan: Plan, x: Tensor, y: Tensor, residual: Tensor | None, epilogue: Epilogue) -> None:
+    """In the memory order of `y`, whose strides the residual must have."""
+    y, x, addend = map(padded, merge_axes(y, x, residual or y))
+    lanes = vector_lanes(-1, x, y, addend)
+    shape = tuple(map(divisor, (*y.shape[:-1], y.shape[-1] // lanes)))
+    strides = ((*t.strides[:-1], t.strides[-1] * lanes) for t in (x, y))
+    sizes, copy = _Rows(y.size // lanes, shape, *strides), _rows_kernel(lanes, plan.group_size, epilogue)
+    plan.launch_groups(
+        copy, ceil_div(sizes.vectors, _DEPTH * plan.group_size), x, output(y, addend), sizes=sizes
+    )
+
+
+class _Squares(NamedTuple):
+    grid: tuple[Divisor, ...]  # the stack's axes, then the squares down and across x
+    rows: int
+    columns: int  # adjacent in x
+    x: Shape  # strides of the stack and the rows
+    y: Shape  # strides of the stack and the columns
+
+
+@functools.cache
+def _transposing_kernel(lanes: int, size: int, itemsize: int) -> Kernel:
+    across, pitch = _SIDE // lanes, _SIDE + 1  # the odd pitch spreads a column over the banks
+    lines, square_bytes = range(0, _SIDE, size // across), _SIDE * pitch * itemsize
+
+    @unrolled
+    def move(group: int, member: int, x: Pointer, y: Pointer, square: Pointer, s: _Squares) -> None:
+        *stack, top, left = unravel(group, s.grid)
+        top, left, (line, vector) = top * _SIDE, left * _SIDE, unravel(member, (0, across))
+        at = vector * lanes
+        source = x + offset(stack, s.x[:-1]) + minimum(left + at, s.columns - lanes)
+        values = [load(source + minimum(top + line + i, s.rows - 1) * s.x[-1], lanes) for i in lines]
+        for i, value in zip(lines, values, strict=True):
+            for lane in range(lanes):
+                square[(line + i) * pitch + at + lane] = value[lane]
+        barrier()
+        for i in lines:
+            value = join([square[(at + lane) * pitch + line + i] for lane in range(lanes)])
+            target = y + (offset((*stack, left + line + i), s.y) + top + at)
+            when((left + line + i < s.columns) & (top + at < s.rows), functools.partial(store, target, value))
+
+    @kernel
+    def copy_transposed(item: Item, x: Pointer, y: Pointer, s: _Squares) -> None:
+        move(item.get_group().get_group_id(0), item.get_local_id(0), x, y, local_memory(square_bytes), s)
+
+    return copy_transposed
+
+
+def plan_transposition(plan: Plan, x: Tensor, y: Tensor) -> None:
+    down, across = y.strides.index(1), x.strides.index(1)
+    rows, columns = x.shape[down], x.shape[across]
+    if min(rows, columns) < _NARROWEST_SIDE:
+        plan_rows(plan, x, y, None, PLAIN)
+        return
+    lanes = 4 if x.has_vectors(across, 4) and y.has_vectors(down, 4) else 1
+    stack = [axis for axis in range(len(x.shape)) if axis not in (down, across)]
+    source, target = padded(x.pick([*stack, down]), RANK - 1), padded(y.pick([*stack, across]), RANK - 1)
+    grid = (*source.shape[:-1], ceil_div(rows, _SIDE), ceil_div(columns, _SIDE))
+    sizes = _Squares(tuple(map(divisor, grid)), rows, columns, source.strides, target.strides)
+    copy = _transposing_kernel(lanes, plan.group_size, plan.real_bytes)
+    plan.launch_groups(copy, math.prod(grid), x, y, sizes=sizes)

@@ -1,0 +1,90 @@
+"""CPU loops that move a matrix, straight or transposed, through an epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ....lang import Pointer, branch, device_func, load, private_array, repeat, store, transpose, unrolled
+from ..epilogue import PLAIN, Epilogue, Output, finisher
+from ..gemm.cpu.tile import store_row
+from ..work import moved
+
+Mover = Callable[[Pointer, Any, Output, Any, int, int], None]
+
+_NARROWEST_SQUARE = 4  # below this many rows or columns, single elements beat shuffles
+
+
+@unrolled
+def _line(pitch: Any, index: int) -> int:
+    """Where a line starts. A pitch is a number, or a table for lines that are unevenly spaced."""
+    start: int = pitch[index] if isinstance(pitch, Pointer) else pitch * index
+    return start
+
+
+def mover(lanes: int, epilogue: Epilogue = PLAIN, *, transposed: bool = False) -> Mover:
+    """`move(source, source_pitch, out, pitch, rows, columns)`, for a source with adjacent columns."""
+    return (_transposing_mover if transposed else _straight_mover)(lanes, epilogue)
+
+
+def _straight_mover(lanes: int, epilogue: Epilogue) -> Mover:
+    finish = finisher(epilogue)
+
+    @device_func
+    def move(source: Pointer, source_pitch: int, out: Output, pitch: int, rows: int, columns: int) -> None:
+        if source_pitch == columns == pitch and rows > 0:  # as one row, short ones fill whole vectors
+            rows, columns = 1, rows * columns
+        for row in range(rows):
+            for column in range(0, columns, lanes):
+                value = load(source + row * source_pitch + column, lanes, columns - column)
+                finish(value, out, row * pitch + column, columns - column)
+
+    return move
+
+
+def _transposing_mover(lanes: int, epilogue: Epilogue) -> Mover:
+    finish, area = finisher(epilogue), lanes * lanes
+
+    # Only a cheap epilogue is repeated for each line of a square. Others take them from memory, in a loop.
+    direct = epilogue.activation.is_cheap
+
+    @unrolled
+    def turn_square(square: Pointer, source: Pointer, pitch: Any, row: int, rows: int, columns: int) -> Any:
+        def whole() -> Any:
+            return tuple(load(source + _line(pitch, row + i), lanes) for i in range(lanes))
+
+        def copy_row(i: int) -> None:
+            store(square + i * lanes, load(source + _line(pitch, row + i), lanes, columns))
+
+        def ragged() -> Any:  # the rows that are left over end up in lanes that nobody stores
+            repeat(0, rows, copy_row)
+            return tuple(load(square + i * lanes, lanes) for i in range(lanes))
+
+        return transpose(branch((rows == lanes) & (columns >= lanes), whole, ragged))
+
+    @unrolled
+    def finish_lines(lines: Any, out: Output, pitch: Any, column: int) -> None:
+        for i, line in enumerate(lines if direct else ()):
+            finish(line, out, _line(pitch, column + i))
+
+    @device_func
+    def move(source: Pointer, source_pitch: Any, out: Output, pitch: Any, rows: int, columns: int) -> None:
+        if columns < _NARROWEST_SQUARE or rows < _NARROWEST_SQUARE:
+            for column in range(columns):
+                start = _line(pitch, column)
+                for row in range(rows):
+                    finish(source[_line(source_pitch, row) + column], out, start + row)
+            return
+        square = private_array(area)
+        for column in range(0, columns, lanes):
+            for row in range(0, rows, lanes):
+                count = min(lanes, rows - row)
+                lines = turn_square(square, source + column, source_pitch, row, count, columns - column)
+                if direct and count == lanes and columns - column >= lanes:
+                    finish_lines(lines, moved(out, row), pitch, column)
+                    continue
+                store_row(square, lines)
+                for i in range(min(lanes, columns - column)):
+                    finish(load(square + i * lanes, lanes), out, _line(pitch, column + i) + row, count)
+
+    return move

@@ -1,0 +1,1 @@
+"""The matrix product, for each kind of device."""

@@ -1,0 +1,49 @@
+"""Which inputs reach an output, when each input is spread over a window."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ...lang import blocks_in, clamp, maximum, minimum, unrolled, where
+from ...problems import Window
+
+
+class Reach(NamedTuple):
+    """Along one axis, `count` pairs of an input and a tap, from `(source, tap)` in even steps."""
+
+    count: int  # type: ignore[assignment]
+    source: int
+    tap: int
+    source_step: int
+    tap_step: int
+
+
+@unrolled
+def reach(position: int, padding: int, inputs: int, window: Window) -> Reach:
+    """The solutions of `source * stride + tap * dilation == position * step + padding`."""
+    common = math.gcd(window.stride, window.dilation)
+    tap_step, back = window.stride // common, window.dilation // common
+    target = position * window.step + padding
+    tap = target // common % tap_step * pow(back, -1, tap_step) % tap_step
+    left = target - tap * window.dilation
+    source = maximum(left, 0) // window.stride
+    first = blocks_in(maximum(source - inputs + 1, 0), back)
+    stop = minimum(blocks_in(maximum(window.size - tap, 0), tap_step), source // back + 1)
+    most = -(-window.size // tap_step)  # never passed, but tells the compiler how short its loop is
+    count = where((target % common == 0) & (left >= 0), clamp(stop - first, 0, most), 0)
+    return Reach(count, source - first * back, tap + first * tap_step, -back, tap_step)
+
+
+@unrolled
+def pair(reached: Reach, index: int) -> tuple[int, int]:
+    return reached.source + index * reached.source_step, reached.tap + index * reached.tap_step
+
+
+def phase_taps(window: Window, padding: int) -> list[list[tuple[int, int]]]:
+    """For each phase r, the (tap, shift) pairs that join input m * step + shift to output m * stride + r."""
+    phases: list[list[tuple[int, int]]] = [[] for _ in range(window.stride)]
+    for tap in range(window.size):
+        back, phase = divmod(tap * window.dilation - padding, window.stride)
+        phases[phase].append((tap, -back))
+    return phases

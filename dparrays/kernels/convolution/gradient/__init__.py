@@ -1,0 +1,74 @@
+"""The backward pass of both convolutions, from kernels that mostly exist for other purposes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ....activations import IDENTITY
+from ....layout import Tensor
+from ....plan import Plan
+from ....problems import (
+    ConvolutionBackward,
+    Correlation,
+    Elementwise,
+    GivenStats,
+    GroupNorm,
+    GroupNormBackward,
+)
+from ....selector import Implementation, by_family, plan_part
+from ... import convolution, elementwise, norm
+from ...blocks.copy import image_order, plan_copy
+from . import cpu_weights, gpu_weights, serial_weights
+
+CORRELATIONS = (
+    Implementation("cpu_depthwise", serial_weights.plan_vectors, serial_weights.refuse_mixing),
+    Implementation("cpu_tiles", cpu_weights.plan_tiles),
+    Implementation("gpu_depthwise", serial_weights.plan_scalars, serial_weights.refuse_mixing),
+    Implementation("gpu_tiles", gpu_weights.plan_tiles),
+    Implementation("reference", serial_weights.plan_scalars),
+)
+
+
+def _before_activation(problem: ConvolutionBackward, plan: Plan, family: str) -> Tensor:
+    """The gradient of what the activation was applied to."""
+    forward, grad = problem.forward, problem.forward.y
+    if forward.activation.is_identity:
+        return grad
+    values = plan.scratch(grad.shape, order=image_order(grad))
+    plan_part(convolution.IMPLEMENTATIONS, replace(forward, y=values, activation=IDENTITY), plan, family)
+    plan_part(
+        elementwise.IMPLEMENTATIONS,
+        Elementwise(values, grad, values, forward.activation, slope=True),
+        plan,
+        family,
+    )
+    return values
+
+
+def _channel_totals(grad: Tensor, totals: Tensor, plan: Plan) -> GroupNormBackward:
+    """Group norm's bias has the same gradient, whatever its input and statistics."""
+    shape = (grad.shape[0], grad.shape[1])
+    stats = GivenStats(plan.filled(shape), None, plan.filled(shape, 1.0))
+    forward = GroupNorm(grad, shape[1], plan.scratch((3, *shape)), plan.scratch(shape, "int64"), given=stats)
+    return GroupNormBackward(forward, grad, None, None, totals, None, constant_stats=True)
+
+
+def _plan(family: str, problem: ConvolutionBackward, plan: Plan) -> None:
+    grad = _before_activation(problem, plan, family)
+    forward = replace(problem.forward, y=grad)
+    if problem.residual_grad:
+        plan_copy(plan, grad, problem.residual_grad)
+    if problem.x_grad:
+        plan_part(convolution.IMPLEMENTATIONS, replace(forward.adjoint(), y=problem.x_grad), plan, family)
+    if problem.weight_grad:
+        learning = replace(forward, weight=problem.weight_grad)
+        learning = learning.adjoint() if problem.transposed else learning
+        lengths = plan.full_lengths(learning.y.shape[0], learning.y.shape[4])
+        plan_part(CORRELATIONS, Correlation(learning, lengths), plan, family)
+    if problem.bias_grad and grad.size:
+        plan_part(norm.BACKWARD_IMPLEMENTATIONS, _channel_totals(grad, problem.bias_grad, plan), plan, family)
+    elif problem.bias_grad:
+        plan_copy(plan, plan.filled(problem.bias_grad.shape), problem.bias_grad)
+
+
+IMPLEMENTATIONS = by_family(_plan, "cpu_tiles", "gpu_tiles", "reference")
