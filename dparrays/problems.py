@@ -11,6 +11,10 @@ from typing import NamedTuple
 from .activations import IDENTITY, Activation
 from .layout import Space, Tensor
 
+# Which algorithms may form a sum of products: any within the tolerance, plain sums only, or also those
+# that round float32 operands to TF32.
+PRECISIONS = ("float32", "direct", "tf32")
+
 
 class Window(NamedTuple):
     """Along an axis, tap k joins input j to output q if j * stride + k * dilation == q * step + padding.
@@ -56,6 +60,7 @@ class Convolution:
     bias: Tensor | None = None
     residual: Tensor | None = None
     activation: Activation = IDENTITY
+    precision: str = "float32"  # one of PRECISIONS
 
     @property
     def groups(self) -> int:
@@ -73,7 +78,8 @@ class Convolution:
         """From y back to x, along the same taps."""
         d, h, w = (window._replace(stride=window.step, step=window.stride) for window in self.windows)
         padding = Space(*(window.reach - 1 - p for window, p in zip(self.windows, self.padding, strict=True)))
-        return Convolution(self.y, adjoint_weight(self.weight), self.x, (d, h, w), padding)
+        weight = adjoint_weight(self.weight)
+        return Convolution(self.y, weight, self.x, (d, h, w), padding, precision=self.precision)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -10,21 +11,31 @@ import numpy as np
 
 from ..dispatch import Call
 from ..layout import Layout, Shape, Tensor
+from ..problems import PRECISIONS
 
 Array: TypeAlias = Any
 PerAxis: TypeAlias = "int | Sequence[int]"
 Padding: TypeAlias = "int | str | Sequence[int | Sequence[int]]"
 ActivationLike: TypeAlias = "str | Sequence[str | float] | Callable[[float], float] | None"
 
-_LARGEST = 2**62
+SIZE_LIMIT = 2**62
+WINDOW_LIMIT = 2**32  # of a window, stride, dilation or padding
 
 
-def integer(name: str, value: object, least: int) -> int:
+def _shown(value: Any) -> str:
+    """Python refuses to print an integer of thousands of digits."""
+    whole = int(value) if isinstance(value, numbers.Rational) else 0
+    if abs(whole) < 10**30:
+        return str(value)
+    return f"about {'-' * (whole < 0)}1e{round(math.log10(abs(whole)))}"
+
+
+def integer(name: str, value: object, least: int, most: int = SIZE_LIMIT) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}")
-    if not least <= int(value) <= _LARGEST:
-        limit = f"at least {least}" if int(value) < least else f"at most {_LARGEST}"
-        raise ValueError(f"{name} must be {limit}, not {value}")
+    if not least <= int(value) <= most:
+        limit = f"at least {least}" if int(value) < least else f"at most {most}"
+        raise ValueError(f"{name} must be {limit}, not {_shown(value)}")
     return int(value)
 
 
@@ -32,9 +43,21 @@ def real(name: str, value: object) -> float:
     """A number that is not negative."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    if not float(value) >= 0:
+    try:
+        number = float(value)
+    except OverflowError:
+        raise ValueError(f"{name} must fit a float, but is {_shown(value)}") from None
+    if not number >= 0:
         raise ValueError(f"{name} must be at least 0, not {value}")
-    return float(value)
+    return number
+
+
+def precision(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"precision must be a string such as 'float32', not {value!r}")
+    if value not in PRECISIONS:
+        raise ValueError(f"precision must be one of {', '.join(map(repr, PRECISIONS))}, not {value!r}")
+    return str(value)
 
 
 def flag(name: str, value: object) -> bool:
@@ -61,8 +84,8 @@ def one_per_axis(name: str, value: object, rank: int, hint: str = "") -> list[An
     return members
 
 
-def per_axis(name: str, value: object, rank: int, least: int) -> list[int]:
-    return [integer(name, member, least) for member in one_per_axis(name, value, rank)]
+def per_axis(name: str, value: object, rank: int, least: int, most: int = WINDOW_LIMIT) -> list[int]:
+    return [integer(name, member, least, most) for member in one_per_axis(name, value, rank)]
 
 
 def image_shape(shape: Shape, least_rank: int = 3) -> Shape:

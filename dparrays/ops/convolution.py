@@ -29,6 +29,7 @@ def conv_transpose(
     groups: int = 1,
     residual: Array | None = None,
     activation: ActivationLike = None,
+    precision: str = "float32",
     layout: str | None = None,
     out: Array | None = None,
 ) -> Array:
@@ -36,12 +37,13 @@ def conv_transpose(
 
     Along each axis, input `j` adds to output `j * stride - padding + k * dilation`, weighted by
     tap `k`. `weight` is `(C_in, C_out / groups, *kernel)` whatever `layout` says, as in PyTorch.
+    `precision` is "float32", "direct" for plain sums only, or "tf32" to allow TF32 products.
 
     >>> import numpy as np, dparrays as dpa
     >>> dpa.conv_transpose(np.array([[[1.0, 2.0, 3.0]]]), [[[1, 10, 100]]], stride=2)
     array([[[  1.,  10., 102.,  20., 203.,  30., 300.]]])
     """
-    options = True, layout, groups, stride, dilation, padding, output_padding, output_size
+    options = True, precision, layout, groups, stride, dilation, padding, output_padding, output_size
     return _conv_transpose([x, weight, bias, residual, out], traced(activation), *options).get("out", out)
 
 
@@ -56,6 +58,7 @@ def conv(
     groups: int = 1,
     residual: Array | None = None,
     activation: ActivationLike = None,
+    precision: str = "float32",
     layout: str | None = None,
     out: Array | None = None,
 ) -> Array:
@@ -63,12 +66,13 @@ def conv(
 
     Along each axis, output `i` reads input `i * stride - padding + k * dilation`, weighted by
     tap `k`. `weight` is `(C_out, C_in / groups, *kernel)` whatever `layout` says, as in PyTorch.
+    `precision` is "float32", "direct" for plain sums only, or "tf32" to allow TF32 products.
 
     >>> import numpy as np, dparrays as dpa
     >>> dpa.conv(np.array([[[1.0, 2.0, 3.0]]]), [[[1, 10]]], padding="same")
     array([[[21., 32.,  3.]]])
     """
-    options = False, layout, groups, stride, dilation, padding
+    options = False, precision, layout, groups, stride, dilation, padding
     return _conv([x, weight, bias, residual, out], traced(activation), *options).get("out", out)
 
 
@@ -87,6 +91,7 @@ def conv_transpose_backward(
     groups: int = 1,
     residual: Array | None = None,
     activation: ActivationLike = None,
+    precision: str = "float32",
     layout: str | None = None,
 ) -> Gradients:
     """The gradients of `conv_transpose`, given `grad`, that of its result, and its own arguments.
@@ -97,7 +102,7 @@ def conv_transpose_backward(
     >>> dpa.conv_transpose_backward(np.ones((1, 1, 4)), np.array([[[1.0, 2.0]]]), [[[3, 4]]], stride=2).weight
     array([[[3., 3.]]])
     """
-    options = True, layout, groups, stride, dilation, padding, output_padding, output_size
+    options = True, precision, layout, groups, stride, dilation, padding, output_padding, output_size
     return collect_gradients(
         _conv_transpose_backward([x, weight, bias, residual, grad], wrt, activation, *options)
     )
@@ -116,6 +121,7 @@ def conv_backward(
     groups: int = 1,
     residual: Array | None = None,
     activation: ActivationLike = None,
+    precision: str = "float32",
     layout: str | None = None,
 ) -> Gradients:
     """The gradients of `conv`, given `grad`, that of its result, and its own arguments.
@@ -126,12 +132,13 @@ def conv_backward(
     >>> dpa.conv_backward(np.ones((1, 1, 2)), np.array([[[1.0, 2.0, 3.0]]]), [[[1, 10]]], wrt=("x",)).x
     array([[[ 1., 11., 10.]]])
     """
-    options = False, layout, groups, stride, dilation, padding
+    options = False, precision, layout, groups, stride, dilation, padding
     return collect_gradients(_conv_backward([x, weight, bias, residual, grad], wrt, activation, *options))
 
 
 class _Options(NamedTuple):
     transposed: bool
+    precision: object
     layout: object
     groups: object
     stride: object
@@ -156,6 +163,12 @@ def weight_windows(
         raise ValueError(f"groups must divide the {shape[0]} {side} channels of weight, but is {groups}")
     strides = arguments.per_axis("stride", stride, rank, 1)
     dilations = arguments.per_axis("dilation", dilation, rank, 1)
+    for size, spacing in zip(shape[2:], dilations, strict=True):
+        if (size - 1) * spacing > arguments.WINDOW_LIMIT:
+            raise ValueError(
+                f"dilation must leave at most {arguments.WINDOW_LIMIT} cells from a window's first tap to "
+                f"its last, but is {spacing} for {size} taps"
+            )
     return [
         Window(size, step, spacing) if transposed else Window(size, 1, spacing, step)
         for size, step, spacing in zip(shape[2:], strides, dilations, strict=True)
@@ -173,6 +186,7 @@ class _Statement:
 
     def __init__(self, call: Call, options: _Options) -> None:
         self.call, self.transposed = call, options.transposed
+        self.precision = arguments.precision(options.precision)
         self.layout: Layout = arguments.image_layout(call, options.layout)
         self.x, weight, rank = (
             self.layout.canonical(call.required("x")),
@@ -205,7 +219,9 @@ class _Statement:
         windows, padding = extents.geometry(self.axes, gathers=not self.transposed)
         bias = self.call.optional("bias", self.shape[1:2], "one value for each output channel")
         residual = arguments.image_operand(self.call, self.layout, "residual", self.shape)
-        return Convolution(self.x, self.weight, y, windows, padding, bias, residual, activation)
+        return Convolution(
+            self.x, self.weight, y, windows, padding, bias, residual, activation, self.precision
+        )
 
 
 def _state_forward(call: Call, activation: object, *options: Any) -> Convolution:

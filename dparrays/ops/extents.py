@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..layout import Space
 from ..plan import ceil_div
 from ..problems import Window, Windows
-from .arguments import as_list, integer, one_per_axis, per_axis
+from .arguments import SIZE_LIMIT, WINDOW_LIMIT, as_list, integer, one_per_axis, per_axis
 
 
 class Axis(NamedTuple):
@@ -51,8 +51,8 @@ def padding_pairs(padding: object, rank: int) -> list[tuple[int, int]]:
         ends = as_list(entry)
         if ends is not None and len(ends) != 2:
             raise ValueError(f"padding must give each axis a number or a (before, after) pair, not {entry}")
-        before, after = ends or (entry, entry)
-        pairs.append((integer("padding", before, 0), integer("padding", after, 0)))
+        before, after = (integer("padding", end, 0, WINDOW_LIMIT) for end in ends or (entry, entry))
+        pairs.append((before, after))
     return pairs
 
 
@@ -64,7 +64,7 @@ def spreading_axes(
     output_size: object,
 ) -> list[Axis]:
     rank, heavier, axes = len(inputs), same_padding(padding), []
-    sizes = [0] * rank if output_size is None else per_axis("output_size", output_size, rank, 1)
+    sizes = [0] * rank if output_size is None else per_axis("output_size", output_size, rank, 1, SIZE_LIMIT)
     extras = per_axis("output_padding", output_padding, rank, 0)
     for count, window, pair, extra, size in zip(
         inputs, windows, padding_pairs(padding, rank), extras, sizes, strict=True

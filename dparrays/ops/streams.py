@@ -68,6 +68,7 @@ class _Stream(ABC):
                 f"bias must have shape ({channels},) (one for each output channel), not {self._bias.shape}"
             )
         parse_activation(traced(options["activation"]))
+        arguments.precision(options["precision"])
         self._layout, self._options = Layout.parse(options["layout"], 3), options
         self._nothing: Array = np.zeros(self._layout.shown((0, channels, 1, 1, 0)), np.float32)
         self._reset()
@@ -143,6 +144,7 @@ class ConvStream(_Stream):
         dilation: PerAxis = 1,
         groups: int = 1,
         activation: ActivationLike = None,
+        precision: str = "float32",
         layout: str | None = None,
     ) -> None:
         options = {
@@ -150,6 +152,7 @@ class ConvStream(_Stream):
             "dilation": dilation,
             "groups": groups,
             "activation": activation,
+            "precision": precision,
             "layout": layout,
         }
         super().__init__(weight, bias, False, options)
@@ -203,6 +206,7 @@ class ConvTransposeStream(_Stream):
         dilation: PerAxis = 1,
         groups: int = 1,
         activation: ActivationLike = None,
+        precision: str = "float32",
         layout: str | None = None,
     ) -> None:
         options = {
@@ -210,6 +214,7 @@ class ConvTransposeStream(_Stream):
             "dilation": dilation,
             "groups": groups,
             "activation": activation,
+            "precision": precision,
             "layout": layout,
         }
         super().__init__(weight, bias, True, options)

@@ -35,6 +35,7 @@ class _Convolution(Differentiable):
     activation: str
     parameters: list[float]
     layout: str | None
+    precision: str
 
     def _options(self) -> dict[str, Any]:
         names = [
@@ -43,6 +44,7 @@ class _Convolution(Differentiable):
             "dilation",
             "groups",
             "layout",
+            "precision",
             *["output_padding", "output_size"] * self.transposed,
         ]
         return {name: getattr(self, name) for name in names} | {
@@ -94,6 +96,7 @@ def conv_transpose(
     groups: int = 1,
     residual: Tensor | None = None,
     activation: ActivationLike = None,
+    precision: str = "float32",
     layout: str | None = None,
 ) -> Tensor:
     """`dparrays.conv_transpose` with autograd.
@@ -106,7 +109,17 @@ def conv_transpose(
     """
     tensors = x, weight, bias, residual
     return _convolve(
-        tensors, True, stride, padding, output_padding, output_size, dilation, groups, activation, layout
+        tensors,
+        True,
+        stride,
+        padding,
+        output_padding,
+        output_size,
+        dilation,
+        groups,
+        activation,
+        precision,
+        layout,
     )
 
 
@@ -121,6 +134,7 @@ def conv(
     groups: int = 1,
     residual: Tensor | None = None,
     activation: ActivationLike = None,
+    precision: str = "float32",
     layout: str | None = None,
 ) -> Tensor:
     """`dparrays.conv` with autograd.
@@ -132,7 +146,17 @@ def conv(
     tensor([[[ 1., 11., 10.]]])
     """
     return _convolve(
-        (x, weight, bias, residual), False, stride, padding, 0, None, dilation, groups, activation, layout
+        (x, weight, bias, residual),
+        False,
+        stride,
+        padding,
+        0,
+        None,
+        dilation,
+        groups,
+        activation,
+        precision,
+        layout,
     )
 
 
@@ -146,6 +170,7 @@ def _convolve(
     dilation: PerAxis,
     groups: int,
     activation: ActivationLike,
+    precision: str,
     layout: str | None,
 ) -> Tensor:
     x, rank = tensors[0], operands.spatial_rank(tensors[0])
@@ -160,5 +185,6 @@ def _convolve(
         arguments.integer("groups", groups, 1),
         *operands.activation(activation),
         operands.layout_name(layout),
+        arguments.precision(precision),
     )
     return result
