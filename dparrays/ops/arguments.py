@@ -24,7 +24,7 @@ WINDOW_LIMIT = 2**32  # of a window, stride, dilation or padding
 
 def _shown(value: Any) -> str:
     """Python refuses to print an integer of thousands of digits."""
-    whole = int(value) if isinstance(value, numbers.Rational) else 0
+    whole = int(value.numerator) // int(value.denominator) if isinstance(value, numbers.Rational) else 0
     if abs(whole) < 10**30:
         return str(value)
     return f"about {'-' * (whole < 0)}1e{round(math.log10(abs(whole)))}"
