@@ -17,19 +17,23 @@ PRECISIONS = ("float32", "direct", "tf32")
 
 
 class Window(NamedTuple):
-    """Along an axis, tap k joins input j to output q if j * stride + k * dilation == q * step + padding.
+    """Tap k joins input j to output q if j * up_stride + k * dilation == q * down_stride + padding.
 
-    Transposed convolution has a stride. Convolution has a step instead, and its taps in reverse.
+    The caller's stride is `up_stride` in transposed convolution and unpooling. It is `down_stride` in
+    convolution and pooling, whose taps count in reverse. Pickled streams hold the fields in this order.
     """
 
     size: int = 1
-    stride: int = 1
+    up_stride: int = 1
     dilation: int = 1
-    step: int = 1
+    down_stride: int = 1
 
     @property
     def reach(self) -> int:
         return (self.size - 1) * self.dilation + 1
+
+    def adjoint(self) -> Window:
+        return self._replace(up_stride=self.down_stride, down_stride=self.up_stride)
 
 
 Windows = tuple[Window, Window, Window]
@@ -76,7 +80,7 @@ class Convolution:
 
     def adjoint(self) -> Convolution:
         """From y back to x, along the same taps."""
-        d, h, w = (window._replace(stride=window.step, step=window.stride) for window in self.windows)
+        d, h, w = (window.adjoint() for window in self.windows)
         padding = Space(*(window.reach - 1 - p for window, p in zip(self.windows, self.padding, strict=True)))
         weight = adjoint_weight(self.weight)
         return Convolution(self.y, weight, self.x, (d, h, w), padding, precision=self.precision)
@@ -93,17 +97,19 @@ class ConvolutionBackward:
 
 
 @dataclass(frozen=True)
-class Correlation:
+class WeightGradient:
     """The gradient of a weight, written to `conv.weight`, where `conv.y` is that of the result."""
 
-    conv: Convolution  # without a stride
+    conv: Convolution  # without an up_stride
     lengths: Tensor  # of each sample along w of y: pixels beyond are left out
 
     @property
     def geometry(self) -> tuple[Space, Space, Space]:
         """The shift from an output's first input, the step and the dilation. Taps count in reverse."""
         axes = zip(self.conv.windows, self.conv.padding, strict=True)
-        shift, step, dilation = zip(*((p + 1 - w.reach, w.step, w.dilation) for w, p in axes), strict=True)
+        shift, step, dilation = zip(
+            *((p + 1 - w.reach, w.down_stride, w.dilation) for w, p in axes), strict=True
+        )
         return Space(*shift), Space(*step), Space(*dilation)
 
 

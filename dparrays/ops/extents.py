@@ -12,7 +12,7 @@ from .arguments import SIZE_LIMIT, WINDOW_LIMIT, as_list, integer, one_per_axis,
 
 
 class Axis(NamedTuple):
-    """One spatial axis of a call. The window has a `stride` if it spreads, and a `step` if it gathers."""
+    """One spatial axis of a call."""
 
     window: Window
     before: int
@@ -69,8 +69,8 @@ def spreading_axes(
     for count, window, pair, extra, size in zip(
         inputs, windows, padding_pairs(padding, rank), extras, sizes, strict=True
     ):
-        unpadded = (count - 1) * window.stride + window.reach + extra
-        size = size or (count * window.stride if heavier else unpadded - sum(pair))
+        unpadded = (count - 1) * window.up_stride + window.reach + extra
+        size = size or (count * window.up_stride if heavier else unpadded - sum(pair))
         if size < 1:
             raise ValueError(
                 f"the output size must be at least 1, but padding {pair} leaves {size} of {unpadded}, "
@@ -87,11 +87,11 @@ def gathering_axes(
     for count, window, pair in zip(inputs, windows, padding_pairs(padding, len(inputs)), strict=True):
         if heavier:
             pair = split_padding(
-                (ceil_div(count, window.step) - 1) * window.step + window.reach - count, heavier
+                (ceil_div(count, window.down_stride) - 1) * window.down_stride + window.reach - count, heavier
             )
         slack = count + sum(pair) - window.reach
-        size = slack // window.step + 1
-        if ceil_mode and slack % window.step and size * window.step < count + pair[0]:
+        size = slack // window.down_stride + 1
+        if ceil_mode and slack % window.down_stride and size * window.down_stride < count + pair[0]:
             size += 1
         if size < 1:
             raise ValueError(

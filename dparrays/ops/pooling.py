@@ -122,7 +122,7 @@ def _state_pooling(
     inputs, pairs = _windows(call, layout, window, stride)
     if 0 in inputs:
         raise ValueError(f"x must have at least one cell along each spatial axis, not {tuple(inputs)}")
-    windows = [Window(size, step=step) for size, step in pairs]
+    windows = [Window(size, down_stride=step) for size, step in pairs]
     axes = extents.gathering_axes(inputs, windows, padding, arguments.flag("ceil_mode", ceil_mode))
     return _problem(call, layout, axes, True, count_include_pad)
 
@@ -143,7 +143,7 @@ def _state_unpooling(
     axes = extents.spreading_axes(inputs, [Window(*pair) for pair in pairs], padding, 0, output_size)
     divide = arguments.flag("divide", divide)
     for count, axis in zip(inputs, axes, strict=True):
-        last_start = (count - 1) * axis.window.stride - axis.before
+        last_start = (count - 1) * axis.window.up_stride - axis.before
         if last_start >= axis.outputs and (output_size is not None or axis.after < axis.window.size):
             raise ValueError(
                 f"output_size must be above {last_start}, where the last window starts, but is {axis.outputs}"
@@ -160,9 +160,7 @@ def _state_gathering(
 ) -> Pooling:
     layout = arguments.image_layout(call, layout_name)
     axes = [
-        axis._replace(
-            window=Window(axis.window.size, step=axis.window.stride), outputs=call.specs["out"].shape[place]
-        )
+        axis._replace(window=axis.window.adjoint(), outputs=call.specs["out"].shape[place])
         for axis, place in zip(spreading, layout.axes[2:], strict=True)
     ]
     return _problem(call, layout, axes, True, count_include_pad, divide)

@@ -159,26 +159,28 @@ class ConvStream(_Stream):
         self._same, window = extents.same_padding(padding), self._window
         ((self._before, self._after),) = extents.padding_pairs(padding, 1)
         if self._same:
-            leading = {extents.split_padding(window.reach - rest, self._same)[0] for rest in (1, window.step)}
+            leading = {
+                extents.split_padding(window.reach - rest, self._same)[0] for rest in (1, window.down_stride)
+            }
             if len(leading) > 1:
                 raise ValueError(
-                    f"with a stride of {window.step}, padding {padding!r} depends on the signal's length, "
-                    "which a stream cannot know: give numbers"
+                    f"with a stride of {window.down_stride}, padding {padding!r} depends on the signal's "
+                    "length, which a stream cannot know: give numbers"
                 )
             (self._before,) = leading
 
     def _total(self, inputs: int) -> int:
-        return -(-inputs // self._window.step) if self._same else self._settled(inputs + self._after)
+        return -(-inputs // self._window.down_stride) if self._same else self._settled(inputs + self._after)
 
     def _settled(self, inputs: int) -> int:
-        return (inputs + self._before - self._window.reach) // self._window.step + 1 if inputs else 0
+        return (inputs + self._before - self._window.reach) // self._window.down_stride + 1 if inputs else 0
 
     def _first_input(self, output: int) -> int:
-        return output * self._window.step - self._before
+        return output * self._window.down_stride - self._before
 
     def _compute(self, kept: Array, inputs: int, count: int) -> Array:
         first = self._first_input(self._outputs)
-        span = (count - 1) * self._window.step + self._window.reach
+        span = (count - 1) * self._window.down_stride + self._window.reach
         start, stop = (min(max(end, 0), inputs) for end in (first, first + span))
         before = min(max(-first, 0), span)
         part = self._cut(kept, start - self._start, stop - self._start)
@@ -220,19 +222,19 @@ class ConvTransposeStream(_Stream):
         super().__init__(weight, bias, True, options)
         # The padding is the same for every length, so any that is long enough will do.
         (axis,) = extents.spreading_axes([1 << 40], [self._window], padding, output_padding, None)
-        self._before, self._after = axis.before, (1 << 40) * self._window.stride - axis.outputs
+        self._before, self._after = axis.before, (1 << 40) * self._window.up_stride - axis.outputs
 
     def _total(self, inputs: int) -> int:
-        return inputs * self._window.stride - self._after
+        return inputs * self._window.up_stride - self._after
 
     def _settled(self, inputs: int) -> int:
-        return min(inputs * self._window.stride - self._before, self._total(inputs)) if inputs else 0
+        return min(inputs * self._window.up_stride - self._before, self._total(inputs)) if inputs else 0
 
     def _first_input(self, output: int) -> int:
-        return (output + self._before - self._window.reach + 1) // self._window.stride
+        return (output + self._before - self._window.reach + 1) // self._window.up_stride
 
     def _compute(self, kept: Array, inputs: int, count: int) -> Array:
-        padding = [(self._outputs + self._before - self._start * self._window.stride, 0)]
+        padding = [(self._outputs + self._before - self._start * self._window.up_stride, 0)]
         return conv_transpose(
             kept, self._weight, self._bias, padding=padding, output_size=count, **self._options
         )

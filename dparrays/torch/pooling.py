@@ -42,7 +42,9 @@ class _Pool(_Windowed):
     ceil_mode: bool
 
     def _axes(self) -> list[extents.Axis]:
-        windows = [Window(size, step=step) for size, step in zip(self.window, self.stride, strict=True)]
+        windows = [
+            Window(size, down_stride=step) for size, step in zip(self.window, self.stride, strict=True)
+        ]
         inputs = operands.spatial_sizes(self.x, self.layout)
         return extents.gathering_axes(inputs, windows, self._options()["padding"], self.ceil_mode)
 
@@ -95,7 +97,7 @@ class _Unpool(_Windowed):
         """The cells that count in each window, broadcast like x."""
         x, cells = self.x, self.x.new_ones((), dtype=operands.real_type(self.x))
         for place, axis in zip(Layout.parse(self.layout, x.ndim).axes[2:], self._axes(), strict=True):
-            starts = torch.arange(x.shape[place], device=x.device) * axis.window.stride
+            starts = torch.arange(x.shape[place], device=x.device) * axis.window.up_stride
             low, high = pooling.counted_cells(axis, axis.outputs, self.count_include_pad)
             cover = (starts + axis.window.size).clamp(max=high) - starts.clamp(min=low)
             cells = cells * cover.reshape(-1, *[1] * (x.ndim - 1 - place))

@@ -22,12 +22,12 @@ class Reach(NamedTuple):
 @unrolled
 def reach(position: int, padding: int, inputs: int, window: Window) -> Reach:
     """The solutions of `source * stride + tap * dilation == position * step + padding`."""
-    common = math.gcd(window.stride, window.dilation)
-    tap_step, back = window.stride // common, window.dilation // common
-    target = position * window.step + padding
+    common = math.gcd(window.up_stride, window.dilation)
+    tap_step, back = window.up_stride // common, window.dilation // common
+    target = position * window.down_stride + padding
     tap = target // common % tap_step * pow(back, -1, tap_step) % tap_step
     left = target - tap * window.dilation
-    source = maximum(left, 0) // window.stride
+    source = maximum(left, 0) // window.up_stride
     first = blocks_in(maximum(source - inputs + 1, 0), back)
     stop = minimum(blocks_in(maximum(window.size - tap, 0), tap_step), source // back + 1)
     most = -(-window.size // tap_step)  # never passed, but tells the compiler how short its loop is
@@ -42,8 +42,8 @@ def pair(reached: Reach, index: int) -> tuple[int, int]:
 
 def phase_taps(window: Window, padding: int) -> list[list[tuple[int, int]]]:
     """For each phase r, the (tap, shift) pairs that join input m * step + shift to output m * stride + r."""
-    phases: list[list[tuple[int, int]]] = [[] for _ in range(window.stride)]
+    phases: list[list[tuple[int, int]]] = [[] for _ in range(window.up_stride)]
     for tap in range(window.size):
-        back, phase = divmod(tap * window.dilation - padding, window.stride)
+        back, phase = divmod(tap * window.dilation - padding, window.up_stride)
         phases[phase].append((tap, -back))
     return phases

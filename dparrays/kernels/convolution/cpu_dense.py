@@ -61,7 +61,9 @@ class _Sizes(NamedTuple):
 
 
 def refuse(problem: Convolution, _device: DeviceInfo) -> str | None:
-    few = problem.group_outputs < FEWEST_OUTPUTS and all(window.step == 1 for window in problem.windows)
+    few = problem.group_outputs < FEWEST_OUTPUTS and all(
+        window.down_stride == 1 for window in problem.windows
+    )
     return f"fewer than {FEWEST_OUTPUTS} output channels in a group would leave lanes idle" if few else None
 
 

@@ -62,7 +62,7 @@ class _Jobs(NamedTuple):
 
 
 def refuse(problem: Convolution, _device: DeviceInfo) -> str | None:
-    if any(window.step > 1 for window in problem.windows):
+    if any(window.down_stride > 1 for window in problem.windows):
         return "its lanes need adjacent inputs, which a convolution's stride parts"
     many = problem.group_outputs > _MOST_OUTPUTS
     return f"a group has more than {_MOST_OUTPUTS} output channels" if many else None
@@ -190,7 +190,7 @@ def _cut_jobs(phases: Phases, outputs: int, vectors: int) -> tuple[int, list[lis
 def _lead(problem: Convolution) -> Space:
     """Phases that count from the unpadded start all read the same inputs, and so fill taller tiles."""
     d, h = (
-        p % w.stride * (w.size % w.stride == 0)
+        p % w.up_stride * (w.size % w.up_stride == 0)
         for w, p in zip(problem.windows[:2], problem.padding, strict=False)
     )
     return Space(d, h, 0)

@@ -62,7 +62,7 @@ def refuse(problem: Convolution, _device: DeviceInfo) -> str | None:
     outputs = problem.group_outputs
     if outputs > _MOST_OUTPUTS:
         return f"a group has more than {_MOST_OUTPUTS} output channels"
-    totals = outputs * math.prod(window.stride for window in problem.windows)
+    totals = outputs * math.prod(window.up_stride for window in problem.windows)
     if totals > _MOST_TOTALS or math.prod(problem.weight.shape[2:]) > _MOST_WEIGHTS:
         return "its stride or window is too large to unroll"
     return None

@@ -34,8 +34,8 @@ class Phases:
         """Positions count from `lead` cells before the first output."""
         axes = list(map(phase_taps, problem.windows, map(operator.sub, problem.padding, lead)))
         shifts = [[shift for phase in axis for _, shift in phase] for axis in axes]
-        self.stride = Space(*(window.stride for window in problem.windows))
-        self.step = Space(*(window.step for window in problem.windows))
+        self.stride = Space(*(window.up_stride for window in problem.windows))
+        self.step = Space(*(window.down_stride for window in problem.windows))
         self.positions = Space(*map(ceil_div, map(operator.add, problem.y.shape[2:], lead), self.stride))
         self.lowest_shift = Space(*map(min, shifts))
         self.halo = Space(*(max(axis) - min(axis) for axis in shifts))

@@ -5,11 +5,11 @@ from __future__ import annotations
 from ...activations import IDENTITY
 from ...layout import Space, Tensor
 from ...plan import Plan
-from ...problems import Convolution, Correlation, Elementwise, LstmBackward, Projection, Window
+from ...problems import Convolution, Elementwise, LstmBackward, Projection, WeightGradient, Window
 from ...selector import by_family, plan_part
 from .. import elementwise
 from ..blocks.copy import packed, plan_copy
-from ..convolution.gradient import CORRELATIONS
+from ..convolution.gradient import WEIGHT_GRADIENTS
 from ..convolution.gradient.splits import plan_total
 from . import IMPLEMENTATIONS as FORWARD_IMPLEMENTATIONS
 from . import PROJECTION_IMPLEMENTATIONS, retracing
@@ -70,7 +70,7 @@ def _plan_weight(
         x, y = (sequences.cut(2, d, d + 1).pick([0, 3, None, None, 1]) for sequences in (gates, inputs))
         weight = weight_grad.cut(0, d, d + 1).pick([0, 1, 2, None, None, None])
         conv = Convolution(x, weight, y, (Window(), Window(), Window()), Space(0, 0, 0))
-        plan_part(CORRELATIONS, Correlation(conv, lengths), plan, family)
+        plan_part(WEIGHT_GRADIENTS, WeightGradient(conv, lengths), plan, family)
 
 
 def _plan(family: str, problem: LstmBackward, plan: Plan) -> None:

@@ -12,7 +12,7 @@ from ..blocks.stencil import NOTHING_COUNTED, Adjustment, Spread, unchanged
 
 def _sharer(problem: Pooling) -> Adjustment:
     windows, activation, divides = problem.windows, problem.activation, problem.counted is not None
-    volume, spacings = math.prod(w.size for w in windows), tuple(w.stride * w.step for w in windows)
+    volume, spacings = math.prod(w.size for w in windows), tuple(w.up_stride * w.down_stride for w in windows)
     pooled = problem.y if problem.gathers else problem.x
     axes = zip(pooled.shape[2:], windows, spacings, *problem.counted or NOTHING_COUNTED, strict=True)
     whole = not divides or all(

@@ -36,7 +36,7 @@ def has_batch_last(y: Tensor) -> bool:
 
 
 def refuse_rows(y: Tensor, windows: Windows) -> str | None:
-    if windows[2].stride * windows[2].step > _WIDEST_STRIDE or windows[2].size > _WIDEST_WINDOW:
+    if windows[2].up_stride * windows[2].down_stride > _WIDEST_STRIDE or windows[2].size > _WIDEST_WINDOW:
         return f"it unrolls a row's stride up to {_WIDEST_STRIDE} and its window up to {_WIDEST_WINDOW}"
     if (image_order(y) == CHANNELS_LAST or has_batch_last(y)) and not refuse_channels(y):
         return "the result has its channels or its batch last"
@@ -53,7 +53,7 @@ def launch(
 ) -> None:
     x, residual = (packed(plan, spread.x, order), spread.residual and packed(plan, spread.residual, order))
     size = Axes(*spread.y.shape)
-    rows = round_up(ceil_div(columns, size.w), spread.windows[1].stride)
+    rows = round_up(ceil_div(columns, size.w), spread.windows[1].up_stride)
     images = size.n if order == CHANNELS_LAST else size.n * size.c
     grid = images, size.d, ceil_div(size.h, rows), ceil_div(size.w, columns)
     sizes = Sizes(Axes(*x.shape), size, spread.padding, spread.counted, math.prod(grid), grid, rows, columns)

@@ -42,8 +42,8 @@ def _rows_at_once(windows: Windows) -> int:
     """One for each phase if a small window with a stride is also unrolled down the rows, else zero."""
     _, high, wide = windows
     return (
-        high.stride
-        if high.stride > 1 and high.size * wide.size <= 32 and high.stride * wide.stride <= 9
+        high.up_stride
+        if high.up_stride > 1 and high.size * wide.size <= 32 and high.up_stride * wide.up_stride <= 9
         else 0
     )
 
@@ -52,8 +52,10 @@ def _row_adder(lanes: int, spread: Spread) -> Callable[..., tuple[Vec, ...]]:
     """`add(totals, plane, taps, (d, h, w), s)` adds a plane's part to each phase of `lanes` positions."""
     (_, high, wide), contribution, weighted = spread.windows, spread.contribution, spread.weight is not None
     # Whole strides of padding only shift the input, so they stay out of the compiled code.
-    down = phase_taps(high, spread.padding.h % high.stride) if _rows_at_once(spread.windows) else [[(0, 0)]]
-    across = phase_taps(wide, spread.padding.w % wide.stride)
+    down = (
+        phase_taps(high, spread.padding.h % high.up_stride) if _rows_at_once(spread.windows) else [[(0, 0)]]
+    )
+    across = phase_taps(wide, spread.padding.w % wide.up_stride)
     phases = tuple(
         tuple((kh * wide.size + kw, (i, j)) for kh, i in vertical for kw, j in horizontal)
         for vertical in down
@@ -73,11 +75,13 @@ def _row_adder(lanes: int, spread: Spread) -> Callable[..., tuple[Vec, ...]]:
             return where(wanted, contribution(value, (at[0], h, w), True, s), 0.0)
 
         def read_all(safe: bool) -> tuple[Vec, ...]:
-            starts = ([(at[1] + i, at[2] + j + k * lanes) for k in range(wide.step)] for i, j in shifts)
+            starts = (
+                [(at[1] + i, at[2] + j + k * lanes) for k in range(wide.down_stride)] for i, j in shifts
+            )
             return tuple(every_nth([read(h, w, safe) for h, w in each]) for each in starts)
 
         first, last = (plane + (at[1] + i) * s.x.w + at[2] + j for i, j in (shifts[0], shifts[-1]))
-        safe = (first >= 0) & (last + lanes * wide.step <= math.prod(s.x))
+        safe = (first >= 0) & (last + lanes * wide.down_stride <= math.prod(s.x))
         values = dict(zip(shifts, branch(safe, lambda: read_all(True), lambda: read_all(False)), strict=True))
         sums = list(totals)
         for r, phase in enumerate(phases):
@@ -91,7 +95,7 @@ def _row_adder(lanes: int, spread: Spread) -> Callable[..., tuple[Vec, ...]]:
 def _kernel(lanes: int, spread: Spread) -> Kernel:
     (deep, high, wide), conclusion, weighted = spread.windows, spread.conclusion, spread.weight is not None
     add, finish, at_once = _row_adder(lanes, spread), finisher(spread.epilogue), _rows_at_once(spread.windows)
-    tall, stride, step, breadth = max(at_once, 1), wide.stride, wide.step, wide.size
+    tall, stride, step, breadth = max(at_once, 1), wide.up_stride, wide.down_stride, wide.size
     area, volume = high.size * wide.size, deep.size * high.size * wide.size
 
     @unrolled
@@ -101,7 +105,7 @@ def _kernel(lanes: int, spread: Spread) -> Kernel:
     @unrolled
     def reach_down(row: int, s: Sizes) -> Reach:
         if at_once:
-            return Reach(1, row // high.stride * high.step + s.padding.h // high.stride, 0, 0, 0)
+            return Reach(1, row // high.up_stride * high.down_stride + s.padding.h // high.up_stride, 0, 0, 0)
         return reach(row, s.padding.h, s.x.h, high)
 
     @unrolled
@@ -148,6 +152,6 @@ def _real_weights(plan: Plan, weight: Tensor) -> Tensor:
 
 
 def plan_rows(spread: Spread, plan: Plan) -> None:
-    step = plan.lanes * spread.windows[2].stride
+    step = plan.lanes * spread.windows[2].up_stride
     weight = spread.weight and _real_weights(plan, spread.weight)
     launch(plan, _kernel(plan.lanes, spread), spread, weight, CHANNELS_FIRST, TASK_ELEMENTS // step * step)

@@ -56,14 +56,14 @@ class _Sizes(NamedTuple):
 
 
 def refuse(windows: Windows) -> str | None:
-    if windows[1].stride > _TALLEST_STRIDE or windows[1].size > _TALLEST_WINDOW:
+    if windows[1].up_stride > _TALLEST_STRIDE or windows[1].size > _TALLEST_WINDOW:
         return f"it unrolls a column's stride up to {_TALLEST_STRIDE} and its window up to {_TALLEST_WINDOW}"
     return None
 
 
 def _kernel(spread: Spread, lanes: int, positions: int, order: Shape) -> Kernel:
     (deep, high, wide), contribution = spread.windows, spread.contribution
-    weighted, finish, stride = spread.weight is not None, finisher(spread.epilogue), high.stride
+    weighted, finish, stride = spread.weight is not None, finisher(spread.epilogue), high.up_stride
     conclusion = spread.conclusion
     phases = tuple(map(tuple, phase_taps(high, spread.padding.h % stride)))
 
@@ -81,9 +81,9 @@ def _kernel(spread: Spread, lanes: int, positions: int, order: Shape) -> Kernel:
     def add(totals: Sequence[Vec], x: Pointer, weight: Pointer, at: Axes, pairs: Any, s: _Sizes) -> Any:
         ((d, kd), (w, kw)), values, sums = pairs, {}, list(totals)
         for row in sorted(
-            {m * high.step + shift for m in range(positions) for phase in phases for _, shift in phase}
+            {m * high.down_stride + shift for m in range(positions) for phase in phases for _, shift in phase}
         ):
-            h = at.h * high.step + s.padding.h // stride + row
+            h = at.h * high.down_stride + s.padding.h // stride + row
             value = load(x + offset((at.n, at.c, d, clamp(h, 0, s.x.h - 1), w), s.x_strides), lanes)
             values[row] = where(inside(h, s.x.h), contribution(value, (d, h, w), False, s), 0.0)
         for r, phase in enumerate(phases):
@@ -92,7 +92,7 @@ def _kernel(spread: Spread, lanes: int, positions: int, order: Shape) -> Kernel:
                     load(weight + offset((at.c, kd, kh, kw), s.weight_strides), lanes) if weighted else None
                 )
                 for m in range(positions):
-                    i, value = m * stride + r, values[m * high.step + shift]
+                    i, value = m * stride + r, values[m * high.down_stride + shift]
                     sums[i] = sums[i] + value if factor is None else fma(value, factor, sums[i])
         return tuple(sums)
 
@@ -121,13 +121,15 @@ def _kernel(spread: Spread, lanes: int, positions: int, order: Shape) -> Kernel:
 
 def plan_columns(spread: Spread, plan: Plan) -> None:
     x, (y, residual), size = spread.x, output(spread.y, spread.residual), Axes(*spread.y.shape)
-    weight, stride = spread.weight, spread.windows[1].stride
+    weight, stride = spread.weight, spread.windows[1].up_stride
     bias = parameter(plan, spread.bias, size.c) if weight else None
     lanes = vector_lanes(1, x, y, residual) if stride <= 8 and (not bias or bias.aligned) else 1
     if weight and lanes > 1:
         weight = weights_by_tap(plan, weight)
     flat = spread.windows[1].size == stride == 1 and size.h == 1
-    positions = 1 if flat else max(_TOTALS * min(lanes, 2) // (lanes * stride * spread.windows[1].step), 1)
+    positions = (
+        1 if flat else max(_TOTALS * min(lanes, 2) // (lanes * stride * spread.windows[1].down_stride), 1)
+    )
     order = CHANNELS_LAST if image_order(y) == CHANNELS_LAST else CHANNELS_FIRST
     grid = size._replace(c=size.c // lanes, h=ceil_div(size.h, positions * stride))
     sizes = _Sizes(

@@ -9,18 +9,18 @@ from ....layout import Tensor
 from ....plan import Plan
 from ....problems import (
     ConvolutionBackward,
-    Correlation,
     Elementwise,
     GivenStats,
     GroupNorm,
     GroupNormBackward,
+    WeightGradient,
 )
 from ....selector import Implementation, by_family, plan_part
 from ... import convolution, elementwise, norm
 from ...blocks.copy import image_order, plan_copy
 from . import cpu_weights, gpu_weights, serial_weights
 
-CORRELATIONS = (
+WEIGHT_GRADIENTS = (
     Implementation("cpu_depthwise", serial_weights.plan_vectors, serial_weights.refuse_mixing),
     Implementation("cpu_tiles", cpu_weights.plan_tiles),
     Implementation("gpu_depthwise", serial_weights.plan_scalars, serial_weights.refuse_mixing),
@@ -64,7 +64,7 @@ def _plan(family: str, problem: ConvolutionBackward, plan: Plan) -> None:
         learning = replace(forward, weight=problem.weight_grad)
         learning = learning.adjoint() if problem.transposed else learning
         lengths = plan.full_lengths(learning.y.shape[0], learning.y.shape[4])
-        plan_part(CORRELATIONS, Correlation(learning, lengths), plan, family)
+        plan_part(WEIGHT_GRADIENTS, WeightGradient(learning, lengths), plan, family)
     if problem.bias_grad and grad.size:
         plan_part(norm.BACKWARD_IMPLEMENTATIONS, _channel_totals(grad, problem.bias_grad, plan), plan, family)
     elif problem.bias_grad:

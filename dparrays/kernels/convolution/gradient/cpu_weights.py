@@ -27,7 +27,7 @@ from ....lang import (
     when,
 )
 from ....plan import Plan, ceil_div, round_up
-from ....problems import Correlation
+from ....problems import WeightGradient
 from ...blocks.copy import with_unit_stride
 from ...blocks.gemm.cpu.tile import Tile, TileShape, fitting_tile, multiplier, rows_at, zero_tile
 from ...blocks.work import length_of, my_tasks
@@ -149,7 +149,7 @@ def _kernel(shape: TileShape, x_last: bool, y_last: bool) -> Kernel:
     return weight_gradient
 
 
-def plan_tiles(problem: Correlation, plan: Plan) -> None:
+def plan_tiles(problem: WeightGradient, plan: Plan) -> None:
     conv = problem.conv
     groups, inputs, outputs, *_ = problem.conv.weight.shape
     cores = plan.device.compute_units

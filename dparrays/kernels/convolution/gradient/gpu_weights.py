@@ -35,7 +35,7 @@ from ....lang import (
 )
 from ....layout import Shape, Space
 from ....plan import Plan, ceil_div
-from ....problems import Correlation
+from ....problems import WeightGradient
 from ...blocks.gemm.gpu import in_chunks, operand_type
 from ...blocks.gemm.gpu.tiles import Tile, arithmetic, choose_tile
 from ...blocks.work import length_of
@@ -148,7 +148,7 @@ def _kernel(tile: Tile) -> Kernel:
     return weight_gradient
 
 
-def plan_tiles(problem: Correlation, plan: Plan) -> None:
+def plan_tiles(problem: WeightGradient, plan: Plan) -> None:
     conv, (groups, inputs, outputs, *taps), lengths = problem.conv, problem.conv.weight.shape, problem.lengths
     dtype, pixels = operand_type(plan, conv.x, conv.y), (conv.y.shape[0], *conv.y.shape[2:])
     x, y = (

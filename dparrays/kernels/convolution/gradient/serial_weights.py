@@ -26,7 +26,7 @@ from ....lang import (
 )
 from ....layout import CHANNELS_LAST, Axes, Shape, Space
 from ....plan import DeviceInfo, Plan, ceil_div
-from ....problems import Correlation
+from ....problems import WeightGradient
 from ...blocks.copy import packed
 from ...blocks.work import length_of
 from ...norm.totals import add
@@ -53,7 +53,7 @@ class _Sizes(NamedTuple):
     partials: Shape
 
 
-def refuse_mixing(problem: Correlation, _device: DeviceInfo) -> str | None:
+def refuse_mixing(problem: WeightGradient, _device: DeviceInfo) -> str | None:
     return depthwise.refuse_mixing(problem.conv)
 
 
@@ -90,7 +90,7 @@ def _kernel(lanes: int) -> Kernel:
     return weight_gradient
 
 
-def _plan(problem: Correlation, plan: Plan, lanes: int) -> None:
+def _plan(problem: WeightGradient, plan: Plan, lanes: int) -> None:
     conv, (groups, inputs, outputs, *taps) = problem.conv, problem.conv.weight.shape
     x, y = (packed(plan, image, CHANNELS_LAST) if lanes > 1 else image for image in (conv.x, conv.y))
     segments = (y.shape[0], *y.shape[2:4], ceil_div(y.shape[4], _SEGMENT))
@@ -116,9 +116,9 @@ def _plan(problem: Correlation, plan: Plan, lanes: int) -> None:
     plan_weights(plan, partials, conv.weight)
 
 
-def plan_scalars(problem: Correlation, plan: Plan) -> None:
+def plan_scalars(problem: WeightGradient, plan: Plan) -> None:
     _plan(problem, plan, 1)
 
 
-def plan_vectors(problem: Correlation, plan: Plan) -> None:
+def plan_vectors(problem: WeightGradient, plan: Plan) -> None:
     _plan(problem, plan, plan.lanes)
