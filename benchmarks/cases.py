@@ -1,7 +1,8 @@
 """The benchmark cases: layers of real networks, with random operands.
 
 Shapes are (N, C, *spatial). Convolutions and norms have a bias, and norms a weight. Sequence
-lengths are spread evenly from `shortest` to `steps`, then shuffled.
+lengths are spread evenly from `shortest` to `steps`, then shuffled. On a GPU, the batch of the
+"convolutions" is multiplied by `gpu_batch`.
 """
 
 import json
@@ -77,4 +78,8 @@ def _training_cases(device):
 
 
 CASES["training"] = {case["name"]: case for case in _training_cases("cpu")}
+CASES["convolution training"] = {
+    f"{name}-pair": case | {"name": f"{name}-pair", "pair": True}
+    for name, case in CASES["convolutions"].items()
+}
 CASES["gpu training"] = {case["name"]: case for case in _training_cases("gpu")}

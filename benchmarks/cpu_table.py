@@ -27,8 +27,14 @@ def main():
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES["cpu"]))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--training", action="store_true", help="conv, and forward with backward passes")
+    parser.add_argument(
+        "--convolutions", action="store_true", help="the plain convolutions of common networks"
+    )
     options = parser.parse_args()
-    cases = CASES["training" if options.training else "cpu"]
+    forward, training = (
+        ("convolutions", "convolution training") if options.convolutions else ("cpu", "training")
+    )
+    cases = CASES[training if options.training else forward]
     if unknown := set(options.cases) - cases.keys():
         parser.error(f"unknown cases: {', '.join(unknown)}")
     device = dpa.asarray([0], "cpu").sycl_device

@@ -8,8 +8,14 @@ from .cases import axes_in_memory
 
 
 def _conv_options(case):
-    names = ("stride", "padding", "groups", *["output_padding"] * (case["op"] == "conv_transpose"))
-    return {name: case[name] for name in names}
+    names = (
+        "stride",
+        "padding",
+        "dilation",
+        "groups",
+        *["output_padding"] * (case["op"] == "conv_transpose"),
+    )
+    return {name: case[name] for name in names if name in case}
 
 
 def _dparrays_pair(case, forward, grad):

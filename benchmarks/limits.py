@@ -76,8 +76,10 @@ def bare_submit_call(x):
     return lambda: queue.submit(loaded, arguments, [queue.sycl_device.max_compute_units], [1])
 
 
-def multiplications(case, arrays):
+def multiplications(case, arrays, result):
     """The floating-point operations of a case that is a product, or else None."""
+    if case["op"] == "conv" and case["weight"][1] > 1:
+        return 2 * result.size * arrays["weight"][0].size
     if case["op"] == "conv_transpose" and case["groups"] == 1:
         return 2 * arrays["x"].size * arrays["weight"][0].size
     if case["op"].startswith("lstm"):

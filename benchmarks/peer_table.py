@@ -6,6 +6,7 @@ if it can. They take turns, and so does the machine's limit: an FMA loop for pro
 
 import argparse
 import contextlib
+import functools
 import multiprocessing
 import os
 import statistics
@@ -29,7 +30,7 @@ def _dparrays_calls(case):
         arrays = operands(case, order)
         calls[order] = dparrays_call(case, placed(arrays, frozen=True))
     result = dpa.asnumpy(calls["first"]())
-    if work := limits.multiplications(case, arrays):
+    if work := limits.multiplications(case, arrays, result):
         calls["limit"], loop_work = limits.fma_call()
         return calls, result, work / loop_work
     calls["limit"] = limits.copy_call(result.nbytes + sum(array.nbytes for array in arrays.values()))
@@ -120,9 +121,11 @@ def main():
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES["cpu"]))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--chart", metavar="FILE", help="also draw the speed-ups")
-    parser.add_argument("--other", action="store_true", help="less regular shapes")
+    choice = functools.partial(parser.add_argument, dest="cases_name", action="store_const", default="cpu")
+    choice("--other", const="other", help="less regular shapes")
+    choice("--convolutions", const="convolutions", help="the plain convolutions of common networks")
     options, ratios = parser.parse_args(), {}
-    cases = CASES["other" if options.other else "cpu"]
+    cases = CASES[options.cases_name]
     if unknown := set(options.cases) - cases.keys():
         parser.error(f"unknown cases: {', '.join(unknown)}")
     engines = {engine: _start(engine) for engine in ("dparrays", *PEERS)}

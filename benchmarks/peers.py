@@ -11,19 +11,18 @@ _ONNX_GATES = [0, 3, 1, 2]  # the blocks i, o, f, g among PyTorch's i, f, g, o
 def _graph(case, arrays):
     """The nodes and constants that lead from "x" to "y", or None if ONNX has no such operation."""
     op, node = case["op"], helper.make_node
-    if op == "conv_transpose":
+    if op.startswith("conv"):
         rank = arrays["x"].ndim - 2
         options = {
             "strides": [case["stride"]] * rank,
             "pads": [case["padding"]] * 2 * rank,
+            "dilations": [case.get("dilation", 1)] * rank,
             "group": case["groups"],
         }
+        if op == "conv_transpose":
+            options["output_padding"] = [case["output_padding"]] * rank
         convolve = node(
-            "ConvTranspose",
-            ["x", "weight", "bias"],
-            ["y"],
-            output_padding=[case["output_padding"]] * rank,
-            **options,
+            "Conv" if op == "conv" else "ConvTranspose", ["x", "weight", "bias"], ["y"], **options
         )
         return [convolve], {"weight": arrays["weight"], "bias": arrays["bias"]}
     if op == "group_norm":

@@ -7,7 +7,7 @@ import dparrays as dpa
 from .cases import CASES, operands, orders
 from .engines import dparrays_call, torch_call
 
-_TIMED = CASES["cpu"] | CASES["training"]
+_TIMED = CASES["cpu"] | CASES["training"] | CASES["convolutions"] | CASES["convolution training"]
 
 
 def _on_cpu(arrays):
