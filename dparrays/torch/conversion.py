@@ -41,9 +41,9 @@ _ACTIVATIONS: dict[type, Callable[[Any], ActivationLike]] = {
 def convert(module: nn.Module, *, fuse: bool = True) -> nn.Module:
     """Swap the ConvTranspose, GroupNorm and LSTM layers of `module` for dparrays' own, and return it.
 
-    The change is made in place, unless `module` is itself such a layer. With `fuse`, an activation that
-    follows a swapped layer in a `Sequential` moves into it. Parameters, hooks and `state_dict` keys stay as
-    they are, and so does any layer that cannot be served.
+    The change is made in place. With `fuse`, an activation that follows a swapped layer in a `Sequential`
+    moves into it. Parameters, hooks and `state_dict` keys stay as they are, and so does any layer that
+    cannot be served. A swapped layer leaves to PyTorch the calls that it would not speed up.
 
     >>> import torch, dparrays.torch
     >>> dparrays.torch.convert(torch.nn.Sequential(torch.nn.GroupNorm(2, 4), torch.nn.SiLU()))[0].activation
@@ -51,21 +51,14 @@ def convert(module: nn.Module, *, fuse: bool = True) -> nn.Module:
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
-    return _convert(module, {}, fuse)
-
-
-def _convert(module: nn.Module, done: dict[nn.Module, nn.Module], fuse: bool) -> nn.Module:
-    """With `done`, a layer that is used in two places stays one layer."""
-    if module not in done:
-        kind = _replacement(module)
-        done[module] = _twin(module, kind) if kind else module
-        children = module._modules
-        for name, child in list(children.items()):
-            if child is not None and (converted := _convert(child, done, fuse)) is not child:
-                children[name] = converted
-        if fuse and type(module).forward is nn.Sequential.forward:
-            _fuse(children)
-    return done[module]
+    for layer in module.modules():
+        if kind := _replacement(layer):
+            layer.__class__ = kind  # the same object, since plain lists and other models may hold it too
+            layers.make_traceable(layer)
+    for container in list(module.modules()):
+        if fuse and type(container).forward is nn.Sequential.forward:
+            _fuse(container._modules)
+    return module
 
 
 def _replacement(module: nn.Module) -> type | None:
@@ -79,13 +72,6 @@ def _replacement(module: nn.Module) -> type | None:
     return kind
 
 
-def _twin(module: nn.Module, kind: type) -> nn.Module:
-    """An instance of `kind` that shares the module's parameters, buffers and hooks."""
-    twin: nn.Module = object.__new__(kind)
-    vars(twin).update(vars(module), _compiled_call_impl=None)
-    return twin
-
-
 def _fuse(children: dict[str, Any]) -> None:
     for first, second in itertools.pairwise(list(children)):
         layer, following = children[first], children[second]
@@ -96,10 +82,8 @@ def _fuse(children: dict[str, Any]) -> None:
             and not layer.absorbed
             and not _watched(layer, following)
         ):
-            # A twin again, since the layer may also stand somewhere without this activation.
-            children[first] = _twin(layer, type(layer))
+            children[first] = layer.with_activation(activation, following)
             children[second] = layers.Fused().train(following.training)
-            vars(children[first]).update(activation=activation, absorbed=(following,))
 
 
 def _watched(layer: nn.Module, following: nn.Module) -> bool:

@@ -5,27 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .. import backends
 from ..ops.arguments import ActivationLike
+from . import dynamo, serving
 from .convolution import conv_transpose
-from .custom import is_transformed
 from .normalization import group_norm
 from .recurrent import lstm
 
-_DEVICES = ("cpu", "cuda") if backends.has_cuda() else ("cpu",)
-_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
-
-def _is_served(x: Any, weight: Tensor | None = None) -> bool:
-    """The rest is left to PyTorch: other devices, tracers, `torch.func`, and mistakes that it reports."""
-    if not isinstance(x, Tensor) or is_transformed() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
-        return False
-    plain = x.device.type in _DEVICES and x.dtype in _TYPES and x.layout == torch.strided and not x.is_nested
-    return plain and (weight is None or weight.dtype == x.dtype or torch.is_autocast_enabled(x.device.type))
+def _is_mismatch(x: Tensor, weight: Tensor) -> bool:
+    """A mistake, for PyTorch to report."""
+    return weight.dtype != x.dtype and not torch.is_autocast_enabled(x.device.type)
 
 
 def _memory_format(*tensors: Tensor) -> torch.memory_format:
@@ -47,19 +41,54 @@ def _per_axis(values: Sequence[int]) -> int | Sequence[int]:
     return values[0] if len(values) == 1 else values
 
 
+def make_traceable(layer: Any) -> None:
+    settings = vars(layer)
+    # torch.fx records one call of a layer that says it is from torch.nn, and traces into any other.
+    settings["__module__"] = nn.__name__
+    # torch.compile takes NumPy's numbers for tensors.
+    settings |= {name: _without_numpy(settings[name]) for name in layer.__constants__ if name in settings}
+
+
+def _without_numpy(setting: Any) -> Any:
+    if isinstance(setting, tuple):
+        return tuple(map(_without_numpy, setting))
+    return setting.item() if isinstance(setting, np.generic) else setting
+
+
+class _Converted(nn.Module):
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        make_traceable(self)
+
+
 class Fused(nn.Identity):
     """Holds the place of an activation that the layer before it now applies."""
 
 
-class Fusing(nn.Module):
+class Fusing(_Converted):
     """A layer that may have taken over the activation after it."""
 
     activation: ActivationLike = None
     absorbed: tuple[nn.Module, ...] = ()  # that activation's module, in a tuple so that it is no child
+    _twins: Sequence[Fusing] = ()  # the objects that stand for this layer, itself included
+
+    def with_activation(self, activation: ActivationLike, module: nn.Module) -> Fusing:
+        """Another object for the same layer, which may also be held somewhere without this activation."""
+        twins, twin = vars(self).setdefault("_twins", [self]), object.__new__(type(self))
+        vars(twin).update(vars(self), activation=activation, absorbed=(module,), _compiled_call_impl=None)
+        twins.append(twin)
+        return twin
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Twins share their parameters, buffers and hooks. This keeps their mode and settings in step."""
+        shared = name in ("training", "__class__", *getattr(self, "__constants__", ()))
+        # A shallow copy, such as DataParallel's replica, has the list but is not in it.
+        for layer in self._twins if shared and self in self._twins else [self]:
+            nn.Module.__setattr__(layer, name, value)
 
     def _activate_apart(self, y: Tensor) -> Tensor:
         for module in self.absorbed:
-            y = module(y)
+            y = module.forward(y)  # torch.fx refuses a call of a module that is no child
         return y
 
     def extra_repr(self) -> str:
@@ -69,8 +98,8 @@ class Fusing(nn.Module):
 class _ConvTranspose(Fusing):
     def forward(self: Any, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
         rank = len(self.kernel_size)
-        weight = self.weight  # a parametrization runs each time that it is read
-        if not _is_served(input, weight) or input.ndim not in (rank + 1, rank + 2):
+        # A parametrization runs each time that the weight is read.
+        if not serving.takes_conv_transpose(self, input) or _is_mismatch(input, weight := self.weight):
             return self._activate_apart(super().forward(input, output_size))  # type: ignore[no-any-return]
         extra = self._output_padding(
             input, output_size, self.stride, self.padding, self.kernel_size, rank, self.dilation
@@ -108,7 +137,7 @@ class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
 
 class GroupNorm(Fusing, nn.GroupNorm):
     def forward(self, input: Tensor) -> Tensor:
-        if not _is_served(input) or not 2 <= input.ndim <= 5:
+        if not serving.takes_group_norm(input):
             return self._activate_apart(super().forward(input))
         x = _autocast(input, torch.float32) if input.is_cuda else input
         x = x.contiguous(memory_format=_memory_format(x))
@@ -118,21 +147,17 @@ class GroupNorm(Fusing, nn.GroupNorm):
         return y
 
 
-class LSTM(nn.RNNBase):
-    """Not an `nn.LSTM`, which `torch.compile` refuses on sight."""
-
+class LSTM(_Converted, nn.LSTM):
     weight_ih_l0: Tensor
-    check_forward_args: Any = nn.LSTM.check_forward_args
-    get_expected_cell_size: Any = nn.LSTM.get_expected_cell_size
-    permute_hidden: Any = nn.LSTM.permute_hidden
 
     def forward(self, input: Tensor | PackedSequence, hx: tuple[Tensor, Tensor] | None = None) -> Any:
         data = input.data if isinstance(input, PackedSequence) else input
-        served = _is_served(data, self.weight_ih_l0) and data.ndim in (2, 3)
-        if not served or (
-            hx and any(part.ndim != (input.ndim if isinstance(input, Tensor) else 3) for part in hx)
+        if (
+            not serving.takes_lstm(self, input)
+            or _is_mismatch(data, self.weight_ih_l0)
+            or (hx and any(part.ndim != (input.ndim if isinstance(input, Tensor) else 3) for part in hx))
         ):
-            return nn.LSTM.forward(self, input, hx)  # type: ignore[call-overload]
+            return super().forward(input, hx)
         if isinstance(input, PackedSequence):
             return self._run_packed(input, hx)
         if input.ndim == 3:
@@ -194,6 +219,9 @@ class LSTM(nn.RNNBase):
         return [
             getattr(self, f"{name}_l{depth}{suffix}") for suffix in ("", "_reverse")[: 1 + self.bidirectional]
         ]
+
+
+dynamo.admit_recurrent(LSTM)
 
 
 def _stacked(directions: list[Tensor]) -> Tensor:

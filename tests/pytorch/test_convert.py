@@ -13,7 +13,7 @@ from dparrays.torch import conversion, convert, layers
 from tests.pytorch.support import TORCH_DEVICE, leaves, with_gradients
 from tests.support import FULL
 
-pytestmark = pytest.mark.usefixtures("exact_and_seeded")
+pytestmark = pytest.mark.usefixtures("exact_and_seeded", "served")
 
 
 @pytest.fixture

@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import dparrays as dpa
 from dparrays import torch as dpt
-from tests.pytorch.support import TORCH_DEVICE, flat, leaves, with_gradients
+from tests.pytorch.support import TORCH_DEVICE, Recorder, flat, leaves, with_gradients
 
 
 def stats(x):
@@ -73,17 +72,6 @@ def test_values_are_the_librarys_and_gradients_are_right(call, shapes):
         expected = call(dpa, *inputs)
     torch.testing.assert_close(call(dpt, *inputs), expected, rtol=0, atol=0)
     assert torch.autograd.gradcheck(lambda *given: tuple(flat(call(dpt, *given))), inputs)
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "dparrays":
-            self.calls.append((op, args))
-        return op(*args, **kwargs or {})
 
 
 @each_call
