@@ -24,7 +24,7 @@ lint: $(VENV)/.has-lint
 	$(BIN)/mypy
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; (3, 10) <= sys.version_info < (3, 14) or sys.exit("dparrays needs Python 3.10 to 3.13: try make PYTHON=python3.12")'
+	@$(PYTHON) -c 'import sys; (3, 10) <= sys.version_info < (3, 15) or sys.exit("dparrays needs Python 3.10 to 3.14: try make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
 # The second command adds numba-dpex on the Pythons where pip leaves it out.
@@ -32,5 +32,5 @@ $(BIN)/python:
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	@echo "Installing into $(VENV): about 3 GB the first time."
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
-	$(BIN)/python -m dparrays.backends.sycl.dpex
+	$(BIN)/python -m dparrays setup
 	@touch $@

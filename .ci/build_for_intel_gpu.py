@@ -22,7 +22,7 @@ def build(entry):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.spv").write_bytes(entry.binary.code)
         command = ["ocloc", "compile", "-spirv_input", "-file", "kernel.spv", "-device", device]
-        if " 1x1 " in entry.signature:  # a `cpu` kernel: no GPU runs it, and optimising it takes long
+        if "cpu_only" in entry.signature:  # no GPU runs it, and optimising it takes long
             command += ["-options", QUICKEST]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     if done.returncode:

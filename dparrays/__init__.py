@@ -14,6 +14,7 @@ from .ops.results import Gradients
 from .ops.statistics import GroupStats
 from .ops.streams import ConvStream, ConvTransposeStream
 from .selector import explain, use_kernel
+from .threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
 
@@ -34,6 +35,7 @@ __all__ = [
     "devices",
     "explain",
     "freeze",
+    "get_num_threads",
     "group_norm",
     "group_norm_backward",
     "group_stats",
@@ -41,6 +43,7 @@ __all__ = [
     "lstm_backward",
     "lstm_project",
     "reorder",
+    "set_num_threads",
     "use_kernel",
 ]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .lang import (
@@ -119,14 +119,14 @@ DEFINITIONS = {
         lambda v, m, n: n * where(v > 0.0, 1.0, m * exp(v)),
         _SELU,
     ),
-    "pow": Definition(power, lambda v, m: m * power(v, m - 1) if m else 0.0, (None,)),
+    "pow": Definition(power, lambda v, m: where(m != 0.0, m * power(v, m - 1.0), 0.0), (None,)),
     "hardsigmoid": Definition(
         lambda v, m, n: clamp(fma(v, m, n), 0.0, 1.0),
         lambda v, m, n: m * _between(v * m + n, 0.0, 1.0),
         (1 / 6, 0.5),
     ),
     "hardswish": Definition(
-        lambda v: v * clamp(v + 3.0, 0.0, 6.0) * (1 / 6),
+        lambda v: v * (clamp(v + 3.0, 0.0, 6.0) * (1 / 6)),
         lambda v: where(v <= -3.0, 0.0, where(v < 3.0, fma(v, 1 / 3, 0.5), 1.0)),
     ),
     "sigmoid": Definition(sigmoid, _sigmoid_slope),
@@ -183,9 +183,10 @@ ALIASES = {
 }
 
 
-class Activation(NamedTuple):
+class ActivationFunction(NamedTuple):
+    """What a kernel compiles in. The parameters reach it at run time, so new ones compile nothing."""
+
     name: str = "identity"
-    parameters: tuple[float, ...] = ()
     formula: Formula = ()  # of a Python function
 
     @property
@@ -197,14 +198,28 @@ class Activation(NamedTuple):
         """So few instructions that unrolled code may repeat them."""
         return self.name in ("identity", "relu", "leaky_relu", "relu6", "clamp", "hardtanh")
 
-    def value(self, v: Vec) -> Vec:
+    def value(self, v: Vec, parameters: Sequence[Number]) -> Vec:
         """For unrolled functions."""
         if self.formula:
             return splat(evaluate(self.formula, v), v.lanes)
-        return splat(DEFINITIONS[self.name].value(v, *self.parameters), v.lanes)
+        return splat(DEFINITIONS[self.name].value(v, *parameters), v.lanes)
 
-    def slope(self, v: Vec) -> Vec:
-        return splat(DEFINITIONS[self.name].slope(v, *self.parameters), v.lanes)
+    def slope(self, v: Vec, parameters: Sequence[Number]) -> Vec:
+        return splat(DEFINITIONS[self.name].slope(v, *parameters), v.lanes)
+
+
+class Activation(NamedTuple):
+    name: str = "identity"
+    parameters: tuple[float, ...] = ()
+    formula: Formula = ()
+
+    @property
+    def function(self) -> ActivationFunction:
+        return ActivationFunction(self.name, self.formula)
+
+    @property
+    def is_identity(self) -> bool:
+        return self.name == "identity"
 
 
 IDENTITY = Activation()

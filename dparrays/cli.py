@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from . import __version__, backends
-from .backends import cache, diagnosis
+from .backends import cache, diagnosis, setup
 from .demo import run_demo
 
 
@@ -26,6 +26,15 @@ def _show_devices(_: argparse.Namespace) -> int:
     return 0 if found else 1
 
 
+def _set_up(_: argparse.Namespace) -> int:
+    if setup.has_compiler():
+        print("Nothing is missing.")
+    else:
+        setup.install_compiler()
+        print(f"Installed {setup.COMPILER}, the kernel compiler.")
+    return 0
+
+
 def _show_cache(options: argparse.Namespace) -> int:
     entries = cache.entries()
     summary = f"{len(entries)} kernels, {sum(p.stat().st_size for p in entries) / 1e6:.1f} MB"
@@ -42,6 +51,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"dparrays {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("setup", help="add the kernel compiler, where pip left it out").set_defaults(
+        run=_set_up
+    )
     demo = commands.add_parser("demo", help="run, time and check each operation")
     demo.add_argument("--device", help="a name from `dparrays devices`")
     demo.set_defaults(run=lambda options: run_demo(options.device))

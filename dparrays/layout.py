@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from .dtypes import itemsize
+from .lang import Array
 
 Shape = tuple[int, ...]
 
@@ -53,6 +54,11 @@ class Tensor:
     @property
     def itemsize(self) -> int:
         return itemsize(self.dtype)
+
+    def array(self, axes: Callable[..., Shape] | None = None) -> Array:
+        """As a kernel's argument that knows its shape and strides, by the field names of `axes` if given."""
+        shape, strides = (axes(*numbers) if axes else numbers for numbers in (self.shape, self.strides))
+        return Array(self, shape, strides, adjacent=False)
 
     def view(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> Tensor:
         return replace(self, shape=tuple(shape), strides=tuple(strides), offset=self.offset + skip)

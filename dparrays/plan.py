@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from .lang import Kernel, NdItem, Records
+from .lang.fingerprints import Fingerprint
+from .lang.records import outline_of
+from .lang.values import Struct
 from .layout import Tensor, dense_strides
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from .lang import Kernel
+R = TypeVar("R")
 
 SCRATCH, TABLES, COUNTERS = "scratch", "tables", "counters"
 ALIGNMENT = 256  # bytes: a whole number of cache lines on every device
@@ -46,37 +51,85 @@ class DeviceInfo:
     sub_group_size: int
     tensor_cores: bool = False  # and asynchronous copies to local memory
     cooperative_groups: bool = False  # whether one work-group for each compute unit may wait for the others
+    hopper: bool = False  # wgmma and TMA: compute capability 9.0 exactly
+
+
+@dataclass(frozen=True)
+class Variable:
+    """An integer argument that is given anew for each run, as a tensor's address is."""
+
+    name: str
 
 
 @dataclass(frozen=True)
 class Launch:
+    """Arguments are integers, floats and tensors (which become pointers), in any tuples and structs."""
+
     kernel: Kernel
     groups: int
     group_size: int
-    arguments: tuple[Any, ...]  # tensors, which become pointers, singly or in named tuples
-    sizes: tuple[Any, ...]  # integers, in nested named tuples
+    arguments: tuple[Any, ...]
+    sizes: tuple[Any, ...]  # the kernel's last argument
     real: str
     index_bits: int = 64
     resident_groups: int = 1  # that should fit one compute unit together, which bounds the registers
     cooperative: bool = False
+    cpu_only: bool = False  # if set, it may use the CPU driver's own instructions and host memory
+    public: bool = False  # a user's kernel
+    checks_bounds: bool = False
+    item: NdItem = field(default_factory=NdItem)
+
+    @functools.cached_property
+    def leaves(self) -> list[Any]:
+        """All that the compiled kernel is passed, in order."""
+        return flatten((self.item, self.arguments, self.sizes))
 
     @property
     def tensors(self) -> list[Tensor]:
-        return flatten(self.arguments)
+        return [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
 
-    @property
+    @functools.cached_property
     def signature(self) -> str:
         """Equal for launches that can share compiled code."""
         dtypes = ",".join(tensor.dtype for tensor in self.tensors)
-        count = len(flatten(self.sizes))
+        form = _digest(_form((self.item, self.arguments, self.sizes)))
+        flags = [name for name in ("cpu_only", "public", "checks_bounds") if getattr(self, name)]
         shape = f"{self.group_size}x{self.resident_groups}"
-        return f"{self.kernel.fingerprint} {self.real} i{self.index_bits} {shape} ({dtypes}) {count}"
+        return " ".join(
+            [self.kernel.fingerprint, self.real, f"i{self.index_bits}", shape, f"({dtypes})", form, *flags]
+        )
 
 
 def flatten(nested: Any) -> list[Any]:
-    if isinstance(nested, tuple):
-        return [leaf for member in nested for leaf in flatten(member)]
-    return [nested]
+    if isinstance(nested, Struct):
+        nested = nested.take_apart()[0]
+    if not isinstance(nested, tuple):
+        return [nested]
+    leaves = []
+    for member in nested:
+        leaves += flatten(member) if isinstance(member, (tuple, Struct)) else [member]
+    return leaves
+
+
+def _form(argument: Any) -> Any:
+    """The classes and constants in an argument, without its values."""
+    if isinstance(argument, Struct):
+        parts, facts = argument.take_apart()
+        return type(argument), _form(parts), facts
+    if isinstance(argument, tuple):
+        return type(argument), *["integer" if type(member) is int else _form(member) for member in argument]
+    return (
+        type(argument)
+        if isinstance(argument, Tensor)
+        else "real"
+        if isinstance(argument, float)
+        else "integer"
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _digest(form: Any) -> str:
+    return Fingerprint(form).digest
 
 
 @dataclass
@@ -132,6 +185,15 @@ class Plan:
         self.tables += array.tobytes().ljust(round_up(max(array.nbytes, 1), ALIGNMENT), b"\0")
         return Tensor(TABLES, dtype, array.shape, dense_strides(array.shape), start // array.itemsize)
 
+    def records(self, entries: Sequence[R], blank: R | None = None) -> Records[R]:
+        """A table of named tuples of integers. `blank` shows their form if there may be none."""
+        numbers = flatten(tuple(entries))
+        return Records(self.table(numbers), outline_of(entries[0] if blank is None else blank))
+
+    def scratch_records(self, count: int, blank: R) -> Records[R]:
+        """Room for records that a kernel writes itself."""
+        return Records(self.scratch((count, len(flatten(blank))), "int64"), outline_of(blank))
+
     def counters(self, count: int) -> Tensor:
         """Integers that are zero at the start of each call."""
         self.counter_count += count
@@ -161,7 +223,9 @@ class Plan:
     def _recipe(self, packing: Packing) -> str:
         digest = hashlib.sha256(str(packing.packed.size).encode())
         for launch in packing.launches:
-            digest.update(f"{launch.signature} {flatten(launch.sizes)}".encode())
+            digest.update(
+                f"{launch.signature} {[n for n in launch.leaves if not isinstance(n, Tensor)]}".encode()
+            )
             for tensor in launch.tensors:
                 start, stop = (tensor.itemsize * (tensor.offset + n) for n in (0, tensor.size))
                 if tensor.buffer != SCRATCH:  # where that lies depends on the rest of the call
@@ -174,7 +238,7 @@ class Plan:
 
     def launch_workers(self, kernel: Kernel, tasks: int, *tensors: Any, sizes: Any) -> None:
         """Run `workers(tasks)` large work items."""
-        self._add(Launch(kernel, self.workers(tasks), 1, tensors, sizes, self.real))
+        self._add(Launch(kernel, self.workers(tasks), 1, tensors, sizes, self.real, cpu_only=True))
 
     def launch_items(self, kernel: Kernel, items: int, *tensors: Any, sizes: Any) -> None:
         """Run up to `items` small work items, which stride over whatever is left."""
@@ -194,7 +258,12 @@ class Plan:
     ) -> None:
         """Run work-groups of `size` items, or of `group_size`. Indices have 32 bits where that is enough."""
         size = size or self.group_size
-        reaches = [abs(end) for tensor in flatten(tensors) for end in (tensor.size, *tensor.span())]
+        reaches = [
+            abs(end)
+            for tensor in flatten((tensors, sizes))
+            if isinstance(tensor, Tensor)
+            for end in (tensor.size, *tensor.span())
+        ]
         bits = 32 if max(groups * size, *reaches) < NARROW_INDEX_LIMIT else 64
         self._add(Launch(kernel, groups, size, tensors, sizes, self.real, bits, resident, cooperative))
 

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import json
 import os
+import sys
 import tempfile
 import threading
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import NamedTuple
 
+from ..lang.fingerprints import COMPILER_PARTS
 from ..plan import Launch
 from .interrupts import uninterrupted
 
@@ -129,7 +131,11 @@ def _trim() -> None:
 
 @functools.cache
 def _source_digest() -> str:
-    digest, package = hashlib.sha256(), Path(__file__).parents[1]
-    for path in sorted(package.rglob("*.py")):
+    """Of the compiler. A kernel's own code, and all that it uses, is in its launch's signature."""
+    digest, package = hashlib.sha256(sys.version.encode()), Path(__file__).parents[1]
+    for path in [
+        *sorted(p for part in COMPILER_PARTS for p in (package / part).rglob("*.py")),
+        package / "dtypes.py",
+    ]:
         digest.update(path.read_bytes())
     return digest.hexdigest()

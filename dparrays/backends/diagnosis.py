@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import shlex
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from .sycl import dpex, driver
+from . import setup
+from .sycl import driver
 
 CARDS = Path("/sys/class/drm")
 NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
@@ -39,8 +39,8 @@ def _sycl_advice(devices: Sequence[Any]) -> Iterator[str]:
             "There is an Intel GPU, but no driver for it answered: install Intel's compute runtime "
             "(intel-opencl-icd on Debian and Ubuntu), and join the group that owns /dev/dri/renderD*."
         )
-    if not dpex.is_installed():
-        yield f"The kernel compiler is missing: `{shlex.join(dpex.install_command())}`."
+    if not setup.has_compiler():
+        yield setup.MISSING
 
 
 def _cuda_advice() -> Iterator[str]:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from .. import threads
 from ..layout import Shape
 from ..plan import DeviceInfo, Launch
 
@@ -41,9 +43,15 @@ class Place(ABC):
     reads_host_memory: bool
     capacity: int  # bytes, like the next
     largest_array: int
+    cores = 0  # of a CPU
     has_bfloat16 = False
     takes_tensors = False  # PyTorch's
     asynchronous = False  # whether launches return before their kernels have run
+
+    def allowed_part(self) -> DeviceInfo:
+        """The device with only the CPU cores that this thread's calls may use."""
+        limited = self.info.kind == "cpu" and threads.allowed() < self.cores
+        return replace(self.info, compute_units=threads.allowed()) if limited else self.info
 
     @abstractmethod
     def empty(self, shape: Shape, strides: Shape, dtype: str) -> Memory:

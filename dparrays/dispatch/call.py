@@ -31,7 +31,9 @@ class Call:
         self.place = _common_place(specs)
         self.dtype = self._element_type("x")
         frozen = frozenset(name for name, spec in specs.items() if spec.frozen)
-        self.plan = Plan(self.place.info, "float64" if self.dtype == "float64" else "float32", frozen)
+        self.plan = Plan(
+            self.place.allowed_part(), "float64" if self.dtype == "float64" else "float32", frozen
+        )
         if self.dtype == "float64" and not self.place.info.has_float64:
             raise TypeError(f"x is float64, which {self.place.label} lacks: use float32")
         self.staged: dict[str, Dense] = {}

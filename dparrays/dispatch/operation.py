@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import selector
+from .. import selector, threads
 from ..arrays import DESCRIBERS, from_list
 from ..backends import cache
 from ..backends.place import Spec
@@ -75,7 +75,7 @@ class Operation:
         self, addresses: list[int], specs: list[Spec | None], options: tuple[Any, ...], detour: bool = False
     ) -> Program:
         # repr takes lists, and tells 2 from 2.0 and True, which the checks treat differently.
-        key = (self, repr(options), thread_state.forced, detour, *specs)
+        key = (self, repr(options), thread_state.forced, threads.allowed(), detour, *specs)
         program = _programs.get(key)
         if program is None:
             program = self._prepare(specs, options, detour)

@@ -11,11 +11,13 @@ from .blocks.epilogue import PLAIN, Epilogue
 
 
 def _epilogue(problem: Elementwise) -> Epilogue:
-    return Epilogue(problem.activation, problem.residual is not None, problem.slope)
+    return Epilogue(problem.activation.function, problem.residual is not None, problem.slope)
 
 
 def _plan_reference(problem: Elementwise, plan: Plan) -> None:
-    reference.plan_elements(plan, problem.x, problem.y, problem.residual, _epilogue(problem))
+    reference.plan_elements(
+        plan, problem.x, problem.y, problem.residual, _epilogue(problem), problem.activation.parameters
+    )
 
 
 def _plan_vectors(problem: Elementwise, plan: Plan) -> None:
@@ -25,7 +27,9 @@ def _plan_vectors(problem: Elementwise, plan: Plan) -> None:
         return
     x, residual = packed(plan, problem.x, order), problem.residual and packed(plan, problem.residual, order)
     with packed_result(plan, problem.y, order) as y:
-        (gpu if plan.for_gpu else cpu).plan_rows(plan, x, y, residual, epilogue)
+        (gpu if plan.for_gpu else cpu).plan_rows(
+            plan, x, y, residual, epilogue, problem.activation.parameters
+        )
 
 
 IMPLEMENTATIONS = (

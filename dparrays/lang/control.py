@@ -48,8 +48,18 @@ def minimum(value: T, ceiling: Any) -> T:
     return cast("T", where(value > ceiling, ceiling, value))
 
 
+def larger(a: Any, b: Any) -> Any:
+    """NaN if either is."""
+    return where((a > b) | (a != a), a, b)
+
+
+def smaller(a: Any, b: Any) -> Any:
+    return where((a < b) | (a != a), a, b)
+
+
 @unrolled
 def clamp(value: T, low: Any, high: Any) -> T:
+    """`value`, kept between two limits."""
     return maximum(minimum(value, high), low)
 
 
@@ -78,12 +88,19 @@ def unravel(index: int, shape: Sequence[int | Divisor]) -> tuple[int, ...]:
     position = []
     for size in reversed(shape[1:]):
         if isinstance(size, Divisor):
-            quotient, size = EMITTER.get().divide(index, size), size.value
+            quotient, size = cast("int", EMITTER.get().divide(index, size)), size.value
         else:
             quotient = index // size
         position.append(index - quotient * size)
         index = quotient
     return (index, *reversed(position))
+
+
+@unrolled
+def div_mod(index: int, size: int | Divisor) -> tuple[int, int]:
+    """The quotient and remainder of an index that is not negative."""
+    quotient, remainder = unravel(index, (0, size))
+    return quotient, remainder
 
 
 @unrolled

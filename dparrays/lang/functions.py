@@ -1,85 +1,120 @@
-"""The three kinds of function that make up a kernel, and how the cache tells them apart."""
+"""The three kinds of function that make up a kernel."""
 
 from __future__ import annotations
 
 import functools
 import types
+import warnings
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, TypeVar, cast, overload
+
+from .fingerprints import Fingerprint, Fingerprinted
+from .values import EMITTER
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-
-class Group(Protocol):
-    """SYCL's `group`."""
-
-    def get_group_id(self, dimension: int) -> int: ...
-
-
-class Item(Protocol):
-    """SYCL's `nd_item`. Every launch has one dimension."""
-
-    def get_global_id(self, dimension: int) -> int: ...
-    def get_global_range(self, dimension: int) -> int: ...
-    def get_local_id(self, dimension: int) -> int: ...
-    def get_group(self) -> Group: ...
+# numba-dpex's options. They steer its own compiler and launcher, and change no result.
+_IGNORED_OPTIONS = (
+    "debug",
+    "inline_threshold",
+    "no_cfunc_wrapper",
+    "no_compile",
+    "no_cpython_wrapper",
+    "opt",
+    "release_gil",
+)
 
 
-class Function:
-    """Python code that a backend compiles. Its closure holds its compile-time constants."""
+class Function(Fingerprinted):
+    """Python code that a backend compiles. What it captures and the globals that it reads are constants."""
 
-    def __init__(self, body: Callable[..., Any]) -> None:
-        self.body = cast("types.FunctionType", body)
+    def __init__(self, body: Callable[..., Any], signatures: tuple[Any, ...] = ()) -> None:
+        if not isinstance(body, types.FunctionType):
+            raise TypeError(f"only a plain Python function can be compiled, not {body!r}")
+        self.body, self.signatures = body, signatures
+        self.origin = body  # the function that errors and signatures name
+        functools.update_wrapper(self, body, updated=())  # type: ignore[arg-type]
 
-    @functools.cached_property
+    @property
     def fingerprint(self) -> str:
-        """Differs between any two functions of one release that compile to different code."""
-        return _fingerprint(self.body)
+        """Differs between any two functions that compile to different code."""
+        return f"{self.origin.__name__}:{Fingerprint.of(self).digest}"
+
+    def ingredients(self) -> object:
+        return type(self).__name__, self.body, tuple(map(str, self.signatures))
 
 
 class Kernel(Function):
-    """An entry point: `body(item, *pointers, sizes)`."""
+    """An entry point, which `call_kernel` launches."""
+
+    def __call__(self, *_args: Any, **_kwargs: Any) -> None:
+        raise TypeError(
+            f"{self.body.__name__} is a kernel: launch it with call_kernel(kernel, Range(...), ...)"
+        )
 
 
 class DeviceFunc(Function):
     """A helper with run-time loops and branches."""
+
+    def __call__(self, *_args: Any, **_kwargs: Any) -> None:
+        raise TypeError(
+            f"{self.body.__name__} is a device_func: only kernels and other device_funcs can call it"
+        )
 
 
 class Unrolled(Function):
     """A helper that runs while the kernel compiles, and leaves straight-line code behind."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.body(*args, **kwargs)
+        try:
+            return self.body(*args, **kwargs)
+        except LookupError as error:
+            if error.args != (EMITTER,):
+                raise
+            raise TypeError(f"{self.body.__name__} can only be called inside a kernel") from None
 
 
-def kernel(body: Callable[..., None]) -> Kernel:
-    """Mark an entry point."""
-    return Kernel(body)
+def _check_options(options: dict[str, Any]) -> None:
+    for name in options.keys() - set(_IGNORED_OPTIONS):
+        warnings.warn(f"the option {name} is unknown, and has no effect", stacklevel=3)
 
 
-def device_func(body: F) -> F:
-    """Mark a helper that Numba compiles. Kernels and other device functions may call it."""
-    return cast("F", DeviceFunc(body))
+@overload
+def kernel(function: Callable[..., None], **options: Any) -> Kernel: ...
+@overload
+def kernel(function: None = None, **options: Any) -> Callable[[Callable[..., None]], Kernel]: ...
+def kernel(function: Callable[..., None] | None = None, **options: Any) -> Any:
+    """Mark a function that `call_kernel` runs once for each work item.
+
+    Its first parameter receives an `Item` or an `NdItem`, and the others the launch's arguments. It
+    returns nothing, and is compiled when it is first launched with arguments of new types.
+    """
+    _check_options(options)
+    return Kernel if function is None else Kernel(function)
 
 
-def unrolled(body: F) -> F:
+@overload
+def device_func(function: F, **options: Any) -> F: ...
+@overload
+def device_func(function: object = None, **options: Any) -> Callable[[F], F]: ...
+def device_func(function: object = None, **options: Any) -> Any:
+    """Mark a helper that kernels and other device functions may call.
+
+    Given a Numba signature of scalars, or a list of them, it returns a decorator that compiles only those.
+    """
+    _check_options(options)
+    if isinstance(function, types.FunctionType):
+        return DeviceFunc(function)
+    signatures = () if function is None else tuple(function) if isinstance(function, list) else (function,)
+    if not all(hasattr(signature, "return_type") for signature in signatures):
+        raise TypeError(f"device_func takes a plain Python function or Numba's signatures, not {function!r}")
+    return functools.partial(DeviceFunc, signatures=signatures)
+
+
+def unrolled(function: F) -> F:
     """Mark a helper whose loops, comprehensions and `if`s are over constants.
 
     It is called with stand-ins for the run-time values, so it may use all of Python to build
-    tuples of vectors, which stay in registers. It decides at run time with `where` or `branch`.
+    tuples of vectors, which stay in registers. It decides at run time with `where`.
     """
-    return cast("F", Unrolled(body))
-
-
-def _fingerprint(value: object) -> str:
-    if isinstance(value, Function):
-        return value.fingerprint
-    if isinstance(value, types.FunctionType):
-        captured = tuple(cell.cell_contents for cell in value.__closure__ or ())
-        place = f"{value.__module__}.{value.__qualname__}:{value.__code__.co_firstlineno}"
-        return place + _fingerprint(captured)
-    if isinstance(value, tuple):
-        return f"({','.join(map(_fingerprint, value))})"
-    if value is None or isinstance(value, (int, float, str, range)):
-        return repr(value)
-    raise TypeError(f"a kernel may capture numbers, strings, tuples and functions, not {value!r}")
+    return cast("F", Unrolled(function))

@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import cast
+import operator
+from collections.abc import Callable, Sequence
 
-from .control import clamp
+from .control import clamp, larger, smaller
 from .functions import unrolled
 from .values import EMITTER, Number, Vec
+
+
+def checked_lanes(lanes: object) -> int:
+    if not isinstance(lanes, int) or lanes not in (1, 2, 4, 8, 16):
+        raise TypeError("lanes must be a constant: 1, 2, 4, 8 or 16")
+    return lanes
 
 
 @unrolled
 def splat(value: Number, lanes: int = 1) -> Vec:
     """A real vector with `value` in every lane."""
-    return cast("Vec", EMITTER.get().convert(value, "real", lanes))
+    return EMITTER.get().convert(value, "real", checked_lanes(lanes))
 
 
 def shuffle(first: Vec, second: Vec, lanes: Sequence[int]) -> Vec:
     """The chosen lanes of `first` followed by `second`."""
-    return cast("Vec", EMITTER.get().shuffle(first, second, tuple(lanes)))
+    return EMITTER.get().shuffle(first, second, tuple(lanes))
 
 
 def join(scalars: Sequence[Vec]) -> Vec:
     """One vector from its lanes."""
-    return cast("Vec", EMITTER.get().join(scalars))
+    return EMITTER.get().join(scalars)
 
 
 @unrolled
@@ -33,12 +39,30 @@ def lanes_between(start: int, stop: int, lanes: int) -> Vec:
     return (numbers >= clamp(start, 0, lanes)) & (numbers < clamp(stop, 0, lanes))
 
 
-@unrolled
-def lane_sum(value: Vec) -> Vec:
+def lane_reduce(value: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:
+    """The lanes combined pairwise, in a fixed order."""
     while value.lanes > 1:
         half = value.lanes // 2
-        value = shuffle(value, value, range(half)) + shuffle(value, value, range(half, 2 * half))
+        value = combine(shuffle(value, value, range(half)), shuffle(value, value, range(half, 2 * half)))
     return value
+
+
+@unrolled
+def lane_sum(value: Vec) -> Vec:
+    """The sum of a vector's lanes, as a scalar."""
+    return lane_reduce(value, operator.add)
+
+
+@unrolled
+def lane_max(value: Vec) -> Vec:
+    """The largest of a vector's lanes, as a scalar; NaN if any is."""
+    return lane_reduce(value, larger)
+
+
+@unrolled
+def lane_min(value: Vec) -> Vec:
+    """The smallest of a vector's lanes, as a scalar; NaN if any is."""
+    return lane_reduce(value, smaller)
 
 
 @unrolled

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import cast
 
 from .functions import unrolled
 from .values import EMITTER, Number, Vec
@@ -15,33 +14,42 @@ def builtin(name: str) -> Callable[..., Vec]:
     @unrolled
     def call(value: Number, other: Number | None = None) -> Vec:
         arguments = (value,) if other is None else (value, other)
-        return cast("Vec", EMITTER.get().builtin(name, *arguments))
+        return EMITTER.get().builtin(name, *arguments)
 
     return call
 
 
-sqrt, fabs = builtin("sqrt"), builtin("fabs")
+@unrolled
+def sqrt(value: Number) -> Vec:
+    """The square root of each lane."""
+    return EMITTER.get().builtin("sqrt", value)
+
+
+@unrolled
+def fabs(value: Number) -> Vec:
+    """The magnitude of each lane."""
+    return EMITTER.get().builtin("fabs", value)
 
 
 @unrolled
 def fma(a: Number, b: Number, c: Number) -> Vec:
     """`a * b + c`, rounded once. Nothing else is fused or reordered."""
-    return cast("Vec", EMITTER.get().builtin("fma", a, b, c))
+    return EMITTER.get().builtin("fma", a, b, c)
 
 
 @unrolled
 def fast_exp(value: Vec) -> Vec:
     """`exp` to a few units in the last place. Below the normal numbers, the result may be zero."""
-    return cast("Vec", EMITTER.get().fast_exp(value))
+    return EMITTER.get().fast_exp(value)
 
 
 @unrolled
 def fast_erfc(value: Vec) -> Vec:
     """`erfc` to about a millionth of its value, and to a few more far out in its tail."""
-    return cast("Vec", EMITTER.get().fast_erfc(value))
+    return EMITTER.get().fast_erfc(value)
 
 
 @unrolled
 def fast_divide(a: Number, b: Number) -> Vec:
     """`a / b` to a few units in the last place."""
-    return cast("Vec", EMITTER.get().fast_divide(a, b))
+    return EMITTER.get().fast_divide(a, b)

@@ -6,15 +6,15 @@ from typing import cast
 
 from .control import branch, clamp, maximum, repeat, when, where
 from .functions import unrolled
-from .lanes import lanes_between, shuffle, splat
-from .values import EMITTER, Pointer, Vec
+from .lanes import checked_lanes, lanes_between, shuffle, splat
+from .values import EMITTER, Pointer, Vec, check_writable
 
 
 @unrolled
 def load(source: Pointer, lanes: int, count: int | None = None) -> Vec:
     """`lanes` adjacent elements. Those from `count` on are not touched, and read as zero."""
     if count is None:
-        return cast("Vec", EMITTER.get().load(source, lanes))
+        return EMITTER.get().load(source, checked_lanes(lanes))
     return branch(count >= lanes, lambda: load(source, lanes), lambda: _load_first(source, lanes, count))
 
 
@@ -23,7 +23,7 @@ def load_between(source: Pointer, lanes: int, start: int, stop: int) -> Vec:
     """Only the lanes from `start` up to `stop` are touched. The others read as zero."""
     mask = lanes_between(start, stop, lanes)
     if _has_masks(lanes):
-        return cast("Vec", EMITTER.get().load_masked(source, mask))
+        return EMITTER.get().load_masked(source, mask)
     copy = private_array(lanes)
     repeat(clamp(start, 0, lanes), clamp(stop, 0, lanes), lambda lane: copy.__setitem__(lane, source[lane]))
     return cast("Vec", where(mask, load(copy, lanes), 0.0))
@@ -32,6 +32,7 @@ def load_between(source: Pointer, lanes: int, start: int, stop: int) -> Vec:
 @unrolled
 def store(target: Pointer, value: Vec, count: int | None = None) -> None:
     """Write the lanes of `value` side by side, leaving out those from `count` on."""
+    check_writable(target)
     if count is None:
         EMITTER.get().store(target, value)
         return
@@ -39,39 +40,27 @@ def store(target: Pointer, value: Vec, count: int | None = None) -> None:
 
 
 @unrolled
-def prefetch(pointer: Pointer) -> None:
-    """On a CPU, start to fetch a cache line. It pays only for scattered lines, not for streams."""
-    EMITTER.get().prefetch(pointer)
+def atomic_add(counter: Pointer, value: int = 1) -> int:
+    """Add to an int32, and return what it was. It is ordered with all else that the item does."""
+    return cast("int", EMITTER.get().count("add", counter, value))
 
 
 @unrolled
-def count_up(counter: Pointer) -> int:
-    """Atomically add one to an int32, and return what it was."""
-    return cast("int", EMITTER.get().atomic("add", counter, 1))
+def atomic_max(counter: Pointer, value: int) -> int:
+    """Make an int32 at least `value`, and return what it was."""
+    return cast("int", EMITTER.get().count("max", counter, value))
 
 
 @unrolled
-def raise_to(counter: Pointer, value: int) -> int:
-    """Atomically make an int32 at least `value`, and return what it was."""
-    return cast("int", EMITTER.get().atomic("max", counter, value))
-
-
-@unrolled
-def read_count(counter: Pointer) -> int:
+def atomic_load(counter: Pointer) -> int:
     """An int32 that others count up. What they wrote before they did is then visible."""
-    return cast("int", EMITTER.get().read_atomically(counter))
-
-
-@unrolled
-def last_use(pointer: Pointer) -> Pointer:
-    """The same address, with a hint that what passes through it need not stay in cache."""
-    return Pointer(pointer.code, pointer.dtype, pointer.space, streaming=True)
+    return cast("int", EMITTER.get().count("load", counter, 0))
 
 
 @unrolled
 def private_array(size: int, dtype: str | None = None) -> Pointer:
     """Room for `size` elements, reals by default, for this work item alone."""
-    return cast("Pointer", EMITTER.get().private_array(size, dtype))
+    return EMITTER.get().private_array(size, dtype)
 
 
 def _has_masks(lanes: int) -> bool:

@@ -1,13 +1,15 @@
-"""The values of a kernel: vectors and pointers. The active backend turns their use into code."""
+"""The values of a kernel: vectors, pointers and structs. The active backend turns their use into code."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
-# Set by the backend while it compiles; see backends/lowering/emitter.py for what it offers.
-EMITTER: ContextVar[Any] = ContextVar("emitter")
+if TYPE_CHECKING:
+    from ..backends.lowering.emitter import Emitter
+
+EMITTER: ContextVar[Emitter] = ContextVar("emitter")  # set by the backend while it compiles
 
 Number: TypeAlias = "Vec | float"
 
@@ -15,8 +17,7 @@ Number: TypeAlias = "Vec | float"
 def _operator(name: str, *, swapped: bool = False) -> Callable[[Vec, Any], Vec]:
     def apply(self: Vec, other: Any) -> Vec:
         left, right = (other, self) if swapped else (self, other)
-        result: Vec = EMITTER.get().binary(name, left, right)
-        return result
+        return EMITTER.get().binary(name, left, right)
 
     return apply
 
@@ -29,8 +30,9 @@ class Vec:
     unrolled function a run-time integer is a one-lane index, whose `//` and `%` are unsigned.
     """
 
-    def __init__(self, code: Any, kind: str, lanes: int) -> None:
+    def __init__(self, code: Any, kind: str, lanes: int, exact: tuple[Any, Any] | None = None) -> None:
         self.code, self.kind, self.lanes = code, kind, lanes
+        self.exact = exact  # of a scalar: its Numba type and code, before it became a real or an index
 
     __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
@@ -50,8 +52,9 @@ class Vec:
         return self * -1
 
     def __getitem__(self, lane: int) -> Vec:
-        result: Vec = EMITTER.get().shuffle(self, self, (lane,))
-        return result
+        if not isinstance(lane, int) or not 0 <= lane < self.lanes:
+            raise TypeError(f"a lane must be a constant from 0 to {self.lanes - 1}")
+        return EMITTER.get().shuffle(self, self, (lane,))
 
     def __bool__(self) -> bool:
         raise TypeError("this value is only known at run time: use where() or branch()")
@@ -64,15 +67,49 @@ class Pointer:
     converted to and from "real", integers to and from "index".
     """
 
-    def __init__(self, code: Any, dtype: str, space: str, streaming: bool = False) -> None:
-        self.code, self.dtype, self.space, self.streaming = code, dtype, space, streaming
+    def __init__(
+        self, code: Any, dtype: str, space: str, streaming: bool = False, writable: bool = True
+    ) -> None:
+        self.code, self.dtype, self.space = code, dtype, space
+        self.streaming, self.writable = streaming, writable
 
     def __add__(self, elements: int) -> Pointer:
-        result: Pointer = EMITTER.get().advance(self, elements)
-        return result
+        return EMITTER.get().advance(self, elements)
 
     def __getitem__(self, at: int) -> Any:
         return EMITTER.get().load(self + at, 1)
 
     def __setitem__(self, at: int, value: Number) -> None:
+        check_writable(self)
         EMITTER.get().store(self + at, value)
+
+
+def check_writable(pointer: Pointer) -> None:
+    if not pointer.writable:
+        raise TypeError("it writes to an array that is read-only")
+
+
+class Struct:
+    """An object that kernels can hold. Its methods and properties run as unrolled functions do.
+
+    It is built from its `parts`, which are run-time values, and then its `facts`, which are constants.
+    On the host, a launch's argument has tensors and numbers for parts.
+    """
+
+    parts: ClassVar[tuple[str, ...]] = ()
+    facts: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def rebuild(cls, parts: tuple[Any, ...], facts: tuple[Any, ...]) -> Any:
+        struct = object.__new__(cls)
+        vars(struct).update(zip((*cls.parts, *cls.facts), (*parts, *facts), strict=True))
+        return struct
+
+    def take_apart(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        fields = vars(self)
+        return tuple([fields[name] for name in self.parts]), tuple([fields[name] for name in self.facts])
+
+    @classmethod
+    def common_facts(cls, first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """For a variable that holds now one struct and now another, if it may."""
+        return None

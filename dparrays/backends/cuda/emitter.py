@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from ...dtypes import HALF_TYPES
-from ...lang import Number, Pointer, Vec
+from ...lang import MemoryScope, Number, Pointer, Vec
 from ..lowering.emitter import I32, I64, Emitter
 
 _F32, _VOID = ir.FloatType(), ir.VoidType()
@@ -22,8 +22,9 @@ _UNPACK = {
     "float16": "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }",
     "bfloat16": "{ .reg .b32 word; mov.b32 word, $2; shl.b32 $0, word, 16; and.b32 $1, word, 0xffff0000; }",
 }
+_IDS = {"local_id": "tid", "group_id": "ctaid", "group_size": "ntid", "groups": "nctaid"}
 _PACK = {"float16": "cvt.rn.f16x2.f32 $0, $2, $1;", "bfloat16": "cvt.rn.bf16x2.f32 $0, $2, $1;"}
-_MEET = """{
+_GRID_BARRIER = """{
 .reg .pred early;
 .reg .s32 seen;
 red.release.gpu.global.add.s32 [$0], 1;
@@ -40,6 +41,7 @@ def _is_chunk(kind: Any) -> bool:
 
 class PtxEmitter(Emitter):
     aligned_vectors = True
+    sub_group_size = 32
     local_bytes: ClassVar[int] = 0  # that the kernel being compiled has asked for
 
     def call(self, name: str, result: Any, codes: Sequence[Any]) -> Any:
@@ -84,7 +86,7 @@ class PtxEmitter(Emitter):
         )
 
     def load(self, pointer: Pointer, lanes: int) -> Vec:
-        if pointer.dtype not in HALF_TYPES or lanes == 1:
+        if pointer.dtype not in HALF_TYPES or lanes == 1 or self.target.public:
             return super().load(pointer, lanes)
         # NVVM would split a vector of halves into several accesses, so they move as words.
         builder, (address, alignment), singles = self.builder, self._word_access(pointer, lanes), []
@@ -97,7 +99,12 @@ class PtxEmitter(Emitter):
         return self.join([Vec(self.recast(s, "float32", self.target.real, 1), "real", 1) for s in singles])
 
     def store(self, pointer: Pointer, value: Number) -> None:
-        if pointer.dtype not in HALF_TYPES or not isinstance(value, Vec) or value.lanes == 1:
+        if (
+            pointer.dtype not in HALF_TYPES
+            or not isinstance(value, Vec)
+            or value.lanes == 1
+            or self.target.public
+        ):
             super().store(pointer, value)
             return
         address, alignment = self._word_access(pointer, value.lanes)
@@ -140,8 +147,33 @@ class PtxEmitter(Emitter):
         variable.linkage = "external"
         return self.carve(Pointer(variable, "", "local"), 0, self.target.real)
 
-    def barrier(self) -> None:
+    def read_id(self, name: str) -> Any:
+        return self.builder.zext(self.call(f"llvm.nvvm.read.ptx.sreg.{_IDS[name]}.x", I32, []), I64)
+
+    def barrier(self, fences_global: bool) -> None:
         self.call("llvm.nvvm.barrier0", _VOID, [])
+
+    def fence(self, scope: MemoryScope) -> None:
+        reach = {MemoryScope.SYSTEM: "sys", MemoryScope.DEVICE: "gl"}.get(scope, "cta")
+        self.call(f"llvm.nvvm.membar.{reach}", _VOID, [])
+
+    def shuffle_word(self, word: Any, rank: Any) -> Any:
+        result, by_rank = ir.LiteralStructType([I32, ir.IntType(1)]), I32(0)
+        codes = [I32(-1), by_rank, word, rank, I32(31)]
+        return self.builder.extract_value(self.call("llvm.nvvm.shfl.sync.i32", result, codes), 0)
+
+    def read_atomically(self, address: Any) -> Any:
+        kind, space = address.type.pointee, "shared" if address.type.addrspace == 3 else "global"
+        text = f"ld.relaxed.gpu.{space}.b{kind.width} $0, [$1];"
+        return self._asm(
+            kind, text, f"={'r' if kind == I32 else 'l'},l,~{{memory}}", [self.builder.ptrtoint(address, I64)]
+        )
+
+    def add_float(self, address: Any, operand: Any) -> Any:
+        bits, letter = (32, "f") if operand.type == _F32 else (64, "d")
+        text = f"atom.{'shared' if address.type.addrspace == 3 else 'global'}.add.f{bits} $0, [$1], $2;"
+        codes = [self.builder.ptrtoint(address, I64), operand]
+        return self._asm(operand.type, text, f"={letter},l,{letter},~{{memory}}", codes)
 
     def _local_address(self, pointer: Pointer) -> Any:
         return self.builder.ptrtoint(pointer.code, I32)
@@ -157,9 +189,9 @@ class PtxEmitter(Emitter):
     def await_copies(self, pending: int) -> None:
         self._asm(_VOID, f"cp.async.wait_group {pending};", "~{memory}")
 
-    def meet(self, counter: Pointer, arrivals: Number) -> None:
+    def grid_barrier(self, counter: Pointer, arrivals: Number) -> None:
         target = self.resize(self.convert(arrivals, "index", 1).code, I32)
-        self._asm(_VOID, _MEET, "l,r,~{memory}", [self.builder.ptrtoint(counter.code, I64), target])
+        self._asm(_VOID, _GRID_BARRIER, "l,r,~{memory}", [self.builder.ptrtoint(counter.code, I64), target])
 
     def load_fragments(self, row: Pointer, transposed: bool) -> tuple[Vec, ...]:
         text = "ldmatrix.sync.aligned.m8n8.x4" + ".trans" * transposed + ".shared.b16 {$0,$1,$2,$3}, [$4];"

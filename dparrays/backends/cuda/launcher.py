@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,8 +11,9 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from ...plan import DeviceInfo, Launch, flatten
+from ...plan import DeviceInfo, Launch
 from .. import cache
+from ..arguments import Arguments
 from ..place import Bound, Slot
 
 _BLOCK, _SIZE = 1, 2  # CU_LAUNCH_PARAM_BUFFER_POINTER and CU_LAUNCH_PARAM_BUFFER_SIZE
@@ -57,6 +57,7 @@ class Card:
             local_bytes=self._ask("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             sub_group_size=self._ask("WARP_SIZE"),
             tensor_cores=True,
+            hopper=(self._ask("COMPUTE_CAPABILITY_MAJOR"), self._ask("COMPUTE_CAPABILITY_MINOR")) == (9, 0),
             cooperative_groups=bool(self._ask("COOPERATIVE_LAUNCH")),
         )
 
@@ -107,18 +108,16 @@ class Launcher:
 
     def _lay_out(self, launch: Launch, slots: Sequence[Slot]) -> tuple[Any, ...]:
         function, local_bytes = self.card.load(launch)
-        numbers = [*[0] * len(slots), *flatten(launch.sizes)]
-        values = (ctypes.c_int64 * len(numbers))(*numbers)
-        first, size = ctypes.addressof(values), ctypes.c_size_t(8 * len(numbers))
+        given = Arguments(launch, slots, packed=True)
+        first, size = given.address, ctypes.c_size_t(given.size)
         if launch.cooperative:
-            start, table = driver.cuLaunchCooperativeKernel, _addresses(*range(first, first + size.value, 8))
+            start, table = driver.cuLaunchCooperativeKernel, _addresses(*(first + at for at in given.offsets))
             rest: tuple[int, ...] = (ctypes.addressof(table),)
         else:  # as one block, which the driver copies faster than many arguments
             start, table = driver.cuLaunchKernel, _addresses(_BLOCK, first, _SIZE, ctypes.addressof(size), 0)
             rest = 0, ctypes.addressof(table)
         start = functools.partial(start, function, launch.groups, 1, 1, launch.group_size, 1, 1, local_bytes)
-        fill = functools.partial(struct.Struct(f"{len(slots)}Q").pack_into, values, 0)
-        return fill, slots, start, rest, (table, size)
+        return given.fill, start, rest, (table, size)
 
     def __call__(self, addresses: Sequence[int]) -> None:
         if int(driver.cuCtxGetCurrent()[1]) != self.context:
@@ -126,8 +125,8 @@ class Launcher:
                 return self(addresses)
         stream = self.stream()
         with self.lock:
-            for fill, slots, start, rest, _ in self.steps:
-                fill(*[addresses[i] + skip for i, skip in slots])
+            for fill, start, rest, _ in self.steps:
+                fill(addresses)
                 if (answer := start(stream, *rest))[0]:
                     check(answer)
         return None

@@ -1,34 +1,50 @@
-"""Teaches a Numba target to call `lang`: its functions, and the operators of its values."""
+"""Teaches a Numba target to call `lang`: its functions, and the operators and methods of its values."""
 
 from __future__ import annotations
 
+import enum
 import functools
 import inspect
+import math
 import operator
-from collections.abc import Callable
-from types import CellType, FunctionType
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from numba.core import errors, types
-from numba.core.datamodel import models
+from numba.core import errors, imputils, types
 from numba.core.typing import templates
 
+from ...lang import builtin
+from ...lang.fingerprints import read_code
 from ...lang.functions import DeviceFunc, Function, Unrolled
-from ...lang.values import EMITTER
+from ...lang.values import EMITTER, Struct
+from ...plan import Launch
+from . import mistakes, narrowing
 from .emitter import Emitter, Target
 from .types import (
-    Constant,
+    MODELS,
     ConstantType,
     PointerType,
-    RegisterModel,
+    StructType,
+    Typed,
     VecType,
+    argument_type,
     from_numba,
+    pack,
     scratch_builder,
     to_numba,
 )
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "and", "or")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_BY_LANE = (
+    "acos acosh asin asinh atan atanh ceil cos cosh erf erfc exp expm1 fabs floor "
+    "log log10 log1p log2 sin sinh sqrt tan tanh trunc"
+)
+_POSITIONAL = "_positional"
+
+Conclude = Callable[[Emitter, Any], tuple[Any, Any]]
 
 
 class Bridge:
@@ -37,95 +53,206 @@ class Bridge:
     def __init__(
         self,
         descriptor: Any,
-        emitter: Callable[[Any, Target], Emitter],
+        emitter: Callable[[Any, Any, Target], Emitter],
         device_func: Callable[[FunctionType], Any],
     ) -> None:
         self.typing_context, self.target_context = descriptor.typing_context, descriptor.target_context
         self.emitter, self.device_func = emitter, device_func
         self.target = Target("float32", 64)
-        self._translated: dict[tuple[str, Target], Any] = {}
-        for numba_type in (VecType, PointerType):
-            self.target_context.data_model_manager.register(numba_type, RegisterModel)
-        self.target_context.data_model_manager.register(ConstantType, models.OpaqueModel)
-        for name in _ARITHMETIC + _COMPARISONS:
-            self._define_operator(name, name, (VecType, types.Any), (types.Number, VecType))
-        for name in _ARITHMETIC:
-            self._define_operator("i" + name, name, (VecType, types.Any))
-        self._define_operator("neg", "neg", (VecType,))
-        self._define_operator("add", "add", (PointerType, types.Integer))
-        self._define_operator("iadd", "add", (PointerType, types.Integer))
-        self._define_operator("getitem", "getitem", (PointerType, types.Integer))
-        self._define_operator("setitem", "setitem", (PointerType, types.Integer, types.Any))
+        self._translated: dict[tuple[object, Target], Any] = {}
+        self._typings, self._lowerings = templates.Registry(), imputils.Registry()
+        for numba_type, model in MODELS.items():
+            self.target_context.data_model_manager.register(numba_type, model)
+        self._define_operators()
+        self._define_attributes()
+        self._lowerings.lower_cast(StructType, StructType)(lambda _c, _b, _from, _to, code: code)
+        self.target_context.refresh()  # Numba files intrinsics in the first registry, which is not ours
+        self.typing_context.install_registry(self._typings)
+        self.target_context.install_registry(self._lowerings)
+        narrowing.install(self.typing_context)
 
-    def translate(self, function: Function) -> FunctionType:
-        """A copy of the function that finds this target's version of each `lang` function."""
-        body = function.body
-        used = {name: body.__globals__[name] for name in body.__code__.co_names & body.__globals__.keys()}
-        scope = body.__globals__ | {name: self._resolve(value) for name, value in used.items()}
-        cells = tuple(CellType(self._resolve(c.cell_contents)) for c in body.__closure__ or ())
-        return FunctionType(body.__code__, scope, body.__name__, body.__defaults__, cells)
+    @contextmanager
+    def compiling(self, launch: Launch) -> Iterator[tuple[FunctionType, Any]]:
+        """The kernel and its signature, for Numba to compile inside the block."""
+        self.target = Target.of(launch)
+        arguments = launch.item, *launch.arguments, launch.sizes
+        try:
+            yield (
+                self._translate(launch.kernel),
+                types.void(*(argument_type(a, launch.real) for a in arguments)),
+            )
+        except (errors.NumbaError, errors.UnsupportedBytecodeError) as error:
+            body = launch.kernel.origin
+            raise mistakes.shortened(
+                error, body.__name__, (body.__code__.co_filename, body.__code__.co_firstlineno)
+            ) from None
 
-    def _resolve(self, value: object) -> object:
-        if isinstance(value, tuple) and hasattr(value, "_fields"):
-            return Constant(value)
-        if not isinstance(value, (Unrolled, DeviceFunc)):
-            return value
-        key = value.fingerprint, self.target
+    def _translate(self, function: Function) -> FunctionType:
+        """A copy of the function that finds this target's version of all that it names."""
+        body, narrow = function.body, self.target.real == "float32"
+        code = narrowing.narrowed(body.__code__) if narrow else body.__code__
+        used = body.__globals__.keys() & read_code(body.__code__).globals
+        scope = body.__globals__ | {name: self._resolve(body.__globals__[name]) for name in used}
+        cells = tuple(CellType(self._resolve(cell.cell_contents)) for cell in body.__closure__ or ())
+        copy = FunctionType(code, scope, body.__name__, self._resolve(body.__defaults__), cells)
+        if narrow:
+            narrowing.mark(copy)
+        return copy
+
+    def _resolve(self, value: Any) -> Any:
+        if isinstance(value, (ModuleType, enum.EnumMeta)) or (
+            isinstance(value, tuple) and hasattr(value, "_fields")
+        ):
+            return Typed(ConstantType(value))
+        if isinstance(value, enum.IntEnum):
+            return int(value)
+        if isinstance(value, tuple):
+            return tuple(map(self._resolve, value))
+        if hasattr(value, "nin") and callable(value):  # a ufunc of NumPy's or dpnp's
+            return _scalar_function(value)
+        if not isinstance(value, (Unrolled, DeviceFunc)) and not (
+            isinstance(value, type) and issubclass(value, Struct)
+        ):
+            return narrowing.narrowed(value) if self.target.real == "float32" else value
+        key = getattr(value, "fingerprint", value), self.target
         if key not in self._translated:
-            if isinstance(value, DeviceFunc):
-                self._translated[key] = self.device_func(self.translate(value))
-            else:
-                self._translated[key] = self._define_function(value.body)
+            self._translated[key] = (
+                self._define_device_func(value)
+                if isinstance(value, DeviceFunc)
+                else self._define_function(value)
+            )
         return self._translated[key]
 
-    def _run(self, body: Callable[..., Any], builder: Any, kinds: Any, codes: Any) -> tuple[Any, Any]:
-        emitter = self.emitter(builder, self.target)
+    def _define_device_func(self, function: DeviceFunc) -> Any:
+        dispatcher = self.device_func(self._translate(function))
+        for signature in function.signatures:
+            getattr(dispatcher, "compile_device", lambda *_, s=signature: dispatcher.compile(s))(
+                signature.args, signature.return_type
+            )
+        if function.signatures:
+            dispatcher.disable_compile()
+        return dispatcher
+
+    def _run(
+        self, body: Callable[..., Any], conclude: Conclude, builder: Any, kinds: Any, codes: Any
+    ) -> tuple[Any, Any]:
+        emitter = self.emitter(self.target_context, builder, self.target)
         token = EMITTER.set(emitter)
         try:
-            arguments = [from_numba(emitter, *pair) for pair in zip(kinds, codes, strict=True)]
-            return to_numba(self.target_context, emitter, body(*arguments))
+            return conclude(
+                emitter, body(*(from_numba(emitter, *pair) for pair in zip(kinds, codes, strict=True)))
+            )
         finally:
             EMITTER.reset(token)
 
-    def _result_type(self, body: Callable[..., Any], kinds: tuple[Any, ...]) -> Any:
+    def _result_type(self, body: Callable[..., Any], conclude: Conclude, kinds: tuple[Any, ...]) -> Any:
         builder, codes = scratch_builder(self.target_context, kinds)
         try:
-            return self._run(body, builder, kinds, codes)[0]
-        except TypeError as error:
-            raise errors.TypingError(f"in {body.__name__}: {error}") from error
+            return self._run(body, conclude, builder, kinds, codes)[0]
+        except (ArithmeticError, AttributeError, LookupError, NameError, TypeError, ValueError) as error:
+            raise mistakes.in_unrolled_code(error) from error
 
-    def _install(self, key: Any, body: Callable[..., Any], typer: Callable[..., Any], *patterns: Any) -> None:
-        def lower(_context: Any, builder: Any, signature: Any, codes: Any) -> Any:
-            return self._run(body, builder, signature.args, codes)[1]
+    def _result(self, emitter: Emitter, value: Any) -> tuple[Any, Any]:
+        return self._constant(emitter, value) if type(value) is int else to_numba(emitter, value)
 
-        members = {"key": key, "generic": typer, "prefer_literal": True}
-        template = type(f"Template_{body.__name__}", (templates.AbstractTemplate,), members)
-        registry = templates.Registry()
-        registry.register_global(key, types.Function(template))
-        self.typing_context.install_registry(registry)
-        self.target_context.insert_func_defn([(lower, key, pattern) for pattern in patterns])
-
-    def _define_function(self, body: FunctionType) -> Callable[..., Any]:
-        parameters = inspect.signature(body)
-        result_type = functools.cache(functools.partial(self._result_type, body))
-
-        def typer(_template: Any, args: Any, kwargs: Any) -> Any:
-            given = parameters.bind(*args, **kwargs).arguments
-            kinds = tuple(
-                given[name] if name in given else _default_type(parameter.default)
-                for name, parameter in parameters.parameters.items()
+    def _constant(self, emitter: Emitter, value: Any) -> tuple[Any, Any]:
+        """As if a kernel had named it as a global."""
+        if type(value) is tuple:
+            return pack(emitter, value, [self._constant(emitter, member) for member in value])
+        value = self._resolve(value)
+        if isinstance(value, FunctionType):
+            raise TypeError(f"{value.__name__} is a plain Python function: mark it with @device_func")
+        kind = types.maybe_literal(value) or self.typing_context.resolve_value_type(value)
+        if isinstance(kind, (types.Boolean, types.Number)):
+            return kind, self.target_context.get_constant_generic(
+                emitter.builder, types.unliteral(kind), value
             )
-            return templates.signature(result_type(kinds), *kinds).replace(pysig=parameters)
+        return kind, self.target_context.get_dummy_value()
 
-        def handle() -> None:
-            """Stands for `body` in compiled code."""
+    def _template(self, body: Callable[..., Any], name: str) -> Any:
+        """Types and lowers calls of `body`. As a method's, it gets its object first."""
 
-        handle.__name__ = handle.__qualname__ = body.__name__
-        self._install(handle, body, typer, (types.VarArg(types.Any),))
-        return handle
+        def call_with(names: tuple[str, ...]) -> Callable[..., Any]:
+            first = -len(names) or None
+            return lambda *given: body(*given[:first], **dict(zip(names, given[first:], strict=False)))
 
-    def _define_operator(self, name: str, meaning: str, *patterns: tuple[Any, ...]) -> None:
-        body = getattr(operator, f"__{meaning}__")
+        @functools.cache
+        def result_type(kinds: tuple[Any, ...], names: tuple[str, ...], _target: Target) -> Any:
+            return self._result_type(call_with(names), self._result, kinds)
+
+        def typer(template: Any, args: Any, kwargs: Any) -> Any:
+            this, kinds = getattr(template, "this", None), (*args, *kwargs.values())
+            result = result_type((this, *kinds) if this is not None else kinds, tuple(kwargs), self.target)
+            names = [*(f"{_POSITIONAL}{i}" for i in range(len(args))), *kwargs]
+            parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+            return _Signature(result, kinds, this, inspect.Signature(parameters))
+
+        def lower(_context: Any, builder: Any, signature: Any, codes: Any) -> Any:
+            names = tuple(n for n in signature.pysig.parameters if not n.startswith(_POSITIONAL))
+            return self._run(call_with(names), self._result, builder, signature.args, codes)[1]
+
+        key = _Named(name)
+        self.target_context.insert_func_defn([(lower, key, (types.VarArg(types.Any),))])
+        return _new_template(key, typer)
+
+    def _define_function(self, function: Callable[..., Any]) -> Typed:
+        return Typed(types.Function(self._template(function, function.__name__)))
+
+    def _define_attributes(self) -> None:
+        @functools.cache
+        def method(name: str) -> Any:
+            return self._template(lambda this, *args, **kwargs: getattr(this, name)(*args, **kwargs), name)
+
+        def read(this: Any, name: str) -> tuple[Callable[..., Any], Conclude]:
+            def conclude(emitter: Emitter, value: Any) -> tuple[Any, Any]:
+                if isinstance(value, MethodType):
+                    return types.BoundFunction(method(name), this), None
+                known = isinstance(this, ConstantType) or (
+                    isinstance(value, tuple) and str in map(type, value)
+                )
+                return self._constant(emitter, value) if known else self._result(emitter, value)
+
+            return operator.attrgetter(name), conclude
+
+        def typer(_template: Any, this: Any, name: str) -> Any:
+            return self._result_type(*read(this, name), (this,))
+
+        def lower(_context: Any, builder: Any, this: Any, code: Any, name: str) -> Any:
+            return self._run(*read(this, name), builder, (this,), (code,))[1]
+
+        for kind in (StructType, ConstantType):
+            members = {"key": kind, "generic_resolve": typer}
+            self._typings.register_attr(type("Attributes", (templates.AttributeTemplate,), members))
+            self._lowerings.lower_getattr_generic(kind)(lower)
+
+    def _define_operators(self) -> None:
+        def define(name: str, meaning: str, *patterns: tuple[Any, ...]) -> None:
+            self._overload(getattr(operator, f"__{name}__"), getattr(operator, f"__{meaning}__"), *patterns)
+
+        for name in _ARITHMETIC + _COMPARISONS:
+            define(name, name, (VecType, types.Any), (types.Number, VecType), (types.Boolean, VecType))
+        for name in _ARITHMETIC:
+            define("i" + name, name, (VecType, types.Any), (types.Number, VecType))
+        define("neg", "neg", (VecType,))
+        for name in ("add", "iadd"):
+            define(name, "add", (PointerType, types.Integer), (StructType, types.Integer))
+        define(
+            "getitem",
+            "getitem",
+            (PointerType, types.Integer),
+            (VecType, types.Integer),
+            (StructType, types.Any),
+        )
+        define(
+            "setitem", "setitem", (PointerType, types.Integer, types.Any), (StructType, types.Any, types.Any)
+        )
+        self._overload(len, lambda array: array.shape[0], (StructType,))
+        self._overload(abs, builtin("fabs"), (VecType,))
+        for name in _BY_LANE.split():
+            self._overload(getattr(math, name), builtin(name), (VecType,))
+
+    def _overload(self, key: Any, body: Callable[..., Any], *patterns: tuple[Any, ...]) -> None:
+        """Gives one of Python's functions a meaning for arguments of our types."""
 
         def matches(kinds: Any, pattern: tuple[Any, ...]) -> bool:
             return len(kinds) == len(pattern) and all(
@@ -133,13 +260,44 @@ class Bridge:
                 for kind, wanted in zip(kinds, pattern, strict=True)
             )
 
+        @functools.lru_cache(maxsize=512)
+        def result_type(kinds: tuple[Any, ...], _target: Target) -> Any:
+            return self._result_type(body, to_numba, kinds)
+
         def typer(_template: Any, args: Any, _kwargs: Any) -> Any:
             if not any(matches(args, pattern) for pattern in patterns):
                 return None
-            return templates.signature(self._result_type(body, tuple(args)), *args)
+            return templates.signature(result_type(tuple(args), self.target), *args)
 
-        self._install(getattr(operator, f"__{name}__"), body, typer, *patterns)
+        def lower(_context: Any, builder: Any, signature: Any, codes: Any) -> Any:
+            return self._run(body, to_numba, builder, signature.args, codes)[1]
+
+        self._typings.register_global(key, types.Function(_new_template(key, typer)))
+        self.target_context.insert_func_defn([(lower, key, pattern) for pattern in patterns])
 
 
-def _default_type(default: object) -> Any:
-    return types.none if default is None else types.literal(default)
+class _Signature(templates.Signature):  # type: ignore[misc]
+    def as_function(self) -> Any:
+        """Numba's own forgets the names of a method's keyword arguments."""
+        return super().as_function().replace(pysig=self.pysig)
+
+
+class _Named:
+    """What Numba files a function's lowering under, and shows in its errors."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = self.__qualname__ = name
+
+    def __repr__(self) -> str:
+        return self.__name__
+
+
+def _new_template(key: Any, typer: Callable[..., Any]) -> Any:
+    return type(
+        "Template", (templates.AbstractTemplate,), {"key": key, "generic": typer, "prefer_literal": True}
+    )
+
+
+def _scalar_function(ufunc: Any) -> Any:
+    name = (getattr(ufunc, "__name__", None) or ufunc.name_).replace("arc", "a")
+    return {"abs": abs, "absolute": abs, "power": pow}.get(name) or getattr(math, name, ufunc)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from llvmlite import ir
-from numba.core import cgutils
+from numba.core import cgutils, types
 
 from ...dtypes import INDEX_TYPES, QUANTIZED_TYPES, itemsize
-from ...lang import CHUNK_BYTES, Divisor, Number, Pointer, Vec, clamp, where
+from ...lang import Divisor, MemoryScope, Number, Pointer, Vec, clamp, where
+from ...lang._hardware import CHUNK_BYTES
+from ...plan import Launch
+from .elements import Elements
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 STORAGE = {
@@ -17,10 +21,10 @@ STORAGE = {
     "float32": ir.FloatType(),
     "float64": ir.DoubleType(),
     "bfloat16": ir.IntType(16),
-    "int8": ir.IntType(8),
-    "uint8": ir.IntType(8),
-    "int32": I32,
-    "int64": I64,
+    "complex64": ir.LiteralStructType([ir.FloatType()] * 2),
+    "complex128": ir.LiteralStructType([ir.DoubleType()] * 2),
+    "bool": ir.IntType(8),
+    **{f"{sign}int{bits}": ir.IntType(bits) for sign in ("", "u") for bits in (8, 16, 32, 64)},
 }
 ADDRESS_SPACES = {"private": 0, "global": 1, "local": 3}
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
@@ -32,6 +36,12 @@ class Target(NamedTuple):
     real: str
     index_bits: int
     cpu_only: bool = False  # whether the code may use what only the CPU driver knows
+    public: bool = False  # a user's kernel: its vectors may lie anywhere, and the CPU driver may vectorise it
+    checks_bounds: bool = False
+
+    @classmethod
+    def of(cls, launch: Launch) -> Target:
+        return cls(launch.real, launch.index_bits, launch.cpu_only, launch.public, launch.checks_bounds)
 
 
 def vector_type(element: Any, lanes: int) -> Any:
@@ -44,17 +54,100 @@ def pointer_type(dtype: str, space: str) -> Any:
     return element.as_pointer(ADDRESS_SPACES[space])
 
 
-class Emitter:
+class Emitter(ABC):
     """Writes one stretch of straight-line code with an llvmlite builder."""
 
     aligned_vectors: ClassVar[bool] = False
-    has_masks: ClassVar[bool] = False  # if so, it adds `load_masked` and `store_masked`
+    has_masks: ClassVar[bool] = False
+    sub_group_size: ClassVar[int]
 
-    def __init__(self, builder: Any, target: Target) -> None:
-        self.builder, self.target = builder, target
+    def __init__(self, context: Any, builder: Any, target: Target) -> None:
+        self.context, self.builder, self.target = context, builder, target
+        self.elements = Elements(self)
 
-    def builtin(self, name: str, *arguments: Number) -> Vec:
-        raise NotImplementedError
+    @abstractmethod
+    def builtin(self, name: str, *arguments: Number) -> Vec: ...
+
+    @abstractmethod
+    def multiply_high(self, a: Any, b: Any) -> Any: ...
+
+    @abstractmethod
+    def read_id(self, name: str) -> Any:
+        """The code of "local_id", "group_id", "group_size" or "groups"."""
+
+    @abstractmethod
+    def local_memory(self, size: int) -> Pointer: ...
+
+    @abstractmethod
+    def barrier(self, fences_global: bool) -> None: ...
+
+    @abstractmethod
+    def fence(self, scope: MemoryScope) -> None: ...
+
+    @abstractmethod
+    def shuffle_word(self, word: Any, rank: Any) -> Any:
+        """The 32-bit word that the sub-group's item of this rank has."""
+
+    @abstractmethod
+    def read_atomically(self, address: Any) -> Any:
+        """An integer, in no order with other accesses."""
+
+    def load_masked(self, pointer: Pointer, mask: Vec) -> Vec:
+        raise NotImplementedError("it needs `has_masks`")
+
+    def store_masked(self, pointer: Pointer, value: Vec, mask: Vec) -> None:
+        raise NotImplementedError("it needs `has_masks`")
+
+    def grid_barrier(self, counter: Pointer, arrivals: Number) -> None:
+        raise NotImplementedError("it needs `cooperative_groups`")
+
+    def load_fragments(self, row: Pointer, transposed: bool) -> tuple[Vec, ...]:
+        raise NotImplementedError("it needs `tensor_cores`")
+
+    def mma(self, dtype: str, a: Sequence[Vec], b: Sequence[Vec], total: Vec) -> Vec:
+        raise NotImplementedError("it needs `tensor_cores`")
+
+    def work_item(self, name: str) -> Vec:
+        return Vec(self.resize(self.read_id(name), self.element("index", 1)), "index", 1)
+
+    def scalar(self, numba_type: Any, code: Any) -> Vec:
+        """A Numba number as a mask, an index or a real. Until it is changed, it remembers what it was."""
+        exact = numba_type, code
+        if isinstance(numba_type, types.Boolean):
+            return Vec(code, "mask", 1)
+        if isinstance(numba_type, types.Integer):
+            wide = code if numba_type.signed else self.builder.zext(code, I64)
+            return Vec(self.resize(wide, self.element("index", 1)), "index", 1, exact)
+        if isinstance(numba_type, types.Float):
+            return Vec(self.recast(code, numba_type.name, self.target.real, 1), "real", 1, exact)
+        return Vec(code, "complex", 1, exact)
+
+    def exactly(self, value: Number) -> tuple[Any, Any]:
+        """The Numba type and code of a scalar."""
+        if isinstance(value, Vec) and value.exact:
+            return value.exact
+        (scalar,) = self.unify(value)
+        if scalar.lanes > 1:
+            raise TypeError(f"a vector of {scalar.lanes} lanes is no single element: use the array's `store`")
+        if scalar.kind == "index":
+            return types.int64, self.resize(scalar.code, I64)
+        return (types.boolean if scalar.kind == "mask" else getattr(types, self.target.real)), scalar.code
+
+    def from_rank(self, value: Vec, rank: Number) -> Vec:
+        builder, source = self.builder, self.resize(self.convert(rank, "index", 1).code, I32)
+
+        def move(code: Any) -> Any:
+            if code.type in (I64, STORAGE["float64"]):
+                bits = builder.bitcast(code, I64)
+                low, high = (
+                    builder.zext(move(builder.trunc(builder.lshr(bits, I64(n)), I32)), I64) for n in (0, 32)
+                )
+                return builder.bitcast(builder.or_(low, builder.shl(high, I64(32))), code.type)
+            if value.kind == "mask":
+                return builder.trunc(self.shuffle_word(builder.zext(code, I32), source), code.type)
+            return builder.bitcast(self.shuffle_word(builder.bitcast(code, I32), source), code.type)
+
+        return self.join([Vec(move(value[lane].code), value.kind, 1) for lane in range(value.lanes)])
 
     def fast_exp(self, value: Vec) -> Vec:
         return self.builtin("exp", value)
@@ -120,14 +213,17 @@ class Emitter:
         exact = ["nsw"] if a.kind == "index" and name in ("add", "sub", "mul") else []
         return Vec(instruction(a.code, b.code, flags=exact), a.kind, a.lanes)
 
-    def multiply_high(self, a: Any, b: Any) -> Any:
-        raise NotImplementedError
-
-    def divide(self, index: Number, by: Divisor) -> Vec:
-        if self.target.index_bits == 64:
+    def divide(self, index: Number, by: Divisor, narrow: bool = False) -> Vec:
+        """`narrow` promises an index below 2**31."""
+        if self.target.index_bits == 64 and not narrow:
             return self.binary("udiv", index, by.value)
-        dividend, multiplier = self.unify(index, by.multiplier)
-        return (Vec(self.multiply_high(dividend.code, multiplier.code), "index", 1) + dividend) >> by.shift
+        dividend, multiplier, shift = (
+            self.resize(v.code, I32) for v in self.unify(index, by.multiplier, by.shift)
+        )
+        quotient = self.builder.lshr(
+            self.builder.add(self.multiply_high(dividend, multiplier), dividend), shift
+        )
+        return Vec(self.builder.zext(quotient, self.element("index", 1)), "index", 1)
 
     def select(self, condition: Vec, yes: Number, no: Number) -> Vec:
         a, b = self.unify(yes, no, lanes=condition.lanes)
@@ -154,7 +250,7 @@ class Emitter:
 
         return merge(*results)
 
-    def repeat(self, start: Number, stop: Number, step: Callable[[Vec], None]) -> None:
+    def repeat(self, start: Number, stop: Number, step: Callable[[Any], None]) -> None:
         first, last, one = self.unify(start, stop, 1)
         loop = cgutils.for_range_slice(self.builder, first.code, last.code, one.code)
         with loop as (index, _):
@@ -186,14 +282,15 @@ class Emitter:
 
     def advance(self, pointer: Pointer, elements: Number) -> Pointer:
         step = self.resize(self.convert(elements, "index", 1).code, I64)
-        return Pointer(self.builder.gep(pointer.code, [step]), pointer.dtype, pointer.space)
+        code = self.builder.gep(pointer.code, [step])
+        return Pointer(code, pointer.dtype, pointer.space, writable=pointer.writable)
 
     def access(self, pointer: Pointer, lanes: int) -> tuple[Any, int]:
         """`pointer` as the address of a vector, and the alignment that it is known to have."""
         stored = vector_type(STORAGE[pointer.dtype], lanes)
         address = self.builder.bitcast(pointer.code, stored.as_pointer(pointer.code.type.addrspace))
         size = itemsize(pointer.dtype)
-        return address, min(16, size * lanes) if self.aligned_vectors else size
+        return address, min(16, size * lanes) if self.aligned_vectors and not self.target.public else size
 
     def recast(self, code: Any, source: str, target: str, lanes: int) -> Any:
         """Between a real type and any other but an index's. Narrowing rounds to the nearest, or to even."""
@@ -238,17 +335,26 @@ class Emitter:
     def write(self, code: Any, address: Any, alignment: int, streaming: bool) -> None:
         self.builder.store(code, address, align=alignment)
 
-    def atomic(self, operation: str, counter: Pointer, value: Number) -> Vec:
+    def update(self, operation: str, address: Any, operand: Any) -> Any:
+        """An atomic change of an integer, in no order with other accesses. It gives the old value."""
+        return self.builder.atomic_rmw(operation, address, operand, "monotonic")
+
+    def add_float(self, address: Any, operand: Any) -> Any | None:
+        """The same for adding a float, or None if the device has no such instruction."""
+        return None
+
+    def count(self, operation: str, counter: Pointer, value: Number) -> Vec:
         operand = self.resize(self.convert(value, "index", 1).code, I32)
-        before = self.builder.atomic_rmw(operation, counter.code, operand, "seq_cst")
+        if operation == "load":
+            before = self.read_atomically(counter.code)
+        else:
+            self.fence(MemoryScope.DEVICE)
+            before = self.update(operation, counter.code, operand)
+        self.fence(MemoryScope.DEVICE)
         return Vec(self.resize(before, self.element("index", 1)), "index", 1)
 
-    def read_atomically(self, counter: Pointer) -> Vec:
-        count = self.builder.load_atomic(counter.code, "seq_cst", 4)
-        return Vec(self.resize(count, self.element("index", 1)), "index", 1)
-
-    def prefetch(self, pointer: Pointer) -> None:
-        pass
+    def prefetch(self, pointer: Pointer) -> None:  # noqa: B027
+        """Only a CPU has use for it."""
 
     def private_array(self, size: int, dtype: str | None) -> Pointer:
         dtype = dtype or self.target.real
@@ -277,8 +383,8 @@ class Emitter:
         )
         builder.store(words.code, ends[0], align=CHUNK_BYTES)
 
-    def commit_copies(self) -> None:
-        pass
+    def commit_copies(self) -> None:  # noqa: B027
+        """Needless while copies are made at once."""
 
-    def await_copies(self, pending: int) -> None:
-        pass
+    def await_copies(self, pending: int) -> None:  # noqa: B027
+        """Likewise."""

@@ -41,7 +41,7 @@ def describe_device(device: Any) -> DeviceInfo:
         has_float64=device.has_aspect_fp64,
         max_group_size=device.max_work_group_size,
         local_bytes=device.local_mem_size,
-        sub_group_size=max(device.sub_group_sizes, default=1),
+        sub_group_size=16,
     )
 
 
@@ -66,6 +66,7 @@ class SyclPlace(Place):
         self.info = describe_device(device)
         self.label = f"{self.info.name} ({device.backend.name}:{device.device_type.name})"
         self.capacity, self.largest_array = device.global_mem_size, device.max_mem_alloc_size
+        self.cores = device.max_compute_units if device.is_cpu else 0
         self.reads_host_memory = device.is_cpu and device.has_aspect_usm_system_allocations
 
     def _new_memory(self, size: int, usm_type: str | None = None) -> Memory:
@@ -128,7 +129,7 @@ class SyclPlace(Place):
 
     def bind(self, launches: Sequence[Bound]) -> Runner:
         refuse_if_forked()
-        launchers = [Launcher(self.queue, *bound, self.reads_host_memory) for bound in launches]
+        launchers = [Launcher(self.queue, *bound) for bound in launches]
 
         def run(addresses: Sequence[int]) -> None:
             for launcher in launchers:

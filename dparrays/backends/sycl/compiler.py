@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
+import re
 from typing import Any
 
+import llvmlite.binding as llvm
 from llvmlite import ir
 from numba.core import types
 
@@ -13,55 +13,81 @@ from ...plan import Launch
 from ..cache import Binary
 from ..lowering.bridge import Bridge
 from ..lowering.emitter import ADDRESS_SPACES, I32, I64, Target
-from ..lowering.types import argument_type
-from . import dpex
+from . import patches
 from .cpu_intrinsics import CpuEmitter, restore_names
-from .emitter import SpirvEmitter
+from .emitter import SUB_GROUP_SIZE, SpirvEmitter
 
 _ENTRY = "dparrays_kernel"
-
-_dpex = dpex.load()
-_target = importlib.import_module("numba_dpex.core.descriptor").dpex_kernel_target
-_item = importlib.import_module("numba_dpex.core.types.kernel_api.index_space_ids").NdItemType(1)
-
-
-def _emitter(builder: Any, target: Target) -> SpirvEmitter:
-    return (CpuEmitter if target.cpu_only else SpirvEmitter)(builder, target)
+_TRIPLE = "spirv64v1.4-unknown-unknown"
+# The driver optimises what it gets. These only clear away what Numba leaves, which it is slow to read.
+_PASSES = (
+    "always_inliner global_dead_code_eliminate sroa instruction_combine simplify_cfg sroa aggressive_dce"
+)
 
 
-_bridge = Bridge(_target, _emitter, _dpex.device_func)
+def _emitter(context: Any, builder: Any, target: Target) -> SpirvEmitter:
+    return (CpuEmitter if target.cpu_only else SpirvEmitter)(context, builder, target)
 
 
-def _add_entry(body: Any, in_block: bool) -> None:
-    """Makes the wrapper that numba-dpex wrote a plain function, and adds the entry point that calls it."""
-    body.calling_convention = "spir_func"
-    body.attributes.add("alwaysinline")
-    kinds = [I64.as_pointer(ADDRESS_SPACES["global"])] if in_block else body.ftype.args
-    entry = ir.Function(body.module, ir.FunctionType(ir.VoidType(), kinds), _ENTRY)
+def _from_word(builder: Any, word: Any, kind: Any) -> Any:
+    if isinstance(kind, ir.PointerType):
+        return word if word.type == kind else builder.inttoptr(word, kind)
+    return builder.bitcast(builder.trunc(word, I32) if kind == ir.FloatType() else word, kind)
+
+
+def _entry_module(description: Any, text: str) -> Any:
+    """The entry point. It takes pointers and 64-bit words, or for a `cpu` kernel the address of them all."""
+    context, in_block = _dpex.target.target_context, _bridge.target.cpu_only
+    module, packer = context.create_module("entry"), context.get_arg_packer(description.argtypes)
+    kinds = [kind if isinstance(kind, ir.PointerType) else I64 for kind in packer.argument_types]
+    block = [I64.as_pointer(ADDRESS_SPACES["global"])]
+    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), block if in_block else kinds), _ENTRY)
     entry.calling_convention = "spir_kernel"
     # The CPU driver's own vectoriser crashes on large explicit-vector kernels; this hint stops it.
-    hint = ir.Constant(ir.VectorType(ir.FloatType(), 8), ir.Undefined)
-    entry.set_metadata("vec_type_hint", body.module.add_metadata([hint, I32(0)]))
-    builder, arguments = ir.IRBuilder(entry.append_basic_block()), entry.args
+    if not _bridge.target.public or re.search(r"<\d+ x ", text):
+        hint = ir.Constant(ir.VectorType(ir.FloatType(), 8), ir.Undefined)
+        entry.set_metadata("vec_type_hint", module.add_metadata([hint, I32(0)]))
+    if "sub_group_shuffle" in text:
+        entry.set_metadata("intel_reqd_sub_group_size", module.add_metadata([I32(SUB_GROUP_SIZE)]))
+    builder, words = ir.IRBuilder(entry.append_basic_block()), entry.args
     if in_block:
-        words = (builder.load(builder.gep(entry.args[0], [I64(i)])) for i in range(len(body.args)))
-        arguments = [
-            w if a.type == I64 else builder.inttoptr(w, a.type) for w, a in zip(words, body.args, strict=True)
-        ]
-    builder.call(body, arguments, cconv="spir_func")
+        words = [builder.load(builder.gep(entry.args[0], [I64(i)])) for i in range(len(kinds))]
+    codes = [_from_word(builder, *pair) for pair in zip(words, packer.argument_types, strict=True)]
+    body = context.declare_function(module, description)
+    arguments = packer.from_arguments(builder, codes)
+    context.call_conv.call_function(builder, body, types.void, description.argtypes, arguments)
     builder.ret_void()
+    return llvm.parse_assembly(
+        str(module).replace(", !intel_reqd", " !intel_reqd")
+    )  # llvmlite adds the comma
 
 
-def compile_kernel(launch: Launch, in_block: bool) -> Binary:
-    """`in_block` is for CPUs: the kernel's one argument points to all of its real ones, as 64-bit words."""
-    context, _bridge.target = _target.target_context, Target(launch.real, launch.index_bits, in_block)
+def _to_spirv(module: Any, description: Any) -> bytes:
+    module = module.clone()
+    module.link_in(_entry_module(description, str(module)))
+    module.triple = _TRIPLE
+    for function in module.functions:
+        if not function.is_declaration and function.name != _ENTRY:
+            function.linkage = "internal"
+            function.add_function_attribute("alwaysinline")
+    for variable in module.global_variables:
+        if not variable.is_declaration:
+            variable.linkage = "internal"
+    # A machine that has been used before crashes.
+    machine = llvm.Target.from_triple(_TRIPLE).create_target_machine(opt=0, codemodel="default")
+    passes = llvm.create_new_module_pass_manager()
+    for name in _PASSES.split():
+        getattr(passes, f"add_{name}_pass")()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(0)))
+    return restore_names(machine.emit_object(module))
 
-    def prepare(function: Any, argument_types: Any) -> Any:
-        type(context).prepare_spir_kernel(context, function, argument_types).linkage = "internal"
-        return function.module.get_function(_ENTRY)
 
-    context.prepare_spir_kernel = prepare
-    context._finalize_kernel_wrapper_module = functools.partial(_add_entry, in_block=in_block)
-    signature = types.void(_item, *map(argument_type, (*launch.arguments, launch.sizes)))
-    compiled = _dpex.kernel(_bridge.translate(launch.kernel)).get_compile_result(signature)
-    return Binary(_ENTRY, restore_names(compiled.kernel_device_ir_module.kernel_bitcode))
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+_dpex = patches.load(_to_spirv)
+_bridge = Bridge(_dpex.target, _emitter, _dpex.device_func)
+
+
+def compile_kernel(launch: Launch) -> Binary:
+    with _bridge.compiling(launch) as (function, signature):
+        return Binary(_ENTRY, _dpex.kernel(function).get_compile_result(signature).kernel_device_ir_module)

@@ -1,7 +1,7 @@
 """Masked access and prefetching for `cpu` kernels, which SPIR-V cannot express.
 
 The CPU driver turns SPIR-V back into LLVM, where an imported function with an intrinsic's name is that
-intrinsic. llvm-spirv refuses such names, so they pass through it in capitals.
+intrinsic. Our own LLVM would take them for intrinsics too, so they pass through it in capitals.
 """
 
 from __future__ import annotations

@@ -8,11 +8,20 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from ...lang import Number, Pointer, Vec, clamp, fabs, fma
-from ..lowering.emitter import I32, Emitter, vector_type
+from ...lang import MemoryScope, Number, Pointer, Vec, clamp, fabs, fma
+from ..lowering.emitter import I32, I64, Emitter, vector_type
 
-_WORK_GROUP = I32(2)  # SPIR-V's scope
-_ORDER_ALL_MEMORY = I32(0x10 | 0x100 | 0x200)  # sequentially consistent, for local and global memory
+SUB_GROUP_SIZE = 16  # the one that every Intel GPU offers, and the CPU driver too
+
+# SPIR-V's scopes, its orders of memory accesses, and the kinds of memory that they apply to.
+_DEVICE, _WORK_GROUP = I32(1), I32(2)
+_RELAXED, _SEQUENTIAL, _LOCAL, _GLOBAL = 0, 0x10, 0x100, 0x200
+_IDS = {
+    "local_id": "LocalInvocationId",
+    "group_id": "WorkgroupId",
+    "group_size": "WorkgroupSize",
+    "groups": "NumWorkgroups",
+}
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a biased exponent in the low bits
 _LN2_HIGH = 0.693359375  # few bits, so that its product with an exponent is exact
 # From the first power on: the least relative error, 9e-8, for exp on half of ln 2 either side of zero.
@@ -44,6 +53,8 @@ def call_spir(builder: Any, name: str, mangled_types: str, result: Any, codes: l
 
 
 class SpirvEmitter(Emitter):
+    sub_group_size = SUB_GROUP_SIZE
+
     def builtin(self, name: str, *arguments: Number) -> Vec:
         values = self.unify(*arguments, kind="real")
         lanes, letter = values[0].lanes, "f" if self.target.real == "float32" else "d"
@@ -85,11 +96,36 @@ class SpirvEmitter(Emitter):
         variable.linkage, variable.initializer = "internal", ir.Constant(variable.value_type, ir.Undefined)
         return self.carve(Pointer(variable, "", "local"), 0, self.target.real)
 
-    def barrier(self) -> None:
-        codes = [_WORK_GROUP, _WORK_GROUP, _ORDER_ALL_MEMORY]
-        call = call_spir(self.builder, "__spirv_ControlBarrier", "jjj", ir.VoidType(), codes)
+    def read_id(self, name: str) -> Any:
+        call = call_spir(self.builder, f"__spirv_BuiltIn{_IDS[name]}", "i", I64, [I32(0)])
+        for attribute in ("readnone", "nounwind"):
+            call.callee.attributes.add(attribute)
+        return call
+
+    def _together(self, call: Any) -> Any:
         for function in (
             call.callee,
             self.builder.function,
         ):  # or LLVM may copy it into both arms of a branch
             function.attributes.add("convergent")
+        return call
+
+    def barrier(self, fences_global: bool) -> None:
+        codes = [_WORK_GROUP, _WORK_GROUP, I32(_SEQUENTIAL | _LOCAL | _GLOBAL * fences_global)]
+        self._together(call_spir(self.builder, "__spirv_ControlBarrier", "jjj", ir.VoidType(), codes))
+
+    def fence(self, scope: MemoryScope) -> None:
+        codes = [
+            _DEVICE if scope > MemoryScope.WORK_GROUP else _WORK_GROUP,
+            I32(_SEQUENTIAL | _LOCAL | _GLOBAL),
+        ]
+        call_spir(self.builder, "__spirv_MemoryBarrier", "jj", ir.VoidType(), codes)
+
+    def shuffle_word(self, word: Any, rank: Any) -> Any:
+        return self._together(call_spir(self.builder, "sub_group_shuffle", "jj", I32, [word, rank]))
+
+    def read_atomically(self, address: Any) -> Any:
+        # LLVM's back end turns its own atomic load into a plain one, which a waiting loop would not repeat.
+        kind = address.type.pointee
+        mangled = f"PU3AS{address.type.addrspace}{'i' if kind == I32 else 'l'}ii"
+        return call_spir(self.builder, "__spirv_AtomicLoad", mangled, kind, [address, _DEVICE, I32(_RELAXED)])

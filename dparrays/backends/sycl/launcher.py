@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
-import struct
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,8 +11,10 @@ from typing import Any
 import dpctl
 import dpctl.program
 
-from ...plan import Launch, flatten
+from ...layout import Tensor
+from ...plan import Launch
 from .. import cache
+from ..arguments import Arguments
 from ..place import Slot
 
 _INT64, _POINTER = 6, 10  # from DPCTLKernelArgType
@@ -28,21 +28,20 @@ _wait.argtypes = _release.argtypes = [ctypes.c_void_p]
 _kernels: dict[tuple[Any, ...], Any] = {}
 
 
-def load_kernel(queue: Any, launch: Launch, in_block: bool) -> Any:
+def load_kernel(queue: Any, launch: Launch) -> Any:
     def compile_kernel(launch: Launch) -> cache.Binary:
         from . import compiler
 
-        return compiler.compile_kernel(launch, in_block)
+        return compiler.compile_kernel(launch)
 
-    language = "spirv-block" if in_block else "spirv"
-    key = queue.sycl_context, queue.sycl_device, language, launch.signature
-    with cache.compile_lock:
-        if key not in _kernels:
-            toolchain = cache.toolchain(language, "numba", "llvmlite", "numba-dpex", "dpcpp-llvm-spirv")
-            binary = cache.fetch(launch, toolchain, compile_kernel)
-            program = dpctl.program.create_program_from_spirv(queue, binary.code)
-            _kernels[key] = program.get_sycl_kernel(binary.entry)
-        return _kernels[key]
+    key = queue.sycl_context, queue.sycl_device, launch.signature
+    if key not in _kernels:
+        binary = cache.fetch(
+            launch, cache.toolchain("spirv", "numba", "llvmlite", "numba-dpex"), compile_kernel
+        )
+        program = dpctl.program.create_program_from_spirv(queue, binary.code)
+        _kernels[key] = program.get_sycl_kernel(binary.entry)
+    return _kernels[key]
 
 
 class Launcher:
@@ -52,19 +51,21 @@ class Launcher:
     the result is ready for dpnp, NumPy and other threads alike.
     """
 
-    def __init__(self, queue: Any, launch: Launch, slots: Sequence[Slot], reads_host_memory: bool) -> None:
+    def __init__(self, queue: Any, launch: Launch, slots: Sequence[Slot]) -> None:
+        self.queue, self.kernel = queue, load_kernel(queue, launch)
+        self.name, self.lock = launch.kernel.origin.__name__, threading.Lock()
+        self.given = given = Arguments(launch, slots, packed=False)
         # The driver takes a microsecond for each pointer, so `cpu` kernels read theirs from host memory.
-        in_block, sizes = reads_host_memory and launch.group_size == 1, flatten(launch.sizes)
-        self.queue, self.kernel, self.slots = queue, load_kernel(queue, launch, in_block), slots
-        self.name, self.lock = launch.kernel.body.__name__, threading.Lock()
-        self.words = (ctypes.c_int64 * (len(slots) + len(sizes)))(*[0] * len(slots), *sizes)
-        first = ctypes.addressof(self.words)
-        kinds = [_POINTER] if in_block else [_POINTER] * len(slots) + [_INT64] * len(sizes)
-        # The driver wants a pointer's value, but an integer's address.
-        values = (ctypes.c_uint64 * len(kinds))(*range(first, first + 8 * len(kinds), 8))
-        self.fill = functools.partial(
-            struct.Struct(f"{len(slots)}Q").pack_into, self.words if in_block else values, 0
+        kinds = (
+            [_POINTER]
+            if launch.cpu_only
+            else [_POINTER if isinstance(leaf, Tensor) else _INT64 for leaf in launch.leaves]
         )
+        # It wants a pointer's value, but an integer's address.
+        self.values = values = (ctypes.c_uint64 * len(kinds))(
+            *range(given.address, given.address + 8 * len(kinds), 8)
+        )
+        self.pointers = [] if launch.cpu_only else [i for i, kind in enumerate(kinds) if kind == _POINTER]
         self.filled: list[int] = []
         self.arguments = (
             ctypes.c_void_p(self.kernel.addressof_ref()),
@@ -84,7 +85,9 @@ class Launcher:
             try:
                 if addresses != self.filled:
                     self.filled = []  # in case of an interrupt
-                    self.fill(*[addresses[i] + skip for i, skip in self.slots])
+                    self.given.fill(addresses)
+                    for i in self.pointers:
+                        self.values[i] = self.given.words[i]
                     self.filled = list(addresses)
                 if not (event := _submit(*self.arguments)):
                     raise RuntimeError(f"{self.queue.sycl_device.name} refused the kernel {self.name}")

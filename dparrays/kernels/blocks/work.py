@@ -4,21 +4,22 @@ from __future__ import annotations
 
 from typing import Any, TypeVar, cast
 
-from ...lang import CHUNK_BYTES, Item, Pointer, clamp, count_up, device_func, unrolled
+from ...lang import NdItem, Pointer, Records, atomic_add, clamp, device_func, unrolled
+from ...lang._hardware import CHUNK_BYTES
 from ...layout import Tensor
 
-Pointers = TypeVar("Pointers", bound=tuple[Pointer, ...])
+Pointers = TypeVar("Pointers", bound=tuple[Any, ...])
 
 
 @device_func
-def my_tasks(item: Item, tasks: int) -> tuple[int, int]:
+def my_tasks(item: NdItem, tasks: int) -> tuple[int, int]:
     """The start and stop of this worker's run of consecutive tasks."""
     worker, workers = item.get_global_id(0), item.get_global_range(0)
     return tasks * worker // workers, tasks * (worker + 1) // workers
 
 
 @device_func
-def claim_task(item: Item, claimed: Pointer, tasks: int) -> int:
+def claim_task(item: NdItem, claimed: Pointer, tasks: int) -> int:
     """The next of `my_tasks`, then of another worker's, and at last `tasks`: cores differ in speed.
 
     `claimed` is `plan.counters`, one for each worker.
@@ -26,7 +27,7 @@ def claim_task(item: Item, claimed: Pointer, tasks: int) -> int:
     worker, workers = item.get_global_id(0), item.get_global_range(0)
     for turn in range(workers):
         owner = (worker + turn) % workers
-        task = tasks * owner // workers + count_up(claimed + owner)
+        task = tasks * owner // workers + atomic_add(claimed + owner)
         if task < tasks * (owner + 1) // workers:
             return task
     return tasks
@@ -43,7 +44,9 @@ def vector_lanes(axis: int, *tensors: Tensor | None) -> int:
 def moved(pointers: Pointers, elements: int) -> Pointers:
     """Pointers into arrays with the same strides, advanced together."""
     rebuild = getattr(type(pointers), "_make", tuple)
-    return cast("Pointers", rebuild(pointer + elements for pointer in pointers))
+    return cast(
+        "Pointers", rebuild(p + elements if isinstance(p, (Pointer, Records)) else p for p in pointers)
+    )
 
 
 @unrolled

@@ -10,6 +10,7 @@ from ...lang import Pointer, device_func, minimum, offset, private_array, splat,
 from ...layout import Axes, Space, Tensor, dense_strides
 from ...plan import ceil_div, round_up
 from ..blocks.copy.movers import mover
+from ..blocks.epilogue import plain
 from .phases import Phases
 
 _LISTED_LINES = 64
@@ -166,8 +167,8 @@ def stager(lanes: int, from_last: bool, to_last: bool) -> Callable[..., None]:
                     pixels = listed[3 * i + 2]
                     line = staged + (pixel * pitch + c if to_last else c * pitch + pixel)
                     if from_last:
-                        move(source, strides.w, (line, line), pitch, pixels, channels)
+                        move(source, strides.w, plain(line), pitch, pixels, channels)
                     elif pixels:
-                        move(source, strides.c, (line, line), pitch, min(block, channels - c), pixels)
+                        move(source, strides.c, plain(line), pitch, min(block, channels - c), pixels)
 
     return stage

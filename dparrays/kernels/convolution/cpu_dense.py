@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...lang import (
-    Item,
     Kernel,
+    NdItem,
     Pointer,
     blocks_in,
     device_func,
@@ -168,7 +168,7 @@ def _kernel(shape: TileShape, from_last: bool, to_last: bool, epilogue: Epilogue
 
     @kernel
     def convolve_dense(
-        item: Item,
+        item: NdItem,
         x: Pointer,
         weights: Pointer,
         bias: Pointer,
@@ -251,7 +251,7 @@ def plan_dense(problem: Convolution, plan: Plan) -> None:
     integers = plan.scratch((workers, 3, most_rows), "int64")
     bias = parameter(plan, problem.bias, problem.y.shape[1])
     convolve = _kernel(
-        shape, from_last, to_order == CHANNELS_LAST, Epilogue(problem.activation, bool(residual))
+        shape, from_last, to_order == CHANNELS_LAST, Epilogue(problem.activation.function, bool(residual))
     )
     weights = pack_panels(plan, problem.weight, slabs, shape)
     with packed_result(plan, problem.y, to_order) as y:
@@ -272,5 +272,14 @@ def plan_dense(problem: Convolution, plan: Plan) -> None:
             most_rows,
             _together(phases),
         )
-        tensors = x, weights, bias, output(y, residual), tables, reals, integers, plan.counters(workers)
+        tensors = (
+            x,
+            weights,
+            bias,
+            output(y, residual, problem.activation.parameters),
+            tables,
+            reals,
+            integers,
+            plan.counters(workers),
+        )
         plan.launch_workers(convolve, sizes.tasks, *tensors, sizes=sizes)

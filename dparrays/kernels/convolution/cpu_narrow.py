@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...lang import (
-    Item,
     Kernel,
+    NdItem,
     Pointer,
     device_func,
     interleave,
@@ -146,7 +146,7 @@ def _kernel(shape: TileShape, from_last: bool, to_last: bool, strands: int, epil
 
     @kernel
     def convolve_narrow(
-        item: Item,
+        item: NdItem,
         x: Pointer,
         weights: Pointer,
         bias: Pointer,
@@ -242,7 +242,7 @@ def plan_narrow(problem: Convolution, plan: Plan) -> None:
     )  # odd: spreads over cache sets
     tasks = problem.groups * boxes.count
     workspace = plan.scratch((plan.workers(tasks), (inputs + total_strands + 1) * pitch))
-    epilogue = Epilogue(problem.activation, residual is not None)
+    epilogue = Epilogue(problem.activation.function, residual is not None)
     convolve = _kernel(
         shape, from_order == CHANNELS_LAST, to_last, stride * (outputs if to_last else 1), epilogue
     )
@@ -262,5 +262,13 @@ def plan_narrow(problem: Convolution, plan: Plan) -> None:
             workspace.shape[1],
         )
         plan.launch_workers(
-            convolve, tasks, x, weights, bias, output(y, residual), tables, workspace, sizes=sizes
+            convolve,
+            tasks,
+            x,
+            weights,
+            bias,
+            output(y, residual, problem.activation.parameters),
+            tables,
+            workspace,
+            sizes=sizes,
         )

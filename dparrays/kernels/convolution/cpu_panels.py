@@ -7,10 +7,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...lang import Item, Kernel, Pointer, kernel, load, splat, store, unravel
+from ...lang import Kernel, NdItem, Pointer, kernel, load, splat, store, unravel
 from ...layout import Tensor
 from ...plan import Plan, ceil_div, round_up
 from ..blocks.copy.movers import mover
+from ..blocks.epilogue import plain
 from ..blocks.gemm.cpu.tile import TileShape
 from ..blocks.work import my_tasks
 from .phases import Slab, pack_columns
@@ -34,7 +35,7 @@ def _kernel(shape: TileShape) -> Kernel:
 
     @kernel
     def pack_panels(
-        item: Item, weight: Pointer, table: Pointer, work: Pointer, packed: Pointer, s: _Sizes
+        item: NdItem, weight: Pointer, table: Pointer, work: Pointer, packed: Pointer, s: _Sizes
     ) -> None:
         turned = work + item.get_global_id(0) * s.chunk * s.taps * width  # [input][tap][output]
         start, stop = my_tasks(item, s.tasks)
@@ -48,7 +49,7 @@ def _kernel(shape: TileShape) -> Kernel:
             together = inputs if s.strides[1] == s.taps else 1
             for i in range(0, inputs, together):
                 rows = turned + i * s.taps * width
-                move(source + i * s.strides[1], s.strides[2], (rows, rows), width, outputs, together * s.taps)
+                move(source + i * s.strides[1], s.strides[2], plain(rows), width, outputs, together * s.taps)
             for slab in range(s.taps):
                 target = packed + (((group * s.grid[1] + panel) * s.taps + slab) * s.inputs + first) * width
                 source_tap, sign = turned + table[2 * slab] * width, splat(table[2 * slab + 1])

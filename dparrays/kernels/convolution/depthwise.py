@@ -17,7 +17,8 @@ def _as_spread(problem: Convolution) -> Spread:
         weight=problem.weight.pick([0, 3, 4, 5]),
         bias=problem.bias,
         residual=problem.residual,
-        epilogue=Epilogue(problem.activation, problem.residual is not None),
+        epilogue=Epilogue(problem.activation.function, problem.residual is not None),
+        scalars=problem.activation.parameters,
     )
 
 

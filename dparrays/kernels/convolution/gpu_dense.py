@@ -9,7 +9,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ...lang import CHUNK_BYTES, Divisor, Pointer, divisor, minimum, offset, unravel, unrolled, where
+from ...lang import Divisor, Pointer, divisor, minimum, offset, unravel, unrolled, where
+from ...lang._hardware import CHUNK_BYTES
 from ...layout import CHANNELS_LAST, Axes, Shape, Space
 from ...plan import Plan, ceil_div
 from ...problems import Convolution
@@ -70,7 +71,7 @@ def plan_dense(problem: Convolution, plan: Plan) -> None:
     tile = choose_tile(plan, dtype, outputs * max(map(len, runs)), x.shape[-1])
     bias, jobs = parameter(plan, problem.bias, problem.y.shape[1]), JobList(tile)
     with packed_result(plan, problem.y, order) as y:
-        strides, out = Axes(*y.strides), output(y, residual)
+        strides, out = Axes(*y.strides), output(y, residual, problem.activation.parameters)
         for run in runs:
             taps, pairs = phases.taps[run[0]], [(phase, o) for phase in run for o in range(outputs)]
             firsts = {phase: phases.taps[phase][0].weight_offset if taps else 0 for phase in run}
@@ -86,9 +87,9 @@ def plan_dense(problem: Convolution, plan: Plan) -> None:
         # The longest runs of results that are adjacent in memory, and the vectors that they allow.
         adjacent = outputs if last else math.gcd(phases.stride.w, *map(len, runs))
         lanes = math.gcd(CHUNK_BYTES // y.itemsize, adjacent)
-        lanes = lanes if all(t.has_vectors(1 if last else 4, lanes) for t in out) else 1
+        lanes = lanes if all(t.has_vectors(1 if last else 4, lanes) for t in (y, residual or y)) else 1
         run_length = tile.columns if last else math.gcd(adjacent, tile.columns)
-        writing = Writing(run_length, lanes, Epilogue(problem.activation, residual is not None))
+        writing = Writing(run_length, lanes, Epilogue(problem.activation.function, residual is not None))
         grid = (y.shape[0], *phases.positions)
         positions = _Positions(
             math.prod(grid),

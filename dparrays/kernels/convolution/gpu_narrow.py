@@ -13,8 +13,8 @@ from typing import NamedTuple, cast
 
 from ...lang import (
     Divisor,
-    Item,
     Kernel,
+    NdItem,
     Pointer,
     Vec,
     barrier,
@@ -36,7 +36,7 @@ from ...layout import CHANNELS_FIRST, Axes, Shape, Space, dense_strides
 from ...plan import DeviceInfo, Plan, ceil_div, round_up
 from ...problems import Convolution
 from ..blocks.copy import packed, parameter
-from ..blocks.epilogue import Epilogue, Output, finisher, output
+from ..blocks.epilogue import Epilogue, Output, apart, finisher, output
 from .phases import Phases
 
 _SLAB_SIZE = 4096  # weights that local memory holds at a time
@@ -119,12 +119,12 @@ def _kernel(
             rd, rh, rw = unravel(phase, stride)
             d, h, w = at.d * stride.d + rd, (at.h + m) * stride.h + rh, at.w * stride.w + rw
             cell = at.n, at.c * outputs + o, d, h, w
-            target = out[0] + offset(cell, s.y_strides), out[1] + offset(cell, s.residual_strides)
+            target = apart(out, offset(cell, s.y_strides), offset(cell, s.residual_strides))
             when((d < s.y.d) & (h < s.y.h) & (w < s.y.w), functools.partial(finish, total, target))
 
     @kernel
     def convolve_narrow(
-        item: Item, x: Pointer, weight: Pointer, bias: Pointer, out: Output, s: _Sizes
+        item: NdItem, x: Pointer, weight: Pointer, bias: Pointer, out: Output, s: _Sizes
     ) -> None:
         member, slab = item.get_local_id(0), local_memory(slab_bytes)
         at, exists = locate(item.get_group().get_group_id(0), member, s)
@@ -147,7 +147,7 @@ def _kernel(
 
 def plan_narrow(problem: Convolution, plan: Plan) -> None:
     x, weight = packed(plan, problem.x, CHANNELS_FIRST), packed(plan, problem.weight)
-    (y, residual), outputs = output(problem.y, problem.residual), problem.group_outputs
+    y, residual, outputs = problem.y, problem.residual or problem.y, problem.group_outputs
     phases, items = Phases(problem, dense_strides(weight.shape[3:])), min(plan.group_size, 128)
     positions = (
         1 if problem.windows[1].size == 1 else min(_MOST_TOTALS // (outputs * len(phases.taps)), _POSITIONS)
@@ -164,9 +164,14 @@ def plan_narrow(problem: Convolution, plan: Plan) -> None:
         y.strides,
         residual.strides,
     )
-    epilogue = Epilogue(problem.activation, problem.residual is not None)
+    epilogue = Epilogue(problem.activation.function, problem.residual is not None)
     convolve = _kernel(
         phases, outputs, math.prod(weight.shape[3:]), positions, items, plan.real_bytes, epilogue
     )
-    tensors = x, weight, parameter(plan, problem.bias, y.shape[1]), (y, residual)
+    tensors = (
+        x,
+        weight,
+        parameter(plan, problem.bias, y.shape[1]),
+        output(y, residual, problem.activation.parameters),
+    )
     plan.launch_groups(convolve, problem.groups * blocks, *tensors, sizes=sizes, size=items, resident=4)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...lang import Item, Pointer, kernel, offset, splat, unravel
+from ...lang import NdItem, Pointer, kernel, offset, splat, unravel
 from ...layout import Space, Tensor
 from ...plan import Plan, ceil_div
 from ...problems import Convolution
@@ -67,7 +67,7 @@ class _Packing(NamedTuple):
 
 
 @kernel
-def pack_slabs(item: Item, weight: Pointer, table: Pointer, packed: Pointer, s: _Packing) -> None:
+def pack_slabs(item: NdItem, weight: Pointer, table: Pointer, packed: Pointer, s: _Packing) -> None:
     start, stop = my_tasks(item, s.tasks)
     for channel in range(start, stop):
         group, c = unravel(channel, (0, s.inputs))

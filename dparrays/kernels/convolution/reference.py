@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...lang import Item, Kernel, Pointer, fma, kernel, offset, splat, unravel
+from ...lang import Kernel, NdItem, Pointer, fma, kernel, offset, splat, unravel
 from ...layout import Axes, Shape, Space
 from ...plan import Plan
 from ...problems import Convolution, Windows
 from ..blocks.copy import parameter
-from ..blocks.epilogue import Epilogue, Output, finisher, output
+from ..blocks.epilogue import Epilogue, Output, apart, finisher, output
 from ..blocks.windows import pair, reach
 
 
@@ -30,7 +30,7 @@ def _kernel(windows: Windows, epilogue: Epilogue) -> Kernel:
     (deep, high, wide), finish = windows, finisher(epilogue)
 
     @kernel
-    def convolve(item: Item, x: Pointer, weight: Pointer, bias: Pointer, out: Output, s: _Sizes) -> None:
+    def convolve(item: NdItem, x: Pointer, weight: Pointer, bias: Pointer, out: Output, s: _Sizes) -> None:
         for index in range(item.get_global_id(0), s.total, item.get_global_range(0)):
             at = n, channel, depth, row, column = unravel(index, s.y)
             group, o = unravel(channel, (0, s.group_outputs))
@@ -47,13 +47,13 @@ def _kernel(windows: Windows, epilogue: Epilogue) -> Kernel:
                             value = x[offset((n, group * s.group_inputs + c, jd, jh, jw), s.x_strides)]
                             dot = fma(value, weight[offset((group, c, o, kd, kh, kw), s.weight_strides)], dot)
                         total += dot
-            finish(total, (out[0] + offset(at, s.y_strides), out[1] + offset(at, s.residual_strides)))
+            finish(total, apart(out, offset(at, s.y_strides), offset(at, s.residual_strides)))
 
     return convolve
 
 
 def plan_reference(problem: Convolution, plan: Plan) -> None:
-    x, weight, (y, residual) = problem.x, problem.weight, output(problem.y, problem.residual)
+    x, weight, y, residual = problem.x, problem.weight, problem.y, problem.residual or problem.y
     sizes = _Sizes(
         y.size,
         Axes(*x.shape),
@@ -66,6 +66,8 @@ def plan_reference(problem: Convolution, plan: Plan) -> None:
         y.strides,
         residual.strides,
     )
-    convolve = _kernel(problem.windows, Epilogue(problem.activation, problem.residual is not None))
+    convolve = _kernel(problem.windows, Epilogue(problem.activation.function, problem.residual is not None))
     bias = parameter(plan, problem.bias, y.shape[1])
-    plan.launch_items(convolve, y.size, x, weight, bias, (y, residual), sizes=sizes)
+    plan.launch_items(
+        convolve, y.size, x, weight, bias, output(y, residual, problem.activation.parameters), sizes=sizes
+    )

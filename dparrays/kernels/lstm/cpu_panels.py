@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...lang import (
-    Item,
     Kernel,
+    NdItem,
     Pointer,
     blocks_in,
     device_func,
@@ -23,6 +23,7 @@ from ...layout import Tensor
 from ...plan import Plan, ceil_div
 from ..blocks.copy import packed
 from ..blocks.copy.movers import mover
+from ..blocks.epilogue import plain
 from ..blocks.gemm.cpu.tile import TileShape, accumulators, multiplier, store_tile, zero_tile
 from ..blocks.work import my_tasks
 
@@ -86,7 +87,7 @@ def _kernel(lanes: int, by_row: bool) -> Kernel:
     move = mover(lanes, transposed=by_row)
 
     @kernel
-    def pack_gates(item: Item, weight: Pointer, panels: Pointer, s: _Sizes) -> None:
+    def pack_gates(item: NdItem, weight: Pointer, panels: Pointer, s: _Sizes) -> None:
         start, stop = my_tasks(item, s.directions * s.panels)
         for task in range(start, stop):
             direction, panel = unravel(task, (0, s.panels))
@@ -97,9 +98,9 @@ def _kernel(lanes: int, by_row: bool) -> Kernel:
                     store(target + k * 4 * lanes, splat(0.0, lanes))
                 source = weight + direction * s.strides[0] + first * s.strides[1]
                 if by_row:
-                    move(source, s.strides[1], (target, target), 4 * lanes, count, s.inputs)
+                    move(source, s.strides[1], plain(target), 4 * lanes, count, s.inputs)
                 else:
-                    move(source, s.strides[2], (target, target), 4 * lanes, s.inputs, count)
+                    move(source, s.strides[2], plain(target), 4 * lanes, s.inputs, count)
 
     return pack_gates
 

@@ -7,8 +7,8 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 from ...lang import (
-    Item,
     Kernel,
+    NdItem,
     Pointer,
     blocks_in,
     device_func,
@@ -26,6 +26,7 @@ from ...plan import Plan, ceil_div, round_up
 from ...problems import Projection
 from ..blocks.copy import packed_result, parameter
 from ..blocks.copy.movers import mover
+from ..blocks.epilogue import plain
 from ..blocks.work import length_of, my_tasks
 from .cell import with_adjacent_features
 from .cpu_panels import GateTile, gate_tile, pack_gates, panel_count, panel_multiplier, strip
@@ -65,7 +66,7 @@ def _kernel(shape: GateTile) -> Kernel:
             length = length_of(lengths, sequence, s)
             for time in range(max(first - passed, 0), min(first + s.block - passed, length)):
                 row = staged + count * s.pitch
-                move(x + sequence * s.x[0] + time * s.x[1], 0, (row, row), 0, 1, s.inputs)
+                move(x + sequence * s.x[0] + time * s.x[1], 0, plain(row), 0, 1, s.inputs)
                 places[count] = sequence * s.y[0] + time * s.y[1]
                 count += 1
             passed += length
@@ -74,7 +75,7 @@ def _kernel(shape: GateTile) -> Kernel:
         return count
 
     @device_func
-    def clear_past_lengths(item: Item, lengths: Pointer, y: Pointer, s: _Sizes) -> None:
+    def clear_past_lengths(item: NdItem, lengths: Pointer, y: Pointer, s: _Sizes) -> None:
         for index in range(item.get_global_id(0), s.batch * s.directions, item.get_global_range(0)):
             sequence, direction = unravel(index, (0, s.directions))
             for time in range(length_of(lengths, sequence, s), s.steps):
@@ -84,7 +85,7 @@ def _kernel(shape: GateTile) -> Kernel:
 
     @kernel
     def lstm_project(
-        item: Item,
+        item: NdItem,
         x: Pointer,
         panels: Pointer,
         bias: Pointer,

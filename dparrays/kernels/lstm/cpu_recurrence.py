@@ -12,24 +12,24 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...lang import (
-    Item,
     Kernel,
+    NdItem,
     Pointer,
     Vec,
-    count_up,
+    atomic_add,
+    atomic_load,
+    atomic_max,
     device_func,
     kernel,
     load,
     offset,
-    prefetch,
     private_array,
-    raise_to,
-    read_count,
     splat,
     store,
     unravel,
     unrolled,
 )
+from ...lang._hardware import prefetch
 from ...plan import Plan, ceil_div, round_up
 from ...problems import Cell, Lstm
 from ..blocks.gemm.cpu.tile import rows_at
@@ -170,7 +170,7 @@ def _kernel(shape: GateTile, cell: Cell) -> Kernel:
 
     @kernel
     def lstm(
-        item: Item, o: Operands, panels: Pointer, workspace: Pointer, counters: Pointer, z: _Slices
+        item: NdItem, o: Operands, panels: Pointer, workspace: Pointer, counters: Pointer, z: _Slices
     ) -> None:
         s = z.lstm
         start, stop = my_tasks(item, s.directions * z.count * z.team)
@@ -185,15 +185,15 @@ def _kernel(shape: GateTile, cell: Cell) -> Kernel:
             for step in range(-1, steps + 1):
                 for turn in range(member, member + z.team):
                     share = turn - z.team if turn >= z.team else turn
-                    if raise_to(finished + (share + 1) * _COUNTER_PITCH, step + 2) < step + 2:
+                    if atomic_max(finished + (share + 1) * _COUNTER_PITCH, step + 2) < step + 2:
                         if 0 <= step < steps:
                             take_step(o, weights, states, (direction, first, count), share, step, z)
                         for i in range(share, count if step < 0 else 0, z.team):
                             begin(o, states + 3 * i * z.pitch, direction, first + i, z)
                         for i in range(share, count if step == steps else 0, z.team):
                             end(o, states + 3 * i * z.pitch, direction, first + i, z)
-                        count_up(finished)
-                while read_count(finished) < (step + 2) * z.team:
+                        atomic_add(finished)
+                while atomic_load(finished) < (step + 2) * z.team:
                     pass
 
     return lstm

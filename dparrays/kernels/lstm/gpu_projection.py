@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from ...lang import (
     Divisor,
-    Item,
     Kernel,
+    NdItem,
     Pointer,
     barrier,
     carve,
@@ -27,7 +27,7 @@ from ...layout import Shape, Space
 from ...plan import Plan, ceil_div
 from ...problems import Projection
 from ..blocks.copy import packed_result, parameter
-from ..blocks.epilogue import PLAIN
+from ..blocks.epilogue import PLAIN, output
 from ..blocks.gemm.gpu import JobList, in_chunks, operand_type
 from ..blocks.gemm.gpu.kernel import NOWHERE, Column, Job, Row, Rows, Sizes, Tap, Writing, product_kernel
 from ..blocks.gemm.gpu.tiles import choose_tile
@@ -46,7 +46,7 @@ def _listing_kernel(group_size: int) -> Kernel:
     shared_bytes = 8 * group_size
 
     @kernel
-    def list_steps(item: Item, lengths: Pointer, steps: Pointer, s: _Listing) -> None:
+    def list_steps(item: NdItem, lengths: Pointer, steps: Pointer, s: _Listing) -> None:
         """Writes how many steps exist, and then each one's index; the others follow, from the end back."""
         member, first = item.get_local_id(0), item.get_group().get_group_id(0) * s.span
         counts, before = carve(local_memory(shared_bytes), 0, "int64"), 0
@@ -117,7 +117,7 @@ def plan_projection(problem: Projection, plan: Plan) -> None:
             x,
             weight,
             bias,
-            (y, y),
+            output(y),
             tables,
             sizes=sizes,
             size=tile.items,

@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...lang import (
-    Item,
     Kernel,
+    NdItem,
     Pointer,
     Vec,
     barrier,
@@ -22,7 +22,6 @@ from ...lang import (
     kernel,
     load,
     local_memory,
-    meet,
     offset,
     splat,
     store,
@@ -30,6 +29,7 @@ from ...lang import (
     unrolled,
     when,
 )
+from ...lang._hardware import grid_barrier
 from ...layout import Shape, Tensor
 from ...plan import DeviceInfo, Plan, ceil_div, round_up
 from ...problems import Cell, Lstm
@@ -92,7 +92,7 @@ def _product_function(shape: _Shape) -> Callable[[Pointer, Pointer, Pointer, int
     def exchange(totals: Sequence[Vec], partials: Pointer, way: int, unit: int) -> tuple[Vec, ...]:
         for sequence, total in enumerate(totals):
             store(partials + ((way * _WAYS + sequence) * units + unit) * 4, total)
-        barrier()
+        barrier(True)
         shares = [load(partials + ((share * _WAYS + way) * units + unit) * 4, 4) for share in range(_WAYS)]
         gates = sum(shares[1:], shares[0])
         return tuple(gates[gate] for gate in range(4))
@@ -134,7 +134,7 @@ def _step_function(shape: _Shape, cell: Cell) -> Callable[..., None]:
             running, given, c = step < length and unit < s.hidden, _no_gates(), states[2 * state_size + state]
             if running:  # fetched before the product, which hides the wait
                 given = input_gates(o, position, s)
-            barrier()
+            barrier(True)
             if cached:
                 gates = product(shared, partials + partials_size, partials, way, lane)
             else:
@@ -191,15 +191,15 @@ def _kernel(shape: _Shape, cell: Cell) -> Kernel:
 
     @unrolled
     def gather_crew(item: int, counter: Pointer, meetings: int) -> int:
-        barrier()
+        barrier(True)
         if crew > 1:
-            when(item == 0, lambda: meet(counter, (meetings + 1) * crew))
-            barrier()
+            when(item == 0, lambda: grid_barrier(counter, (meetings + 1) * crew))
+            barrier(True)
         return meetings + 1
 
     @kernel
     def lstm(
-        item: Item, o: Operands, weights: Pointer, all_states: Pointer, counters: Pointer, z: _Crews
+        item: NdItem, o: Operands, weights: Pointer, all_states: Pointer, counters: Pointer, z: _Crews
     ) -> None:
         s, i, shared = z.lstm, item.get_local_id(0), local_memory(shared_bytes)
         index, member = unravel(item.get_group().get_group_id(0), (0, crew))
@@ -238,7 +238,7 @@ class _Packing(NamedTuple):
 
 
 @kernel
-def _pack_recurrent(item: Item, weight: Pointer, packed: Pointer, s: _Packing) -> None:
+def _pack_recurrent(item: NdItem, weight: Pointer, packed: Pointer, s: _Packing) -> None:
     for index in range(item.get_global_id(0), s.total, item.get_global_range(0)):
         direction, panel, k, lane, gate = unravel(index, s.shape)
         unit, value = panel * s.shape[3] + lane, splat(0.0)

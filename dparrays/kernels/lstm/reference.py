@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...lang import Item, Kernel, Pointer, Vec, device_func, fma, kernel, offset, splat, unravel
+from ...lang import Kernel, NdItem, Pointer, Vec, device_func, fma, kernel, offset, splat, unravel
 from ...layout import Shape
 from ...plan import Plan
 from ...problems import Cell, Lstm, Projection
@@ -34,7 +34,7 @@ class _Projection(NamedTuple):
 
 @kernel
 def lstm_project(
-    item: Item, x: Pointer, weight: Pointer, bias: Pointer, lengths: Pointer, y: Pointer, s: _Projection
+    item: NdItem, x: Pointer, weight: Pointer, bias: Pointer, lengths: Pointer, y: Pointer, s: _Projection
 ) -> None:
     for index in range(item.get_global_id(0), s.total, item.get_global_range(0)):
         sequence, time, direction, row = at = unravel(index, s.shape)
@@ -65,7 +65,7 @@ def _kernel(cell: Cell) -> Kernel:
     advance = cell_function(cell)
 
     @kernel
-    def lstm(item: Item, o: Operands, weight: Pointer, states: Pointer, sizes: _Recurrence) -> None:
+    def lstm(item: NdItem, o: Operands, weight: Pointer, states: Pointer, sizes: _Recurrence) -> None:
         s, block, across = sizes.lstm, sizes.lstm.hidden * sizes.weight[1], sizes.weight[2]
         for index in range(item.get_global_id(0), s.directions * s.batch, item.get_global_range(0)):
             direction, sequence = unravel(index, (0, s.batch))

@@ -6,8 +6,8 @@ import functools
 from typing import Any, NamedTuple
 
 from ...lang import (
-    Item,
     Kernel,
+    NdItem,
     Pointer,
     Vec,
     barrier,
@@ -46,7 +46,7 @@ def _sequence_kernel(cell: Cell, items: int) -> Kernel:
         return total
 
     @kernel
-    def retrace(item: Item, o: Operands, weight: Pointer, s: Sizes) -> None:
+    def retrace(item: NdItem, o: Operands, weight: Pointer, s: Sizes) -> None:
         member, index = item.get_local_id(0), item.get_group().get_group_id(0)
         direction, sequence = unravel(index, (0, s.batch))
         length, weights = length_of(o.lengths, sequence, s), weight + direction * 4 * s.hidden * s.hidden
@@ -54,7 +54,7 @@ def _sequence_kernel(cell: Cell, items: int) -> Kernel:
             time = time_of(step, length, direction, s)
             for unit in range(member, s.hidden, items):
                 retreat(o, (sequence, time, direction, unit), s)
-            barrier()
+            barrier(True)
             gates = o.gates + gates_at(sequence, time, direction, s)
             for unit in range(member, s.hidden, items):
                 total = splat(0.0)
@@ -107,7 +107,7 @@ def _slice_kernel(shape: GateTile, cell: Cell) -> Kernel:
                     )
 
     @kernel
-    def retrace(item: Item, o: Operands, panels: Pointer, z: _Slices) -> None:
+    def retrace(item: NdItem, o: Operands, panels: Pointer, z: _Slices) -> None:
         s, rows, targets = z.lstm, private_array(room, "int64"), private_array(room, "int64")
         start, stop = my_tasks(item, s.directions * z.count)
         for task in range(start, stop):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from types import ModuleType
 
-from ...lang import Item, Kernel, Pointer, kernel, unravel, unrolled
+from ...lang import Kernel, NdItem, Pointer, kernel, unravel, unrolled
 from ...layout import CHANNELS_LAST, Axes
 from ...plan import Plan
 from ...problems import GroupNorm, GroupNormBackward
@@ -17,7 +17,7 @@ from ..blocks.copy import image_order
 from ..blocks.work import my_tasks
 from . import cpu_first, cpu_last
 from .cpu_steps import Schedule
-from .formulas import Images, Tables, epilogue_of, gradient_passes, normalizing_pass
+from .formulas import Images, Tables, gradient_passes, normalizing_pass
 from .totals import (
     Given,
     dense_images,
@@ -47,7 +47,7 @@ def _kernel(order: ModuleType, lanes: int, problem: GroupNorm, backward: bool, p
     record_moments, record_given = moment_recorder(problem.eps), given_recorder(problem.eps)
     add_gradients = _skip
     if backward:
-        summing, writing = gradient_passes(epilogue_of(problem), parks)
+        summing, writing = gradient_passes(problem, parks)
         add_gradients = order.summing_step(lanes, summing)
     else:
         writing = normalizing_pass(problem)
@@ -55,7 +55,7 @@ def _kernel(order: ModuleType, lanes: int, problem: GroupNorm, backward: bool, p
 
     @kernel
     def group_norm(
-        item: Item, images: Images, t: Tables, given: Given, workspaces: Pointer, s: Schedule
+        item: NdItem, images: Images, t: Tables, given: Given, workspaces: Pointer, s: Schedule
     ) -> None:
         workspace = workspaces + item.get_global_id(0) * cpu_last.WORKSPACE_ROWS * s.width
         groups = s.norm.samples * s.norm.groups // s.units

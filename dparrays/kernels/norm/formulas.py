@@ -139,7 +139,7 @@ DEVIATIONS = Pass(_affine_terms, 1, _deviation)  # its callers bring a centre of
 
 
 def epilogue_of(problem: GroupNorm) -> Epilogue:
-    return Epilogue(problem.activation, problem.residual is not None)
+    return Epilogue(problem.activation.function, problem.residual is not None)
 
 
 def _before_activation(values: Values, terms: Terms, epilogue: Epilogue) -> Vec:
@@ -155,25 +155,27 @@ def _quantizing_terms(t: Tables, group: int, channel: int, s: Sizes) -> Terms:
 
 def normalizing_pass(problem: GroupNorm) -> Pass:
     epilogue, quantized = epilogue_of(problem), problem.y is not None and problem.y.dtype in QUANTIZED_TYPES
+    scalars = problem.activation.parameters
 
     @unrolled
     def normalize(values: Values, images: Images, count: int | None, terms: Terms) -> None:
-        value = epilogue.activation.value(_before_activation(values, terms, epilogue))
+        value = epilogue.activation.value(_before_activation(values, terms, epilogue), scalars)
         store(images.result, value / terms[3] if quantized else value, count)
 
     return Pass(_quantizing_terms, 4, normalize) if quantized else Pass(_affine_terms, 3, normalize)
 
 
-def gradient_passes(epilogue: Epilogue, parks: bool = False) -> tuple[Pass, Pass]:
+def gradient_passes(problem: GroupNorm, parks: bool = False) -> tuple[Pass, Pass]:
     """The pass that adds up each channel, and the one that writes dx.
 
     With `parks`, the first leaves g where dx will go, which spares the second the activation's slope.
     """
+    epilogue, scalars = epilogue_of(problem), problem.activation.parameters
 
     def before_activation(values: Values, terms: Terms) -> Vec:
         if epilogue.activation.is_identity:
             return values.grad
-        return values.grad * epilogue.activation.slope(_before_activation(values, terms, epilogue))
+        return values.grad * epilogue.activation.slope(_before_activation(values, terms, epilogue), scalars)
 
     @unrolled
     def factors(values: Values, images: Images, count: int | None, terms: Terms) -> tuple[Vec, Vec]:

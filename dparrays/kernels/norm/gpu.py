@@ -12,7 +12,7 @@ from ...problems import GroupNorm, GroupNormBackward
 from ..blocks.copy import image_order, plan_copy
 from ..blocks.work import vector_lanes
 from . import gpu_passes, gpu_totals
-from .formulas import Pass, epilogue_of, gradient_passes, normalizing_pass
+from .formulas import Pass, gradient_passes, normalizing_pass
 from .gpu_resident import COUNTER_PITCH, resident_kernel
 from .gpu_totals import Totalling
 from .totals import dense_images, plan_given, plan_tables
@@ -118,7 +118,7 @@ def _plan(plan: Plan, problem: GroupNorm, backward: GroupNormBackward | None) ->
 
 def _plan_gradients(passes: _Passes, problem: GroupNormBackward) -> None:
     shape, norm = passes.shape._replace(depth=2), passes.norm  # it reads two or three images
-    summing, differentiating = gradient_passes(epilogue_of(problem.forward))
+    summing, differentiating = gradient_passes(problem.forward)
     if passes.held:
         passes.launch_resident(summing, gpu_totals.DRIFTS, differentiating)
     else:

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from ...lang import (
     Divisor,
-    Item,
     Kernel,
+    NdItem,
     Vec,
     clamp,
     device_func,
@@ -22,7 +22,6 @@ from ...lang import (
     join,
     kernel,
     lane_sum,
-    last_use,
     load,
     local_memory,
     maximum,
@@ -33,6 +32,7 @@ from ...lang import (
     when,
     where,
 )
+from ...lang._hardware import last_use
 from ..blocks.reduce.teams import Seat, add_up, team_reducer
 from ..blocks.work import moved
 from .formulas import DEVIATIONS, Images, Pass, Sizes, Tables, Terms, read, valid_pixels
@@ -175,7 +175,7 @@ def _run_measuring_kernel(shape: Shape) -> Kernel:
         return mean_of([sample[lane] for lane in range(lanes)])
 
     @kernel
-    def measure(item: Item, images: Images, t: Tables, s: Grid) -> None:
+    def measure(item: NdItem, images: Images, t: Tables, s: Grid) -> None:
         work = locate(item.get_group().get_group_id(0), item.get_local_id(0), t, s)
         centre = find_centre(images, work) if work.length else splat(0.0)
         total, squares = add_share(images, work, (centre,))
@@ -206,7 +206,7 @@ def _column_measuring_kernel(shape: Shape) -> Kernel:
             store_partial(t, 0, (work.row + lane) * s.norm.pieces + work.piece, partial, s.norm)
 
     @kernel
-    def measure(item: Item, images: Images, t: Tables, s: Grid) -> None:
+    def measure(item: NdItem, images: Images, t: Tables, s: Grid) -> None:
         work = locate(item.get_group().get_group_id(0), item.get_local_id(0), t, s)
         centre = find_centre(images, work) if work.length else splat(0.0, lanes)
         sums = reduce(add_share(images, work, (centre,)), local_memory(shared_bytes), work.seat)
@@ -232,7 +232,7 @@ def summing_kernel(shape: Shape, formula: Pass) -> Kernel:
             target[0], target[1] = sums[0][lane], sums[1][lane]
 
     @kernel
-    def add_channels(item: Item, images: Images, t: Tables, s: Grid) -> None:
+    def add_channels(item: NdItem, images: Images, t: Tables, s: Grid) -> None:
         work = locate(item.get_group().get_group_id(0), item.get_local_id(0), t, s)
         sums = by_channel(add_share(images, work, find_terms(t, work.row, s)))
         sums = reduce(sums, local_memory(shared_bytes), work.seat)
@@ -253,7 +253,7 @@ def writing_kernel(shape: Shape, formula: Pass, streaming: bool) -> Kernel:
             when(exists, functools.partial(use, values, place, None, terms))
 
     @kernel
-    def write(item: Item, images: Images, t: Tables, s: Grid) -> None:
+    def write(item: NdItem, images: Images, t: Tables, s: Grid) -> None:
         # Backwards, since what the pass before read last is still in cache.
         work = locate(s.work_groups - 1 - item.get_group().get_group_id(0), item.get_local_id(0), t, s)
         terms, first = find_terms(t, work.row, s), work.seat.rank

@@ -10,8 +10,8 @@ import functools
 from typing import Any
 
 from ...lang import (
-    Item,
     Kernel,
+    NdItem,
     Pointer,
     Vec,
     barrier,
@@ -20,13 +20,13 @@ from ...lang import (
     kernel,
     lane_sum,
     local_memory,
-    meet,
     splat,
     unravel,
     unrolled,
     when,
     where,
 )
+from ...lang._hardware import grid_barrier
 from ..blocks.reduce.teams import Seat, add_up, team_reducer
 from .formulas import Images, Pass, Tables
 from .gpu_passes import Grid, Shape, Work, locator, mean_of, reader, term_finder
@@ -104,7 +104,7 @@ def resident_kernel(
     @unrolled
     def await_group(counter: Pointer, arrivals: int) -> None:
         if meets:
-            meet(counter, arrivals)
+            grid_barrier(counter, arrivals)
 
     @device_func
     def take_piece(
@@ -118,21 +118,21 @@ def resident_kernel(
             await_group(counters + group * COUNTER_PITCH, pieces)
             if piece == group * pieces:  # lets the next group start, if it is waiting to
                 await_group(counters + group * COUNTER_PITCH + 1, 0)
-        barrier()
+        barrier(True)
         # Every piece records its group's totals, with the same values.
         totals = reduce(entry(t, group, min(member, pieces - 1), s), shared, Seat(member, member, pieces, 1))
         if member == 0:
             record(t, group, totals, s.norm)
-        barrier()
+        barrier(True)
         write(held, images, t, work, s)
 
     @kernel
-    def group_norm_resident(item: Item, images: Images, t: Tables, counters: Pointer, s: Grid) -> None:
+    def group_norm_resident(item: NdItem, images: Images, t: Tables, counters: Pointer, s: Grid) -> None:
         shared, piece = local_memory(shared_bytes), item.get_group().get_group_id(0)
         group = piece // s.norm.chunks
         if group % 2 and item.get_local_id(0) == 0:  # a late start: then half compute while half move data
             await_group(counters + (group - 1) * COUNTER_PITCH + 1, s.norm.chunks + 1)
-        barrier()
+        barrier(True)
         while piece < s.work_groups:
             take_piece(piece, item.get_local_id(0), images, t, counters, shared, s)
             piece += item.get_global_range(0) // group_size

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from ...lang import (
     Divisor,
-    Item,
     Kernel,
+    NdItem,
     Pointer,
     Vec,
     barrier,
@@ -30,7 +30,7 @@ from ...layout import Shape
 from ...plan import SCRATCH, DeviceInfo, Plan
 from ...problems import GroupNorm
 from ..blocks.copy import parameter
-from ..blocks.epilogue import Epilogue, Output, finisher, output
+from ..blocks.epilogue import Epilogue, Output, apart, finisher, output
 from ..blocks.reduce.teams import Seat, add_up, team_reducer
 from .formulas import epilogue_of
 
@@ -77,7 +77,7 @@ def _kernel(items: int, real_bytes: int, eps: float, epilogue: Epilogue) -> Kern
 
     @kernel
     def group_norm_small(
-        item: Item, x: Pointer, weight: Pointer, bias: Pointer, out: Output, s: _Sizes
+        item: NdItem, x: Pointer, weight: Pointer, bias: Pointer, out: Output, s: _Sizes
     ) -> None:
         member, first = item.get_local_id(0), item.get_group().get_group_id(0) * s.group_size
         shared, mean = local_memory(shared_bytes), x[offset(unravel(first, s.shape), s.x)]
@@ -87,15 +87,17 @@ def _kernel(items: int, real_bytes: int, eps: float, epilogue: Epilogue) -> Kern
         for index in range(first + member, first + s.group_size, items):
             at = unravel(index, s.shape)
             value = fma((x[offset(at, s.x)] - mean - remainder) * scale, weight[at[1]], bias[at[1]])
-            finish(value, (out[0] + offset(at, s.y), out[1] + offset(at, s.residual)))
+            finish(value, apart(out, offset(at, s.y), offset(at, s.residual)))
 
     return group_norm_small
 
 
 def plan_forward(problem: GroupNorm, plan: Plan) -> None:
     assert problem.y is not None
-    x, (y, residual), groups = problem.x, output(problem.y, problem.residual), problem.count.size
+    x, y, residual, groups = problem.x, problem.y, problem.residual or problem.y, problem.count.size
     weight, bias = parameter(plan, problem.weight, x.shape[1], 1.0), parameter(plan, problem.bias, x.shape[1])
     sizes = _Sizes(x.size // groups, tuple(map(divisor, x.shape)), x.strides, y.strides, residual.strides)
     normalize = _kernel(plan.group_size, plan.real_bytes, problem.eps, epilogue_of(problem))
-    plan.launch_groups(normalize, groups, x, weight, bias, (y, residual), sizes=sizes)
+    plan.launch_groups(
+        normalize, groups, x, weight, bias, output(y, residual, problem.activation.parameters), sizes=sizes
+    )

@@ -6,7 +6,19 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...lang import Divisor, Item, Kernel, Vec, divisor, kernel, load, local_memory, splat, unravel, unrolled
+from ...lang import (
+    Divisor,
+    Kernel,
+    NdItem,
+    Vec,
+    divisor,
+    kernel,
+    load,
+    local_memory,
+    splat,
+    unravel,
+    unrolled,
+)
 from ...plan import Plan, ceil_div
 from ..blocks.reduce.teams import Seat, add_up, team_reducer
 from .formulas import Sizes, Tables
@@ -42,7 +54,7 @@ def _kernel(totalling: Totalling, group_size: int, real_bytes: int) -> Kernel:
         return (splat(0.0),) * fields
 
     @kernel
-    def total_up(item: Item, t: Tables, s: _Sizes) -> None:
+    def total_up(item: NdItem, t: Tables, s: _Sizes) -> None:
         total, rank = unravel(item.get_global_id(0), (0, s.team))
         values, index = nothing(), rank
         while total < s.totals and index < s.entries:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...lang import Item, Pointer, kernel, offset, splat, unravel, unrolled, where
+from ...lang import NdItem, Pointer, kernel, offset, splat, unravel, unrolled, where
 from ...layout import Shape
 from ...plan import Plan
 from ...problems import StatsMerge
@@ -31,7 +31,7 @@ def _read(tile: Sequence[Pointer], at: Shape, strides: Sequence[Shape]) -> tuple
 
 @kernel
 def merge_statistics(
-    item: Item,
+    item: NdItem,
     first: Sequence[Pointer],
     second: Sequence[Pointer],
     moments: Pointer,

@@ -4,20 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ...lang import Item, Kernel, Pointer, kernel, offset, splat, unravel, unrolled
+from ...lang import Kernel, NdItem, Pointer, kernel, offset, splat, unravel, unrolled
 from ...layout import Axes, Shape
 from ...plan import Plan
 from ...problems import GroupNorm, GroupNormBackward
-from .formulas import (
-    Images,
-    Pass,
-    Sizes,
-    Tables,
-    epilogue_of,
-    gradient_passes,
-    normalizing_pass,
-    valid_pixels,
-)
+from .formulas import Images, Pass, Sizes, Tables, gradient_passes, normalizing_pass, valid_pixels
 from .totals import (
     add,
     empty_sum,
@@ -48,7 +39,7 @@ def _statistics_kernel(eps: float) -> Kernel:
     record = moment_recorder(eps)
 
     @kernel
-    def group_statistics(item: Item, images: Images, t: Tables, s: _Sizes) -> None:
+    def group_statistics(item: NdItem, images: Images, t: Tables, s: _Sizes) -> None:
         for group in range(item.get_global_id(0), s.total, item.get_global_range(0)):
             first = group * s.norm.per_group * s.norm.pixels
             valid = valid_pixels(t, group // s.norm.groups, s.norm)
@@ -69,7 +60,7 @@ def _elementwise_kernel(formula: Pass) -> Kernel:
     terms, element, clear = formula.terms, formula.element, formula.clear
 
     @kernel
-    def group_norm(item: Item, images: Images, t: Tables, s: _Sizes) -> None:
+    def group_norm(item: NdItem, images: Images, t: Tables, s: _Sizes) -> None:
         for index in range(item.get_global_id(0), s.total, item.get_global_range(0)):
             row, pixel = unravel(index, (0, s.norm.pixels))
             if pixel < valid_pixels(t, row // s.norm.channels, s.norm):
@@ -85,7 +76,7 @@ def _gradient_sums_kernel(formula: Pass) -> Kernel:
     terms, element = formula.terms, formula.element
 
     @kernel
-    def gradient_sums(item: Item, images: Images, t: Tables, s: _Sizes) -> None:
+    def gradient_sums(item: NdItem, images: Images, t: Tables, s: _Sizes) -> None:
         for group in range(item.get_global_id(0), s.total, item.get_global_range(0)):
             for row in range(group * s.norm.per_group, (group + 1) * s.norm.per_group):
                 constants = terms(t, group, row % s.norm.channels, s.norm)
@@ -101,7 +92,7 @@ def _gradient_sums_kernel(formula: Pass) -> Kernel:
 
 
 def _plan(plan: Plan, problem: GroupNorm, backward: GroupNormBackward | None) -> None:
-    x, epilogue, groups = problem.x, epilogue_of(problem), problem.count.size
+    x, groups = problem.x, problem.count.size
     tables, sizes = plan_tables(plan, problem, backward, 1, 1)
     plan_given(plan, problem, tables, sizes)
     written = (
@@ -118,7 +109,7 @@ def _plan(plan: Plan, problem: GroupNorm, backward: GroupNormBackward | None) ->
     if not problem.given:
         launch(_statistics_kernel(problem.eps), groups)
     if backward:
-        summing, differentiating = gradient_passes(epilogue)
+        summing, differentiating = gradient_passes(problem)
         launch(_gradient_sums_kernel(summing), groups)
         if backward.x_grad:
             launch(_elementwise_kernel(differentiating), x.size)

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from ...lang import (
-    Item,
+    NdItem,
     Pointer,
     Vec,
     device_func,
@@ -177,7 +177,7 @@ def record_parameter_gradients(t: Tables, group: int, within: int, s: Sizes) -> 
 
 
 @kernel
-def _parameter_gradients(item: Item, t: Tables, s: Sizes) -> None:
+def _parameter_gradients(item: NdItem, t: Tables, s: Sizes) -> None:
     for channel in range(item.get_global_id(0), s.channels, item.get_global_range(0)):
         group, within = unravel(channel, (0, s.per_group))
         record_parameter_gradients(t, group, within, s)
@@ -221,7 +221,7 @@ def plan_given(plan: Plan, problem: GroupNorm, tables: Tables, sizes: Sizes) -> 
     record_given = given_recorder(problem.eps)
 
     @kernel
-    def take_statistics(item: Item, given: Given, t: Tables, s: tuple[Given, Sizes]) -> None:
+    def take_statistics(item: NdItem, given: Given, t: Tables, s: tuple[Given, Sizes]) -> None:
         strides, norm = s
         for group in range(item.get_global_id(0), norm.samples * norm.groups, item.get_global_range(0)):
             record_given(t, group, given, strides, norm)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...lang import Item, Kernel, Pointer, kernel, offset, splat, unravel
+from ...lang import Kernel, NdItem, Pointer, kernel, offset, splat, unravel
 from ...layout import Axes, Shape, Space
 from ...plan import Plan
 from ...problems import Pooling
@@ -27,7 +27,7 @@ def _kernel(spread: Spread) -> Kernel:
     (deep, high, wide), contribution, conclusion = spread.windows, spread.contribution, spread.conclusion
 
     @kernel
-    def pool(item: Item, x: Pointer, y: Pointer, s: _Sizes) -> None:
+    def pool(item: NdItem, x: Pointer, y: Pointer, s: _Sizes) -> None:
         for index in range(item.get_global_id(0), s.total, item.get_global_range(0)):
             n, c, depth, row, column = unravel(index, s.y)
             d = reach(depth, s.padding.d, s.x.d, deep)

@@ -33,7 +33,7 @@ def _sharer(problem: Pooling) -> Adjustment:
             value = value / (d * h * w)
         elif divides:  # a step such as floor's would show the rounding of a reciprocal
             value = value * (1 / volume) if activation.is_identity else value / volume
-        return activation.value(value)
+        return activation.function.value(value, activation.parameters)
 
     return share
 

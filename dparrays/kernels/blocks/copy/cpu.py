@@ -6,10 +6,10 @@ import functools
 import math
 from typing import NamedTuple
 
-from ....lang import Item, Kernel, Pointer, device_func, kernel, offset, private_array, unravel
+from ....lang import Kernel, NdItem, Pointer, device_func, kernel, offset, private_array, unravel
 from ....layout import Shape, Tensor, merge_axes
 from ....plan import Plan, ceil_div, round_up
-from ..epilogue import Epilogue, Output, finisher, output
+from ..epilogue import Epilogue, Output, finisher, output, plain
 from ..work import moved, my_tasks
 from .movers import mover
 from .reference import RANK, padded
@@ -36,7 +36,7 @@ def _rows_kernel(lanes: int, epilogue: Epilogue) -> Kernel:
     move, finish = mover(lanes, epilogue), finisher(epilogue)
 
     @kernel
-    def copy_rows(item: Item, x: Pointer, out: Output, s: _Blocks) -> None:
+    def copy_rows(item: NdItem, x: Pointer, out: Output, s: _Blocks) -> None:
         start, stop = my_tasks(item, s.tasks)
         for task in range(start, stop):
             block = unravel(task, s.grid)
@@ -55,7 +55,14 @@ def _rows_kernel(lanes: int, epilogue: Epilogue) -> Kernel:
     return copy_rows
 
 
-def plan_rows(plan: Plan, x: Tensor, y: Tensor, residual: Tensor | None, epilogue: Epilogue) -> None:
+def plan_rows(
+    plan: Plan,
+    x: Tensor,
+    y: Tensor,
+    residual: Tensor | None,
+    epilogue: Epilogue,
+    scalars: tuple[float, ...] = (),
+) -> None:
     """In the memory order of `y`, whose strides the residual must have."""
     y, x = map(padded, merge_axes(y, x))
     *stack, rows, columns = y.shape
@@ -63,7 +70,9 @@ def plan_rows(plan: Plan, x: Tensor, y: Tensor, residual: Tensor | None, epilogu
     block_rows = _TASK_ELEMENTS // block_columns
     grid = (*stack, ceil_div(rows, block_rows), ceil_div(columns, block_columns))
     sizes = _Blocks(math.prod(grid), grid, rows, columns, block_rows, block_columns, x.strides, y.strides)
-    plan.launch_workers(_rows_kernel(plan.lanes, epilogue), sizes.tasks, x, output(y, residual), sizes=sizes)
+    plan.launch_workers(
+        _rows_kernel(plan.lanes, epilogue), sizes.tasks, x, output(y, residual, scalars), sizes=sizes
+    )
 
 
 class _Side(NamedTuple):
@@ -103,7 +112,7 @@ def _transposing_kernel(lanes: int) -> Kernel:
     move, move_rows = mover(lanes, transposed=True), mover(lanes)
 
     @kernel
-    def copy_transposed(item: Item, x: Pointer, y: Pointer, workspace: Pointer, s: _Transposition) -> None:
+    def copy_transposed(item: NdItem, x: Pointer, y: Pointer, workspace: Pointer, s: _Transposition) -> None:
         """A block passes through the cache, so that both arrays are met in long runs."""
         row_starts, column_starts = private_array(_SQUARE, "int64"), private_array(_SQUARE, "int64")
         block = workspace + item.get_global_id(0) * 2 * s.block_size
@@ -115,13 +124,13 @@ def _transposing_kernel(lanes: int) -> Kernel:
             rows, columns = _list_lines(row_starts, top, s.rows), _list_lines(column_starts, left, s.columns)
             source, target = x + offset(at[:-2], s.x) + left, y + offset(at[:-2], s.y) + top
             if rows < lanes or columns < lanes:
-                move(source, row_starts, (target, target), column_starts, rows, columns)
+                move(source, row_starts, plain(target), column_starts, rows, columns)
                 continue
             for row in range(rows):
-                move_rows(source + row_starts[row], 0, (block + row * pitch, block), 0, 1, columns)
-            move(block, pitch, (turned, turned), pitch, rows, columns)
+                move_rows(source + row_starts[row], 0, plain(block + row * pitch), 0, 1, columns)
+            move(block, pitch, plain(turned), pitch, rows, columns)
             for column in range(columns):
-                move_rows(turned + column * pitch, 0, (target + column_starts[column], y), 0, 1, rows)
+                move_rows(turned + column * pitch, 0, plain(target + column_starts[column]), 0, 1, rows)
 
     return copy_transposed
 

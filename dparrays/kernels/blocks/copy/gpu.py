@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from ....lang import (
     Divisor,
-    Item,
     Kernel,
+    NdItem,
     Pointer,
     barrier,
     divisor,
@@ -55,13 +55,20 @@ def _rows_kernel(lanes: int, size: int, epilogue: Epilogue) -> Kernel:
             when(index < s.vectors, functools.partial(finish, value, out, offset(place, s.y)))
 
     @kernel
-    def copy_rows(item: Item, x: Pointer, out: Output, s: _Rows) -> None:
+    def copy_rows(item: NdItem, x: Pointer, out: Output, s: _Rows) -> None:
         move(item.get_group().get_group_id(0), item.get_local_id(0), x, out, s)
 
     return copy_rows
 
 
-def plan_rows(plan: Plan, x: Tensor, y: Tensor, residual: Tensor | None, epilogue: Epilogue) -> None:
+def plan_rows(
+    plan: Plan,
+    x: Tensor,
+    y: Tensor,
+    residual: Tensor | None,
+    epilogue: Epilogue,
+    scalars: tuple[float, ...] = (),
+) -> None:
     """In the memory order of `y`, whose strides the residual must have."""
     y, x, addend = map(padded, merge_axes(y, x, residual or y))
     lanes = vector_lanes(-1, x, y, addend)
@@ -69,7 +76,7 @@ def plan_rows(plan: Plan, x: Tensor, y: Tensor, residual: Tensor | None, epilogu
     strides = ((*t.strides[:-1], t.strides[-1] * lanes) for t in (x, y))
     sizes, copy = _Rows(y.size // lanes, shape, *strides), _rows_kernel(lanes, plan.group_size, epilogue)
     plan.launch_groups(
-        copy, ceil_div(sizes.vectors, _DEPTH * plan.group_size), x, output(y, addend), sizes=sizes
+        copy, ceil_div(sizes.vectors, _DEPTH * plan.group_size), x, output(y, addend, scalars), sizes=sizes
     )
 
 
@@ -103,7 +110,7 @@ def _transposing_kernel(lanes: int, size: int, itemsize: int) -> Kernel:
             when((left + line + i < s.columns) & (top + at < s.rows), functools.partial(store, target, value))
 
     @kernel
-    def copy_transposed(item: Item, x: Pointer, y: Pointer, s: _Squares) -> None:
+    def copy_transposed(item: NdItem, x: Pointer, y: Pointer, s: _Squares) -> None:
         move(item.get_group().get_group_id(0), item.get_local_id(0), x, y, local_memory(square_bytes), s)
 
     return copy_transposed

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from ....lang import Item, Kernel, Pointer, kernel, offset, unravel
+from ....lang import Kernel, NdItem, Pointer, kernel, offset, unravel
 from ....layout import Shape, Tensor, merge_axes
 from ....plan import Plan
-from ..epilogue import Epilogue, Output, finisher
+from ..epilogue import Epilogue, Output, apart, finisher, output
 
 RANK = 5  # views are padded to this many axes, so that they share compiled code
 
@@ -30,16 +30,23 @@ def _element_kernel(epilogue: Epilogue) -> Kernel:
     finish = finisher(epilogue)
 
     @kernel
-    def elementwise(item: Item, x: Pointer, out: Output, s: _Strided) -> None:
+    def elementwise(item: NdItem, x: Pointer, out: Output, s: _Strided) -> None:
         for i in range(item.get_global_id(0), s.total, item.get_global_range(0)):
             at = unravel(i, s.shape)
-            finish(x[offset(at, s.x)], (out[0] + offset(at, s.y), out[1] + offset(at, s.residual)))
+            finish(x[offset(at, s.x)], apart(out, offset(at, s.y), offset(at, s.residual)))
 
     return elementwise
 
 
-def plan_elements(plan: Plan, x: Tensor, y: Tensor, residual: Tensor | None, epilogue: Epilogue) -> None:
+def plan_elements(
+    plan: Plan,
+    x: Tensor,
+    y: Tensor,
+    residual: Tensor | None,
+    epilogue: Epilogue,
+    scalars: tuple[float, ...] = (),
+) -> None:
     """One work item for each element."""
     y, x, addend = map(padded, merge_axes(y, x, residual or y))
     sizes = _Strided(y.size, y.shape, x.strides, addend.strides, y.strides)
-    plan.launch_items(_element_kernel(epilogue), y.size, x, (y, addend), sizes=sizes)
+    plan.launch_items(_element_kernel(epilogue), y.size, x, output(y, addend, scalars), sizes=sizes)

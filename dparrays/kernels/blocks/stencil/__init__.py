@@ -36,6 +36,7 @@ class Spread(NamedTuple):
     bias: Tensor | None = None
     residual: Tensor | None = None
     epilogue: Epilogue = Epilogue()
+    scalars: tuple[float, ...] = ()  # of the epilogue
     counted: tuple[Space, Space] = NOTHING_COUNTED  # for the adjustments' use
 
 

@@ -59,4 +59,6 @@ def launch(
     sizes = Sizes(Axes(*x.shape), size, spread.padding, spread.counted, math.prod(grid), grid, rows, columns)
     bias = parameter(plan, spread.bias, size.c) if weight else x
     with packed_result(plan, spread.y, order) as y:
-        plan.launch_workers(spreader, sizes.tasks, x, weight or x, bias, output(y, residual), sizes=sizes)
+        plan.launch_workers(
+            spreader, sizes.tasks, x, weight or x, bias, output(y, residual, spread.scalars), sizes=sizes
+        )

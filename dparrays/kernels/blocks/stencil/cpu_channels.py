@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ....lang import Item, Kernel, Pointer, Vec, device_func, fma, kernel, load, splat, unravel, unrolled
+from ....lang import Kernel, NdItem, Pointer, Vec, device_func, fma, kernel, load, splat, unravel, unrolled
 from ....layout import CHANNELS_LAST, Tensor, dense_strides
 from ....plan import Plan, ceil_div
 from ..copy import packed
@@ -67,7 +67,7 @@ def _kernel(lanes: int, spread: Spread) -> Kernel:
 
     @kernel
     def spread_channels(
-        item: Item, x: Pointer, weight: Pointer, bias: Pointer, out: Output, s: Sizes
+        item: NdItem, x: Pointer, weight: Pointer, bias: Pointer, out: Output, s: Sizes
     ) -> None:
         in_fours = s.y.c - s.y.c % (4 * lanes)
         start, stop = my_tasks(item, s.tasks)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ....lang import (
-    Item,
     Kernel,
+    NdItem,
     Pointer,
     Vec,
     branch,
@@ -118,7 +118,7 @@ def _kernel(lanes: int, spread: Spread) -> Kernel:
             when(i == 0 or at[1] + i < s.y.h, functools.partial(end_row, i))
 
     @kernel
-    def spread_rows(item: Item, x: Pointer, weight: Pointer, bias: Pointer, out: Output, s: Sizes) -> None:
+    def spread_rows(item: NdItem, x: Pointer, weight: Pointer, bias: Pointer, out: Output, s: Sizes) -> None:
         start, stop = my_tasks(item, s.tasks)
         for task in range(start, stop):
             image, depth, top, left = unravel(task, s.grid)

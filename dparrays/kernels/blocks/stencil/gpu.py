@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from ....lang import (
     Divisor,
-    Item,
     Kernel,
+    NdItem,
     Pointer,
     Vec,
     clamp,
@@ -33,7 +33,7 @@ from ....layout import CHANNELS_FIRST, CHANNELS_LAST, Axes, Shape, Space
 from ....plan import Plan, ceil_div
 from ....problems import Windows
 from ..copy import image_order, parameter
-from ..epilogue import Output, finisher, output
+from ..epilogue import Output, apart, finisher, output
 from ..windows import pair, phase_taps, reach
 from ..work import vector_lanes
 from . import Spread, weights_by_tap
@@ -100,12 +100,12 @@ def _kernel(spread: Spread, lanes: int, positions: int, order: Shape) -> Kernel:
     def end(totals: Sequence[Vec], out: Output, at: Axes, s: _Sizes) -> None:
         for i, total in enumerate(totals):
             cell = at._replace(h=at.h * stride + i)
-            target = out[0] + offset(cell, s.y_strides), out[1] + offset(cell, s.residual_strides)
+            target = apart(out, offset(cell, s.y_strides), offset(cell, s.residual_strides))
             when(cell.h < s.height, functools.partial(finish, conclusion(total, cell[2:], False, s), target))
 
     @kernel
     def spread_columns(
-        item: Item, x: Pointer, weight: Pointer, bias: Pointer, out: Output, s: _Sizes
+        item: NdItem, x: Pointer, weight: Pointer, bias: Pointer, out: Output, s: _Sizes
     ) -> None:
         if item.get_global_id(0) < s.items:
             at = locate(item.get_global_id(0), s)
@@ -120,7 +120,7 @@ def _kernel(spread: Spread, lanes: int, positions: int, order: Shape) -> Kernel:
 
 
 def plan_columns(spread: Spread, plan: Plan) -> None:
-    x, (y, residual), size = spread.x, output(spread.y, spread.residual), Axes(*spread.y.shape)
+    x, y, residual, size = spread.x, spread.y, spread.residual or spread.y, Axes(*spread.y.shape)
     weight, stride = spread.weight, spread.windows[1].up_stride
     bias = parameter(plan, spread.bias, size.c) if weight else None
     lanes = vector_lanes(1, x, y, residual) if stride <= 8 and (not bias or bias.aligned) else 1
@@ -145,4 +145,13 @@ def plan_columns(spread: Spread, plan: Plan) -> None:
         residual.strides,
     )
     groups, spreader = ceil_div(sizes.items, plan.group_size), _kernel(spread, lanes, positions, order)
-    plan.launch_groups(spreader, groups, x, weight or x, bias or x, (y, residual), sizes=sizes, resident=3)
+    plan.launch_groups(
+        spreader,
+        groups,
+        x,
+        weight or x,
+        bias or x,
+        output(y, residual, spread.scalars),
+        sizes=sizes,
+        resident=3,
+    )

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ....lang import (
-    Item,
     Kernel,
+    NdItem,
     Pointer,
     device_func,
     kernel,
@@ -111,7 +111,7 @@ def _kernel(shape: TileShape, x_last: bool, y_last: bool) -> Kernel:
 
     @kernel
     def weight_gradient(
-        item: Item,
+        item: NdItem,
         x: Pointer,
         y: Pointer,
         lengths: Pointer,

@@ -13,26 +13,24 @@ from typing import Any, NamedTuple
 
 from ....lang import (
     Divisor,
-    Item,
     Kernel,
+    NdItem,
     Pointer,
-    await_copies,
     barrier,
     blocks_in,
     carve,
-    commit_copies,
     divisor,
     inside,
     kernel,
     local_memory,
     minimum,
     offset,
-    start_copy,
     unravel,
     unrolled,
     when,
     where,
 )
+from ....lang._hardware import await_copies, commit_copies, start_copy
 from ....layout import Shape, Space
 from ....plan import Plan, ceil_div
 from ....problems import WeightGradient
@@ -114,7 +112,7 @@ def _kernel(tile: Tile) -> Kernel:
 
     @kernel
     def weight_gradient(
-        item: Item, x: Pointer, y: Pointer, lengths: Pointer, partials: Pointer, s: _Sizes
+        item: NdItem, x: Pointer, y: Pointer, lengths: Pointer, partials: Pointer, s: _Sizes
     ) -> None:
         member, shared = item.get_local_id(0), local_memory(shared_bytes)
         split, group, top, left = unravel(item.get_group().get_group_id(0), s.grid)

@@ -11,8 +11,8 @@ import math
 from typing import NamedTuple
 
 from ....lang import (
-    Item,
     Kernel,
+    NdItem,
     Pointer,
     blocks_in,
     fma,
@@ -61,7 +61,7 @@ def refuse_mixing(problem: WeightGradient, _device: DeviceInfo) -> str | None:
 def _kernel(lanes: int) -> Kernel:
     @kernel
     def weight_gradient(
-        item: Item, x: Pointer, y: Pointer, lengths: Pointer, partials: Pointer, s: _Sizes
+        item: NdItem, x: Pointer, y: Pointer, lengths: Pointer, partials: Pointer, s: _Sizes
     ) -> None:
         segments = s.segments[0] * s.segments[1] * s.segments[2] * s.segments[3]
         for index in range(item.get_global_id(0), s.total, item.get_global_range(0)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ....lang import Item, Pointer, kernel
+from ....lang import NdItem, Pointer, kernel
 from ....layout import Tensor
 from ....plan import Plan
 from ...blocks.copy import plan_copy
@@ -17,7 +17,7 @@ class _Sizes(NamedTuple):
 
 
 @kernel
-def add_splits(item: Item, partials: Pointer, s: _Sizes) -> None:
+def add_splits(item: NdItem, partials: Pointer, s: _Sizes) -> None:
     for index in range(item.get_global_id(0), s.size, item.get_global_range(0)):
         total = empty_sum()
         for split in range(s.splits):

@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from .....dtypes import HALF_TYPES, itemsize
-from .....lang import CHUNK_BYTES
+from .....lang._hardware import CHUNK_BYTES
 from .....layout import Tensor
 from .....plan import Plan, round_up
 from ...copy import plan_copy

@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 
 from .....lang import (
     Divisor,
-    Item,
     Kernel,
+    NdItem,
     Pointer,
-    await_copies,
     barrier,
     blocks_in,
     carve,
-    commit_copies,
     device_func,
     index_type,
     inside,
@@ -23,12 +21,12 @@ from .....lang import (
     load,
     local_memory,
     maximum,
-    start_copy,
     unravel,
     unrolled,
     when,
     where,
 )
+from .....lang._hardware import await_copies, commit_copies, start_copy
 from .....layout import Space
 from ...epilogue import Epilogue, Output, finisher
 from ...work import moved
@@ -242,7 +240,7 @@ def product_kernel(tile: Tile, writing: Writing, rows: Rows) -> Kernel:
 
     @kernel
     def product(
-        item: Item, x: Pointer, weight: Pointer, bias: Pointer, out: Output, t: Tables, s: Sizes
+        item: NdItem, x: Pointer, weight: Pointer, bias: Pointer, out: Output, t: Tables, s: Sizes
     ) -> None:
         member = item.get_local_id(0)
         group, block, index = unravel(item.get_group().get_group_id(0), s.grid)

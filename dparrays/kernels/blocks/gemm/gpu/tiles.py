@@ -11,20 +11,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .....dtypes import HALF_TYPES, itemsize
-from .....lang import (
-    CHUNK_BYTES,
-    Pointer,
-    Vec,
-    fma,
-    load,
-    load_fragments,
-    mma,
-    shuffle,
-    splat,
-    store,
-    unravel,
-    unrolled,
-)
+from .....lang import Pointer, Vec, fma, load, shuffle, splat, store, unravel, unrolled
+from .....lang._hardware import CHUNK_BYTES, load_fragments, mma
 from .....plan import Plan
 
 Totals = tuple[Vec, ...]

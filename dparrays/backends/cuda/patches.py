@@ -1,0 +1,38 @@
+"""Every change that dparrays makes to numba-cuda 0.30, each with its reason. None outlasts its block."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+
+def load() -> Any:
+    """`numba.cuda`, with its tables filled. They still name `np.row_stack`, which NumPy 2.5 dropped."""
+    lent = "row_stack" not in vars(np)
+    vars(np).setdefault("row_stack", np.vstack)
+    try:
+        target = importlib.import_module("numba.cuda.descriptor").cuda_target
+        target.typing_context.refresh()
+        target.target_context.refresh()
+    finally:
+        if lent:
+            del vars(np)["row_stack"]
+    return importlib.import_module("numba.cuda")
+
+
+@contextmanager
+def imagined_card(capability: tuple[Any, ...]) -> Iterator[None]:
+    """Typing a device function asks the current GPU what it can do. There may be none, or another."""
+    dispatcher: Any = importlib.import_module("numba.cuda.dispatcher")
+    ask, card = dispatcher.get_current_device, SimpleNamespace(compute_capability=capability)
+    with importlib.import_module("numba.core.compiler_lock").global_compiler_lock:
+        dispatcher.get_current_device = lambda: card
+        try:
+            yield
+        finally:
+            dispatcher.get_current_device = ask
