@@ -14,6 +14,7 @@ from .layout import Space, Tensor
 # Which algorithms may form a sum of products: any within the tolerance, plain sums only, or also those
 # that round float32 operands to TF32.
 PRECISIONS = ("float32", "direct", "tf32")
+BORDERS = ("zeros", "reflect", "symmetric", "edge", "wrap")  # what lies outside an image, as in numpy.pad
 
 
 class Window(NamedTuple):
@@ -65,6 +66,7 @@ class Convolution:
     residual: Tensor | None = None
     activation: Activation = IDENTITY
     precision: str = "float32"  # one of PRECISIONS
+    border: str = "zeros"  # one of BORDERS; only zeros if there is an up_stride
 
     @property
     def groups(self) -> int:
@@ -114,6 +116,36 @@ class WeightGradient:
 
 
 @dataclass(frozen=True)
+class Linear:
+    """`y = activation(x @ weight.T + bias + residual)`. Any of the matrices may be a transposed view."""
+
+    x: Tensor  # (row, input)
+    weight: Tensor  # (output, input)
+    y: Tensor  # (row, output)
+    bias: Tensor | None = None
+    residual: Tensor | None = None
+    activation: Activation = IDENTITY
+    precision: str = "float32"
+
+
+@dataclass(frozen=True)
+class MaxPooling:
+    """The first of a tie wins, and the last NaN wins over all else, as in PyTorch."""
+
+    x: Tensor
+    y: Tensor
+    indices: Tensor | None  # int64 places in x's flattened (d, h, w), with the shape of y
+    windows: Windows  # like `padding`, as in a `Pooling` that gathers, but they may be dilated
+    padding: Space
+
+
+@dataclass(frozen=True)
+class MaxPoolingBackward:
+    forward: MaxPooling  # its y is the gradient of the result, and its indices, if any, are filled already
+    x_grad: Tensor
+
+
+@dataclass(frozen=True)
 class Pooling:
     x: Tensor
     y: Tensor
@@ -157,6 +189,7 @@ class GroupNorm:
     given: GivenStats | None = None
     eps: float = 0.0
     activation: Activation = IDENTITY
+    across_batch: bool = False  # batch norm: a group is one channel of all samples, and statistics have n = 1
 
 
 @dataclass(frozen=True)
@@ -168,6 +201,46 @@ class GroupNormBackward:
     bias_grad: Tensor | None
     residual_grad: Tensor | None
     constant_stats: bool
+
+
+@dataclass(frozen=True)
+class RowNorm:
+    """Layer norm, or RMS norm if it is not `centred`. Tensors have the caller's axes, however many."""
+
+    x: Tensor
+    y: Tensor
+    axes: range  # those of a row
+    weight: Tensor | None  # with a row's shape, like the bias
+    bias: Tensor | None
+    residual: Tensor | None
+    eps: float
+    activation: Activation
+    centred: bool
+
+
+@dataclass(frozen=True)
+class RowNormBackward:
+    forward: RowNorm  # its y is the gradient of the result
+    x_grad: Tensor | None
+    weight_grad: Tensor | None
+    bias_grad: Tensor | None
+    residual_grad: Tensor | None
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """Tensors have the caller's axes, however many."""
+
+    x: Tensor
+    y: Tensor
+    axis: int
+    log: bool
+
+
+@dataclass(frozen=True)
+class SoftmaxBackward:
+    forward: Softmax  # its y is the gradient of the result
+    x_grad: Tensor
 
 
 @dataclass(frozen=True)
