@@ -8,7 +8,7 @@ import re
 from ...plan import Launch
 from ..cache import Binary
 from ..lowering.bridge import Bridge
-from . import patches
+from . import hopper, patches, tensor_maps
 from .emitter import PtxEmitter
 
 CAPABILITY = (8, 0)  # the oldest with asynchronous copies; the linker compiles PTX for the card at hand
@@ -24,4 +24,5 @@ def compile_kernel(launch: Launch) -> Binary:
         ptx, _ = _cuda.compile_ptx(function, signature, cc=CAPABILITY, launch_bounds=bounds)
     name = launch.kernel.body.__name__
     (mangled,) = re.findall(r"\.entry (\S+)\(", ptx)
-    return Binary(name, ptx.replace(mangled, name).encode(), PtxEmitter.local_bytes)
+    ptx = hopper.retargeted(tensor_maps.declare(ptx.replace(mangled, name), launch))
+    return Binary(name, ptx.encode(), PtxEmitter.local_bytes)

@@ -12,6 +12,7 @@ from numba.core import cgutils
 from ...dtypes import HALF_TYPES
 from ...lang import MemoryScope, Number, Pointer, Vec
 from ..lowering.emitter import I32, I64, Emitter
+from .hopper import HopperInstructions
 
 _F32, _VOID = ir.FloatType(), ir.VoidType()
 _MMA = (
@@ -43,6 +44,10 @@ class PtxEmitter(Emitter):
     aligned_vectors = True
     sub_group_size = 32
     local_bytes: ClassVar[int] = 0  # that the kernel being compiled has asked for
+
+    @property
+    def hopper(self) -> HopperInstructions:
+        return HopperInstructions(self)
 
     def call(self, name: str, result: Any, codes: Sequence[Any]) -> Any:
         signature = ir.FunctionType(result, [code.type for code in codes])

@@ -15,6 +15,7 @@ from ...plan import DeviceInfo, Launch
 from .. import cache
 from ..arguments import Arguments
 from ..place import Bound, Slot
+from .tensor_maps import TensorMaps, count_maps
 
 _BLOCK, _SIZE = 1, 2  # CU_LAUNCH_PARAM_BUFFER_POINTER and CU_LAUNCH_PARAM_BUFFER_SIZE
 
@@ -110,14 +111,21 @@ class Launcher:
         function, local_bytes = self.card.load(launch)
         given = Arguments(launch, slots, packed=True)
         first, size = given.address, ctypes.c_size_t(given.size)
+        maps = TensorMaps(launch, given, check) if count_maps(launch) else None
         if launch.cooperative:
             start, table = driver.cuLaunchCooperativeKernel, _addresses(*(first + at for at in given.offsets))
             rest: tuple[int, ...] = (ctypes.addressof(table),)
+        elif maps:
+            start, table = (
+                driver.cuLaunchKernel,
+                _addresses(*(first + at for at in given.offsets), maps.address),
+            )
+            rest = ctypes.addressof(table), 0
         else:  # as one block, which the driver copies faster than many arguments
             start, table = driver.cuLaunchKernel, _addresses(_BLOCK, first, _SIZE, ctypes.addressof(size), 0)
             rest = 0, ctypes.addressof(table)
         start = functools.partial(start, function, launch.groups, 1, 1, launch.group_size, 1, 1, local_bytes)
-        return given.fill, start, rest, (table, size)
+        return (maps or given).fill, start, rest, (table, size)
 
     def __call__(self, addresses: Sequence[int]) -> None:
         if int(driver.cuCtxGetCurrent()[1]) != self.context:
