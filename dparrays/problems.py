@@ -157,6 +157,13 @@ class Pooling:
     activation: Activation
 
 
+@dataclass(frozen=True)
+class UnpoolingBackward:
+    gathering: Pooling  # from the result's gradient to that of x
+    x: Tensor
+    activation: Activation  # of each share of x
+
+
 class GivenStats(NamedTuple):
     mean: Tensor
     remainder: Tensor | None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -18,7 +19,7 @@ PerAxis: TypeAlias = "int | Sequence[int]"
 Padding: TypeAlias = "int | str | Sequence[int | Sequence[int]]"
 ActivationLike: TypeAlias = "str | Sequence[str | float] | Callable[[float], float] | None"
 
-SIZE_LIMIT = 2**62
+_SIZE_LIMIT = 2**62
 WINDOW_LIMIT = 2**32  # of a window, stride, dilation or padding
 
 
@@ -30,8 +31,8 @@ def _shown(value: Any) -> str:
     return f"about {'-' * (whole < 0)}1e{round(math.log10(abs(whole)))}"
 
 
-def integer(name: str, value: object, least: int, most: int = SIZE_LIMIT) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+def integer(name: str, value: object, least: int, most: int = _SIZE_LIMIT) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if not least <= int(value) <= most:
         limit = f"at least {least}" if int(value) < least else f"at most {most}"
@@ -39,15 +40,15 @@ def integer(name: str, value: object, least: int, most: int = SIZE_LIMIT) -> int
     return int(value)
 
 
-def real(name: str, value: object) -> float:
-    """A number that is not negative."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+def real(name: str, value: object, signed: bool = False) -> float:
+    """A number that is not negative, unless it may be `signed`."""
+    if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):
         raise TypeError(f"{name} must be a number, not {value!r}")
     try:
         number = float(value)
     except OverflowError:
         raise ValueError(f"{name} must fit a float, but is {_shown(value)}") from None
-    if not number >= 0:
+    if not (signed or number >= 0):
         raise ValueError(f"{name} must be at least 0, not {value}")
     return number
 
@@ -84,8 +85,14 @@ def one_per_axis(name: str, value: object, rank: int, hint: str = "") -> list[An
     return members
 
 
-def per_axis(name: str, value: object, rank: int, least: int, most: int = WINDOW_LIMIT) -> list[int]:
-    return [integer(name, member, least, most) for member in one_per_axis(name, value, rank)]
+def per_axis(name: str, value: object, rank: int, least: int) -> list[int]:
+    return [integer(name, member, least, WINDOW_LIMIT) for member in one_per_axis(name, value, rank)]
+
+
+def sizes_per_axis(name: str, value: object, rank: int) -> list[int]:
+    """Symbolic sizes pass, to be checked when the traced call runs."""
+    symbolic = getattr(sys.modules.get("torch"), "SymInt", ())
+    return [n if isinstance(n, symbolic) else integer(name, n, 1) for n in one_per_axis(name, value, rank)]
 
 
 def image_shape(shape: Shape, least_rank: int = 3) -> Shape:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import partial
 
-from ..activations import Activation, parse_activation, parse_differentiable, traced
-from ..dispatch import Call, Operation
+from ..activations import Activation, parse_activation, parse_differentiable
+from ..dispatch import Call
 from ..kernels.convolution import IMPLEMENTATIONS
 from ..kernels.convolution.gradient import IMPLEMENTATIONS as BACKWARD_IMPLEMENTATIONS
 from ..layout import Layout, Shape, Tensor
 from ..problems import Convolution, ConvolutionBackward, Window, adjoint_weight
 from . import arguments, extents
 from .arguments import ActivationLike, Array, Padding, PerAxis
-from .results import Gradients, Wanted, collect_gradients
+from .declaration import Declaration, Options
+from .results import Gradients, Wanted
 
 
 def conv_transpose(
@@ -43,8 +44,7 @@ def conv_transpose(
     >>> dpa.conv_transpose(np.array([[[1.0, 2.0, 3.0]]]), [[[1, 10, 100]]], stride=2)
     array([[[  1.,  10., 102.,  20., 203.,  30., 300.]]])
     """
-    options = True, precision, layout, groups, stride, dilation, padding, output_padding, output_size
-    return _conv_transpose([x, weight, bias, residual, out], traced(activation), *options).get("out", out)
+    return CONV_TRANSPOSE(locals())
 
 
 def conv(
@@ -72,8 +72,7 @@ def conv(
     >>> dpa.conv(np.array([[[1.0, 2.0, 3.0]]]), [[[1, 10]]], padding="same")
     array([[[21., 32.,  3.]]])
     """
-    options = False, precision, layout, groups, stride, dilation, padding
-    return _conv([x, weight, bias, residual, out], traced(activation), *options).get("out", out)
+    return CONV(locals())
 
 
 def conv_transpose_backward(
@@ -102,10 +101,7 @@ def conv_transpose_backward(
     >>> dpa.conv_transpose_backward(np.ones((1, 1, 4)), np.array([[[1.0, 2.0]]]), [[[3, 4]]], stride=2).weight
     array([[[3., 3.]]])
     """
-    options = True, precision, layout, groups, stride, dilation, padding, output_padding, output_size
-    return collect_gradients(
-        _conv_transpose_backward([x, weight, bias, residual, grad], wrt, activation, *options)
-    )
+    return CONV_TRANSPOSE_BACKWARD(locals())
 
 
 def conv_backward(
@@ -132,20 +128,7 @@ def conv_backward(
     >>> dpa.conv_backward(np.ones((1, 1, 2)), np.array([[[1.0, 2.0, 3.0]]]), [[[1, 10]]], wrt=("x",)).x
     array([[[ 1., 11., 10.]]])
     """
-    options = False, precision, layout, groups, stride, dilation, padding
-    return collect_gradients(_conv_backward([x, weight, bias, residual, grad], wrt, activation, *options))
-
-
-class _Options(NamedTuple):
-    transposed: bool
-    precision: object
-    layout: object
-    groups: object
-    stride: object
-    dilation: object
-    padding: object
-    output_padding: object = 0
-    output_size: object = None
+    return CONV_BACKWARD(locals())
 
 
 def weight_windows(
@@ -184,8 +167,8 @@ def _canonical_weight(weight: Tensor, groups: int, transposed: bool) -> Tensor:
 class _Statement:
     """The checks that both passes share."""
 
-    def __init__(self, call: Call, options: _Options) -> None:
-        self.call, self.transposed = call, options.transposed
+    def __init__(self, call: Call, options: Options, transposed: bool) -> None:
+        self.call, self.transposed = call, transposed
         self.precision = arguments.precision(options.precision)
         self.layout: Layout = arguments.image_layout(call, options.layout)
         self.x, weight, rank = (
@@ -206,7 +189,9 @@ class _Statement:
                 f"groups is {self.groups}, x is {call.given('x').shape}, layout is {options.layout!r})"
             )
         if self.transposed:
-            self.axes = extents.spreading_axes(self.x.shape[-rank:], windows, *options[-3:])
+            self.axes = extents.spreading_axes(
+                self.x.shape[-rank:], windows, options.padding, options.output_padding, options.output_size
+            )
         else:
             self.axes = extents.gathering_axes(self.x.shape[-rank:], windows, options.padding)
         self.shape = (
@@ -224,17 +209,17 @@ class _Statement:
         )
 
 
-def _state_forward(call: Call, activation: object, *options: Any) -> Convolution:
-    statement = _Statement(call, _Options(*options))
+def _state_forward(transposed: bool, call: Call, options: Options) -> Convolution:
+    statement = _Statement(call, options, transposed)
     y = arguments.image_result(call, statement.layout, statement.shape)
-    return statement.problem(y, parse_activation(activation))
+    return statement.problem(y, parse_activation(options.activation))
 
 
-def _state_backward(call: Call, wrt: object, activation: object, *options: Any) -> ConvolutionBackward:
-    statement, wanted = _Statement(call, _Options(*options)), Wanted(call, wrt, _OPERANDS)
+def _state_backward(transposed: bool, call: Call, options: Options) -> ConvolutionBackward:
+    statement, wanted = _Statement(call, options, transposed), Wanted(call, options.wrt, _DIFFERENTIABLE)
     layout = statement.layout
     grad = layout.canonical(call.shaped("grad", layout.shown(statement.shape), "the result's"))
-    forward = statement.problem(grad, parse_differentiable(activation))
+    forward = statement.problem(grad, parse_differentiable(options.activation))
     order = layout.order_of(call.given("x"))
     x_grad = wanted.gradient("x", order)
     weight_grad = wanted.gradient("weight")
@@ -249,12 +234,15 @@ def _state_backward(call: Call, wrt: object, activation: object, *options: Any) 
     )
 
 
-_OPERANDS = ("x", "weight", "bias", "residual")
-_conv_transpose, _conv = (
-    Operation(name, (*_OPERANDS, "out"), _state_forward, IMPLEMENTATIONS)
-    for name in ("conv_transpose", "conv")
+_DIFFERENTIABLE = ("x", "weight", "bias", "residual")
+
+CONV = Declaration(conv, partial(_state_forward, False), IMPLEMENTATIONS)
+CONV_BACKWARD = CONV.declare_backward(
+    conv_backward, partial(_state_backward, False), BACKWARD_IMPLEMENTATIONS, of=_DIFFERENTIABLE
 )
-_conv_transpose_backward, _conv_backward = (
-    Operation(name, (*_OPERANDS, "grad"), _state_backward, BACKWARD_IMPLEMENTATIONS)
-    for name in ("conv_transpose_backward", "conv_backward")
+CONV_TRANSPOSE = Declaration(
+    conv_transpose, partial(_state_forward, True), IMPLEMENTATIONS, sizes=["output_size"]
+)
+CONV_TRANSPOSE_BACKWARD = CONV_TRANSPOSE.declare_backward(
+    conv_transpose_backward, partial(_state_backward, True), BACKWARD_IMPLEMENTATIONS, of=_DIFFERENTIABLE
 )

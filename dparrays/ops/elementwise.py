@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from ..activations import IDENTITY, parse_activation, traced
-from ..dispatch import Call, Operation
+from ..activations import IDENTITY, parse_activation
+from ..dispatch import Call
 from ..kernels.elementwise import IMPLEMENTATIONS
 from ..layout import Layout, axis_letters, memory_order
 from ..problems import Elementwise
 from .arguments import ActivationLike, Array
+from .declaration import Declaration, Options
 
 
 def activate(
@@ -19,7 +20,7 @@ def activate(
     >>> dpa.activate(np.array([-2.0, 3.0]), ("leaky_relu", 0.1))
     array([-0.2,  3. ])
     """
-    return _activate([x, residual, out], traced(activation)).get("out", out)
+    return ACTIVATE(locals())
 
 
 def reorder(x: Array, source: str | None, target: str | None) -> Array:
@@ -29,28 +30,21 @@ def reorder(x: Array, source: str | None, target: str | None) -> Array:
     >>> dpa.reorder(np.zeros((1, 3, 8, 6)), "nchw", "nhwc").shape
     (1, 8, 6, 3)
     """
-    return _reorder([x], source, target)["out"]
+    return REORDER(locals())
 
 
-def times_slope(grad: Array, x: Array, activation: ActivationLike) -> Array:
-    """Multiplies `grad`, in place, by the activation's slope at `x`."""
-    _activate([x, grad, grad], activation, True)
-    return grad
-
-
-def _state_activation(call: Call, activation: object, slope: bool = False) -> Elementwise:
+def _state_activation(call: Call, options: Options) -> Elementwise:
     x = call.required("x")
     return Elementwise(
         x=x,
         residual=call.optional("residual", x.shape, "that of x"),
         y=call.result("out", x.shape, memory_order(call.given("x"))),
-        activation=parse_activation(activation),
-        slope=slope,
+        activation=parse_activation(options.activation),
     )
 
 
-def _state_reordering(call: Call, source: object, target: object) -> Elementwise:
-    x = call.required("x")
+def _state_reordering(call: Call, options: Options) -> Elementwise:
+    x, source, target = call.required("x"), options.source, options.target
     rank = len(x.shape)
     if not 2 <= rank <= 5:
         raise ValueError(f"x must have 2 to 5 axes (batch, channels and spatial axes), not shape {x.shape}")
@@ -63,7 +57,5 @@ def _state_reordering(call: Call, source: object, target: object) -> Elementwise
     return Elementwise(x, None, call.result("out", x.shape), IDENTITY)
 
 
-_activate = Operation(
-    "activate", ("x", "residual", "out"), _state_activation, IMPLEMENTATIONS, in_place=("x", "residual")
-)
-_reorder = Operation("reorder", ("x",), _state_reordering, IMPLEMENTATIONS)
+ACTIVATE = Declaration(activate, _state_activation, IMPLEMENTATIONS, in_place=("x", "residual"))
+REORDER = Declaration(reorder, _state_reordering, IMPLEMENTATIONS)

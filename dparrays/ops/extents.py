@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..layout import Space
 from ..plan import ceil_div
 from ..problems import Window, Windows
-from .arguments import SIZE_LIMIT, WINDOW_LIMIT, as_list, integer, one_per_axis, per_axis
+from .arguments import WINDOW_LIMIT, as_list, integer, one_per_axis, per_axis, sizes_per_axis
 
 
 class Axis(NamedTuple):
@@ -64,7 +64,7 @@ def spreading_axes(
     output_size: object,
 ) -> list[Axis]:
     rank, heavier, axes = len(inputs), same_padding(padding), []
-    sizes = [0] * rank if output_size is None else per_axis("output_size", output_size, rank, 1, SIZE_LIMIT)
+    sizes = [0] * rank if output_size is None else sizes_per_axis("output_size", output_size, rank)
     extras = per_axis("output_padding", output_padding, rank, 0)
     for count, window, pair, extra, size in zip(
         inputs, windows, padding_pairs(padding, rank), extras, sizes, strict=True

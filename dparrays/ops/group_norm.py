@@ -6,16 +6,17 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from ..activations import Activation, parse_activation, parse_differentiable, traced
-from ..dispatch import Call, Operation
+from ..activations import Activation, parse_activation, parse_differentiable
+from ..dispatch import Call
 from ..dtypes import FLOAT_TYPES, QUANTIZED_TYPES, type_name
 from ..kernels.norm import BACKWARD_IMPLEMENTATIONS, IMPLEMENTATIONS
 from ..layout import Layout
 from ..problems import GroupNorm, GroupNormBackward
 from . import arguments
 from .arguments import ActivationLike, Array
-from .results import Gradients, Wanted, collect_gradients
-from .statistics import GroupStats, collect_stats, given_stats, stats_names, stats_operands
+from .declaration import Declaration, Kept, Named, Options
+from .results import Gradients, Wanted
+from .statistics import STATS, GroupStats, collect_stats, given_stats, stats_names
 
 _STATS, _SAVED = stats_names("stats"), stats_names("saved")
 _TYPES = (*FLOAT_TYPES, *QUANTIZED_TYPES)
@@ -49,13 +50,7 @@ def group_norm(
     >>> dpa.group_norm(np.array([[1.0, 3.0, 10.0, 30.0]]), 2).round(3)
     array([[-1.,  1., -1.,  1.]])
     """
-    operands = [x, lengths, weight, bias, residual, *stats_operands("stats", stats), out]
-    results = _forward(operands, groups, eps, return_stats, traced(activation), dtype, out_scale, layout)
-    y = results.get("out", out)
-    if not return_stats:
-        return y
-    used = collect_stats(results)
-    return y, used if stats is None or stats.count is None else replace(used, count=stats.count)
+    return GROUP_NORM(locals())
 
 
 def group_stats(
@@ -67,7 +62,7 @@ def group_stats(
     >>> dpa.group_stats(np.array([[1.0, 3.0, 10.0, 30.0]]), 2).mean
     array([[ 2., 20.]])
     """
-    return collect_stats(_statistics([x, lengths], groups, layout))
+    return GROUP_STATS(locals())
 
 
 def group_norm_backward(
@@ -95,9 +90,7 @@ def group_norm_backward(
     >>> dpa.group_norm_backward(np.array([[1.0, 0.0, 0.0, 0.0]]), x, 1).x.round(3)
     array([[ 0.268, -0.358, -0.089,  0.179]])
     """
-    known = *stats_operands("stats", stats), *stats_operands("saved", saved)
-    results = _backward([x, lengths, weight, bias, residual, *known, grad], groups, eps, activation, layout)
-    return collect_gradients(results)
+    return GROUP_NORM_BACKWARD(locals())
 
 
 def _state_groups(call: Call, groups: object, layout: Layout, return_stats: bool) -> GroupNorm:
@@ -122,9 +115,9 @@ def _state_groups(call: Call, groups: object, layout: Layout, return_stats: bool
 
 
 def _state_normalization(
-    call: Call, groups: object, eps: object, return_stats: bool, activation: Activation, layout: Layout
+    call: Call, options: Options, return_stats: bool, activation: Activation, layout: Layout
 ) -> GroupNorm:
-    problem, given = _state_groups(call, groups, layout, return_stats), None
+    problem, given = _state_groups(call, options.groups, layout, return_stats), None
     for names in (_SAVED, _STATS):  # constants win over saved statistics
         if names[0] in call.specs:
             given = given_stats(call, names, problem.count.shape)
@@ -134,13 +127,13 @@ def _state_normalization(
         bias=call.optional("bias", problem.x.shape[1:2], "one value for each channel"),
         residual=arguments.image_operand(call, layout, "residual", problem.x.shape),
         given=given,
-        eps=arguments.real("eps", eps),
+        eps=arguments.real("eps", options.eps),
         activation=activation,
     )
 
 
-def _state_statistics(call: Call, groups: object, layout_name: object) -> GroupNorm:
-    return _state_groups(call, groups, arguments.image_layout(call, layout_name, 2), True)
+def _state_statistics(call: Call, options: Options) -> GroupNorm:
+    return _state_groups(call, options.groups, arguments.image_layout(call, options.layout, 2), True)
 
 
 def _result_type(call: Call, dtype: Any) -> str:
@@ -160,33 +153,22 @@ def _result_type(call: Call, dtype: Any) -> str:
     return name
 
 
-def _state_forward(
-    call: Call,
-    groups: object,
-    eps: object,
-    return_stats: object,
-    activation: object,
-    dtype: object,
-    out_scale: object,
-    layout_name: object,
-) -> GroupNorm:
-    layout, dtype = arguments.image_layout(call, layout_name, 2), _result_type(call, dtype)
-    wanted, scale = arguments.flag("return_stats", return_stats), 1.0
-    if out_scale is not None:
-        scale = arguments.real("out_scale", out_scale)
+def _state_forward(call: Call, options: Options) -> GroupNorm:
+    layout, dtype = arguments.image_layout(call, options.layout, 2), _result_type(call, options.dtype)
+    wanted, scale = arguments.flag("return_stats", options.return_stats), 1.0
+    if options.out_scale is not None:
+        scale = arguments.real("out_scale", options.out_scale)
         if dtype not in QUANTIZED_TYPES or scale in (0, math.inf):
             raise ValueError(
                 f"out_scale must be above 0 and finite, for an int8 or uint8 result, not {scale} for {dtype}"
             )
-    problem = _state_normalization(call, groups, eps, wanted, parse_activation(activation), layout)
+    problem = _state_normalization(call, options, wanted, parse_activation(options.activation), layout)
     return replace(problem, y=arguments.image_result(call, layout, problem.x.shape, dtype), out_scale=scale)
 
 
-def _state_backward(
-    call: Call, groups: object, eps: object, activation: object, layout_name: object
-) -> GroupNormBackward:
-    layout, wanted = arguments.image_layout(call, layout_name, 2), Wanted(call, None, _DIFFERENTIABLE)
-    forward = _state_normalization(call, groups, eps, False, parse_differentiable(activation), layout)
+def _state_backward(call: Call, options: Options) -> GroupNormBackward:
+    layout, wanted = arguments.image_layout(call, options.layout, 2), Wanted(call, None, _DIFFERENTIABLE)
+    forward = _state_normalization(call, options, False, parse_differentiable(options.activation), layout)
     order = layout.order_of(call.given("x"))
     x_grad, residual_grad = wanted.gradient("x", order), wanted.gradient("residual", order)
     return GroupNormBackward(
@@ -200,12 +182,38 @@ def _state_backward(
     )
 
 
+def _collect(results: Named, arguments: Named) -> Any:
+    y, stats = results["out"] if "out" in results else arguments["out"], arguments["stats"]
+    if not arguments["return_stats"]:
+        return y
+    return y, collect_stats(
+        results if stats is None or stats.count is None else results | {"count": stats.count}
+    )
+
+
 _DIFFERENTIABLE = ("x", "weight", "bias", "residual")
-_OPERANDS = ("x", "lengths", "weight", "bias", "residual", *_STATS)
-_statistics = Operation("group_stats", _OPERANDS[:2], _state_statistics, IMPLEMENTATIONS, image_types=_TYPES)
-_forward = Operation(
-    "group_norm", (*_OPERANDS, "out"), _state_forward, IMPLEMENTATIONS, ("x", "residual"), _TYPES
+
+GROUP_STATS = Declaration(
+    group_stats,
+    _state_statistics,
+    IMPLEMENTATIONS,
+    collect=lambda results, _: collect_stats(results),
+    image_types=_TYPES,
 )
-_backward = Operation(
-    "group_norm_backward", (*_OPERANDS, *_SAVED, "grad"), _state_backward, BACKWARD_IMPLEMENTATIONS
+GROUP_NORM = Declaration(
+    group_norm,
+    _state_forward,
+    IMPLEMENTATIONS,
+    bundles={"stats": STATS},
+    collect=_collect,
+    kept=Kept("return_stats", ("moments", "count"), collect_stats),
+    in_place=("x", "residual"),
+    image_types=_TYPES,
+)
+GROUP_NORM_BACKWARD = GROUP_NORM.declare_backward(
+    group_norm_backward,
+    _state_backward,
+    BACKWARD_IMPLEMENTATIONS,
+    of=_DIFFERENTIABLE,
+    bundles={"saved": STATS},
 )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..dispatch import Call, Operation
+from ..dispatch import Call
 from ..kernels.lstm import IMPLEMENTATIONS, PROJECTION_IMPLEMENTATIONS
 from ..kernels.lstm.backward import IMPLEMENTATIONS as BACKWARD_IMPLEMENTATIONS
 from ..kernels.lstm.cell import RECORD_ROWS
@@ -14,7 +14,8 @@ from ..layout import Tensor
 from ..problems import Cell, Lstm, LstmBackward, Projection
 from . import arguments
 from .arguments import Array
-from .results import Gradients, Wanted, collect_gradients
+from .declaration import Bundle, Declaration, Kept, Named, Options
+from .results import Gradients, Wanted
 from .sequences import SequenceShapes
 
 
@@ -44,7 +45,7 @@ def lstm_project(
     array([[[3., 3., 3., 3.],
             [0., 0., 0., 0.]]])
     """
-    return _projection([x, weight, bias, lengths, out], time_major).get("out", out)
+    return LSTM_PROJECT(locals())
 
 
 def lstm(
@@ -76,10 +77,7 @@ def lstm(
     >>> y.ravel().round(4)
     array([0.6868, 0.6083, 0.    ])
     """
-    operands = [x, weight_ih, weight_hh, bias, peephole, lengths, *state_pair("state", state)]
-    results = _lstm(operands, return_saved, time_major, reverse, gates, clip, input_forget)
-    outputs = results["y"], (results["h"], results["c"])
-    return (*outputs, LstmRecord(results["record"])) if return_saved else outputs
+    return LSTM(locals())
 
 
 def lstm_backward(
@@ -112,14 +110,16 @@ def lstm_backward(
     >>> dpa.lstm_backward(np.ones((1, 2, 1)), x, weight, weight, lengths=[1]).x.ravel()
     array([0.25, 0.  ])
     """
-    if saved is not None and not isinstance(saved, LstmRecord):
-        raise TypeError(f"saved must be the record that lstm returned, not {type(saved).__name__}")
-    operands = [x, weight_ih, weight_hh, bias, peephole, lengths, *state_pair("state", state)]
-    operands += [grad, *state_pair("grad_state", grad_state), saved._values if saved else None]
-    return collect_gradients(_backward(operands, wrt, time_major, reverse, gates, clip, input_forget))
+    return LSTM_BACKWARD(locals())
 
 
-def state_pair(name: str, pair: object) -> Sequence[Array | None]:
+def _record_values(name: str, record: object) -> Sequence[Array | None]:
+    if record is not None and not isinstance(record, LstmRecord):
+        raise TypeError(f"{name} must be the record that lstm returned, not {type(record).__name__}")
+    return [record._values if record else None]
+
+
+def _state_pair(name: str, pair: object) -> Sequence[Array | None]:
     if pair is None:
         return None, None
     if not isinstance(pair, (tuple, list)):
@@ -129,8 +129,8 @@ def state_pair(name: str, pair: object) -> Sequence[Array | None]:
     return pair
 
 
-def _state_projection(call: Call, time_major: object) -> Projection:
-    shapes = SequenceShapes(call, "weight", time_major)
+def _state_projection(call: Call, options: Options) -> Projection:
+    shapes = SequenceShapes(call, "weight", options.time_major)
     return Projection(
         x=shapes.x,
         weight=shapes.input_weight("weight"),
@@ -140,24 +140,24 @@ def _state_projection(call: Call, time_major: object) -> Projection:
     )
 
 
-def _state_lstm(call: Call, return_saved: object, time_major: object, *options: Any) -> Lstm:
-    shapes, record = SequenceShapes(call, "weight_hh", time_major), None
-    if arguments.flag("return_saved", return_saved):
+def _state_lstm(call: Call, options: Options) -> Lstm:
+    shapes, record = SequenceShapes(call, "weight_hh", options.time_major), None
+    if arguments.flag("return_saved", options.return_saved):
         record = call.result("record", _record_shape(shapes), dtype=call.plan.real)
     results = shapes.sequence_result("y", shapes.hidden), shapes.state_result("h"), shapes.state_result("c")
-    return _state_layer(shapes, results, record, *options)
+    return _state_layer(shapes, results, record, options)
 
 
-def _state_backward(call: Call, wrt: object, time_major: object, *options: Any) -> LstmBackward:
-    shapes = SequenceShapes(call, "weight_hh", time_major)
-    wanted = Wanted(call, wrt, _DIFFERENTIABLE)
+def _state_backward(call: Call, options: Options) -> LstmBackward:
+    shapes = SequenceShapes(call, "weight_hh", options.time_major)
+    wanted = Wanted(call, options.wrt, ("x", *_WEIGHTS, "state"))
     plan = call.plan
     saved = call.optional("saved", _record_shape(shapes), "of this call's record")
     state_shape = (shapes.batch, shapes.hidden)
     y, *last = map(
         plan.scratch, ((*shapes.x.shape[:3], shapes.hidden), *[(shapes.directions, *state_shape)] * 2)
     )
-    forward = _state_layer(shapes, (y, *last), saved or plan.scratch(_record_shape(shapes)), *options)
+    forward = _state_layer(shapes, (y, *last), saved or plan.scratch(_record_shape(shapes)), options)
     grad = call.optional("grad", shapes.sequence_shape(shapes.hidden), "that of y")
     x_grad = wanted.gradient("x")
 
@@ -172,7 +172,7 @@ def _state_backward(call: Call, wrt: object, time_major: object, *options: Any) 
         tuple(shapes.optional(f"grad_state {part}", state_shape, "B, H") for part in "hc"),
         (directed("state h"), directed("state c")),
         x_grad and shapes.sequence(x_grad),
-        *map(directed, _DIFFERENTIABLE[1:5]),
+        *map(directed, _WEIGHTS),
     )
 
 
@@ -181,13 +181,7 @@ def _record_shape(shapes: SequenceShapes) -> tuple[int, ...]:
 
 
 def _state_layer(
-    shapes: SequenceShapes,
-    results: Sequence[Tensor],
-    record: Tensor | None,
-    reverse: object,
-    gates: object,
-    clip: object,
-    input_forget: object,
+    shapes: SequenceShapes, results: Sequence[Tensor], record: Tensor | None, options: Options
 ) -> Lstm:
     call = shapes.call
     hidden, projected = shapes.hidden, "weight_ih" not in call.specs
@@ -208,13 +202,13 @@ def _state_layer(
         y=results[0],
         last_h=results[1],
         last_c=results[2],
-        reverse=reversal(reverse, shapes.directions),
-        cell=_cell(gates, "peephole" in call.specs, clip, input_forget)._replace(records=record is not None),
+        reverse=_reversal(options.reverse, shapes.directions),
+        cell=_cell(options, "peephole" in call.specs, record is not None),
         record=record,
     )
 
 
-def reversal(reverse: object, directions: int) -> tuple[bool, ...]:
+def _reversal(reverse: object, directions: int) -> tuple[bool, ...]:
     if reverse is None:
         return (False, True)[:directions]
     flags = arguments.as_list(reverse)
@@ -223,7 +217,8 @@ def reversal(reverse: object, directions: int) -> tuple[bool, ...]:
     return tuple(arguments.flag("reverse", flag) for flag in flags or [reverse] * directions)
 
 
-def _cell(gates: object, peephole: bool, clip: object, input_forget: object) -> Cell:
+def _cell(options: Options, peephole: bool, records: bool) -> Cell:
+    gates, clip = options.gates, options.clip
     if not isinstance(gates, str):
         raise TypeError(f"gates must be a string such as 'ifgo', not {gates!r}")
     if sorted(gates.lower()) != sorted("ifgo"):
@@ -232,18 +227,41 @@ def _cell(gates: object, peephole: bool, clip: object, input_forget: object) -> 
     if limit == 0:
         raise ValueError("clip must be above 0, or None for no clipping, not 0")
     order = tuple(gates.lower().index(gate) for gate in "ifgo")
-    return Cell(order, peephole, limit, arguments.flag("input_forget", input_forget))
+    return Cell(order, peephole, limit, arguments.flag("input_forget", options.input_forget), records)
 
 
-_projection = Operation(
-    "lstm_project", ("x", "weight", "bias", "lengths", "out"), _state_projection, PROJECTION_IMPLEMENTATIONS
+def _collect(results: Named, arguments: Named) -> Any:
+    outputs = results["y"], (results["h"], results["c"])
+    return (*outputs, _as_record(results)) if arguments["return_saved"] else outputs
+
+
+def _as_record(results: Named) -> LstmRecord:
+    return LstmRecord(results["record"])
+
+
+def _count_directions(operands: Named) -> int:
+    shape: Sequence[int] = getattr(operands["weight_hh"], "shape", ())
+    return int(shape[0]) if len(shape) == 3 else 1
+
+
+_WEIGHTS = ("weight_ih", "weight_hh", "bias", "peephole")
+_STATES = Bundle(lambda name: (f"{name} h", f"{name} c"), _state_pair)
+
+LSTM_PROJECT = Declaration(lstm_project, _state_projection, PROJECTION_IMPLEMENTATIONS)
+LSTM = Declaration(
+    lstm,
+    _state_lstm,
+    IMPLEMENTATIONS,
+    bundles={"state": _STATES},
+    collect=_collect,
+    kept=Kept("return_saved", ("record",), _as_record, large=True),
+    count_axes=_count_directions,
 )
-_DIFFERENTIABLE = ("x", "weight_ih", "weight_hh", "bias", "peephole", "state")
-_OPERANDS = (*_DIFFERENTIABLE[:5], "lengths", "state h", "state c")
-_lstm = Operation("lstm", _OPERANDS, _state_lstm, IMPLEMENTATIONS)
-_backward = Operation(
-    "lstm_backward",
-    (*_OPERANDS, "grad", "grad_state h", "grad_state c", "saved"),
+LSTM_BACKWARD = LSTM.declare_backward(
+    lstm_backward,
     _state_backward,
     BACKWARD_IMPLEMENTATIONS,
+    of=("x", *_WEIGHTS, "state h", "state c"),
+    seeds={"y": "grad", "h": "grad_state h", "c": "grad_state c"},
+    bundles={"grad_state": _STATES, "saved": Bundle(lambda name: [name], _record_values)},
 )

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..activations import IDENTITY, Activation, parse_activation, traced
-from ..dispatch import Call, Operation
+from ..activations import IDENTITY, Activation, parse_activation, parse_differentiable
+from ..dispatch import Call
 from ..kernels.pooling import IMPLEMENTATIONS
-from ..layout import Layout
-from ..problems import Pooling, Window
+from ..kernels.pooling.gradient import IMPLEMENTATIONS as UNPOOLING_BACKWARD_IMPLEMENTATIONS
+from ..layout import Space
+from ..problems import Pooling, UnpoolingBackward, Window
 from . import arguments, extents
 from .arguments import ActivationLike, Array, Padding, PerAxis
+from .declaration import Declaration, Options
 
 
 def avg_pool(
@@ -30,7 +32,7 @@ def avg_pool(
     >>> dpa.avg_pool(np.array([[[1.0, 3.0, 8.0]]]), 2, ceil_mode=True)
     array([[[2., 8.]]])
     """
-    return _pool([x, out], window, stride, padding, ceil_mode, count_include_pad, layout).get("out", out)
+    return AVG_POOL(locals())
 
 
 def avg_unpool(
@@ -55,117 +57,93 @@ def avg_unpool(
     >>> dpa.avg_unpool(np.array([[[2.0, 6.0]]]), 2)
     array([[[1., 1., 3., 3.]]])
     """
-    options = window, stride, padding, output_size, count_include_pad, divide, traced(activation), layout
-    return _unpool([x, out], *options).get("out", out)
+    return AVG_UNPOOL(locals())
 
 
-def gather_shares(
-    grad: Array,
-    out: Array,
-    axes: Sequence[extents.Axis],
-    count_include_pad: bool,
-    divide: bool,
-    layout: str | None,
-) -> Array:
-    """The adjoint of an unpooling along these axes. Unlike in `avg_pool`, many windows may hang over."""
-    _gather([grad, out], axes, count_include_pad, divide, layout)
-    return out
+class _Statement:
+    """The checks that both passes share. Pooling `gathers`, and unpooling does not."""
+
+    def __init__(self, call: Call, options: Options, gathers: bool) -> None:
+        self.call, self.gathers, self.layout = call, gathers, arguments.image_layout(call, options.layout)
+        self.x, rank = self.layout.canonical(call.required("x")), self.layout.spatial_rank
+        widths = arguments.per_axis("window", options.window, rank, 1)
+        strides = widths if options.stride is None else arguments.per_axis("stride", options.stride, rank, 1)
+        inputs, windows = self.x.shape[-rank:], list(map(Window, widths, strides))
+        self.axes = (_pooling_axes if gathers else _unpooling_axes)(inputs, windows, options)
+        for axis in self.axes:
+            if max(axis.before, axis.after) >= axis.window.size:
+                raise ValueError(f"padding must be below the window's {axis.window.size}, but is {axis[1:3]}")
+        outputs = [axis.outputs for axis in self.axes]
+        self.shape = (*self.x.shape[:2], *extents.space(outputs, 1))
+        counted = _counted_cells(self.axes, inputs if gathers else outputs, options.count_include_pad)
+        self.counted = counted if gathers or arguments.flag("divide", options.divide) else None
+
+    def forward(self, activation: Activation) -> Pooling:
+        y = arguments.image_result(self.call, self.layout, self.shape)
+        geometry = extents.geometry(self.axes, self.gathers)
+        return Pooling(self.x, y, *geometry, self.gathers, self.counted, activation)
+
+    def adjoint(self) -> Pooling:
+        """From the result's gradient to that of x, along the same windows and with the same divisors."""
+        call, layout = self.call, self.layout
+        grad = layout.canonical(call.shaped("grad", layout.shown(self.shape), "the result's"))
+        x_grad = call.result("x gradient", call.given("x").shape, layout.order_of(call.given("x")))
+        geometry = extents.geometry(
+            [a._replace(window=a.window.adjoint()) for a in self.axes], not self.gathers
+        )
+        return Pooling(grad, layout.canonical(x_grad), *geometry, not self.gathers, self.counted, IDENTITY)
 
 
-def counted_cells(axis: extents.Axis, cells: int, count_include_pad: bool) -> tuple[int, int]:
-    """Where the cells that count towards a divisor start and stop, from the first window's start."""
-    return (0, axis.before + cells + axis.after) if count_include_pad else (axis.before, axis.before + cells)
-
-
-def _windows(
-    call: Call, layout: Layout, window: object, stride: object
-) -> tuple[list[int], list[tuple[int, int]]]:
-    """The spatial sizes of x, and each axis's window and stride."""
-    widths = arguments.per_axis("window", window, layout.spatial_rank, 1)
-    strides = widths if stride is None else arguments.per_axis("stride", stride, layout.spatial_rank, 1)
-    return [call.specs["x"].shape[axis] for axis in layout.axes[2:]], list(zip(widths, strides, strict=True))
-
-
-def _problem(
-    call: Call,
-    layout: Layout,
-    axes: Sequence[extents.Axis],
-    gathers: bool,
-    count_include_pad: object,
-    divide: bool = True,
-    activation: Activation = IDENTITY,
-) -> Pooling:
-    for axis in axes:
-        if max(axis.before, axis.after) >= axis.window.size:
-            raise ValueError(f"padding must be below the window's {axis.window.size}, but is {axis[1:3]}")
-    x, outputs = layout.canonical(call.required("x")), [axis.outputs for axis in axes]
-    cells = x.shape[-len(axes) :] if gathers else outputs
-    padded = arguments.flag("count_include_pad", count_include_pad)
-    starts, stops = zip(
-        *(counted_cells(axis, count, padded) for axis, count in zip(axes, cells, strict=True)), strict=True
-    )
-    counted = (extents.space(starts, 0), extents.space(stops, 1)) if divide else None
-    y = arguments.image_result(call, layout, (*x.shape[:2], *extents.space(outputs, 1)))
-    return Pooling(x, y, *extents.geometry(axes, gathers), gathers, counted, activation)
-
-
-def _state_pooling(
-    call: Call,
-    window: object,
-    stride: object,
-    padding: object,
-    ceil_mode: object,
-    count_include_pad: object,
-    layout_name: object,
-) -> Pooling:
-    layout = arguments.image_layout(call, layout_name)
-    inputs, pairs = _windows(call, layout, window, stride)
+def _pooling_axes(inputs: Sequence[int], windows: Sequence[Window], options: Options) -> list[extents.Axis]:
     if 0 in inputs:
         raise ValueError(f"x must have at least one cell along each spatial axis, not {tuple(inputs)}")
-    windows = [Window(size, down_stride=step) for size, step in pairs]
-    axes = extents.gathering_axes(inputs, windows, padding, arguments.flag("ceil_mode", ceil_mode))
-    return _problem(call, layout, axes, True, count_include_pad)
+    ceil_mode = arguments.flag("ceil_mode", options.ceil_mode)
+    return extents.gathering_axes(
+        inputs, [window.adjoint() for window in windows], options.padding, ceil_mode
+    )
 
 
-def _state_unpooling(
-    call: Call,
-    window: object,
-    stride: object,
-    padding: object,
-    output_size: object,
-    count_include_pad: object,
-    divide: object,
-    activation: object,
-    layout_name: object,
-) -> Pooling:
-    layout = arguments.image_layout(call, layout_name)
-    inputs, pairs = _windows(call, layout, window, stride)
-    axes = extents.spreading_axes(inputs, [Window(*pair) for pair in pairs], padding, 0, output_size)
-    divide = arguments.flag("divide", divide)
+def _unpooling_axes(inputs: Sequence[int], windows: Sequence[Window], options: Options) -> list[extents.Axis]:
+    axes = extents.spreading_axes(inputs, windows, options.padding, 0, options.output_size)
     for count, axis in zip(inputs, axes, strict=True):
         last_start = (count - 1) * axis.window.up_stride - axis.before
-        if last_start >= axis.outputs and (output_size is not None or axis.after < axis.window.size):
+        if (options.output_size is not None or axis.after < axis.window.size) and last_start >= axis.outputs:
             raise ValueError(
                 f"output_size must be above {last_start}, where the last window starts, but is {axis.outputs}"
             )
-    return _problem(call, layout, axes, False, count_include_pad, divide, parse_activation(activation))
+    return axes
 
 
-def _state_gathering(
-    call: Call,
-    spreading: Sequence[extents.Axis],
-    count_include_pad: bool,
-    divide: bool,
-    layout_name: str | None,
-) -> Pooling:
-    layout = arguments.image_layout(call, layout_name)
-    axes = [
-        axis._replace(window=axis.window.adjoint(), outputs=call.specs["out"].shape[place])
-        for axis, place in zip(spreading, layout.axes[2:], strict=True)
-    ]
-    return _problem(call, layout, axes, True, count_include_pad, divide)
+def _counted_cells(
+    axes: Sequence[extents.Axis], cells: Sequence[int], count_include_pad: object
+) -> tuple[Space, Space]:
+    """Where the cells that count towards a divisor start and stop, from the first window's start."""
+    padded = arguments.flag("count_include_pad", count_include_pad)
+    starts = [0 if padded else axis.before for axis in axes]
+    stops = [axis.before + count + axis.after * padded for axis, count in zip(axes, cells, strict=True)]
+    return extents.space(starts, 0), extents.space(stops, 1)
 
 
-_gather = Operation("avg_unpool_backward", ("x", "out"), _state_gathering, IMPLEMENTATIONS)
-_pool = Operation("avg_pool", ("x", "out"), _state_pooling, IMPLEMENTATIONS)
-_unpool = Operation("avg_unpool", ("x", "out"), _state_unpooling, IMPLEMENTATIONS)
+def _state_pooling(call: Call, options: Options) -> Pooling:
+    return _Statement(call, options, gathers=True).forward(IDENTITY)
+
+
+def _state_pooling_backward(call: Call, options: Options) -> Pooling:
+    return _Statement(call, options, gathers=True).adjoint()
+
+
+def _state_unpooling(call: Call, options: Options) -> Pooling:
+    return _Statement(call, options, gathers=False).forward(parse_activation(options.activation))
+
+
+def _state_unpooling_backward(call: Call, options: Options) -> UnpoolingBackward:
+    statement = _Statement(call, options, gathers=False)
+    return UnpoolingBackward(statement.adjoint(), statement.x, parse_differentiable(options.activation))
+
+
+AVG_POOL = Declaration(avg_pool, _state_pooling, IMPLEMENTATIONS)
+AVG_POOL_BACKWARD = AVG_POOL.declare_backward(None, _state_pooling_backward, IMPLEMENTATIONS, of=("x",))
+AVG_UNPOOL = Declaration(avg_unpool, _state_unpooling, IMPLEMENTATIONS, sizes=["output_size"])
+AVG_UNPOOL_BACKWARD = AVG_UNPOOL.declare_backward(
+    None, _state_unpooling_backward, UNPOOLING_BACKWARD_IMPLEMENTATIONS, of=("x",)
+)

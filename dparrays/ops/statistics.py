@@ -10,6 +10,7 @@ import numpy as np
 from ..dispatch import Call, Operation
 from ..kernels.norm.merging import IMPLEMENTATIONS
 from ..problems import GivenStats, StatsMerge
+from .declaration import Bundle
 
 _EACH = "one value for each sample and group"
 
@@ -59,6 +60,9 @@ def stats_operands(name: str, stats: object) -> tuple[Any, Any, Any]:
     # A remainder is dropped if the mean has since been replaced by another kind of array.
     kept = type(stats._remainder) is type(stats.mean) and stats._remainder.shape == stats.mean.shape
     return stats.mean, stats._remainder if kept else None, stats.var
+
+
+STATS = Bundle(stats_names, stats_operands)
 
 
 def given_stats(call: Call, names: list[str], shape: tuple[int, ...]) -> GivenStats:

@@ -6,9 +6,6 @@ if not find_spec("torch"):
     raise ImportError("dparrays.torch needs PyTorch: install dparrays with its `torch` extra")
 
 from .conversion import convert
-from .convolution import conv, conv_transpose
-from .normalization import group_norm
-from .pooling import avg_pool, avg_unpool
-from .recurrent import lstm
+from .functions import avg_pool, avg_unpool, conv, conv_transpose, group_norm, lstm
 
 __all__ = ["avg_pool", "avg_unpool", "conv", "conv_transpose", "convert", "group_norm", "lstm"]

@@ -1,141 +1,193 @@
-"""Registers an operation and its backward pass as a pair of `torch.library` custom ops."""
+"""An operation and its backward pass as two `torch.library` custom ops, derived from its declaration."""
 
 from __future__ import annotations
 
-import dataclasses
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeAlias
+import functools
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from .operands import blank_image
+from ..backends.place import Spec
+from ..dtypes import torch_type, type_name
+from ..ops.declaration import Declaration, Named
+from .carriers import find_carrier
+from .running import is_plain_eager, run
 
 Tensors: TypeAlias = "Sequence[Tensor | None]"
+Evaluate: TypeAlias = "Callable[[Declaration[..., Any], Named, Named], Named]"
 
 
-class Differentiable(ABC):
-    """One call of an operation. Subclasses are dataclasses whose fields are the op's arguments."""
-
-    name: ClassVar[str]
-    differentiable: ClassVar[int]  # these fields come first, and then the other tensors
-    images: ClassVar[tuple[str, ...]] = ()  # those whose gradients have the memory order of `x`
-    results: ClassVar[int] = 1
-    kept: ClassVar[int] = 0  # further results, without gradients, which the backward pass is given
-
-    @abstractmethod
-    def run(self) -> list[Tensor]: ...
-
-    @abstractmethod
-    def blank_results(self) -> list[Tensor]:
-        """With the shapes and strides that `run` gives. Sizes may be symbolic."""
-
-    @abstractmethod
-    def gradients(self, grads: Tensors, kept: Tensors, wanted: Sequence[bool]) -> Tensors:
-        """One for each differentiable argument. Those that are not wanted may be None."""
+def _blanks(declaration: Declaration[..., Any], operands: Named, options: Named) -> Named:
+    """Stands in for `run` on fake tensors."""
+    specs = {
+        name: Spec(type_name(tensor.dtype), tuple(tensor.shape), tensor.stride(), None, aligned=True)
+        for name, tensor in operands.items()
+        if tensor is not None
+    }
+    return {
+        name: operands["x"].new_empty_strided(result.shape, result.strides, dtype=torch_type(result.dtype))
+        for name, result in declaration.shapes(specs, options).items()
+    }
 
 
-def is_transformed() -> bool:
-    """Whether forward-mode differentiation or a `torch.func` transform is under way."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+class CustomOp:
+    """`torch.ops.dparrays.<name>` takes the tensors and then the packed options, and returns the results.
 
+    `<name>_backward` takes which gradients are wanted, those of the results, the kept results, and then
+    the same arguments. It returns only the wanted gradients.
+    """
 
-def _schema(kind: Any) -> str:
-    parts = []
-    for field in dataclasses.fields(kind):
-        plain = str(field.type).removesuffix(" | None")
-        member = plain.removeprefix("list[").removesuffix("]")
-        spelling = "SymInt" if field.name == "output_size" else member
-        parts.append(f"{spelling}{'[]' * (member != plain)}{'?' * (plain != field.type)} {field.name}")
-    return ", ".join(parts)
+    def __init__(
+        self,
+        declaration: Declaration[..., Any],
+        *,
+        without: Collection[str] = (),
+        name: str | None = None,
+        untransposed: Declaration[..., Any] | None = None,
+        settle: Callable[[Named, Named], None] | None = None,
+    ) -> None:
+        """Options that it is `without` keep their defaults.
 
+        With `untransposed` the op serves that operation too, and has a flag to choose. `settle(results,
+        operands)` overwrites what kernels leave undefined, since an op's results must repeat.
+        """
+        assert declaration.gradient
+        self.declaration, self.untransposed, self.settle = declaration, untransposed, settle
+        self.name, self.kept, self.without = name or declaration.name, declaration.kept, without
+        self.differentiable, self.seeded = declaration.gradient.operands, tuple(declaration.gradient.seeds)
+        self.results = (*self.seeded, *(self.kept.results if self.kept else ()))
+        others = (n for n in declaration.operands if n not in (*self.differentiable, "out"))
+        self.tensors = (*self.differentiable, *others)
 
-def register(kind: type[Differentiable]) -> Callable[..., Any]:
-    """Calls the op `torch.ops.dparrays.<name>`, which returns one tensor or a tuple."""
-    name, count = kind.name, kind.results + kind.kept
+        parameters = declaration.signature.parameters
+        self.defaults = {name: parameters[name].default for name in declaration.options}
+        annotations = {"transposed": "bool"} if untransposed else {}
+        annotations |= {n: parameters[n].annotation for n in declaration.options if n not in without}
+        if self.kept:
+            self.defaults[self.kept.option] = True
+            annotations.pop(self.kept.option, None)
+            annotations |= {"records": "bool"} if self.kept.large else {}
+        # Words come last, with their defaults, so that a new one leaves exported programs valid.
+        self.words = [n for n, kind in annotations.items() if kind == "str"]
+        self.carriers = {
+            name: find_carrier(annotations[name], name in declaration.sizes)
+            for name in sorted(annotations, key=lambda name: name in self.words)
+        }
+        self.has_axes = any(carrier.per_axis for carrier in self.carriers.values())
+        self._register()
 
-    def packed(results: list[Tensor]) -> Any:
-        return tuple(results) if count > 1 else results[0]
+    def __call__(self, operands: Named, options: Named) -> Named:
+        """The results, by name. `torch.compile` traces this."""
+        tensors = [operands[name] for name in self.tensors]
+        training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+        options = {**self.defaults, **options, "records": training}
+        axes = self.declaration.count_axes(operands) if self.has_axes else 0
+        packed: list[Any] = []
+        for name, carrier in self.carriers.items():
+            packed.extend(carrier.pack(name, options[name], axes))
+        if torch.compiler.is_compiling() or not is_plain_eager(tensors):
+            results = self.op(*tensors, *packed)
+        elif training:  # PyTorch's dispatcher takes several times as long as a small call
+            results = self.eager_function.apply(*tensors, *packed)
+        else:
+            results = self._forward(run, *tensors, *packed)
+        return dict(zip(self.results, results if len(self.results) > 1 else [results], strict=True))
 
-    op = _define(
-        kind.name,
-        _schema(kind),
-        f"({', '.join(['Tensor'] * count)})" if count > 1 else "Tensor",
-        lambda *arguments: packed(kind(*arguments).run()),
-        lambda *arguments: packed(kind(*arguments).blank_results()),
-    )
-    backward_op, tensors = _register_backward(kind), _schema(kind).count("Tensor")
+    def _schema(self) -> list[str]:
+        parts = [f"Tensor{'?' * (name != 'x')} {name.replace('.', ' ').split()[-1]}" for name in self.tensors]
+        for name, carrier in self.carriers.items():
+            default = f'="{self.defaults[name]}"' if name in self.words else ""
+            parts += [part.format(name) + default for part in carrier.schema]
+        return parts
 
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        kept = output[kind.results :] if kind.kept else ()
-        ctx.save_for_backward(*kept, *inputs[:tensors])
+    def _unpack(self, values: Sequence[Any]) -> tuple[Declaration[..., Any], Named, Named]:
+        rest, options = iter(values), self.defaults.copy()
+        operands = dict(zip(self.tensors, rest, strict=False))
+        for name, carrier in self.carriers.items():
+            if packed := list(itertools.islice(rest, len(carrier.schema))):  # the dispatcher drops defaults
+                options[name] = carrier.unpack(*packed)
+        if self.kept and self.kept.large:
+            options[self.kept.option] = options["records"]
+        if self.untransposed and not options["transposed"]:
+            return self.untransposed, operands, options
+        return self.declaration, operands, options
+
+    def _forward(self, evaluate: Evaluate, *values: Any) -> Any:
+        declaration, operands, options = self._unpack(values)
+        results = evaluate(declaration, operands, options)
+        found = [results[name] if name in results else operands["x"].new_empty(0) for name in self.results]
+        return tuple(found) if len(found) > 1 else found[0]
+
+    def _run_repeatably(self, declaration: Declaration[..., Any], operands: Named, options: Named) -> Named:
+        results = run(declaration, operands, options)
+        if self.settle:
+            self.settle(results, operands)
+        return results
+
+    def _backward(self, evaluate: Evaluate, wanted: Sequence[bool], *values: Any) -> list[Tensor]:
+        declaration, operands, options = self._unpack(values[len(self.results) :])
+        kept = dict(zip(self.results, values, strict=False))
+        grads = {name: kept.pop(name) for name in self.seeded}
+        names = list(itertools.compress(self.differentiable, wanted))
+        assert declaration.gradient
+        found = evaluate(
+            declaration.gradient.backward, *declaration.backward_call(operands, options, kept, grads, names)
+        )
+        return [found[f"{name} gradient"] for name in names]
+
+    def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        kept = output[len(self.seeded) :] if self.kept else ()
+        ctx.save_for_backward(*kept, *inputs[: len(self.tensors)])
         ctx.mark_non_differentiable(*kept)
         ctx.set_materialize_grads(False)
-        ctx.options = inputs[tensors:]
+        ctx.options = inputs[len(self.tensors) :]
 
-    def backward(ctx: Any, *grads: Tensor | None) -> Tensors:
-        wanted, grads = list(ctx.needs_input_grad[: kind.differentiable]), grads[: kind.results]
-        found: list[Tensor | None] = [None] * (tensors + len(ctx.options))
+    def _differentiate(self, ctx: Any, *grads: Tensor | None) -> Tensors:
+        wanted, grads = list(ctx.needs_input_grad[: len(self.differentiable)]), grads[: len(self.seeded)]
+        found: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         if any(wanted) and any(grad is not None for grad in grads):
-            gradients = iter(backward_op(wanted, *grads, *ctx.saved_tensors, *ctx.options))
+            tensors = *grads, *ctx.saved_tensors
+            # Only the op records, and so can refuse a second derivative.
+            direct = not (torch.compiler.is_compiling() or torch.is_grad_enabled()) and is_plain_eager(
+                tensors
+            )
+            backward = functools.partial(self._backward, run) if direct else self.backward_op
+            gradients = iter(backward(wanted, *tensors, *ctx.options))
             found[: len(wanted)] = [next(gradients) if flag else None for flag in wanted]
         return tuple(found)
 
-    def call(*arguments: Any) -> Any:
-        if is_transformed():  # a custom op would give a tangent of zero, without a word
-            raise NotImplementedError(
-                f"dparrays.torch's {name} supports neither forward-mode differentiation nor torch.func"
-            )
-        return op(*arguments)
+    def _register(self) -> None:
+        def refuse(_ctx: Any, _grads: Any) -> None:
+            raise NotImplementedError(f"dparrays.torch has no second derivative of {self.name}")
 
-    op.register_autograd(backward, setup_context=setup_context)
-    return call
+        def forward(ctx: Any, *values: Any) -> Any:
+            output = self._forward(run, *values)
+            self._save(ctx, values, output)
+            return output
 
+        members = {"forward": staticmethod(forward), "backward": staticmethod(self._differentiate)}
+        self.eager_function: Any = type(f"Dparrays_{self.name}", (torch.autograd.Function,), members)
 
-def _register_backward(kind: type[Differentiable]) -> Any:
-    """It returns only the wanted gradients."""
-    count = kind.results + kind.kept
-    given = [
-        *(f"Tensor? grad_{i}" for i in range(kind.results)),
-        *(f"Tensor kept_{i}" for i in range(kind.kept)),
-    ]
+        results = f"({', '.join(['Tensor'] * len(self.results))})" if len(self.results) > 1 else "Tensor"
+        self.op = _define(self.name, self._schema(), results, self._forward, self._run_repeatably)
+        self.op.register_autograd(self._differentiate, setup_context=self._save)
 
-    def run(wanted: Sequence[bool], *rest: Any) -> list[Tensor | None]:
-        found = kind(*rest[count:]).gradients(rest[: kind.results], rest[kind.results : count], wanted)
-        return [gradient for gradient, flag in zip(found, wanted, strict=True) if flag]
-
-    def blank(wanted: Sequence[bool], *rest: Any) -> list[Tensor]:
-        call: Any = kind(*rest[count:])
-        return [
-            _blank_gradient(call, field.name)
-            for field, flag in zip(dataclasses.fields(call), wanted, strict=False)
-            if flag
-        ]
-
-    def refuse(_ctx: Any, _grads: Any) -> None:
-        raise NotImplementedError(f"dparrays.torch has no second derivative of {kind.name}")
-
-    op = _define(
-        f"{kind.name}_backward", ", ".join(["bool[] wanted", *given, _schema(kind)]), "Tensor[]", run, blank
-    )
-    op.register_autograd(refuse)
-    return op
+        grads = [f"Tensor? grad_{i}" for i in range(len(self.seeded))]
+        kept = [f"Tensor kept_{i}" for i in range(len(self.results) - len(self.seeded))]
+        schema = ["bool[] wanted", *grads, *kept, *self._schema()]
+        self.backward_op = _define(f"{self.name}_backward", schema, "Tensor[]", self._backward, run)
+        self.backward_op.register_autograd(refuse)
 
 
-def _blank_gradient(call: Any, name: str) -> Tensor:
-    argument: Tensor = getattr(call, name)
-    if name in call.images:
-        return blank_image(call.x, call.layout, argument.shape, argument.dtype)
-    return argument.new_empty(argument.shape)
-
-
-def _define(
-    name: str, arguments: str, results: str, run: Callable[..., Any], blank: Callable[..., Any]
-) -> Any:
+def _define(name: str, schema: Sequence[str], results: str, body: Callable[..., Any], real: Evaluate) -> Any:
     op = torch.library.custom_op(
-        f"dparrays::{name}", run, mutates_args=(), schema=f"({arguments}) -> {results}"
+        f"dparrays::{name}",
+        lambda *values: body(real, *values),
+        mutates_args=(),
+        schema=f"({', '.join(schema)}) -> {results}",
     )
-    op.register_fake(blank)
+    op.register_fake(lambda *values: body(_blanks, *values))
     return op

@@ -12,9 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..ops.arguments import ActivationLike
 from . import dynamo, serving
-from .convolution import conv_transpose
-from .normalization import group_norm
-from .recurrent import lstm
+from .functions import conv_transpose, group_norm, lstm
 
 
 def _is_mismatch(x: Tensor, weight: Tensor) -> bool:
@@ -108,7 +106,7 @@ class _ConvTranspose(Fusing):
         # The backward pass of a fused activation would have to convolve again.
         training = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
         order = _memory_format(x, weight)
-        y = conv_transpose(
+        y: Tensor = conv_transpose(
             _autocast(x).contiguous(memory_format=order),
             _autocast(weight),
             self.bias,

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .. import backends
 from ..selector import thread_state
-from .custom import is_transformed
+from .running import is_transformed
 
 _TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 

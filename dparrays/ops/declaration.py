@@ -1,0 +1,166 @@
+"""All that is known of an operation, for its own function and for the front ends that are derived from it.
+
+A public function hands its `locals()` to its `Declaration`, which has read its signature. Arguments that are
+annotated as an `Array` are operands, as are the parts of a `Bundle`, and the others are options.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeAlias, TypeVar
+
+from ..activations import traced
+from ..backends.place import Spec
+from ..dispatch import Call, Operation
+from ..dtypes import FLOAT_TYPES
+from ..layout import Tensor
+from ..selector import Implementation
+from .arguments import Array, image_shape
+from .outline import Outline
+from .results import Gradients, collect_gradients
+
+Named: TypeAlias = "dict[str, Any]"  # arguments, operands, options or results, by name
+Options: TypeAlias = SimpleNamespace  # as the caller gave them, unchecked
+Statement: TypeAlias = "Callable[[Call, Options], Any]"
+Parameters = ParamSpec("Parameters")
+Returned = TypeVar("Returned")
+
+
+class Bundle(NamedTuple):
+    """An argument that holds several operands, such as a pair of states."""
+
+    parts: Callable[[str], Sequence[str]]  # their names, from the argument's
+    split: Callable[[str, Any], Sequence[Array | None]]
+
+
+class Kept(NamedTuple):
+    """Results that spare the backward pass some work."""
+
+    option: str  # the flag that asks for them
+    results: tuple[str, ...]
+    as_saved: Callable[[Named], Any]  # makes the backward pass's `saved` argument of them
+    large: bool = False  # so that they are only worth making for a backward pass
+
+
+class Gradient(NamedTuple):
+    backward: Declaration[..., Gradients]
+    operands: tuple[str, ...]  # the differentiable ones
+    seeds: Mapping[str, str]  # each differentiable result, and the backward operand that takes its gradient
+
+
+def _only_result(results: Named, arguments: Named) -> Any:
+    return results["out"] if "out" in results else arguments["out"]
+
+
+def _spatial_rank(operands: Named) -> int:
+    return len(image_shape(tuple(operands["x"].shape))) - 2
+
+
+class Declaration(Generic[Parameters, Returned]):
+    def __init__(
+        self,
+        function: Callable[Parameters, Returned],
+        statement: Statement,
+        kernels: Sequence[Implementation],
+        *,
+        bundles: Mapping[str, Bundle] | None = None,
+        collect: Callable[[Named, Named], Returned] = _only_result,
+        kept: Kept | None = None,
+        count_axes: Callable[[Named], int] = _spatial_rank,
+        sizes: Collection[str] = (),
+        **dispatch: Any,
+    ) -> None:
+        """`statement(call, options)` checks a call, names its results, and returns the kernels' problem.
+
+        `collect(results, arguments)` makes the function's return value. `count_axes(operands)` says how
+        many entries a per-axis option has. `sizes` are the options that a tracer may leave symbolic.
+        The other keywords are those of `Operation`.
+        """
+        self.name, self.signature = function.__name__, inspect.signature(function)
+        self.statement, self.collect, self.kept = statement, collect, kept
+        self.bundles, self.count_axes, self.sizes = dict(bundles or {}), count_axes, sizes
+        self.gradient: Gradient | None = None
+        self.image_types = dispatch.get("image_types", FLOAT_TYPES)
+
+        loose = [p for p in self.signature.parameters.values() if p.name not in self.bundles]
+        self.arrays = ["x", *(p.name for p in loose if p.annotation.startswith("Array") and p.name != "x")]
+        self.options = [p.name for p in loose if p.name not in self.arrays]
+        parts = (part for name, bundle in self.bundles.items() for part in bundle.parts(name))
+        self.operands = [*self.arrays, *parts]
+        self._traces = "activation" in self.options and "grad" not in self.arrays
+        self._operation = Operation(self.name, self.operands, self._state, kernels, **dispatch)
+
+    def __call__(self, arguments: Named) -> Returned:
+        if self._traces:
+            arguments["activation"] = traced(arguments["activation"])
+        results = self._operation(self.split(arguments), *[arguments[name] for name in self.options])
+        return self.collect(results, arguments)
+
+    def split(self, arguments: Named) -> list[Any]:
+        """The operands, in the order of their names."""
+        operands = [arguments[name] for name in self.arrays]
+        for name, bundle in self.bundles.items():
+            operands += bundle.split(name, arguments[name])
+        return operands
+
+    def run(self, operands: Named, options: Named) -> Named:
+        """The new arrays. Operands may be left out, and an activation is a name or has been traced."""
+        return self._operation([*map(operands.get, self.operands)], *[options[name] for name in self.options])
+
+    def shapes(self, operands: Mapping[str, Spec], options: Named) -> dict[str, Tensor]:
+        """The shape rule: the type, shape and strides of each array that `run` would make.
+
+        It makes the same checks, but needs no device, and sizes may be symbolic.
+        """
+        outline = Outline(operands, self.image_types)
+        self.statement(outline, Options(**options))
+        return {name: result.tensor for name, result in outline.results.items()}
+
+    def declare_backward(
+        self,
+        function: Callable[..., Any] | None,
+        statement: Statement,
+        kernels: Sequence[Implementation],
+        *,
+        of: tuple[str, ...],
+        seeds: Mapping[str, str] | None = None,
+        bundles: Mapping[str, Bundle] | None = None,
+    ) -> Declaration[..., Gradients]:
+        """The operation that gives the gradients `of` these operands. Its public `function` is optional."""
+        backward = Declaration(
+            function or self._backward_signature(),
+            statement,
+            kernels,
+            bundles={**self.bundles, **(bundles or {})},
+            collect=lambda results, _: collect_gradients(results),
+        )
+        self.gradient = Gradient(backward, of, seeds or {"out": "grad"})
+        return backward
+
+    def backward_call(
+        self, operands: Named, options: Named, kept: Named, grads: Named, wanted: Iterable[str]
+    ) -> tuple[Named, Named]:
+        """The operands and options that turn the results' `grads` into those of the `wanted` operands."""
+        assert self.gradient
+        backward, _, seeds = self.gradient
+        operands = operands | {seeds[result]: grad for result, grad in grads.items()}
+        if self.kept and options[self.kept.option]:
+            parts, split = backward.bundles["saved"]
+            operands |= zip(parts("saved"), split("saved", self.kept.as_saved(kept)), strict=True)
+        return operands, options | {"wrt": tuple(name.split()[0] for name in wanted)}
+
+    def _backward_signature(self) -> Callable[..., Any]:
+        """`NAME_backward(grad, <the forward call's arguments>)`."""
+
+        def backward(grad: Array) -> None: ...
+
+        own = inspect.signature(backward).parameters.values()
+        shared = (p for p in self.signature.parameters.values() if p.name != "out")
+        backward.__name__ = f"{self.name}_backward"
+        vars(backward)["__signature__"] = inspect.Signature([*own, *shared])
+        return backward
+
+    def _state(self, call: Call, *values: Any) -> Any:
+        return self.statement(call, Options(**dict(zip(self.options, values, strict=True))))

@@ -1,0 +1,41 @@
+"""A call without a device, on which an operation's statement serves as its shape rule."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..backends.place import Spec
+from ..dispatch import Call
+from ..layout import Tensor, dense_strides
+
+
+class _NoPlan:
+    """Adds nothing up, since that would compare symbolic sizes."""
+
+    def __init__(self, real: str) -> None:
+        self.real = real
+
+    def scratch(self, shape: Sequence[int], dtype: str | None = None) -> Tensor:
+        return Tensor("scratch", dtype or self.real, tuple(shape), dense_strides(shape))
+
+
+class Outline(Call):
+    plan: Any
+
+    def __init__(self, specs: Mapping[str, Spec], image_types: Sequence[str]) -> None:
+        self.specs, self.image_types, self.detour, self.results = specs, image_types, False, {}
+        self.dtype = self._element_type("x")
+        self.plan = _NoPlan("float64" if self.dtype == "float64" else "float32")
+
+    def required(self, name: str) -> Tensor:
+        if name not in self.specs:
+            raise TypeError(f"{name} must be an array, not None")
+        self._element_type(name)
+        return self.given(name)
+
+    def lengths(self, batch: int, steps: int) -> Tensor:
+        return Tensor("lengths", "int64", (batch,), (1,))
+
+    def can_hold(self, dtype: str) -> bool:
+        return True

@@ -1,0 +1,102 @@
+"""The functions with autograd. Their arguments, shapes and gradients come from the declarations in `ops/`."""
+
+from __future__ import annotations
+
+import torch
+
+from ..ops.convolution import CONV, CONV_TRANSPOSE
+from ..ops.declaration import Named
+from ..ops.group_norm import GROUP_NORM
+from ..ops.lstm import LSTM
+from ..ops.pooling import AVG_POOL, AVG_UNPOOL
+from .custom import CustomOp
+from .twins import twin
+
+_convolution = CustomOp(CONV_TRANSPOSE, name="convolution", untransposed=CONV)
+
+conv_transpose = twin(
+    CONV_TRANSPOSE,
+    """`dparrays.conv_transpose` with autograd.
+
+    >>> import torch, dparrays.torch
+    >>> x, weight = torch.tensor([[[1.0, 2.0]]]), torch.tensor([[[3.0, 4.0]]], requires_grad=True)
+    >>> dparrays.torch.conv_transpose(x, weight, stride=2).sum().backward()
+    >>> weight.grad
+    tensor([[[3., 3.]]])
+    """,
+    _convolution,
+    transposed=True,
+)
+
+conv = twin(
+    CONV,
+    """`dparrays.conv` with autograd.
+
+    >>> import torch, dparrays.torch
+    >>> x = torch.tensor([[[1.0, 2.0, 3.0]]], requires_grad=True)
+    >>> dparrays.torch.conv(x, torch.tensor([[[1.0, 10.0]]])).sum().backward()
+    >>> x.grad
+    tensor([[[ 1., 11., 10.]]])
+    """,
+    _convolution,
+    transposed=False,
+)
+
+group_norm = twin(
+    GROUP_NORM,
+    """`dparrays.group_norm` with autograd. No gradient flows into `stats`, or out of returned statistics.
+
+    >>> import torch, dparrays.torch
+    >>> x, bias = torch.tensor([[1.0, 3.0, 9.0, 2.0]]), torch.zeros(4, requires_grad=True)
+    >>> dparrays.torch.group_norm(x, 2, None, bias, activation="relu").sum().backward()
+    >>> bias.grad
+    tensor([0., 1., 1., 0.])
+    """,
+    CustomOp(GROUP_NORM, without=("dtype", "out_scale")),
+)
+
+avg_pool = twin(
+    AVG_POOL,
+    """`dparrays.avg_pool` with autograd.
+
+    >>> import torch, dparrays.torch
+    >>> x = torch.tensor([[[1.0, 3.0, 8.0]]], requires_grad=True)
+    >>> dparrays.torch.avg_pool(x, 2, ceil_mode=True).sum().backward()
+    >>> x.grad
+    tensor([[[0.5000, 0.5000, 1.0000]]])
+    """,
+)
+
+avg_unpool = twin(
+    AVG_UNPOOL,
+    """`dparrays.avg_unpool` with autograd.
+
+    >>> import torch, dparrays.torch
+    >>> x = torch.tensor([[[2.0, 6.0]]], requires_grad=True)
+    >>> dparrays.torch.avg_unpool(x, 2, divide=False).sum().backward()
+    >>> x.grad
+    tensor([[[2., 2.]]])
+    """,
+)
+
+
+def _clear_unused_steps(results: Named, operands: Named) -> None:
+    record, lengths = results.get("record"), operands["lengths"]
+    if record is not None and lengths is not None:
+        unused = torch.arange(record.shape[1], device=record.device) >= lengths.to(record.device)[:, None]
+        record.masked_fill_(unused[..., None, None, None], 0)
+
+
+lstm = twin(
+    LSTM,
+    """`dparrays.lstm` with autograd.
+
+    >>> import torch, dparrays.torch
+    >>> x, weight = torch.zeros(1, 2, 1, requires_grad=True), torch.ones(4, 1)
+    >>> y, (h, c) = dparrays.torch.lstm(x, weight, weight, lengths=[1])
+    >>> y.sum().backward()
+    >>> x.grad.ravel()
+    tensor([0.2500, 0.0000])
+    """,
+    CustomOp(LSTM, without=("return_saved",), settle=_clear_unused_steps),
+)
