@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import dparrays as dpa
-from dparrays.activations import ALIASES, DEFINITIONS
+from dparrays.activations import DEFINITIONS
 from tests import oracles
 from tests.support import (
     FULL,
@@ -65,10 +65,23 @@ def test_defaults_are_pytorchs(name):
     )
 
 
-@pytest.mark.parametrize(("alias", "name"), ALIASES.items())
-def test_cldnn_names(alias, name):
-    activation, x = sample(name, "float32")
-    assert_close(dpa.activate(on_device(x), (alias, *activation[1:])), oracles.activate(x, activation))
+@pytest.mark.parametrize(
+    ("activation", "formula"),
+    [
+        ("none", lambda x: x),
+        (("relu_negative_slope", 0.1), lambda x: np.maximum(x, 0) + 0.1 * np.minimum(x, 0)),
+        (("hard_sigmoid", 0.2, 0.4), lambda x: np.clip(0.2 * x + 0.4, 0, 1)),
+        ("logistic", lambda x: 1 / (1 + np.exp(-x))),
+        ("hyperbolic_tan", np.tanh),
+        ("softrelu", lambda x: np.log1p(np.exp(x))),
+        ("swish", lambda x: x / (1 + np.exp(-x))),
+        ("negative", lambda x: -x),
+        ("not", lambda x: x == 0),
+    ],
+)
+def test_cldnn_names(activation, formula):
+    x = np.arange(-56, 57) / 8
+    assert_close(dpa.activate(on_device(x.astype("float32")), activation), formula(x))
 
 
 @pytest.mark.parametrize("activation", [None, "silu"])
