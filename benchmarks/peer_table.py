@@ -1,4 +1,4 @@
-"""dparrays beside PyTorch, ONNX Runtime and OpenVINO: `python -m benchmarks.peer_table [CASE ...]`.
+"""dparrays beside PyTorch, ONNX Runtime, OpenVINO and ncnn: `python -m benchmarks.peer_table [CASE ...]`.
 
 Each engine has a process of its own, its better memory order, and weights that it has prepared once
 if it can. They take turns, and so does the machine's limit: an FMA loop for products, else a copy.
@@ -17,7 +17,7 @@ from .cases import CASES, operands, orders
 from .engines import disagreement, dparrays_call, placed, torch_call
 from .timing import one_round
 
-PEERS = ("PyTorch", "ONNX Runtime", "OpenVINO")
+PEERS = ("PyTorch", "ONNX Runtime", "OpenVINO", "ncnn")
 
 
 def _dparrays_calls(case):
@@ -108,7 +108,7 @@ def draw_chart(ratios, path):
     axes.bar_label(bars, [f"{value:.2f}" for value in values], padding=3)
     axes.set_xscale("log", base=2)
     axes.set(
-        xlabel="speed-up over the fastest of PyTorch, ONNX Runtime and OpenVINO",
+        xlabel="speed-up over the fastest of PyTorch, ONNX Runtime, OpenVINO and ncnn",
         xlim=(0.5, 1.4 * values.max()),
     )
     axes.xaxis.set_major_formatter("{x:g}")
@@ -124,13 +124,14 @@ def main():
     choice = functools.partial(parser.add_argument, dest="cases_name", action="store_const", default="cpu")
     choice("--other", const="other", help="less regular shapes")
     choice("--convolutions", const="convolutions", help="the plain convolutions of common networks")
+    choice("--other-convolutions", const="other convolutions", help="less regular plain convolutions")
     options, ratios = parser.parse_args(), {}
     cases = CASES[options.cases_name]
     if unknown := set(options.cases) - cases.keys():
         parser.error(f"unknown cases: {', '.join(unknown)}")
     engines = {engine: _start(engine) for engine in ("dparrays", *PEERS)}
     print(f"| Case | dparrays, ms (first / last) | {' | '.join(PEERS)} | Speed-up | Share of the limit |")
-    print("|---" + "|--:" * 6 + "|")
+    print("|---" + "|--:" * (3 + len(PEERS)) + "|")
     for name in options.cases or cases:
         medians, limit = measure(cases[name], engines, options.rounds)
         ours, theirs = medians["dparrays"].values(), [min(medians[p].values(), default=np.inf) for p in PEERS]

@@ -1,6 +1,8 @@
-"""The cases as ONNX graphs, for ONNX Runtime and OpenVINO. Both prepare the weights once."""
+"""The cases as ONNX graphs, for ONNX Runtime and OpenVINO, and as ncnn layers. All pack weights once."""
 
 import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
@@ -68,6 +70,8 @@ def _lstm_graph(case, arrays):
 
 def peer_call(engine, case, arrays, threads):
     """The call, and what turns its result into dparrays' axes; or None if the engine lacks the operation."""
+    if engine == "ncnn":
+        return _ncnn(case, arrays, threads) if case["op"] == "conv" else None
     if not (found := _graph(case, arrays)):
         return None
     (nodes, constants), is_lstm = found, case["op"] == "lstm"
@@ -103,3 +107,45 @@ def _openvino(model, x, threads):
     request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
     # Its result lies in a buffer that it keeps, which spares it an allocation.
     return lambda: request.infer([x], share_inputs=True, share_outputs=True)[0]
+
+
+def _ncnn(case, arrays, threads):
+    """It has no batch axis, so it takes a sample at a time. Both ends stay in its own packed layout."""
+    import ncnn
+
+    weight, rank = arrays["weight"], arrays["x"].ndim - 2
+    layer = "Convolution" + "DepthWise" * (case["groups"] > 1) + {1: "1D", 2: "", 3: "3D"}[rank]
+    fields = {
+        0: len(weight),
+        2: case["dilation"],
+        3: case["stride"],
+        4: case["padding"],
+        5: 1,
+        6: weight.size,
+    }
+    fields |= {7: case["groups"]} | dict(zip((1, 11, 21), weight.shape[:1:-1], strict=False))
+    net = ncnn.Net()
+    net.opt.num_threads, net.opt.lightmode = threads, False
+    for option in ("bf16_storage", "bf16_packed", "fp16_storage", "fp16_packed", "fp16_arithmetic"):
+        setattr(net.opt, f"use_{option}", False)
+    with tempfile.TemporaryDirectory() as folder:
+        text, weights = Path(folder, "layer.param"), Path(folder, "layer.bin")
+        settings = " ".join(f"{key}={value}" for key, value in fields.items())
+        text.write_text(f"7767517\n2 2\nInput x 0 1 x\n{layer} y 1 1 x y {settings}\n")
+        weights.write_bytes(bytes(4) + weight.tobytes() + arrays["bias"].tobytes())  # zero stands for float32
+        net.load_param(str(text))
+        net.load_model(str(weights))
+    widest = 16 if "avx512f" in Path("/proc/cpuinfo").read_text() else 8
+    lanes = next(n for n in (widest, 8, 4, 1) if case["x"][1] % n == 0)
+    samples = [ncnn.convert_packing(ncnn.Mat(sample).clone(), lanes) for sample in arrays["x"]]
+
+    def run(sample):
+        result = ncnn.Mat()
+        with net.create_extractor() as extractor:
+            extractor.input("x", sample)
+            extractor.extract("y", result, 1)
+        return result
+
+    return lambda: list(map(run, samples)), lambda results: [
+        np.array(ncnn.convert_packing(y, 1)) for y in results
+    ]
