@@ -129,6 +129,15 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class LinearBackward:
+    forward: Linear  # its y is the gradient of the result
+    x_grad: Tensor | None
+    weight_grad: Tensor | None
+    bias_grad: Tensor | None
+    residual_grad: Tensor | None
+
+
+@dataclass(frozen=True)
 class MaxPooling:
     """The first of a tie wins, and the last NaN wins over all else, as in PyTorch."""
 
@@ -265,7 +274,7 @@ class Cell(NamedTuple):
 
     gates: tuple[int, ...]  # which block of the weights holds i, f, g and o
     peephole: bool
-    clip: float | None
+    clips: bool
     input_forget: bool
     records: bool = False  # whether it keeps what the backward pass needs
 
@@ -285,6 +294,7 @@ class Lstm:
     last_c: Tensor
     reverse: tuple[bool, ...]
     cell: Cell
+    clip: float  # the limit of the gates, if the cell clips them
     record: Tensor | None = None  # (batch, step, direction, the four gates and the old h and c, hidden)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -204,6 +205,7 @@ def _state_layer(
         last_c=results[2],
         reverse=_reversal(options.reverse, shapes.directions),
         cell=_cell(options, "peephole" in call.specs, record is not None),
+        clip=_limit(options.clip),
         record=record,
     )
 
@@ -217,17 +219,21 @@ def _reversal(reverse: object, directions: int) -> tuple[bool, ...]:
     return tuple(arguments.flag("reverse", flag) for flag in flags or [reverse] * directions)
 
 
+def _limit(clip: object) -> float:
+    limit = math.inf if clip is None else arguments.real("clip", clip)
+    if limit == 0:
+        raise ValueError("clip must be above 0, or None for no clipping, not 0")
+    return float(limit)
+
+
 def _cell(options: Options, peephole: bool, records: bool) -> Cell:
-    gates, clip = options.gates, options.clip
+    gates, clips = options.gates, options.clip is not None
     if not isinstance(gates, str):
         raise TypeError(f"gates must be a string such as 'ifgo', not {gates!r}")
     if sorted(gates.lower()) != sorted("ifgo"):
         raise ValueError(f"gates must be an order of the letters i, f, g and o, not {gates!r}")
-    limit = None if clip is None else arguments.real("clip", clip)
-    if limit == 0:
-        raise ValueError("clip must be above 0, or None for no clipping, not 0")
     order = tuple(gates.lower().index(gate) for gate in "ifgo")
-    return Cell(order, peephole, limit, arguments.flag("input_forget", options.input_forget), records)
+    return Cell(order, peephole, clips, arguments.flag("input_forget", options.input_forget), records)
 
 
 def _collect(results: Named, arguments: Named) -> Any:

@@ -21,12 +21,13 @@ class Reach(NamedTuple):
 
 @unrolled
 def reach(position: int, padding: int, inputs: int, window: Window) -> Reach:
-    """The solutions of `source * stride + tap * dilation == position * step + padding`."""
+    """The solutions of `source * up_stride + tap * dilation == position * down_stride + padding`."""
     common = math.gcd(window.up_stride, window.dilation)
     tap_step, back = window.up_stride // common, window.dilation // common
     target = position * window.down_stride + padding
-    tap = target // common % tap_step * pow(back, -1, tap_step) % tap_step
-    left = target - tap * window.dilation
+    residue, (high, low) = target // common % tap_step, divmod(pow(back, -1, tap_step), 1 << 16)
+    tap = ((residue * high % tap_step << 16) + residue * low) % tap_step  # in halves, or it could overflow
+    left = target - (minimum(tap, window.size) if tap_step > window.size else tap) * window.dilation
     source = maximum(left, 0) // window.up_stride
     first = blocks_in(maximum(source - inputs + 1, 0), back)
     stop = minimum(blocks_in(maximum(window.size - tap, 0), tap_step), source // back + 1)

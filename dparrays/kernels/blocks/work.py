@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 from ...lang import NdItem, Pointer, Records, atomic_add, clamp, device_func, unrolled
 from ...lang._hardware import CHUNK_BYTES
 from ...layout import Tensor
 
+Address: TypeAlias = Any  # a field that is a `Tensor` on the host, and a `Pointer` in a kernel
 Pointers = TypeVar("Pointers", bound=tuple[Any, ...])
 
 

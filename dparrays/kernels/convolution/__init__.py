@@ -2,15 +2,18 @@
 
 from ...selector import Implementation
 from . import cpu_dense, cpu_narrow, depthwise, gpu_dense, gpu_narrow
+from .phases import refuse_extremes
 from .reference import plan_reference
+from .winograd import cpu as winograd
 
 IMPLEMENTATIONS = (
     Implementation("cpu_depthwise_rows", depthwise.plan_rows, depthwise.refuse_rows),
     Implementation("cpu_depthwise_channels", depthwise.plan_channels, depthwise.refuse_channels),
+    Implementation("cpu_winograd", winograd.plan_winograd, winograd.refuse),
     Implementation("cpu_dense", cpu_dense.plan_dense, cpu_dense.refuse),
     Implementation("cpu_narrow", cpu_narrow.plan_narrow, cpu_narrow.refuse),
     Implementation("gpu_depthwise", depthwise.plan_columns, depthwise.refuse_columns),
     Implementation("gpu_narrow", gpu_narrow.plan_narrow, gpu_narrow.refuse),
-    Implementation("gpu_dense", gpu_dense.plan_dense),
+    Implementation("gpu_dense", gpu_dense.plan_dense, refuse_extremes),
     Implementation("reference", plan_reference),
 )

@@ -1,274 +1,323 @@
 """Convolution on the CPU with positions in the lanes, for few output channels.
 
-A tile's rows are pairs of a phase and an output channel that read the same inputs: a job. Its
-lanes run over the flattened staged box, and what they compute in the halo is dropped.
+    for each group and spatial tile:                 # a task
+        stage the tile's inputs as [channel][pixel]  # padded with zeros
+        for each NR staged pixels:                   # what the halo's pixels give is dropped
+            for each job:                            # up to MR (phase, channel) pairs with like shifts
+                planes[job's rows, pixels] = bias + A B
+        y = epilogue(the phase planes, interleaved)
+
+A is the packed weights, and B the staged pixels, in which each tap is a K segment at a fixed offset.
+It takes 2 * taps * input channels operations for each output and staged pixel. x is read once with each
+tile's halo, and y is written once.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ...lang import (
+    Array,
     Kernel,
     NdItem,
     Pointer,
+    Records,
+    branch,
     device_func,
     interleave,
     kernel,
     load,
     offset,
-    splat,
     unravel,
     unrolled,
 )
-from ...layout import CHANNELS_FIRST, CHANNELS_LAST, Axes, Space
-from ...plan import DeviceInfo, Plan, ceil_div, round_up
+from ...layout import CHANNELS_FIRST, CHANNELS_LAST, Axes, Space, Tensor
+from ...plan import DeviceInfo, Plan, ceil_div
 from ...problems import Convolution
 from ..blocks.copy import image_order, packed, packed_result, parameter
 from ..blocks.copy.movers import mover
 from ..blocks.epilogue import Epilogue, Output, finisher, output
-from ..blocks.gemm.cpu.tile import Tile, TileShape, accumulators, multiplier, store_row
+from ..blocks.gemm.cpu.kernel import (
+    A,
+    B,
+    Microkernel,
+    Placement,
+    Row,
+    Tile,
+    added,
+    each_row,
+    multiplier,
+    spread_pitch,
+    store_row,
+    widest_panel,
+)
+from ..blocks.gemm.cpu.schedule import Schedule, Segment, Span, plan_schedule, spans
 from ..blocks.work import moved, my_tasks
-from .boxes import Box, Boxes, cut_boxes, locate, stager
-from .phases import Phases, Slab, pack_columns
+from .phases import Phases, Tap, common_lead, refuse_extremes
+from .spatial_tiles import Extent, SpatialTile, Tiling, cut_tiles, locate
+from .staging import Staging, plan_staging, stager
 
 _MOST_OUTPUTS = 32
 _MOST_ROWS = 6
-_WIDEST_SHUFFLE = 8  # more strands than this are woven by transposing
+_WIDEST_SHUFFLE = 8  # more planes than this are interleaved by transposing
 
 
-class _Sizes(NamedTuple):
-    tasks: int
-    boxes: Boxes
-    jobs: int
-    inputs: int  # channels of one group
-    outputs: int
-    slabs: int
-    stride: Space
-    lead: Space
-    y: Axes
-    y_strides: Axes
-    pitch: int  # between channels of the staged box, and between strands of the sums
-    workspace_size: int
-
-
-class _Jobs(NamedTuple):
-    first_slabs: Pointer
-    shifts: Pointer  # of each slab
-    channels: Pointer  # of each job's rows
-    strands: Pointer  # where each job's rows go among the sums
-
-
-def refuse(problem: Convolution, _device: DeviceInfo) -> str | None:
+def refuse(problem: Convolution, device: DeviceInfo) -> str | None:
     if any(window.down_stride > 1 for window in problem.windows):
         return "its lanes need adjacent inputs, which a convolution's stride parts"
-    many = problem.group_outputs > _MOST_OUTPUTS
-    return f"a group has more than {_MOST_OUTPUTS} output channels" if many else None
+    if problem.group_outputs > _MOST_OUTPUTS:
+        return f"a group has more than {_MOST_OUTPUTS} output channels"
+    return refuse_extremes(problem, device)
 
 
-def _box_multiplier(shape: TileShape) -> Callable[..., None]:
-    multiply, height, width = multiplier(shape), shape.rows, shape.width
-
-    @unrolled
-    def begin(bias: Pointer, channels: Pointer) -> Tile:
-        return tuple((splat(bias[channels[i]], shape.lanes),) * shape.vectors for i in range(height))
-
-    @unrolled
-    def side_by_side(slab: Pointer) -> tuple[Pointer, ...]:
-        return tuple(slab + i for i in range(height))
-
-    @unrolled
-    def end(tile: Tile, sums: Pointer, strands: Pointer, pitch: int) -> None:
-        for i, row in enumerate(tile):
-            store_row(sums + strands[i] * pitch, row)
-
-    @device_func
-    def multiply_box(
-        staged: Pointer, count: int, weights: Pointer, bias: Pointer, jobs: _Jobs, sums: Pointer, s: _Sizes
-    ) -> None:
-        for position in range(0, count, width):
-            for job in range(s.jobs):
-                tile = begin(bias, jobs.channels + job * height)
-                for slab in range(jobs.first_slabs[job], jobs.first_slabs[job + 1]):
-                    rows = side_by_side(weights + slab * s.inputs * height)
-                    tile = multiply(
-                        tile, rows, height, staged + position + jobs.shifts[slab], s.pitch, s.inputs
-                    )
-                end(tile, sums + position, jobs.strands + job * height, s.pitch)
-
-    return multiply_box
+class _JobRow(NamedTuple):
+    channel: int
+    plane: int
 
 
-def _weaver(lanes: int, strands: int, epilogue: Epilogue) -> Callable[[Pointer, int, Output, int], None]:
-    """Writes `count` results, taking one from each strand in turn."""
+class _Layer(NamedTuple):
+    x: Array
+    weights: Array  # (group, job and tap, input channel, MR)
+    bias: Array  # (group, output channel)
+    y: Array
+    out: Output
+    tiling: Tiling
+    staging: Staging
+    jobs: Records[Span]  # of rows
+    job_count: int
+    rows: Records[_JobRow]
+    schedule: Schedule  # with a product for each job
+    up_stride: Space
+    lead: Space
+    staged_strides: Extent  # from one position to the next
+    staged: Array  # (worker, channel, pixel)
+    planes: Array  # (worker, plane, pixel): those that interleave in a row of y are neighbours
+
+
+class _Planes(NamedTuple):
+    """The GEMM's C."""
+
+    start: Pointer
+    pitch: int
+    rows: Records[_JobRow]
+    bias: Pointer
+
+
+@unrolled
+def _add_to_planes(c: _Planes, tile: Tile, at: Placement) -> None:
+    def put(index: int, row: Row) -> None:
+        target = c.start + c.rows[index].plane * c.pitch
+        with_bias = lambda: tuple(vector + c.bias[c.rows[index].channel] for vector in row)  # noqa: E731
+        store_row(target, branch(at.is_first, with_bias, lambda: added(row, target)))
+
+    each_row(tile, at, put)
+
+
+def _interleaver(lanes: int, planes: int, epilogue: Epilogue) -> Callable[[Pointer, int, Output, int], None]:
+    """Writes `count` results, taking one from each plane in turn."""
     finish, move = finisher(epilogue), mover(lanes, epilogue, transposed=True)
 
     @unrolled
-    def weave_vectors(source: Pointer, pitch: int, out: Output, count: int) -> None:
-        for i, vector in enumerate(interleave([load(source + r * pitch, lanes) for r in range(strands)])):
+    def interleave_vectors(source: Pointer, pitch: int, out: Output, count: int) -> None:
+        for i, vector in enumerate(interleave([load(source + r * pitch, lanes) for r in range(planes)])):
             finish(vector, out, i * lanes, count - i * lanes)
 
     @device_func
-    def weave_by_shuffles(source: Pointer, pitch: int, out: Output, count: int) -> None:
-        for at in range(0, count, strands * lanes):
-            weave_vectors(source + at // strands, pitch, moved(out, at), count - at)
+    def by_shuffles(source: Pointer, pitch: int, out: Output, count: int) -> None:
+        for at in range(0, count, planes * lanes):
+            interleave_vectors(source + at // planes, pitch, moved(out, at), count - at)
 
     @device_func
-    def weave_by_squares(source: Pointer, pitch: int, out: Output, count: int) -> None:
-        whole = count // strands
-        move(source, pitch, out, strands, strands, whole)
-        for strand in range(count - whole * strands):
-            finish(source[strand * pitch + whole], out, whole * strands + strand)
+    def by_transposing(source: Pointer, pitch: int, out: Output, count: int) -> None:
+        whole = count // planes
+        move(source, pitch, out, planes, planes, whole)
+        for plane in range(count - whole * planes):
+            finish(source[plane * pitch + whole], out, whole * planes + plane)
 
-    return weave_by_shuffles if strands <= _WIDEST_SHUFFLE else weave_by_squares
+    return by_shuffles if planes <= _WIDEST_SHUFFLE else by_transposing
 
 
-def _kernel(shape: TileShape, from_last: bool, to_last: bool, strands: int, epilogue: Epilogue) -> Kernel:
-    stage, multiply_box = stager(shape.lanes, from_last, False), _box_multiplier(shape)
-    weave, height = _weaver(shape.lanes, strands, epilogue), shape.rows
+@functools.cache
+def _kernel(
+    shape: Microkernel, from_last: bool, to_last: bool, interleaved: int, epilogue: Epilogue
+) -> Kernel:
+    stage, multiply = (
+        stager(shape.lanes, from_last=from_last, to_last=False),
+        multiplier(shape, _add_to_planes),
+    )
+    write_row, mr, nr, lanes = (
+        _interleaver(shape.lanes, interleaved, epilogue),
+        shape.mr,
+        shape.nr,
+        shape.lanes,
+    )
 
     @device_func
-    def emit(sums: Pointer, corner: Box, size: Box, out: Output, s: _Sizes) -> None:
-        planes, column = 1 if to_last else s.outputs, corner.w * s.stride.w
-        count = min(size.w * s.stride.w, s.y.w - column) * (s.outputs if to_last else 1)
-        for plane in range(planes):
-            for line in range(size.n * size.d * s.stride.d * size.h * s.stride.h):
-                n, d, phase_d, h, phase_h = unravel(line, (size.n, size.d, s.stride.d, size.h, s.stride.h))
-                depth, row = ((corner.d + d) * s.stride.d + phase_d, (corner.h + h) * s.stride.h + phase_h)
-                depth, row = depth - s.lead.d, row - s.lead.h
-                if 0 <= depth < s.y.d and 0 <= row < s.y.h:
-                    strand = ((phase_d * s.stride.h + phase_h) * planes + plane) * strands
-                    source = sums + strand * s.pitch + offset((n, d, h, 0), s.boxes.steps)
-                    target = offset((corner.n + n, plane, depth, row, column), s.y_strides)
-                    weave(source, s.pitch, moved(out, target), count)
+    def write_planes(planes: Array, tile: SpatialTile, out: Output, layer: _Layer) -> None:
+        (corner, size), up, y, outputs = tile, layer.up_stride, layer.y.shape, layer.bias.shape[1]
+        channels, column = 1 if to_last else outputs, corner.w * up.w
+        count = min(size.w * up.w, y.w - column) * (outputs if to_last else 1)
+        for channel in range(channels):
+            for line in range(size.n * size.d * up.d * size.h * up.h):
+                n, d, phase_d, h, phase_h = unravel(line, (size.n, size.d, up.d, size.h, up.h))
+                depth = (corner.d + d) * up.d + phase_d - layer.lead.d
+                row = (corner.h + h) * up.h + phase_h - layer.lead.h
+                if 0 <= depth < y.d and 0 <= row < y.h:
+                    plane = ((phase_d * up.h + phase_h) * channels + channel) * interleaved
+                    source = planes.at(plane) + offset((n, d, h, 0), layer.staged_strides)
+                    target = moved(out, offset((corner.n + n, channel, depth, row, column), layer.y.strides))
+                    write_row(source, planes.strides[0], target, count)
 
     @kernel
-    def convolve_narrow(
-        item: NdItem,
-        x: Pointer,
-        weights: Pointer,
-        bias: Pointer,
-        out: Output,
-        jobs: _Jobs,
-        workspace: Pointer,
-        s: _Sizes,
-    ) -> None:
-        staged = workspace + item.get_global_id(0) * s.workspace_size
-        sums = staged + s.inputs * s.pitch
-        start, stop = my_tasks(item, s.tasks)
+    def convolve_narrow(item: NdItem, layer: _Layer) -> None:
+        staged, planes = layer.staged[item.get_global_id(0)], layer.planes[item.get_global_id(0)]
+        (groups, outputs), inputs = layer.bias.shape, staged.shape[0]
+        start, stop = my_tasks(item, groups * layer.tiling.count)
         for task in range(start, stop):
-            group, box = unravel(task, (0, s.boxes.count))
-            corner, size = locate(box, s.boxes)
-            stage(x + group * s.inputs * s.boxes.x_strides.c, s.inputs, corner, s.boxes, staged, s.pitch)
-            count = offset((size.n - 1, size.d - 1, size.h - 1, size.w), s.boxes.steps)
-            slabs = weights + group * s.slabs * s.inputs * height
-            multiply_box(staged, count, slabs, bias + group * s.outputs, jobs, sums, s)
-            emit(sums, corner, size, moved(out, group * s.outputs * s.y_strides.c), s)
+            group, index = unravel(task, (groups, layer.tiling.count))
+            tile = locate(index, layer.tiling)
+            stage(layer.x, group * inputs, inputs, tile, staged.at(0), layer.staging)
+            last = tile.size.n - 1, tile.size.d - 1, tile.size.h - 1, tile.size.w - 1
+            for pixel in range(0, offset(last, layer.staged_strides) + 1, nr):
+                a = A(start=layer.weights.at(group), rows=1, step=mr)
+                b = B(start=staged.at(0) + pixel, pitch=lanes, step=staged.strides[0], ahead=None)
+                for job in range(layer.job_count):
+                    rows = layer.jobs[job]
+                    c = _Planes(
+                        planes.at(0) + pixel, planes.strides[0], layer.rows + rows.start, layer.bias.at(group)
+                    )
+                    multiply(a, b, c, min(rows.stop - rows.start, mr), layer.schedule, job)
+            write_planes(planes, tile, moved(layer.out, group * outputs * layer.y.strides.c), layer)
 
     return convolve_narrow
 
 
-Row = tuple[int, int]  # a phase and an output channel
+@kernel
+def pack_rows(item: NdItem, weight: Array, offsets: Array, packed: Array) -> None:
+    groups, blocks, inputs, height = packed.shape
+    start, stop = my_tasks(item, groups * inputs)
+    for task in range(start, stop):
+        group, c = unravel(task, (groups, inputs))
+        for block in range(blocks):
+            for row in range(height):
+                packed.at(group, block, c)[row] = weight.at(group, c)[offsets.at(block)[row]]
 
 
-def _cut_jobs(phases: Phases, outputs: int, vectors: int) -> tuple[int, list[list[Row]]]:
-    """The tile height that wastes least, and the jobs of at most that many rows."""
-    alike: dict[tuple[Space, ...], list[Row]] = {}
-    for phase, taps in enumerate(phases.taps):
-        alike.setdefault(tuple(tap.shift for tap in taps), []).extend((phase, o) for o in range(outputs))
-
-    def cycles(height: int) -> int:  # an unaligned vector load costs two
-        steps = sum(ceil_div(len(rows), height) * len(shifts) for shifts, rows in alike.items())
-        return steps * max(height * vectors, 2 * vectors + height)
-
-    height = min(range(_MOST_ROWS, 0, -1), key=cycles)
-    return height, [rows[i : i + height] for rows in alike.values() for i in range(0, len(rows), height)]
+class _Job(NamedTuple):
+    rows: Sequence[tuple[int, int]]  # each a phase and an output channel
+    shifts: Sequence[Space]
 
 
-def _lead(problem: Convolution) -> Space:
-    """Phases that count from the unpadded start all read the same inputs, and so fill taller tiles."""
-    d, h = (
-        p % w.up_stride * (w.size % w.up_stride == 0)
-        for w, p in zip(problem.windows[:2], problem.padding, strict=False)
-    )
-    return Space(d, h, 0)
+@functools.lru_cache(16)
+def _cut_jobs(
+    taps: Sequence[Sequence[Tap]], outputs: int, output_stride: int, vectors: int
+) -> tuple[list[_Job], np.ndarray]:
+    """With the MR that wastes least. Also, for each job's taps, where the MR rows' weights lie."""
+    alike: dict[tuple[Space, ...], list[tuple[int, int]]] = {}
+    for phase, own in enumerate(taps):
+        alike.setdefault(tuple(tap.shift for tap in own), []).extend((phase, o) for o in range(outputs))
+
+    def cycles(mr: int) -> int:  # an unaligned vector load costs two
+        steps = sum(ceil_div(len(rows), mr) * len(shifts) for shifts, rows in alike.items())
+        return steps * max(mr * vectors, 2 * vectors + mr)
+
+    mr = min(range(_MOST_ROWS, 0, -1), key=cycles)
+    jobs = [_Job(rows[i : i + mr], shifts) for shifts, rows in alike.items() for i in range(0, len(rows), mr)]
+    offsets = [
+        [taps[phase][i].weight_offset + o * output_stride for phase, o in ([*job.rows] * mr)[:mr]]
+        for job in jobs
+        for i in range(len(job.shifts))
+    ]
+    return jobs, np.array(offsets)
+
+
+def _pack_weights(plan: Plan, weight: Tensor, offsets: np.ndarray) -> Array:
+    (groups, inputs), (blocks, mr) = weight.shape[:2], offsets.shape
+    with plan.packing(weight, groups * inputs * offsets.size) as memory:
+        weights = memory.reshaped((groups, blocks, inputs, mr)).array()
+        plan.launch_workers(
+            pack_rows, groups * inputs, weight.array(), plan.table(offsets).array(), sizes=weights
+        )
+    return weights
 
 
 def plan_narrow(problem: Convolution, plan: Plan) -> None:
-    inputs = problem.group_inputs
-    outputs = problem.group_outputs
-    lead = _lead(problem)
-    phases = Phases(problem, problem.weight.strides[3:], lead)
+    (groups, inputs, outputs), weight, vectors = (
+        problem.weight.shape[:3],
+        problem.weight,
+        widest_panel(plan.device),
+    )
+    # Phases with the same shifts fill taller tiles. Along w, a lead would misalign y's rows.
+    d, h, _ = (
+        p * (w.size % w.up_stride == 0) for w, p in zip(problem.windows, common_lead(problem), strict=True)
+    )
+    phases = Phases(problem, weight.strides[3:], lead=Space(d, h, 0))
+    jobs, offsets = _cut_jobs(phases.taps, outputs, weight.strides[2], vectors)
+    shape, plane_count, up = (
+        Microkernel(offsets.shape[1:], vectors, plan.lanes),
+        len(phases.taps) * outputs,
+        phases.stride.w,
+    )
     # A group's few channels would be read or written across the grain of a channels-last array.
-    from_order = image_order(problem.x) if problem.groups == 1 or inputs >= plan.lanes else CHANNELS_FIRST
-    to_order = image_order(problem.y) if problem.groups == 1 else CHANNELS_FIRST
-    x = packed(plan, problem.x, from_order)
-    residual = problem.residual and packed(plan, problem.residual, to_order)
-    to_last, vectors, stride = (to_order == CHANNELS_LAST, accumulators(plan) // _MOST_ROWS, phases.stride.w)
-    height, jobs = _cut_jobs(phases, outputs, vectors)
-    shape, total_strands = TileShape(height, vectors, plan.lanes), len(phases.taps) * outputs
-    budget = plan.device.cache_bytes // 3 // plan.real_bytes
+    from_order = image_order(problem.x) if groups == 1 or inputs >= plan.lanes else CHANNELS_FIRST
+    to_order = image_order(problem.y) if groups == 1 else CHANNELS_FIRST
+    to_last, budget = to_order == CHANNELS_LAST, plan.device.cache_bytes // 3 // plan.real_bytes
 
-    def too_large(positions: int, pixels: int, boxes: int) -> bool:
-        uneven = boxes * problem.groups < 4 * plan.device.compute_units
-        return positions > 4 * shape.width and (pixels * (inputs + total_strands) > budget or uneven)
+    def too_large(tiling: Tiling, pixels: int) -> bool:
+        if math.prod(tiling.size) <= 4 * shape.nr:
+            return pixels * (inputs + plane_count) > 16 * budget
+        return (
+            pixels * (inputs + plane_count) > budget or tiling.count * groups < 4 * plan.device.compute_units
+        )
 
-    def strand(phase: int, channel: int) -> int:
-        if to_last:
-            return phase * outputs + channel
-        return (phase // stride * outputs + channel) * stride + phase % stride
+    def job_row(phase: int, channel: int) -> _JobRow:
+        plane = phase * outputs + channel if to_last else (phase // up * outputs + channel) * up + phase % up
+        return _JobRow(channel=channel, plane=plane)
 
-    boxes = cut_boxes(x, phases, too_large)
-    slabs, first_slabs, shifts, channels, strands = [], [0], [], [], []
-    for job in jobs:
-        for i, tap in enumerate(phases.taps[job[0][0]]):
-            slabs.append(
-                Slab(
-                    [phases.taps[phase][i].weight_offset + o * problem.weight.strides[2] for phase, o in job]
-                )
-            )
-            shifts.append(boxes.shift_offset(tap.shift))
-        first_slabs.append(len(slabs))
-        channels += [o for _, o in job] + [0] * (height - len(job))
-        strands += [strand(*row) for row in job] + [total_strands] * (height - len(job))  # a spare strand
-    with plan.packing(problem.weight, x.shape[1] * len(slabs) * height) as weights:
-        pack_columns(plan, problem.weight, slabs, height, weights)
-    bias = parameter(plan, problem.bias, problem.y.shape[1])
-    tables = _Jobs(*map(plan.table, (first_slabs, shifts, channels, strands)))  # type: ignore[arg-type]
-    pitch = (
-        round_up(math.prod(boxes.staged) + shape.width, 2 * plan.lanes) + plan.lanes
-    )  # odd: spreads over cache sets
-    tasks = problem.groups * boxes.count
-    workspace = plan.scratch((plan.workers(tasks), (inputs + total_strands + 1) * pitch))
+    tiling, footprint = cut_tiles(
+        Extent(problem.x.shape[0], *phases.positions), phases.shifts, phases.step, too_large
+    )
+    pitch, workers = (
+        spread_pitch(footprint.pixels + shape.nr, plan.lanes),
+        plan.workers(groups * tiling.count),
+    )
+    products = [
+        [
+            Segment(a=block * inputs * shape.mr, b=footprint.pixel(shift), depth=inputs)
+            for block, shift in zip(range(*span), job.shifts, strict=True)
+        ]
+        for job, span in zip(jobs, spans(job.shifts for job in jobs), strict=True)
+    ]
+    x, residual = (
+        packed(plan, problem.x, from_order),
+        problem.residual and packed(plan, problem.residual, to_order),
+    )
     epilogue = Epilogue(problem.activation.function, residual is not None)
     convolve = _kernel(
-        shape, from_order == CHANNELS_LAST, to_last, stride * (outputs if to_last else 1), epilogue
+        shape, from_order == CHANNELS_LAST, to_last, up * (outputs if to_last else 1), epilogue
     )
     with packed_result(plan, problem.y, to_order) as y:
-        sizes = _Sizes(
-            tasks,
-            boxes,
-            len(jobs),
-            inputs,
-            outputs,
-            len(slabs),
-            phases.stride,
-            lead,
-            Axes(*y.shape),
-            Axes(*y.strides),
-            pitch,
-            workspace.shape[1],
+        layer = _Layer(
+            x=x.array(Axes),
+            weights=_pack_weights(plan, weight, offsets),
+            bias=parameter(plan, problem.bias, y.shape[1]).reshaped((groups, outputs)).array(),
+            y=y.array(Axes),
+            out=output(y, residual, problem.activation.parameters),
+            tiling=tiling,
+            staging=plan_staging(plan, footprint, pitch),
+            jobs=plan.records(spans(job.rows for job in jobs)),
+            job_count=len(jobs),
+            rows=plan.records([job_row(*row) for job in jobs for row in job.rows]),
+            schedule=plan_schedule(plan, products, a_step=shape.mr, b_step=pitch),
+            up_stride=phases.stride,
+            lead=phases.lead,
+            staged_strides=footprint.position_strides(),
+            staged=plan.scratch((workers, inputs, pitch)).array(),
+            planes=plan.scratch((workers, plane_count, pitch)).array(),
         )
-        plan.launch_workers(
-            convolve,
-            tasks,
-            x,
-            weights,
-            bias,
-            output(y, residual, problem.activation.parameters),
-            tables,
-            workspace,
-            sizes=sizes,
-        )
+        plan.launch_workers(convolve, groups * tiling.count, sizes=layer)

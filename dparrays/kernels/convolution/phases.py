@@ -6,20 +6,20 @@ from the position times the step. A convolution that is not transposed has a sin
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from ...lang import NdItem, Pointer, kernel, offset, splat, unravel
-from ...layout import Space, Tensor
-from ...plan import Plan, ceil_div
-from ...problems import Convolution
+from ...layout import Space
+from ...plan import DeviceInfo, ceil_div
+from ...problems import Convolution, Windows
+from ..blocks.gemm.cpu.schedule import refuse_depth
 from ..blocks.windows import phase_taps
-from ..blocks.work import my_tasks
+
+_FEW_PHASES, _MOST_PHASES_FOR_A_TAP = 64, 8
 
 
 class Tap(NamedTuple):
@@ -27,66 +27,46 @@ class Tap(NamedTuple):
     shift: Space
 
 
+def refuse_extremes(problem: Convolution, _device: DeviceInfo) -> str | None:
+    """For kernels that list every phase: that list must follow the weight's size."""
+    phases = math.prod(window.up_stride for window in problem.windows)
+    taps = math.prod(window.size for window in problem.windows)
+    if phases > max(_FEW_PHASES, _MOST_PHASES_FOR_A_TAP * taps):
+        return f"its stride has {phases} phases, and most of them have no tap"
+    return refuse_depth(taps * problem.group_inputs)
+
+
+def common_lead(problem: Convolution) -> Space:
+    """Counted from so many cells before the first output, the phases' taps have the same shifts."""
+    return Space(*(p % w.up_stride for w, p in zip(problem.windows, problem.padding, strict=True)))
+
+
+@functools.lru_cache(64)  # they do not depend on the image's size
+def _taps(windows: Windows, padding: Space, strides: Space) -> tuple[tuple[Tap, ...], ...]:
+    return tuple(
+        tuple(
+            Tap(kd * strides.d + kh * strides.h + kw * strides.w, Space(d, h, w))
+            for (kd, d), (kh, h), (kw, w) in itertools.product(*phase)
+        )
+        for phase in itertools.product(*map(phase_taps, windows, padding))
+    )
+
+
 class Phases:
     def __init__(
         self, problem: Convolution, tap_strides: Sequence[int], lead: Sequence[int] = (0, 0, 0)
     ) -> None:
         """Positions count from `lead` cells before the first output."""
-        axes = list(map(phase_taps, problem.windows, map(operator.sub, problem.padding, lead)))
-        shifts = [[shift for phase in axis for _, shift in phase] for axis in axes]
+        self.lead, self.windows = Space(*lead), problem.windows
+        self.padding = Space(*map(operator.sub, problem.padding, lead))
         self.stride = Space(*(window.up_stride for window in problem.windows))
         self.step = Space(*(window.down_stride for window in problem.windows))
         self.positions = Space(*map(ceil_div, map(operator.add, problem.y.shape[2:], lead), self.stride))
-        self.lowest_shift = Space(*map(min, shifts))
-        self.halo = Space(*(max(axis) - min(axis) for axis in shifts))
-        self.period = Space(*(math.gcd(*(shift - min(axis) for shift in axis)) or 1 for axis in shifts))
-        sd, sh, sw = tap_strides
-        # By phase, with the phase along w changing fastest.
-        self.taps = [
-            [
-                Tap(kd * sd + kh * sh + kw * sw, Space(d, h, w))
-                for (kd, d), (kh, h), (kw, w) in itertools.product(*phase)
-            ]
-            for phase in itertools.product(*axes)
-        ]
+        # By phase, with the phase along w changing fastest. Within a phase, the shifts descend.
+        self.taps = _taps(problem.windows, self.padding, Space(*tap_strides))
 
-
-class Slab(NamedTuple):
-    """One row of packed weights for each input channel."""
-
-    offsets: Sequence[int]  # of its columns' weights
-    sign: int = 1
-
-
-class _Packing(NamedTuple):
-    tasks: int
-    inputs: int
-    slabs: int
-    width: int
-    strides: tuple[int, ...]  # of groups and input channels
-
-
-@kernel
-def pack_slabs(item: NdItem, weight: Pointer, table: Pointer, packed: Pointer, s: _Packing) -> None:
-    start, stop = my_tasks(item, s.tasks)
-    for channel in range(start, stop):
-        group, c = unravel(channel, (0, s.inputs))
-        source = weight + offset((group, c), s.strides)
-        for slab in range(s.slabs):
-            row = packed + ((group * s.slabs + slab) * s.inputs + c) * s.width
-            entry = table + slab * (s.width + 2)
-            used, sign = entry[s.width], splat(entry[s.width + 1])
-            for column in range(used):
-                row[column] = source[entry[column]] * sign
-            for column in range(used, s.width):
-                row[column] = 0
-
-
-def pack_columns(plan: Plan, weight: Tensor, slabs: Sequence[Slab], width: int, packed: Tensor) -> None:
-    """Weights as [group][slab][input channel][width], one at a time."""
-    table = np.zeros((len(slabs), width + 2), np.int64)
-    for entry, (offsets, sign) in zip(table, slabs, strict=True):
-        entry[: len(offsets)], entry[width:] = offsets, (len(offsets), sign)
-    groups, inputs = weight.shape[:2]
-    sizes = _Packing(groups * inputs, inputs, len(slabs), width, weight.strides[:2])
-    plan.launch_workers(pack_slabs, sizes.tasks, weight, plan.table(table), packed, sizes=sizes)
+    @property
+    def shifts(self) -> list[tuple[int, ...]]:
+        """Along each axis, those of all phases in ascending order."""
+        axes = map(phase_taps, self.windows, self.padding)
+        return [tuple(sorted({shift for phase in axis for _, shift in phase})) for axis in axes]

@@ -2,72 +2,64 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
-from ...lang import Kernel, NdItem, Pointer, fma, kernel, offset, splat, unravel
+from ...lang import Array, Kernel, NdItem, kernel, offset, unravel
 from ...layout import Axes, Shape, Space
 from ...plan import Plan
 from ...problems import Convolution, Windows
 from ..blocks.copy import parameter
 from ..blocks.epilogue import Epilogue, Output, apart, finisher, output
+from ..blocks.gemm.reference import dot
+from ..blocks.reduce.sums import add, empty_sum
 from ..blocks.windows import pair, reach
+from ..blocks.work import Address
 
 
-class _Sizes(NamedTuple):
-    total: int
-    x: Axes
-    y: Axes
-    padding: Space
-    group_inputs: int
-    group_outputs: int
-    x_strides: Shape
-    weight_strides: Shape
-    y_strides: Shape
+class _Layer(NamedTuple):
+    x: Array
+    weight: Array  # (group, input channel, output channel, d, h, w)
+    bias: Address
+    y: Array
     residual_strides: Shape
+    padding: Space
 
 
+@functools.lru_cache(256)
 def _kernel(windows: Windows, epilogue: Epilogue) -> Kernel:
     (deep, high, wide), finish = windows, finisher(epilogue)
 
     @kernel
-    def convolve(item: NdItem, x: Pointer, weight: Pointer, bias: Pointer, out: Output, s: _Sizes) -> None:
-        for index in range(item.get_global_id(0), s.total, item.get_global_range(0)):
-            at = n, channel, depth, row, column = unravel(index, s.y)
-            group, o = unravel(channel, (0, s.group_outputs))
-            d = reach(depth, s.padding.d, s.x.d, deep)
-            h = reach(row, s.padding.h, s.x.h, high)
-            w = reach(column, s.padding.w, s.x.w, wide)
-            total = bias[channel]
+    def convolve(item: NdItem, out: Output, layer: _Layer) -> None:
+        x, weight, (groups, inputs, outputs) = layer.x, layer.weight, layer.weight.shape[:3]
+        for index in range(item.get_global_id(0), layer.y.size, item.get_global_range(0)):
+            at = n, channel, depth, row, column = unravel(index, layer.y.shape)
+            group, o = unravel(channel, (groups, outputs))
+            d = reach(depth, layer.padding.d, x.shape.d, deep)
+            h = reach(row, layer.padding.h, x.shape.h, high)
+            w = reach(column, layer.padding.w, x.shape.w, wide)
+            total = add(empty_sum(), layer.bias[channel])
             for i in range(d.count):
                 for j in range(h.count):
                     for k in range(w.count):
                         (jd, kd), (jh, kh), (jw, kw) = pair(d, i), pair(h, j), pair(w, k)
-                        dot = splat(0.0)
-                        for c in range(s.group_inputs):
-                            value = x[offset((n, group * s.group_inputs + c, jd, jh, jw), s.x_strides)]
-                            dot = fma(value, weight[offset((group, c, o, kd, kh, kw), s.weight_strides)], dot)
-                        total += dot
-            finish(total, apart(out, offset(at, s.y_strides), offset(at, s.residual_strides)))
+                        pixel, tap = x.at(n, group * inputs, jd, jh, jw), weight.at(group, 0, o, kd, kh, kw)
+                        total = add(total, dot(pixel, x.strides.c, tap, weight.strides[1], inputs))
+            finish(total[0], apart(out, offset(at, layer.y.strides), offset(at, layer.residual_strides)))
 
     return convolve
 
 
 def plan_reference(problem: Convolution, plan: Plan) -> None:
-    x, weight, y, residual = problem.x, problem.weight, problem.y, problem.residual or problem.y
-    sizes = _Sizes(
-        y.size,
-        Axes(*x.shape),
-        Axes(*y.shape),
-        problem.padding,
-        problem.group_inputs,
-        problem.group_outputs,
-        x.strides,
-        weight.strides,
-        y.strides,
-        residual.strides,
+    y, residual = problem.y, problem.residual or problem.y
+    layer = _Layer(
+        x=problem.x.array(Axes),
+        weight=problem.weight.array(),
+        bias=parameter(plan, problem.bias, y.shape[1]),
+        y=y.array(),
+        residual_strides=residual.strides,
+        padding=problem.padding,
     )
     convolve = _kernel(problem.windows, Epilogue(problem.activation.function, problem.residual is not None))
-    bias = parameter(plan, problem.bias, y.shape[1])
-    plan.launch_items(
-        convolve, y.size, x, weight, bias, output(y, residual, problem.activation.parameters), sizes=sizes
-    )
+    plan.launch_items(convolve, y.size, output(y, residual, problem.activation.parameters), sizes=layer)

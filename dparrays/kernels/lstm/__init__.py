@@ -1,10 +1,10 @@
 """The kernels of the LSTM and its input projection."""
 
 from ...selector import Implementation
-from . import cpu_projection, cpu_recurrence, gpu_projection, gpu_recurrence, reference
+from . import cpu_products, cpu_recurrence, gpu_projection, gpu_recurrence, reference
 
 PROJECTION_IMPLEMENTATIONS = (
-    Implementation("cpu_tiles", cpu_projection.plan_projection),
+    Implementation("cpu_tiles", cpu_products.plan_projection),
     Implementation("gpu_tiles", gpu_projection.plan_projection),
     Implementation("reference", reference.plan_projection),
 )

@@ -3,41 +3,57 @@
 from __future__ import annotations
 
 from ...activations import IDENTITY
-from ...layout import Space, Tensor
-from ...plan import Plan
-from ...problems import Convolution, Elementwise, LstmBackward, Projection, WeightGradient, Window
+from ...layout import Tensor
+from ...plan import Plan, round_up
+from ...problems import Elementwise, LstmBackward, Projection
 from ...selector import by_family, plan_part
 from .. import elementwise
 from ..blocks.copy import packed, plan_copy
-from ..convolution.gradient import WEIGHT_GRADIENTS
-from ..convolution.gradient.splits import plan_total
+from ..blocks.gemm.cpu.products import with_adjacent_features
+from ..blocks.gemm.outer_products import plan_outer_products
+from ..blocks.gemm.splits import plan_total
 from . import IMPLEMENTATIONS as FORWARD_IMPLEMENTATIONS
-from . import PROJECTION_IMPLEMENTATIONS, retracing
-from .cell import reversal_bits, with_adjacent_features
+from . import PROJECTION_IMPLEMENTATIONS, backpropagation
+from .cell import OLD_H, reversal_bits
 from .cell_gradient import TOTAL_ROWS, Operands, Sizes
+from .cpu_products import VECTORS
 
 
 def _plan_recurrence(family: str, problem: LstmBackward, record: Tensor, plan: Plan) -> Tensor:
     """Returns the gradient of the gates, having finished those of the state, bias and peepholes."""
     forward, (batch, steps, directions, hidden) = problem.forward, problem.forward.y.shape
     gates = plan.scratch((batch, steps, directions, 4 * hidden))
-    totals = plan.scratch((batch, directions, TOTAL_ROWS * hidden))
-    carried = [plan.scratch(forward.last_h.shape) for _ in "hc"]
-    for given, start in zip((*problem.last_grads, None), (*carried, totals), strict=True):
+    totals = plan.scratch((2, batch, directions, TOTAL_ROWS * hidden))
+    pitch = round_up(hidden, VECTORS * plan.lanes) if family == "cpu" else hidden
+    h, c = (plan.scratch((directions, batch, pitch)).cut(2, 0, hidden) for _ in "hc")
+    for given, start in zip((*problem.last_grads, None), (h, c, totals), strict=True):
         plan_copy(plan, given or plan.filled(start.shape), start)
     if not forward.weight_ih:  # they are the gradient of x, also past the lengths
         plan_copy(plan, plan.filled(gates.shape), gates)
     zeros = plan.table([0.0] * hidden, plan.real).view(forward.y.shape, (0, 0, 0, 1))
-    grad = with_adjacent_features(plan, problem.grad) if problem.grad else zeros
-    peephole = packed(plan, forward.peephole) if forward.peephole else zeros
-    operands = Operands._make((record, grad, peephole, forward.lengths, gates, *carried, totals))
-    sizes = Sizes(
-        batch, steps, directions, hidden, reversal_bits(forward), forward.lengths.strides[0], grad.strides
+    operands = Operands(
+        record=record.array(),
+        grad=(with_adjacent_features(plan, problem.grad) if problem.grad else zeros).array(),
+        peephole=(packed(plan, forward.peephole).split(1, 3) if forward.peephole else zeros).array(),
+        gates=gates.split(3, 4).array(),
+        h=h.array(),
+        c=c.array(),
+        totals=totals.split(3, TOTAL_ROWS).array(),
+        lengths=forward.lengths,
     )
-    retrace = retracing.plan_by_slice if family == "cpu" else retracing.plan_by_sequence
-    retrace(plan, forward.cell, operands, forward.weight_hh, sizes)
-    total = plan_total(plan, totals)
-    found = (*carried, total.cut(1, 0, 4 * hidden), total.cut(1, 4 * hidden, TOTAL_ROWS * hidden))
+    sizes = Sizes(
+        batch=batch,
+        steps=steps,
+        directions=directions,
+        hidden=hidden,
+        reversed=reversal_bits(forward),
+        clip=forward.clip,
+        lengths=forward.lengths.strides[0],
+    )
+    backpropagate = backpropagation.plan_by_slice if family == "cpu" else backpropagation.plan_by_sequence
+    backpropagate(plan, forward.cell, operands, forward.weight_hh, sizes)
+    total = plan_total(plan, totals.pick([1, 2, 3]))
+    found = (h, c, total.cut(1, 0, 4 * hidden), total.cut(1, 4 * hidden, TOTAL_ROWS * hidden))
     for values, wanted in zip(
         found, (*problem.first_grads, problem.bias_grad, problem.peephole_grad), strict=True
     ):
@@ -62,17 +78,6 @@ def _plan_input(family: str, problem: LstmBackward, gates: Tensor, x_grad: Tenso
         plan_copy(plan, gates, x_grad)
 
 
-def _plan_weight(
-    family: str, inputs: Tensor, gates: Tensor, lengths: Tensor, weight_grad: Tensor, plan: Plan
-) -> None:
-    """Each direction's is that of a convolution along the steps with a single tap."""
-    for d in range(gates.shape[2]):
-        x, y = (sequences.cut(2, d, d + 1).pick([0, 3, None, None, 1]) for sequences in (gates, inputs))
-        weight = weight_grad.cut(0, d, d + 1).pick([0, 1, 2, None, None, None])
-        conv = Convolution(x, weight, y, (Window(), Window(), Window()), Space(0, 0, 0))
-        plan_part(WEIGHT_GRADIENTS, WeightGradient(conv, lengths), plan, family)
-
-
 def _plan(family: str, problem: LstmBackward, plan: Plan) -> None:
     forward = problem.forward
     assert forward.record is not None
@@ -82,10 +87,10 @@ def _plan(family: str, problem: LstmBackward, plan: Plan) -> None:
     gates = _plan_recurrence(family, problem, record, plan)
     if problem.x_grad:
         _plan_input(family, problem, gates, problem.x_grad, plan)
-    old_h = record.cut(3, 4, 5).pick([0, 1, 2, 4])
+    old_h = record.cut(3, OLD_H, OLD_H + 1).pick([0, 1, 2, 4])
     for inputs, weight_grad in (forward.x, problem.weight_ih_grad), (old_h, problem.weight_hh_grad):
         if weight_grad:
-            _plan_weight(family, inputs, gates, forward.lengths, weight_grad, plan)
+            plan_outer_products(plan, family, gates, inputs, forward.lengths, weight_grad)
 
 
 IMPLEMENTATIONS = by_family(_plan, "cpu_tiles", "gpu_sequences", "reference")

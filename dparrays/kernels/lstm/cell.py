@@ -4,30 +4,31 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...activations import sigmoid, tanh
-from ...lang import Pointer, Vec, clamp, fma, load, offset, store, unrolled, where
-from ...layout import Shape, Tensor
+from ...lang import Vec, clamp, fma, load, offset, store, unrolled, where
+from ...layout import Shape
 from ...plan import Plan
 from ...problems import Cell, Lstm, Projection
 from ..blocks.copy import packed, parameter
+from ..blocks.gemm.cpu.products import with_adjacent_features
+from ..blocks.work import Address
 
-RECORD_ROWS = 6
+RECORD_ROWS, OLD_H, OLD_C = 6, 4, 5  # a step's record starts with its four gates
 
 
 class Operands(NamedTuple):
-    gates: Pointer  # the projected input, with adjacent features
-    bias: Pointer
-    peephole: Pointer
-    lengths: Pointer
-    first_h: Pointer
-    first_c: Pointer
-    y: Pointer
-    last_h: Pointer  # dense, like last_c
-    last_c: Pointer
-    record: Pointer  # dense; the gates are those before any clipping
+    gates: Address  # the projected input, with adjacent features
+    bias: Address
+    peephole: Address
+    lengths: Address
+    first_h: Address
+    first_c: Address
+    y: Address
+    last_h: Address  # dense, like last_c
+    last_c: Address
+    record: Address  # dense; the gates are those before any clipping
 
 
 class Sizes(NamedTuple):
@@ -36,6 +37,7 @@ class Sizes(NamedTuple):
     directions: int
     hidden: int
     reversed: int  # a bit for each direction
+    clip: float
     lengths: int  # this and the rest are strides
     gates: Shape
     first_h: Shape
@@ -87,10 +89,10 @@ def cell_function(cell: Cell) -> Callable[..., tuple[Vec, Vec]]:
             if cell.peephole and eye is not None:
                 value = fma(load(peephole + eye * s.hidden, c.lanes, count), seen, value)
             keep_record(block, value)
-            return value if cell.clip is None else clamp(value, -cell.clip, cell.clip)
+            return clamp(value, -s.clip, s.clip) if cell.clips else value
 
-        keep_record(4, state[0])
-        keep_record(5, c)
+        keep_record(OLD_H, state[0])
+        keep_record(OLD_C, c)
         i, f, g, out = cell.gates
         admit = sigmoid(gate(i, eye=0))
         forget = gate(f, eye=2)  # recorded even if it is not used
@@ -99,16 +101,6 @@ def cell_function(cell: Cell) -> Callable[..., tuple[Vec, Vec]]:
         return sigmoid(gate(out, eye=1, seen=c)) * tanh(c), c
 
     return advance
-
-
-def with_adjacent_features(plan: Plan, x: Tensor) -> Tensor:
-    """A sequence tensor whose last stride is 1. Directions that share their input still do."""
-    if x.strides[3] == 1 or x.shape[3] == 1:
-        return x
-    if x.strides[2]:
-        return packed(plan, x)
-    shared = packed(plan, replace(x, shape=(*x.shape[:2], 1, x.shape[3])))
-    return shared.view(x.shape, (*shared.strides[:2], 0, 1))
 
 
 def reversal_bits(problem: Lstm) -> int:
@@ -128,18 +120,28 @@ def plan_operands(
     zeros = plan.filled(problem.last_h.shape)
     first_h, first_c = problem.first_h or zeros, problem.first_c or zeros
     bias = parameter(plan, problem.bias, math.prod(gates.shape[2:]))
-    peephole = packed(plan, problem.peephole) if problem.peephole else bias
-    tensors: tuple[Any, ...] = (
-        gates,
-        bias,
-        peephole,
-        problem.lengths,
-        first_h,
-        first_c,
-        problem.y,
-        problem.last_h,
-        problem.last_c,
-        problem.record or problem.y,
+    operands = Operands(
+        gates=gates,
+        bias=bias,
+        peephole=packed(plan, problem.peephole) if problem.peephole else bias,
+        lengths=problem.lengths,
+        first_h=first_h,
+        first_c=first_c,
+        y=problem.y,
+        last_h=problem.last_h,
+        last_c=problem.last_c,
+        record=problem.record or problem.y,
     )
-    strides = (problem.lengths.strides[0], gates.strides, first_h.strides, first_c.strides, problem.y.strides)
-    return Operands(*tensors), Sizes(batch, steps, directions, hidden, reversal_bits(problem), *strides)
+    return operands, Sizes(
+        batch=batch,
+        steps=steps,
+        directions=directions,
+        hidden=hidden,
+        reversed=reversal_bits(problem),
+        clip=problem.clip,
+        lengths=problem.lengths.strides[0],
+        gates=gates.strides,
+        first_h=first_h.strides,
+        first_c=first_c.strides,
+        y=problem.y.strides,
+    )

@@ -6,23 +6,26 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...activations import sigmoid, tanh
-from ...lang import Pointer, Vec, clamp, fabs, fma, load, offset, splat, store, unrolled, where
-from ...layout import Shape
+from ...lang import Array, Vec, clamp, fabs, fma, load, splat, store, unrolled, where
 from ...problems import Cell
-from .cell import RECORD_ROWS, Position
+from ..blocks.reduce.sums import add
+from ..blocks.work import Address
+from .cell import OLD_C, Position
 
 TOTAL_ROWS = 7  # the gradients of the four gates' bias, and of the three peepholes
 
 
 class Operands(NamedTuple):
-    record: Pointer
-    grad: Pointer  # with adjacent features
-    peephole: Pointer
-    lengths: Pointer
-    gates: Pointer  # their gradient: dense (batch, step, direction, 4 * hidden)
-    h: Pointer  # the gradients of the state, carried from step to step: dense (direction, batch, hidden)
-    c: Pointer
-    totals: Pointer  # [sequence][direction][TOTAL_ROWS][hidden]
+    """The last axis of each array is adjacent hidden units."""
+
+    record: Array  # (sequence, time, direction, row)
+    grad: Array  # (sequence, time, direction)
+    peephole: Array  # (direction, gate)
+    gates: Array  # their gradient: (sequence, time, direction, gate), dense
+    h: Array  # the gradients of the state, carried from step to step: (direction, sequence)
+    c: Array
+    totals: Array  # (the sum or its rounding error, sequence, direction, row)
+    lengths: Address
 
 
 class Sizes(NamedTuple):
@@ -31,62 +34,64 @@ class Sizes(NamedTuple):
     directions: int
     hidden: int
     reversed: int  # a bit for each direction
-    lengths: int  # this and the rest are strides
-    grad: Shape
+    clip: float
+    lengths: int  # stride
 
 
-@unrolled
-def gates_at(sequence: int, time: int, direction: int, s: Sizes) -> int:
-    return ((sequence * s.steps + time) * s.directions + direction) * 4 * s.hidden
-
-
-def retreat_function(cell: Cell, lanes: int) -> Callable[[Operands, Position, Sizes], None]:
+def gradient_function(cell: Cell, lanes: int) -> Callable[[Operands, Position, Sizes], None]:
     @unrolled
-    def retreat(o: Operands, at: Position, s: Sizes) -> None:
+    def step_back(o: Operands, at: Position, s: Sizes) -> None:
         """Stores the gradient of one step's gates, and carries that of c to the step before."""
         (sequence, time, direction, unit), (i, f, g, out) = at, cell.gates
-        count, start = s.hidden - unit if lanes > 1 else None, gates_at(sequence, time, direction, s)
-        carried = (direction * s.batch + sequence) * s.hidden + unit
-        totals = sequence * s.directions + direction
+        count = s.hidden - unit if lanes > 1 else None
 
-        def row(first: Pointer, index: int) -> Vec:
-            return load(first + index * s.hidden, lanes, count)
+        def read(array: Array, *position: int) -> Vec:
+            return load(array.at(*position) + unit, lanes, count)
+
+        def write(array: Array, position: tuple[int, ...], value: Vec) -> None:
+            store(array.at(*position) + unit, value, count)
+
+        def recorded(row: int) -> Vec:
+            return read(o.record, sequence, time, direction, row)
 
         def eye(index: int) -> Vec:
-            return row(o.peephole + 3 * direction * s.hidden + unit, index)
+            return read(o.peephole, direction, index)
 
-        def clipped(block: int) -> Vec:
-            return (
-                row(record, block) if cell.clip is None else clamp(row(record, block), -cell.clip, cell.clip)
-            )
+        def clipped(gate: int) -> Vec:
+            return clamp(recorded(gate), -s.clip, s.clip) if cell.clips else recorded(gate)
 
-        def through_clip(block: int, gradient: Vec) -> Vec:
-            return (
-                gradient if cell.clip is None else where(fabs(row(record, block)) <= cell.clip, gradient, 0.0)
-            )
+        def through_clip(gate: int, gradient: Vec) -> Vec:
+            return where(fabs(recorded(gate)) <= s.clip, gradient, 0.0) if cell.clips else gradient
 
-        record = o.record + start // 4 * RECORD_ROWS + unit
-        admit = sigmoid(clipped(i))
-        candidate = tanh(clipped(g))
-        show = sigmoid(clipped(out))
-        old_c = row(record, 5)
+        admit, candidate, show, old_c = (
+            sigmoid(clipped(i)),
+            tanh(clipped(g)),
+            sigmoid(clipped(out)),
+            recorded(OLD_C),
+        )
         keep = 1.0 - admit if cell.input_forget else sigmoid(clipped(f))
         new_c = fma(keep, old_c, admit * candidate)
-        squashed, dh = tanh(new_c), row(o.h + carried, 0) + row(o.grad + offset(at, s.grad), 0)
+        squashed, dh = tanh(new_c), read(o.h, direction, sequence) + read(o.grad, sequence, time, direction)
         d = {out: through_clip(out, dh * squashed * show * (1.0 - show))}
-        dc = fma(dh * show, 1.0 - squashed * squashed, row(o.c + carried, 0))
+        dc = fma(dh * show, 1.0 - squashed * squashed, read(o.c, direction, sequence))
         dc = fma(d[out], eye(1), dc) if cell.peephole else dc
-        d[i] = through_clip(
-            i, dc * (candidate - old_c if cell.input_forget else candidate) * admit * (1.0 - admit)
-        )
+        admitted = candidate - old_c if cell.input_forget else candidate
+        d[i] = through_clip(i, dc * admitted * admit * (1.0 - admit))
         d[f] = splat(0.0, lanes) if cell.input_forget else through_clip(f, dc * old_c * keep * (1.0 - keep))
         d[g] = through_clip(g, dc * admit * (1.0 - candidate * candidate))
-        store(o.c + carried, dc * keep + d[i] * eye(0) + d[f] * eye(2) if cell.peephole else dc * keep, count)
-        for block, gradient in d.items():
-            store(o.gates + (start + block * s.hidden + unit), gradient, count)
+        write(
+            o.c,
+            (direction, sequence),
+            dc * keep + d[i] * eye(0) + d[f] * eye(2) if cell.peephole else dc * keep,
+        )
+        for gate, gradient in d.items():
+            write(o.gates, (sequence, time, direction, gate), gradient)
         peepholes = [d[i] * old_c, d[out] * new_c, d[f] * old_c] if cell.peephole else []
-        for index, gradient in enumerate([*(d[block] for block in range(4)), *peepholes]):
-            total = o.totals + ((totals * TOTAL_ROWS + index) * s.hidden + unit)
-            store(total, row(total, 0) + gradient, count)
+        for row, gradient in enumerate([*(d[gate] for gate in range(4)), *peepholes]):
+            total, error = ((part, sequence, direction, row) for part in (0, 1))
+            for position, value in zip(
+                (total, error), add((read(o.totals, *total), read(o.totals, *error)), gradient), strict=True
+            ):
+                write(o.totals, position, value)
 
-    return retreat
+    return step_back

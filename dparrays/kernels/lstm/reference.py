@@ -4,56 +4,34 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...lang import Kernel, NdItem, Pointer, Vec, device_func, fma, kernel, offset, splat, unravel
+from ...lang import Array, Kernel, NdItem, Pointer, kernel, offset, splat, unravel
 from ...layout import Shape
 from ...plan import Plan
 from ...problems import Cell, Lstm, Projection
 from ..blocks.copy import parameter
+from ..blocks.gemm.reference import dot
 from ..blocks.work import length_of
 from .cell import Operands, Sizes, cell_function, input_gates, plan_operands, time_of
 
 
-@device_func
-def _dot(a: Pointer, a_step: int, b: Pointer, b_step: int, count: int) -> Vec:
-    total = splat(0.0)
-    for i in range(count):
-        total = fma(a[i * a_step], b[i * b_step], total)
-    return total
-
-
-class _Projection(NamedTuple):
-    total: int
-    shape: Shape
-    steps: int
-    inputs: int
-    lengths: int  # this and the rest are strides
-    x: Shape
-    weight: Shape
-    y: Shape
-
-
 @kernel
-def lstm_project(
-    item: NdItem, x: Pointer, weight: Pointer, bias: Pointer, lengths: Pointer, y: Pointer, s: _Projection
-) -> None:
-    for index in range(item.get_global_id(0), s.total, item.get_global_range(0)):
-        sequence, time, direction, row = at = unravel(index, s.shape)
+def lstm_project(item: NdItem, x: Array, weight: Array, bias: Array, lengths: Array, y: Array) -> None:
+    for index in range(item.get_global_id(0), y.size, item.get_global_range(0)):
+        sequence, time, direction, row = unravel(index, y.shape)
         value = splat(0.0)
-        if time < length_of(lengths, sequence, s):
-            features = x + offset((sequence, time, direction, 0), s.x)
-            weights = weight + offset((direction, row, 0), s.weight)
+        if time < lengths.at(sequence)[0]:
+            features, weights = x.at(sequence, time, direction), weight.at(direction, row)
             value = (
-                _dot(features, s.x[3], weights, s.weight[2], s.inputs) + bias[direction * s.shape[3] + row]
+                dot(features, x.strides[3], weights, weight.strides[2], x.shape[3]) + bias.at(direction)[row]
             )
-        y[offset(at, s.y)] = value
+        y.at(sequence, time, direction, row)[0] = value
 
 
 def plan_projection(problem: Projection, plan: Plan) -> None:
-    x, weight, lengths, y = problem.x, problem.weight, problem.lengths, problem.y
-    strides = lengths.strides[0], x.strides, weight.strides, y.strides
-    sizes = _Projection(y.size, y.shape, y.shape[1], x.shape[3], *strides)
-    bias = parameter(plan, problem.bias, y.shape[2] * y.shape[3])
-    plan.launch_items(lstm_project, y.size, x, weight, bias, lengths, y, sizes=sizes)
+    y = problem.y
+    bias = parameter(plan, problem.bias, y.shape[2] * y.shape[3]).reshaped(y.shape[2:])
+    arrays = (tensor.array() for tensor in (problem.x, problem.weight, bias, problem.lengths))
+    plan.launch_items(lstm_project, y.size, *arrays, sizes=y.array())
 
 
 class _Recurrence(NamedTuple):
@@ -79,10 +57,10 @@ def _kernel(cell: Cell) -> Kernel:
                 for unit in range(s.hidden):
                     row = weight + offset((direction, unit, 0), sizes.weight)
                     products = (
-                        _dot(h, 1, row, across, s.hidden),
-                        _dot(h, 1, row + block, across, s.hidden),
-                        _dot(h, 1, row + 2 * block, across, s.hidden),
-                        _dot(h, 1, row + 3 * block, across, s.hidden),
+                        dot(h, 1, row, across, s.hidden),
+                        dot(h, 1, row + block, across, s.hidden),
+                        dot(h, 1, row + 2 * block, across, s.hidden),
+                        dot(h, 1, row + 3 * block, across, s.hidden),
                     )
                     at = sequence, time, direction, unit
                     next_h[unit], c[unit] = advance(

@@ -7,7 +7,7 @@ from typing import Any
 
 from ....lang import Pointer, branch, device_func, load, private_array, repeat, store, transpose, unrolled
 from ..epilogue import PLAIN, Epilogue, Output, finisher
-from ..gemm.cpu.tile import store_row
+from ..gemm.cpu.kernel import store_row
 from ..work import moved
 
 Mover = Callable[[Pointer, Any, Output, Any, int, int], None]

@@ -28,8 +28,8 @@ from ....layout import CHANNELS_LAST, Axes, Shape, Space
 from ....plan import DeviceInfo, Plan, ceil_div
 from ....problems import WeightGradient
 from ...blocks.copy import packed
+from ...blocks.reduce.sums import add
 from ...blocks.work import length_of
-from ...norm.totals import add
 from .. import depthwise
 from .splits import plan_weights
 

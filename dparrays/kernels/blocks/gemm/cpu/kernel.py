@@ -1,0 +1,210 @@
+"""The microkernel, and the loops around it. The package's docstring has the loop nest."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from .....lang import Pointer, Vec, branch, device_func, fma, load, minimum, splat, store, unrolled, when
+from .....lang._hardware import prefetch
+from .....plan import DeviceInfo, ceil_div, round_up
+from .schedule import Schedule, Segment
+
+Row = tuple[Vec, ...]
+Tile = tuple[Row, ...]
+
+
+class Microkernel(NamedTuple):
+    """The shape of the tile that stays in registers."""
+
+    heights: tuple[int, ...]  # MR, then up to two lower ones for A's last rows
+    vectors: int
+    lanes: int
+
+    @property
+    def mr(self) -> int:
+        return self.heights[0]
+
+    @property
+    def nr(self) -> int:
+        return self.vectors * self.lanes
+
+
+def widest_panel(device: DeviceInfo) -> int:
+    """In vectors. Six rows of it take three quarters of the registers: AVX-512 has 32, and AVX2 has 16."""
+    return 4 if device.vector_bytes == 64 else 2
+
+
+def choose_microkernel(device: DeviceInfo, lanes: int, columns: int) -> Microkernel:
+    """The widest panel among those that pad the columns least."""
+    widest, needed = widest_panel(device), ceil_div(columns, lanes)
+    vectors = min(range(widest, 0, -1), key=lambda v: round_up(needed, v) * (1.25 if v == 1 else 1 + 0.1 / v))
+    return Microkernel((6, 4, 2) if vectors == widest else (8, 4), vectors, lanes)
+
+
+def spread_pitch(size: int, lanes: int) -> int:
+    """An odd number of vectors, so that rows which are read together lie in different cache sets."""
+    return (ceil_div(size, lanes) | 1) * lanes
+
+
+class A(NamedTuple):
+    start: Pointer
+    rows: Any  # the distance between rows, or an index table of where each starts
+    step: int  # from one k to the next
+
+
+class B(NamedTuple):
+    start: Pointer
+    pitch: int  # between the vectors of a row
+    step: int
+    ahead: Any  # the distance to the K block that will be needed next, or None to leave it to the hardware
+
+
+class C(NamedTuple):
+    """For the plain epilogue. Its elements are reals."""
+
+    start: Pointer
+    rows: Any  # as in `A`
+
+
+class Placement(NamedTuple):
+    """What an epilogue is told about a tile."""
+
+    top: int  # its first row
+    rows: int  # that exist, from there on: perhaps more or fewer than MR
+    is_first: bool  # of the K blocks
+    is_last: bool
+
+
+@unrolled
+def row_start(rows: Any, index: int) -> int:
+    start: int = rows[index] if isinstance(rows, Pointer) else rows * index
+    return start
+
+
+@unrolled
+def load_row(source: Pointer, vectors: int, lanes: int) -> Row:
+    return tuple(load(source + j * lanes, lanes) for j in range(vectors))
+
+
+@unrolled
+def store_row(target: Pointer, row: Sequence[Vec]) -> None:
+    for j, vector in enumerate(row):
+        store(target + j * vector.lanes, vector)
+
+
+def added(row: Row, source: Pointer) -> Row:
+    return tuple(vector + load(source + j * vector.lanes, vector.lanes) for j, vector in enumerate(row))
+
+
+def each_row(tile: Tile, at: Placement, finish: Callable[[int, Row], None]) -> None:
+    """Calls `finish(index, row)` for the rows that exist."""
+    for i, row in enumerate(tile):
+        when(i == 0 or i < at.rows, functools.partial(finish, at.top + i, row))
+
+
+@unrolled
+def store_tile(c: C, tile: Tile, at: Placement) -> None:
+    """The plain epilogue: the first K block overwrites C, and the others add to it."""
+
+    def put(add: bool, index: int, row: Row) -> None:
+        target = c.start + row_start(c.rows, index)
+        store_row(target, added(row, target) if add else row)
+
+    branch(
+        at.is_first,
+        *(functools.partial(each_row, tile, at, functools.partial(put, add)) for add in (False, True)),
+    )
+
+
+def _microkernel(shape: Microkernel, height: int) -> Callable[..., Tile]:
+    def zeros(rows: int) -> Tile:
+        return ((splat(0.0, shape.lanes),) * shape.vectors,) * rows
+
+    @unrolled
+    def begin(a: A, top: int, rows: int) -> tuple[Tile, tuple[Pointer, ...]]:
+        """Rows past A's last one repeat it."""
+        return zeros(height), tuple(
+            a.start + row_start(a.rows, minimum(top + i, rows - 1)) for i in range(height)
+        )
+
+    @unrolled
+    def add_outer_product(tile: Tile, a_rows: Sequence[Pointer], at: int, b_row: Pointer, b: B) -> Tile:
+        if b.ahead is not None:
+            prefetch(b_row + b.ahead)
+        columns = [load(b_row + j * b.pitch, shape.lanes) for j in range(shape.vectors)]
+        factors = (splat(row[at], shape.lanes) for row in a_rows)
+        return tuple(
+            tuple(map(functools.partial(fma, factor), columns, totals))
+            for factor, totals in zip(factors, tile, strict=True)
+        )
+
+    @unrolled
+    def padded(tile: Tile) -> Tile:
+        return tile + zeros(shape.mr - height)
+
+    @device_func
+    def microkernel(a: A, b: B, top: int, rows: int, segments: Any, count: int) -> Tile:
+        tile, a_rows = begin(a, top, rows)
+        for index in range(count):
+            segment = _segment(segments, index)
+            for k in range(segment.depth):
+                b_row = b.start + (segment.b + k * b.step)
+                tile = add_outer_product(tile, a_rows, segment.a + k * a.step, b_row, b)
+        return padded(tile)
+
+    return microkernel
+
+
+@unrolled
+def _segment(segments: Any, index: int) -> Segment:
+    found: Segment = segments if isinstance(segments, Segment) else segments[index]
+    return found
+
+
+@functools.cache
+def macro_kernel(shape: Microkernel, epilogue: Callable[..., None] = store_tile) -> Callable[..., None]:
+    """`multiply_block(a, b, c, rows, segments, count, is_first, is_last)` takes one K block.
+
+    `segments` is a table of `count`, or a single one. `epilogue(c, tile, placement)` gets each tile.
+    """
+    mr, lanes, vectors = shape.mr, shape.lanes, shape.vectors
+    _, medium_height, low_height = (*shape.heights, 0, 0)[:3]
+    tall, medium, low = (_microkernel(shape, height or 1) for height in (mr, medium_height, low_height))
+
+    @unrolled
+    def sharing_prefetch(b: B, top: int) -> B:
+        """Each of the first few tiles fetches one vector of each row of the next block."""
+        return b if b.ahead is None else b._replace(ahead=b.ahead + minimum(top // mr, vectors - 1) * lanes)
+
+    @device_func
+    def multiply_block(
+        a: A, b: B, c: Any, rows: int, segments: Any, count: int, is_first: bool, is_last: bool
+    ) -> None:
+        for top in range(0, rows, mr):
+            panel = sharing_prefetch(b, top)
+            if medium_height == 0 or rows - top > medium_height:
+                tile = tall(a, panel, top, rows, segments, count)
+            elif low_height == 0 or rows - top > low_height:
+                tile = medium(a, panel, top, rows, segments, count)
+            else:
+                tile = low(a, panel, top, rows, segments, count)
+            epilogue(c, tile, Placement(top=top, rows=rows - top, is_first=is_first, is_last=is_last))
+
+    return multiply_block
+
+
+def multiplier(shape: Microkernel, epilogue: Callable[..., None] = store_tile) -> Callable[..., None]:
+    """`multiply(a, b, c, rows, schedule, product)` takes all K blocks of one of a schedule's products."""
+    multiply_block = macro_kernel(shape, epilogue)
+
+    @device_func
+    def multiply(a: A, b: B, c: Any, rows: int, schedule: Schedule, product: int) -> None:
+        blocks = schedule.products[product]
+        for index in range(blocks.start, blocks.stop):
+            block = schedule.blocks[index]
+            segments, count = schedule.segments + block.start, block.stop - block.start
+            multiply_block(a, b, c, rows, segments, count, index == blocks.start, index == blocks.stop - 1)
+
+    return multiply

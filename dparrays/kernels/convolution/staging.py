@@ -1,0 +1,121 @@
+"""Copies a spatial tile's inputs into a core's own memory: as reals, padded with zeros, in either order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ...lang import Array, Pointer, Records, device_func, maximum, minimum, offset, splat, store, unrolled
+from ...layout import Space
+from ...plan import Plan
+from ..blocks.copy.movers import mover
+from ..blocks.epilogue import plain
+from .spatial_tiles import AxisFootprint, Extent, Footprint, SpatialTile
+
+
+class Run(NamedTuple):
+    """Cells that are adjacent both in x and once staged."""
+
+    source: int
+    target: int
+    length: int
+
+
+class StagedAxis(NamedTuple):
+    runs: Records[Run]  # with sources counted from the tile's first position times `step`
+    count: int  # type: ignore[assignment]
+    step: int
+    lowest: int  # of the sources
+    highest: int
+
+
+class Staging(NamedTuple):
+    d: StagedAxis
+    h: StagedAxis
+    w: StagedAxis
+    strides: Extent  # in staged pixels
+    pixels: int
+    pitch: int  # between staged pixels if channels are last, and otherwise between channels
+
+
+def _staged_axis(plan: Plan, footprint: AxisFootprint, step: int) -> StagedAxis:
+    runs = [Run(source=footprint.pieces[0][0], target=0, length=0)]
+    for source, length in footprint.pieces:
+        last = runs[-1]
+        if source == last.source + last.length:
+            runs[-1] = last._replace(length=last.length + length)
+        else:
+            runs.append(Run(source=source, target=last.target + last.length, length=length))
+    highest = runs[-1].source + runs[-1].length - 1
+    return StagedAxis(plan.records(runs), count=len(runs), step=step, lowest=runs[0].source, highest=highest)
+
+
+def plan_staging(plan: Plan, footprint: Footprint, pitch: int) -> Staging:
+    d, h, w = (_staged_axis(plan, *axis) for axis in zip(footprint.axes, footprint.step, strict=True))
+    return Staging(d, h, w, strides=footprint.strides, pixels=footprint.pixels, pitch=pitch)
+
+
+@unrolled
+def _existing(axis: StagedAxis, index: int, position: int, size: int) -> Run:
+    """The part of a run that is not padding, with its source counted from the start of x."""
+    run = axis.runs[index]
+    source = position * axis.step + run.source
+    skipped = maximum(-source, 0)
+    length = minimum(run.length, size - source) - skipped
+    return Run(source=source + skipped, target=run.target + skipped, length=maximum(length, 0))
+
+
+@unrolled
+def _has_padding(corner: Extent, size: Space, s: Staging) -> bool:
+    d, h, w = (
+        (first * axis.step + axis.lowest < 0) | (first * axis.step + axis.highest >= cells)
+        for first, axis, cells in zip(corner[1:], (s.d, s.h, s.w), size, strict=True)
+    )
+    return d | h | w
+
+
+def stager(lanes: int, *, from_last: bool, to_last: bool) -> Callable[..., None]:
+    """`stage(x, first_channel, channels, tile, staged, staging)`. The flags say where channels lie."""
+    move = mover(lanes, transposed=from_last != to_last)
+
+    @device_func
+    def stage_plane(
+        plane: Pointer, x: Array, channels: int, corner: Extent, staged: Pointer, s: Staging
+    ) -> None:
+        size, strides, pixel = x.shape, x.strides, s.pitch if to_last else 1
+        for j in range(s.h.count):
+            rows = _existing(s.h, j, corner.h, size.h)
+            for k in range(s.w.count):
+                columns = _existing(s.w, k, corner.w, size.w)
+                # Rows that follow on without padding move as one line.
+                follow = columns.length == s.strides.h and strides.h == columns.length * (
+                    strides.w if from_last else 1
+                )
+                joined = max(rows.length, 1) if follow else 1
+                for h in range(0, rows.length if columns.length else 0, joined):
+                    source = plane + ((rows.source + h) * strides.h + columns.source * strides.w)
+                    line = staged + ((rows.target + h) * s.strides.h + columns.target) * pixel
+                    if from_last:
+                        move(source, strides.w, plain(line), s.pitch, joined * columns.length, channels)
+                    else:
+                        move(source, strides.c, plain(line), s.pitch, channels, joined * columns.length)
+
+    @device_func
+    def stage(
+        x: Array, first_channel: int, channels: int, tile: SpatialTile, staged: Pointer, s: Staging
+    ) -> None:
+        if _has_padding(tile.corner, x.shape[2:], s):
+            for at in range(0, s.pitch * (s.pixels if to_last else channels), lanes):
+                store(staged + at, splat(0.0, lanes))
+        block = channels if from_last else lanes  # the hardware prefetches only so many streams
+        for c in range(0, channels, block):
+            for n in range(tile.size.n):
+                for i in range(s.d.count):
+                    planes = _existing(s.d, i, tile.corner.d, x.shape.d)
+                    for d in range(planes.length):
+                        source = x.at(tile.corner.n + n, first_channel + c, planes.source + d)
+                        pixel = offset((n, planes.target + d), s.strides[:2])
+                        target = staged + (pixel * s.pitch + c if to_last else c * s.pitch + pixel)
+                        stage_plane(source, x, min(block, channels - c), tile.corner, target, s)
+
+    return stage

@@ -1,0 +1,1 @@
+"""Winograd's fast convolution on the CPU."""
