@@ -1,0 +1,50 @@
+"""The backward pass of `linear`: two more products, of transposed views."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...activations import IDENTITY
+from ...layout import Tensor
+from ...plan import Plan
+from ...problems import Linear, LinearBackward
+from ...selector import by_family, plan_part
+from ..blocks.copy import cpu, gpu, packed, plan_copy, reference
+from ..blocks.epilogue import Epilogue
+from . import IMPLEMENTATIONS as FORWARD_IMPLEMENTATIONS
+
+
+def _plan_product(product: Linear, plan: Plan, family: str) -> None:
+    plan_part(
+        FORWARD_IMPLEMENTATIONS, product, plan, family if product.x.size and product.y.size else "reference"
+    )
+
+
+def _before_activation(forward: Linear, plan: Plan, family: str) -> Tensor:
+    """The gradient of what the activation was applied to."""
+    grad, activation = forward.y, forward.activation
+    if activation.is_identity or not grad.size:
+        return grad
+    values = plan.scratch(grad.shape)
+    _plan_product(replace(forward, y=values, activation=IDENTITY), plan, family)
+    plan_rows = {"cpu": cpu.plan_rows, "gpu": gpu.plan_rows}.get(family, reference.plan_elements)
+    slope = Epilogue(activation.function, has_residual=True, slope=True)
+    plan_rows(plan, values, values, packed(plan, grad), slope, activation.parameters)
+    return values
+
+
+def _plan(family: str, problem: LinearBackward, plan: Plan) -> None:
+    forward, grad = problem.forward, _before_activation(problem.forward, plan, family)
+    if problem.residual_grad:
+        plan_copy(plan, grad, problem.residual_grad)
+    products = (
+        (grad, forward.weight, problem.x_grad),
+        (grad.pick([1, 0]), forward.x, problem.weight_grad),
+        (plan.filled((1, grad.shape[0]), 1.0), grad, problem.bias_grad and problem.bias_grad.pick([None, 0])),
+    )
+    for left, right, result in products:
+        if result:
+            _plan_product(Linear(left, right.pick([1, 0]), result, precision=forward.precision), plan, family)
+
+
+IMPLEMENTATIONS = by_family(_plan, "cpu_tiles", "gpu_tiles", "reference")

@@ -1,0 +1,120 @@
+"""`linear` on the CPU: the GEMM block, or dot products if x has too few rows to pay for packing the weights.
+
+    for each 4 outputs, and each 2 rows:    # the inputs lie in the lanes
+        for each K block:
+            y[rows, outputs] += lane_sum(x[rows, block] * weight[outputs, block])
+
+Both take 2 * rows * inputs * outputs operations. The dot products read the weights once, where they lie.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...lang import (
+    Array,
+    Kernel,
+    NdItem,
+    Vec,
+    blocks_in,
+    fma,
+    join,
+    kernel,
+    lane_sum,
+    load,
+    minimum,
+    splat,
+    unrolled,
+)
+from ...plan import DeviceInfo, Plan, ceil_div
+from ...problems import Linear
+from ..blocks.copy import packed, packed_result, parameter
+from ..blocks.epilogue import PLAIN, Epilogue, Output, finisher, output
+from ..blocks.gemm.cpu.products import plan_matmul, plan_outer_products
+from ..blocks.gemm.cpu.schedule import KC, refuse_depth
+from ..blocks.work import Address, my_tasks
+
+_OUTPUTS = 4
+_FEW_ROWS = 8
+
+
+def refuse(problem: Linear, _device: DeviceInfo) -> str | None:
+    return None if _is_outer_product(problem) else refuse_depth(problem.x.shape[1])
+
+
+def _epilogue(problem: Linear) -> Epilogue:
+    return Epilogue(problem.activation.function, problem.residual is not None)
+
+
+def _is_outer_product(problem: Linear) -> bool:
+    """As the weight's gradient is: both operands have the summed axis outermost."""
+    is_transposed = all(abs(m.strides[0]) < abs(m.strides[1]) for m in (problem.x, problem.weight))
+    return is_transposed and problem.bias is None and _epilogue(problem) == PLAIN
+
+
+class _Dots(NamedTuple):
+    x: Array
+    weight: Array
+    bias: Address
+
+
+@functools.lru_cache(256)
+def _dot_kernel(lanes: int, epilogue: Epilogue) -> Kernel:
+    finish, block = finisher(epilogue), KC * lanes
+
+    @unrolled
+    def zeros() -> tuple[Vec, ...]:
+        return (splat(0.0, lanes),) * (2 * _OUTPUTS)
+
+    @unrolled
+    def add_products(totals: Sequence[Vec], d: _Dots, row: int, column: int, k: int) -> tuple[Vec, ...]:
+        def vectors(matrix: Array, first: int, count: int) -> list[Vec]:  # lines past the last repeat it
+            lines = (matrix.at(minimum(first + i, matrix.shape[0] - 1)) for i in range(count))
+            return [load(line + k, lanes, matrix.shape[1] - k) for line in lines]
+
+        weights = vectors(d.weight, column, _OUTPUTS)
+        pairs = [(x, weight) for x in vectors(d.x, row, 2) for weight in weights]
+        return tuple(fma(*pair, total) for pair, total in zip(pairs, totals, strict=True))
+
+    @unrolled
+    def row_sums(totals: Sequence[Vec]) -> Vec:
+        return join([lane_sum(total) for total in totals])
+
+    @kernel
+    def linear_dots(item: NdItem, out: Output, d: _Dots) -> None:
+        (rows, inputs), outputs = d.x.shape, d.weight.shape[0]
+        start, stop = my_tasks(item, blocks_in(outputs, _OUTPUTS))
+        for column in range(start * _OUTPUTS, stop * _OUTPUTS, _OUTPUTS):
+            for row in range(0, rows, 2):
+                upper = lower = load(d.bias + column, _OUTPUTS, outputs - column)
+                for first in range(0, inputs, block):
+                    totals = zeros()
+                    for k in range(first, min(first + block, inputs), lanes):
+                        totals = add_products(totals, d, row, column, k)
+                    upper, lower = upper + row_sums(totals[:4]), lower + row_sums(totals[4:])
+                for i in range(min(rows - row, 2)):
+                    finish(lower if i else upper, out, (row + i) * outputs + column, outputs - column)
+
+    return linear_dots
+
+
+def plan_linear(problem: Linear, plan: Plan) -> None:
+    x, weight, (rows, outputs), epilogue = problem.x, problem.weight, problem.y.shape, _epilogue(problem)
+    if _is_outer_product(problem):
+        a, b = (matrix.pick([None, 1, None, 0]) for matrix in (x, weight))
+        plan_outer_products(plan, a, b, plan.full_lengths(1, x.shape[1]), problem.y.pick([None, 0, 1]))
+        return
+    residual, scalars = problem.residual and packed(plan, problem.residual), problem.activation.parameters
+    with packed_result(plan, problem.y) as y:
+        out = output(y, residual, scalars)
+        if weight.strides[1] == 1 and rows <= _FEW_ROWS:
+            dots = _Dots(packed(plan, x).array(), weight.array(), parameter(plan, problem.bias, outputs))
+            plan.launch_workers(
+                _dot_kernel(plan.lanes, epilogue), ceil_div(outputs, _OUTPUTS), out, sizes=dots
+            )
+            return
+        a, c = (matrix.pick([None, 0, None, 1]) for matrix in (x, y))
+        b, lengths = weight.pick([None, 1, 0]), plan.full_lengths(1, rows)
+        plan_matmul(plan, a, b, problem.bias, lengths, c, clears=False, epilogue=epilogue, out=out)
