@@ -5,17 +5,19 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
 
 from . import backends
 from .backends.place import Memory, Place, Spec
-from .dtypes import FLOAT_TYPES, numpy_type, storage_type, tensor_bits, type_name
+from .dtypes import FLOAT_TYPES, numpy_type, storage_type, tensor_bits, torch_type, type_name
 from .layout import Shape
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+_USM_TYPES = ("device", "shared", "host")
 
 
 class Frozen:
@@ -60,18 +62,61 @@ def _host_spec(
     return Spec(type_name(dtype), shape, strides, None, aligned, writable, whole and dtype.isnative)
 
 
+class LazyTensorError(TypeError):
+    """PyTorch has yet to negate it or fill it with zeros. A reader may use its `clone()` instead."""
+
+
 def _describe_tensor(tensor: Any) -> tuple[int, Spec]:
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise ValueError(
             "a tensor requires a gradient, which this function would not record: call the one in "
             "dparrays.torch instead, or detach the tensor, or use torch.no_grad()"
         )
+    try:
+        address, strides = tensor.data_ptr(), tensor.stride()
+    except RuntimeError:
+        raise TypeError("tensors must be plain ones, not sparse, nested or transformed") from None
+    if tensor.is_neg() or (not address and tensor._is_zerotensor()):
+        raise LazyTensorError("this tensor's memory does not hold its values yet: pass its clone()")
+    if not (tensor.is_cuda or tensor.is_cpu):
+        raise TypeError(f"tensors must be plain ones on the CPU or a CUDA device, not on {tensor.device}")
+    if not address and tensor.numel():
+        raise TypeError(f"tensors must be plain ones, but this {type(tensor).__name__} has no memory")
     if tensor.is_cuda:
         return cast("tuple[int, Spec]", _cuda_tensor_describer()(tensor))
-    if not tensor.is_cpu or tensor.is_neg():
-        raise TypeError(f"tensors must be plain ones on the CPU or a CUDA device, not on {tensor.device}")
-    address, spec = _describe_host(tensor_bits(tensor))
-    return address, spec._replace(dtype=type_name(tensor.dtype), host_tensor=True)
+    return address, _tensor_spec(tensor.dtype, tensor.shape, strides, address & 15)
+
+
+@functools.lru_cache(maxsize=1024)
+def _tensor_spec(dtype: Any, shape: Shape, strides: Shape, misalignment: int) -> Spec:
+    regular = misalignment % dtype.itemsize == 0
+    return Spec(
+        type_name(dtype), tuple(shape), strides, None, not misalignment, True, regular, host_tensor=True
+    )
+
+
+def note_write(array: Any) -> None:
+    """Tells autograd, which may have saved a tensor's old values."""
+    if DESCRIBERS[type(array)] is _describe_tensor:
+        sys.modules["torch"].autograd.graph.increment_version(array)
+
+
+def _is_masked(kind: type) -> bool:
+    return "numpy.ma" in sys.modules and issubclass(kind, np.ma.MaskedArray)
+
+
+def _refuse_mask(_array: Any) -> NoReturn:
+    raise TypeError("a masked array's hidden values would count: pass its filled() values instead")
+
+
+def refuse_masks(value: Any) -> None:
+    """NumPy drops the mask of an array that it converts, even inside lists."""
+    if _is_masked(type(value)):
+        _refuse_mask(value)
+    if isinstance(value, (list, tuple)):
+        for member in value:
+            if not isinstance(member, (int, float)):
+                refuse_masks(member)
 
 
 @functools.cache
@@ -82,7 +127,7 @@ def _cuda_tensor_describer() -> Any:
 class _Describers(dict[type, "backends.Describer | None"]):
     def __missing__(self, kind: type) -> backends.Describer | None:
         if issubclass(kind, np.ndarray):
-            self[kind] = _describe_host
+            self[kind] = _refuse_mask if _is_masked(kind) else _describe_host
         else:
             self[kind] = (
                 _describe_tensor if "torch" in backends.library_of(kind) else backends.find_describer(kind)
@@ -97,6 +142,7 @@ def from_list(name: str, value: object, integers: bool = False) -> NDArray[Any]:
     """A small operand that was given as nested lists."""
     if not isinstance(value, (list, tuple, range)):
         raise TypeError(f"{name} must be an array or a list, not {type(value).__name__}")
+    refuse_masks(value)
     try:
         array = np.asarray(value)
     except ValueError:
@@ -114,7 +160,8 @@ def asnumpy(a: Any) -> NDArray[Any]:
     array([1, 2])
     """
     if "torch" in backends.library_of(type(a)):
-        return tensor_bits(a).view(numpy_type(type_name(a.dtype)))
+        return tensor_bits(a, lasting=True).view(numpy_type(type_name(a.dtype)))
+    refuse_masks(a)
     place = _place_of(a)
     return place.asnumpy(a) if place else np.asarray(a)
 
@@ -131,33 +178,60 @@ def host_bits(a: Any) -> NDArray[Any]:
 
 def _place_of(a: Any) -> Place | None:
     describe = DESCRIBERS[type(a)]
-    return describe(a)[1].place if describe else None
+    try:
+        return describe(a)[1].place if describe else None
+    except LazyTensorError:
+        return _place_of(a.new_empty(0))
 
 
-def asarray(a: Any, device: Any = None) -> Any:
-    """`a` as a device array, copied only if it is not yet on that device.
+def asarray(a: Any, device: Any = None, *, dtype: Any = None, usm_type: str | None = None) -> Any:
+    """`a` as a device array, copied only if it is not yet on that device with that `dtype` and `usm_type`.
 
     `device` is a dpctl filter string such as "cpu" or "level_zero:gpu:0", a dpctl device or queue, or
     "cuda:0", which gives a CuPy array (a PyTorch tensor if CuPy is not installed).
     By default a device array stays where it is, and anything else goes to the default device.
+    `usm_type` is "device", "shared" or "host", for dpnp arrays.
 
     >>> import numpy as np, dparrays as dpa
-    >>> x = dpa.asarray(np.ones(3, "float32"))
+    >>> x = dpa.asarray(np.ones(3, "uint8"), dtype="float32")
     >>> dpa.asarray(x) is x
     True
     """
-    current = _place_of(a)
-    if current and device is None:
+    name, current = None if dtype is None else _number_type("dtype", dtype), _place_of(a)
+    tensor = "torch" in backends.library_of(type(a))
+    if current and device is None and usm_type is None and name in (None, type_name(a.dtype)):
         return a
-    place = backends.find_place(device, tensor="torch" in backends.library_of(type(a)))
-    if place.takes_tensors and "torch" in backends.library_of(type(a)):
+    place = current if current and device is None else backends.find_place(device, tensor=tensor)
+    if usm_type is not None and usm_type not in _USM_TYPES:
+        error = ValueError if isinstance(usm_type, str) else TypeError
+        raise error(f"usm_type must be one of {', '.join(map(repr, _USM_TYPES))}, not {usm_type!r}")
+    if usm_type is not None and not hasattr(place, "usm_type"):
+        raise ValueError(f"usm_type is for dpnp arrays, which {place.label} does not have")
+    if name == "float64" and not place.info.has_float64:
+        raise TypeError(f"dtype is float64, which {place.label} lacks: use float32")
+    if tensor and name:
+        a = a.to(torch_type(name))
+    if place.takes_tensors and tensor:
         return place.asarray(a)
     if type(current) is not type(place):
-        a = asnumpy(a)
-        if a.dtype.kind not in "biufc" and type_name(a.dtype) != "bfloat16":
-            raise TypeError(f"a must hold numbers, not {a.dtype}")
-        a = a.astype(numpy_type(type_name(a.dtype)), copy=False)
-    return place.asarray(a)
+        a = host_bits(a).view(numpy_type(type_name(a.dtype))) if tensor else asnumpy(a)
+        own = _number_type("a", a.dtype)
+        a = a.astype(numpy_type(name or own), copy=False)
+    elif name == "bfloat16" and not place.has_bfloat16:
+        raise TypeError(f"dtype is bfloat16, which arrays on {place.label} cannot have")
+    elif name:
+        a = sys.modules["dpnp" if hasattr(place, "usm_type") else "cupy"].asarray(a, dtype=numpy_type(name))
+    return place.asarray(a, usm_type) if usm_type else place.asarray(a)  # type: ignore[call-arg]
+
+
+def _number_type(argument: str, dtype: Any) -> str:
+    try:
+        name = type_name(dtype)
+        if storage_type(name).kind in "biufc":
+            return name
+    except TypeError:
+        pass
+    raise TypeError(f"{argument} must {'hold' if argument == 'a' else 'be a type of'} numbers, not {dtype}")
 
 
 def devices() -> list[Any]:
@@ -186,6 +260,8 @@ def freeze(weight: Any) -> Frozen:
     if not DESCRIBERS[type(weight)]:
         weight = from_list("weight", weight)
     dtype = type_name(weight.dtype)
+    if dtype.removeprefix("u").startswith("int"):
+        return Frozen(host_bits(weight), "float64")
     if dtype not in FLOAT_TYPES:
-        raise TypeError(f"weight must be one of {', '.join(FLOAT_TYPES)}, not {dtype}")
+        raise TypeError(f"weight must be one of {', '.join(FLOAT_TYPES)} or integers, not {dtype}")
     return Frozen(host_bits(weight), dtype)

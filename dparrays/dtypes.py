@@ -47,7 +47,23 @@ def type_name(dtype: Any) -> str:
     return name if name == "bfloat16" or str(dtype) != name else np.dtype(dtype).name
 
 
-def tensor_bits(tensor: Any) -> np.ndarray[Any, Any]:
-    """A PyTorch tensor as a NumPy array of its storage type: a view if it is on the CPU."""
-    bits = tensor.detach().view(torch_type("uint16")) if type_name(tensor.dtype) == "bfloat16" else tensor
+class _TensorMemory:
+    """Shows NumPy a tensor. `Tensor.numpy` would forbid resizing its storage for good."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor, kind = tensor, storage_type(type_name(tensor.dtype))
+        strides = tuple(stride * kind.itemsize for stride in tensor.stride())
+        layout = {"shape": tuple(tensor.shape), "strides": strides, "typestr": kind.str}
+        self.__array_interface__ = {"version": 3, "data": (tensor.data_ptr(), False), **layout}
+
+
+def tensor_bits(tensor: Any, lasting: bool = False) -> np.ndarray[Any, Any]:
+    """A PyTorch tensor as a NumPy array of its storage type: a view if it is on the CPU.
+
+    Only a `lasting` view may be kept, since the tensor could be resized under any other.
+    """
+    tensor = tensor.detach().resolve_neg().resolve_conj().cpu()
+    if not lasting and tensor.data_ptr():
+        return np.asarray(_TensorMemory(tensor))
+    bits = tensor.view(torch_type("uint16")) if type_name(tensor.dtype) == "bfloat16" else tensor
     return np.asarray(bits.numpy(force=True))

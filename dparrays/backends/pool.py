@@ -119,8 +119,8 @@ def host_memory(size: int) -> Memory:
     return leased, leased.block.address
 
 
-def host_array(shape: Shape, strides: Shape, dtype: str, as_bits: bool = False) -> Memory:
-    kind = storage_type(dtype) if as_bits else numpy_type(dtype)
+def host_array(shape: Shape, strides: Shape, dtype: str) -> Memory:
+    kind = numpy_type(dtype)
     size, byte_strides = math.prod(shape) * kind.itemsize, [stride * kind.itemsize for stride in strides]
     if size < SMALL_BYTES:  # NumPy recycles these well itself
         array: Any = np.ndarray(shape, kind, strides=byte_strides if size else None)
@@ -130,8 +130,14 @@ def host_array(shape: Shape, strides: Shape, dtype: str, as_bits: bool = False) 
 
 
 def host_tensor(shape: Shape, strides: Shape, dtype: str) -> Memory:
-    array, address = host_array(shape, strides, dtype, as_bits=True)
-    return sys.modules["torch"].from_numpy(array).view(torch_type(dtype)), address
+    """From PyTorch's allocator, since only its own storage can be resized."""
+    size = math.prod(shape) * storage_type(dtype).itemsize
+    try:
+        tensor = sys.modules["torch"].empty_strided(shape, strides, dtype=torch_type(dtype), device="cpu")
+    except RuntimeError:
+        raise MemoryError(f"the host has no room for {size:,} bytes") from None
+    prefer_huge_pages(tensor.data_ptr(), size)
+    return tensor, tensor.data_ptr()
 
 
 def _allocate_host(size: int) -> Memory:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import selector, threads
-from ..arrays import DESCRIBERS, from_list
+from ..arrays import DESCRIBERS, LazyTensorError, from_list
 from ..backends import cache
 from ..backends.place import Spec
 from ..dtypes import FLOAT_TYPES
@@ -62,12 +62,18 @@ class Operation:
             if array is None and slot:
                 continue
             if describe := DESCRIBERS[type(array)]:
-                addresses[slot], specs[slot] = describe(array)
+                try:
+                    addresses[slot], specs[slot] = describe(array)
+                except LazyTensorError:
+                    if self.operands[slot] == "out":
+                        raise TypeError("out must not be a lazily negated or zero tensor") from None
+                    arrays[slot] = array.clone()
+                    return self._describe(arrays)
             else:
                 name = self.operands[slot]
                 if name in ("x", "out"):
                     raise TypeError(f"{name} must be an array, not {type(array).__name__}")
-                arrays[slot] = from_list(name, array, integers=name == "lengths")
+                arrays[slot] = from_list(name, array, integers=name in ("lengths", "indices"))
                 return self._describe(arrays)
         return addresses, specs
 

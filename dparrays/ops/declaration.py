@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 from ..activations import traced
+from ..arrays import note_write
 from ..backends.place import Spec
 from ..dispatch import Call, Operation
 from ..dtypes import FLOAT_TYPES
@@ -96,6 +97,8 @@ class Declaration(Generic[Parameters, Returned]):
         if self._traces:
             arguments["activation"] = traced(arguments["activation"])
         results = self._operation(self.split(arguments), *[arguments[name] for name in self.options])
+        if (out := arguments.get("out")) is not None:
+            note_write(out)
         return self.collect(results, arguments)
 
     def split(self, arguments: Named) -> list[Any]:

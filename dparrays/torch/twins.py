@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..arrays import refuse_masks
 from ..ops.declaration import Declaration, Named, Parameters
 from . import dynamo
 from .custom import CustomOp
@@ -88,6 +89,8 @@ def _small_operand(name: str, value: Any, x: Tensor) -> Tensor:
     """It may be a list or a NumPy array, and joins `x`."""
     if not isinstance(value, (list, tuple, np.ndarray)):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
-    if name == "lengths":
+    if not torch.compiler.is_compiling():
+        refuse_masks(value)
+    if name in ("lengths", "indices"):
         return torch.tensor(value, dtype=None if len(value) else torch.int64)
     return torch.tensor(value, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device)

@@ -7,7 +7,7 @@ import pytest
 
 import dparrays as dpa
 from tests import oracles
-from tests.support import assert_close, kernels_for, normal, on_device, results_of, viewed
+from tests.support import DEVICE, assert_close, kernels_for, normal, on_device, results_of, viewed
 
 rng = np.random.default_rng(0)
 X, WEIGHT = normal(rng, (2, 16, 5, 6)), normal(rng, (16, 16, 2, 2))
@@ -120,3 +120,25 @@ def test_frozen_lstm_weights():
     for name in 2 * kernels_for(dpa.lstm, x, *frozen):
         with dpa.use_kernel(name):
             assert_close(dpa.lstm(x, *frozen)[0], expected)
+
+
+def test_asarray_converts_the_type():
+    x = dpa.asarray(np.array([1, 200], "uint8"), DEVICE, dtype=np.float32)
+    assert dpa.asarray(x, dtype="float32") is x
+    for converted, dtype in (x, "float32"), (dpa.asarray(x, dtype="int16"), "int16"):
+        np.testing.assert_array_equal(dpa.asnumpy(converted), np.array([1, 200], dtype), strict=True)
+    for dtype in "text", str, 3:
+        with pytest.raises(TypeError, match="dtype must be a type of numbers"):
+            dpa.asarray(x, dtype=dtype)
+
+
+def test_asarray_takes_a_usm_type_for_dpnp_arrays():
+    with pytest.raises(ValueError, match="usm_type must be one of"):
+        dpa.asarray([1.0], DEVICE, usm_type="pinned")
+    if (DEVICE or "").startswith("cuda"):
+        with pytest.raises(ValueError, match="usm_type is for dpnp arrays"):
+            dpa.asarray([1.0], DEVICE, usm_type="shared")
+        return
+    x = dpa.asarray([1, 2], DEVICE, dtype="float32", usm_type="shared")
+    assert dpa.asarray(x, usm_type="shared") is x
+    assert [a.usm_type for a in (dpa.activate(x), dpa.asarray(x, usm_type="host"))] == ["shared", "host"]

@@ -85,7 +85,7 @@ class SyclPlace(Place):
         array = dpnp.tensor.usm_ndarray(shape, numpy_type(dtype), strides if size else None, memory)
         return (array if self.bare else dpnp.ndarray._create_from_usm_ndarray(array)), address
 
-    def asarray(self, array: Any) -> Any:
+    def asarray(self, array: Any, usm_type: str | None = None) -> Any:
         dpnp = import_whole("dpnp")
         if type_name(array.dtype) == "bfloat16":
             raise TypeError(
@@ -93,7 +93,7 @@ class SyclPlace(Place):
             )
         refuse_if_forked()
         with _first_use:
-            return dpnp.asarray(array, sycl_queue=self.queue)
+            return dpnp.asarray(array, usm_type=usm_type, sycl_queue=self.queue)
 
     def asnumpy(self, array: Any) -> NDArray[Any]:
         dpnp = import_whole("dpnp")
