@@ -12,7 +12,7 @@ CHUNK_BYTES = 16  # the widest access that every GPU makes at once
 
 @unrolled
 def prefetch(pointer: Pointer) -> None:
-    """On a CPU, start to fetch a cache line. It pays only for scattered lines, not for streams."""
+    """Start to fetch a cache line. On a CPU it pays only for scattered lines, not for streams."""
     EMITTER.get().prefetch(pointer)
 
 

@@ -1,11 +1,14 @@
 """Devices that exist only as descriptions. Calls on them are planned, and their launches noted."""
 
+from dataclasses import replace
+
 from dparrays.backends.place import Place
 from dparrays.plan import DeviceInfo
 
 H100 = DeviceInfo(
     "H100", "gpu", 132, 16, 0, True, 1024, 227 << 10, 32, tensor_cores=True, cooperative_groups=True
 )
+HOPPER = replace(H100, hopper=True)
 ARC = DeviceInfo("Arc A770", "gpu", 512, 16, 0, False, 1024, 64 << 10, 16)
 
 

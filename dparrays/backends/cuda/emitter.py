@@ -143,6 +143,9 @@ class PtxEmitter(Emitter):
         codes = [self.builder.ptrtoint(address, I64), *(chunk[i].code for i in range(4))]
         self._asm(_VOID, "st.global.cs.v4.b32 [$0], {$1,$2,$3,$4};", "l,r,r,r,r,~{memory}", codes)
 
+    def prefetch(self, pointer: Pointer) -> None:
+        self._asm(_VOID, "prefetch.global.L2 [$0];", "l", [self.builder.ptrtoint(pointer.code, I64)])
+
     def multiply_high(self, a: Any, b: Any) -> Any:
         return self.call("llvm.nvvm.mulhi.ui", I32, [a, b])
 

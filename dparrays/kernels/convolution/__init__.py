@@ -13,6 +13,7 @@ IMPLEMENTATIONS = (
     Implementation("cpu_dense", cpu_dense.plan_dense, cpu_dense.refuse),
     Implementation("cpu_narrow", cpu_narrow.plan_narrow, cpu_narrow.refuse),
     Implementation("gpu_depthwise", depthwise.plan_columns, depthwise.refuse_columns),
+    Implementation("gpu_hopper", gpu_dense.plan_hopper, gpu_dense.refuse_hopper),
     Implementation("gpu_narrow", gpu_narrow.plan_narrow, gpu_narrow.refuse),
     Implementation("gpu_dense", gpu_dense.plan_dense, refuse_extremes),
     Implementation("reference", plan_reference),

@@ -37,6 +37,7 @@ from ...plan import DeviceInfo, Plan, ceil_div, round_up
 from ...problems import Convolution
 from ..blocks.copy import packed, parameter
 from ..blocks.epilogue import Epilogue, Output, apart, finisher, output
+from ..blocks.gemm.gpu.tiles import longest_sum
 from .phases import Phases
 
 _SLAB_SIZE = 4096  # weights that local memory holds at a time
@@ -65,6 +66,8 @@ def refuse(problem: Convolution, _device: DeviceInfo) -> str | None:
     totals = outputs * math.prod(window.up_stride for window in problem.windows)
     if totals > _MOST_TOTALS or math.prod(problem.weight.shape[2:]) > _MOST_WEIGHTS:
         return "its stride or window is too large to unroll"
+    if ceil_div(problem.weight.size // problem.groups, totals) > longest_sum(problem.y.dtype):
+        return "its sums would be long enough to drift"
     return None
 
 

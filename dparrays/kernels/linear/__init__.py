@@ -1,9 +1,11 @@
 """The kernels of `linear`."""
 
 from ...selector import Implementation
-from . import cpu, reference
+from . import cpu, gpu, reference
 
 IMPLEMENTATIONS = (
     Implementation("cpu_tiles", cpu.plan_linear, cpu.refuse),
+    Implementation("gpu_hopper", gpu.plan_hopper, gpu.refuse_hopper),
+    Implementation("gpu_tiles", gpu.plan_tiles),
     Implementation("reference", reference.plan_linear),
 )

@@ -18,13 +18,14 @@ from ....problems import (
 from ....selector import Implementation, by_family, plan_part
 from ... import convolution, elementwise, norm
 from ...blocks.copy import image_order, plan_copy
-from . import cpu_weights, gpu_weights, serial_weights
+from .. import gpu_dense
+from . import cpu_weights, serial_weights
 
 WEIGHT_GRADIENTS = (
     Implementation("cpu_depthwise", serial_weights.plan_vectors, serial_weights.refuse_mixing),
     Implementation("cpu_tiles", cpu_weights.plan_tiles),
     Implementation("gpu_depthwise", serial_weights.plan_scalars, serial_weights.refuse_mixing),
-    Implementation("gpu_tiles", gpu_weights.plan_tiles),
+    Implementation("gpu_tiles", gpu_dense.plan_weight_gradient),
     Implementation("reference", serial_weights.plan_scalars),
 )
 

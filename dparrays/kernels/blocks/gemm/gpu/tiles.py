@@ -1,35 +1,42 @@
-"""The GPU's matrix tile: how a work-group multiplies two blocks of rows that lie in local memory.
+"""A GEMM's tile: how a stage of both operands lies in local memory, and how a work-group multiplies it.
 
-The portable tile uses each item's registers. For halves, the other uses NVIDIA's tensor cores.
-Both add up in reals.
+A stage holds `depth` values of k for each of the tile's rows, and then for each of its columns, which
+count on from the rows. Every kind of tile adds up in reals.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
-from typing import NamedTuple
+import math
+from dataclasses import dataclass
+from typing import ClassVar
 
 from .....dtypes import HALF_TYPES, itemsize
-from .....lang import Pointer, Vec, fma, load, shuffle, splat, store, unravel, unrolled
-from .....lang._hardware import CHUNK_BYTES, load_fragments, mma
+from .....lang import Pointer, Vec, fma, join, load, shuffle, splat, store, unravel
+from .....lang._hardware import CHUNK_BYTES, await_copies, load_fragments, mma
 from .....plan import Plan
 
 Totals = tuple[Vec, ...]
-MMA_SUB_GROUP = 32
+_WARP = 32
 
 
-class Tile(NamedTuple):
+def longest_sum(dtype: str) -> int:
+    """Of terms that can be added in a row, before their drift nears the type's tolerance."""
+    return 1 << 11 if dtype == "float32" else 1 << 16
+
+
+@dataclass(frozen=True)
+class Tile:
     rows: int
     columns: int
-    depth: int  # elements of a row that one stage holds
+    depth: int
     stages: int
     items: int
     dtype: str
     real_bytes: int
-    tensor_cores: bool
+    k_adjacent: bool  # in a stage, as in the operands; otherwise rows and columns are
     resident: int = 2  # work-groups on a compute unit
-    by_depth: bool = False  # if set, a stage has a line of all rows and columns for each step of the depth
+    stages_in_use: ClassVar[int] = 1  # by the arithmetic; the others are being filled
 
     @property
     def chunk(self) -> int:
@@ -37,24 +44,17 @@ class Tile(NamedTuple):
 
     @property
     def pitch(self) -> int:
-        if self.by_depth:
-            return self.rows + self.columns + self.chunk
-        return self.depth if self.tensor_cores else self.depth + self.chunk
-
-    def place(self, row: int, k: int) -> int:
-        """Where a stage holds an element, such that eight rows in turn share no bank.
-
-        Permuting a row's chunks makes for quicker copies than padding it, but takes more registers.
-        """
-        if self.by_depth:
-            return k * self.pitch + row
-        chunks = self.depth // self.chunk
-        turn = row * chunks // 8 % chunks if self.tensor_cores else 0
-        return row * self.pitch + ((k // self.chunk) ^ turn) * self.chunk + k % self.chunk
+        """With a spare chunk, so that eight lines in turn share no bank."""
+        return (self.depth if self.k_adjacent else self.rows + self.columns) + self.chunk
 
     @property
     def stage_size(self) -> int:
-        return (self.depth if self.by_depth else self.rows + self.columns) * self.pitch
+        return (self.rows + self.columns if self.k_adjacent else self.depth) * self.pitch
+
+    @property
+    def stages_start(self) -> int:
+        """In bytes: the arithmetic may keep memory of its own before them."""
+        return 0
 
     @property
     def result_pitch(self) -> int:
@@ -63,141 +63,132 @@ class Tile(NamedTuple):
     @property
     def bytes(self) -> int:
         """The finished tile takes the place of the stages."""
-        staged = self.stages * self.stage_size * itemsize(self.dtype)
+        staged = self.stages_start + self.stages * self.stage_size * itemsize(self.dtype)
         return max(staged, self.rows * self.result_pitch * self.real_bytes)
 
+    @property
+    def longest_sum(self) -> int:
+        return longest_sum(self.dtype)
 
-class Arithmetic(NamedTuple):
-    begin: Callable[[], Totals]
-    multiply: Callable[[Totals, Pointer, int], Totals]  # totals, stage, item
-    spill: Callable[[Totals, Pointer, int], None]  # totals, result, item
+    def place(self, row: int, k: int) -> int:
+        return row * self.pitch + k if self.k_adjacent else k * self.pitch + row
+
+    def await_stage(self, pending: int) -> None:
+        await_copies(pending)
+
+    def zeros(self) -> Totals:
+        return (splat(0.0, 4),) * (self.rows * self.columns // self.items // 4)
+
+    def multiply(self, totals: Totals, stage: Pointer, member: int, memory: Pointer) -> Totals:
+        raise NotImplementedError
+
+    def settled(self, totals: Totals) -> Totals:
+        """Once `multiply` has ended, which may run in the background."""
+        return totals
+
+    def spill(self, totals: Totals, result: Pointer, member: int) -> None:
+        raise NotImplementedError
 
 
-def choose_tile(plan: Plan, dtype: str, columns: int, depth: int) -> Tile:
+class RegisterTile(Tile):
+    """For any GPU. The items form a square, and each takes short runs of rows and of columns."""
+
+    def _lines(self, member: int) -> tuple[list[range], list[int], list[int]]:
+        """Items go in 2 x 2 squares, since neighbours that read one address share the access."""
+        side = math.isqrt(self.items)
+        top, left, high, across, low, right = unravel(member, (0, side // 8, 2, 4, 2, 2))
+        ranks = (top * 2 + high) * 2 + low, (left * 4 + across) * 2 + right
+        runs = [1 if self.k_adjacent else min(n // side, self.chunk, 4) for n in (self.rows, self.columns)]
+        starts = [range(0, n, side * run) for n, run in zip((self.rows, self.columns), runs, strict=True)]
+        return starts, runs, [rank * run for rank, run in zip(ranks, runs, strict=True)]
+
+    def zeros(self) -> Totals:
+        return (splat(0.0),) * (self.rows * self.columns // self.items)
+
+    def multiply(self, totals: Totals, stage: Pointer, member: int, memory: Pointer) -> Totals:
+        (rows, columns), (tall, wide), (top, left) = self._lines(member)
+        a, b, sums = stage + self.place(top, 0), stage + self.place(self.rows + left, 0), list(totals)
+        deep = min(self.chunk, 4) if self.k_adjacent else 1  # a read runs along k, or else across it
+        for k in range(0, self.depth, deep):
+            factors = [load(a + self.place(row, k), tall * deep) for row in rows]
+            for j, column in enumerate(columns):
+                weights = load(b + self.place(column, k), wide * deep)
+                for step, across, (i, factor), down in itertools.product(
+                    range(deep), range(wide), enumerate(factors), range(tall)
+                ):
+                    at = ((j * len(rows) + i) * tall + down) * wide + across
+                    sums[at] = fma(factor[down + step], weights[across + step], sums[at])
+        return tuple(sums)
+
+    def spill(self, totals: Totals, result: Pointer, member: int) -> None:
+        (rows, columns), (tall, wide), (top, left) = self._lines(member)
+        first = result + (top * self.result_pitch + left)
+        for i, (column, row, down) in enumerate(itertools.product(columns, rows, range(tall))):
+            store(
+                first + ((row + down) * self.result_pitch + column), join(totals[i * wide : (i + 1) * wide])
+            )
+
+
+class MmaTile(Tile):
+    """For halves on NVIDIA's tensor cores. Each warp takes a part of the tile, in blocks of 16 x 8."""
+
+    @property
+    def pitch(self) -> int:
+        return self.depth if self.k_adjacent else super().pitch
+
+    def place(self, row: int, k: int) -> int:
+        """Swizzling a row's chunks makes for quicker copies than padding it, but takes more registers."""
+        if not self.k_adjacent:
+            return super().place(row, k)
+        chunks = self.depth // self.chunk
+        return (
+            row * self.pitch
+            + ((k // self.chunk) ^ (row * chunks // 8 % chunks)) * self.chunk
+            + k % self.chunk
+        )
+
+    def warp_part(self, member: int) -> tuple[int, int, range, range]:
+        """Its top and left, and the starts of its blocks from there."""
+        height = min(self.rows // 2, 64)
+        warps_across = self.items // _WARP // (self.rows // height)
+        down, across, _ = unravel(member, (0, warps_across, _WARP))
+        width = self.columns // warps_across
+        return down * height, across * width, range(0, height, 16), range(0, width, 8)
+
+    def multiply(self, totals: Totals, stage: Pointer, member: int, memory: Pointer) -> Totals:
+        (top, left, rows, columns), sums, transposed = (
+            self.warp_part(member),
+            list(totals),
+            not self.k_adjacent,
+        )
+        _, second, first, line = unravel(
+            member, (0, 2, 2, 8)
+        )  # an item points to a line of one of four 8 x 8 blocks
+        across, along, step = (0, line, 1) if transposed else (line, 0, self.pitch)
+        for k in range(0, self.depth, 16):
+            a = stage + self.place(top + first * 8 + across, k + second * 8 + along)
+            b = stage + self.place(self.rows + left + second * 8 + across, k + first * 8 + along)
+            factors = [load_fragments(a + row * step, transposed) for row in rows]
+            weights = [f for column in columns[::2] for f in load_fragments(b + column * step, transposed)]
+            for at, (factor, j) in enumerate(itertools.product(factors, range(len(columns)))):
+                sums[at] = mma(self.dtype, factor, weights[2 * j : 2 * j + 2], sums[at])
+        return tuple(sums)
+
+    def spill(self, totals: Totals, result: Pointer, member: int) -> None:
+        (top, left, rows, columns), (_, line, pair) = self.warp_part(member), unravel(member, (0, 8, 4))
+        first = result + ((top + line) * self.result_pitch + left + pair * 2)
+        for total, (row, column) in zip(totals, itertools.product(rows, columns), strict=True):
+            for half in range(2):
+                target = first + ((row + 8 * half) * self.result_pitch + column)
+                store(target, shuffle(total, total, (2 * half, 2 * half + 1)))
+
+
+def choose_tile(plan: Plan, dtype: str, columns: int, depth: int, *, k_adjacent: bool) -> Tile:
     device, chunk = plan.device, CHUNK_BYTES // itemsize(dtype)
-    tensor_cores = device.tensor_cores and device.sub_group_size == MMA_SUB_GROUP and dtype in HALF_TYPES
-    items = 4 * MMA_SUB_GROUP if tensor_cores else plan.group_size
+    tensor_cores = device.tensor_cores and device.sub_group_size == _WARP and dtype in HALF_TYPES
+    items = 4 * _WARP if tensor_cores else plan.group_size
     rows = 128 if items > 64 and dtype != "float64" and device.local_bytes >= 96 << 10 else 64
     width = min(rows, 32 if columns <= 32 else 64 if columns <= 64 else 128)
     chunks = 8 if depth > 4 * chunk and device.local_bytes >= 224 << 10 and tensor_cores else 4
-    stages = 3 if device.tensor_cores else 2
-    return Tile(rows, width, chunks * chunk, stages, items, dtype, plan.real_bytes, tensor_cores)
-
-
-def arithmetic(tile: Tile) -> Arithmetic:
-    if tile.tensor_cores:
-        return _tensor_core_arithmetic(tile)
-    return _outer_product_arithmetic(tile) if tile.by_depth else _portable_arithmetic(tile)
-
-
-def _corner(item: int, side: int) -> tuple[int, int]:
-    """Items go in 2 x 2 squares, since neighbours that read one address share the access."""
-    top, left, high, across, low, right = unravel(item, (0, side // 8, 2, 4, 2, 2))
-    return (top * 2 + high) * 2 + low, (left * 4 + across) * 2 + right
-
-
-def _outer_product_arithmetic(tile: Tile) -> Arithmetic:
-    side = round(tile.items**0.5)
-    tall, wide = (min(count // side, tile.chunk, 4) for count in (tile.rows, tile.columns))  # lanes of a read
-    rows, columns = range(0, tile.rows, side * tall), range(0, tile.columns, side * wide)
-
-    @unrolled
-    def begin() -> Totals:
-        return (splat(0.0, wide),) * (len(rows) * tall * len(columns))
-
-    @unrolled
-    def multiply(totals: Totals, stage: Pointer, item: int) -> Totals:
-        top, left = _corner(item, side)
-        for k in range(tile.depth):
-            a = [load(stage + tile.place(top * tall + row, k), tall) for row in rows]
-            b = [load(stage + tile.place(tile.rows + left * wide + column, k), wide) for column in columns]
-            products = itertools.product([vector[lane] for vector in a for lane in range(tall)], b)
-            totals = tuple(fma(*pair, total) for pair, total in zip(products, totals, strict=True))
-        return totals
-
-    @unrolled
-    def spill(totals: Totals, result: Pointer, item: int) -> None:
-        top, left = _corner(item, side)
-        for (row, lane, column), total in zip(
-            itertools.product(rows, range(tall), columns), totals, strict=True
-        ):
-            store(result + ((top * tall + row + lane) * tile.result_pitch + left * wide + column), total)
-
-    return Arithmetic(begin, multiply, spill)
-
-
-def _portable_arithmetic(tile: Tile) -> Arithmetic:
-    side = round(tile.items**0.5)
-    rows, columns, lanes = range(0, tile.rows, side), range(0, tile.columns, side), min(tile.chunk, 4)
-
-    @unrolled
-    def begin() -> Totals:
-        return (splat(0.0),) * (len(rows) * len(columns))
-
-    @unrolled
-    def multiply(totals: Totals, stage: Pointer, item: int) -> Totals:
-        (top, left), sums = _corner(item, side), list(totals)
-        for k in range(0, tile.depth, lanes):
-            a, b = stage + tile.place(top, k), stage + tile.place(tile.rows + left, k)
-            factors = [load(a + row * tile.pitch, lanes) for row in rows]
-            for j, column in enumerate(columns):
-                weights = load(b + column * tile.pitch, lanes)
-                for lane in range(lanes):
-                    for i, factor in enumerate(factors):
-                        sums[j * len(rows) + i] = fma(factor[lane], weights[lane], sums[j * len(rows) + i])
-        return tuple(sums)
-
-    @unrolled
-    def spill(totals: Totals, result: Pointer, item: int) -> None:
-        top, left = _corner(item, side)
-        first = result + (top * tile.result_pitch + left)
-        for j, column in enumerate(columns):
-            for i, row in enumerate(rows):
-                first[row * tile.result_pitch + column] = totals[j * len(rows) + i]
-
-    return Arithmetic(begin, multiply, spill)
-
-
-def _tensor_core_arithmetic(tile: Tile) -> Arithmetic:
-    height = min(tile.rows // 2, 64)  # of a sub-group's part of the tile
-    abreast = tile.items // MMA_SUB_GROUP // (tile.rows // height)
-    rows, columns = range(0, height, 16), range(0, tile.columns // abreast, 8)
-
-    def corner(item: int) -> tuple[int, int, int]:
-        down, across, lane = unravel(item, (0, abreast, MMA_SUB_GROUP))
-        return down * height, across * columns.stop, lane
-
-    @unrolled
-    def begin() -> Totals:
-        return (splat(0.0, 4),) * (len(rows) * len(columns))
-
-    @unrolled
-    def multiply(totals: Totals, stage: Pointer, item: int) -> Totals:
-        (top, left, lane), sums = corner(item), list(totals)
-        for k in range(0, tile.depth, 16):
-            # Each item points to one line of one of four 8 x 8 blocks.
-            (second, first, line), turned = unravel(lane, (0, 2, 8)), tile.by_depth
-            across, along, step = (0, line, 1) if turned else (line, 0, tile.pitch)
-            a = stage + tile.place(top + first * 8 + across, k + second * 8 + along)
-            b = stage + tile.place(tile.rows + left + second * 8 + across, k + first * 8 + along)
-            factors = [load_fragments(a + row * step, turned) for row in rows]
-            weights = [f for column in columns[::2] for f in load_fragments(b + column * step, turned)]
-            for i, factor in enumerate(factors):
-                for j in range(len(columns)):
-                    sums[i * len(columns) + j] = mma(
-                        tile.dtype, factor, weights[2 * j : 2 * j + 2], sums[i * len(columns) + j]
-                    )
-        return tuple(sums)
-
-    @unrolled
-    def spill(totals: Totals, result: Pointer, item: int) -> None:
-        top, left, lane = corner(item)
-        first = result + ((top + lane // 4) * tile.result_pitch + left + lane % 4 * 2)
-        for i, row in enumerate(rows):
-            for j, column in enumerate(columns):
-                total = totals[i * len(columns) + j]
-                for half in range(2):
-                    pair = shuffle(total, total, (2 * half, 2 * half + 1))
-                    store(first + ((row + 8 * half) * tile.result_pitch + column), pair)
-
-    return Arithmetic(begin, multiply, spill)
+    kind, stages = MmaTile if tensor_cores else RegisterTile, 3 if device.tensor_cores else 2
+    return kind(rows, width, chunks * chunk, stages, items, dtype, plan.real_bytes, k_adjacent)

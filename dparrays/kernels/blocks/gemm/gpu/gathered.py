@@ -1,0 +1,350 @@
+"""A `Product` on any GPU, as an implicit GEMM: tables say where rows and columns lie, so x is never unfolded.
+
+    for each group, tile of rows and job, a work-group:
+        lists its rows (positions) and the job's columns (an output channel in a phase along w) in tables
+        runs `pipeline` over the job's taps, and within each over k; a row that a tap moves outside x is zeros
+        adds the bias, and hands the tile to the epilogue in vectors of adjacent results
+
+It takes 2 operations for each result, tap and k. x is read once for each job, and the weights once for each
+tile of rows, mostly from the L2 cache.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .....dtypes import itemsize
+from .....lang import (
+    Divisor,
+    Kernel,
+    NdItem,
+    Pointer,
+    Records,
+    blocks_in,
+    carve,
+    device_func,
+    div_mod,
+    divisor,
+    index_type,
+    inside,
+    kernel,
+    load,
+    local_memory,
+    maximum,
+    minimum,
+    offset,
+    unravel,
+    unrolled,
+    when,
+    where,
+)
+from .....lang._hardware import CHUNK_BYTES, start_copy
+from .....lang.records import outline_of
+from .....layout import Shape, Space, Tensor
+from .....plan import Plan, ceil_div, flatten
+from ...copy import parameter
+from ...epilogue import Epilogue, Output, finisher
+from ...work import moved
+from .pipeline import Fetch, pipeline
+from .product import NO_PADDING, Phase, Product, in_chunks, operand_type, with_alike_strides, with_margins
+from .ragged import list_rows
+from .tiles import Tile, choose_tile
+
+
+class Row(NamedTuple):
+    source: int = 0  # in x, before a tap's shift
+    target: int = 0  # in y
+    stored_phases: int = 0  # along w
+    cell: Space = NO_PADDING  # of x, before a tap's shift; w is -1 if the row is absent
+
+
+class Column(NamedTuple):
+    source: int = 0  # of its first tap's weights
+    target: int = 0
+    phase: int = 0  # along w
+    channel: int = 0
+
+
+class Step(NamedTuple):
+    """A tap, and what it adds to the sources of rows and of columns."""
+
+    shift: Space = NO_PADDING
+    row: int = 0
+    column: int = 0
+
+
+class Job(NamedTuple):
+    """A tile's worth of columns that share their taps."""
+
+    first_tap: int
+    taps: int
+    phase: Space  # of the first column
+
+
+class _Operands(NamedTuple):
+    x: Pointer
+    weight: Pointer
+    bias: Pointer
+    out: Output
+    jobs: Records[Job]
+    columns: Records[Column]
+    taps: Records[Step]
+    listed: Pointer  # see `list_rows`
+
+
+class _Sizes(NamedTuple):
+    grid: tuple[Divisor, ...]  # groups, tiles of rows, jobs
+    rows: int
+    positions: tuple[Divisor, ...]  # (n, d, h, w)
+    depth: int
+    channels: int
+    x: Space
+    y: Space
+    up_stride: Space
+    down_stride: Space
+    zero_fill: int
+    weight_stride: int  # of groups
+    x_strides: Shape  # (group, n, d, h, w), like the next
+    y_strides: Shape
+
+
+class _Lists(NamedTuple):
+    """In local memory."""
+
+    rows: Records[Row]
+    columns: Records[Column]
+    biases: Pointer
+
+
+class _Source(NamedTuple):
+    x: Pointer
+    weight: Pointer
+    taps: Records[Step]
+    lists: _Lists
+    depth: int
+    extent: Space
+
+
+def _loader(tile: Tile) -> tuple[Callable[[], tuple[int, int, Shape]], Fetch]:
+    """An item copies one chunk of every few lines. Its cursor is a tap, a k, and those lines' sources."""
+    chunks, depth = tile.depth // tile.chunk, tile.depth
+    rows, columns = (range(0, count, tile.items // chunks) for count in (tile.rows, tile.columns))
+
+    @unrolled
+    def first_cursor() -> tuple[int, int, Shape]:
+        return 0, 0, (0,) * (len(rows) + len(columns))
+
+    @unrolled
+    def find_sources(source: _Source, tap: int, member: int) -> Shape:
+        """-1 stands for zeros."""
+        step, line, found = source.taps[tap], member // chunks, []
+        for row in (source.lists.rows[line + i] for i in rows):
+            d, h, w = (
+                inside(at + shift, size)
+                for at, shift, size in zip(row.cell, step.shift, source.extent, strict=True)
+            )
+            found.append(where(d & h & w, row.source + step.row, -1))
+        return *found, *(
+            source.lists.columns[(line + i) % tile.columns].source + step.column for i in columns
+        )
+
+    @unrolled
+    def start_copies(stage: Pointer, source: _Source, starts: Shape, k: int, member: int) -> None:
+        line, chunk = div_mod(member, chunks)
+        target, k = stage + tile.place(line, chunk * tile.chunk), k + chunk * tile.chunk
+        wanted, k = k < source.depth, where(k < source.depth, k, 0)
+        for row, start in zip(rows, starts, strict=False):
+            start_copy(target + row * tile.pitch, source.x + (maximum(start, 0) + k), wanted & (start >= 0))
+        for column, start in zip(columns, starts[len(rows) :], strict=True):
+            ends = target + (tile.rows + column) * tile.pitch, source.weight + (start + k)
+            when(
+                columns.step <= tile.columns or line < tile.columns,
+                functools.partial(start_copy, *ends, wanted),
+            )
+
+    @device_func
+    def fetch(
+        stage: Pointer, cursor: tuple[int, int, Shape], member: int, source: _Source
+    ) -> tuple[int, int, Shape]:
+        tap, k, starts = cursor
+        if k == 0:
+            starts = find_sources(source, tap, member)
+        start_copies(stage, source, starts, k, member)
+        return (tap, k + depth, starts) if k + depth < source.depth else (tap + 1, 0, starts)
+
+    return first_cursor, fetch
+
+
+def _writer(tile: Tile, epilogue: Epilogue, run: int, lanes: int, ragged: bool) -> Callable[..., None]:
+    """`run` adjacent columns lie side by side in y, and are stored `lanes` at a time."""
+    finish, vectors, items = finisher(epilogue), tile.rows * tile.columns // lanes, tile.items
+
+    @unrolled
+    def write_four(first: int, result: Pointer, lists: _Lists, out: Output) -> None:
+        for i in range(min(4, vectors // items)):
+            outer, line, inner = unravel(first + i * items, (0, tile.rows, run // lanes))
+            across = outer * run + inner * lanes
+            row, column = lists.rows[line], lists.columns[across]
+            value = load(result + (line * tile.result_pitch + across), lanes) + load(
+                lists.biases + across, lanes
+            )
+            value = where(ragged and row.cell.w < 0, 0.0, value)
+            when(
+                column.phase < row.stored_phases,
+                functools.partial(finish, value, out, row.target + column.target),
+            )
+
+    @device_func
+    def write(member: int, result: Pointer, lists: _Lists, out: Output) -> None:
+        for first in range(0, vectors, 4 * items):
+            write_four(first + member, result, lists, out)
+
+    return write
+
+
+@functools.cache
+def _kernel(tile: Tile, epilogue: Epilogue, run: int, lanes: int, ragged: bool, long: bool) -> Kernel:
+    (first_cursor, fetch), write = _loader(tile), _writer(tile, epilogue, run, lanes, ragged)
+    multiply_tile, height, width, depth = pipeline(tile, fetch, long), tile.rows, tile.columns, tile.depth
+
+    @unrolled
+    def claim_memory() -> tuple[Pointer, _Lists]:
+        index, row_words = index_type(), height * len(flatten(Row()))
+        lists_start = tile.bytes + width * tile.real_bytes
+        memory = local_memory(lists_start + (row_words + width * len(Column())) * itemsize(index))
+        words, biases = carve(memory, lists_start, index), memory + tile.bytes // tile.real_bytes
+        return memory, _Lists(
+            Records(words, outline_of(Row())), Records(words + row_words, outline_of(Column())), biases
+        )
+
+    @unrolled
+    def describe_row(index: int, job: Job, listed: Pointer, s: _Sizes) -> Row:
+        nearest, present = minimum(index, s.rows - 1), not ragged or index < listed[s.rows]
+        n, d, h, w = unravel(listed[nearest] if ragged else nearest, s.positions)
+        cell = Space(d * s.down_stride.d, h * s.down_stride.h, where(present, w * s.down_stride.w, -1))
+        at = Space(d * s.up_stride.d + job.phase.d, h * s.up_stride.h + job.phase.h, w * s.up_stride.w)
+        stored = (index < s.rows) & (at.d < s.y.d) & (at.h < s.y.h) & (present | (s.zero_fill != 0))
+        source, target = offset((n, *cell), s.x_strides[1:]), offset((n, *at), s.y_strides[1:])
+        return Row(source, target, where(stored, minimum(s.y.w - at.w, s.up_stride.w), 0), cell)
+
+    @kernel
+    def product(item: NdItem, o: _Operands, s: _Sizes) -> None:
+        member, (memory, lists) = item.get_local_id(0), claim_memory()
+        group, row_tile, job_index = unravel(item.get_group().get_group_id(0), s.grid)
+        job, top = o.jobs[job_index], row_tile * height
+        if member < height:
+            lists.rows[member] = describe_row(top + member, job, o.listed, s)
+        if member < width:
+            column = o.columns[job_index * width + member]
+            lists.columns[member], lists.biases[member] = column, o.bias[group * s.channels + column.channel]
+        x, weight = o.x + group * s.x_strides[0], o.weight + group * s.weight_stride
+        blocks = 0 if ragged and top >= o.listed[s.rows] else job.taps * blocks_in(s.depth, depth)
+        multiply_tile(
+            member,
+            memory,
+            blocks,
+            first_cursor(),
+            _Source(x, weight, o.taps + job.first_tap, lists, s.depth, s.x),
+        )
+        write(member, memory, lists, moved(o.out, group * s.y_strides[0]))
+
+    return product
+
+
+def _alike_phases(phases: list[Phase]) -> list[list[Phase]]:
+    """Neighbours along w that read the same inputs. Sharing jobs fills a tile when channels are few."""
+    runs = itertools.groupby(phases, lambda phase: (phase.first[:2], [tap.shift for tap in phase.taps]))
+    return [list(run) for _, run in runs]
+
+
+def _tables(
+    runs: list[list[Phase]], x: Tensor, weight: Tensor, y: Tensor, width: int, up_stride: int
+) -> tuple[list[Job], list[Column], list[Step]]:
+    """Columns go in the order of their results in memory."""
+    jobs, columns, steps = list[Job](), list[Column](), list[Step]()
+    for run in runs:
+        firsts = [offset(phase.taps[0].cell, weight.strides[1:4]) if phase.taps else 0 for phase in run]
+        found = [
+            Column(
+                first + o * weight.strides[4],
+                o * y.strides[5] + phase.first.w * y.strides[4],
+                phase.first.w,
+                o,
+            )
+            for phase, first in zip(run, firsts, strict=True)
+            for o in range(y.shape[5])
+        ]
+        found.sort(key=lambda column: column.target)
+        columns += found + [found[0]._replace(phase=up_stride)] * (-len(found) % width)  # never stored
+        jobs += [Job(len(steps), len(run[0].taps), run[0].first)] * ceil_div(len(found), width)
+        for cell, shift in run[0].taps:
+            steps.append(
+                Step(shift, offset(shift, x.strides[2:5]), offset(cell, weight.strides[1:4]) - firsts[0])
+            )
+    return jobs, columns, steps
+
+
+def _plan(plan: Plan, product: Product) -> None:
+    dtype, y, channels = operand_type(plan, product.x, product.weight), product.y, product.y.shape[5]
+    reversed_taps = [axis for axis in (1, 2, 3) if product.weight.strides[axis] < 0]  # copied as they lie
+    weight = in_chunks(plan, product.weight.flipped(reversed_taps), dtype).flipped(reversed_taps)
+    x, runs, up_stride = in_chunks(plan, product.x, dtype), _alike_phases(product.phases()), product.up_stride
+    tile = choose_tile(plan, dtype, channels * max(map(len, runs)), x.shape[5], k_adjacent=True)
+    jobs, columns, steps = _tables(runs, x, weight, y, tile.columns, up_stride.w)
+    # The longest runs of results that are adjacent in memory, and the vectors that they allow.
+    axis, adjacent = (
+        (5, channels) if y.strides[5] == 1 and channels > 1 else (4, math.gcd(up_stride.w, *map(len, runs)))
+    )
+    lanes = math.gcd(CHUNK_BYTES // y.itemsize, adjacent, 8)
+    lanes = lanes if all(t.has_vectors(axis, lanes) for t in (y, product.residual or y)) else 1
+    run = tile.columns if axis == 5 else math.gcd(adjacent, tile.columns)
+    positions, long = (
+        (y.shape[1], *product.positions),
+        max(job.taps for job in jobs) * x.shape[5] > tile.longest_sum,
+    )
+    grid = y.shape[0], ceil_div(math.prod(positions), tile.rows), len(jobs)
+    sizes = _Sizes(
+        grid=tuple(map(divisor, grid)),
+        rows=math.prod(positions),
+        positions=tuple(map(divisor, positions)),
+        depth=x.shape[5],
+        channels=channels,
+        x=Space(*x.shape[2:5]),
+        y=Space(*y.shape[2:5]),
+        up_stride=up_stride,
+        down_stride=product.down_stride,
+        zero_fill=int(product.zero_fill),
+        weight_stride=weight.strides[0],
+        x_strides=x.strides[:5],
+        y_strides=y.strides[:5],
+    )
+    x, bias = (
+        with_margins(x, product.windows, product.padding, product.positions),
+        parameter(plan, product.bias, y.shape[0] * channels),
+    )
+    listed = list_rows(plan, product.lengths, y.shape[4]) if product.lengths else plan.table([])
+    operands = _Operands._make(
+        (
+            x,
+            weight,
+            bias,
+            product.output,
+            plan.records(jobs),
+            plan.records(columns),
+            plan.records(steps, Step()),
+            listed,
+        )
+    )
+    multiply = _kernel(tile, product.epilogue, run, lanes, product.lengths is not None, long)
+    plan.launch_groups(
+        multiply, math.prod(grid), operands, sizes=sizes, size=tile.items, resident=tile.resident
+    )
+
+
+def plan_gathered(plan: Plan, product: Product) -> None:
+    with with_alike_strides(plan, product) as alike:
+        _plan(plan, alike)

@@ -1,0 +1,113 @@
+"""Weights as the Hopper kernel wants them: in panels, each just what a stage holds for one tap."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ......dtypes import itemsize
+from ......lang import (
+    Divisor,
+    Kernel,
+    NdItem,
+    Pointer,
+    Vec,
+    div_mod,
+    divisor,
+    join,
+    kernel,
+    minimum,
+    offset,
+    store,
+    unravel,
+    unrolled,
+    where,
+)
+from ......lang._hardware import CHUNK_BYTES
+from ......lang._hopper import swizzled
+from ......layout import Shape, Tensor
+from ......plan import Plan, ceil_div
+from ..product import Tap
+from .arithmetic import rounded, split_right
+from .results import QUAD, column_of
+from .tiling import Tile
+
+
+class _Panels(NamedTuple):
+    chunks: int
+    grid: tuple[Divisor, ...]  # groups, tiles of columns, rows of a panel, blocks of k, chunks of a row, taps
+    columns: int
+    run: int
+    depth: int
+    inner_columns: Divisor  # see `pack_weights`
+    inner_depth: Divisor
+    diagonal: int
+    weight_strides: Shape  # of all but the taps
+    panel_strides: Shape  # of the group, tile of columns, block of k and tap
+
+
+@functools.cache
+def _panel_kernel(dtype: str, row_bytes: int, split: bool) -> Kernel:
+    size = itemsize(dtype)
+    lanes = CHUNK_BYTES // size
+
+    @unrolled
+    def pack_chunk(index: int, weight: Pointer, taps: Pointer, panels: Pointer, s: _Panels) -> None:
+        group, tile, row, block, chunk, tap = unravel(index, s.grid)
+        eight, quad_rank, odd = unravel(row, (0, QUAD, 2))  # see `wgmma`
+        column = tile * s.grid[2].value + column_of(quad_rank, 2 * eight + odd, s.run)
+        outer_column, inner_column = div_mod(minimum(column, s.columns - 1), s.inner_columns)
+
+        def element(k: int) -> Vec:
+            outer_k, inner_k = div_mod(minimum(k, s.depth - 1), s.inner_depth)
+            at = offset((group, outer_column, inner_column, outer_k, inner_k), s.weight_strides) + taps[tap]
+            value: Vec = where(
+                (k < s.depth) & ((s.diagonal == 0) | (outer_k == outer_column)), weight[at], 0.0
+            )
+            return value
+
+        values = [element(block * (row_bytes // size) + chunk * lanes + lane) for lane in range(lanes)]
+        within = swizzled(row * row_bytes + chunk * CHUNK_BYTES, row_bytes) // size
+        target = panels + (offset((group, tile, block, tap), s.panel_strides) + within)
+        parts = split_right(values) if split else [rounded(values) if dtype == "float32" else join(values)]
+        for i, part in enumerate(parts):
+            store(target + i * (row_bytes // size) * s.grid[2].value, part)
+
+    @kernel
+    def pack_panels(item: NdItem, weight: Pointer, taps: Pointer, panels: Pointer, s: _Panels) -> None:
+        if item.get_global_id(0) < s.chunks:
+            pack_chunk(item.get_global_id(0), weight, taps, panels, s)
+
+    return pack_panels
+
+
+def pack_weights(plan: Plan, weight: Tensor, taps: Sequence[Tap], tile: Tile, run: int) -> Tensor:
+    """As [group][tile of columns][block of k][tap][panel].
+
+    `weight` is (group, outer column, inner column, outer k, inner k, the window's d, h and w). If there
+    are several outer columns, it is block diagonal: each has only its own outer k.
+    """
+    groups, columns, depth = weight.shape[0], math.prod(weight.shape[1:3]), math.prod(weight.shape[3:5])
+    panel_size = tile.panel_bytes // itemsize(tile.dtype)
+    shape = groups, ceil_div(columns, tile.columns), ceil_div(depth, tile.depth), len(taps), panel_size
+    grid = *shape[:2], tile.columns, shape[2], tile.row_bytes // CHUNK_BYTES, len(taps)
+    with plan.packing(weight, math.prod(shape), tile.dtype) as memory:
+        panels = memory.reshaped(shape)
+        sizes = _Panels(
+            chunks=math.prod(grid),
+            grid=tuple(map(divisor, grid)),
+            columns=columns,
+            run=run,
+            depth=depth,
+            inner_columns=divisor(weight.shape[2]),
+            inner_depth=divisor(weight.shape[4]),
+            diagonal=int(weight.shape[1] > 1),
+            weight_strides=weight.strides[:5],
+            panel_strides=panels.strides[:4],
+        )
+        table = plan.table([offset(tap.cell, weight.strides[5:]) for tap in taps])
+        pack = _panel_kernel(tile.dtype, tile.row_bytes, tile.split)
+        plan.launch_groups(pack, ceil_div(sizes.chunks, plan.group_size), weight, table, panels, sizes=sizes)
+    return panels

@@ -1,0 +1,56 @@
+"""Sequences of many lengths as a product's rows: those that exist come first, so whole tiles can rest."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from .....lang import Kernel, NdItem, Pointer, barrier, carve, kernel, local_memory
+from .....layout import Tensor
+from .....plan import Plan, ceil_div
+from ...work import length_of
+
+
+class _Sizes(NamedTuple):
+    batch: int
+    steps: int
+    lengths: int  # stride
+    share: int  # sequences for each work-group
+
+
+@functools.cache
+def _kernel(items: int) -> Kernel:
+    local_bytes = 8 * items
+
+    @kernel
+    def list_steps(item: NdItem, lengths: Pointer, listed: Pointer, s: _Sizes) -> None:
+        member, first = item.get_local_id(0), item.get_group().get_group_id(0) * s.share
+        counts, before, rows = carve(local_memory(local_bytes), 0, "int64"), 0, s.batch * s.steps
+        for sequence in range(member, first, items):
+            before += length_of(lengths, sequence, s)
+        counts[member], before = before, 0
+        barrier()
+        for other in range(min(first, items)):
+            before += counts[other]
+        for sequence in range(first, min(first + s.share, s.batch)):
+            length = length_of(lengths, sequence, s)
+            for time in range(member, s.steps, items):
+                row = sequence * s.steps + time
+                listed[before + time if time < length else rows - 1 - (row - before - length)] = row
+            before += length
+        if member == 0 and first + s.share >= s.batch:
+            listed[rows] = before
+
+    return list_steps
+
+
+def list_rows(plan: Plan, lengths: Tensor, steps: int) -> Tensor:
+    """The indices of the rows that exist, then of the others, and last how many exist."""
+    batch = lengths.shape[0]
+    listed, share = (
+        plan.scratch((batch * steps + 1,), "int64"),
+        ceil_div(batch, 4 * plan.device.compute_units),
+    )
+    sizes = _Sizes(batch=batch, steps=steps, lengths=lengths.strides[0], share=share)
+    plan.launch_groups(_kernel(plan.group_size), ceil_div(batch, share), lengths, listed, sizes=sizes)
+    return listed
