@@ -30,6 +30,7 @@ exp, expm1, log, log1p, erf = map(builtin, ("exp", "expm1", "log", "log1p", "erf
 sin, cos, tan, sinh, cosh, power = map(builtin, ("sin", "cos", "tan", "sinh", "cosh", "pow"))
 
 _GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+_SATURATED = 30.0  # beyond it, a gate is zero or one even in float64
 _SELU = (1.6732632423543772, 1.0507009873554805)
 _TANH_SERIES = (-1382 / 155925, 62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1.0)
 
@@ -74,13 +75,14 @@ def _sigmoid_slope(v: Vec) -> Vec:
 
 
 def _gelu_tanh_slope(v: Vec) -> Vec:
+    v = clamp(v, -_SATURATED, _SATURATED)  # or its square overflows
     gate = _gelu_tanh_gate(v)
     return gate + v * gate * (1.0 - gate) * _GELU_SCALE * fma(v * v, 3 * _GELU_CUBIC, 1.0)
 
 
 def _mish_slope(v: Vec) -> Vec:
     gate = _mish_gate(v)
-    return gate + v * (1.0 - gate * gate) * sigmoid(v)
+    return where(v > 20.0, 1.0, gate + v * (1.0 - gate * gate) * sigmoid(v))  # type: ignore[no-any-return]
 
 
 def _between(v: Vec, low: float, high: float) -> Any:
@@ -108,7 +110,7 @@ DEFINITIONS = {
     "leaky_relu": Definition(
         lambda v, m: where(v > 0.0, v, v * m), lambda v, m: where(v > 0.0, 1.0, m), (0.01,)
     ),
-    "clamp": Definition(clamp, lambda v, m, n: where((v >= m) & (v <= n), 1.0, 0.0), (None, None)),
+    "clamp": Definition(clamp, lambda v, m, n: where((v >= m) & (v <= n), 1.0, 0.0), (-1.0, 1.0)),
     "hardtanh": Definition(clamp, _between, (-1.0, 1.0)),
     "linear": Definition(lambda v, m, n: fma(v, m, n), lambda _v, m, _n: m, (1.0, 0.0)),
     "elu": Definition(
@@ -147,7 +149,7 @@ DEFINITIONS = {
     "abs": Definition(fabs, _sign),
     "square": Definition(lambda v: v * v, lambda v: v + v),
     "sqrt": Definition(sqrt, lambda v: 0.5 / sqrt(v)),
-    "reciprocal": Definition(lambda v: 1.0 / v, lambda v: -1.0 / (v * v)),
+    "reciprocal": Definition(lambda v: 1.0 / v, lambda v: -1.0 / v / v),
     "neg": Definition(lambda v: -v, lambda _: -1.0),
     "exp": Definition(exp, exp),
     "log": Definition(log, lambda v: 1.0 / v),
@@ -161,8 +163,8 @@ DEFINITIONS = {
     "atan": Definition(builtin("atan"), lambda v: 1.0 / fma(v, v, 1.0)),
     "sinh": Definition(sinh, cosh),
     "cosh": Definition(cosh, sinh),
-    "asinh": Definition(builtin("asinh"), lambda v: 1.0 / sqrt(fma(v, v, 1.0))),
-    "acosh": Definition(builtin("acosh"), lambda v: 1.0 / sqrt((v - 1.0) * (v + 1.0))),
+    "asinh": Definition(builtin("asinh"), lambda v: 1.0 / builtin("hypot")(v, 1.0)),
+    "acosh": Definition(builtin("acosh"), lambda v: 1.0 / (sqrt(fabs(v) - 1.0) * sqrt(fabs(v) + 1.0))),
     "atanh": Definition(builtin("atanh"), lambda v: 1.0 / ((1.0 - v) * (1.0 + v))),
     "floor": Definition(builtin("floor"), _flat),
     "ceil": Definition(builtin("ceil"), _flat),
@@ -201,7 +203,7 @@ class ActivationFunction(NamedTuple):
     def value(self, v: Vec, parameters: Sequence[Number]) -> Vec:
         """For unrolled functions."""
         if self.formula:
-            return splat(evaluate(self.formula, v), v.lanes)
+            return splat(evaluate(self.formula, v, parameters), v.lanes)
         return splat(DEFINITIONS[self.name].value(v, *parameters), v.lanes)
 
     def slope(self, v: Vec, parameters: Sequence[Number]) -> Vec:
@@ -225,9 +227,14 @@ class Activation(NamedTuple):
 IDENTITY = Activation()
 
 
+def _of_function(function: Callable[[float], float]) -> Activation:
+    formula, constants = trace_formula(function)
+    return Activation("function", constants, formula)
+
+
 def traced(activation: Any) -> Any:
     """A caller's `activation` as plain data, by which a plan can be found again."""
-    return Activation("function", (), trace_formula(activation)) if callable(activation) else activation
+    return activation if not callable(activation) else _of_function(activation)
 
 
 def parse_differentiable(activation: object) -> Activation:
@@ -259,7 +266,10 @@ def parse_activation(activation: object) -> Activation:
     if not all(isinstance(parameter, numbers.Real) for parameter in given):
         raise TypeError(f"the parameters of activation {name!r} must be numbers, not {given!r}")
     defaults = DEFINITIONS[name].defaults
-    parameters = tuple(float(p) for p in (*given, *defaults[len(given) :]) if p is not None)
+    try:
+        parameters = tuple(float(p) for p in (*given, *defaults[len(given) :]) if p is not None)
+    except OverflowError:
+        raise ValueError(f"the parameters of activation {name!r} must fit a float") from None
     if len(parameters) != len(defaults):
         raise ValueError(f"activation {name!r} takes {len(defaults)} parameters, not {len(given)}")
     if any(map(math.isnan, parameters)):

@@ -57,6 +57,31 @@ def test_extreme_values_neither_overflow_nor_hide_nan(name):
     assert np.isnan(dpa.asnumpy(dpa.activate(on_device(np.array([np.nan], "float32")), activation)))
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", DEFINITIONS)
+def test_large_values_do_not_overflow_on_the_way(name):
+    """Wherever float64's value or slope fits float32. The kernels are those of the two tests above."""
+    activation = sample(name, "float32")[0]
+    v = np.outer([-1, 1], [40, 100, 3e12, 2e19, 1e30, 1e38, 3.4e38]).astype("float32").reshape(1, 1, -1)
+    ones, zero = on_device(np.ones_like(v)), np.zeros((1, 1, 1), "float32")
+    with dpa.use_kernel("reference"):
+        gradients = dpa.conv_backward(ones, ones, zero, residual=v, activation=activation, wrt=("residual",))
+    above, below = (oracles.activate(v.astype(float) * (1 + step), activation) for step in (1e-7, -1e-7))
+    checks = [(dpa.activate(on_device(v.ravel()), activation), oracles.activate(v.ravel(), activation), 2e-5)]
+    if name not in ("sin", "cos", "tan", "floor", "ceil"):  # whose slopes no such quotient shows
+        checks.append((gradients.residual, (above - below) / (2e-7 * v.astype(float)), 1e-3))
+    for found, expected, tolerance in checks:
+        fits = np.abs(expected) < 3.4e38
+        floor = 1e-36 + 1e-8 / np.abs(v.reshape(expected.shape)[fits]) * (tolerance > 1e-4)  # the quotient's
+        assert np.all(
+            np.abs(dpa.asnumpy(found) - expected)[fits] <= tolerance * np.abs(expected[fits]) + floor
+        )
+
+
+def test_bare_clamp_has_its_documented_limits():
+    assert_close(dpa.activate(on_device(np.array([-3, 0.5, 3], "float32")), "clamp"), [-1, 0.5, 1])
+
+
 @pytest.mark.parametrize("name", ["relu6", "hardtanh", "selu", "hardsigmoid", "hardswish", "mish", "gelu"])
 def test_defaults_are_pytorchs(name):
     x = sample(name, "float32")[1]

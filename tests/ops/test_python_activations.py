@@ -1,5 +1,7 @@
+import contextlib
 import functools
 import math
+import random
 from math import tanh
 
 import numpy as np
@@ -7,7 +9,9 @@ import pytest
 
 import dparrays as dpa
 from tests import oracles
-from tests.support import assert_close, normal, on_device, results_of
+from tests.backends.imagined import H100, ImaginedPlace, run_on
+from tests.expressions import EXACT, INPUTS, draw_expression, function_of, values_of
+from tests.support import DRAWS, assert_close, normal, on_device, results_of
 
 X = np.linspace(-4, 4, 203, dtype="float32")
 GAIN = 1.0
@@ -41,6 +45,43 @@ class Snake:
 @pytest.mark.parametrize("function", [functools.partial(with_helpers, scale=2), Snake(), math.erf])
 def test_a_function_gives_what_python_gives(function):
     assert_close(dpa.activate(on_device(X), function), [function(float(v)) for v in X])
+
+
+def assert_exact_on_the_device(source):
+    function = function_of(source)
+    expected = values_of(function, INPUTS)
+    found = dpa.asnumpy(dpa.activate(on_device(np.array(list(map(float, expected)), "float32")), function))
+    for v, value in zip(expected, found, strict=True):
+        assert repr(value) == repr(np.float32(expected[v])), f"{source} at {v}"
+
+
+@pytest.mark.parametrize(
+    "source", ["np.maximum(0, v)", "v % 3 if v < 1e9 else -3 % v", "np.rint(v) if v // -2 else -round(v)"]
+)
+def test_nan_infinity_zeros_and_large_values(source):
+    assert_exact_on_the_device(source)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_random_expressions():
+    rng, compiled = random.Random(1), 0
+    while compiled < DRAWS:
+        source = draw_expression(rng, 3, EXACT)
+        if len(set(values_of(function_of(source), INPUTS).values())) > 5:
+            with contextlib.suppress(TypeError):
+                assert_exact_on_the_device(source)
+                compiled += 1
+
+
+def test_a_new_closure_value_compiles_nothing(monkeypatch):
+    functions = {slope: lambda v, m=slope: v if v > 1.0 else v * m for slope in (0.0, 1.0, 2.0, 0.25)}
+    for slope, function in functions.items():
+        assert_close(dpa.activate(on_device(X), function), np.where(X > 1, X, X * slope))
+    place = run_on(ImaginedPlace(H100), monkeypatch)
+    for function in functions.values():
+        dpa.activate(X, function)
+    assert len(place.launches) == len(functions)
+    assert len({launch.signature for launch in place.launches}) == 1
 
 
 def test_it_is_fused_into_every_kernel():
