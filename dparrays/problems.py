@@ -260,6 +260,16 @@ class SoftmaxBackward:
 
 
 @dataclass(frozen=True)
+class Reduce:
+    """Over the axes along which y, which has the rank of x, has one element."""
+
+    x: Tensor
+    y: Tensor
+    kind: str  # "sum", "mean", "var", "max" or "min"
+    correction: float = 0  # what "var" takes from its divisor
+
+
+@dataclass(frozen=True)
 class Projection:
     x: Tensor
     weight: Tensor  # (direction, 4 * hidden, input)

@@ -126,7 +126,7 @@ class Namespace:
             return self._copy_function(value)
         if isinstance(value, functools.partial):
             keywords = {name: self.traceable(given) for name, given in value.keywords.items()}
-            return functools.partial(*map(self.traceable, (value.func, *value.args)), **keywords)
+            return functools.partial(self.traceable(value.func), *map(self.traceable, value.args), **keywords)
         if isinstance(value, MethodType):
             return MethodType(self.traceable(value.__func__), value.__self__)
         if isinstance(value, functools._lru_cache_wrapper):

@@ -74,7 +74,7 @@ class StandIn:
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **keywords: Any) -> Any:
         name = UFUNC_ALIASES.get(ufunc.__name__, ufunc.__name__)
-        if name not in RULES or getattr(np, ufunc.__name__, None) is not ufunc:
+        if name not in RULES or id(getattr(np, ufunc.__name__, None)) != id(ufunc):
             self._refuse(f"the ufunc {ufunc.__name__} has no counterpart on the device")
         if method != "__call__" or keywords:
             self._refuse(f"numpy.{ufunc.__name__} may only be called, and with nothing but its operands")
@@ -189,8 +189,9 @@ def apply(name: str, plain: Callable[..., Any], *operands: Any) -> Any:
             return StandIn(result + 0.0, types | {float}, values[1]._term >= 0)
         return StandIn(result + 0.0, types)
     if types & INTEGERS:
-        is_integer = functools.reduce(functools.partial(trace.step, "mul"), map(_is_integer, values), 1.0)
-        assert isinstance(is_integer, Term)
+        is_integer = trace.literal(1.0)
+        for value in values:
+            is_integer = is_integer * _is_integer(value)
         return StandIn(is_integer.select(result + 0.0, result), types, is_integer)
     return StandIn(result, types)
 

@@ -1,19 +1,20 @@
-"""Depthwise convolution, transposed or not."""
+"""Depthwise convolution, transposed or not, as a stencil."""
 
 from __future__ import annotations
 
 from ...plan import DeviceInfo, Plan
 from ...problems import Convolution
 from ..blocks.epilogue import Epilogue
-from ..blocks.stencil import Spread, cpu, cpu_channels, cpu_rows, gpu
+from ..blocks.stencil import Stencil, cpu, cpu_channels, cpu_rows, gpu, summing
 
 
-def _as_spread(problem: Convolution) -> Spread:
-    return Spread(
+def _as_stencil(problem: Convolution) -> Stencil:
+    return Stencil(
         problem.x,
         problem.y,
         problem.windows,
         problem.padding,
+        summing(problem.windows),
         weight=problem.weight.pick([0, 3, 4, 5]),
         bias=problem.bias,
         residual=problem.residual,
@@ -37,16 +38,16 @@ def refuse_channels(problem: Convolution, _device: DeviceInfo) -> str | None:
 
 
 def plan_rows(problem: Convolution, plan: Plan) -> None:
-    cpu_rows.plan_rows(_as_spread(problem), plan)
+    cpu_rows.plan_rows(_as_stencil(problem), plan)
 
 
 def plan_channels(problem: Convolution, plan: Plan) -> None:
-    cpu_channels.plan_channels(_as_spread(problem), plan)
+    cpu_channels.plan_channels(_as_stencil(problem), plan)
 
 
 def refuse_columns(problem: Convolution, _device: DeviceInfo) -> str | None:
-    return refuse_mixing(problem) or gpu.refuse(problem.windows)
+    return refuse_mixing(problem) or gpu.refuse(problem.windows, problem.padding)
 
 
 def plan_columns(problem: Convolution, plan: Plan) -> None:
-    gpu.plan_columns(_as_spread(problem), plan)
+    gpu.plan_columns(_as_stencil(problem), plan)

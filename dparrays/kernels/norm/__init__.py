@@ -1,16 +1,9 @@
-"""The kernels of group normalization, forward and backward."""
+"""The kernels of group normalization, forward and backward. All but `gpu_small` run the `stages`."""
 
-from ...selector import Implementation
-from . import cpu, gpu, gpu_small, reference
+from ...selector import Implementation, by_family
+from . import gpu_small
+from .stages import plan_backward, plan_forward
 
-IMPLEMENTATIONS = (
-    Implementation("cpu_vectors", cpu.plan_forward),
-    Implementation("gpu_small", gpu_small.plan_forward, gpu_small.refuse),
-    Implementation("gpu_teams", gpu.plan_forward),
-    Implementation("reference", reference.plan_forward),
-)
-BACKWARD_IMPLEMENTATIONS = (
-    Implementation("cpu_vectors", cpu.plan_backward),
-    Implementation("gpu_teams", gpu.plan_backward),
-    Implementation("reference", reference.plan_backward),
-)
+_CPU, *_OTHERS = by_family(plan_forward, "cpu_vectors", "gpu_teams", "reference")
+IMPLEMENTATIONS = (_CPU, Implementation("gpu_small", gpu_small.plan_forward, gpu_small.refuse), *_OTHERS)
+BACKWARD_IMPLEMENTATIONS = by_family(plan_backward, "cpu_vectors", "gpu_teams", "reference")

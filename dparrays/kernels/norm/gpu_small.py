@@ -1,11 +1,10 @@
 """Group norm of small arrays on a GPU, where launches cost more than the work.
 
-It is one launch without scratch memory: a work-group for each group, over any strides.
+It is one launch without scratch memory, over any strides. A work-group measures a group, and normalizes it.
 """
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
 from ...lang import (
@@ -14,35 +13,33 @@ from ...lang import (
     NdItem,
     Pointer,
     Vec,
-    barrier,
-    device_func,
     divisor,
     fma,
     kernel,
     local_memory,
-    maximum,
     offset,
-    splat,
-    sqrt,
     unravel,
+    unrolled,
 )
 from ...layout import Shape
 from ...plan import SCRATCH, DeviceInfo, Plan
 from ...problems import GroupNorm
 from ..blocks.copy import parameter
 from ..blocks.epilogue import Epilogue, Output, apart, finisher, output
-from ..blocks.reduce.teams import Seat, add_up, team_reducer
-from .formulas import epilogue_of
+from ..blocks.reduce import Values, start
+from ..blocks.reduce.moments import Moments, pivot_of, share
+from ..blocks.reduce.totals import across_items, shared_reals
 
 _MOST_ELEMENTS, _LARGEST_GROUP = 1 << 19, 1 << 13
 
 
 class _Sizes(NamedTuple):
-    group_size: int
+    count: int  # type: ignore[assignment]  # of a group's values
+    eps: float
     shape: tuple[Divisor, ...]
-    x: Shape
-    y: Shape
-    residual: Shape
+    x_strides: Shape
+    y_strides: Shape
+    residual_strides: Shape
 
 
 def refuse(problem: GroupNorm, _device: DeviceInfo) -> str | None:
@@ -55,49 +52,54 @@ def refuse(problem: GroupNorm, _device: DeviceInfo) -> str | None:
     return None
 
 
-@functools.cache
-def _kernel(items: int, real_bytes: int, eps: float, epilogue: Epilogue) -> Kernel:
-    reduce = team_reducer(items, add_up)
-    finish = finisher(epilogue)
-    shared_bytes = (2 * items + 2) * real_bytes
+@unrolled
+def _value(x: Pointer, index: int, s: _Sizes) -> Vec:
+    return x[offset(unravel(index, s.shape), s.x_strides)]  # type: ignore[no-any-return]
 
-    @device_func
-    def moments_about(
-        centre: Vec, x: Pointer, first: int, member: int, shared: Pointer, s: _Sizes
-    ) -> tuple[Vec, Vec]:
-        total = squares = splat(0.0)
-        for index in range(first + member, first + s.group_size, items):
-            d = x[offset(unravel(index, s.shape), s.x)] - centre
-            total, squares = total + d, fma(d, d, squares)
-        sums = reduce((total, squares), shared + 2, Seat(member, member, items, 1))
-        if member == 0:
-            shared[0], shared[1] = sums
-        barrier()
-        return shared[0] / s.group_size, shared[1] / s.group_size
+
+def _kernel(items: int, real_bytes: int, moments: Moments, epilogue: Epilogue) -> Kernel:
+    reduction, finish = moments.reduction, finisher(epilogue)
+    shared_bytes = shared_reals(reduction, items) * real_bytes
+
+    @unrolled
+    def choose_pivot(x: Pointer, first: int, s: _Sizes) -> Vec:
+        return pivot_of(lambda number: _value(x, first + share(s.count, number), s))
+
+    @unrolled
+    def include(sums: Values, value: Vec, pivot: Vec) -> Values:
+        return reduction.include(sums, moments.deviations(value, pivot))
+
+    @unrolled
+    def conclude(sums: Values, pivot: Vec, s: _Sizes) -> Values:
+        found = moments.statistics(sums, s.count, pivot)
+        return found.mean * -0.5, found.remainder * 0.5, found.inverse_deviation(s.eps) * 2.0
 
     @kernel
     def group_norm_small(
         item: NdItem, x: Pointer, weight: Pointer, bias: Pointer, out: Output, s: _Sizes
     ) -> None:
-        member, first = item.get_local_id(0), item.get_group().get_group_id(0) * s.group_size
-        shared, mean = local_memory(shared_bytes), x[offset(unravel(first, s.shape), s.x)]
-        mean += moments_about(mean, x, first, member, shared, s)[0]
-        remainder, squares = moments_about(mean, x, first, member, shared, s)
-        scale = 1.0 / sqrt(maximum(squares - remainder * remainder, 0.0) + eps)
-        for index in range(first + member, first + s.group_size, items):
+        member, first = item.get_local_id(0), item.get_group().get_group_id(0) * s.count
+        pivot, sums = choose_pivot(x, first, s), start(reduction)
+        for index in range(first + member, first + s.count, items):
+            sums = include(sums, _value(x, index, s), pivot)
+        sums = across_items(reduction, sums, member, items, local_memory(shared_bytes))
+        half_mean, half_remainder, double_scale = conclude(sums, pivot, s)
+        for index in range(first + member, first + s.count, items):
             at = unravel(index, s.shape)
-            value = fma((x[offset(at, s.x)] - mean - remainder) * scale, weight[at[1]], bias[at[1]])
-            finish(value, apart(out, offset(at, s.y), offset(at, s.residual)))
+            z = (fma(x[offset(at, s.x_strides)], 0.5, half_mean) - half_remainder) * double_scale
+            cell = apart(out, offset(at, s.y_strides), offset(at, s.residual_strides))
+            finish(fma(z, weight[at[1]], bias[at[1]]), cell)
 
     return group_norm_small
 
 
 def plan_forward(problem: GroupNorm, plan: Plan) -> None:
     assert problem.y is not None
-    x, y, residual, groups = problem.x, problem.y, problem.residual or problem.y, problem.count.size
+    x, y, groups, activation = problem.x, problem.y, problem.count.size, problem.activation
     weight, bias = parameter(plan, problem.weight, x.shape[1], 1.0), parameter(plan, problem.bias, x.shape[1])
-    sizes = _Sizes(x.size // groups, tuple(map(divisor, x.shape)), x.strides, y.strides, residual.strides)
-    normalize = _kernel(plan.group_size, plan.real_bytes, problem.eps, epilogue_of(problem))
-    plan.launch_groups(
-        normalize, groups, x, weight, bias, output(y, residual, problem.activation.parameters), sizes=sizes
-    )
+    strides = x.strides, y.strides, (problem.residual or y).strides
+    sizes = _Sizes(x.size // groups, float(problem.eps), tuple(map(divisor, x.shape)), *strides)
+    epilogue = Epilogue(activation.function, problem.residual is not None)
+    normalize = _kernel(plan.group_size, plan.real_bytes, Moments.of(x, plan.real), epilogue)
+    out = output(y, problem.residual, activation.parameters)
+    plan.launch_groups(normalize, groups, x, weight, bias, out, sizes=sizes)

@@ -2,60 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ...lang import NdItem, Pointer, kernel, offset, splat, unravel, unrolled, where
+from ...lang import NdItem, Pointer, div_mod, kernel, offset, splat, unrolled, where
 from ...layout import Shape
 from ...plan import Plan
 from ...problems import StatsMerge
 from ...selector import Implementation
-from .totals import Partial, join_partials, moments_of, trusted_remainder
+from ..blocks.reduce.moments import Moments
+from ..blocks.reduce.sums import is_finite
+from .tables import Given, load_moments, store_moments
 
 
-class _Sizes(NamedTuple):
-    total: int
-    groups: int
-    first: tuple[Shape, ...]  # strides
-    second: tuple[Shape, ...]
-
-
-@unrolled
-def _read(tile: Sequence[Pointer], at: Shape, strides: Sequence[Shape]) -> tuple[Partial, int]:
-    mean, remainder, var, count = (array[offset(at, s)] for array, s in zip(tile, strides, strict=True))
-    remainder = trusted_remainder(mean, remainder)
-    partial = splat(count), mean, remainder * count, (var + remainder * remainder) * count
-    n, centre, total, squares = (where(count > 0, value, 0.0) for value in partial)
-    return (n, centre, total, squares), count
-
-
-@kernel
-def merge_statistics(
-    item: NdItem,
-    first: Sequence[Pointer],
-    second: Sequence[Pointer],
-    moments: Pointer,
-    count: Pointer,
-    s: _Sizes,
-) -> None:
-    for group in range(item.get_global_id(0), s.total, item.get_global_range(0)):
-        at = unravel(group, (0, s.groups))
-        (a, in_a), (b, in_b) = _read(first, at, s.first), _read(second, at, s.second)
-        moments[group], moments[s.total + group], moments[2 * s.total + group] = moments_of(
-            join_partials(a, b)
-        )
-        count[group] = in_a + in_b
+class _Tile(NamedTuple):
+    given: Given
+    counts: Any
+    count_strides: Shape
 
 
 def _plan(problem: StatsMerge, plan: Plan) -> None:
-    first, second = (
-        (mean, remainder or plan.filled(mean.shape), var, count)
-        for (mean, remainder, var), count in zip(problem.tiles, problem.counts, strict=True)
-    )
-    strides = (tuple(tensor.strides for tensor in tile) for tile in (first, second))
-    sizes = _Sizes(problem.count.size, problem.count.shape[1], *strides)
+    moments = Moments.of(problem.moments, plan.real)
+
+    @unrolled
+    def merge(tiles: tuple[_Tile, ...], merged: Pointer, counts: Pointer, group: int, shape: Shape) -> None:
+        at = div_mod(group, shape[1])
+        (a, b), (in_a, in_b) = zip(
+            *((load_moments(t.given, at), t.counts[offset(at, t.count_strides)]) for t in tiles), strict=True
+        )
+        pivot = where(in_a >= in_b, a.mean, b.mean)  # the larger tile's is typical
+        pivot = where(is_finite(pivot) & (in_a + in_b > 0), pivot, 0.0)
+        sums = moments.reduction.combine(
+            moments.sums(a, splat(in_a), pivot), moments.sums(b, splat(in_b), pivot)
+        )
+        store_moments(merged, shape[0] * shape[1], group, moments.statistics(sums, in_a + in_b, pivot))
+        counts[group] = in_a + in_b
+
+    @kernel
+    def merge_statistics(
+        item: NdItem, tiles: tuple[_Tile, ...], merged: Pointer, counts: Pointer, shape: Shape
+    ) -> None:
+        for group in range(item.get_global_id(0), shape[0] * shape[1], item.get_global_range(0)):
+            merge(tiles, merged, counts, group, shape)
+
+    shape, pairs = problem.count.shape, zip(problem.tiles, problem.counts, strict=True)
+    tiles = tuple(_Tile(Given.of(plan, stats, shape), count, count.strides) for stats, count in pairs)
     plan.launch_items(
-        merge_statistics, sizes.total, first, second, problem.moments, problem.count, sizes=sizes
+        merge_statistics, problem.count.size, tiles, problem.moments, problem.count, sizes=shape
     )
 
 

@@ -1,12 +1,28 @@
 """The kernels of average pooling and unpooling."""
 
-from ...selector import Implementation
-from . import tuned
+from ...selector import Implementation, by_family
+from ..blocks.stencil import cpu, cpu_channels, cpu_rows, gpu
+from . import whole
 from .reference import plan_reference
+from .shares import as_stencil
 
 IMPLEMENTATIONS = (
-    Implementation("cpu_rows", tuned.plan_rows, tuned.refuse_rows),
-    Implementation("cpu_channels", tuned.plan_channels),
-    Implementation("gpu_columns", tuned.plan_columns, tuned.refuse_columns),
+    *(
+        Implementation(i.name, i.plan, whole.refuse)
+        for i in by_family(whole.plan_whole, "cpu_global", "gpu_global")
+    ),
+    Implementation(
+        "cpu_rows",
+        lambda problem, plan: cpu_rows.plan_rows(as_stencil(problem), plan),
+        lambda problem, _: cpu.refuse_rows(problem.y, problem.windows),
+    ),
+    Implementation(
+        "cpu_channels", lambda problem, plan: cpu_channels.plan_channels(as_stencil(problem), plan)
+    ),
+    Implementation(
+        "gpu_columns",
+        lambda problem, plan: gpu.plan_columns(as_stencil(problem), plan),
+        lambda problem, _: gpu.refuse(problem.windows, problem.padding),
+    ),
     Implementation("reference", plan_reference),
 )

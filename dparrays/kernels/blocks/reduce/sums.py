@@ -1,12 +1,28 @@
-"""Sums that do not drift, and keep the infinities that a plain sum has."""
+"""Sums that do not drift, do not overflow on the way, and keep the infinities that a plain sum has.
+
+A sum of finite values may overflow although their mean is finite. So where a type's range allows that, a
+reduction adds everything twice: as it is, and in a coarse unit. The second counts if the first overflows.
+"""
 
 from __future__ import annotations
 
 import math
+import operator
+from typing import Any
 
-from ....lang import Vec, fabs, splat, unrolled, where
+from ....dtypes import QUANTIZED_TYPES
+from ....lang import Number, Vec, fabs, fma, splat, unrolled, where
+from ....layout import Tensor
+from . import Reduction, Values
+
+COARSE_UNIT = 2.0**48  # more than any count
+_FLOOR = 2.0**-120  # keeps a coarse sum of tiny products from being subnormal, which is slow on some CPUs
 
 Sum = tuple[Vec, Vec]  # a total, and what rounding has added to it
+
+
+def is_finite(value: Vec) -> Any:
+    return fabs(value) < math.inf
 
 
 @unrolled
@@ -19,4 +35,43 @@ def add(total: Sum, value: Vec) -> Sum:
     """Kahan's summation, for long serial sums."""
     corrected = value - total[1]
     grown = total[0] + corrected
-    return grown, where(fabs(grown) < math.inf, (grown - total[0]) - corrected, 0.0)
+    return grown, where(is_finite(grown), (grown - total[0]) - corrected, 0.0)
+
+
+def can_overflow(*tensors: Tensor) -> bool:
+    return any(tensor.dtype not in ("float16", *QUANTIZED_TYPES) for tensor in tensors)
+
+
+def _add_each(first: Values, second: Values) -> Values:
+    return tuple(map(operator.add, first, second))
+
+
+def _add_products(state: Values, factors: Values) -> Values:
+    sums: list[Vec] = []
+    for at in range(0, len(state), 2):
+        a, b = factors[at : at + 2]
+        sums += [state[at] + a, fma(a, b, state[at + 1])]
+    return tuple(sums)
+
+
+PLAIN_AND_COARSE = Reduction((0.0, 0.0), _add_each, _add_each)
+
+
+def sums_of_products(wide: bool) -> Reduction:
+    """The sums of a and of a * b, for an element's (a, b). If `wide`, it has a coarse (a, b) as well."""
+    return Reduction((0.0, 0.0, 0.0, _FLOOR) if wide else (0.0, 0.0), _add_each, _add_products)
+
+
+def coarse(value: Vec) -> Vec:
+    return value * (1 / COARSE_UNIT)
+
+
+def quotients(sums: Values, wide: bool, count: Number = 1.0) -> Values:
+    """Each sum over `count`. If `wide`, the second half of `sums` is the first in the coarse unit."""
+    half = len(sums) // 2
+    if not wide:
+        return tuple(total / count for total in sums)
+    pairs = zip(sums[:half], sums[half:], strict=True)
+    return tuple(
+        where(is_finite(plain), plain / count, rough / count * COARSE_UNIT) for plain, rough in pairs
+    )

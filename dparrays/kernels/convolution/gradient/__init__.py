@@ -7,17 +7,11 @@ from dataclasses import replace
 from ....activations import IDENTITY
 from ....layout import Tensor
 from ....plan import Plan
-from ....problems import (
-    ConvolutionBackward,
-    Elementwise,
-    GivenStats,
-    GroupNorm,
-    GroupNormBackward,
-    WeightGradient,
-)
+from ....problems import ConvolutionBackward, Elementwise, WeightGradient
 from ....selector import Implementation, by_family, plan_part
-from ... import convolution, elementwise, norm
+from ... import convolution, elementwise
 from ...blocks.copy import image_order, plan_copy
+from ...blocks.reduce.channels import plan_channel_sums
 from .. import gpu_dense
 from . import cpu_weights, serial_weights
 
@@ -46,14 +40,6 @@ def _before_activation(problem: ConvolutionBackward, plan: Plan, family: str) ->
     return values
 
 
-def _channel_totals(grad: Tensor, totals: Tensor, plan: Plan) -> GroupNormBackward:
-    """Group norm's bias has the same gradient, whatever its input and statistics."""
-    shape = (grad.shape[0], grad.shape[1])
-    stats = GivenStats(plan.filled(shape), None, plan.filled(shape, 1.0))
-    forward = GroupNorm(grad, shape[1], plan.scratch((3, *shape)), plan.scratch(shape, "int64"), given=stats)
-    return GroupNormBackward(forward, grad, None, None, totals, None, constant_stats=True)
-
-
 def _plan(family: str, problem: ConvolutionBackward, plan: Plan) -> None:
     grad = _before_activation(problem, plan, family)
     forward = replace(problem.forward, y=grad)
@@ -66,10 +52,8 @@ def _plan(family: str, problem: ConvolutionBackward, plan: Plan) -> None:
         learning = learning.adjoint() if problem.transposed else learning
         lengths = plan.full_lengths(learning.y.shape[0], learning.y.shape[4])
         plan_part(WEIGHT_GRADIENTS, WeightGradient(learning, lengths), plan, family)
-    if problem.bias_grad and grad.size:
-        plan_part(norm.BACKWARD_IMPLEMENTATIONS, _channel_totals(grad, problem.bias_grad, plan), plan, family)
-    elif problem.bias_grad:
-        plan_copy(plan, plan.filled(problem.bias_grad.shape), problem.bias_grad)
+    if problem.bias_grad:
+        plan_channel_sums(plan, family, grad, problem.bias_grad)
 
 
 IMPLEMENTATIONS = by_family(_plan, "cpu_tiles", "gpu_tiles", "reference")

@@ -1,0 +1,114 @@
+"""The CPU's passes with channels first: pixels in the lanes, and a line's terms in registers.
+
+    for each piece of each line of the group:
+        terms = those of the line
+        for each vector of the piece:  store the results, or include them in one of a few states
+        combine the states and their lanes into the piece's partial
+
+Each element is read once, in order.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+from ....lang import branch, clamp, device_func, div_mod, lanes_between, minimum, unrolled
+from ....plan import Plan, ceil_div
+from ..work import moved
+from . import Context, Images, Pass, Reduction, Values, across_lanes, include_if, start, visit
+from .lines import Lines, Partials, store_partial, valid_pixels
+from .units import LONGEST_CHAIN, Cut, Step, clearer, count_parts, portion
+
+
+def _chains(lanes: int) -> int:
+    """Independent states, to hide the latency of an addition. Wide vectors come with more registers."""
+    return 4 if lanes >= 16 else 2
+
+
+def cut_lines(plan: Plan, lines: Lines, reduction: Reduction | None, by_group: bool) -> Cut:
+    if by_group and lines.steps == 1:  # a group is then one long line
+        pixels = lines.per_group * lines.pixels
+        lines = lines._replace(channels=lines.groups, per_group=1, pixels=pixels, step_pixels=pixels)
+    span, units = _chains(plan.lanes) * LONGEST_CHAIN * plan.lanes, lines.samples * lines.groups
+    partials = Partials.of(plan, lines, ceil_div(lines.pixels, span), reduction)
+    return Cut(lines, partials, units, count_parts(plan, lines, units), span)
+
+
+class _Piece(NamedTuple):
+    line: int
+    channel: int
+    number: int
+    start: int  # element
+    length: int  # of its valid pixels
+    extent: int  # of all
+
+
+@unrolled
+def _locate(cut: Cut, group: int, sample: int, index: int) -> _Piece:
+    """A group's `index`-th piece."""
+    lines, pieces = cut.lines, cut.partials.pieces.value
+    within, number = branch(pieces == 1, lambda: (index, 0 * index), lambda: div_mod(index, pieces))
+    line, pixel = group * lines.per_group + within, number * cut.span
+    extent = minimum(lines.pixels - pixel, cut.span)
+    length = clamp(valid_pixels(lines, sample) - pixel, 0, extent)
+    return _Piece(line, line - sample * lines.channels, number, line * lines.pixels + pixel, length, extent)
+
+
+def reducing_step(lanes: int, step: Pass) -> Step:
+    of_group, terms_of, reduction, chains = step.of_group, step.terms, step.reduction, _chains(lanes)
+
+    @unrolled
+    def include_block(states: Any, images: Images, terms: Values, context: Context) -> Any:
+        results = (visit(step, moved(images, i * lanes), terms, context, lanes) for i in range(chains))
+        return tuple(map(reduction.include, states, results))
+
+    @unrolled
+    def begin() -> tuple[Values, ...]:
+        return (start(reduction, lanes),) * chains
+
+    @unrolled
+    def join(states: tuple[Values, ...]) -> Values:
+        return functools.reduce(reduction.combine, states)
+
+    @device_func
+    def reduce_group(images: Images, context: Context, cut: Cut, _worker: int, group: int, part: int) -> None:
+        (first, stop), sample = portion(cut.partials.of_group, part, cut), group // cut.lines.groups
+        known = of_group(context, group)
+        for index in range(first, stop):
+            piece = _locate(cut, group, sample, index)
+            run, terms = moved(images, piece.start), terms_of(context, known, piece.channel)
+            states, in_blocks = begin(), piece.length - piece.length % (chains * lanes)
+            for at in range(0, in_blocks, chains * lanes):
+                states = include_block(states, moved(run, at), terms, context)
+            state = join(states)
+            for at in range(in_blocks, piece.length, lanes):
+                results = visit(step, moved(run, at), terms, context, lanes, piece.length - at)
+                state = include_if(lanes_between(0, piece.length - at, lanes), reduction, state, results)
+            store_partial(cut.partials, piece.line, piece.number, across_lanes(reduction, state))
+
+    return reduce_group
+
+
+def writing_step(lanes: int, step: Pass) -> Step:
+    of_group, terms_of, clear_between = step.of_group, step.terms, clearer(lanes, step)
+
+    @device_func
+    def write_group(images: Images, context: Context, cut: Cut, _worker: int, group: int, part: int) -> None:
+        first, stop = portion(cut.lines.per_group * cut.partials.pieces.value, part, cut)
+        sample, known = group // cut.lines.groups, of_group(context, group)
+        for index in range(first, stop):
+            piece = _locate(cut, group, sample, index)
+            run, terms = moved(images, piece.start), terms_of(context, known, piece.channel)
+            clear_between(run, piece.length, piece.extent)
+            # Up to a vector's boundary, if the array starts on one: a store across two cache lines is slow.
+            head = min(-piece.start & (lanes - 1), piece.length)
+            tail = piece.length - (piece.length - head) % lanes
+            for end in range(2):
+                at, count = (tail, piece.length - tail) if end else (0, head)
+                if count:
+                    visit(step, moved(run, at), terms, context, lanes, count)
+            for at in range(head, tail, lanes):
+                visit(step, moved(run, at), terms, context, lanes)
+
+    return write_group

@@ -1,0 +1,86 @@
+"""The mean and variance of many values, in one pass.
+
+The pass adds up d and d * d, where d = x - pivot. Since the pivot is a typical value, a small spread
+around a large mean survives, and since all pieces share it, their sums simply add.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ....lang import Number, Vec, clamp, fabs, fma, maximum, minimum, splat, sqrt, where
+from ....layout import Tensor
+from . import Reduction, Values
+from .sums import can_overflow, is_finite, sums_of_products
+
+# Where the pivot's samples lie, in 251ths: unevenly, so that no image's period meets many of them.
+_PRIME, _SAMPLES = 251, ((14, 97, 181), (43, 122, 211), (67, 153, 236))
+_COARSE_UNITS = {"float32": 2.0**86, "float64": 2.0**534}  # 2**40 squares of any difference fit
+
+
+class Statistics(NamedTuple):
+    mean: Vec
+    remainder: Vec  # what rounding took from the mean
+    var: Vec
+    deviation: Vec  # its root, which is finite even where the variance is too large for its type
+
+    def inverse_deviation(self, eps: Number) -> Vec:
+        scale: Vec = 1.0 / where(self.var == math.inf, self.deviation, sqrt(self.var + eps))
+        return scale
+
+
+def share(size: int, sample: int) -> int:
+    """Where a sample of the pivot lies among `size` places."""
+    return size // _PRIME * sample + size % _PRIME * sample // _PRIME
+
+
+def _median(a: Vec, b: Vec, c: Vec) -> Vec:
+    return clamp(c, minimum(a, b), maximum(a, b))
+
+
+def pivot_of(value_of: Callable[[int], Vec]) -> Vec:
+    """A median of nine samples, which a few outliers cannot move. Zero if that is about as typical."""
+    triples = [[value_of(sample) for sample in samples] for samples in _SAMPLES]
+    median = _median(*(_median(*triple) for triple in triples))
+    spread = _median(*(maximum(maximum(a, b), c) - minimum(minimum(a, b), c) for a, b, c in triples))
+    pivot: Vec = where((fabs(median) > spread) & is_finite(median), median, 0.0)
+    return pivot
+
+
+class Moments(NamedTuple):
+    """The reduction for values of one type."""
+
+    units: tuple[float, ...]  # 1, and a coarse one if their squares can overflow
+
+    @classmethod
+    def of(cls, x: Tensor, real: str) -> Moments:
+        return cls((1.0, _COARSE_UNITS[real]) if can_overflow(x) else (1.0,))
+
+    @property
+    def reduction(self) -> Reduction:
+        return sums_of_products(len(self.units) > 1)
+
+    def deviations(self, x: Vec, pivot: Vec) -> Values:
+        """What the reduction includes for an element."""
+        each = (x - pivot if unit == 1 else fma(x, 1 / unit, pivot * (-1 / unit)) for unit in self.units)
+        return tuple(factor for d in each for factor in (d, d))
+
+    def sums(self, known: Statistics, count: Vec, pivot: Vec) -> Values:
+        """What the reduction would give for values with these statistics."""
+        sums = []
+        for unit, d in zip(self.units, self.deviations(known.mean, pivot)[::2], strict=True):
+            d, deviation = fma(known.remainder, 1 / unit, d), known.deviation * (1 / unit)
+            sums += [d, fma(d, d, known.var if unit == 1 else deviation * deviation)]
+        return tuple(where(count > 0.0, count * mean, 0.0) for mean in sums)
+
+    def statistics(self, sums: Values, count: int, pivot: Vec) -> Statistics:
+        """All zero for no values."""
+        fits, size = is_finite(sums[1]), maximum(splat(count), 1.0)
+        unit = where(fits, 1.0, self.units[-1])
+        total, squares = where(fits, sums[0], sums[-2]), where(fits, sums[1], sums[-1])
+        shift, pivot = total / size, pivot / unit
+        mean, var = pivot + shift, maximum(squares / size - shift * shift, 0.0)
+        remainder = where(is_finite(mean), (pivot - mean) + shift, 0.0)
+        return Statistics(mean * unit, remainder * unit, var * unit * unit, sqrt(var) * unit)

@@ -1,0 +1,62 @@
+"""The stages as plain loops, for `reference` kernels: a work item for each line or element."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ....lang import Kernel, NdItem, div_mod, kernel, unravel
+from ....plan import Plan
+from ..work import moved
+from . import Context, Images, Pass, Stage, Total, Values, clear, start, visit
+from .lines import Lines, Partials, element_at, store_partial, valid_pixels
+from .totals import folder, plan_total
+
+
+def _reducing_kernel(step: Pass) -> Kernel:
+    def entry(images: Images, terms: Values, context: Context, lines: Lines, pixel: int) -> Values:
+        results = visit(step, moved(images, element_at(lines, 0, 0, pixel)), terms, context, 1)
+        return step.reduction.include(start(step.reduction), results)  # type: ignore[no-any-return]
+
+    of_group, terms_of, fold = step.of_group, step.terms, folder(step.reduction, entry)
+
+    @kernel
+    def reduce_lines(
+        item: NdItem, images: Images, context: Context, partials: Partials, lines: Lines
+    ) -> None:
+        for line in range(item.get_global_id(0), lines.samples * lines.channels, item.get_global_range(0)):
+            sample, channel = div_mod(line, lines.channels)
+            terms = terms_of(context, of_group(context, line // lines.per_group), channel)
+            arguments = moved(images, element_at(lines, sample, channel, 0)), terms, context, lines
+            store_partial(partials, line, 0, fold(arguments, 0, valid_pixels(lines, sample), 1))
+
+    return reduce_lines
+
+
+def _writing_kernel(step: Pass) -> Kernel:
+    of_group, terms_of = step.of_group, step.terms
+
+    @kernel
+    def write_elements(item: NdItem, images: Images, context: Context, lines: Lines) -> None:
+        size = lines.samples * lines.channels * lines.pixels
+        for index in range(item.get_global_id(0), size, item.get_global_range(0)):
+            sample, channel, pixel = unravel(index, (lines.samples, lines.channels, lines.pixels))
+            cell = moved(images, element_at(lines, sample, channel, pixel))
+            if pixel < valid_pixels(lines, sample):
+                known = of_group(context, sample * lines.groups + channel // lines.per_group)
+                visit(step, cell, terms_of(context, known, channel), context, 1)
+            else:
+                clear(step, cell, 1)
+
+    return write_elements
+
+
+def plan_stages(plan: Plan, stages: Sequence[Stage], images: Images, context: Context, lines: Lines) -> None:
+    partials = Partials.of(plan, lines, 1, None)
+    for stage in stages:
+        if isinstance(stage, Total):
+            plan_total(plan, stage, context, lines, partials)
+        elif stage.reduction:
+            partials, count = Partials.of(plan, lines, 1, stage.reduction), lines.samples * lines.channels
+            plan.launch_items(_reducing_kernel(stage), count, images, context, partials, sizes=lines)
+        else:
+            plan.launch_items(_writing_kernel(stage), images[0].size, images, context, sizes=lines)

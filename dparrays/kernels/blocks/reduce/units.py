@@ -1,0 +1,52 @@
+"""How a CPU's workers share a pass.
+
+A unit is what lies together in memory and holds whole groups: a group if channels are first, and a sample
+if they are last. If there are too few units for the cores, each is cut into parts.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ....lang import device_func, unrolled
+from ....plan import Plan
+from ..work import moved
+from . import Context, Images, Pass, clear
+from .lines import Lines, Partials
+
+LONGEST_CHAIN = 128  # additions in a row, before float32 drifts
+_SMALLEST_SHARED = 1 << 16  # elements: below this, the launches that parts need cost more than idle cores
+
+
+class Cut(NamedTuple):
+    lines: Lines
+    partials: Partials
+    units: int
+    parts: int
+    span: int  # elements of a piece
+    width: int = 0  # channels last: elements of a row
+    tables: Any = 0  # channels last: [worker][term, or field of the state][column]
+
+
+Step = Callable[[Images, Context, Cut, int, int, int], None]  # also the worker, the unit and the part
+
+
+def count_parts(plan: Plan, lines: Lines, units: int) -> int:
+    cores, size = plan.device.compute_units, lines.samples * lines.channels * lines.pixels
+    return 1 if units >= 8 * cores or size < _SMALLEST_SHARED else cores // math.gcd(cores, units)
+
+
+@unrolled
+def portion(count: int, part: int, cut: Cut) -> tuple[int, int]:
+    return count * part // cut.parts, count * (part + 1) // cut.parts
+
+
+def clearer(lanes: int, step: Pass) -> Callable[[Images, int, int], None]:
+    @device_func
+    def clear_between(images: Images, first: int, stop: int) -> None:
+        for at in range(first, stop, lanes):
+            clear(step, moved(images, at), lanes, stop - at)
+
+    return clear_between

@@ -1,0 +1,188 @@
+"""Group norm as stages of the reduction block. With a group's r = 1 / sqrt(var + eps) and z = (x - mean) * r:
+
+    forward   pass    reduce x - pivot and its square                     (not if statistics are given)
+              total   each group's mean and r
+              pass    y = activation(z * weight + bias + residual)
+
+    backward  the same statistics
+              pass    reduce g = grad * activation'(...) and g * z
+              total   each group's level = mean(g * weight) and slope = mean(g * weight * z)
+              pass    dx = r * (g * weight - level - z * slope)
+              total   each channel's gradients of bias and weight
+
+Memory bounds it: the forward pass reads x twice and writes y, and the backward pass reads x and the gradient
+twice and writes dx. The second read comes from cache or registers where the block can arrange that.
+
+The mean is kept as a rounded value and a remainder, and is subtracted before anything is multiplied, so a
+small spread around a large mean survives. That is done in halves, whose difference cannot overflow.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ...dtypes import QUANTIZED_TYPES
+from ...lang import Vec, branch, div_mod, fma, maximum, splat, unrolled, where
+from ...plan import Plan
+from ...problems import GroupNorm, GroupNormBackward
+from ..blocks.reduce import Pass, Stage, Total, Values
+from ..blocks.reduce.channels import PLANNERS
+from ..blocks.reduce.lines import element_at, valid_pixels
+from ..blocks.reduce.moments import Moments, pivot_of, share
+from ..blocks.reduce.sums import can_overflow, coarse, is_finite, quotients, sums_of_products
+from .tables import (
+    Group,
+    Images,
+    Tables,
+    count_of,
+    load_group,
+    load_moments,
+    plan_operands,
+    record_statistics,
+    store_group,
+)
+
+
+@unrolled
+def _choose_pivot(t: Tables, group: int) -> Vec:
+    """Whoever calls it for a group records the same value."""
+    lines, (sample, within) = t.lines, div_mod(group, t.lines.groups)
+    pixels = valid_pixels(lines, sample)
+
+    def value_of(number: int) -> Any:
+        channel = within * lines.per_group + share(lines.per_group, number)
+        return t.x[element_at(lines, sample, channel, share(pixels, number))]
+
+    pivot = branch(pixels > 0, lambda: pivot_of(value_of), lambda: splat(0.0))
+    store_group(t, group, pivot=pivot)
+    return pivot
+
+
+def _statistics(plan: Plan, problem: GroupNorm) -> list[Stage]:
+    moments = Moments.of(problem.x, plan.real)
+
+    @unrolled
+    def take_given(t: Tables, group: int, _sums: Values) -> None:
+        record_statistics(t, group, load_moments(t.given, div_mod(group, t.lines.groups)))
+
+    @unrolled
+    def record(t: Tables, group: int, sums: Values) -> None:
+        record_statistics(t, group, moments.statistics(sums, count_of(t, group), load_group(t, group).pivot))
+
+    if problem.given:
+        return [Total(moments.reduction, take_given)]
+    measure = Pass(
+        of_group=_choose_pivot,
+        terms=unrolled(lambda _t, pivot, _channel: (pivot,)),
+        term_count=1,
+        apply=lambda elements, terms, _t: moments.deviations(elements.x, *terms),
+        reduction=moments.reduction,
+        by_group=True,
+    )
+    return [measure, Total(moments.reduction, record)]
+
+
+@unrolled
+def _affine_terms(t: Tables, known: Group, channel: int) -> Values:
+    scale = known.scale * t.weight[channel]
+    return (
+        known.mean * -0.5,
+        scale + scale,
+        t.bias[channel] - where(is_finite(scale), known.remainder * scale, 0.0),
+    )
+
+
+def _normalization(problem: GroupNorm, quantized: bool) -> Pass:
+    activation, has_residual = problem.activation.function, problem.residual is not None
+
+    def normalize(elements: Images, terms: Values, t: Tables) -> Values:
+        half_mean, scale, shift = terms
+        y = fma(fma(elements.x, 0.5, half_mean), scale, shift)
+        y = activation.value(y + elements.residual if has_residual else y, t.activation)
+        return (y / t.out_scale if quantized else y,)
+
+    return Pass(load_group, _affine_terms, 3, normalize, inputs=1 + has_residual, writes=("result",))
+
+
+class _Terms(NamedTuple):
+    half_mean: Vec
+    double_scale: Vec
+    shift: Vec
+    weight: Vec
+    bias: Vec
+    level: Any = None
+    slope: Any = None
+
+
+@unrolled
+def _summing_terms(t: Tables, known: Group, channel: int) -> Values:
+    return (
+        known.mean * -0.5,
+        known.scale * 2.0,
+        -known.remainder * known.scale,
+        t.weight[channel],
+        t.bias[channel],
+    )
+
+
+@unrolled
+def _gradient_terms(t: Tables, known: Group, channel: int) -> Values:
+    return (*_summing_terms(t, known, channel), known.level, known.slope)
+
+
+def _gradients(problem: GroupNormBackward, stashes: bool) -> list[Stage]:
+    """With `stashes`, the first pass leaves g where dx will go, which spares the second the activation."""
+    activation, has_residual = problem.forward.activation.function, problem.forward.residual is not None
+    wide, constant_stats = can_overflow(problem.forward.x, problem.grad), problem.constant_stats
+    reduction, inputs = sums_of_products(wide), 2 + has_residual
+
+    def g_and_z(elements: Images, terms: _Terms, t: Tables) -> tuple[Vec, Vec]:
+        z = fma(fma(elements.x, 0.5, terms.half_mean), terms.double_scale, terms.shift)
+        y = fma(z, terms.weight, terms.bias)
+        return elements.grad * activation.slope(y + elements.residual if has_residual else y, t.activation), z
+
+    def factors(elements: Images, terms: Values, t: Tables) -> Values:
+        g, z = g_and_z(elements, _Terms(*terms), t)
+        return (g, z, coarse(g), z) if wide else (g, z)
+
+    @unrolled
+    def record_correction(t: Tables, group: int, sums: Values) -> None:
+        level, slope = quotients(sums, wide, maximum(splat(count_of(t, group)), 1.0))
+        store_group(t, group, level=level, slope=slope)
+
+    def differentiate(elements: Images, values: Values, t: Tables) -> Values:
+        terms = _Terms(*values)
+        g, z = g_and_z(elements, terms, t)
+        g = elements.result if stashes else g
+        dz = g * terms.weight if constant_stats else fma(-z, terms.slope, g * terms.weight - terms.level)
+        return dz * (terms.double_scale * 0.5), g
+
+    @unrolled
+    def record_parameters(t: Tables, channel: int, sums: Values) -> None:
+        t.bias_grad[channel], t.weight_grad[channel] = quotients(sums, wide)
+
+    stages: list[Stage] = [
+        Pass(load_group, _summing_terms, 5, factors, inputs, ("result",) * stashes, reduction)
+    ]
+    if problem.x_grad:
+        results = ("result", "residual_grad") if has_residual else ("result",)
+        stages.append(Total(reduction, record_correction, weight=lambda t, channel: t.weight[channel]))
+        stages.append(Pass(load_group, _gradient_terms, 7, differentiate, inputs, results))
+    if problem.weight_grad or problem.bias_grad:
+        stages.append(Total(reduction, record_parameters, by_channel=True))
+    return stages
+
+
+def plan_forward(family: str, problem: GroupNorm, plan: Plan) -> None:
+    stages = _statistics(plan, problem)
+    if problem.y:
+        stages.append(_normalization(problem, quantized=problem.y.dtype in QUANTIZED_TYPES))
+    with plan_operands(plan, problem, None) as (images, t):
+        PLANNERS[family](plan, stages, images, t, t.lines)
+
+
+def plan_backward(family: str, problem: GroupNormBackward, plan: Plan) -> None:
+    forward, dx = problem.forward, problem.x_grad
+    stashes = bool(family == "cpu" and dx and dx.dtype == plan.real and not forward.activation.is_identity)
+    with plan_operands(plan, forward, problem) as (images, t):
+        PLANNERS[family](plan, _statistics(plan, forward) + _gradients(problem, stashes), images, t, t.lines)

@@ -1,0 +1,127 @@
+"""What group norm's stages are given, and what they leave for each other."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+from ...lang import Pointer, Vec, offset, sqrt, unrolled, where
+from ...layout import Shape
+from ...plan import Plan
+from ...problems import GivenStats, GroupNorm, GroupNormBackward
+from ..blocks.copy import image_order, packed, packed_result, parameter
+from ..blocks.reduce import load_values
+from ..blocks.reduce.lines import Lines, valid_pixels
+from ..blocks.reduce.moments import Statistics
+
+
+class Images(NamedTuple):
+    """The arrays of the shape of x. Those that a call lacks repeat x."""
+
+    x: Any
+    residual: Any
+    grad: Any
+    result: Any  # y or dx
+    residual_grad: Any
+
+
+class Group(NamedTuple):
+    pivot: Vec
+    mean: Vec
+    remainder: Vec
+    scale: Vec  # r
+    level: Vec
+    slope: Vec
+
+
+class Given(NamedTuple):
+    """A caller's mean, remainder and variance."""
+
+    arrays: tuple[Any, ...]
+    strides: tuple[Shape, ...]
+
+    @classmethod
+    def of(cls, plan: Plan, stats: GivenStats | None, shape: Shape) -> Given:
+        arrays = tuple(tensor or plan.filled(shape) for tensor in stats or ())
+        return cls(arrays, tuple(tensor.strides for tensor in arrays))
+
+
+class Tables(NamedTuple):
+    lines: Lines
+    x: Any  # for the pivots
+    weight: Any
+    bias: Any
+    eps: float
+    out_scale: float
+    activation: tuple[float, ...]  # its parameters
+    given: Given
+    groups: Any  # a `Group` for each of the batch's
+    moments: Any  # [mean, remainder, variance][group of the batch]
+    counts: Any
+    weight_grad: Any
+    bias_grad: Any
+
+
+@contextmanager
+def plan_operands(
+    plan: Plan, problem: GroupNorm, backward: GroupNormBackward | None
+) -> Iterator[tuple[Images, Tables]]:
+    """For the launches inside the block. The images are dense, in the nearer of two orders to that of x."""
+    order, channels = image_order(problem.x), problem.x.shape[1]
+    inputs = problem.x, problem.residual, backward.grad if backward else None
+    results = (backward.x_grad, backward.residual_grad) if backward else (problem.y, None)
+    with ExitStack() as stack:
+        dense = [image and packed(plan, image, order) for image in inputs]
+        dense += [image and stack.enter_context(packed_result(plan, image, order)) for image in results]
+        tables = Tables(
+            lines=Lines.of(plan, problem.x, problem.groups, problem.lengths, problem.steps),
+            x=dense[0],
+            weight=parameter(plan, problem.weight, channels, default=1.0),
+            bias=parameter(plan, problem.bias, channels),
+            eps=float(problem.eps),
+            out_scale=float(problem.out_scale),
+            activation=problem.activation.parameters,
+            given=Given.of(plan, problem.given, problem.count.shape),
+            groups=plan.scratch((problem.count.size, len(Group._fields))),
+            moments=problem.moments,
+            counts=problem.count,
+            weight_grad=(backward.weight_grad or plan.scratch((channels,))) if backward else (),
+            bias_grad=(backward.bias_grad or plan.scratch((channels,))) if backward else (),
+        )
+        yield Images._make(image or dense[0] for image in dense), tables
+
+
+@unrolled
+def load_group(t: Tables, group: int) -> Group:
+    """The compiler drops the loads of the fields that a stage does not use."""
+    return Group._make(load_values(t.groups + group * len(Group._fields), 1, len(Group._fields)))
+
+
+def store_group(t: Tables, group: int, **fields: Vec) -> None:
+    for name, value in fields.items():
+        t.groups[group * len(Group._fields) + Group._fields.index(name)] = value
+
+
+def count_of(t: Tables, group: int) -> int:
+    return t.lines.per_group * valid_pixels(t.lines, group // t.lines.groups)
+
+
+def store_moments(moments: Pointer, groups: int, group: int, found: Statistics) -> None:
+    """A variance that is too large for its type has its root in place of the remainder."""
+    remainder = where(found.var == math.inf, found.deviation, found.remainder)
+    moments[group], moments[groups + group], moments[2 * groups + group] = found.mean, remainder, found.var
+
+
+def load_moments(given: Given, at: tuple[int, int]) -> Statistics:
+    mean, remainder, var = (array[offset(at, strides)] for array, strides in zip(*given, strict=True))
+    deviation = where((var == math.inf) & (remainder > 0.0), remainder, sqrt(var))
+    trusted = (var < math.inf) & (mean + remainder == mean)  # or else the caller has edited the mean
+    return Statistics(mean, where(trusted, remainder, 0.0), var, deviation)
+
+
+def record_statistics(t: Tables, group: int, found: Statistics) -> None:
+    store_group(t, group, mean=found.mean, remainder=found.remainder, scale=found.inverse_deviation(t.eps))
+    store_moments(t.moments, t.lines.samples * t.lines.groups, group, found)
+    t.counts[group] = count_of(t, group)
