@@ -3,10 +3,11 @@
 import ctypes
 from typing import NamedTuple
 
+import dpctl.program
 import numpy as np
 
 import dparrays as dpa
-from dparrays.backends.sycl.launcher import load_kernel
+from dparrays.backends.sycl.launcher import fetch_spirv
 from dparrays.dispatch import Operation
 from dparrays.lang import fma, kernel, load, splat, store, unrolled
 from dparrays.layout import Tensor
@@ -71,7 +72,8 @@ def bare_submit_call(x):
 
     queue = x.sycl_queue
     launch = Launch(nothing, 1, 1, (Tensor("x", "float32", (1,), (1,)),), _Sizes(0), "float32")
-    loaded = load_kernel(queue, launch, in_block=False)
+    binary = fetch_spirv(launch)
+    loaded = dpctl.program.create_program_from_spirv(queue, binary.code).get_sycl_kernel(binary.entry)
     arguments = [x.get_array().usm_data, ctypes.c_int64(0)]
     return lambda: queue.submit(loaded, arguments, [queue.sycl_device.max_compute_units], [1])
 

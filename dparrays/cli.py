@@ -20,7 +20,7 @@ def _show_devices(_: argparse.Namespace) -> int:
         facts += [f"{8 * info.vector_bytes}-bit vectors"] * (info.kind == "cpu")
         facts += [f"{place.capacity / 2**30:.0f} GiB"]
         facts += ["float64" if info.has_float64 else "no float64"]
-        facts += ["the default"] * (place.device == backends.default_place().device)
+        facts += ["the default"] * (place.device == backends.find_place(None).device)
         print(f"{name}  {info.name}: {', '.join(facts)}")
     print(*["No usable device was found."] * (not found), *diagnosis.advice(found), sep="\n")
     return 0 if found else 1

@@ -13,6 +13,14 @@ HALF_TYPES = ("float16", "bfloat16")
 FLOAT_TYPES = (*HALF_TYPES, "float32", "float64")
 QUANTIZED_TYPES = ("int8", "uint8")  # kernels see their values as reals
 INDEX_TYPES = ("int32", "int64")
+_INTEGER_TYPES = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+KERNEL_TYPES = (
+    "bool",
+    *_INTEGER_TYPES,
+    *FLOAT_TYPES,
+    "complex64",
+    "complex128",
+)  # that a user's kernel takes
 
 
 def itemsize(dtype: str) -> int:

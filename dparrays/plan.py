@@ -6,7 +6,7 @@ import functools
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -52,6 +52,7 @@ class DeviceInfo:
     tensor_cores: bool = False  # and asynchronous copies to local memory
     cooperative_groups: bool = False  # whether one work-group for each compute unit may wait for the others
     hopper: bool = False  # wgmma and TMA: compute capability 9.0 exactly
+    limited: bool = False  # a CPU with more cores than `compute_units`, which must be left alone
 
 
 @dataclass(frozen=True)
@@ -78,11 +79,17 @@ class Launch:
     public: bool = False  # a user's kernel
     checks_bounds: bool = False
     item: NdItem = field(default_factory=NdItem)
+    group_limit: int = 0  # if set, the code suits work-groups of any size up to this
+    most_groups: int = 0  # if set, a SYCL device starts only so many, which do the others' work in turn
+
+    @property
+    def started_groups(self) -> int:
+        return min(self.groups, self.most_groups or self.groups)
 
     @functools.cached_property
     def leaves(self) -> list[Any]:
         """All that the compiled kernel is passed, in order."""
-        return flatten((self.item, self.arguments, self.sizes))
+        return flatten((self.item, self.arguments, self.sizes)) + [self.groups] * bool(self.most_groups)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -93,8 +100,10 @@ class Launch:
         """Equal for launches that can share compiled code."""
         dtypes = ",".join(tensor.dtype for tensor in self.tensors)
         form = _digest(_form((self.item, self.arguments, self.sizes)))
-        flags = [name for name in ("cpu_only", "public", "checks_bounds") if getattr(self, name)]
-        shape = f"{self.group_size}x{self.resident_groups}"
+        flags = [
+            name for name in ("cpu_only", "public", "checks_bounds", "most_groups") if getattr(self, name)
+        ]
+        shape = f"{self.group_limit or self.group_size}x{self.resident_groups}"
         return " ".join(
             [self.kernel.fingerprint, self.real, f"i{self.index_bits}", shape, f"({dtypes})", form, *flags]
         )
@@ -268,5 +277,7 @@ class Plan:
         self._add(Launch(kernel, groups, size, tensors, sizes, self.real, bits, resident, cooperative))
 
     def _add(self, launch: Launch) -> None:
+        if self.device.limited and not launch.cpu_only:
+            launch = replace(launch, most_groups=self.device.compute_units)
         if launch.groups:
             self.launches.append(launch)

@@ -20,12 +20,12 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    """An NVIDIA device runs its own tests and two folders; any other device, all but NVIDIA's own."""
+    """An NVIDIA device runs its own tests and some folders; any other device, all but NVIDIA's own."""
     if not collection_path.name.startswith("test_"):
         return None
     own = collection_path.name == "test_cuda.py"
     if (config.getoption("--device") or "").startswith("cuda"):
-        return not own and collection_path.parent.name not in ("ops", "pytorch")
+        return not own and collection_path.parent.name not in ("lang", "ops", "pytorch")
     return own
 
 

@@ -92,11 +92,27 @@ def test_missing_drivers_are_named(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(diagnosis, "CARDS", tmp_path)
     monkeypatch.setattr(diagnosis, "find_spec", lambda _: None)
     monkeypatch.setattr(diagnosis.driver, "find_cpu_driver", lambda: None)
-    monkeypatch.setattr(diagnosis.dpex, "is_installed", lambda: False)
+    monkeypatch.setattr(diagnosis.setup, "has_compiler", lambda: False)
     monkeypatch.setattr(backends, "list_devices", list)
     assert cli.main(["devices"]) == 1
     said = capsys.readouterr().out
     assert all(
         cure in said
-        for cure in ("pip install intel-opencl-rt", "intel-opencl-icd", "numba-dpex==", "`cuda` extra")
+        for cure in (
+            "pip install intel-opencl-rt",
+            "libze-intel-gpu1",
+            "libze1",
+            "dparrays setup",
+            "`cuda` extra",
+        )
     )
+
+
+def test_the_process_may_end_during_daemon_threads_calls():
+    for process in [start_python("-m", "tests.programs.daemons") for _ in range(3)]:
+        assert finish(process).stderr == ""
+
+
+def test_the_cpu_can_be_selected_alone():
+    call = python("-c", f"import dparrays, numpy; {FIRST_CALL}", ONEAPI_DEVICE_SELECTOR="opencl:cpu")
+    assert call.stdout == "[0. 2.]\n"

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from dparrays import cli, demo
-from dparrays.backends.sycl import dpex
+from dparrays.backends import setup
 from tests.support import ROOT, python
 
 FIRST_CALL = "print(dparrays.activate(dparrays.asarray(numpy.float32([-1, 2])), 'relu'))"
@@ -39,9 +39,9 @@ def test_a_second_process_compiles_nothing_until_the_cache_is_cleared(tmp_path):
 
 
 def test_a_missing_compiler_is_explained(monkeypatch):
-    monkeypatch.setattr(dpex, "is_installed", lambda: False)
-    with pytest.raises(ImportError, match=r"pip install --no-deps .* numba-dpex==0\.23\.0"):
-        dpex.load()
+    monkeypatch.setattr(setup, "find_spec", lambda name: None)
+    with pytest.raises(ImportError, match="run `dparrays setup`"):
+        setup.compiler_folder()
 
 
 def test_the_wheel_works_outside_the_checkout(tmp_path):

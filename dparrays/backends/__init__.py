@@ -51,7 +51,7 @@ def find_place(device: object, tensor: bool = False) -> Place:
     """The place of new arrays on `device`, or of a PyTorch tensor that moves there."""
     place: Place
     if device is None:
-        place = default_place()
+        place = _sycl_arrays().find_place(None) if _sycl_devices() else default_place()
     elif str(device).startswith("cuda"):
         if not has_cuda():
             raise ValueError(f"device {device!r} needs numba-cuda: install dparrays with its `cuda` extra")
@@ -67,9 +67,9 @@ def find_place(device: object, tensor: bool = False) -> Place:
 
 @functools.cache
 def default_place() -> Place:
-    """Where calls on host arrays alone are run: dpctl's default device, or else NVIDIA's first."""
-    if sycl_driver.is_installed() and _sycl_arrays().list_devices():
-        place: Place = _sycl_arrays().find_place(None)
+    """Where calls on host arrays alone are run: the CPU, where they lie, or else the first device."""
+    if found := _sycl_devices():
+        place: Place = _sycl_arrays().find_place(next((device for device in found if device.is_cpu), None))
         return place
     if not list_devices():
         from . import diagnosis
@@ -78,6 +78,10 @@ def default_place() -> Place:
     return find_place("cuda:0")
 
 
+@functools.cache
+def _sycl_devices() -> list[Any]:
+    return list(_sycl_arrays().list_devices()) if sycl_driver.is_installed() else []
+
+
 def list_devices() -> list[Any]:
-    found = _sycl_arrays().list_devices() if sycl_driver.is_installed() else []
-    return [*found, *(cuda_arrays().list_devices() if has_cuda() else [])]
+    return [*_sycl_devices(), *(cuda_arrays().list_devices() if has_cuda() else [])]

@@ -10,7 +10,7 @@ import os
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import NamedTuple
@@ -18,17 +18,19 @@ from typing import NamedTuple
 from ..lang.fingerprints import COMPILER_PARTS
 from ..plan import Launch
 from .interrupts import uninterrupted
+from .shutdown import exit_deferred
 
 SUFFIX = ".kernel"
 _UNFINISHED = SUFFIX + "-part"  # left behind only by a process that was killed
 LIMIT_BYTES = 256 << 20
 _DIGEST_BYTES = 32
+_TURN_SECONDS = 5e-5
 
 compile_lock = threading.RLock()  # the compilers keep global state
 
 
 class Binary(NamedTuple):
-    """Device code: SPIR-V or PTX."""
+    """Device code: SPIR-V, PTX or a cubin."""
 
     entry: str
     code: bytes
@@ -77,13 +79,24 @@ def fetch(launch: Launch, toolchain: str, compile_kernel: Callable[[Launch], Bin
     path = folder() / (name + SUFFIX)
     if entry := read(path):
         return entry.binary
-    with compile_lock, uninterrupted():
+    with exit_deferred, compile_lock, uninterrupted(), _short_turns():
         binary = compile_kernel(launch)
     activity.compiled += 1
     with contextlib.suppress(OSError):
         _write(path, Entry(toolchain, launch.signature, binary))
         _trim()
     return binary
+
+
+@contextlib.contextmanager
+def _short_turns() -> Iterator[None]:
+    """A compile keeps Python busy. Other threads would wait 5 ms for it after each call of a driver."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(min(usual, _TURN_SECONDS))
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual + 1e-9)  # it rounds down to microseconds
 
 
 def read(path: Path) -> Entry | None:

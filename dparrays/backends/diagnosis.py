@@ -36,8 +36,9 @@ def _sycl_advice(devices: Sequence[Any]) -> Iterator[str]:
             yield "The CPU needs its driver: `pip install intel-opencl-rt`."
     if _INTEL in _vendors() and not any(device.is_gpu for device in devices):
         yield (
-            "There is an Intel GPU, but no driver for it answered: install Intel's compute runtime "
-            "(intel-opencl-icd on Debian and Ubuntu), and join the group that owns /dev/dri/renderD*."
+            "There is an Intel GPU, but no driver for it answered: install libze1 and libze-intel-gpu1, "
+            "from Intel's compute-runtime releases if your system lacks them, "
+            "and join the group that owns /dev/dri/renderD*."
         )
     if not setup.has_compiler():
         yield setup.MISSING

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import threads
@@ -51,7 +52,7 @@ class Place(ABC):
     def allowed_part(self) -> DeviceInfo:
         """The device with only the CPU cores that this thread's calls may use."""
         limited = self.info.kind == "cpu" and threads.allowed() < self.cores
-        return replace(self.info, compute_units=threads.allowed()) if limited else self.info
+        return replace(self.info, compute_units=threads.allowed(), limited=True) if limited else self.info
 
     @abstractmethod
     def empty(self, shape: Shape, strides: Shape, dtype: str) -> Memory:
@@ -74,15 +75,34 @@ class Place(ABC):
 
     @abstractmethod
     def download(self, memory: Memory, host: NDArray[Any]) -> None:
-        """Fill a C-contiguous array from allocated memory."""
+        """Fill a C-contiguous array from allocated or uploaded memory."""
 
     @abstractmethod
-    def bind(self, launches: Sequence[Bound]) -> Runner:
-        """Compile or load the kernels. The result launches them in order, given the call's addresses."""
+    def clear(self, memory: Memory, size: int) -> None:
+        """Zero the first `size` bytes of allocated memory, before the next launches."""
+
+    def allocate_lasting(self, size: int) -> Memory:
+        """Like `allocate`, for memory that outlives the call. Any stream may use it."""
+        return self.allocate(size)
+
+    def upload_lasting(self, host: NDArray[Any]) -> Memory:
+        """Likewise for `upload`."""
+        return self.upload(host)
+
+    @abstractmethod
+    def bind(self, launches: Sequence[Bound], held: object = None, others: Sequence[Place] = ()) -> Runner:
+        """Compile or load the kernels. The result launches them in order, given the call's addresses.
+
+        `held` is kept for as long as they may run. They are also ordered with the work of the `others`.
+        """
 
     @abstractmethod
     def synchronize(self) -> None:
         """Return when all launches so far have ended."""
+
+    def event(self) -> Any:
+        """Its `wait` method returns when all launches so far have ended."""
+        return SimpleNamespace(wait=self.synchronize)
 
     @abstractmethod
     def await_operands(self, on_device: bool) -> None:

@@ -22,6 +22,7 @@ from .place import Memory
 IDLE_LIMIT_BYTES = 512 << 20
 IDLE_LIMIT_BLOCKS = 64
 SMALL_BYTES = 64 << 10
+_ANY = sys.maxsize
 
 
 @dataclass(eq=False)
@@ -50,8 +51,9 @@ class Lease:
 
 
 @functools.lru_cache(maxsize=1024)
-def _block_size(size: int) -> int:
-    return round_up(max(size, 1), 1 << max(size.bit_length() - 4, 8))  # at most an eighth is wasted
+def _block_size(size: int, largest: int) -> int:
+    rounded = round_up(max(size, 1), 1 << max(size.bit_length() - 4, 8))  # at most an eighth is wasted
+    return max(size, min(rounded, largest))
 
 
 class Pool:
@@ -65,9 +67,11 @@ class Pool:
     def idle_bytes(self) -> int:
         return sum(block.size for block in self._idle.copy())
 
-    def lease(self, kind: Hashable, size: int, allocate: Callable[[int], Memory]) -> Lease:
-        """At least `size` bytes: the block of this kind that was used last, or a new one."""
-        size = _block_size(size)
+    def lease(
+        self, kind: Hashable, size: int, allocate: Callable[[int], Memory], largest: int = _ANY
+    ) -> Lease:
+        """At least `size` bytes, rounded up at most to `largest`: this kind's latest block, or a new one."""
+        size = _block_size(size, largest)
         for block in reversed(self._idle.copy()):
             if block.size == size and block.kind == kind:
                 try:
@@ -98,8 +102,8 @@ class Pool:
 _LARGE, _SMALL = Pool(), Pool()  # apart, so that many small blocks do not push out the large ones
 
 
-def lease(kind: Hashable, size: int, allocate: Callable[[int], Memory]) -> Lease:
-    return (_SMALL if size < SMALL_BYTES else _LARGE).lease(kind, size, allocate)
+def lease(kind: Hashable, size: int, allocate: Callable[[int], Memory], largest: int = _ANY) -> Lease:
+    return (_SMALL if size < SMALL_BYTES else _LARGE).lease(kind, size, allocate, largest)
 
 
 def release_idle() -> None:

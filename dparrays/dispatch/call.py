@@ -28,7 +28,7 @@ class Call:
     def __init__(self, specs: Mapping[str, Spec], detour: bool, image_types: Sequence[str]) -> None:
         """With `detour`, `out` overlaps an input, and is written from scratch memory at the end."""
         self.specs, self.detour, self.image_types = specs, detour, image_types
-        self.place = _common_place(specs)
+        self.place = common_place(specs)
         self.dtype = self._element_type("x")
         frozen = frozenset(name for name, spec in specs.items() if spec.frozen)
         self.plan = Plan(
@@ -121,6 +121,12 @@ class Call:
                 f"{place.label} has no room for a result of {largest:,} bytes: "
                 f"its arrays may have {place.largest_array:,}"
             )
+        piece = max(largest, self.plan.scratch_bytes)
+        if not place.reads_host_memory and piece > place.largest_array:
+            raise MemoryError(
+                f"{place.label} has no room for {piece:,} bytes in one piece: "
+                f"its arrays may have {place.largest_array:,}"
+            )
         if needed > place.capacity:
             raise MemoryError(
                 f"{place.label} has no room for {needed:,} bytes: it has {place.capacity:,} in all"
@@ -156,7 +162,7 @@ class Call:
             raise ValueError(f"{name} must be writable, but is read-only")
 
 
-def _common_place(specs: Mapping[str, Spec]) -> Place:
+def common_place(specs: Mapping[str, Spec]) -> Place:
     placed = [(name, spec.place) for name, spec in specs.items() if spec.place]
     if not placed:
         return backends.default_place()

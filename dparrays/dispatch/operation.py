@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from .. import selector, threads
 from ..arrays import DESCRIBERS, LazyTensorError, from_list
@@ -16,6 +16,7 @@ from ..backends.place import Spec
 from ..dtypes import FLOAT_TYPES
 from ..selector import Implementation, thread_state
 from .call import Call
+from .keys import option_key
 from .program import Program
 
 PROGRAM_LIMIT = 512
@@ -23,8 +24,26 @@ PROGRAM_LIMIT = 512
 _getenv = ctypes.PyDLL(None).getenv  # os.environ takes five times as long to find nothing
 _getenv.restype = ctypes.c_char_p
 
-_programs: dict[tuple[Any, ...], Program] = {}
+_programs: dict[tuple[Any, ...], Any] = {}
 _programs_lock = threading.Lock()
+
+P = TypeVar("P")
+
+
+def is_set(variable: bytes) -> bool:
+    return _getenv(variable) not in (None, b"", b"0")
+
+
+def find_program(key: tuple[Any, ...]) -> Any:
+    return _programs.get(key)
+
+
+def keep_program(key: tuple[Any, ...], program: P) -> P:
+    with _programs_lock:
+        if len(_programs) >= PROGRAM_LIMIT:
+            del _programs[next(iter(_programs))]
+        _programs[key] = program
+    return program
 
 
 class Operation:
@@ -52,7 +71,7 @@ class Operation:
         addresses, specs = self._describe(arrays)
         if thread_state.explaining:
             raise selector.Explained(self._state(specs, options, detour=False)[2])
-        if _getenv(b"DPARRAYS_VERBOSE") not in (None, b"", b"0"):
+        if is_set(b"DPARRAYS_VERBOSE"):
             return self._run_and_report(arrays, addresses, specs, options)
         return self._program(addresses, specs, options).run(arrays, addresses)
 
@@ -80,15 +99,8 @@ class Operation:
     def _program(
         self, addresses: list[int], specs: list[Spec | None], options: tuple[Any, ...], detour: bool = False
     ) -> Program:
-        # repr takes lists, and tells 2 from 2.0 and True, which the checks treat differently.
-        key = (self, repr(options), thread_state.forced, threads.allowed(), detour, *specs)
-        program = _programs.get(key)
-        if program is None:
-            program = self._prepare(specs, options, detour)
-            with _programs_lock:
-                if len(_programs) >= PROGRAM_LIMIT:
-                    del _programs[next(iter(_programs))]
-                _programs[key] = program
+        key = (self, option_key(options), thread_state.forced, threads.allowed(), detour, *specs)
+        program: Program = _programs.get(key) or keep_program(key, self._prepare(specs, options, detour))
         if program.hazards and program.needs_detour(addresses):
             return self._program(addresses, specs, options, detour=True)
         return program

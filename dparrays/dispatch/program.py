@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,12 +20,8 @@ if TYPE_CHECKING:
 
 
 _KEPT_BYTES = 16 << 10
-_NO_COUNTERS = np.zeros(0, np.int32)
 
-
-class _Workspace(NamedTuple):
-    memory: list[tuple[int, Memory]]  # by slot
-    counters: NDArray[np.int32]
+_Workspace = list[tuple[int, Memory]]  # by slot
 
 
 class Program:
@@ -37,11 +33,11 @@ class Program:
         self.slots = {name: slot for slot, name in enumerate(dict.fromkeys([*operands, *own]))}
         self.on_host = call.specs["x"].place is None
         self.on_device = any(spec.place for spec in call.specs.values())
-        self.length_limit, self.counter_count = call.length_limit, plan.counter_count
+        self.length_limit, self.counter_bytes = call.length_limit, 4 * plan.counter_count
         self.tables: Memory = None, 0
         if plan.tables:
-            self.tables = self.place.upload(np.frombuffer(plan.tables, np.uint8).copy())
-            self.place.synchronize()  # later runs may be on other streams
+            self.tables = self.place.upload_lasting(np.frombuffer(plan.tables, np.uint8).copy())
+        self.places = list({spec.place for spec in call.specs.values() if spec.place})
         self.spare = [self.tables[1] if name == TABLES else 0 for name in self.slots][len(operands) :]
         self.staged = [(self.slots[n], dense) for n, dense in call.staged.items() if n != "out"]
         self.results = [
@@ -55,6 +51,8 @@ class Program:
         launches = [*plan.launches, *(each for packing in plan.packings for each in packing.launches)]
         if any(tensor.buffer == SCRATCH for launch in launches for tensor in launch.tensors):
             sizes[SCRATCH] = plan.scratch_bytes
+        if plan.counter_count:
+            sizes[COUNTERS] = self.counter_bytes
         self.allocations = [(self.slots[name], size) for name, size in sizes.items()]
         # A little scratch stays with the program: asking the pool takes a tenth as long as a small call.
         keeps = self.place.reads_host_memory and plan.scratch_bytes <= _KEPT_BYTES and not self.fetched
@@ -67,7 +65,7 @@ class Program:
 
     def _bind(self, launches: Sequence[Launch]) -> Runner:
         slots = ([(self.slots[t.buffer], t.offset * t.itemsize) for t in each.tensors] for each in launches)
-        return self.place.bind(list(zip(launches, slots, strict=True)))
+        return self.place.bind(list(zip(launches, slots, strict=True)), self.tables, self.places)
 
     def _find_hazards(self, call: Call, in_place: Sequence[str]) -> list[tuple[int, int, int, bool]]:
         """For each input, the distances from it at which `out` overlaps, and whether zero is safe."""
@@ -103,10 +101,11 @@ class Program:
             workspace = self.idle.pop() if self.idle else self._new_workspace()
         except IndexError:  # another thread was quicker
             workspace = self._new_workspace()
-        for slot, memory in workspace.memory:
+        for slot, memory in workspace:
             held[slot], addresses[slot] = memory
-        if self.counter_count:
-            workspace.counters.fill(0)
+        if self.counter_bytes:
+            slot = self.slots[COUNTERS]
+            self.place.clear((held[slot], addresses[slot]), self.counter_bytes)
         for packing, launch in self.packings:
             self._pack(arrays[self.slots[packing.source]], packing, launch, addresses)
         self.launch(addresses)
@@ -119,11 +118,7 @@ class Program:
         return results
 
     def _new_workspace(self) -> _Workspace:
-        memory = [(slot, self.place.allocate(size)) for slot, size in self.allocations]
-        if not self.counter_count:
-            return _Workspace(memory, _NO_COUNTERS)
-        counters = np.zeros(self.counter_count, np.int32)
-        return _Workspace([*memory, (self.slots[COUNTERS], self.place.upload(counters))], counters)
+        return [(slot, self.place.allocate(size)) for slot, size in self.allocations]
 
     def _stage(self, array: Any, dense: Dense) -> Memory:
         key = self.place.device, f"as {dense.tensor.dtype}"
@@ -132,18 +127,15 @@ class Program:
         host = host_bits(array)
         if dense.tensor.buffer == "lengths":
             _check_lengths(host, self.length_limit)
-        memory = self.place.upload(
-            np.require(host.transpose(dense.order), storage_type(dense.tensor.dtype), ["C", "A"])
-        )
-        if not isinstance(array, Frozen):
-            return memory
-        self.place.synchronize()
-        return array._forms.setdefault(key, memory)
+        host = np.require(host.transpose(dense.order), storage_type(dense.tensor.dtype), ["C", "A"])
+        if isinstance(array, Frozen):
+            return array._forms.setdefault(key, self.place.upload_lasting(host))
+        return self.place.upload(host)
 
     def _pack(self, weight: Frozen, packing: Packing, launch: Runner, addresses: list[int]) -> None:
         key, slot = (self.place.device, packing.key), self.slots[packing.packed.buffer]
         if key not in weight._forms:
-            memory = self.place.allocate(packing.packed.size * packing.packed.itemsize)
+            memory = self.place.allocate_lasting(packing.packed.size * packing.packed.itemsize)
             addresses[slot] = memory[1]
             launch(addresses)
             self.place.synchronize()

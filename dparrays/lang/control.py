@@ -96,6 +96,16 @@ def unravel(index: int, shape: Sequence[int | Divisor]) -> tuple[int, ...]:
     return (index, *reversed(position))
 
 
+def unravel_narrow(index: int, inner_sizes: Sequence[Divisor]) -> tuple[int, ...]:
+    """For an index below 2**31, whatever the kernel's indices hold. The first size is left out."""
+    position: tuple[int, ...] = ()
+    for size in reversed(inner_sizes):
+        quotient = cast("int", EMITTER.get().divide(index, size, narrow=True))
+        # The mask changes nothing, but shows LLVM that no index made from this is negative.
+        index, position = quotient, ((index - quotient * size.value) & (2**31 - 1), *position)
+    return index, *position
+
+
 @unrolled
 def div_mod(index: int, size: int | Divisor) -> tuple[int, int]:
     """The quotient and remainder of an index that is not negative."""

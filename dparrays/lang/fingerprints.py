@@ -91,6 +91,7 @@ class Fingerprint:
     def _contents(self, value: Any, attributes: frozenset[str]) -> str:
         if isinstance(value, types.ModuleType):
             names = sorted(attributes & vars(value).keys())
+            self.names_float64 |= not attributes.isdisjoint(_WIDE_NAMES)
             return value.__name__ + self._variables(vars(value), names, attributes, not _is_library(value))
         if isinstance(value, (type, types.FunctionType)):
             # A kernel or helper of an installed package is read like a user's own, since it has constants.
@@ -132,7 +133,10 @@ class Fingerprint:
         self.names_float64 |= name in _WIDE_NAMES
         module = _module_of(value) or sys.modules.get(type(value).__module__)
         file = getattr(module, "__file__", None) if _is_foreign(value) else None
-        return f"{getattr(module, '__name__', '')}.{name.partition(' at 0x')[0]} {file and _written(file)}"
+        line = value.__code__.co_firstlineno if isinstance(value, types.FunctionType) else ""  # for lambdas
+        return str(
+            (getattr(module, "__name__", ""), name.partition(" at 0x")[0], line, file and _written(file))
+        )
 
     def _function(self, function: types.FunctionType) -> str:
         code, names, attributes = read_code(function.__code__)

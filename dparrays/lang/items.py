@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from .control import Divisor, unravel, where
+from .control import Divisor, unravel, unravel_narrow, where
 from .values import EMITTER, Struct
 
 
@@ -45,13 +45,8 @@ class _Placed(Struct):
         """1, 2 or 3."""
         return len(self._inner_groups) + 1
 
-    def _group_ids(self) -> list[int]:
-        index = _ask("group_id")
-        ids: list[int] = []
-        for size in reversed(self._inner_groups):
-            quotient: Any = EMITTER.get().divide(index, size, narrow=True)
-            index, ids = quotient, [index - quotient * size.value, *ids]
-        return [index, *ids]
+    def _group_ids(self) -> Sequence[int]:
+        return unravel_narrow(_ask("group_id"), self._inner_groups)
 
     def _groups(self) -> list[int]:
         inner = [size.value for size in self._inner_groups]

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 EMITTER: ContextVar[Emitter] = ContextVar("emitter")  # set by the backend while it compiles
 
+READ_ONLY = "it writes to an array that is read-only"
+
 Number: TypeAlias = "Vec | float"
 
 
@@ -86,7 +88,7 @@ class Pointer:
 
 def check_writable(pointer: Pointer) -> None:
     if not pointer.writable:
-        raise TypeError("it writes to an array that is read-only")
+        raise TypeError(READ_ONLY)
 
 
 class Struct:

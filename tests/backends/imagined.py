@@ -19,14 +19,17 @@ class ImaginedPlace(Place):
     def __init__(self, info):
         self.info, self.label, self.device, self.launches = info, info.name, info.name, []
 
-    def bind(self, launches):
+    def bind(self, launches, held=None, others=()):
         self.launches += [launch for launch, _ in launches]
         return lambda addresses: None
 
     def _nothing(self, *_):
         return None, 0
 
-    empty = asarray = asnumpy = allocate = upload = download = synchronize = await_operands = _nothing
+    def download(self, memory, host):
+        host[...] = 0
+
+    empty = asarray = asnumpy = allocate = upload = clear = synchronize = await_operands = _nothing
 
 
 def run_on(place, monkeypatch):

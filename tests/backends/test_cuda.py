@@ -1,5 +1,6 @@
 """CuPy's and PyTorch's arrays, allocators and streams. Collected only with `--device cuda:N`."""
 
+import gc
 import threading
 
 import cupy
@@ -9,6 +10,8 @@ import torch
 
 import dparrays as dpa
 from dparrays import cli
+from dparrays.backends.cuda import arrays
+from dparrays.dispatch import operation
 from tests import oracles
 from tests.ops.test_conventions import EXPECTED, IMAGE_CALLS, WEIGHT, X
 from tests.support import DEVICE, assert_close, normal, on_device, results_of
@@ -132,3 +135,47 @@ def test_group_norm_of_arrays_larger_than_the_cache(size, dtype, channels_last):
     )
     for array, values in zip(found, expected, strict=True):
         assert_close(array, values.cpu(), str(dtype).removeprefix("torch."))
+
+
+def test_a_captured_graph_outlives_its_plan(monkeypatch):
+    x, weight = tensor(np.zeros_like(X)), tensor(WEIGHT)
+    monkeypatch.setattr(operation, "_programs", {})
+    dpa.conv_transpose(x, weight, stride=2, padding=(1, 0))
+    operation._programs.clear()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # even the plan is made during the capture
+        y = dpa.conv_transpose(x, weight, stride=2, padding=(1, 0))
+    monkeypatch.setattr(operation, "PROGRAM_LIMIT", 1)
+    for size in range(1, 200):
+        dpa.conv_transpose(x.new_ones(1, X.shape[1], 2, size), weight, stride=2, padding=(1, 0))
+    x.copy_(tensor(X))
+    graph.replay()
+    assert_close(y, EXPECTED["conv_transpose"], "float32")
+
+
+def test_nothing_that_lasts_comes_from_pytorchs_allocator(monkeypatch):
+    monkeypatch.setattr(operation, "_programs", {})
+    x, frozen = tensor(X), dpa.freeze(WEIGHT)
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    dpa.conv_transpose(x, frozen, stride=2, padding=(1, 0))
+    assert torch.cuda.memory_allocated() == before
+
+
+def test_operands_of_both_libraries_wait_for_both_streams():
+    x, weight, values = on_device(X), tensor(np.zeros_like(WEIGHT)), tensor(WEIGHT)
+    dpa.conv_transpose(x, weight, stride=2, padding=(1, 0))
+    torch.cuda.synchronize()
+    with cupy.cuda.Stream(non_blocking=True), torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        y = dpa.conv_transpose(x, weight.copy_(values), stride=2, padding=(1, 0))
+        weight.zero_()
+        assert_close(y, EXPECTED["conv_transpose"])
+
+
+def test_cuda_means_the_current_card(monkeypatch):
+    monkeypatch.setattr(arrays, "_cupy_place", lambda index: f"CuPy's {index}")
+    monkeypatch.setattr(arrays, "_torch_place", lambda index: f"PyTorch's {index}")
+    monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    found = [arrays.find_place(name, is_tensor) for name in ("cuda", "cuda:0") for is_tensor in (False, True)]
+    assert found == ["CuPy's 2", "PyTorch's 3", "CuPy's 0", "PyTorch's 0"]

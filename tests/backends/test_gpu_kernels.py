@@ -12,7 +12,7 @@ import torch
 import dparrays as dpa
 from benchmarks.cases import CASES, operands, orders
 from benchmarks.engines import dparrays_call
-from dparrays.backends.cuda.launcher import fetch_ptx
+from dparrays.backends.cuda.binaries import fetch_ptx
 from dparrays.backends.sycl import launcher
 from tests import oracles, support
 from tests.backends.imagined import ARC, H100, ImaginedPlace, run_on

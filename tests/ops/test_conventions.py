@@ -142,3 +142,11 @@ def test_asarray_takes_a_usm_type_for_dpnp_arrays():
     x = dpa.asarray([1, 2], DEVICE, dtype="float32", usm_type="shared")
     assert dpa.asarray(x, usm_type="shared") is x
     assert [a.usm_type for a in (dpa.activate(x), dpa.asarray(x, usm_type="host"))] == ["shared", "host"]
+
+
+@pytest.mark.parametrize("wrap", [np.array, lambda sizes: tuple(np.array(sizes))])
+def test_options_are_told_apart_by_value_however_they_print(wrap):
+    x = on_device(np.ones((1, 1, 4, 4, 4), "float32"))
+    with np.printoptions(threshold=0, edgeitems=1, formatter={"all": lambda _: "?"}):
+        shapes = [dpa.avg_pool(x, wrap(window)).shape for window in ([2, 2, 2], [2, 4, 2])]
+    assert shapes == [(1, 1, 2, 2, 2), (1, 1, 2, 1, 2)]

@@ -7,7 +7,7 @@ import importlib
 import math
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -17,10 +17,13 @@ from cuda.bindings import driver
 from ...dtypes import itemsize, numpy_type, storage_type, tensor_bits, torch_type, type_name
 from ...layout import Shape
 from ..place import Bound, Memory, Place, Runner, Spec
-from .launcher import Launcher, check, count_devices, find_card
+from .card import check, count_devices, find_card, is_capturing
+from .launcher import Launcher
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+_LARGE_BYTES, _FREED_TOGETHER = 1 << 20, 64  # freeing waits for the card, so small things go in batches
 
 
 class CudaPlace(Place):
@@ -37,17 +40,50 @@ class CudaPlace(Place):
     @abstractmethod
     def stream(self) -> int: ...
 
+    @abstractmethod
+    def _empty_cache(self) -> None:
+        """Return the library's idle memory to the driver."""
+
     def allocate(self, size: int) -> Memory:
         # The allocator hands freed memory only to later work on the same stream.
         return self.empty((size,), (1,), "uint8")
 
     def download(self, memory: Memory, host: NDArray[Any]) -> None:
-        host.reshape(-1).view("uint8")[:] = self.asnumpy(memory[0])
+        with self.card.current():
+            check(driver.cuMemcpyDtoHAsync(host.ctypes.data, memory[1], host.nbytes, self.stream()))
+        self.synchronize()
 
-    def bind(self, launches: Sequence[Bound]) -> Runner:
-        return Launcher(self.card, self.stream, launches)
+    def clear(self, memory: Memory, size: int) -> None:
+        with self.card.current():
+            check(driver.cuMemsetD8Async(memory[1], 0, size, self.stream()))
+
+    def allocate_lasting(self, size: int) -> Memory:
+        if is_capturing(self.stream()):
+            return self.card.allocate(size)
+        self.card.free_unused(1 if size >= _LARGE_BYTES else _FREED_TOGETHER)
+        try:
+            return self.card.allocate(size)
+        except MemoryError:
+            self.card.free_unused()
+            self._empty_cache()
+            return self.card.allocate(size)
+
+    def upload_lasting(self, host: NDArray[Any]) -> Memory:
+        memory = self.allocate_lasting(host.nbytes)
+        self.card.upload(host, memory[1])
+        return memory
+
+    def bind(self, launches: Sequence[Bound], held: object = None, others: Sequence[Place] = ()) -> Runner:
+        if not is_capturing(self.stream()):
+            self.card.free_unused(_FREED_TOGETHER)
+        streams = [other.stream for other in others if isinstance(other, CudaPlace) and other is not self]
+        return Launcher(self.card, self.stream, launches, held, streams)
 
     def synchronize(self) -> None:
+        if is_capturing(self.stream()):
+            raise RuntimeError(
+                "this call has to wait for the device: make it once before capturing a CUDA graph"
+            )
         with self.card.current():
             check(driver.cuStreamSynchronize(self.stream()))
 
@@ -63,6 +99,10 @@ class CupyPlace(CudaPlace):
 
     def stream(self) -> int:
         return int(self.library.cuda.get_current_stream(self.index).ptr)
+
+    def _empty_cache(self) -> None:
+        with self.library.cuda.Device(self.index):
+            self.library.get_default_memory_pool().free_all_blocks()
 
     def empty(self, shape: Shape, strides: Shape, dtype: str) -> Memory:
         cuda = self.library.cuda
@@ -99,6 +139,9 @@ class TorchPlace(CudaPlace):
 
     def stream(self) -> int:
         return int(self.library._C._cuda_getCurrentRawStream(self.index))  # a tenth of the public call's cost
+
+    def _empty_cache(self) -> None:
+        self.library.cuda.empty_cache()
 
     def empty(self, shape: Shape, strides: Shape, dtype: str) -> Memory:
         try:
@@ -145,13 +188,12 @@ def list_devices() -> list[str]:
 
 
 def find_place(name: str, tensor: bool) -> Place:
-    """A PyTorch tensor stays one. Other arrays become CuPy's if it is installed."""
+    """A PyTorch tensor stays one. Others become CuPy's if it is installed. "cuda" is the current card."""
     match, known = re.fullmatch(r"cuda(?::(\d+))?", name), list_devices()
     if not match or int(match[1] or 0) >= len(known):
         raise ValueError(f"device {name!r} was not found; NVIDIA devices here: {', '.join(known) or 'none'}")
-    makers: list[Callable[[int], Place]] = [_cupy_place] if find_spec("cupy") else []
-    if tensor or (not makers and find_spec("torch")):
-        makers = [_torch_place]
-    if not makers:
+    if tensor or (not find_spec("cupy") and find_spec("torch")):
+        return _torch_place(int(match[1] or importlib.import_module("torch").cuda.current_device()))
+    if not find_spec("cupy"):
         raise ImportError(f"arrays on {name} need CuPy or PyTorch: install dparrays with its `cuda` extra")
-    return makers[0](int(match[1] or 0))
+    return _cupy_place(int(match[1] or importlib.import_module("cupy").cuda.runtime.getDevice()))

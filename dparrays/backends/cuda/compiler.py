@@ -19,10 +19,11 @@ _bridge = Bridge(_target, PtxEmitter, _cuda.jit(device=True, forceinline=True))
 
 
 def compile_kernel(launch: Launch) -> Binary:
-    PtxEmitter.local_bytes, bounds = 0, (launch.group_size, launch.resident_groups)
+    PtxEmitter.local_bytes, bounds = 0, (launch.group_limit or launch.group_size, launch.resident_groups)
     with _bridge.compiling(launch) as (function, signature), patches.imagined_card(CAPABILITY):
         ptx, _ = _cuda.compile_ptx(function, signature, cc=CAPABILITY, launch_bounds=bounds)
-    name = launch.kernel.body.__name__
+    name = launch.kernel.origin.__name__.encode("ascii", "replace").decode()
+    name = re.sub(r"\W", "_", name)  # for profilers to show
     (mangled,) = re.findall(r"\.entry (\S+)\(", ptx)
     ptx = hopper.retargeted(tensor_maps.declare(ptx.replace(mangled, name), launch))
     return Binary(name, ptx.encode(), PtxEmitter.local_bytes)

@@ -1,114 +1,40 @@
-"""Loads PTX and launches it through the CUDA driver."""
+"""Launches kernels through the CUDA driver."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cuda.bindings import driver
 
-from ...plan import DeviceInfo, Launch
-from .. import cache
+from ...plan import Launch
 from ..arguments import Arguments
 from ..place import Bound, Slot
+from .card import Card, check, is_capturing
 from .tensor_maps import TensorMaps, count_maps
 
 _BLOCK, _SIZE = 1, 2  # CU_LAUNCH_PARAM_BUFFER_POINTER and CU_LAUNCH_PARAM_BUFFER_SIZE
 
-_kernels: dict[tuple[int, str], tuple[Any, int]] = {}
+Stream = Callable[[], int]  # gives a library's current stream
 
-
-def check(answer: tuple[Any, ...]) -> Any:
-    if answer[0]:
-        raise RuntimeError(f"the CUDA driver reports {answer[0].name}")
-    return answer[-1]
-
-
-def count_devices() -> int:
-    try:
-        check(driver.cuInit(0))
-        return int(check(driver.cuDeviceGetCount()))
-    except (RuntimeError, OSError):  # no driver, or no card
-        return 0
-
-
-class Card:
-    """One GPU, in the context that CuPy and PyTorch also use."""
-
-    def __init__(self, index: int) -> None:
-        check(driver.cuInit(0))
-        self.index, self.handle = index, check(driver.cuDeviceGet(index))
-        self.context = check(driver.cuDevicePrimaryCtxRetain(self.handle))
-        self.capacity = int(check(driver.cuDeviceTotalMem(self.handle)))
-        name = check(driver.cuDeviceGetName(128, self.handle)).split(b"\0")[0].decode()
-        if self._ask("COMPUTE_CAPABILITY_MAJOR") < 8:
-            raise RuntimeError(f"dparrays needs compute capability 8.0 or later, which {name} lacks")
-        self.info = DeviceInfo(
-            name=name,
-            kind="gpu",
-            compute_units=self._ask("MULTIPROCESSOR_COUNT"),
-            vector_bytes=16,
-            cache_bytes=0,
-            has_float64=True,
-            max_group_size=self._ask("MAX_THREADS_PER_BLOCK"),
-            local_bytes=self._ask("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-            sub_group_size=self._ask("WARP_SIZE"),
-            tensor_cores=True,
-            hopper=(self._ask("COMPUTE_CAPABILITY_MAJOR"), self._ask("COMPUTE_CAPABILITY_MINOR")) == (9, 0),
-            cooperative_groups=bool(self._ask("COOPERATIVE_LAUNCH")),
-        )
-
-    def _ask(self, name: str) -> int:
-        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(check(driver.cuDeviceGetAttribute(attribute, self.handle)))
-
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        check(driver.cuCtxPushCurrent(self.context))
-        try:
-            yield
-        finally:
-            check(driver.cuCtxPopCurrent())
-
-    def load(self, launch: Launch) -> tuple[Any, int]:
-        """The function, and the local memory to launch it with."""
-        key = self.index, launch.signature
-        with cache.compile_lock, self.current():
-            if key not in _kernels:
-                binary = fetch_ptx(launch)
-                module = check(driver.cuModuleLoadData(binary.code + b"\0"))
-                function = check(driver.cuModuleGetFunction(module, binary.entry.encode()))
-                limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                check(driver.cuFuncSetAttribute(function, limit, binary.local_bytes))
-                _kernels[key] = function, binary.local_bytes
-            return _kernels[key]
-
-
-find_card = functools.cache(Card)
-
-
-def fetch_ptx(launch: Launch) -> cache.Binary:
-    def compile_kernel(launch: Launch) -> cache.Binary:
-        from . import compiler
-
-        return compiler.compile_kernel(launch)
-
-    return cache.fetch(launch, cache.toolchain("ptx", "numba", "llvmlite", "numba-cuda"), compile_kernel)
+_captured: set[Launcher] = set()  # a CUDA graph has their code and tables, for who knows how long
 
 
 class Launcher:
     """Launches with their arguments laid out. It queues them on the caller's current stream."""
 
-    def __init__(self, card: Card, stream: Callable[[], int], launches: Sequence[Bound]) -> None:
-        self.card, self.context, self.stream, self.lock = card, int(card.context), stream, threading.Lock()
+    def __init__(
+        self, card: Card, stream: Stream, launches: Sequence[Bound], held: object, others: Sequence[Stream]
+    ) -> None:
+        self.card, self.context, self.lock = card, int(card.context), threading.Lock()
+        self.stream, self.held, self.others = stream, held, others
         self.steps = [self._lay_out(*bound) for bound in launches]
 
     def _lay_out(self, launch: Launch, slots: Sequence[Slot]) -> tuple[Any, ...]:
-        function, local_bytes = self.card.load(launch)
+        function, local_bytes, module = self.card.load(launch)
         given = Arguments(launch, slots, packed=True)
         first, size = given.address, ctypes.c_size_t(given.size)
         maps = TensorMaps(launch, given, check) if count_maps(launch) else None
@@ -125,19 +51,34 @@ class Launcher:
             start, table = driver.cuLaunchKernel, _addresses(_BLOCK, first, _SIZE, ctypes.addressof(size), 0)
             rest = 0, ctypes.addressof(table)
         start = functools.partial(start, function, launch.groups, 1, 1, launch.group_size, 1, 1, local_bytes)
-        return (maps or given).fill, start, rest, (table, size)
+        return (maps or given).fill, start, rest, (table, size, module)
 
     def __call__(self, addresses: Sequence[int]) -> None:
         if int(driver.cuCtxGetCurrent()[1]) != self.context:
             with self.card.current():
                 return self(addresses)
         stream = self.stream()
+        if is_capturing(stream):
+            _captured.add(self)
+        for other in self.others:
+            _order(other(), stream)
         with self.lock:
             for fill, start, rest, _ in self.steps:
                 fill(addresses)
                 if (answer := start(stream, *rest))[0]:
                     check(answer)
+        for other in self.others:
+            _order(stream, other())
         return None
+
+
+def _order(earlier: int, later: int) -> None:
+    """Makes one stream wait for what another has been given so far."""
+    if earlier != later:
+        event = check(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        check(driver.cuEventRecord(event, earlier))
+        check(driver.cuStreamWaitEvent(later, event, 0))
+        check(driver.cuEventDestroy(event))
 
 
 def _addresses(*numbers: int) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
-import math
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,6 +21,7 @@ from ...lang.values import EMITTER, Struct
 from ...plan import Launch
 from . import mistakes, narrowing
 from .emitter import Emitter, Target
+from .maths import meaning_of
 from .types import (
     MODELS,
     ConstantType,
@@ -38,10 +38,6 @@ from .types import (
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "and", "or")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-_BY_LANE = (
-    "acos acosh asin asinh atan atanh ceil cos cosh erf erfc exp expm1 fabs floor "
-    "log log10 log1p log2 sin sinh sqrt tan tanh trunc"
-)
 _POSITIONAL = "_positional"
 
 Conclude = Callable[[Emitter, Any], tuple[Any, Any]]
@@ -90,6 +86,8 @@ class Bridge:
     def _translate(self, function: Function) -> FunctionType:
         """A copy of the function that finds this target's version of all that it names."""
         body, narrow = function.body, self.target.real == "float32"
+        if self.target.public:
+            mistakes.check_statements(body)
         code = narrowing.narrowed(body.__code__) if narrow else body.__code__
         used = body.__globals__.keys() & read_code(body.__code__).globals
         scope = body.__globals__ | {name: self._resolve(body.__globals__[name]) for name in used}
@@ -108,8 +106,7 @@ class Bridge:
             return int(value)
         if isinstance(value, tuple):
             return tuple(map(self._resolve, value))
-        if hasattr(value, "nin") and callable(value):  # a ufunc of NumPy's or dpnp's
-            return _scalar_function(value)
+        value = meaning_of(value)
         if not isinstance(value, (Unrolled, DeviceFunc)) and not (
             isinstance(value, type) and issubclass(value, Struct)
         ):
@@ -248,8 +245,6 @@ class Bridge:
         )
         self._overload(len, lambda array: array.shape[0], (StructType,))
         self._overload(abs, builtin("fabs"), (VecType,))
-        for name in _BY_LANE.split():
-            self._overload(getattr(math, name), builtin(name), (VecType,))
 
     def _overload(self, key: Any, body: Callable[..., Any], *patterns: tuple[Any, ...]) -> None:
         """Gives one of Python's functions a meaning for arguments of our types."""
@@ -296,8 +291,3 @@ def _new_template(key: Any, typer: Callable[..., Any]) -> Any:
     return type(
         "Template", (templates.AbstractTemplate,), {"key": key, "generic": typer, "prefer_literal": True}
     )
-
-
-def _scalar_function(ufunc: Any) -> Any:
-    name = (getattr(ufunc, "__name__", None) or ufunc.name_).replace("arc", "a")
-    return {"abs": abs, "absolute": abs, "power": pow}.get(name) or getattr(math, name, ufunc)

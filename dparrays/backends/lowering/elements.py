@@ -41,6 +41,11 @@ class Elements:
         (given, code), wanted = self.emitter.exactly(value), self._numba_type(dtype)
         if isinstance(given, types.Complex) and not isinstance(wanted, types.Complex):
             raise TypeError(f"an array of {dtype} cannot hold a complex number")
+        if dtype == "bool" and isinstance(given, (types.Integer, types.Float)):
+            differs = (
+                self.builder.icmp_signed if isinstance(given, types.Integer) else self.builder.fcmp_unordered
+            )
+            given, code = wanted, differs("!=", code, code.type(0))
         code = self.emitter.context.cast(self.builder, code, given, wanted)
         if dtype in HALF_TYPES:
             return self.emitter.recast(code, "float32", dtype, 1)
@@ -73,20 +78,20 @@ class Elements:
             lambda: self.emitter.write(code, *self._access(pointer), False),
         )
 
-    def _report_slot(self) -> Any:
-        """Holds the report's address in local memory, where a helper finds it without being told."""
+    def local_word(self, name: str) -> Any:
+        """An int64 in local memory, where any helper finds it without being told."""
         module = self.builder.module
-        if _REPORT not in module.globals:
-            slot = cgutils.add_global_variable(module, _I64, _REPORT, addrspace=3)
+        if name not in module.globals:
+            slot = cgutils.add_global_variable(module, _I64, name, addrspace=3)
             slot.linkage, slot.initializer = "linkonce_odr", _I64(ir.Undefined)
-        return module.globals[_REPORT]
+        return module.globals[name]
 
     def begin_report(self, report: Pointer) -> None:
-        self.builder.store(self.builder.ptrtoint(report.code, _I64), self._report_slot())
+        self.builder.store(self.builder.ptrtoint(report.code, _I64), self.local_word(_REPORT))
 
     def report_index(self, index: Number, size: Number) -> None:
         """The first to fail writes three int64: a flag, its index, and the size of the axis."""
-        address = self.builder.inttoptr(self.builder.load(self._report_slot()), _I64.as_pointer(1))
+        address = self.builder.inttoptr(self.builder.load(self.local_word(_REPORT)), _I64.as_pointer(1))
         report, before = Pointer(address, "int64", "global"), self.emitter.update("xchg", address, _I64(1))
         with self.builder.if_then(self.builder.icmp_signed("==", before, _I64(0))):
             report[1], report[2] = index, size

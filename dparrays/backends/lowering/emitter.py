@@ -13,6 +13,7 @@ from ...dtypes import INDEX_TYPES, QUANTIZED_TYPES, itemsize
 from ...lang import Divisor, MemoryScope, Number, Pointer, Vec, clamp, where
 from ...lang._hardware import CHUNK_BYTES
 from ...plan import Launch
+from .atomics import Atomics
 from .elements import Elements
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
@@ -38,10 +39,12 @@ class Target(NamedTuple):
     cpu_only: bool = False  # whether the code may use what only the CPU driver knows
     public: bool = False  # a user's kernel: its vectors may lie anywhere, and the CPU driver may vectorise it
     checks_bounds: bool = False
+    folded: bool = False  # whether each work-group that is started stands for several in turn
 
     @classmethod
     def of(cls, launch: Launch) -> Target:
-        return cls(launch.real, launch.index_bits, launch.cpu_only, launch.public, launch.checks_bounds)
+        flags = launch.cpu_only, launch.public, launch.checks_bounds, bool(launch.most_groups)
+        return cls(launch.real, launch.index_bits, *flags)
 
 
 def vector_type(element: Any, lanes: int) -> Any:
@@ -63,7 +66,7 @@ class Emitter(ABC):
 
     def __init__(self, context: Any, builder: Any, target: Target) -> None:
         self.context, self.builder, self.target = context, builder, target
-        self.elements = Elements(self)
+        self.elements, self.atomics = Elements(self), Atomics(self)
 
     @abstractmethod
     def builtin(self, name: str, *arguments: Number) -> Vec: ...
@@ -338,6 +341,10 @@ class Emitter(ABC):
     def update(self, operation: str, address: Any, operand: Any) -> Any:
         """An atomic change of an integer, in no order with other accesses. It gives the old value."""
         return self.builder.atomic_rmw(operation, address, operand, "monotonic")
+
+    def exchange_if(self, address: Any, expected: Any, desired: Any) -> Any:
+        """The same for replacing an integer that is as expected."""
+        return self.builder.extract_value(self.builder.cmpxchg(address, expected, desired, "monotonic"), 0)
 
     def add_float(self, address: Any, operand: Any) -> Any | None:
         """The same for adding a float, or None if the device has no such instruction."""

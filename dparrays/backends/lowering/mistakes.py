@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import builtins
+import dis
 import linecache
+import os
 import re
 import traceback
 from pathlib import Path
+from types import FunctionType
 
 import numba
 from numba.core import errors
 
-_COMPILERS = (str(Path(__file__).parents[1]), str(Path(__file__).parents[2] / "lang"), *numba.__path__)
+_COMPILERS = (
+    *(str(Path(__file__).parents[2] / part) for part in ("backends", "dispatch", "lang")),
+    *numba.__path__,
+)
 _PLACE = re.compile(r'File "([^"]+)", line (\d+)')
 _OURS = re.compile("«(.*?)»", re.DOTALL)
+_NO_HEAP = "a kernel cannot allocate: use a tuple, a PrivateArray or an argument"
 _REWORDED = {
-    r"NameError: (name '\w+' is not defined)": r"\1",
+    r"Unknown attribute '_allocate'": _NO_HEAP,
     r"Untyped global name '(\w+)': Cannot determine Numba type of <class 'function'>": (
         r"\1 is a plain Python function: mark it with @device_func"
     ),
@@ -43,6 +51,26 @@ def in_unrolled_code(error: Exception) -> Exception:
     return errors.TypingError(f"«{reason}»{place}")  # type: ignore[no-any-return]
 
 
+def check_statements(body: FunctionType) -> None:
+    """For what Numba would ignore, or report with no line."""
+    code, names = body.__code__, body.__globals__.keys() | vars(builtins).keys()
+    instructions, lines = list(dis.get_instructions(code)), dict(dis.findlinestarts(code))
+    unpacks = any(
+        "LIST_TO_TUPLE" in each.opname + each.argrepr for each in instructions
+    )  # as `f(a, *b)` does
+    line = code.co_firstlineno
+    for instruction in instructions:
+        line, operation, reason = lines.get(instruction.offset) or line, instruction.opname, ""
+        if operation == "LOAD_GLOBAL" and instruction.argval not in names:
+            reason = f"name {instruction.argval!r} is not defined"
+        elif operation == "RAISE_VARARGS":
+            reason = "a kernel cannot raise or assert: write a flag to an array"
+        elif operation in ("BUILD_MAP", "BUILD_SET") or (operation == "BUILD_LIST" and not unpacks):
+            reason = _NO_HEAP
+        if reason:
+            raise errors.TypingError(f'«{reason}»\nFile "{code.co_filename}", line {line}:')
+
+
 def _reason(text: str) -> str:
     if ours := _OURS.search(text):
         return ours[1]
@@ -56,7 +84,7 @@ def _reason(text: str) -> str:
 def shortened(error: Exception, kernel: str, home: tuple[str, int]) -> KernelError:
     """`home` is the kernel's own file and line, for an error that names none."""
     text = re.sub(r"\x1b\[[\d;]*m", "", str(error))
-    places = [(str(Path(file).absolute()), int(line)) for file, line in _PLACE.findall(text)]
+    places = [(os.path.abspath(file), int(line)) for file, line in _PLACE.findall(text)]
     file, line = next((place for place in places if not place[0].startswith(_COMPILERS)), home)
     source = linecache.getline(file, line).strip()
     return KernelError(f'kernel {kernel}: {_reason(text)[:400]}\n  File "{file}", line {line}\n    {source}')

@@ -30,10 +30,20 @@ def mark(function: FunctionType) -> None:
 
 def install(context: Any) -> None:
     """Where Numba's rules would widen to float64, marked functions get float32. No other code does."""
-    resolve, unify = context.resolve_function_type, context.unify_pairs
+    resolve_as_numba, unify = context.resolve_function_type, context.unify_pairs
+
+    callers: list[object] = []  # frames that are waiting for a callee, whose own code must be left alone
 
     def in_marked_function() -> bool:
-        return bool(context.callstack) and _MARK in vars(context.callstack[0].func_id.func)
+        stack = context.callstack
+        return bool(stack) and stack[0] not in callers and _MARK in vars(stack[0].func_id.func)
+
+    def resolve(function: Any, arguments: Any, keywords: Any) -> Any:
+        callers.append(context.callstack[0] if context.callstack else None)
+        try:
+            return resolve_as_numba(function, arguments, keywords)
+        finally:
+            callers.pop()
 
     def resolve_function_type(function: Any, arguments: Any, keywords: Any) -> Any:
         found = resolve(function, arguments, keywords)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import threading
@@ -20,6 +21,7 @@ from .. import pool
 from ..diagnosis import advice
 from ..interrupts import import_whole
 from ..place import Bound, Memory, Place, Runner, Spec
+from ..shutdown import exit_deferred
 from .driver import is_inherited, note_use, refuse_if_forked
 from .launcher import Launcher
 from .leases import MEMORY_TYPES, leased_memory
@@ -55,6 +57,11 @@ class _HostView:
         self.__array_interface__ = {"version": 3, "data": (address, True), **layout}
 
 
+def _owner(memory: Memory) -> Any:
+    """dpctl's own object for it."""
+    return memory[0].block.owner if isinstance(memory[0], pool.Lease) else memory[0]
+
+
 class SyclPlace(Place):
     """Arrays of one USM type on one queue: dpnp's own, or with `bare` its `usm_ndarray`s."""
 
@@ -81,7 +88,7 @@ class SyclPlace(Place):
     def empty(self, shape: Shape, strides: Shape, dtype: str) -> Memory:
         dpnp = import_whole("dpnp")
         size = math.prod(shape) * itemsize(dtype)
-        memory, address = leased_memory(self.queue, self.usm_type, size, self._new_memory)
+        memory, address = leased_memory(self.queue, self.usm_type, size, self._new_memory, self.largest_array)
         array = dpnp.tensor.usm_ndarray(shape, numpy_type(dtype), strides if size else None, memory)
         return (array if self.bare else dpnp.ndarray._create_from_usm_ndarray(array)), address
 
@@ -99,7 +106,7 @@ class SyclPlace(Place):
         dpnp = import_whole("dpnp")
         if self.reads_host_memory and array.size:  # quicker than dpnp, and open to a forked child
             if not is_inherited():
-                self.queue.wait()
+                self.synchronize()
             return np.array(_HostView(array), order="K")
         refuse_if_forked()
         with _first_use:
@@ -109,7 +116,7 @@ class SyclPlace(Place):
         if self.reads_host_memory:
             return pool.host_memory(size)
         allocate = functools.partial(self._new_memory, usm_type="device")
-        lease = pool.lease((self.queue, "device"), size, allocate)
+        lease = pool.lease((self.queue, "device"), size, allocate, self.largest_array)
         return lease, lease.block.address
 
     def upload(self, host: NDArray[Any]) -> Memory:
@@ -123,27 +130,31 @@ class SyclPlace(Place):
     def download(self, memory: Memory, host: NDArray[Any]) -> None:
         target = host.reshape(-1).view(np.uint8)
         if self.reads_host_memory:
-            target[:] = np.asarray(memory[0])[: host.nbytes]
+            ctypes.memmove(target.ctypes.data, memory[1], host.nbytes)
         elif host.size:
-            self.queue.memcpy(target, memory[0].block.owner, host.nbytes)
+            self.queue.memcpy(target, _owner(memory), host.nbytes)
 
-    def bind(self, launches: Sequence[Bound]) -> Runner:
+    def clear(self, memory: Memory, size: int) -> None:
+        if self.reads_host_memory:
+            ctypes.memset(memory[1], 0, size)
+        else:
+            _owner(memory).memset(0)
+
+    def bind(self, launches: Sequence[Bound], held: object = None, others: Sequence[Place] = ()) -> Runner:
         refuse_if_forked()
-        launchers = [Launcher(self.queue, *bound) for bound in launches]
-
-        def run(addresses: Sequence[int]) -> None:
-            for launcher in launchers:
-                launcher(addresses)
-
-        return launchers[0] if len(launchers) == 1 else run
+        return Launcher(self.queue, launches)
 
     def synchronize(self) -> None:
-        self.queue.wait()
+        with exit_deferred:
+            self.queue.wait()
+
+    def event(self) -> Any:
+        return dpctl.SyclEvent()  # complete, as every launch is
 
     def await_operands(self, on_device: bool) -> None:
         refuse_if_forked()
         if on_device:
-            self.queue.wait()
+            self.synchronize()
 
 
 _place = functools.lru_cache(maxsize=256)(SyclPlace)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Any
 
@@ -40,6 +41,7 @@ def _entry_module(description: Any, text: str) -> Any:
     context, in_block = _dpex.target.target_context, _bridge.target.cpu_only
     module, packer = context.create_module("entry"), context.get_arg_packer(description.argtypes)
     kinds = [kind if isinstance(kind, ir.PointerType) else I64 for kind in packer.argument_types]
+    kinds += [I64] * _bridge.target.folded  # the number of work-groups
     block = [I64.as_pointer(ADDRESS_SPACES["global"])]
     entry = ir.Function(module, ir.FunctionType(ir.VoidType(), block if in_block else kinds), _ENTRY)
     entry.calling_convention = "spir_kernel"
@@ -52,10 +54,16 @@ def _entry_module(description: Any, text: str) -> Any:
     builder, words = ir.IRBuilder(entry.append_basic_block()), entry.args
     if in_block:
         words = [builder.load(builder.gep(entry.args[0], [I64(i)])) for i in range(len(kinds))]
-    codes = [_from_word(builder, *pair) for pair in zip(words, packer.argument_types, strict=True)]
+    codes = [_from_word(builder, *pair) for pair in zip(words, packer.argument_types, strict=False)]
     body = context.declare_function(module, description)
     arguments = packer.from_arguments(builder, codes)
-    context.call_conv.call_function(builder, body, types.void, description.argtypes, arguments)
+    run = functools.partial(
+        context.call_conv.call_function, builder, body, types.void, description.argtypes, arguments
+    )
+    if _bridge.target.folded:
+        _emitter(context, builder, _bridge.target).for_each_group(words[-1], run)
+    else:
+        run()
     builder.ret_void()
     return llvm.parse_assembly(
         str(module).replace(", !intel_reqd", " !intel_reqd")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -37,6 +39,11 @@ def register_cpu_driver() -> None:
     # OCL_ICD_VENDORS would hide the system's GPU drivers; this list adds to them.
     if (library := find_cpu_driver()) and library not in _listed():
         os.environ["OCL_ICD_FILENAMES"] = ":".join([*_listed(), library])
+    if library and os.environ.get("ONEAPI_DEVICE_SELECTOR"):
+        # The wheel's OpenCL loader cannot find these itself. Usually another backend has loaded them first.
+        for name in ("libintlc.so.5", "libimf.so", "libsvml.so", "libirng.so"):
+            with suppress(OSError):
+                ctypes.CDLL(str(Path(library).with_name(name)))
 
 
 def note_use() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -22,6 +23,7 @@ _IDS = {
     "group_size": "WorkgroupSize",
     "groups": "NumWorkgroups",
 }
+_FOLDED_IDS = "group_id", "groups"
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a biased exponent in the low bits
 _LN2_HIGH = 0.693359375  # few bits, so that its product with an exponent is exact
 # From the first power on: the least relative error, 9e-8, for exp on half of ln 2 either side of zero.
@@ -97,10 +99,29 @@ class SpirvEmitter(Emitter):
         return self.carve(Pointer(variable, "", "local"), 0, self.target.real)
 
     def read_id(self, name: str) -> Any:
+        if self.target.folded and name in _FOLDED_IDS:
+            code = self.builder.load(self.elements.local_word(name))
+        else:
+            code = self._device_id(name)
+        # Lets LLVM drop the test for a negative index, which would hide adjacent accesses from the driver.
+        code.set_metadata("range", self.builder.module.add_metadata([I64(0), I64(1 << 31)]))
+        return code
+
+    def _device_id(self, name: str) -> Any:
         call = call_spir(self.builder, f"__spirv_BuiltIn{_IDS[name]}", "i", I64, [I32(0)])
         for attribute in ("readnone", "nounwind"):
             call.callee.attributes.add(attribute)
         return call
+
+    def for_each_group(self, groups: Any, run: Callable[[], None]) -> None:
+        """In a folded launch, `run` as each of the work-groups that this one stands for."""
+        first, step = self._device_id("group_id"), self._device_id("groups")
+        with cgutils.for_range_slice(self.builder, first, groups, step) as (group, _):
+            for name, value in zip(_FOLDED_IDS, (group, groups), strict=True):
+                self.builder.store(value, self.elements.local_word(name))
+            self.barrier(False)
+            run()
+            self.barrier(False)
 
     def _together(self, call: Any) -> Any:
         for function in (

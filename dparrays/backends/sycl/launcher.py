@@ -1,98 +1,131 @@
-"""Launches SPIR-V kernels through dpctl's C library, which, unlike its Python API, takes any address."""
+"""Loads SPIR-V kernels and launches them."""
 
 from __future__ import annotations
 
 import ctypes
 import threading
+import weakref
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
-
-import dpctl
-import dpctl.program
 
 from ...layout import Tensor
 from ...plan import Launch
 from .. import cache
 from ..arguments import Arguments
-from ..place import Slot
+from ..loaded import find_or_load
+from ..place import Bound, Slot
+from ..shutdown import exit_deferred
+from . import library
 
-_INT64, _POINTER = 6, 10  # from DPCTLKernelArgType
-
-_library = ctypes.CDLL(str(Path(dpctl.__file__).with_name("libDPCTLSyclInterface.so")))
-_submit = _library.DPCTLQueue_SubmitNDRange
-_submit.restype = ctypes.c_void_p
-_wait, _release = _library.DPCTLEvent_Wait, _library.DPCTLEvent_Delete
-_wait.argtypes = _release.argtypes = [ctypes.c_void_p]
-
-_kernels: dict[tuple[Any, ...], Any] = {}
+_LARGE_BUFFERS = {
+    "level_zero": "-ze-opt-greater-than-4GB-buffer-required",
+    "opencl": "-cl-intel-greater-than-4GB-buffer-required",
+}
 
 
-def load_kernel(queue: Any, launch: Launch) -> Any:
+def build_options(device: Any) -> str:
+    """Without one, Intel's GPU compiler addresses a buffer with 32 bits."""
+    large = device.is_gpu and device.max_mem_alloc_size > 4 << 30
+    return _LARGE_BUFFERS.get(device.backend.name, "") if large else ""
+
+
+def fetch_spirv(launch: Launch) -> cache.Binary:
     def compile_kernel(launch: Launch) -> cache.Binary:
         from . import compiler
 
         return compiler.compile_kernel(launch)
 
-    key = queue.sycl_context, queue.sycl_device, launch.signature
-    if key not in _kernels:
-        binary = cache.fetch(
-            launch, cache.toolchain("spirv", "numba", "llvmlite", "numba-dpex"), compile_kernel
+    return cache.fetch(launch, cache.toolchain("spirv", "numba", "llvmlite", "numba-dpex"), compile_kernel)
+
+
+class LoadedKernel:
+    def __init__(self, queue: Any, launch: Launch) -> None:
+        binary, context, device = fetch_spirv(launch), queue.sycl_context, queue.sycl_device
+        where, options = (context.addressof_ref(), device.addressof_ref()), build_options(device).encode()
+        with exit_deferred:
+            bundle = library.build(*where, binary.code, len(binary.code), options)
+            self.handle = bundle and library.find_kernel(bundle, binary.entry.encode())
+            library.release_bundle(bundle)
+        if not self.handle:
+            raise RuntimeError(f"the driver of {device.name} could not build {launch.kernel.origin.__name__}")
+        weakref.finalize(self, library.release_kernel, self.handle).atexit = False
+
+
+_kernels: dict[tuple[Any, Any, str], LoadedKernel] = {}
+
+
+class _Step:
+    """One launch with its arguments laid out, so that a repeat only fills in the addresses."""
+
+    def __init__(self, queue: Any, launch: Launch, slots: Sequence[Slot]) -> None:
+        key = queue.sycl_context, queue.sycl_device, launch.signature
+        self.kernel = find_or_load(_kernels, key, lambda: LoadedKernel(queue, launch))
+        self.name, self.given = launch.kernel.origin.__name__, Arguments(launch, slots, packed=False)
+        # The driver takes a microsecond for each pointer, so `cpu` kernels read theirs from host memory.
+        is_pointer = [True] if launch.cpu_only else [isinstance(leaf, Tensor) for leaf in launch.leaves]
+        count, first = len(is_pointer), self.given.address
+        # It wants a pointer's value, but an integer's address.
+        self.values = (ctypes.c_uint64 * count)(*range(first, first + 8 * count, 8))
+        self.pointers = [] if launch.cpu_only else [i for i in range(count) if is_pointer[i]]
+        self.arguments = (
+            ctypes.c_void_p(self.kernel.handle),
+            ctypes.c_void_p(queue.addressof_ref()),
+            self.values,
+            (ctypes.c_int * count)(*(library.POINTER if p else library.INT64 for p in is_pointer)),
+            ctypes.c_size_t(count),
+            (ctypes.c_size_t * 3)(launch.started_groups * launch.group_size, 1, 1),
+            (ctypes.c_size_t * 3)(launch.group_size, 1, 1),
+            ctypes.c_size_t(1),
         )
-        program = dpctl.program.create_program_from_spirv(queue, binary.code)
-        _kernels[key] = program.get_sycl_kernel(binary.entry)
-    return _kernels[key]
+
+    def fill(self, addresses: Sequence[int]) -> None:
+        self.given.fill(addresses)
+        for i in self.pointers:
+            self.values[i] = self.given.words[i]
+
+
+_NO_EVENT, _ONE_EVENT = ctypes.c_size_t(0), ctypes.c_size_t(1)
 
 
 class Launcher:
-    """One launch with its arguments laid out, so that a repeat only fills in the addresses.
+    """Submits launches, each after the one before, and waits once, for the last.
 
-    It returns when the kernel has ended. Nothing then has to be kept alive for the device, and
-    the result is ready for dpnp, NumPy and other threads alike.
+    Nothing then has to be kept alive for the device, and the result is ready for dpnp, NumPy and other
+    threads alike.
     """
 
-    def __init__(self, queue: Any, launch: Launch, slots: Sequence[Slot]) -> None:
-        self.queue, self.kernel = queue, load_kernel(queue, launch)
-        self.name, self.lock = launch.kernel.origin.__name__, threading.Lock()
-        self.given = given = Arguments(launch, slots, packed=False)
-        # The driver takes a microsecond for each pointer, so `cpu` kernels read theirs from host memory.
-        kinds = (
-            [_POINTER]
-            if launch.cpu_only
-            else [_POINTER if isinstance(leaf, Tensor) else _INT64 for leaf in launch.leaves]
-        )
-        # It wants a pointer's value, but an integer's address.
-        self.values = values = (ctypes.c_uint64 * len(kinds))(
-            *range(given.address, given.address + 8 * len(kinds), 8)
-        )
-        self.pointers = [] if launch.cpu_only else [i for i, kind in enumerate(kinds) if kind == _POINTER]
+    def __init__(self, queue: Any, launches: Sequence[Bound]) -> None:
+        self.queue, self.lock = queue, threading.Lock()
+        self.steps = [_Step(queue, *bound) for bound in launches]
         self.filled: list[int] = []
-        self.arguments = (
-            ctypes.c_void_p(self.kernel.addressof_ref()),
-            ctypes.c_void_p(queue.addressof_ref()),
-            values,
-            (ctypes.c_int * len(kinds))(*kinds),
-            ctypes.c_size_t(len(kinds)),
-            (ctypes.c_size_t * 3)(launch.groups * launch.group_size, 1, 1),
-            (ctypes.c_size_t * 3)(launch.group_size, 1, 1),
-            ctypes.c_size_t(1),
-            None,  # no events to wait for
-            ctypes.c_size_t(0),
-        )
+        self.previous = (ctypes.c_void_p * 1)()
 
     def __call__(self, addresses: Sequence[int]) -> None:
-        with self.lock:
+        events: list[int] = []
+        with exit_deferred, self.lock:
             try:
                 if addresses != self.filled:
                     self.filled = []  # in case of an interrupt
-                    self.given.fill(addresses)
-                    for i in self.pointers:
-                        self.values[i] = self.given.words[i]
+                    for step in self.steps:
+                        step.fill(addresses)
                     self.filled = list(addresses)
-                if not (event := _submit(*self.arguments)):
-                    raise RuntimeError(f"{self.queue.sycl_device.name} refused the kernel {self.name}")
-                _wait(event)
-            except KeyboardInterrupt:
-                self.queue.wait()  # the kernel may be running, on memory that is about to be freed
+                self._run(events)
+            except BaseException:
+                self.queue.wait()  # kernels may be running, on memory that is about to be freed
                 raise
-        _release(event)
+            finally:
+                for event in events:
+                    library.release_event(event)
+
+    def _run(self, events: list[int]) -> None:
+        previous = self.previous
+        for step in self.steps:
+            if not (event := library.submit(*step.arguments, previous, _ONE_EVENT if events else _NO_EVENT)):
+                raise RuntimeError(f"{self.queue.sycl_device.name} refused the kernel {step.name}")
+            events.append(event)
+            previous[0] = event
+        if events:
+            library.wait(events[-1])  # which hides any failure
+        for step, event in zip(self.steps, events, strict=True):
+            if library.status(event) != library.COMPLETE:
+                raise RuntimeError(f"the kernel {step.name} failed on {self.queue.sycl_device.name}")

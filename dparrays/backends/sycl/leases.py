@@ -38,14 +38,16 @@ class _Template:
         return sys.getrefcount(self.keeper) > self.references
 
 
-def leased_memory(queue: Hashable, usm_type: str, size: int, allocate: Callable[[int], Memory]) -> Memory:
-    lease = pool.lease((queue, usm_type, "result"), size, allocate)
+def leased_memory(
+    queue: Hashable, usm_type: str, size: int, allocate: Callable[[int], Memory], largest: int
+) -> Memory:
+    lease = pool.lease((queue, usm_type, "result"), size, allocate, largest)
     block = lease.block
     if block.template is None:
         block.template = _Template(block.owner)
     elif block.template.has_copies():  # a caller's own, which has no lease: the block is theirs for good
         block.retired = True
-        return leased_memory(queue, usm_type, size, allocate)
+        return leased_memory(queue, usm_type, size, allocate, largest)
     memory = _LEASED_TYPES[usm_type](block.template.memory)
     memory.lease = lease
     return memory, block.address

@@ -21,6 +21,7 @@ from numba.core import cpu, datamodel, imputils, target_extension
 from numba.core.typing import templates
 
 from ..setup import compiler_folder
+from . import printing
 
 _COPY = "dparrays_numba_dpex"
 _SPIRV = "kernel_api_impl.spirv"
@@ -51,8 +52,10 @@ STAND_INS: dict[str, dict[str, Any]] = {
     # Its launcher, and its call of llvm-spirv, which cannot read the bitcode of Numba 0.62 and later.
     "core.utils.call_kernel_builder": {"SPIRVKernelModule": _Unused},
     f"{_SPIRV}.spirv_generator": {},
+    # A name that its `__init__` gives a module, and that its `math` functions import.
+    "spirv_kernel_target": {"CC_SPIR_FUNC": "spir_func"},
     # Its `print` puts text where the CPU driver cannot read it.
-    f"{_SPIRV}.printimpl": {"registry": imputils.Registry()},
+    f"{_SPIRV}.printimpl": {"registry": printing.registry},
 }
 # Numba imports these for its CPU target, and numba-dpex counts on that having happened.
 _NUMBA_LOWERINGS = (

@@ -1,0 +1,42 @@
+"""A call's options as part of the key by which its program is found again."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+_THEMSELVES = {int, str, type(None)}
+
+
+def option_key(options: Iterable[Any]) -> tuple[Any, ...]:
+    """Equal only for equal values of the same types, since the checks tell 2 from 2.0 and True.
+
+    It never relies on how an array prints, which a user may shorten or round.
+    """
+    return tuple([value if type(value) in _THEMSELVES else _key(value) for value in options])
+
+
+def _key(value: Any) -> tuple[Any, ...]:
+    kind = type(value)
+    if kind is bool:
+        return kind, value
+    if isinstance(value, (tuple, list)):
+        return kind, *option_key(value)
+    if isinstance(value, float):
+        return kind, value.hex()  # tells the zeros apart, and finds NaN again
+    if isinstance(value, np.longdouble):  # its `tolist` gives itself
+        return kind, float(value).hex()
+    if hasattr(value, "tolist"):
+        return kind, getattr(value, "dtype", None), *option_key([value.tolist()])
+    if hasattr(value, "__index__"):
+        return kind, operator.index(value)
+    if (
+        hasattr(value, "__len__")
+        and hasattr(value, "__getitem__")
+        and not isinstance(value, (str, bytes, dict, range, type))
+    ):
+        return kind, *option_key(value)
+    return kind, value if isinstance(value, Hashable) else repr(value)

@@ -1,0 +1,162 @@
+"""The launch for a user's kernel: its work-groups, and the entry point that hands it its arguments."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ..lang import (
+    Divisor,
+    Item,
+    Kernel,
+    NdItem,
+    NdRange,
+    Pointer,
+    Range,
+    carve,
+    divisor,
+    local_memory,
+    unrolled,
+)
+from ..lang.control import unravel_narrow
+from ..lang.functions import DeviceFunc
+from ..lang.storage import dense_array
+from ..lang.values import EMITTER
+from ..layout import Tensor
+from ..plan import DeviceInfo, Launch, ceil_div, round_up
+from .user_operands import LocalArray, Operands, Scalar
+
+REPORT = Tensor("report", "int64", (3,), (1,))  # a flag, the first index out of range, and its axis's size
+
+_MOST_ITEMS = 2**31 - 1  # that SYCL starts, and the most work-groups of CUDA
+_GROUP_LIMITS = {"cpu": 1024, "gpu": 256}
+_SHORT_ROW = 32
+
+
+class _Sizes(NamedTuple):
+    extent: tuple[int, ...] = ()  # of a Range
+    inner_sizes: tuple[Divisor, ...] = ()  # which unravel a work-group's id, or an item's
+    report: Any = ()
+
+
+def _received(argument: Any, local: Pointer | None) -> Any:
+    if isinstance(argument, tuple):
+        return getattr(type(argument), "_make", tuple)(_received(member, local) for member in argument)
+    if isinstance(argument, LocalArray):
+        assert local is not None
+        return dense_array(carve(local, argument.start, argument.dtype), argument.shape)
+    return argument.value() if isinstance(argument, Scalar) else argument
+
+
+def _whole_groups(item: NdItem, _s: _Sizes) -> tuple[NdItem, bool]:
+    """Like the next two: what the kernel receives, and whether that lies inside the range."""
+    return item, True
+
+
+def _groups_along_rows(item: NdItem, s: _Sizes) -> tuple[Item, bool]:
+    *outer, piece = unravel_narrow(item.get_group().get_group_linear_id(), s.inner_sizes)
+    last = piece * item.get_local_range(0) + item.get_local_id(0)
+    return Item((*outer, last), s.extent), last < s.extent[-1]
+
+
+def _groups_across_rows(item: NdItem, s: _Sizes) -> tuple[Item, bool]:
+    position = unravel_narrow(item.get_global_id(0), s.inner_sizes)
+    return Item(position, s.extent), position[0] < s.extent[0]
+
+
+@unrolled
+def _expect_nothing(result: object) -> None:
+    if result is not None:
+        raise TypeError("a kernel cannot return a value: write it to an array")
+
+
+def _entry(
+    kernel: Kernel, locate: Callable[..., tuple[Any, bool]], takes_item: bool, local_bytes: int
+) -> Kernel:
+    body: Any = DeviceFunc(kernel.body)
+
+    @unrolled
+    def prepare(item: NdItem, arguments: tuple[Any, ...], s: _Sizes) -> tuple[Any, bool]:
+        if EMITTER.get().target.checks_bounds:
+            EMITTER.get().elements.begin_report(s.report)
+        given, is_inside = locate(item, s)
+        received = _received(arguments, local_memory(local_bytes) if local_bytes else None)
+        return (given, *received) if takes_item else received, is_inside
+
+    def run(item: NdItem, arguments: tuple[Any, ...], s: _Sizes) -> None:
+        received, is_inside = prepare(item, arguments, s)
+        if is_inside:
+            _expect_nothing(body(*received))
+
+    entry = Kernel(run)
+    entry.origin = kernel.body
+    return entry
+
+
+def _takes_item(kernel: Kernel, count: int) -> bool:
+    """As in numba-dpex, a kernel may leave out that parameter."""
+    signature = inspect.signature(kernel.body)
+    first = next(iter(signature.parameters.values()), "")
+    takes_item = "item" in str(first).lower() or len(signature.parameters) > count
+    try:
+        signature.bind(*range(count + takes_item))
+    except TypeError as error:
+        raise TypeError(f"{error}: it takes ({', '.join(signature.parameters)})") from None
+    return takes_item
+
+
+def _over_range(extent: Range, device: DeviceInfo) -> tuple[Callable[..., Any], _Sizes, dict[str, Any]]:
+    limit = min(_GROUP_LIMITS[device.kind], device.max_group_size)
+    if extent.ndim > 1 and extent[-1] < _SHORT_ROW and extent.size() <= _MOST_ITEMS - limit:
+        locate, inner, size, groups = _groups_across_rows, extent[1:], limit, ceil_div(extent.size(), limit)
+    else:
+        size = min(limit, round_up(ceil_div(extent[-1], ceil_div(extent[-1], limit)), _SHORT_ROW))
+        counts = *extent[:-1], ceil_div(extent[-1], size)
+        locate, inner, groups = _groups_along_rows, counts[1:], math.prod(counts)
+    sizes = _Sizes(tuple(extent), tuple(map(divisor, inner)))
+    return locate, sizes, {"groups": groups, "group_size": size, "group_limit": limit}
+
+
+def _over_groups(space: NdRange, device: DeviceInfo) -> tuple[Callable[..., Any], _Sizes, dict[str, Any]]:
+    local = space.local_range
+    if local.size() > device.max_group_size:
+        raise ValueError(
+            f"local_size {local} has {local.size()} items, but {device.name} allows {device.max_group_size}"
+        )
+    counts = [whole // part for whole, part in zip(space.global_range, local, strict=True)]
+    item = NdItem(tuple(map(divisor, counts[1:])), tuple(local))
+    return _whole_groups, _Sizes(), {"groups": math.prod(counts), "group_size": local.size(), "item": item}
+
+
+def plan_launch(
+    kernel: Kernel, space: Range | NdRange, operands: Operands, device: DeviceInfo, checks_bounds: bool
+) -> Launch:
+    locate, sizes, geometry = (
+        _over_range(space, device) if isinstance(space, Range) else _over_groups(space, device)
+    )
+    if operands.local_bytes and isinstance(space, Range):
+        raise TypeError("a LocalAccessor belongs to a work-group: launch over an NdRange")
+    if operands.local_bytes + 8 * checks_bounds > device.local_bytes:
+        raise ValueError(
+            f"its LocalAccessors have {operands.local_bytes:,} bytes, "
+            f"but {device.name} allows {device.local_bytes:,}"
+        )
+    if geometry["groups"] > _MOST_ITEMS:
+        raise ValueError(
+            f"{space} needs {geometry['groups']:,} work-groups, but a launch may have {_MOST_ITEMS:,}"
+        )
+    if device.limited:
+        geometry["most_groups"] = device.compute_units
+    elif geometry["groups"] * geometry["group_size"] > _MOST_ITEMS and not device.tensor_cores:
+        geometry["most_groups"] = _MOST_ITEMS // geometry["group_size"]
+    return Launch(
+        _entry(kernel, locate, _takes_item(kernel, len(operands.arguments)), operands.local_bytes),
+        arguments=(operands.arguments,),
+        sizes=sizes._replace(report=REPORT) if checks_bounds else sizes,
+        real=operands.real,
+        public=True,
+        checks_bounds=checks_bounds,
+        **geometry,
+    )

@@ -1,0 +1,148 @@
+"""The arguments of a user's kernel: what a caller may give, and what a launch passes on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..arrays import DESCRIBERS
+from ..backends.place import Place, Spec
+from ..dtypes import KERNEL_TYPES, itemsize, type_name
+from ..lang import Array, LocalAccessor, carve, private_array
+from ..lang.values import EMITTER, Struct
+from ..layout import Tensor, dense_strides
+from ..plan import Variable, ceil_div, round_up
+
+_PYTHON_NUMBERS = {bool: "bool", int: "int64", float: "float", np.float64: "float", complex: "complex"}
+_LOCAL_ALIGNMENT = 16
+
+
+class Members(NamedTuple):
+    """The form of a tuple."""
+
+    kind: type
+    forms: tuple[Any, ...]
+
+
+class Given:
+    """One call's arguments. `forms` is all that a launch may depend on: specs, and the numbers' types."""
+
+    __slots__ = "addresses", "arrays", "forms", "numbers"
+
+    def __init__(self, arguments: tuple[Any, ...]) -> None:
+        self.arrays: list[Any] = []
+        self.addresses: list[int] = []
+        self.numbers: list[Any] = []
+        self.forms = tuple(map(self._take, arguments))
+
+    def _take(self, argument: Any) -> Any:
+        if dtype := _PYTHON_NUMBERS.get(type(argument)):
+            self.numbers.append(argument)
+            return "uint64" if dtype == "int64" and argument >= 1 << 63 else dtype
+        if describe := DESCRIBERS[type(argument)]:
+            address, spec = describe(argument)
+            self.arrays.append(argument)
+            self.addresses.append(address)
+            return spec
+        if isinstance(argument, np.generic):
+            self.numbers.append(argument)
+            return type_name(argument.dtype)
+        if isinstance(argument, tuple):
+            return Members(
+                type(argument) if hasattr(argument, "_make") else tuple, tuple(map(self._take, argument))
+            )
+        if isinstance(argument, (int, float)):  # an enumeration's member, say
+            return self._take(int(argument) if isinstance(argument, int) else float(argument))
+        return argument if isinstance(argument, LocalAccessor) else type(argument)
+
+
+def named_leaves(forms: Sequence[Any], names: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    for form, name in zip(forms, names, strict=True):
+        if isinstance(form, Members):
+            yield from named_leaves(form.forms, [f"{name}[{i}]" for i in range(len(form.forms))])
+        elif isinstance(form, type):
+            raise TypeError(
+                f"{name} must be an array, a number, a tuple or a LocalAccessor, not {form.__name__}"
+            )
+        elif (dtype := getattr(form, "dtype", form)) not in (*KERNEL_TYPES, "float", "complex"):
+            raise TypeError(f"{name} must hold numbers of a type that devices have, not {dtype}")
+        else:
+            yield name, form
+
+
+class Scalar(Struct):
+    """A number of any type, as 64-bit words that are given anew for each run."""
+
+    parts, facts = ("words",), ("dtype",)
+
+    def __init__(self, dtype: str) -> None:
+        self.words: tuple[Any, ...] = (Variable(dtype),) * ceil_div(itemsize(dtype), 8)
+        self.dtype = dtype
+
+    def value(self) -> Any:
+        memory = private_array(len(self.words), "int64")
+        for i, word in enumerate(self.words):
+            memory[i] = word
+        return EMITTER.get().elements.load(carve(memory, 0, self.dtype), None)
+
+
+class LocalArray(Struct):
+    facts = "start", "shape", "dtype"
+
+    def __init__(self, start: int, shape: tuple[int, ...], dtype: str) -> None:
+        self.start, self.shape, self.dtype = start, shape, dtype
+
+
+class Operands:
+    """What a launch passes for arguments of these forms."""
+
+    def __init__(self, forms: Sequence[Any], names: Sequence[str], place: Place, wants_float64: bool) -> None:
+        typed = {getattr(form, "dtype", form) for _, form in named_leaves(forms, names)} - {
+            "float",
+            "complex",
+        }
+        self.place, self.real = place, _real_type(typed, wants_float64, place)
+        self.local_bytes = 0
+        self.specs: list[Spec] = []
+        self.staged: list[int] = []  # the arrays that the device cannot use where they lie
+        self.number_types: list[str] = []
+        self.is_array: list[bool] = []  # for each address or word, in the order that they are passed
+        self.arguments = tuple(map(self._pass, forms))
+
+    def _pass(self, form: Any) -> Any:
+        if isinstance(form, Members):
+            return getattr(form.kind, "_make", tuple)([self._pass(member) for member in form.forms])
+        if isinstance(form, Spec):
+            return self._array(form)
+        if isinstance(form, LocalAccessor):
+            start = round_up(self.local_bytes, _LOCAL_ALIGNMENT)
+            self.local_bytes = round_up(start + form.nbytes, 4)
+            return LocalArray(start, form.shape, form.dtype)
+        scalar = Scalar({"float": self.real, "complex": f"complex{16 * itemsize(self.real)}"}.get(form, form))
+        self.number_types.append(scalar.dtype)
+        self.is_array += [False] * len(scalar.words)
+        return scalar
+
+    def _array(self, spec: Spec) -> Array:
+        strides = spec.strides
+        if not spec.place and not (spec.regular and self.place.reads_host_memory):
+            self.staged.append(len(self.specs))
+            strides = dense_strides(spec.shape)
+        self.specs.append(spec)
+        self.is_array.append(True)
+        adjacent = bool(spec.shape) and (strides[-1] == 1 or spec.shape[-1] == 1 or not math.prod(spec.shape))
+        data = Tensor("argument", spec.dtype, spec.shape, strides)
+        return Array(data, spec.shape, strides, adjacent, spec.writable)
+
+
+def _real_type(dtypes: set[str], wants_float64: bool, place: Place) -> str:
+    """What Python's floats are. They follow the arrays, as in NumPy."""
+    if wants_float64 or dtypes & {"float64", "complex128"}:
+        if not place.info.has_float64:
+            raise TypeError(f"it uses float64, which {place.label} lacks: use float32")
+        return "float64"
+    has_floats = any("float" in dtype or "complex" in dtype for dtype in dtypes)
+    return "float32" if has_floats or not place.info.has_float64 else "float64"

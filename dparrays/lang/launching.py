@@ -1,0 +1,53 @@
+"""Runs a user's kernel."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+from .functions import Kernel
+from .ranges import NdRange, Range
+
+
+@functools.cache
+def _dispatch() -> Any:
+    return importlib.import_module("dparrays.dispatch.user_calls")  # which is built on this package
+
+
+def call_kernel(kernel_fn: Kernel, index_space: Range | NdRange, *kernel_args: Any) -> None:
+    """Run a kernel once for each item of `index_space`, on the device that its arrays are on.
+
+    Arguments are dpnp, NumPy, CuPy or PyTorch arrays with any strides, numbers, tuples of these, and
+    `LocalAccessor`s. Numbers and sizes are run-time values: new ones compile nothing. The launch follows
+    the work already queued for the arrays. It has ended on return, except on NVIDIA's GPUs, where it is
+    queued on the current stream.
+
+    >>> import numpy as np, dparrays.lang as dl
+    >>> @dl.kernel
+    ... def scale(item, x, factor):
+    ...     x[item.get_id(0)] *= factor
+    >>> x = np.arange(3, dtype="float32")
+    >>> dl.call_kernel(scale, dl.Range(3), x, 0.5)
+    >>> x
+    array([0. , 0.5, 1. ], dtype=float32)
+    """
+    _dispatch().call(kernel_fn, index_space, kernel_args)
+
+
+def call_kernel_async(
+    kernel_fn: Kernel, index_space: Range | NdRange, dependent_events: Sequence[Any], *kernel_args: Any
+) -> tuple[Any, Any]:
+    """Like `call_kernel`, after `dependent_events`. It returns two events, each with a `wait` method.
+
+    On SYCL devices they are `dpctl.SyclEvent`s, and the kernel has already ended: nothing overlaps it.
+    """
+    if not isinstance(dependent_events, (list, tuple)) or not all(
+        hasattr(e, "wait") for e in dependent_events
+    ):
+        raise TypeError("dependent_events must be a list of events, which may be empty")
+    for earlier in dependent_events:
+        earlier.wait()
+    event = _dispatch().call(kernel_fn, index_space, kernel_args).event()
+    return event, event
