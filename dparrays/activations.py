@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from .formulas import LEAVES, Formula, evaluate
 from .lang import (
     Number,
     Vec,
@@ -24,7 +25,7 @@ from .lang import (
     unrolled,
     where,
 )
-from .python_activations import Formula, evaluate, trace_formula
+from .python_activations import trace_formula
 
 exp, expm1, log, log1p, erf = map(builtin, ("exp", "expm1", "log", "log1p", "erf"))
 sin, cos, tan, sinh, cosh, power = map(builtin, ("sin", "cos", "tan", "sinh", "cosh", "pow"))
@@ -185,11 +186,16 @@ ALIASES = {
 }
 
 
+_CHEAP = {"identity", "relu", "leaky_relu", "relu6", "clamp", "hardtanh", "slope of leaky_relu"}
+_CHEAP |= {"add", "sub", "mul", "le", "select"}
+_MOST_CHEAP_STEPS = 3
+
+
 class ActivationFunction(NamedTuple):
     """What a kernel compiles in. The parameters reach it at run time, so new ones compile nothing."""
 
     name: str = "identity"
-    formula: Formula = ()  # of a Python function
+    formula: Formula = ()  # of a Python function, or of steps that a graph has fused
 
     @property
     def is_identity(self) -> bool:
@@ -198,12 +204,17 @@ class ActivationFunction(NamedTuple):
     @property
     def is_cheap(self) -> bool:
         """So few instructions that unrolled code may repeat them."""
-        return self.name in ("identity", "relu", "leaky_relu", "relu6", "clamp", "hardtanh")
+        names = [step[0] for step in self.formula if step[0] not in (*LEAVES, "result")] or [self.name]
+        return len(names) <= _MOST_CHEAP_STEPS and _CHEAP.issuperset(names)
+
+    def results(self, inputs: Sequence[Vec], parameters: Sequence[Number]) -> list[Vec]:
+        """Of its formula."""
+        return evaluate(self.formula, inputs, parameters, DEFINITIONS)
 
     def value(self, v: Vec, parameters: Sequence[Number]) -> Vec:
         """For unrolled functions."""
         if self.formula:
-            return splat(evaluate(self.formula, v, parameters), v.lanes)
+            return splat(self.results([v], parameters)[0], v.lanes)
         return splat(DEFINITIONS[self.name].value(v, *parameters), v.lanes)
 
     def slope(self, v: Vec, parameters: Sequence[Number]) -> Vec:

@@ -8,19 +8,18 @@ so nothing that the function depends on can go stale.
     stand_in    follows Python's and NumPy's types, and refuses what a formula cannot say
     rules       spells each operator and function in IEEE arithmetic
     trace       records the steps, and finds every way through the branches
-    formula     the result, and its meaning in a kernel
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from .formula import Formula, evaluate
+from ..formulas import Formula
 from .namespace import Namespace
 from .stand_in import StandIn, term_of
 from .trace import Trace
 
-__all__ = ["Formula", "evaluate", "trace_formula"]
+__all__ = ["Formula", "trace_formula"]
 
 
 def trace_formula(function: Callable[[float], float]) -> tuple[Formula, tuple[float, ...]]:

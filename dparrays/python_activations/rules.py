@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .formula import ARITHMETIC, COMPARISONS
+from ..formulas import ARITHMETIC, COMPARISONS
 from .trace import Term
 
 Rule = Callable[..., Term]

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .formula import ARITHMETIC, COMPARISONS
+from ..formulas import ARITHMETIC, COMPARISONS
 from .rules import RULES, UFUNC_ALIASES, failures, whole_power
 from .trace import Term, Trace, habits_of
 

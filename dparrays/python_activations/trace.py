@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, NoReturn
 
-from .formula import Formula, Step
+from ..formulas import Formula, Step
 
 MOST_PATHS, MOST_STEPS = 256, 8000
 MOST_CONSTANTS = 64  # given at run time; any more are compiled in

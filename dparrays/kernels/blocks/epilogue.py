@@ -1,12 +1,17 @@
-"""The last step of every operation: add the residual, activate, convert and store."""
+"""The last step of every operation: an element-wise expression of its value, which it converts and stores.
+
+The expression is the activation of the value plus the residual. Or it is any formula of the two, which a
+graph makes from the steps that follow the operation. The residual may be broadcast, and scalars are given at
+run time. `kernels/elementwise/fused.py` evaluates the same formulas on their own.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from ...activations import IDENTITY, ActivationFunction
-from ...lang import Number, Pointer, Vec, load, store, unrolled
+from ...lang import Number, Pointer, Vec, load, splat, store, unrolled
 from ...layout import Tensor
 
 
@@ -24,6 +29,14 @@ class Epilogue(NamedTuple):
     activation: ActivationFunction = IDENTITY.function
     has_residual: bool = False
     slope: bool = False  # if set, it stores the residual times the activation's slope
+
+    def apply(self, value: Vec, residual: Any, scalars: Sequence[Number]) -> Vec:
+        """For unrolled functions. `residual` is a vector if it `has_residual`."""
+        if self.slope:
+            return self.activation.slope(value, scalars) * residual
+        if ("input", 1) in self.activation.formula:
+            return splat(self.activation.results([value, residual], scalars)[0], value.lanes)
+        return self.activation.value(value + residual if self.has_residual else value, scalars)
 
 
 PLAIN = Epilogue()
@@ -49,13 +62,7 @@ def apart(out: Output, y: int, residual: int) -> Output:
 def finisher(epilogue: Epilogue) -> Callable[..., None]:
     @unrolled
     def finish(value: Vec, out: Output, at: int = 0, count: int | None = None) -> None:
-        if epilogue.slope:
-            value = load(out.residual + at, value.lanes, count) * epilogue.activation.slope(
-                value, out.scalars
-            )
-        else:
-            value = value + load(out.residual + at, value.lanes, count) if epilogue.has_residual else value
-            value = epilogue.activation.value(value, out.scalars)
-        store(out.y + at, value, count)
+        residual = load(out.residual + at, value.lanes, count) if epilogue.has_residual else None
+        store(out.y + at, epilogue.apply(value, residual, out.scalars), count)
 
     return finish

@@ -150,8 +150,7 @@ def result_functions(
         while batch := list(itertools.islice(due, batch_size)):
             addends = [epilogue.has_residual and load(r.out.residual + vector.at, lanes) for vector in batch]
             for vector, addend in zip(batch, addends, strict=True):
-                value = vector.value + addend if epilogue.has_residual else vector.value
-                result = epilogue.activation.value(value, r.out.scalars)
+                result = epilogue.apply(vector.value, addend, r.out.scalars)
                 when(vector.stored, functools.partial(store, r.out.y + vector.at, result))
 
     return begin, finish

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from ..layout import memory_order
-from ..plan import Plan
-from ..problems import Elementwise
-from ..selector import Implementation
-from .blocks.copy import cpu, gpu, packed, packed_result, plan_copy, reference
-from .blocks.epilogue import PLAIN, Epilogue
+from ...layout import memory_order
+from ...plan import Plan
+from ...problems import Elementwise
+from ...selector import Implementation
+from ..blocks.copy import cpu, gpu, packed, packed_result, plan_copy, reference
+from ..blocks.epilogue import PLAIN, Epilogue
 
 
 def _epilogue(problem: Elementwise) -> Epilogue:
