@@ -22,6 +22,8 @@ CASES = [
     Case((2, 3, 2), (2, 1, 3), (1, 2, 1), 5, 17, 2, "float16", "last", "last", "silu", True),
     Case((7,), (1,), (3,), 32, 1, 1, "float32", "padded", "last", "tanh"),
     Case((3, 3), (2, 3), (1, 1), 1, 1, 19, "float32", "first", "first"),
+    Case((7, 7), (1, 1), (1, 1), 1, 1, 35, "float32", "last", "last"),
+    Case((31,), (1,), (2,), 1, 1, 3, "float16", "first", "first"),
 ]
 CASES += [random_case(seed)._replace(activation=[None, "mish"][seed % 2]) for seed in range(40 * FULL)]
 

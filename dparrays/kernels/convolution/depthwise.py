@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ...plan import DeviceInfo, Plan
-from ...problems import Convolution
+from ...problems import Convolution, Window
 from ..blocks.epilogue import Epilogue
-from ..blocks.stencil import Stencil, cpu, cpu_channels, cpu_rows, gpu, summing
+from ..blocks.stencil import Stencil, cpu, gpu, summing
 
 
 def _as_stencil(problem: Convolution) -> Stencil:
     return Stencil(
-        problem.x,
+        (problem.x,),
         problem.y,
         problem.windows,
         problem.padding,
@@ -21,6 +23,19 @@ def _as_stencil(problem: Convolution) -> Stencil:
         epilogue=Epilogue(problem.activation.function, problem.residual is not None),
         scalars=problem.activation.parameters,
     )
+
+
+def as_column(problem: Convolution) -> Convolution:
+    """For a GPU: 1-D signals with channels first as the rows of one image, so that they share weights."""
+    x, y, residual = problem.x, problem.y, problem.residual
+    if (
+        problem.windows[1] != Window()
+        or (x.shape[3], y.shape[3], problem.padding.h) != (1, 1, 0)
+        or y.strides[4] != 1
+    ):
+        return problem
+    axes = 3, 1, 2, 0, 4
+    return replace(problem, x=x.pick(axes), y=y.pick(axes), residual=residual and residual.pick(axes))
 
 
 def refuse_mixing(problem: Convolution) -> str | None:
@@ -38,11 +53,11 @@ def refuse_channels(problem: Convolution, _device: DeviceInfo) -> str | None:
 
 
 def plan_rows(problem: Convolution, plan: Plan) -> None:
-    cpu_rows.plan_rows(_as_stencil(problem), plan)
+    cpu.plan_rows(_as_stencil(problem), plan)
 
 
 def plan_channels(problem: Convolution, plan: Plan) -> None:
-    cpu_channels.plan_channels(_as_stencil(problem), plan)
+    cpu.plan_channels(_as_stencil(problem), plan)
 
 
 def refuse_columns(problem: Convolution, _device: DeviceInfo) -> str | None:
@@ -50,4 +65,4 @@ def refuse_columns(problem: Convolution, _device: DeviceInfo) -> str | None:
 
 
 def plan_columns(problem: Convolution, plan: Plan) -> None:
-    gpu.plan_columns(_as_stencil(problem), plan)
+    gpu.plan_columns(_as_stencil(as_column(problem)), plan)

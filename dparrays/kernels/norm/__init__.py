@@ -1,9 +1,17 @@
-"""The kernels of group normalization, forward and backward. All but `gpu_small` run the `stages`."""
+"""The kernels of the norms, forward and backward.
+
+stages, tables  group norm and batch norm, on every device
+gpu_small       group norm of small arrays, in one launch
+merging         the statistics of two tiles together
+rows            layer norm and RMS norm
+"""
 
 from ...selector import Implementation, by_family
-from . import gpu_small
+from . import gpu_small, rows
 from .stages import plan_backward, plan_forward
 
 _CPU, *_OTHERS = by_family(plan_forward, "cpu_vectors", "gpu_teams", "reference")
 IMPLEMENTATIONS = (_CPU, Implementation("gpu_small", gpu_small.plan_forward, gpu_small.refuse), *_OTHERS)
 BACKWARD_IMPLEMENTATIONS = by_family(plan_backward, "cpu_vectors", "gpu_teams", "reference")
+ROW_IMPLEMENTATIONS = by_family(rows.plan_forward, "cpu_rows", "gpu_rows", "reference")
+ROW_BACKWARD_IMPLEMENTATIONS = by_family(rows.plan_backward, "cpu_rows", "gpu_rows", "reference")

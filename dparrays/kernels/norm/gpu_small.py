@@ -27,7 +27,7 @@ from ...problems import GroupNorm
 from ..blocks.copy import parameter
 from ..blocks.epilogue import Epilogue, Output, apart, finisher, output
 from ..blocks.reduce import Values, start
-from ..blocks.reduce.moments import Moments, pivot_of, share
+from ..blocks.reduce.moments import Moments, Standardizer, pivot_of, share
 from ..blocks.reduce.totals import across_items, shared_reals
 
 _MOST_ELEMENTS, _LARGEST_GROUP = 1 << 19, 1 << 13
@@ -45,6 +45,8 @@ class _Sizes(NamedTuple):
 def refuse(problem: GroupNorm, _device: DeviceInfo) -> str | None:
     if problem.given or problem.moments.buffer != SCRATCH:
         return "it neither takes nor returns statistics"
+    if problem.across_batch:
+        return "its groups lie within a sample"
     if problem.lengths or problem.out_scale != 1:
         return "it takes neither lengths nor out_scale"
     if problem.x.size > min(_MOST_ELEMENTS, _LARGEST_GROUP * problem.count.size):
@@ -59,7 +61,7 @@ def _value(x: Pointer, index: int, s: _Sizes) -> Vec:
 
 def _kernel(items: int, real_bytes: int, moments: Moments, epilogue: Epilogue) -> Kernel:
     reduction, finish = moments.reduction, finisher(epilogue)
-    shared_bytes = shared_reals(reduction, items) * real_bytes
+    shared_bytes = shared_reals(len(reduction.identity), items) * real_bytes
 
     @unrolled
     def choose_pivot(x: Pointer, first: int, s: _Sizes) -> Vec:
@@ -70,9 +72,8 @@ def _kernel(items: int, real_bytes: int, moments: Moments, epilogue: Epilogue) -
         return reduction.include(sums, moments.deviations(value, pivot))
 
     @unrolled
-    def conclude(sums: Values, pivot: Vec, s: _Sizes) -> Values:
-        found = moments.statistics(sums, s.count, pivot)
-        return found.mean * -0.5, found.remainder * 0.5, found.inverse_deviation(s.eps) * 2.0
+    def conclude(sums: Values, pivot: Vec, s: _Sizes) -> Standardizer:
+        return moments.statistics(sums, s.count, pivot).standardizer(s.eps)
 
     @kernel
     def group_norm_small(
@@ -83,10 +84,10 @@ def _kernel(items: int, real_bytes: int, moments: Moments, epilogue: Epilogue) -
         for index in range(first + member, first + s.count, items):
             sums = include(sums, _value(x, index, s), pivot)
         sums = across_items(reduction, sums, member, items, local_memory(shared_bytes))
-        half_mean, half_remainder, double_scale = conclude(sums, pivot, s)
+        standardizer = conclude(sums, pivot, s)
         for index in range(first + member, first + s.count, items):
             at = unravel(index, s.shape)
-            z = (fma(x[offset(at, s.x_strides)], 0.5, half_mean) - half_remainder) * double_scale
+            z = standardizer.z(x[offset(at, s.x_strides)])
             cell = apart(out, offset(at, s.y_strides), offset(at, s.residual_strides))
             finish(fma(z, weight[at[1]], bias[at[1]]), cell)
 

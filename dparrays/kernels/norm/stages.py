@@ -14,22 +14,22 @@ Memory bounds it: the forward pass reads x twice and writes y, and the backward 
 twice and writes dx. The second read comes from cache or registers where the block can arrange that.
 
 The mean is kept as a rounded value and a remainder, and is subtracted before anything is multiplied, so a
-small spread around a large mean survives. That is done in halves, whose difference cannot overflow.
+small spread around a large mean survives. Batch norm is the same, with a channel of all samples as a group.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...dtypes import QUANTIZED_TYPES
-from ...lang import Vec, branch, div_mod, fma, maximum, splat, unrolled, where
-from ...plan import Plan
+from ...lang import Vec, branch, div_mod, fma, maximum, splat, unrolled
+from ...plan import SCRATCH, Plan
 from ...problems import GroupNorm, GroupNormBackward
-from ..blocks.reduce import Pass, Stage, Total, Values
-from ..blocks.reduce.channels import PLANNERS
+from ..blocks.reduce import Pass, Stage, Total, Values, cpu, gpu, serial
 from ..blocks.reduce.lines import element_at, valid_pixels
-from ..blocks.reduce.moments import Moments, pivot_of, share
-from ..blocks.reduce.sums import can_overflow, coarse, is_finite, quotients, sums_of_products
+from ..blocks.reduce.moments import Moments, Standardizer, pivot_of, share
+from ..blocks.reduce.sums import can_overflow, factors, quotients, sums_of_products
 from .tables import (
     Group,
     Images,
@@ -37,10 +37,13 @@ from .tables import (
     count_of,
     load_group,
     load_moments,
+    load_parameters,
     plan_operands,
     record_statistics,
     store_group,
 )
+
+_PLANNERS = {"cpu": cpu.plan_stages, "gpu": gpu.plan_stages, "reference": serial.plan_stages}
 
 
 @unrolled
@@ -50,8 +53,7 @@ def _choose_pivot(t: Tables, group: int) -> Vec:
     pixels = valid_pixels(lines, sample)
 
     def value_of(number: int) -> Any:
-        channel = within * lines.per_group + share(lines.per_group, number)
-        return t.x[element_at(lines, sample, channel, share(pixels, number))]
+        return t.x[element_at(lines, sample, within, share(lines.per_group, number), share(pixels, number))]
 
     pivot = branch(pixels > 0, lambda: pivot_of(value_of), lambda: splat(0.0))
     store_group(t, group, pivot=pivot)
@@ -83,29 +85,33 @@ def _statistics(plan: Plan, problem: GroupNorm) -> list[Stage]:
 
 
 @unrolled
+def _given_group(t: Tables, group: int) -> Group:
+    found, unknown = load_moments(t.given, div_mod(group, t.lines.groups)), splat(0.0)
+    return Group(unknown, found.mean, found.remainder, found.inverse_deviation(t.eps), unknown, unknown)
+
+
+@unrolled
 def _affine_terms(t: Tables, known: Group, channel: int) -> Values:
-    scale = known.scale * t.weight[channel]
-    return (
-        known.mean * -0.5,
-        scale + scale,
-        t.bias[channel] - where(is_finite(scale), known.remainder * scale, 0.0),
-    )
+    """A standardizer that also applies the weight and the bias."""
+    weight, bias = load_parameters(t, channel)
+    scaled = Standardizer.of(known.mean, known.remainder, known.scale * weight)
+    return scaled.half_mean, scaled.double_scale, scaled.shift + bias
 
 
-def _normalization(problem: GroupNorm, quantized: bool) -> Pass:
+def _normalization(problem: GroupNorm, of_group: Callable[[Tables, int], Group]) -> Pass:
+    quantized = problem.y is not None and problem.y.dtype in QUANTIZED_TYPES
     activation, has_residual = problem.activation.function, problem.residual is not None
 
     def normalize(elements: Images, terms: Values, t: Tables) -> Values:
-        half_mean, scale, shift = terms
-        y = fma(fma(elements.x, 0.5, half_mean), scale, shift)
+        y = Standardizer(*terms).z(elements.x)
         y = activation.value(y + elements.residual if has_residual else y, t.activation)
         return (y / t.out_scale if quantized else y,)
 
-    return Pass(load_group, _affine_terms, 3, normalize, inputs=1 + has_residual, writes=("result",))
+    return Pass(of_group, _affine_terms, 3, normalize, inputs=1 + has_residual, writes=("result",))
 
 
 class _Terms(NamedTuple):
-    half_mean: Vec
+    half_mean: Vec  # the first three are a standardizer
     double_scale: Vec
     shift: Vec
     weight: Vec
@@ -116,13 +122,7 @@ class _Terms(NamedTuple):
 
 @unrolled
 def _summing_terms(t: Tables, known: Group, channel: int) -> Values:
-    return (
-        known.mean * -0.5,
-        known.scale * 2.0,
-        -known.remainder * known.scale,
-        t.weight[channel],
-        t.bias[channel],
-    )
+    return *Standardizer.of(known.mean, known.remainder, known.scale), *load_parameters(t, channel)
 
 
 @unrolled
@@ -137,13 +137,12 @@ def _gradients(problem: GroupNormBackward, stashes: bool) -> list[Stage]:
     reduction, inputs = sums_of_products(wide), 2 + has_residual
 
     def g_and_z(elements: Images, terms: _Terms, t: Tables) -> tuple[Vec, Vec]:
-        z = fma(fma(elements.x, 0.5, terms.half_mean), terms.double_scale, terms.shift)
+        z = Standardizer(*terms[:3]).z(elements.x)
         y = fma(z, terms.weight, terms.bias)
         return elements.grad * activation.slope(y + elements.residual if has_residual else y, t.activation), z
 
-    def factors(elements: Images, terms: Values, t: Tables) -> Values:
-        g, z = g_and_z(elements, _Terms(*terms), t)
-        return (g, z, coarse(g), z) if wide else (g, z)
+    def summands(elements: Images, terms: Values, t: Tables) -> Values:
+        return factors(*g_and_z(elements, _Terms(*terms), t), wide)
 
     @unrolled
     def record_correction(t: Tables, group: int, sums: Values) -> None:
@@ -162,27 +161,30 @@ def _gradients(problem: GroupNormBackward, stashes: bool) -> list[Stage]:
         t.bias_grad[channel], t.weight_grad[channel] = quotients(sums, wide)
 
     stages: list[Stage] = [
-        Pass(load_group, _summing_terms, 5, factors, inputs, ("result",) * stashes, reduction)
+        Pass(load_group, _summing_terms, 5, summands, inputs, ("result",) * stashes, reduction)
     ]
     if problem.x_grad:
         results = ("result", "residual_grad") if has_residual else ("result",)
-        stages.append(Total(reduction, record_correction, weight=lambda t, channel: t.weight[channel]))
+        stages.append(
+            Total(reduction, record_correction, weight=lambda t, channel: load_parameters(t, channel)[0])
+        )
         stages.append(Pass(load_group, _gradient_terms, 7, differentiate, inputs, results))
     if problem.weight_grad or problem.bias_grad:
-        stages.append(Total(reduction, record_parameters, by_channel=True))
+        stages.append(Total(reduction, record_parameters, by_channel=not problem.forward.across_batch))
     return stages
 
 
 def plan_forward(family: str, problem: GroupNorm, plan: Plan) -> None:
-    stages = _statistics(plan, problem)
-    if problem.y:
-        stages.append(_normalization(problem, quantized=problem.y.dtype in QUANTIZED_TYPES))
+    if problem.given and problem.moments.buffer == SCRATCH:  # nothing to record, so one stage does
+        stages: list[Stage] = [_normalization(problem, _given_group)]
+    else:
+        stages = _statistics(plan, problem) + ([_normalization(problem, load_group)] if problem.y else [])
     with plan_operands(plan, problem, None) as (images, t):
-        PLANNERS[family](plan, stages, images, t, t.lines)
+        _PLANNERS[family](plan, stages, images, t, t.lines)
 
 
 def plan_backward(family: str, problem: GroupNormBackward, plan: Plan) -> None:
     forward, dx = problem.forward, problem.x_grad
     stashes = bool(family == "cpu" and dx and dx.dtype == plan.real and not forward.activation.is_identity)
     with plan_operands(plan, forward, problem) as (images, t):
-        PLANNERS[family](plan, _statistics(plan, forward) + _gradients(problem, stashes), images, t, t.lines)
+        _PLANNERS[family](plan, _statistics(plan, forward) + _gradients(problem, stashes), images, t, t.lines)

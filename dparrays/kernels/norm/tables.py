@@ -13,7 +13,7 @@ from ...plan import Plan
 from ...problems import GivenStats, GroupNorm, GroupNormBackward
 from ..blocks.copy import image_order, packed, packed_result, parameter
 from ..blocks.reduce import load_values
-from ..blocks.reduce.lines import Lines, valid_pixels
+from ..blocks.reduce.lines import Lines, parameter_of, valid_pixels
 from ..blocks.reduce.moments import Statistics
 
 
@@ -72,11 +72,12 @@ def plan_operands(
     order, channels = image_order(problem.x), problem.x.shape[1]
     inputs = problem.x, problem.residual, backward.grad if backward else None
     results = (backward.x_grad, backward.residual_grad) if backward else (problem.y, None)
+    lines = Lines.of(plan, problem.x, problem.groups, problem.lengths, problem.steps)
     with ExitStack() as stack:
         dense = [image and packed(plan, image, order) for image in inputs]
         dense += [image and stack.enter_context(packed_result(plan, image, order)) for image in results]
         tables = Tables(
-            lines=Lines.of(plan, problem.x, problem.groups, problem.lengths, problem.steps),
+            lines=lines.across_batch() if problem.across_batch else lines,
             x=dense[0],
             weight=parameter(plan, problem.weight, channels, default=1.0),
             bias=parameter(plan, problem.bias, channels),
@@ -102,6 +103,12 @@ def load_group(t: Tables, group: int) -> Group:
 def store_group(t: Tables, group: int, **fields: Vec) -> None:
     for name, value in fields.items():
         t.groups[group * len(Group._fields) + Group._fields.index(name)] = value
+
+
+@unrolled
+def load_parameters(t: Tables, channel: int) -> tuple[Vec, Vec]:
+    at = parameter_of(t.lines, channel)
+    return t.weight[at], t.bias[at]
 
 
 def count_of(t: Tables, group: int) -> int:

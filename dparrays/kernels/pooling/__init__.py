@@ -1,7 +1,7 @@
 """The kernels of average pooling and unpooling."""
 
 from ...selector import Implementation, by_family
-from ..blocks.stencil import cpu, cpu_channels, cpu_rows, gpu
+from ..blocks.stencil import cpu, gpu
 from . import whole
 from .reference import plan_reference
 from .shares import as_stencil
@@ -13,12 +13,10 @@ IMPLEMENTATIONS = (
     ),
     Implementation(
         "cpu_rows",
-        lambda problem, plan: cpu_rows.plan_rows(as_stencil(problem), plan),
+        lambda problem, plan: cpu.plan_rows(as_stencil(problem), plan),
         lambda problem, _: cpu.refuse_rows(problem.y, problem.windows),
     ),
-    Implementation(
-        "cpu_channels", lambda problem, plan: cpu_channels.plan_channels(as_stencil(problem), plan)
-    ),
+    Implementation("cpu_channels", lambda problem, plan: cpu.plan_channels(as_stencil(problem), plan)),
     Implementation(
         "gpu_columns",
         lambda problem, plan: gpu.plan_columns(as_stencil(problem), plan),

@@ -1,54 +1,53 @@
-"""Global pooling and unpooling, where one window covers the image. One kernel serves every size."""
+"""Global pooling and unpooling, where one window covers the image. Their kernels serve every size."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
-from ...lang import splat, unrolled
+from ...layout import Space, Tensor
 from ...plan import DeviceInfo, Plan
-from ...problems import Pooling
-from ..blocks.copy import image_order, packed, packed_result
-from ..blocks.reduce import Pass
-from ..blocks.reduce.channels import PLANNERS, plan_channel_sums
-from ..blocks.reduce.lines import Lines
+from ...problems import Pooling, Windows
+from ..blocks.reduce.axes import plan_sums
+from ..blocks.reduce.row import Row
+from ..blocks.reduce.rows import broadcast, plan_rows
+
+PIXELS = range(2, 5)
 
 
-class _Result(NamedTuple):
-    y: Any
+def refuse_parts(image: Tensor, one: Tensor, windows: Windows, befores: Space) -> str | None:
+    for size, window, before in zip(image.shape[2:], windows, befores, strict=True):
+        if one.shape[2:] != (1, 1, 1) or window.dilation > 1 or before < 0 or before + size > window.size:
+            return "it is for one window that covers the whole image"
+    return None
 
 
-class _Values(NamedTuple):
-    x: Any
-    cells: float
-    activation: tuple[float, ...]
+def cells_before(windows: Windows, padding: Space) -> Space:
+    """Of a problem that gathers: the caller's padding."""
+    return Space(*(window.reach - 1 - cells for window, cells in zip(windows, padding, strict=True)))
 
 
 def refuse(problem: Pooling, _device: DeviceInfo) -> str | None:
-    one, image = (problem.y, problem.x) if problem.gathers else (problem.x, problem.y)
-    for size, window, padding in zip(image.shape[2:], problem.windows, problem.padding, strict=True):
-        before = window.size - 1 - padding if problem.gathers else padding
-        if one.shape[2:] != (1, 1, 1) or before < 0 or before + size > window.size:
-            return "it is for one window that covers the whole image"
-    return None
+    if problem.gathers:
+        return refuse_parts(
+            problem.x, problem.y, problem.windows, cells_before(problem.windows, problem.padding)
+        )
+    return refuse_parts(problem.y, problem.x, problem.windows, problem.padding)
 
 
 def plan_whole(family: str, problem: Pooling, plan: Plan) -> None:
     limits = zip(problem.windows, *problem.counted, strict=True) if problem.counted else ()
     cells = float(math.prod(min(stop, window.size) - max(start, 0) for window, start, stop in limits))
-    if problem.gathers:
-        plan_channel_sums(plan, family, problem.x, problem.y.pick([0, 1]), cells)
-        return
     activation = problem.activation.function
-    repeat = Pass(
-        of_group=unrolled(
-            lambda values, line: activation.value(values.x[line] / values.cells, values.activation)
-        ),
-        terms=unrolled(lambda _values, share, _channel: (share,)),
-        term_count=1,
-        apply=lambda elements, terms, _values: (splat(terms[0], elements.y.lanes),),
-        writes=("y",),
-    )
-    values = _Values(packed(plan, problem.x.pick([0, 1])), cells, problem.activation.parameters)
-    with packed_result(plan, problem.y, image_order(problem.y)) as y:
-        PLANNERS[family](plan, [repeat], _Result(y), values, Lines.of(plan, y, groups=y.shape[1]))
+
+    def repeat(row: Row, scalars: Any) -> None:
+        share = activation.value(row.first.x / scalars[0], scalars[1:])
+        row.write(lambda _: {"y": share})
+
+    if problem.gathers:
+        plan_sums(plan, family, problem.x, problem.y, cells)
+    else:  # y comes first among the inputs too, which makes its order the one to follow
+        inputs = {"order": problem.y, "x": broadcast(problem.x, problem.y.shape)}
+        plan_rows(
+            plan, family, repeat, PIXELS, inputs, {"y": problem.y}, (cells, *problem.activation.parameters)
+        )

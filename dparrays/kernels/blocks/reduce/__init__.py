@@ -1,14 +1,21 @@
-"""Reductions over images, and the element-wise passes around them.
+"""Reductions, and the element-wise passes around them.
 
-An operation is a list of stages. A `Pass` applies a function to every element of some dense images, and
-stores the results, or reduces them to a partial result for each piece of each line (one channel of one
-sample). A `Total` combines the last partials by group or by channel. The order is fixed, so results repeat.
+Over groups of channels, an operation is a list of stages. A `Pass` applies a function to every element of
+some dense images. It stores the results, or reduces them to a partial result for each piece of each line (one
+channel of one sample). A `Total` combines the last partials by group or by channel.
 
     lines             the images' geometry, and the partials
     cpu, gpu, serial  `plan_stages` for each family of kernels
-    totals            combining many values: by one work item, or by the items of a work-group
-    sums, moments     the reductions themselves
-    channels          whole reductions: the sum of each channel, and the mean of each line
+
+Where the values to reduce lie along one axis, an operation is simply a program for one row.
+
+    row, rows         what such a program may do, and its launch
+    axes              reductions over any axes, made of those
+
+Both take a `Reduction`, and combine in a fixed order, so results repeat.
+
+    sums, moments     sums, means and variances that neither drift nor overflow
+    totals            combining many states: by one work item, or by the items of a work-group
 """
 
 from __future__ import annotations
@@ -17,8 +24,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ....lang import Pointer, Vec, load, shuffle, splat, store, unrolled, where
+from ..loops import Values as Values
 
-Values = tuple[Vec, ...]
 Images = Any  # a named tuple of pointers, into arrays with the same strides
 Context = Any  # an operation's own run-time values
 
@@ -29,6 +36,15 @@ class Reduction(NamedTuple):
     identity: tuple[float, ...]
     combine: Callable[[Values, Values], Values]  # two states; it is associative and commutative
     include: Callable[[Values, Values], Values]  # a state, and a pass's results for an element
+
+
+def each(function: Callable[[Vec, Vec], Vec], *identity: float) -> Reduction:
+    """The same function for every field, of states and of elements alike."""
+
+    def combine(first: Values, second: Values) -> Values:
+        return tuple(map(function, first, second))
+
+    return Reduction(identity, combine, combine)
 
 
 class Pass(NamedTuple):

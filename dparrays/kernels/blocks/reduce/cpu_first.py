@@ -17,7 +17,7 @@ from ....lang import branch, clamp, device_func, div_mod, lanes_between, minimum
 from ....plan import Plan, ceil_div
 from ..work import moved
 from . import Context, Images, Pass, Reduction, Values, across_lanes, include_if, start, visit
-from .lines import Lines, Partials, store_partial, valid_pixels
+from .lines import Lines, Partials, line_start, store_partial, valid_pixels
 from .units import LONGEST_CHAIN, Cut, Step, clearer, count_parts, portion
 
 
@@ -27,7 +27,7 @@ def _chains(lanes: int) -> int:
 
 
 def cut_lines(plan: Plan, lines: Lines, reduction: Reduction | None, by_group: bool) -> Cut:
-    if by_group and lines.steps == 1:  # a group is then one long line
+    if by_group and lines.steps == 1 and lines.line_pitch == lines.pixels:  # a group is then one long line
         pixels = lines.per_group * lines.pixels
         lines = lines._replace(channels=lines.groups, per_group=1, pixels=pixels, step_pixels=pixels)
     span, units = _chains(plan.lanes) * LONGEST_CHAIN * plan.lanes, lines.samples * lines.groups
@@ -52,7 +52,9 @@ def _locate(cut: Cut, group: int, sample: int, index: int) -> _Piece:
     line, pixel = group * lines.per_group + within, number * cut.span
     extent = minimum(lines.pixels - pixel, cut.span)
     length = clamp(valid_pixels(lines, sample) - pixel, 0, extent)
-    return _Piece(line, line - sample * lines.channels, number, line * lines.pixels + pixel, length, extent)
+    return _Piece(
+        line, line - sample * lines.channels, number, line_start(lines, group, within) + pixel, length, extent
+    )
 
 
 def reducing_step(lanes: int, step: Pass) -> Step:

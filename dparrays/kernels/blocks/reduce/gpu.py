@@ -70,7 +70,7 @@ def _reducing_kernel(tiling: Tiling, step: Pass, real_bytes: int) -> Kernel:
     )
     states = len(reduction.identity) * tiling.group_size * lanes
     shared_bytes = (
-        table_size + (states if tiling.last else shared_reals(reduction, tiling.group_size))
+        table_size + (states if tiling.last else shared_reals(len(reduction.identity), tiling.group_size))
     ) * real_bytes
 
     @unrolled

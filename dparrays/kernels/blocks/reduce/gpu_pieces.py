@@ -25,7 +25,7 @@ from ....lang._hardware import last_use
 from ....plan import Plan, ceil_div
 from ..work import moved, vector_lanes
 from . import Context, Images, Pass, Reduction, Values, load_values, read, store_values, write
-from .lines import Lines, Partials, valid_pixels
+from .lines import Lines, Partials, line_start, valid_pixels
 
 _FEWEST_VECTORS, _MOST_VECTORS = 4, 32  # for each item
 _MOST_ABREAST = 16  # channels last: fewer pieces side by side are wider, and leave fewer partials
@@ -120,7 +120,10 @@ def locate(tiling: Tiling, work_group: int, item: int, grid: Grid) -> Piece:
         line, number = div_mod(work_group * grid.abreast.value + beside, grid.partials.pieces)
         busy, lines, column = line < grid.lines.samples * channels, 1, 0
         line = where(busy, line, 0)
-        begin, step = line * pixels + number * grid.span * lanes, lanes
+        begin, step = (
+            line_start(grid.lines, *div_mod(line, grid.per_group)) + number * grid.span * lanes,
+            lanes,
+        )
         valid = valid_pixels(grid.lines, div_mod(line, grid.partials.channels)[0]) // lanes
     extent = where(busy, minimum(grid.span, grid.length - number * grid.span), 0)
     length = clamp(valid - number * grid.span, 0, extent)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from ....lang import Divisor, clamp, divisor, unrolled, where
+from ....lang import Divisor, branch, clamp, div_mod, divisor, unrolled, where
 from ....layout import CHANNELS_LAST, Tensor
 from ....plan import Plan
 from ..copy import image_order
@@ -23,6 +23,9 @@ class Lines(NamedTuple):
     lengths_stride: int
     steps: int
     step_pixels: int
+    group_pitch: int  # channels first: elements from a group to the next, and between its lines
+    line_pitch: int
+    repeats: Divisor  # lines that share a channel's parameters
 
     @classmethod
     def of(
@@ -30,8 +33,44 @@ class Lines(NamedTuple):
     ) -> Lines:
         (samples, channels), pixels = image.shape[:2], math.prod(image.shape[2:])
         last, lengths = int(image_order(image) == CHANNELS_LAST), lengths or plan.full_lengths(samples, steps)
-        limits = lengths, lengths.strides[0], steps, pixels // max(steps, 1)
-        return cls(samples, channels, pixels, groups, channels // groups, last, *limits)
+        return cls(
+            samples=samples,
+            channels=channels,
+            pixels=pixels,
+            groups=groups,
+            per_group=channels // groups,
+            channels_last=last,
+            lengths=lengths,
+            lengths_stride=lengths.strides[0],
+            steps=steps,
+            step_pixels=pixels // max(steps, 1),
+            group_pitch=channels // groups * pixels,
+            line_pitch=pixels,
+            repeats=divisor(1),
+        )
+
+    def across_batch(self) -> Lines:
+        """As one sample, in which a group is one channel's lines. With channels last they make one line."""
+        whole, pixels = self._replace(samples=1), self.samples * self.pixels
+        if self.channels_last or not pixels:
+            return whole._replace(pixels=pixels, step_pixels=pixels)
+        return whole._replace(
+            channels=self.channels * self.samples,
+            per_group=self.samples,
+            line_pitch=self.channels * self.pixels,
+            repeats=divisor(self.samples),
+        )
+
+
+@unrolled
+def parameter_of(lines: Lines, channel: int) -> int:
+    return branch(lines.repeats.value == 1, lambda: channel, lambda: div_mod(channel, lines.repeats)[0])
+
+
+@unrolled
+def line_start(lines: Lines, group: int, within: int) -> int:
+    """With channels first, of a group of the batch."""
+    return group * lines.group_pitch + within * lines.line_pitch
 
 
 @unrolled
@@ -42,10 +81,13 @@ def valid_pixels(lines: Lines, sample: int) -> int:
 
 
 @unrolled
-def element_at(lines: Lines, sample: int, channel: int, pixel: int) -> int:
-    channel_stride: int = where(lines.channels_last != 0, 1, lines.pixels)
-    pixel_stride: int = where(lines.channels_last != 0, lines.channels, 1)
-    return sample * lines.channels * lines.pixels + channel * channel_stride + pixel * pixel_stride
+def element_at(lines: Lines, sample: int, group: int, within: int, pixel: int) -> int:
+    """Of a sample's group, and a line within that."""
+    last = (sample * lines.pixels + pixel) * lines.channels + group * lines.per_group + within
+    at: int = where(
+        lines.channels_last != 0, last, line_start(lines, sample * lines.groups + group, within) + pixel
+    )
+    return at
 
 
 class Partials(NamedTuple):

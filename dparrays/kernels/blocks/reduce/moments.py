@@ -20,6 +20,25 @@ _PRIME, _SAMPLES = 251, ((14, 97, 181), (43, 122, 211), (67, 153, 236))
 _COARSE_UNITS = {"float32": 2.0**86, "float64": 2.0**534}  # 2**40 squares of any difference fit
 
 
+class Standardizer(NamedTuple):
+    """z = (x - mean) * scale. It subtracts halves, whose difference cannot overflow."""
+
+    half_mean: Vec  # negated
+    double_scale: Vec
+    shift: Vec  # for the mean's remainder
+
+    @classmethod
+    def of(cls, mean: Vec, remainder: Vec, scale: Vec) -> Standardizer:
+        return cls(mean * -0.5, scale + scale, where(is_finite(scale), -remainder * scale, 0.0))
+
+    @property
+    def scale(self) -> Vec:
+        return self.double_scale * 0.5
+
+    def z(self, x: Vec) -> Vec:
+        return fma(fma(x, 0.5, self.half_mean), self.double_scale, self.shift)
+
+
 class Statistics(NamedTuple):
     mean: Vec
     remainder: Vec  # what rounding took from the mean
@@ -29,6 +48,9 @@ class Statistics(NamedTuple):
     def inverse_deviation(self, eps: Number) -> Vec:
         scale: Vec = 1.0 / where(self.var == math.inf, self.deviation, sqrt(self.var + eps))
         return scale
+
+    def standardizer(self, eps: Number) -> Standardizer:
+        return Standardizer.of(self.mean, self.remainder, self.inverse_deviation(eps))
 
 
 def share(size: int, sample: int) -> int:
@@ -75,7 +97,7 @@ class Moments(NamedTuple):
             sums += [d, fma(d, d, known.var if unit == 1 else deviation * deviation)]
         return tuple(where(count > 0.0, count * mean, 0.0) for mean in sums)
 
-    def statistics(self, sums: Values, count: int, pivot: Vec) -> Statistics:
+    def statistics(self, sums: Values, count: Number, pivot: Vec) -> Statistics:
         """All zero for no values."""
         fits, size = is_finite(sums[1]), maximum(splat(count), 1.0)
         unit = where(fits, 1.0, self.units[-1])

@@ -58,7 +58,7 @@ def plan_resident(
     """`tiling.depth` is `held_vectors`, for which the grid was cut."""
     (reducing, total, writing), group_size = stages, tiling.group_size
     reduction, waits = total.reduction, grid.partials.of_group > 1
-    shared_bytes = shared_reals(reduction, group_size) * plan.real_bytes
+    shared_bytes = shared_reals(len(reduction.identity), group_size) * plan.real_bytes
 
     @unrolled
     def arrive(counter: Pointer, arrivals: int) -> None:

@@ -14,7 +14,7 @@ from .totals import folder, plan_total
 
 def _reducing_kernel(step: Pass) -> Kernel:
     def entry(images: Images, terms: Values, context: Context, lines: Lines, pixel: int) -> Values:
-        results = visit(step, moved(images, element_at(lines, 0, 0, pixel)), terms, context, 1)
+        results = visit(step, moved(images, element_at(lines, 0, 0, 0, pixel)), terms, context, 1)
         return step.reduction.include(start(step.reduction), results)  # type: ignore[no-any-return]
 
     of_group, terms_of, fold = step.of_group, step.terms, folder(step.reduction, entry)
@@ -26,7 +26,8 @@ def _reducing_kernel(step: Pass) -> Kernel:
         for line in range(item.get_global_id(0), lines.samples * lines.channels, item.get_global_range(0)):
             sample, channel = div_mod(line, lines.channels)
             terms = terms_of(context, of_group(context, line // lines.per_group), channel)
-            arguments = moved(images, element_at(lines, sample, channel, 0)), terms, context, lines
+            group, within = div_mod(channel, lines.per_group)
+            arguments = moved(images, element_at(lines, sample, group, within, 0)), terms, context, lines
             store_partial(partials, line, 0, fold(arguments, 0, valid_pixels(lines, sample), 1))
 
     return reduce_lines
@@ -40,9 +41,10 @@ def _writing_kernel(step: Pass) -> Kernel:
         size = lines.samples * lines.channels * lines.pixels
         for index in range(item.get_global_id(0), size, item.get_global_range(0)):
             sample, channel, pixel = unravel(index, (lines.samples, lines.channels, lines.pixels))
-            cell = moved(images, element_at(lines, sample, channel, pixel))
+            group, within = div_mod(channel, lines.per_group)
+            cell = moved(images, element_at(lines, sample, group, within, pixel))
             if pixel < valid_pixels(lines, sample):
-                known = of_group(context, sample * lines.groups + channel // lines.per_group)
+                known = of_group(context, sample * lines.groups + group)
                 visit(step, cell, terms_of(context, known, channel), context, 1)
             else:
                 clear(step, cell, 1)

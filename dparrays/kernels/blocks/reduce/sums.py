@@ -13,7 +13,7 @@ from typing import Any
 from ....dtypes import QUANTIZED_TYPES
 from ....lang import Number, Vec, fabs, fma, splat, unrolled, where
 from ....layout import Tensor
-from . import Reduction, Values
+from . import Reduction, Values, each
 
 COARSE_UNIT = 2.0**48  # more than any count
 _FLOOR = 2.0**-120  # keeps a coarse sum of tiny products from being subnormal, which is slow on some CPUs
@@ -42,10 +42,6 @@ def can_overflow(*tensors: Tensor) -> bool:
     return any(tensor.dtype not in ("float16", *QUANTIZED_TYPES) for tensor in tensors)
 
 
-def _add_each(first: Values, second: Values) -> Values:
-    return tuple(map(operator.add, first, second))
-
-
 def _add_products(state: Values, factors: Values) -> Values:
     sums: list[Vec] = []
     for at in range(0, len(state), 2):
@@ -54,16 +50,20 @@ def _add_products(state: Values, factors: Values) -> Values:
     return tuple(sums)
 
 
-PLAIN_AND_COARSE = Reduction((0.0, 0.0), _add_each, _add_each)
+SUM, PLAIN_AND_COARSE = each(operator.add, 0.0), each(operator.add, 0.0, 0.0)
 
 
 def sums_of_products(wide: bool) -> Reduction:
-    """The sums of a and of a * b, for an element's (a, b). If `wide`, it has a coarse (a, b) as well."""
-    return Reduction((0.0, 0.0, 0.0, _FLOOR) if wide else (0.0, 0.0), _add_each, _add_products)
+    """The sums of a and of a * b, for an element's `factors`."""
+    return Reduction((0.0, 0.0, 0.0, _FLOOR) if wide else (0.0, 0.0), SUM.combine, _add_products)
 
 
 def coarse(value: Vec) -> Vec:
     return value * (1 / COARSE_UNIT)
+
+
+def factors(a: Vec, b: Vec, wide: bool) -> Values:
+    return (a, b, coarse(a), b) if wide else (a, b)
 
 
 def quotients(sums: Values, wide: bool, count: Number = 1.0) -> Values:

@@ -83,9 +83,9 @@ def total_folder(total: Total) -> Callable[[tuple[Context, Partials, int], int, 
     return folder(total.reduction, lambda *arguments: entry_of(total, *arguments))
 
 
-def shared_reals(reduction: Reduction, group_size: int) -> int:
-    """How many `across_items` needs: a state for each sub-group, of at least 16 items."""
-    return len(reduction.identity) * group_size // 16
+def shared_reals(reals: int, group_size: int) -> int:
+    """How many `across_items` needs: a state of so many reals for each sub-group, of at least 16 items."""
+    return reals * group_size // 16
 
 
 @unrolled
@@ -94,7 +94,7 @@ def across_items(reduction: Reduction, state: Values, item: int, width: int, sha
 
     Shuffles do it within a sub-group, and again over the sub-groups' results. The whole work-group must call.
     """
-    size, fields = sub_group_size(), len(state)
+    size, fields, lanes = sub_group_size(), len(state), state[0].lanes
 
     def butterfly(state: Values, width: int) -> Values:
         for distance in (1 << bit for bit in range(size.bit_length() - 1)):
@@ -103,10 +103,12 @@ def across_items(reduction: Reduction, state: Values, item: int, width: int, sha
         return state
 
     def across_sub_groups() -> Values:
-        when(sub_group_rank() == 0, lambda: store_values(shared + item // size * fields, 1, within))
+        when(
+            sub_group_rank() == 0, lambda: store_values(shared + item // size * fields * lanes, lanes, within)
+        )
         barrier()
         source = (item & -width) // size + (sub_group_rank() & (width // size - 1))
-        return butterfly(load_values(shared + source * fields, 1, fields), width // size)
+        return butterfly(load_values(shared + source * fields * lanes, lanes, fields, lanes), width // size)
 
     within = butterfly(state, width)
     return branch(width > size, across_sub_groups, lambda: within)
@@ -121,7 +123,7 @@ class _Sizes(NamedTuple):
 def plan_total(plan: Plan, total: Total, context: Context, lines: Lines, partials: Partials) -> None:
     """As a launch of its own."""
     reduction, fold, record = total.reduction, total_folder(total), total.record
-    shared_bytes = shared_reals(reduction, plan.group_size) * plan.real_bytes
+    shared_bytes = shared_reals(len(reduction.identity), plan.group_size) * plan.real_bytes
 
     @kernel
     def totals_by_worker(item: NdItem, context: Context, partials: Partials, s: _Sizes) -> None:

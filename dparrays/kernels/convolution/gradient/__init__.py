@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from ....activations import IDENTITY
 from ....layout import Tensor
@@ -11,14 +12,14 @@ from ....problems import ConvolutionBackward, Elementwise, WeightGradient
 from ....selector import Implementation, by_family, plan_part
 from ... import convolution, elementwise
 from ...blocks.copy import image_order, plan_copy
-from ...blocks.reduce.channels import plan_channel_sums
+from ...blocks.reduce.axes import plan_sums
 from .. import gpu_dense
-from . import cpu_weights, serial_weights
+from . import cpu_weights, depthwise, serial_weights
 
 WEIGHT_GRADIENTS = (
-    Implementation("cpu_depthwise", serial_weights.plan_vectors, serial_weights.refuse_mixing),
+    Implementation("cpu_depthwise", partial(depthwise.plan_gradient, "cpu"), depthwise.refuse),
     Implementation("cpu_tiles", cpu_weights.plan_tiles),
-    Implementation("gpu_depthwise", serial_weights.plan_scalars, serial_weights.refuse_mixing),
+    Implementation("gpu_depthwise", partial(depthwise.plan_gradient, "gpu"), depthwise.refuse_gpu),
     Implementation("gpu_tiles", gpu_dense.plan_weight_gradient),
     Implementation("reference", serial_weights.plan_scalars),
 )
@@ -53,7 +54,7 @@ def _plan(family: str, problem: ConvolutionBackward, plan: Plan) -> None:
         lengths = plan.full_lengths(learning.y.shape[0], learning.y.shape[4])
         plan_part(WEIGHT_GRADIENTS, WeightGradient(learning, lengths), plan, family)
     if problem.bias_grad:
-        plan_channel_sums(plan, family, grad, problem.bias_grad)
+        plan_sums(plan, family, grad, problem.bias_grad.pick([None, 0, None, None, None]))
 
 
 IMPLEMENTATIONS = by_family(_plan, "cpu_tiles", "gpu_tiles", "reference")

@@ -1,0 +1,46 @@
+"""Run-time loops that carry a tuple of real vectors, for unrolled functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ...lang import Vec, blocks_in, load, minimum, private_array, repeat, splat, store
+
+Values = tuple[Vec, ...]
+RUN = 32  # additions in a row, before a sum starts afresh
+
+
+def iterate(start: int, stop: int, state: Values, step: Callable[[Values, int], Values]) -> Values:
+    """`state = step(state, i)` for each i of the range. The compiler keeps the state in registers."""
+    slots = [(private_array(value.lanes), value.lanes) for value in state]
+
+    def save(values: Values) -> None:
+        for (slot, lanes), value in zip(slots, values, strict=True):
+            store(slot, splat(value, lanes))
+
+    def restore() -> Values:
+        return tuple(load(slot, lanes) for slot, lanes in slots)
+
+    save(state)
+    repeat(start, stop, lambda index: save(step(restore(), index)))
+    return restore()
+
+
+def fold(
+    start: int,
+    stop: int,
+    empty: Values,
+    step: Callable[[Values, int], Values],
+    combine: Callable[[Values, Values], Values],
+    levels: int = 5,
+) -> Values:
+    """`iterate` in runs, runs of runs and so on, so that rounding errors grow with the logarithm."""
+    if levels == 1:
+        return iterate(start, stop, empty, step)
+    span = RUN ** (levels - 1)
+
+    def include_run(state: Values, run: int) -> Values:
+        first = start + run * span
+        return combine(state, fold(first, minimum(first + span, stop), empty, step, combine, levels - 1))
+
+    return iterate(0, blocks_in(stop - start, span), empty, include_run)

@@ -1,0 +1,175 @@
+"""A row of some arrays, as a program sees it: the elements along one axis, which it reduces and writes.
+
+    def softmax(row, scalars):
+        (top,) = row.reduce(MAXIMUM, lambda e: (e.x,))
+        (total,) = row.reduce(SUM, lambda e: (exp(e.x - top),))
+        row.write(lambda e: {"y": exp(e.x - top) / total})
+
+The lanes of a vector run along the row if its elements are adjacent. Otherwise each lane has its own row.
+On a GPU several items share a row, and hold it in registers if it is short. Either way memory sees it once,
+as long as it fits a cache.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ....lang import (
+    Divisor,
+    Pointer,
+    Vec,
+    blocks_in,
+    div_mod,
+    lanes_between,
+    load,
+    minimum,
+    splat,
+    store,
+    when,
+)
+from ..loops import fold, iterate
+from . import Reduction, Values, across_lanes, include_if, start
+from .totals import across_items, shared_reals
+
+DEPTH = 4  # vectors that are read before any is needed
+MOST_FIELDS = 12  # of all of a program's reductions together
+
+
+class Tiling(NamedTuple):
+    """What a program is compiled for."""
+
+    names: tuple[str, ...]  # of the arrays
+    uniform: tuple[str, ...]  # those that are the same in every lane
+    lanes: int
+    along: bool  # whether the lanes run along the row
+    group_size: int  # zero unless items share a row. If they do, all vectors are whole.
+    held: int  # vectors that each item keeps in registers; zero if every pass reads them again
+    levels: int  # of `fold`
+
+
+class Share(NamedTuple):
+    """An item's part of a row."""
+
+    rank: int
+    width: Divisor  # items for a row
+    member: int  # of the work-group
+    is_needed: Any  # false for the items that only fill the last work-group
+    memory: Pointer  # local
+
+
+class Elements:
+    """A vector from each array, as an attribute of its name that is read when first needed."""
+
+    def __init__(self, row: Row, index: int, count: int | None) -> None:
+        self._row, self._index, self._count = row, index, count
+
+    def __getattr__(self, name: str) -> Vec:
+        tiling, source = self._row.tiling, self._address(name)
+        value = load(source, 1) if name in tiling.uniform else load(source, tiling.lanes, self._count)
+        setattr(self, name, value)
+        return value
+
+    def _address(self, name: str) -> Pointer:
+        (first, step), tiling = self._row.arrays[name], self._row.tiling
+        if tiling.along:
+            step = 0 if name in tiling.uniform else tiling.lanes
+        return first + self._index * step
+
+    def store(self, results: dict[str, Vec]) -> None:
+        tiling = self._row.tiling
+        for name, value in results.items():
+            if name in tiling.uniform:
+                store(self._address(name), value)
+            elif name in tiling.names:
+                store(self._address(name), splat(value, tiling.lanes), self._count)
+
+
+class Row:
+    """Results for arrays that the launch lacks are dropped."""
+
+    def __init__(
+        self,
+        tiling: Tiling,
+        arrays: dict[str, tuple[Pointer, int]],
+        length: int,
+        rows: int | None,
+        share: Share | None,
+    ) -> None:
+        """Each array is its first element and its stride. If `rows` is given, only so many lanes have one."""
+        self.tiling, self.arrays, self.length = tiling, arrays, length
+        self._rows, self._share, self._shared_reals = rows, share, 0
+        lanes = tiling.lanes if tiling.along else 1
+        vectors = blocks_in(length, lanes)
+        self._mine, self._whole = vectors, length // lanes  # this item's vectors, and those that are full
+        self._held: list[tuple[Elements, Any]] = []
+        if share:
+            self._mine = self._whole = div_mod(vectors - share.rank + share.width.value - 1, share.width)[0]
+            places = (share.rank + k * share.width.value for k in range(tiling.held))
+            self._held = [(Elements(self, minimum(at, vectors - 1), None), at < vectors) for at in places]
+
+    @property
+    def first(self) -> Elements:
+        """For arrays that have one element for each row."""
+        return Elements(self, 0, self._rows)
+
+    def _elements(self, k: int, is_whole: bool = True) -> Elements:
+        """This item's k-th vector."""
+        if self._share:
+            return Elements(self, self._share.rank + k * self._share.width.value, None)
+        partial = None if is_whole else self.length - k * self.tiling.lanes
+        return Elements(self, k, partial if self.tiling.along else self._rows)
+
+    def reduce(self, reduction: Reduction, entry: Callable[[Elements], Values]) -> Values:
+        """Every item of the row gets the result."""
+        tiling, share, blocks = self.tiling, self._share, self._whole // DEPTH
+        state = empty = start(reduction, tiling.lanes)
+
+        def include_block(state: Values, block: int) -> Values:
+            entries = [entry(self._elements(block * DEPTH + k)) for k in range(DEPTH)]
+            return reduction.combine(state, functools.reduce(reduction.include, entries, empty))
+
+        def include_one(state: Values, k: int) -> Values:
+            masked = tiling.along and not share
+            wanted = lanes_between(0, self.length - k * tiling.lanes, tiling.lanes) if masked else True
+            return include_if(wanted, reduction, state, entry(self._elements(k, is_whole=False)))
+
+        for elements, exists in self._held:
+            state = include_if(exists, reduction, state, entry(elements))
+        if not self._held:
+            state = fold(0, blocks, empty, include_block, reduction.combine, tiling.levels)
+            state = iterate(blocks * DEPTH, self._mine, state, include_one)
+        if tiling.along:
+            state = across_lanes(reduction, state)
+        if share:  # each reduction has local memory of its own, which spares a barrier
+            memory = share.memory + self._shared_reals
+            self._shared_reals += shared_reals(len(state) * state[0].lanes, tiling.group_size)
+            assert self._shared_reals <= shared_reals(MOST_FIELDS * state[0].lanes, tiling.group_size)
+            state = across_items(reduction, state, share.member, share.width.value, memory)
+        return state
+
+    def write(self, results: Callable[[Elements], dict[str, Vec]]) -> None:
+        share = self._share
+
+        def write_some(vectors: Sequence[tuple[Elements, Any]]) -> Values:
+            found = [results(elements) for elements, _ in vectors]  # all loads come before the stores
+            for (elements, exists), values in zip(vectors, found, strict=True):
+                when(exists & share.is_needed if share else True, functools.partial(elements.store, values))
+            return ()
+
+        def write_block(_: Values, block: int) -> Values:
+            return write_some([(self._elements(block * DEPTH + k), True) for k in range(DEPTH)])
+
+        if self._held:
+            write_some(self._held)
+            return
+        blocks = self._whole // DEPTH if share else 0  # a CPU reads ahead by itself
+        if share:
+            iterate(0, blocks, (), write_block)
+        iterate(blocks * DEPTH, self._mine, (), lambda _, k: write_some([(self._elements(k, False), True)]))
+
+    def record(self, results: dict[str, Vec]) -> None:
+        """Write arrays that have one element for each row."""
+        first, share = self.first, self._share
+        when((share.rank == 0) & share.is_needed if share else True, lambda: first.store(results))

@@ -1,0 +1,218 @@
+"""Runs a program on every `Row` of some arrays, in one launch.
+
+    for each row (on a GPU, side by side; and a vector of rows at a time if the lanes run across them):
+        program(row, scalars)
+
+The first array has the full shape, and its memory order is followed. The others broadcast against it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from ....lang import (
+    Divisor,
+    Kernel,
+    NdItem,
+    div_mod,
+    divisor,
+    kernel,
+    local_memory,
+    minimum,
+    offset,
+    unravel,
+    unrolled,
+)
+from ....layout import Shape, Tensor, memory_order, merge_axes
+from ....plan import Plan, ceil_div, round_up
+from ..copy import packed, packed_result
+from ..loops import RUN
+from ..work import Address, my_tasks, vector_lanes
+from .row import DEPTH, MOST_FIELDS, Row, Share, Tiling
+from .totals import shared_reals
+
+Program = Callable[[Row, Any], None]
+Arrays = Mapping[str, Tensor | None]
+
+_ITEMS_PER_UNIT = 1024  # that keep a GPU's memory busy
+_FEWEST_ADJACENT = 4  # items that read side by side, when each lane has its own row
+
+
+class _Operand(NamedTuple):
+    first: Address
+    strides: Shape  # along the grid
+    step: int  # along a row
+
+
+class _Sizes(NamedTuple):
+    tasks: int
+    grid: tuple[Divisor, ...]  # (piece, if rows are cut; the other axes, of which the last may count vectors)
+    columns: int  # the size of that last axis
+    length: int
+    span: int  # of a piece
+    width: Divisor  # items for a row
+
+
+def _kernel(family: str, program: Program, tiling: Tiling, in_pieces: bool, real_bytes: int) -> Kernel:
+    state_lanes = 1 if tiling.along else tiling.lanes
+    shared_bytes = shared_reals(MOST_FIELDS * state_lanes, tiling.group_size) * real_bytes
+
+    @unrolled
+    def run(operands: tuple[_Operand, ...], scalars: Any, task: int, s: _Sizes, share: Any = None) -> None:
+        *outer, last = unravel(task, s.grid)
+        at = (*outer, last * state_lanes)
+        length = minimum(s.length - at[0] * s.span, s.span) if in_pieces else s.length
+        arrays = [(operand.first + offset(at, operand.strides), operand.step) for operand in operands]
+        rows = s.columns - at[-1] if state_lanes > 1 and not share else None
+        program(Row(tiling, dict(zip(tiling.names, arrays, strict=True)), length, rows, share), scalars)
+
+    @unrolled
+    def run_together(operands: Any, scalars: Any, index: int, member: int, s: _Sizes) -> None:
+        task, rank = div_mod(index, s.width)
+        share = Share(rank, s.width, member, task < s.tasks, local_memory(shared_bytes))
+        run(operands, scalars, minimum(task, s.tasks - 1), s, share)
+
+    @kernel
+    def rows_by_worker(item: NdItem, operands: Any, scalars: Any, s: _Sizes) -> None:
+        first, stop = my_tasks(item, s.tasks)
+        for task in range(first, stop):
+            run(operands, scalars, task, s)
+
+    @kernel
+    def rows_by_items(item: NdItem, operands: Any, scalars: Any, s: _Sizes) -> None:
+        run_together(operands, scalars, item.get_global_id(0), item.get_local_id(0), s)
+
+    return rows_by_items if family == "gpu" else rows_by_worker
+
+
+def broadcast(tensor: Tensor, shape: Shape) -> Tensor:
+    return tensor.view(shape, [0 if n == 1 else s for n, s in zip(tensor.shape, tensor.strides, strict=True)])
+
+
+def _unbroadcast(tensor: Tensor) -> Tensor:
+    shape = [n if s else min(n, 1) for n, s in zip(tensor.shape, tensor.strides, strict=True)]
+    return tensor.view(shape, tensor.strides)
+
+
+def _order(first: Tensor, axes: range) -> tuple[list[int], list[int]]:
+    """The axes of more or less than one element from slow to fast, with a row's together; and a row's."""
+    order = [axis for axis in memory_order(first) if first.shape[axis] != 1]
+    inside = [axis for axis in order if axis in axes]
+    if inside and order.index(inside[-1]) - order.index(inside[0]) >= len(inside):
+        order = [axis for axis in order if axis not in axes] + inside
+    return order, inside
+
+
+def _width(plan: Plan, along: bool, vectors: int, tasks: int, held: int) -> int:
+    """How many of a GPU's items share a row."""
+    needed = min(1 << (max(ceil_div(vectors, held), 1) - 1).bit_length(), plan.group_size)
+    filling = 1 << (ceil_div(plan.device.compute_units * _ITEMS_PER_UNIT, tasks) - 1).bit_length()
+    return needed if along else min(needed, max(filling, 32 // _FEWEST_ADJACENT))
+
+
+def piece_length(plan: Plan, family: str, x: Tensor, axis: int) -> int:
+    """Of the pieces that rows should be cut into, to keep the device busy."""
+    length, along = x.shape[axis], _order(x, range(axis, axis + 1))[0][-1:] == [axis]
+    if family == "cpu" and not along:  # the next vector of rows then finds its lines on their way
+        return RUN * DEPTH
+    lanes = {"cpu": plan.lanes, "gpu": 4}.get(family, 1)
+    items = (plan.group_size if along else 32 // _FEWEST_ADJACENT) if family == "gpu" else 1
+    busy = plan.device.compute_units * (_ITEMS_PER_UNIT if plan.for_gpu else 8) // items
+    pieces = ceil_div(busy * (1 if along else lanes) * max(length, 1), max(x.size, 1))
+    shortest = DEPTH * items * (lanes if along else 1) * (4 if family == "gpu" else 8 * RUN)
+    return round_up(max(ceil_div(length, pieces), 1), shortest)
+
+
+def plan_rows(
+    plan: Plan,
+    family: str,
+    program: Program,
+    axes: range,
+    inputs: Arrays,
+    outputs: Arrays,
+    scalars: Any = (),
+    span: int = 0,
+) -> None:
+    """A row lies along these `axes`. A `span` cuts it into pieces, with a cell of the outputs for each."""
+    first = next(filter(None, inputs.values()))
+    shape, (order, inside) = first.shape, _order(first, axes)
+    others = [axis for axis in order if axis not in axes]
+    if not math.prod(shape[axis] for axis in others):
+        return
+    dense = [axis for axis in range(len(shape)) if axis not in order] + order
+
+    def suits(tensor: Tensor) -> bool:
+        strides = broadcast(tensor, shape).strides
+        is_line = all(strides[a] == strides[b] * shape[b] for a, b in itertools.pairwise(inside))
+        return is_line and (family == "reference" or not order or strides[order[-1]] in (0, 1))
+
+    with ExitStack() as stack:
+        arrays = {
+            name: broadcast(t if suits(t) else packed(plan, _unbroadcast(t), dense), shape)
+            for name, t in inputs.items()
+            if t
+        }
+        results = {
+            name: broadcast(t if suits(t) else stack.enter_context(packed_result(plan, t, dense)), shape)
+            for name, t in outputs.items()
+            if t
+        }
+        arrays |= results
+        steps = [t.strides[inside[-1]] if inside else 0 for t in arrays.values()]
+        # The merging follows a dense array, since the first may be a broadcast.
+        guide, *grids = merge_axes(
+            first.reshaped([shape[axis] for axis in others]), *(t.pick(others) for t in arrays.values())
+        )
+        grid, strides = guide.shape or (1,), [t.strides or (0,) for t in grids]
+        length, along = math.prod(shape[axis] for axis in inside), bool(inside) and order[-1] in axes
+        if span:
+            grid = (max(ceil_div(length, span), 1), *grid)
+            jumps = [
+                step if name in results else step * span for name, step in zip(arrays, steps, strict=True)
+            ]
+            strides = [(jump, *others) for jump, others in zip(jumps, strides, strict=True)]
+            steps = [0 if name in results else step for name, step in zip(arrays, steps, strict=True)]
+        operands = dict(zip(arrays, map(_Operand, arrays.values(), strides, steps), strict=True))
+        _launch(plan, family, program, operands, scalars, grid, length, span, along)
+
+
+def _launch(
+    plan: Plan,
+    family: str,
+    program: Program,
+    operands: dict[str, _Operand],
+    scalars: Any,
+    grid: Shape,
+    length: int,
+    span: int,
+    along: bool,
+) -> None:
+    uniform = tuple(name for name, a in operands.items() if not (a.step if along else a.strides[-1]))
+    lanes, longest = plan.lanes if family == "cpu" else 1, min(span or length, length)
+    varying = [
+        a.first.view((*grid, length), (*a.strides, a.step)) for n, a in operands.items() if n not in uniform
+    ]
+    if family == "gpu" and varying:
+        lanes = vector_lanes(len(grid) - (not along), *varying)
+    if family == "reference":
+        uniform, along = tuple(operands), False
+    vectors = ceil_div(longest, lanes) if along else longest
+    counts = (*grid[:-1], grid[-1] if along else ceil_div(grid[-1], lanes))
+    tasks, held, width = math.prod(counts), 0, 1
+    if family == "gpu":
+        held = DEPTH if lanes > 1 else 2 * DEPTH
+        width = _width(plan, along, vectors, tasks, held)
+        held = held if 0 < vectors <= held * width else 0
+    levels = 1 if held or (family == "cpu" and vectors <= RUN * DEPTH) else 5
+    tiling = Tiling(tuple(operands), uniform, lanes, along, plan.group_size * (family == "gpu"), held, levels)
+    run = _kernel(family, program, tiling, bool(span), plan.real_bytes)
+    arguments = tuple(a._replace(first=_unbroadcast(a.first)) for a in operands.values()), scalars
+    sizes = _Sizes(tasks, tuple(map(divisor, counts)), grid[-1], length, span, divisor(width))
+    if family == "gpu":
+        plan.launch_groups(run, ceil_div(tasks * width, plan.group_size), *arguments, sizes=sizes)
+    else:
+        (plan.launch_workers if family == "cpu" else plan.launch_items)(run, tasks, *arguments, sizes=sizes)

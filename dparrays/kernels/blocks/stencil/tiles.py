@@ -1,0 +1,261 @@
+"""A tile of a stencil's results, kept in registers. Each axis either loops over its taps or unrolls them.
+
+    for each tap (d, h, w) of the axes that loop:
+        for each input that the unrolled taps need:  load it, once
+            for each unrolled tap that joins it to a result of the tile:  include it
+    store the results
+
+That is one operation for each tap and vector of results. With n results and k unrolled taps along an axis,
+n * k of them share n + k - 1 loads. Memory sees each array once.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ....lang import Array, Vec, branch, interleave, load, offset, splat, unrolled, when
+from ....layout import Axes, Shape, Space, Tensor
+from ....plan import Plan, ceil_div
+from ....problems import Window
+from ..copy import parameter, plan_copy
+from ..epilogue import Output, apart, finisher, output
+from ..loops import RUN, Values, iterate
+from ..windows import Reach, pair, phase_taps, reach
+from . import Combiner, Place, Stencil
+
+_LONGEST_UNROLLED, _MOST_PHASES = 32, 16
+Reader = Callable[[int, int], Values]  # the prepared input so many rows and columns from a corner
+
+
+class Span(NamedTuple):
+    """How a tile covers one axis. An `up_stride` splits the results into phases, each with its own taps."""
+
+    window: Window
+    positions: int = 1  # vectors of each phase
+    phases: tuple[tuple[tuple[int, int], ...], ...] = ()  # their (tap, shift) pairs, if they are unrolled
+    lanes: int = 1  # that run along this axis
+
+    @classmethod
+    def of(
+        cls, window: Window, padding: int, positions: int = 1, lanes: int = 1, unroll: bool = True
+    ) -> Span:
+        """Whole strides of padding only shift the input, so they stay out of the compiled code."""
+        fits = window.size <= _LONGEST_UNROLLED and window.up_stride <= _MOST_PHASES
+        if (unroll and fits) or (lanes > 1 and window.up_stride > 1):
+            return cls(
+                window, positions, tuple(map(tuple, phase_taps(window, padding % window.up_stride))), lanes
+            )
+        return cls(window, positions if window.up_stride == 1 else 1, (), lanes)
+
+    @property
+    def taps(self) -> int:
+        """How many are unrolled."""
+        return self.window.size if self.phases else 1
+
+    @property
+    def phase_count(self) -> int:
+        return len(self.phases) or 1
+
+    @property
+    def extent(self) -> int:
+        return self.positions * self.lanes * self.phase_count
+
+    @property
+    def overhangs(self) -> bool:
+        """Whether it may read outside the image. A loop for a single result skips such taps."""
+        return bool(self.phases) or self.extent > 1
+
+    @property
+    def firsts(self) -> list[int]:
+        """Where each vector of results starts."""
+        count = self.phase_count
+        return [m * self.lanes * count + phase for m in range(self.positions) for phase in range(count)]
+
+    @property
+    def links(self) -> list[tuple[int, int, int]]:
+        """Each (input, unrolled tap, vector of results) that belong together."""
+        pitch, phases = self.lanes * self.window.down_stride, self.phases or (((0, 0),),)
+        pairs = enumerate(itertools.product(range(self.positions), phases))
+        return [(m * pitch + shift, tap, result) for result, (m, taps) in pairs for tap, shift in taps]
+
+    def origin(self, padding: int) -> int:
+        """On the host: the padding as `loop` takes it."""
+        return padding // self.phase_count
+
+    def loop(self, first: int, origin: int, inputs: int) -> Reach:
+        """The inputs and taps that `links` count from, for the tile that starts at `first`."""
+        if self.phases:
+            return Reach(1, first // self.phase_count * self.window.down_stride + origin, 0, 0, 0)
+        behind = (self.extent - 1) * self.window.down_stride
+        reached = reach(first, origin + behind, inputs + behind, self.window)
+        return reached._replace(source=reached.source - behind)
+
+
+class Source(NamedTuple):
+    """What a tile reads."""
+
+    images: Sequence[Array]
+    corner: Axes
+    combiner: Combiner
+    context: Any
+
+
+class Tile(NamedTuple):
+    spans: tuple[Span, Span, Span]  # along d, which always loops, h and w
+    lanes: int  # channels, unless they run along w
+    order: Shape  # in which tiles are numbered
+    reading: Callable[[Tile, Source, Callable[[Reader], Values]], Values]  # calls its last argument
+    ragged: bool = False  # whether the last vector of channels may be partial
+
+    @property
+    def along_row(self) -> bool:
+        return self.spans[2].lanes > 1
+
+    @property
+    def extent(self) -> Axes:
+        return Axes(1, 1 if self.along_row else self.lanes, *(span.extent for span in self.spans))
+
+    @property
+    def links(self) -> list[tuple[tuple[int, int], tuple[int, int], tuple[int, int]]]:
+        """As a span's, with (h, w) for each number, in the order of the inputs."""
+        _, high, wide = self.spans
+        return sorted(((i, j), (kh, kw), (a, b)) for i, kh, a in high.links for j, kw, b in wide.links)
+
+    def grid(self, shape: Shape) -> Shape:
+        return tuple(ceil_div(shape[axis], self.extent[axis]) for axis in self.order)
+
+    def locate(self, coordinates: Sequence[int]) -> Axes:
+        return Axes(*(coordinates[self.order.index(axis)] * size for axis, size in enumerate(self.extent)))
+
+    def channels_left(self, channel: int, channels: int) -> int | None:
+        return channels - channel if self.ragged else None
+
+
+class Operands(NamedTuple):
+    images: tuple[Array, ...]
+    weight: Any  # an array, like the bias, if there is one
+    bias: Any
+    out: Output
+    shape: Axes  # of y
+    y_strides: Shape
+    residual_strides: Shape
+    origin: Space
+    context: Any
+
+
+def _arranged(plan: Plan, tile: Tile, weight: Tensor) -> Tensor:
+    """With adjacent channels if those are the lanes. Along a row as dense reals: single halves are slow."""
+    if tile.lanes == 1 or (
+        tile.along_row and weight.dtype == plan.real and weight.pick([1, 2, 3]).is_dense()
+    ):
+        return weight
+    order = [0, 1, 2, 3] if tile.along_row else [1, 2, 3, 0]
+    with plan.packing(weight, weight.size) as packed:
+        copy = packed.reshaped(weight.pick(order).shape)
+        plan_copy(plan, weight.pick(order), copy)
+    return copy.pick([order.index(axis) for axis in range(4)])
+
+
+def operands_of(plan: Plan, tile: Tile, stencil: Stencil) -> Operands:
+    y, weight = stencil.y, stencil.weight
+    return Operands(
+        images=tuple(image.array(Axes) for image in stencil.inputs),
+        weight=_arranged(plan, tile, weight).array() if weight else (),
+        bias=parameter(plan, stencil.bias, y.shape[1]) if weight else (),
+        out=output(y, stencil.residual, stencil.scalars),
+        shape=Axes(*y.shape),
+        y_strides=y.strides,
+        residual_strides=(stencil.residual or y).strides,
+        origin=Space(*map(Span.origin, tile.spans, stencil.padding)),
+        context=stencil.context,
+    )
+
+
+def tile_function(tile: Tile, stencil: Stencil) -> Callable[[Operands, Shape], None]:
+    """It computes and stores the tile with these coordinates in the grid."""
+    combiner, finish, weighted = stencil.combiner, finisher(stencil.epilogue), stencil.weight is not None
+    (_, high, wide), lanes, along_row = tile.spans, tile.lanes, tile.along_row
+    results = list(itertools.product(range(len(high.firsts)), range(len(wide.firsts))))
+    settling = 1 << max(2 * RUN // (high.taps * wide.taps), 1).bit_length() - 1  # iterations between two
+
+    def per_channel(source: Any, at: Axes, s: Operands) -> Vec:
+        return load(source, 1) if along_row else load(source, lanes, tile.channels_left(at.c, s.shape.c))
+
+    def place(at: Axes, a: int, b: int) -> Place:
+        return Place(at.d, at.h + high.firsts[a], at.w + wide.firsts[b], lanes, wide.phase_count * along_row)
+
+    def apart_states(flat: Values) -> dict[tuple[int, int], Values]:
+        fields = len(flat) // len(results)
+        return {result: flat[i * fields : (i + 1) * fields] for i, result in enumerate(results)}
+
+    def include(flat: Values, at: Axes, looped: Space, s: Operands, read: Reader) -> Values:
+        @functools.cache
+        def weight(kh: int, kw: int) -> Vec | None:
+            if not weighted:
+                return None
+            steps = (wide.window.size, 1) if along_row else s.weight.strides[2:]
+            return per_channel(s.weight.at(at.c, *looped) + offset((kh, kw), steps), at, s)
+
+        states, read = apart_states(flat), functools.cache(read)
+        for source, tap, result in tile.links:
+            states[result] = combiner.include(states[result], read(*source), weight(*tap))
+        return sum(states.values(), ())
+
+    def gather(flat: Values, at: Axes, loops: Sequence[Reach], s: Operands, *indices: int) -> Values:
+        if len(indices) < 3:
+
+            def step(flat: Values, index: int) -> Values:
+                return gather(flat, at, loops, s, *indices, index)
+
+            return (
+                step(flat, 0)
+                if tile.spans[len(indices)].phases
+                else iterate(0, loops[len(indices)].count, flat, step)
+            )
+        corner, looped = zip(*map(pair, loops, indices), strict=True)
+        source = Source(s.images, Axes(at.n, at.c, *corner), combiner, s.context)
+        flat = tile.reading(tile, source, functools.partial(include, flat, at, Space(*looped), s))
+        if not (settle := combiner.settle):
+            return flat
+        number = (indices[0] * loops[1].count + indices[1]) * loops[2].count + indices[2]
+        return branch(
+            number % settling == 0, lambda: sum(map(settle, apart_states(flat).values()), ()), lambda: flat
+        )
+
+    def store_row(values: Sequence[Vec], row: Axes, s: Operands) -> None:
+        first = apart(s.out, offset(row, s.y_strides), offset(row, s.residual_strides))
+        if along_row:
+            phases = wide.phase_count
+            vectors = (
+                v for m in range(wide.positions) for v in interleave(values[m * phases : (m + 1) * phases])
+            )
+            for j, value in enumerate(vectors):
+                finish(value, first, j * lanes, s.shape.w - row.w - j * lanes)
+            return
+        for j, value in enumerate(values):
+            target, count = (
+                apart(first, j * s.y_strides[4], j * s.residual_strides[4]),
+                tile.channels_left(row.c, s.shape.c),
+            )
+            when(j == 0 or row.w + j < s.shape.w, functools.partial(finish, value, target, 0, count))
+
+    @unrolled
+    def compute(s: Operands, coordinates: Shape) -> None:
+        at = tile.locate(coordinates)
+        bias = splat(per_channel(s.bias + at.c, at, s) if weighted else 0.0, lanes)
+        flat = sum((combiner.start(bias, place(at, *result), s.context) for result in results), ())
+        loops = list(map(Span.loop, tile.spans, at[2:], s.origin, s.images[0].shape[2:]))
+        states = apart_states(gather(tuple(splat(v, lanes) for v in flat), at, loops, s))
+        for a, row in enumerate(high.firsts):
+            values = [
+                combiner.result(states[a, b], place(at, a, b), s.context) for b in range(len(wide.firsts))
+            ]
+            when(
+                a == 0 or at.h + row < s.shape.h,
+                functools.partial(store_row, values, at._replace(h=at.h + row), s),
+            )
+
+    return compute

@@ -1,0 +1,142 @@
+"""Layer norm and RMS norm as row programs. The formulas are those of group norm, with a row for a group.
+
+    forward   reduce x to a pivot, then x - pivot and its square;  write y
+    backward  the same;  reduce g * weight and g * weight * z;  write dx, and record the statistics
+              a second launch sums g and g * z over the rows, for the bias and the weight
+
+The RMS norm has no pivot, mean or level. Each array is read or written once, and x and the gradient once more
+for the parameters.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ...activations import ActivationFunction
+from ...lang import Vec, fma, splat, where
+from ...layout import Tensor, memory_order
+from ...plan import Plan
+from ...problems import RowNorm, RowNormBackward
+from ..blocks.reduce import Values
+from ..blocks.reduce.axes import plan_reduction
+from ..blocks.reduce.moments import Moments, Standardizer
+from ..blocks.reduce.row import Elements, Row
+from ..blocks.reduce.rows import plan_rows
+from ..blocks.reduce.sums import SUM, can_overflow, factors, is_finite, quotients, sums_of_products
+
+
+class _Scalars(NamedTuple):
+    eps: Any
+    share: Any  # one over a row's length
+    activation: tuple[Any, ...]
+
+
+class _Norm(NamedTuple):
+    """The programs, and what they are compiled for."""
+
+    moments: Moments
+    centred: bool
+    given: tuple[str, ...]  # the inputs that the call has
+    activation: ActivationFunction
+    wide: bool  # whether sums of gradients may overflow
+
+    def measure(self, row: Row, s: _Scalars) -> Standardizer:
+        pivot = splat(0.0)
+        if self.centred:
+            (mean,) = row.reduce(SUM, lambda e: (e.x * s.share,))
+            pivot = where(is_finite(mean), mean, 0.0)
+        sums = row.reduce(self.moments.reduction, lambda e: self.moments.deviations(e.x, pivot))
+        if not self.centred:
+            sums = tuple(total if i % 2 else splat(0.0) for i, total in enumerate(sums))
+        return self.moments.statistics(sums, row.length, pivot).standardizer(s.eps)
+
+    def scaled(self, e: Elements, value: Vec) -> Vec:
+        return value * e.weight if "weight" in self.given else value
+
+    def before_activation(self, e: Elements, z: Vec) -> Vec:
+        y = (
+            fma(z, e.weight if "weight" in self.given else 1.0, e.bias)
+            if "bias" in self.given
+            else self.scaled(e, z)
+        )
+        return y + e.residual if "residual" in self.given else y
+
+    def g_and_z(self, e: Elements, standardizer: Standardizer, s: _Scalars) -> tuple[Vec, Vec]:
+        z = standardizer.z(e.x)
+        return e.grad * self.activation.slope(self.before_activation(e, z), s.activation), z
+
+    def forward(self, row: Row, s: _Scalars) -> None:
+        standardizer = self.measure(row, s)
+        row.write(
+            lambda e: {
+                "y": self.activation.value(self.before_activation(e, standardizer.z(e.x)), s.activation)
+            }
+        )
+
+    def backward(self, row: Row, s: _Scalars) -> None:
+        def summands(e: Elements) -> Values:
+            g, z = self.g_and_z(e, standardizer, s)
+            return factors(self.scaled(e, g), z, self.wide)
+
+        def gradients(e: Elements) -> dict[str, Vec]:
+            g, z = self.g_and_z(e, standardizer, s)
+            dz = fma(-z, slope, self.scaled(e, g) - level if self.centred else self.scaled(e, g))
+            return {"x_grad": dz * standardizer.scale, "residual_grad": g}
+
+        standardizer = self.measure(row, s)
+        level, slope = quotients(
+            row.reduce(sums_of_products(self.wide), summands), self.wide, splat(row.length)
+        )
+        row.write(gradients)
+        row.record(standardizer._asdict())
+
+    def parameter_summands(self, e: Elements, s: _Scalars) -> Values:
+        standardizer = Standardizer(*(getattr(e, name) for name in Standardizer._fields))
+        return factors(*self.g_and_z(e, standardizer, s), self.wide)
+
+    def parameter_gradients(self, sums: Values, _s: _Scalars) -> dict[str, Vec]:
+        return dict(zip(("bias_grad", "weight_grad"), quotients(sums, self.wide), strict=True))
+
+
+def _along_rows(problem: RowNorm, parameter: Tensor | None) -> Tensor | None:
+    axes = problem.axes
+    return parameter and parameter.pick(
+        [axes.index(a) if a in axes else None for a in range(len(problem.x.shape))]
+    )
+
+
+def _prepare(problem: RowNorm, plan: Plan) -> tuple[_Norm, dict[str, Tensor | None], _Scalars]:
+    x, length = problem.x, 1
+    for axis in problem.axes:
+        length *= max(x.shape[axis], 1)
+    weight, bias = _along_rows(problem, problem.weight), _along_rows(problem, problem.bias)
+    inputs = {"x": x, "weight": weight, "bias": bias, "residual": problem.residual}
+    norm = _Norm(
+        moments=Moments.of(x, plan.real),
+        centred=problem.centred,
+        given=tuple(name for name, tensor in inputs.items() if tensor),
+        activation=problem.activation.function,
+        wide=can_overflow(x, problem.y),
+    )
+    return norm, inputs, _Scalars(float(problem.eps), 1 / length, problem.activation.parameters)
+
+
+def plan_forward(family: str, problem: RowNorm, plan: Plan) -> None:
+    norm, inputs, scalars = _prepare(problem, plan)
+    if problem.x.size:
+        plan_rows(plan, family, norm.forward, problem.axes, inputs, {"y": problem.y}, scalars)
+
+
+def plan_backward(family: str, problem: RowNormBackward, plan: Plan) -> None:
+    forward, x = problem.forward, problem.forward.x
+    norm, inputs, scalars = _prepare(forward, plan)
+    inputs["grad"], each_row = forward.y, [1 if a in forward.axes else n for a, n in enumerate(x.shape)]
+    gradients = {name: _along_rows(forward, getattr(problem, name)) for name in ("weight_grad", "bias_grad")}
+    names = Standardizer._fields if any(gradients.values()) else ()
+    statistics = {name: plan.scratch(each_row, order=memory_order(x)) for name in names}
+    if x.size:
+        outputs = {"x_grad": problem.x_grad, "residual_grad": problem.residual_grad, **statistics}
+        plan_rows(plan, family, norm.backward, forward.axes, inputs, outputs, scalars)
+    if statistics:
+        steps = sums_of_products(norm.wide), norm.parameter_summands, norm.parameter_gradients
+        plan_reduction(plan, family, *steps, inputs | statistics, gradients, scalars)

@@ -1,0 +1,174 @@
+"""Max pooling as stencils, or as row programs if one window covers the image.
+
+    y         the largest of each window
+    winners   where it lies, as a real: the best pair of a value and a key
+    dx        for each cell, the sum of the gradients of the windows that it wins
+
+The backward pass finds the winners again, which moves fewer bytes than reading int64 indices would.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...lang import NdItem, Pointer, Vec, kernel, larger, splat, where
+from ...layout import Space, Tensor
+from ...plan import DeviceInfo, Plan
+from ...problems import MaxPooling, MaxPoolingBackward
+from ...selector import Implementation
+from ..blocks.copy import image_order, packed_result
+from ..blocks.reduce import Reduction, Values, each
+from ..blocks.reduce.axes import plan_reduction
+from ..blocks.reduce.row import Row
+from ..blocks.reduce.rows import plan_rows
+from ..blocks.stencil import Combiner, Place, Stencil, cpu, gpu, summing
+from . import reference_maximum, whole
+
+_MOST_CELLS = 1 << 24  # of a channel, for float32 to number them
+Planner = Callable[[Stencil, Plan], None]
+
+
+def _contender(value: Vec, cell: Vec) -> Values:
+    """Of equal values the lower key wins: the first cell, or the last NaN."""
+    is_nan = value != value
+    return where(is_nan, math.inf, value), where(is_nan, -1.0 - cell, cell)
+
+
+def _better(best: Values, other: Values) -> Values:
+    wins = (other[0] > best[0]) | ((other[0] == best[0]) & (other[1] < best[1]))
+    return where(wins, other[0], best[0]), where(wins, other[1], best[1])
+
+
+def _cell_of(best: Values) -> Vec:
+    """Minus one for a window that only has padding."""
+    cell: Vec = where(best[1] < 0.0, -1.0 - best[1], where(best[1] == math.inf, -1.0, best[1]))
+    return cell
+
+
+def _cell(at: Place, size: Space) -> Vec:
+    return splat((at.d * size.h + at.h) * size.w) + (splat(at.w) + at.steps())
+
+
+_CONTEST = Reduction((-math.inf, math.inf), _better, _better)
+_LARGEST = Combiner(
+    border=(-math.inf,),
+    start=lambda *_: (splat(-math.inf),),
+    include=lambda state, values, _: (larger(state[0], values[0]),),
+)
+_WINNER = Combiner(
+    border=_CONTEST.identity,
+    start=lambda *_: tuple(map(splat, _CONTEST.identity)),
+    include=lambda state, values, _: _better(state, values),
+    result=lambda state, *_: _cell_of(state),
+    prepare=lambda values, at, size: _contender(values[0], _cell(at, size)),
+)
+
+
+@kernel
+def _to_integers(item: NdItem, winners: Pointer, indices: Pointer, size: tuple[int]) -> None:
+    for index in range(item.get_global_id(0), size[0], item.get_global_range(0)):
+        indices[index] = int(winners[index])
+
+
+def _plan_indices(plan: Plan, winners: Tensor, indices: Tensor) -> None:
+    with packed_result(plan, indices, image_order(winners)) as dense:
+        plan.launch_items(_to_integers, winners.size, winners, dense, sizes=(winners.size,))
+
+
+def _plan_winners(planner: Planner, problem: MaxPooling, plan: Plan) -> Tensor:
+    x, winners = problem.x, plan.scratch(problem.y.shape, order=image_order(problem.x))
+    planner(Stencil((x,), winners, problem.windows, problem.padding, _WINNER, Space(*x.shape[2:])), plan)
+    return winners
+
+
+def _plan_forward(planner: Planner, problem: MaxPooling, plan: Plan) -> None:
+    planner(Stencil((problem.x,), problem.y, problem.windows, problem.padding, _LARGEST), plan)
+    if problem.indices:
+        _plan_indices(plan, _plan_winners(planner, problem, plan), problem.indices)
+
+
+def _plan_backward(planner: Planner, problem: MaxPoolingBackward, plan: Plan) -> None:
+    forward, dx = problem.forward, problem.x_grad
+    d, h, w = (window.adjoint() for window in forward.windows)
+    # A state ends with its own cell, and an input is a gradient and its window's winner.
+    plain = summing(
+        (d, h, w), lambda state, values, _: where(values[1] == state[-1], state[0] + values[0], state[0])
+    )
+    combiner = plain._replace(
+        border=(0.0, 0.0), start=lambda zeros, at, size: (*plain.start(zeros, at, size), _cell(at, size))
+    )
+    inputs, padding = (
+        (forward.y, _plan_winners(planner, forward, plan)),
+        whole.cells_before(forward.windows, forward.padding),
+    )
+    planner(Stencil(inputs, dx, (d, h, w), padding, combiner, Space(*dx.shape[2:])), plan)
+
+
+def _cells(plan: Plan, x: Tensor) -> Tensor:
+    return plan.table(np.arange(math.prod(x.shape[2:])).reshape(1, 1, *x.shape[2:]), plan.real)
+
+
+def _plan_whole(family: str, problem: MaxPooling, plan: Plan) -> None:
+    x, reduce = problem.x, functools.partial(plan_reduction, plan, family)
+    reduce(
+        each(larger, -math.inf),
+        lambda e, _: (e.x,),
+        lambda state, _: {"y": state[0]},
+        {"x": x},
+        {"y": problem.y},
+    )
+    if problem.indices:
+        winners, inputs = plan.scratch(problem.y.shape), {"x": x, "cell": _cells(plan, x)}
+        reduce(
+            _CONTEST,
+            lambda e, _: _contender(e.x, e.cell),
+            lambda best, _: {"y": _cell_of(best)},
+            inputs,
+            {"y": winners},
+        )
+        _plan_indices(plan, winners, problem.indices)
+
+
+def _spread(row: Row, _scalars: Any) -> None:
+    winner = _cell_of(row.reduce(_CONTEST, lambda e: _contender(e.x, e.cell)))
+    row.write(lambda e: {"x_grad": where(e.cell == winner, e.grad, 0.0)})
+
+
+def _plan_whole_backward(family: str, problem: MaxPoolingBackward, plan: Plan) -> None:
+    x = problem.forward.x
+    inputs = {"x": x, "cell": _cells(plan, x), "grad": problem.forward.y}
+    plan_rows(plan, family, _spread, whole.PIXELS, inputs, {"x_grad": problem.x_grad})
+
+
+def _refuse(name: str, problem: MaxPooling | MaxPoolingBackward, _device: DeviceInfo) -> str | None:
+    forward, result = (
+        (problem, problem.y) if isinstance(problem, MaxPooling) else (problem.forward, problem.x_grad)
+    )
+    x, windows, padding = forward.x, forward.windows, forward.padding
+    if (forward.indices or forward is not problem) and math.prod(x.shape[2:]) > _MOST_CELLS:
+        return f"it numbers at most {_MOST_CELLS} cells of a channel"
+    if name.endswith("global"):
+        return whole.refuse_parts(x, forward.y, windows, whole.cells_before(windows, padding))
+    if name == "cpu_rows":
+        d, h, w = (window.adjoint() for window in windows)
+        return cpu.refuse_rows(result, windows if forward is problem else (d, h, w))
+    return gpu.refuse(windows, padding) if name == "gpu_columns" else None
+
+
+def _implementations(of_whole: Any, of_stencils: Any, reference: Any) -> list[Implementation]:
+    planners = {"cpu_rows": cpu.plan_rows, "cpu_channels": cpu.plan_channels, "gpu_columns": gpu.plan_columns}
+    plans = {f"{family}_global": functools.partial(of_whole, family) for family in ("cpu", "gpu")}
+    plans |= {name: functools.partial(of_stencils, planner) for name, planner in planners.items()}
+    tuned = [Implementation(name, plan, functools.partial(_refuse, name)) for name, plan in plans.items()]
+    return [*tuned, Implementation("reference", reference)]
+
+
+IMPLEMENTATIONS = _implementations(_plan_whole, _plan_forward, reference_maximum.plan_forward)
+BACKWARD_IMPLEMENTATIONS = _implementations(
+    _plan_whole_backward, _plan_backward, reference_maximum.plan_backward
+)
