@@ -8,8 +8,11 @@ from .arrays import asarray, asnumpy, devices, freeze
 from .ops.convolution import conv, conv_backward, conv_transpose, conv_transpose_backward
 from .ops.elementwise import activate, reorder
 from .ops.group_norm import group_norm, group_norm_backward, group_stats
+from .ops.linear import linear, linear_backward
 from .ops.lstm import lstm, lstm_backward, lstm_project
+from .ops.max_unpool import max_unpool, max_unpool_backward
 from .ops.pooling import avg_pool, avg_unpool
+from .ops.resize import resize, resize_backward
 from .ops.results import Gradients
 from .ops.statistics import GroupStats
 from .ops.streams import ConvStream, ConvTransposeStream
@@ -39,10 +42,16 @@ __all__ = [
     "group_norm",
     "group_norm_backward",
     "group_stats",
+    "linear",
+    "linear_backward",
     "lstm",
     "lstm_backward",
     "lstm_project",
+    "max_unpool",
+    "max_unpool_backward",
     "reorder",
+    "resize",
+    "resize_backward",
     "set_num_threads",
     "use_kernel",
 ]

@@ -11,7 +11,9 @@ import numpy as np
 
 HALF_TYPES = ("float16", "bfloat16")
 FLOAT_TYPES = (*HALF_TYPES, "float32", "float64")
-QUANTIZED_TYPES = ("int8", "uint8")  # kernels see their values as reals
+QUANTIZED_TYPES = ("int8", "uint8")
+PIXEL_TYPES = (*QUANTIZED_TYPES, "int16", "uint16")  # kernels see their values as reals
+IMAGE_TYPES = (*FLOAT_TYPES, *PIXEL_TYPES)
 INDEX_TYPES = ("int32", "int64")
 _INTEGER_TYPES = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 KERNEL_TYPES = (

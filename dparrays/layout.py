@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -164,11 +164,13 @@ def axis_letters(layout: object, rank: int, argument: str = "layout") -> str:
     spatial = "dhw"[5 - rank :]
     name = "channels_first" if layout is None else layout.lower()
     if name in ("channels_first", "channels_last"):
+        if not 2 <= rank <= 5:
+            raise ValueError(f"x must have 2 to 5 axes (batch, channels and spatial axes), not {rank}")
         return f"nc{spatial}" if name == "channels_first" else f"n{spatial}c"
     letters = name.translate(_CLDNN_LETTERS) if set(name) <= set("bfzyx") else name
-    if len(set(letters)) < len(letters) or not set("nc") <= set(letters) <= set("ncdhw"):
+    if len(set(letters)) < len(letters) or not letters or not set(letters) <= set("ncdhw"):
         raise ValueError(
-            f"{argument} {layout!r} is unknown: name each axis once with n, c and any of d, h, w "
+            f"{argument} {layout!r} is unknown: name each axis once with any of n, c, d, h, w "
             "(or b, f, z, y, x), or give 'channels_first' or 'channels_last'"
         )
     if len(letters) != rank:
@@ -180,16 +182,20 @@ def axis_letters(layout: object, rank: int, argument: str = "layout") -> str:
 class Layout:
     """Which axes of a caller's array are the batch, the channels and the spatial ones."""
 
-    axes: Shape  # the positions of n, c and then the spatial axes in d, h, w order
+    axes: tuple[Any, ...]  # the positions of n and c, each None if absent, and of the spatial axes in order
 
     @classmethod
     def parse(cls, layout: object, rank: int, argument: str = "layout") -> Layout:
-        letters = axis_letters(layout, rank, argument)
-        return cls(tuple(letters.index(letter) for letter in "ncdhw" if letter in letters))
+        places = {letter: place for place, letter in enumerate(axis_letters(layout, rank, argument))}
+        return cls(tuple(places.get(letter) for letter in "ncdhw" if letter in "nc" or letter in places))
 
     @property
     def spatial_rank(self) -> int:
         return len(self.axes) - 2
+
+    @property
+    def present(self) -> Shape:
+        return tuple(axis for axis in self.axes if axis is not None)
 
     def canonical(self, tensor: Tensor) -> Tensor:
         """The tensor as (n, c, d, h, w)."""
@@ -197,9 +203,9 @@ class Layout:
 
     def shown(self, shape: Sequence[int]) -> Shape:
         """An (n, c, d, h, w) shape as the caller sees it."""
-        sizes = [*shape[:2], *shape[5 - self.spatial_rank :]]
-        return tuple(size for _, size in sorted(zip(self.axes, sizes, strict=True)))
+        sizes = dict(zip(self.axes, [*shape[:2], *shape[5 - self.spatial_rank :]], strict=True))
+        return tuple(sizes[axis] for axis in sorted(self.present))
 
     def order_of(self, tensor: Tensor) -> Shape:
         n, c, *spatial = self.axes
-        return memory_order(tensor, (n, *spatial, c), self.axes)
+        return memory_order(tensor, Layout((n, *spatial, c)).present, self.present)

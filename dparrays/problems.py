@@ -155,6 +155,26 @@ class MaxPoolingBackward:
 
 
 @dataclass(frozen=True)
+class MaxUnpooling:
+    """The last of a repeated index wins, and one that is out of range is skipped."""
+
+    x: Tensor
+    indices: Tensor  # places in y's flattened (d, h, w), with the shape of x
+    y: Tensor
+    backward: bool = False  # if set, y is the gradient of the result, and x receives its own
+
+
+@dataclass(frozen=True)
+class Resize:
+    x: Tensor
+    y: Tensor
+    mode: str
+    align_corners: bool
+    scales: tuple[float | None, ...]  # as given, for each of the caller's spatial axes
+    backward: bool = False  # if set, y is the gradient of the result, and x receives its own
+
+
+@dataclass(frozen=True)
 class Pooling:
     x: Tensor
     y: Tensor

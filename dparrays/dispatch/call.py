@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from .. import backends
 from ..backends.place import Place, Spec
-from ..dtypes import FLOAT_TYPES, INDEX_TYPES
-from ..kernels.blocks.copy import plan_copy
+from ..dtypes import FLOAT_TYPES, INDEX_TYPES, PIXEL_TYPES
+from ..kernels.blocks.copy import packed, plan_copy
+from ..kernels.blocks.copy.reference import plan_elements
+from ..kernels.blocks.epilogue import PLAIN
 from ..layout import Shape, Tensor, dense_strides, memory_order
 from ..plan import Plan
 
@@ -39,6 +43,7 @@ class Call:
         self.staged: dict[str, Dense] = {}
         self.results: dict[str, Dense] = {}
         self.length_limit = 0
+        self.index_limit = 0
         self._last_copy: tuple[Tensor, Tensor] | None = None
 
     def given(self, name: str) -> Tensor:
@@ -80,6 +85,35 @@ class Call:
         self.length_limit = steps
         return self._stage("lengths", "int64")
 
+    def indices(self, shape: Sequence[int], cells: int) -> Tensor:
+        """Places among this many cells. They are checked on every run, or else kernels skip the bad ones."""
+        spec = self._index_spec(shape)
+        if spec.place and self.place.asynchronous and spec.dtype in INDEX_TYPES:
+            return self.given("indices")
+        self.index_limit = cells
+        return self._stage("indices", "int64")
+
+    def whole_numbers(self, name: str) -> Tensor:
+        """An operand of any integer type, as reals."""
+        spec, given = self.specs[name], self.given(name)
+        if not spec.place or spec.dtype not in (*PIXEL_TYPES, *INDEX_TYPES):
+            return self._stage(name, self.plan.real)
+        reals = self.plan.scratch(given.shape)
+        plan_elements(self.plan, given, reals, None, PLAIN)
+        return reals
+
+    def rows(self, tensor: Tensor, written: bool = False) -> Tensor:
+        """With all axes but the last as one, by way of scratch memory if the strides do not allow that."""
+        *leading, columns = tensor.shape
+        axes = [(size, stride) for size, stride in zip(leading, tensor.strides, strict=False) if size > 1]
+        if tensor.size and any(outer != size * inner for (_, outer), (size, inner) in pairwise(axes)):
+            if written:
+                self._last_copy = self.plan.scratch(tensor.shape, tensor.dtype), tensor
+                return self.rows(self._last_copy[0])
+            return self.rows(packed(self.plan, tensor))
+        pitch = axes[-1][1] if axes else columns
+        return tensor.view((math.prod(leading), columns), (pitch, tensor.strides[-1]))
+
     def counts(self, name: str, shape: Sequence[int], meaning: str) -> Tensor:
         """Whole numbers of any type."""
         spec = self.specs[name]
@@ -98,14 +132,17 @@ class Call:
     def result(
         self, name: str, shape: Sequence[int], order: Sequence[int] | None = None, dtype: str | None = None
     ) -> Tensor:
-        """A new array, or the caller's own if `name` is "out" and one was given."""
+        """A new array, or the caller's own if `name` is "out" and one was given.
+
+        Its type is `dtype`, or that of x, or float32 for integers. An `out` may also have any float type.
+        """
         order = range(len(shape)) if order is None else order
         if name not in self.specs:
-            dtype = dtype or self.dtype
+            dtype = dtype or (self.dtype if self.dtype in FLOAT_TYPES else "float32")
             dtype = dtype if self.can_hold(dtype) else "float32"
             self.results[name] = Dense.of(name, dtype, shape, order)
             return self.results[name].tensor
-        self._check_out(name)
+        self._check_out(name, tuple(dict.fromkeys([*FLOAT_TYPES, dtype or "float32"])))
         out = self.shaped(name, shape, "the result's")
         if not self.detour:
             return out
@@ -148,8 +185,18 @@ class Call:
         self.staged[name] = Dense.of(name, dtype, given.shape, memory_order(given))
         return self.staged[name].tensor
 
-    def _check_out(self, name: str) -> None:
+    def _index_spec(self, shape: Sequence[int]) -> Spec:
+        spec = self.specs.get("indices")
+        if not spec or "int" not in spec.dtype:
+            raise TypeError(f"indices must be an array of integers, not {spec and spec.dtype}")
+        if spec.shape != tuple(shape):
+            raise ValueError(f"indices must have shape {tuple(shape)} (that of x), not {spec.shape}")
+        return spec
+
+    def _check_out(self, name: str, types: Sequence[str]) -> None:
         spec, given = self.specs[name], self.given(name)
+        if spec.dtype not in types:
+            raise TypeError(f"{name} must be one of {', '.join(types)}, not {spec.dtype}")
         if (spec.place is None) != (self.specs["x"].place is None):
             wanted = "a device array" if spec.place is None else "a host array"
             raise TypeError(f"{name} must be {wanted}, as x is")

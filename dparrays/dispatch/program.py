@@ -34,6 +34,7 @@ class Program:
         self.on_host = call.specs["x"].place is None
         self.on_device = any(spec.place for spec in call.specs.values())
         self.length_limit, self.counter_bytes = call.length_limit, 4 * plan.counter_count
+        self.index_limit = call.index_limit
         self.tables: Memory = None, 0
         if plan.tables:
             self.tables = self.place.upload_lasting(np.frombuffer(plan.tables, np.uint8).copy())
@@ -127,6 +128,8 @@ class Program:
         host = host_bits(array)
         if dense.tensor.buffer == "lengths":
             _check_lengths(host, self.length_limit)
+        elif dense.tensor.buffer == "indices":
+            _check_indices(host, self.index_limit)
         host = np.require(host.transpose(dense.order), storage_type(dense.tensor.dtype), ["C", "A"])
         if isinstance(array, Frozen):
             return array._forms.setdefault(key, self.place.upload_lasting(host))
@@ -156,3 +159,9 @@ def _check_lengths(lengths: NDArray[Any], steps: int) -> None:
         raise ValueError(
             f"lengths must lie between 0 and the {steps} steps of x, but lengths[{wrong}] is {values[wrong]}"
         )
+
+
+def _check_indices(indices: NDArray[Any], cells: int) -> None:
+    for index in (int(indices.min()), int(indices.max())) if indices.size else ():
+        if not 0 <= index < cells:
+            raise ValueError(f"indices must lie within a channel's {cells} output cells, but one is {index}")

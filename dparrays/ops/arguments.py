@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +16,8 @@ from ..problems import PRECISIONS
 
 Array: TypeAlias = Any
 PerAxis: TypeAlias = "int | Sequence[int]"
+Axes: TypeAlias = "int | Sequence[int]"
+Scales: TypeAlias = "float | Sequence[float]"
 Padding: TypeAlias = "int | str | Sequence[int | Sequence[int]]"
 ActivationLike: TypeAlias = "str | Sequence[str | float] | Callable[[float], float] | None"
 
@@ -54,11 +56,7 @@ def real(name: str, value: object, signed: bool = False) -> float:
 
 
 def precision(value: object) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"precision must be a string such as 'float32', not {value!r}")
-    if value not in PRECISIONS:
-        raise ValueError(f"precision must be one of {', '.join(map(repr, PRECISIONS))}, not {value!r}")
-    return str(value)
+    return word("precision", value, PRECISIONS)
 
 
 def flag(name: str, value: object) -> bool:
@@ -95,16 +93,51 @@ def sizes_per_axis(name: str, value: object, rank: int) -> list[int]:
     return [n if isinstance(n, symbolic) else integer(name, n, 1) for n in one_per_axis(name, value, rank)]
 
 
-def image_shape(shape: Shape, least_rank: int = 3) -> Shape:
-    if not least_rank <= len(shape) <= 5:
+def names_axes(layout: object) -> bool:
+    """Whether it has a letter for each axis, and so may leave out the batch or the channels."""
+    return isinstance(layout, str) and not layout.lower().startswith("channels_")
+
+
+def spatial_rank(shape: Shape, layout: Any, least: int = 1) -> int:
+    """`torch.compile` traces this."""
+    if names_axes(layout):
+        return len([letter for letter in layout.lower() if letter not in "ncbf"])
+    if not least + 2 <= len(shape) <= 5:
         raise ValueError(
-            f"x must have {least_rank} to 5 axes (batch, channels and spatial axes), not shape {shape}"
+            f"x must have {least + 2} to 5 axes (batch, channels and spatial axes), not shape {shape}; "
+            "a layout such as 'hw' may leave out the batch and the channels"
         )
-    return shape
+    return len(shape) - 2
 
 
-def image_layout(call: Call, layout: object, least_rank: int = 3) -> Layout:
-    return Layout.parse(layout, len(image_shape(call.specs["x"].shape, least_rank)))
+def image_layout(call: Call, layout: object, least_spatial: int = 1) -> Layout:
+    shape = call.specs["x"].shape
+    rank, parsed = spatial_rank(shape, layout, least_spatial), Layout.parse(layout, len(shape))
+    if rank < least_spatial:
+        raise ValueError(f"layout {layout!r} must name a spatial axis")
+    return parsed
+
+
+def spatial_sizes(x: Tensor, layout: Layout) -> Shape:
+    """Of an (n, c, d, h, w) image, which must not be empty along them."""
+    sizes = x.shape[-layout.spatial_rank :]
+    if 0 in sizes:
+        raise ValueError(f"x must have at least one cell along each spatial axis, not {sizes}")
+    return sizes
+
+
+def axis(value: object, rank: int) -> int:
+    if not rank:
+        raise ValueError("x must have at least one axis")
+    return integer("axis", value, -rank, rank - 1) % rank
+
+
+def word(name: str, value: object, words: Collection[str]) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string such as {next(iter(words))!r}, not {value!r}")
+    if value not in words:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, words))}, not {value!r}")
+    return str(value)
 
 
 def image_result(call: Call, layout: Layout, shape: Sequence[int], dtype: str | None = None) -> Tensor:
@@ -116,3 +149,13 @@ def image_result(call: Call, layout: Layout, shape: Sequence[int], dtype: str | 
 def image_operand(call: Call, layout: Layout, name: str, shape: Sequence[int]) -> Tensor | None:
     tensor = call.optional(name, layout.shown(shape), "the result's")
     return tensor and layout.canonical(tensor)
+
+
+def image_gradient(call: Call, layout: Layout, shape: Sequence[int]) -> Tensor:
+    """The gradient of a result of this (n, c, d, h, w) shape."""
+    return layout.canonical(call.shaped("grad", layout.shown(shape), "the result's"))
+
+
+def x_gradient(call: Call, layout: Layout) -> Tensor:
+    x = call.given("x")
+    return layout.canonical(call.result("x gradient", x.shape, layout.order_of(x)))

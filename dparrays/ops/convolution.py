@@ -7,10 +7,11 @@ from functools import partial
 
 from ..activations import Activation, parse_activation, parse_differentiable
 from ..dispatch import Call
+from ..dtypes import IMAGE_TYPES
 from ..kernels.convolution import IMPLEMENTATIONS
 from ..kernels.convolution.gradient import IMPLEMENTATIONS as BACKWARD_IMPLEMENTATIONS
 from ..layout import Layout, Shape, Tensor
-from ..problems import Convolution, ConvolutionBackward, Window, adjoint_weight
+from ..problems import BORDERS, Convolution, ConvolutionBackward, Window, adjoint_weight
 from . import arguments, extents
 from .arguments import ActivationLike, Array, Padding, PerAxis
 from .declaration import Declaration, Options
@@ -54,6 +55,7 @@ def conv(
     *,
     stride: PerAxis = 1,
     padding: Padding = 0,
+    padding_mode: str = "zeros",
     dilation: PerAxis = 1,
     groups: int = 1,
     residual: Array | None = None,
@@ -65,7 +67,9 @@ def conv(
     """Convolution in one to three dimensions, then `activation(result + residual)`.
 
     Along each axis, output `i` reads input `i * stride - padding + k * dilation`, weighted by
-    tap `k`. `weight` is `(C_out, C_in / groups, *kernel)` whatever `layout` says, as in PyTorch.
+    tap `k`. `weight` is `(C_out, C_in / groups, *kernel)` whatever `layout` says, as in PyTorch,
+    or just the kernel, to filter each channel alike. `padding_mode` is "zeros", or "reflect",
+    "symmetric", "edge" or "wrap" as in `numpy.pad`.
     `precision` is "float32", "direct" for plain sums only, or "tf32" to allow TF32 products.
 
     >>> import numpy as np, dparrays as dpa
@@ -113,6 +117,7 @@ def conv_backward(
     wrt: Sequence[str] | None = None,
     stride: PerAxis = 1,
     padding: Padding = 0,
+    padding_mode: str = "zeros",
     dilation: PerAxis = 1,
     groups: int = 1,
     residual: Array | None = None,
@@ -138,24 +143,19 @@ def weight_windows(
     if len(shape) != rank + 2 or 0 in shape[2:]:
         axes = "C_in, C_out" if transposed else "C_out, C_in"
         raise ValueError(
-            f"weight must be ({axes} / groups, *kernel), with a kernel size of at least 1 for "
-            f"each of the {rank} spatial axes of x, not {shape}"
+            f"weight must be ({axes} / groups, *kernel) or the kernel alone, with a kernel size of at "
+            f"least 1 for each of the {rank} spatial axes of x, not {shape}"
         )
     if shape[0] % groups:
         side = "input" if transposed else "output"
         raise ValueError(f"groups must divide the {shape[0]} {side} channels of weight, but is {groups}")
-    strides = arguments.per_axis("stride", stride, rank, 1)
-    dilations = arguments.per_axis("dilation", dilation, rank, 1)
-    for size, spacing in zip(shape[2:], dilations, strict=True):
-        if (size - 1) * spacing > arguments.WINDOW_LIMIT:
-            raise ValueError(
-                f"dilation must leave at most {arguments.WINDOW_LIMIT} cells from a window's first tap to "
-                f"its last, but is {spacing} for {size} taps"
-            )
-    return [
-        Window(size, step, spacing) if transposed else Window(size, 1, spacing, step)
-        for size, step, spacing in zip(shape[2:], strides, dilations, strict=True)
-    ]
+    windows = extents.dilated_windows(shape[2:], stride, dilation)
+    return windows if transposed else [window.adjoint() for window in windows]
+
+
+def _for_each_channel(kernel: Tensor, channels: int) -> Tensor:
+    """A plain filter as a depthwise weight."""
+    return kernel.view((channels, 1, *kernel.shape), (0, 0, *kernel.strides))
 
 
 def _canonical_weight(weight: Tensor, groups: int, transposed: bool) -> Tensor:
@@ -168,17 +168,20 @@ class _Statement:
     """The checks that both passes share."""
 
     def __init__(self, call: Call, options: Options, transposed: bool) -> None:
-        self.call, self.transposed = call, transposed
+        self.call, self.transposed, self.border = call, transposed, "zeros"
         self.precision = arguments.precision(options.precision)
         self.layout: Layout = arguments.image_layout(call, options.layout)
-        self.x, weight, rank = (
-            self.layout.canonical(call.required("x")),
-            call.required("weight"),
-            self.layout.spatial_rank,
-        )
+        self.x, rank = self.layout.canonical(call.required("x")), self.layout.spatial_rank
+        whole = not transposed and "weight" in call.specs and "int" in call.specs["weight"].dtype
+        weight = call.whole_numbers("weight") if whole else call.required("weight")
         self.groups, (batch, channels) = arguments.integer("groups", options.groups, 1), self.x.shape[:2]
         if channels % self.groups:
             raise ValueError(f"groups must divide the {channels} channels of x, but is {self.groups}")
+        self.is_filter = len(weight.shape) == rank
+        if self.is_filter:
+            if not channels:
+                raise ValueError(f"x must have at least one channel, not shape {call.given('x').shape}")
+            self.groups, weight = channels, _for_each_channel(weight, channels)
         windows = weight_windows(
             weight.shape, rank, self.transposed, self.groups, options.stride, options.dilation
         )
@@ -193,19 +196,31 @@ class _Statement:
                 self.x.shape[-rank:], windows, options.padding, options.output_padding, options.output_size
             )
         else:
-            self.axes = extents.gathering_axes(self.x.shape[-rank:], windows, options.padding)
+            padding = extents.full_padding(options.padding, windows)
+            self.axes = extents.gathering_axes(self.x.shape[-rank:], windows, padding)
+            self.border = _BORDERS[arguments.word("padding_mode", options.padding_mode, _BORDERS)]
+            if self.border != "zeros":
+                arguments.spatial_sizes(self.x, self.layout)
         self.shape = (
             batch,
             self.groups * self.weight.shape[2],
             *extents.space([a.outputs for a in self.axes], 1),
         )
+        if self.layout.axes[1] is None and self.shape[1] != 1:
+            raise ValueError(
+                f"layout {options.layout!r} has no channel axis, but weight makes {self.shape[1]} channels"
+            )
+
+    def canonical_weight(self, weight: Tensor) -> Tensor:
+        weight = _for_each_channel(weight, self.groups) if self.is_filter else weight
+        return _canonical_weight(weight, self.groups, self.transposed)
 
     def problem(self, y: Tensor, activation: Activation) -> Convolution:
         windows, padding = extents.geometry(self.axes, gathers=not self.transposed)
         bias = self.call.optional("bias", self.shape[1:2], "one value for each output channel")
         residual = arguments.image_operand(self.call, self.layout, "residual", self.shape)
         return Convolution(
-            self.x, self.weight, y, windows, padding, bias, residual, activation, self.precision
+            self.x, self.weight, y, windows, padding, bias, residual, activation, self.precision, self.border
         )
 
 
@@ -218,7 +233,7 @@ def _state_forward(transposed: bool, call: Call, options: Options) -> Convolutio
 def _state_backward(transposed: bool, call: Call, options: Options) -> ConvolutionBackward:
     statement, wanted = _Statement(call, options, transposed), Wanted(call, options.wrt, _DIFFERENTIABLE)
     layout = statement.layout
-    grad = layout.canonical(call.shaped("grad", layout.shown(statement.shape), "the result's"))
+    grad = arguments.image_gradient(call, layout, statement.shape)
     forward = statement.problem(grad, parse_differentiable(options.activation))
     order = layout.order_of(call.given("x"))
     x_grad = wanted.gradient("x", order)
@@ -227,18 +242,23 @@ def _state_backward(transposed: bool, call: Call, options: Options) -> Convoluti
     return ConvolutionBackward(
         forward=forward,
         x_grad=x_grad and layout.canonical(x_grad),
-        weight_grad=weight_grad and _canonical_weight(weight_grad, statement.groups, statement.transposed),
+        weight_grad=weight_grad and statement.canonical_weight(weight_grad),
         bias_grad=wanted.gradient("bias"),
         residual_grad=residual_grad and layout.canonical(residual_grad),
         transposed=statement.transposed,
     )
 
 
+_BORDERS = {border: border for border in BORDERS} | {"replicate": "edge", "circular": "wrap"}
 _DIFFERENTIABLE = ("x", "weight", "bias", "residual")
 
-CONV = Declaration(conv, partial(_state_forward, False), IMPLEMENTATIONS)
+CONV = Declaration(conv, partial(_state_forward, False), IMPLEMENTATIONS, image_types=IMAGE_TYPES)
 CONV_BACKWARD = CONV.declare_backward(
-    conv_backward, partial(_state_backward, False), BACKWARD_IMPLEMENTATIONS, of=_DIFFERENTIABLE
+    conv_backward,
+    partial(_state_backward, False),
+    BACKWARD_IMPLEMENTATIONS,
+    of=_DIFFERENTIABLE,
+    image_types=IMAGE_TYPES,
 )
 CONV_TRANSPOSE = Declaration(
     conv_transpose, partial(_state_forward, True), IMPLEMENTATIONS, sizes=["output_size"]

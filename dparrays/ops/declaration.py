@@ -18,7 +18,7 @@ from ..dispatch import Call, Operation
 from ..dtypes import FLOAT_TYPES
 from ..layout import Tensor
 from ..selector import Implementation
-from .arguments import Array, image_shape
+from .arguments import Array, spatial_rank
 from .outline import Outline
 from .results import Gradients, collect_gradients
 
@@ -37,12 +37,12 @@ class Bundle(NamedTuple):
 
 
 class Kept(NamedTuple):
-    """Results that spare the backward pass some work."""
+    """Further results without gradients, which may spare the backward pass some work."""
 
     option: str  # the flag that asks for them
     results: tuple[str, ...]
-    as_saved: Callable[[Named], Any]  # makes the backward pass's `saved` argument of them
-    large: bool = False  # so that they are only worth making for a backward pass
+    as_saved: Callable[[Named], Any] | None = None  # makes the backward pass's `saved` argument of them
+    large: bool = False  # so that they are only made when needed
 
 
 class Gradient(NamedTuple):
@@ -51,12 +51,12 @@ class Gradient(NamedTuple):
     seeds: Mapping[str, str]  # each differentiable result, and the backward operand that takes its gradient
 
 
-def _only_result(results: Named, arguments: Named) -> Any:
+def only_result(results: Named, arguments: Named) -> Any:
     return results["out"] if "out" in results else arguments["out"]
 
 
-def _spatial_rank(operands: Named) -> int:
-    return len(image_shape(tuple(operands["x"].shape))) - 2
+def _spatial_rank(operands: Named, options: Named) -> int:
+    return spatial_rank(tuple(operands["x"].shape), options["layout"])
 
 
 class Declaration(Generic[Parameters, Returned]):
@@ -67,16 +67,16 @@ class Declaration(Generic[Parameters, Returned]):
         kernels: Sequence[Implementation],
         *,
         bundles: Mapping[str, Bundle] | None = None,
-        collect: Callable[[Named, Named], Returned] = _only_result,
+        collect: Callable[[Named, Named], Returned] = only_result,
         kept: Kept | None = None,
-        count_axes: Callable[[Named], int] = _spatial_rank,
+        count_axes: Callable[[Named, Named], int] = _spatial_rank,
         sizes: Collection[str] = (),
         **dispatch: Any,
     ) -> None:
         """`statement(call, options)` checks a call, names its results, and returns the kernels' problem.
 
-        `collect(results, arguments)` makes the function's return value. `count_axes(operands)` says how
-        many entries a per-axis option has. `sizes` are the options that a tracer may leave symbolic.
+        `collect(results, arguments)` makes the function's return value. `count_axes(operands, options)` says
+        how many entries a per-axis option has. `sizes` are the options that a tracer may leave symbolic.
         The other keywords are those of `Operation`.
         """
         self.name, self.signature = function.__name__, inspect.signature(function)
@@ -130,6 +130,7 @@ class Declaration(Generic[Parameters, Returned]):
         of: tuple[str, ...],
         seeds: Mapping[str, str] | None = None,
         bundles: Mapping[str, Bundle] | None = None,
+        **dispatch: Any,
     ) -> Declaration[..., Gradients]:
         """The operation that gives the gradients `of` these operands. Its public `function` is optional."""
         backward = Declaration(
@@ -138,6 +139,7 @@ class Declaration(Generic[Parameters, Returned]):
             kernels,
             bundles={**self.bundles, **(bundles or {})},
             collect=lambda results, _: collect_gradients(results),
+            **dispatch,
         )
         self.gradient = Gradient(backward, of, seeds or {"out": "grad"})
         return backward
@@ -149,7 +151,7 @@ class Declaration(Generic[Parameters, Returned]):
         assert self.gradient
         backward, _, seeds = self.gradient
         operands = operands | {seeds[result]: grad for result, grad in grads.items()}
-        if self.kept and options[self.kept.option]:
+        if self.kept and self.kept.as_saved and options[self.kept.option]:
             parts, split = backward.bundles["saved"]
             operands |= zip(parts("saved"), split("saved", self.kept.as_saved(kept)), strict=True)
         return operands, options | {"wrt": tuple(name.split()[0] for name in wanted)}

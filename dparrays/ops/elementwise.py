@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from ..activations import IDENTITY, parse_activation
 from ..dispatch import Call
+from ..dtypes import IMAGE_TYPES
 from ..kernels.elementwise import IMPLEMENTATIONS
 from ..layout import Layout, axis_letters, memory_order
 from ..problems import Elementwise
-from .arguments import ActivationLike, Array
+from .arguments import ActivationLike, Array, names_axes
 from .declaration import Declaration, Options
 
 
@@ -46,16 +47,16 @@ def _state_activation(call: Call, options: Options) -> Elementwise:
 def _state_reordering(call: Call, options: Options) -> Elementwise:
     x, source, target = call.required("x"), options.source, options.target
     rank = len(x.shape)
-    if not 2 <= rank <= 5:
-        raise ValueError(f"x must have 2 to 5 axes (batch, channels and spatial axes), not shape {x.shape}")
     letters = [set(axis_letters(source, rank, "source")), set(axis_letters(target, rank, "target"))]
-    named = all(isinstance(n, str) and not n.lower().startswith("channels_") for n in (source, target))
-    if named and letters[0] != letters[1]:
+    compared = set("ncdhw" if names_axes(source) and names_axes(target) else "nc")
+    if (letters[0] ^ letters[1]) & compared:
         raise ValueError(f"source {source!r} and target {target!r} must name the same axes")
-    places = zip(Layout.parse(target, rank).axes, Layout.parse(source, rank).axes, strict=True)
+    places = zip(Layout.parse(target, rank).present, Layout.parse(source, rank).present, strict=True)
     x = x.pick([axis for _, axis in sorted(places)])
-    return Elementwise(x, None, call.result("out", x.shape), IDENTITY)
+    return Elementwise(x, None, call.result("out", x.shape, dtype=call.dtype), IDENTITY)
 
 
-ACTIVATE = Declaration(activate, _state_activation, IMPLEMENTATIONS, in_place=("x", "residual"))
-REORDER = Declaration(reorder, _state_reordering, IMPLEMENTATIONS)
+ACTIVATE = Declaration(
+    activate, _state_activation, IMPLEMENTATIONS, in_place=("x", "residual"), image_types=IMAGE_TYPES
+)
+REORDER = Declaration(reorder, _state_reordering, IMPLEMENTATIONS, image_types=IMAGE_TYPES)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..layout import Space
 from ..plan import ceil_div
 from ..problems import Window, Windows
-from .arguments import WINDOW_LIMIT, as_list, integer, one_per_axis, per_axis, sizes_per_axis
+from .arguments import WINDOW_LIMIT, as_list, flag, integer, one_per_axis, per_axis, sizes_per_axis
 
 
 class Axis(NamedTuple):
@@ -35,7 +35,8 @@ def same_padding(padding: object) -> str | None:
     word = padding.lower() if isinstance(padding, str) else "valid"
     if word not in ("valid", "same", "same_upper", "same_lower"):
         raise ValueError(
-            f"padding {padding!r} is unknown: give numbers, 'valid', 'same', 'same_upper' or 'same_lower'"
+            f"padding {padding!r} is unknown: give numbers, 'valid', 'same', 'same_upper' or 'same_lower', "
+            "or for conv 'full'"
         )
     return None if word == "valid" else word.partition("_")[2] or "upper"
 
@@ -99,4 +100,43 @@ def gathering_axes(
                 f"{count} cells of x with padding {pair}"
             )
         axes.append(Axis(window, *pair, size))
+    return axes
+
+
+def full_padding(padding: Any, windows: Sequence[Window]) -> Any:
+    """With numbers for "full", which gives every output whose window meets x."""
+    is_full = isinstance(padding, str) and padding.lower() == "full"
+    return [int(window.reach) - 1 for window in windows] if is_full else padding
+
+
+def dilated_windows(sizes: Sequence[int], stride: object, dilation: object) -> list[Window]:
+    """That spread: the stride is their `up_stride`."""
+    strides = per_axis("stride", stride, len(sizes), 1)
+    windows = list(map(Window, sizes, strides, per_axis("dilation", dilation, len(sizes), 1)))
+    for window in windows:
+        if window.reach - 1 > WINDOW_LIMIT:
+            raise ValueError(
+                f"dilation must leave at most {WINDOW_LIMIT} cells from a window's first tap to its last, "
+                f"but is {window.dilation} for {window.size} taps"
+            )
+    return windows
+
+
+def pooling_windows(rank: int, window: object, stride: object, dilation: object = 1) -> list[Window]:
+    return dilated_windows(
+        per_axis("window", window, rank, 1), window if stride is None else stride, dilation
+    )
+
+
+def pooling_axes(
+    inputs: Sequence[int], windows: Sequence[Window], padding: object, ceil_mode: object
+) -> list[Axis]:
+    gathering = [window.adjoint() for window in windows]
+    return within_windows(gathering_axes(inputs, gathering, padding, flag("ceil_mode", ceil_mode)))
+
+
+def within_windows(axes: list[Axis]) -> list[Axis]:
+    for axis in axes:
+        if max(axis.before, axis.after) >= axis.window.reach:
+            raise ValueError(f"padding must be below the window's {axis.window.reach}, but is {axis[1:3]}")
     return axes

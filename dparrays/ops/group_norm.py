@@ -133,7 +133,7 @@ def _state_normalization(
 
 
 def _state_statistics(call: Call, options: Options) -> GroupNorm:
-    return _state_groups(call, options.groups, arguments.image_layout(call, options.layout, 2), True)
+    return _state_groups(call, options.groups, arguments.image_layout(call, options.layout, 0), True)
 
 
 def _result_type(call: Call, dtype: Any) -> str:
@@ -154,7 +154,7 @@ def _result_type(call: Call, dtype: Any) -> str:
 
 
 def _state_forward(call: Call, options: Options) -> GroupNorm:
-    layout, dtype = arguments.image_layout(call, options.layout, 2), _result_type(call, options.dtype)
+    layout, dtype = arguments.image_layout(call, options.layout, 0), _result_type(call, options.dtype)
     wanted, scale = arguments.flag("return_stats", options.return_stats), 1.0
     if options.out_scale is not None:
         scale = arguments.real("out_scale", options.out_scale)
@@ -167,7 +167,7 @@ def _state_forward(call: Call, options: Options) -> GroupNorm:
 
 
 def _state_backward(call: Call, options: Options) -> GroupNormBackward:
-    layout, wanted = arguments.image_layout(call, options.layout, 2), Wanted(call, None, _DIFFERENTIABLE)
+    layout, wanted = arguments.image_layout(call, options.layout, 0), Wanted(call, None, _DIFFERENTIABLE)
     forward = _state_normalization(call, options, False, parse_differentiable(options.activation), layout)
     order = layout.order_of(call.given("x"))
     x_grad, residual_grad = wanted.gradient("x", order), wanted.gradient("residual", order)

@@ -245,7 +245,7 @@ def _as_record(results: Named) -> LstmRecord:
     return LstmRecord(results["record"])
 
 
-def _count_directions(operands: Named) -> int:
+def _count_directions(operands: Named, _options: Named) -> int:
     shape: Sequence[int] = getattr(operands["weight_hh"], "shape", ())
     return int(shape[0]) if len(shape) == 3 else 1
 

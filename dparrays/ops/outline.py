@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -36,6 +37,16 @@ class Outline(Call):
 
     def lengths(self, batch: int, steps: int) -> Tensor:
         return Tensor("lengths", "int64", (batch,), (1,))
+
+    def indices(self, shape: Sequence[int], cells: int) -> Tensor:
+        self._index_spec(shape)
+        return self.given("indices")
+
+    def whole_numbers(self, name: str) -> Tensor:
+        return self.given(name)
+
+    def rows(self, tensor: Tensor, written: bool = False) -> Tensor:
+        return tensor.reshaped((math.prod(tensor.shape[:-1]), tensor.shape[-1]))
 
     def can_hold(self, dtype: str) -> bool:
         return True

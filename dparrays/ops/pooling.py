@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ..activations import IDENTITY, Activation, parse_activation, parse_differentiable
 from ..dispatch import Call
+from ..dtypes import IMAGE_TYPES
 from ..kernels.pooling import IMPLEMENTATIONS
 from ..kernels.pooling.gradient import IMPLEMENTATIONS as UNPOOLING_BACKWARD_IMPLEMENTATIONS
 from ..layout import Space
@@ -66,13 +67,12 @@ class _Statement:
     def __init__(self, call: Call, options: Options, gathers: bool) -> None:
         self.call, self.gathers, self.layout = call, gathers, arguments.image_layout(call, options.layout)
         self.x, rank = self.layout.canonical(call.required("x")), self.layout.spatial_rank
-        widths = arguments.per_axis("window", options.window, rank, 1)
-        strides = widths if options.stride is None else arguments.per_axis("stride", options.stride, rank, 1)
-        inputs, windows = self.x.shape[-rank:], list(map(Window, widths, strides))
-        self.axes = (_pooling_axes if gathers else _unpooling_axes)(inputs, windows, options)
-        for axis in self.axes:
-            if max(axis.before, axis.after) >= axis.window.size:
-                raise ValueError(f"padding must be below the window's {axis.window.size}, but is {axis[1:3]}")
+        inputs = arguments.spatial_sizes(self.x, self.layout) if gathers else self.x.shape[-rank:]
+        windows = extents.pooling_windows(rank, options.window, options.stride)
+        if gathers:
+            self.axes = extents.pooling_axes(inputs, windows, options.padding, options.ceil_mode)
+        else:
+            self.axes = _unpooling_axes(inputs, windows, options)
         outputs = [axis.outputs for axis in self.axes]
         self.shape = (*self.x.shape[:2], *extents.space(outputs, 1))
         counted = _counted_cells(self.axes, inputs if gathers else outputs, options.count_include_pad)
@@ -85,22 +85,12 @@ class _Statement:
 
     def adjoint(self) -> Pooling:
         """From the result's gradient to that of x, along the same windows and with the same divisors."""
-        call, layout = self.call, self.layout
-        grad = layout.canonical(call.shaped("grad", layout.shown(self.shape), "the result's"))
-        x_grad = call.result("x gradient", call.given("x").shape, layout.order_of(call.given("x")))
+        grad = arguments.image_gradient(self.call, self.layout, self.shape)
+        x_grad = arguments.x_gradient(self.call, self.layout)
         geometry = extents.geometry(
             [a._replace(window=a.window.adjoint()) for a in self.axes], not self.gathers
         )
-        return Pooling(grad, layout.canonical(x_grad), *geometry, not self.gathers, self.counted, IDENTITY)
-
-
-def _pooling_axes(inputs: Sequence[int], windows: Sequence[Window], options: Options) -> list[extents.Axis]:
-    if 0 in inputs:
-        raise ValueError(f"x must have at least one cell along each spatial axis, not {tuple(inputs)}")
-    ceil_mode = arguments.flag("ceil_mode", options.ceil_mode)
-    return extents.gathering_axes(
-        inputs, [window.adjoint() for window in windows], options.padding, ceil_mode
-    )
+        return Pooling(grad, x_grad, *geometry, not self.gathers, self.counted, IDENTITY)
 
 
 def _unpooling_axes(inputs: Sequence[int], windows: Sequence[Window], options: Options) -> list[extents.Axis]:
@@ -111,7 +101,7 @@ def _unpooling_axes(inputs: Sequence[int], windows: Sequence[Window], options: O
             raise ValueError(
                 f"output_size must be above {last_start}, where the last window starts, but is {axis.outputs}"
             )
-    return axes
+    return extents.within_windows(axes)
 
 
 def _counted_cells(
@@ -141,9 +131,11 @@ def _state_unpooling_backward(call: Call, options: Options) -> UnpoolingBackward
     return UnpoolingBackward(statement.adjoint(), statement.x, parse_differentiable(options.activation))
 
 
-AVG_POOL = Declaration(avg_pool, _state_pooling, IMPLEMENTATIONS)
+AVG_POOL = Declaration(avg_pool, _state_pooling, IMPLEMENTATIONS, image_types=IMAGE_TYPES)
 AVG_POOL_BACKWARD = AVG_POOL.declare_backward(None, _state_pooling_backward, IMPLEMENTATIONS, of=("x",))
-AVG_UNPOOL = Declaration(avg_unpool, _state_unpooling, IMPLEMENTATIONS, sizes=["output_size"])
+AVG_UNPOOL = Declaration(
+    avg_unpool, _state_unpooling, IMPLEMENTATIONS, sizes=["output_size"], image_types=IMAGE_TYPES
+)
 AVG_UNPOOL_BACKWARD = AVG_UNPOOL.declare_backward(
     None, _state_unpooling_backward, UNPOOLING_BACKWARD_IMPLEMENTATIONS, of=("x",)
 )

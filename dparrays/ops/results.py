@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..dispatch import Call
+from ..dtypes import FLOAT_TYPES
 from ..layout import Tensor
 
 
@@ -47,8 +48,10 @@ class Wanted:
             raise ValueError(f"wrt may name {', '.join(names)}, but not {unknown[0]!r}")
 
     def gradient(self, name: str, order: Sequence[int] | None = None) -> Tensor | None:
-        """With its argument's shape and type."""
+        """With its argument's shape and type, or a float type for integers."""
         if name not in self.call.specs or name.split()[0] not in self.names:
             return None
         given = self.call.given(name)
-        return self.call.result(f"{name} gradient", given.shape, order, given.dtype)
+        return self.call.result(
+            f"{name} gradient", given.shape, order, given.dtype if given.dtype in FLOAT_TYPES else None
+        )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -21,12 +22,18 @@ from .convolution import conv, conv_transpose, weight_windows
 Copies = list[tuple[Tensor, Tensor]]
 
 
+def _chunk_layout(name: Any) -> Layout:
+    layout = Layout.parse(name, len(name) if arguments.names_axes(name) else 3)
+    if layout.spatial_rank != 1:
+        raise ValueError(f"layout {name!r} must name one spatial axis")
+    return layout
+
+
 def _state_joining(call: Call, layout_name: object) -> Copies:
-    if len(call.specs["x"].shape) != 3:
-        raise ValueError(
-            f"chunk must have 3 axes (batch, channels and samples), not shape {call.specs['x'].shape}"
-        )
-    layout = Layout.parse(layout_name, 3)
+    layout, shape = _chunk_layout(layout_name), call.specs["x"].shape
+    if len(shape) != len(layout.present):
+        axes = "as its layout says" if arguments.names_axes(layout_name) else "batch, channels and samples"
+        raise ValueError(f"chunk must have {len(layout.present)} axes ({axes}), not shape {shape}")
     parts = [layout.canonical(call.required(name)) for name in ("earlier chunks", "x") if name in call.specs]
     earlier, chunk = parts[0], parts[-1]
     if earlier.shape[:2] != chunk.shape[:2]:
@@ -61,6 +68,9 @@ class _Stream(ABC):
     def __init__(self, weight: Array, bias: Array | None, transposed: bool, options: dict[str, Any]) -> None:
         self._weight, self._bias = freeze(weight), None if bias is None else freeze(bias)
         groups, shape = arguments.integer("groups", options["groups"], 1), self._weight.shape
+        if len(shape) == 1:  # a plain filter suits any number of channels
+            groups = max(math.prod(self._bias.shape), 1) if self._bias else 1
+            shape = (groups, 1, *shape)
         (self._window,) = weight_windows(shape, 1, transposed, groups, options["stride"], options["dilation"])
         channels = shape[1] * groups if transposed else shape[0]
         if self._bias and self._bias.shape != (channels,):
@@ -69,7 +79,7 @@ class _Stream(ABC):
             )
         parse_activation(traced(options["activation"]))
         arguments.precision(options["precision"])
-        self._layout, self._options = Layout.parse(options["layout"], 3), options
+        self._layout, self._options = _chunk_layout(options["layout"]), options
         self._nothing: Array = np.zeros(self._layout.shown((0, channels, 1, 1, 0)), np.float32)
         self._reset()
 
@@ -156,6 +166,7 @@ class ConvStream(_Stream):
             "layout": layout,
         }
         super().__init__(weight, bias, False, options)
+        padding = extents.full_padding(padding, [self._window])
         self._same, window = extents.same_padding(padding), self._window
         ((self._before, self._after),) = extents.padding_pairs(padding, 1)
         if self._same:

@@ -6,6 +6,27 @@ if not find_spec("torch"):
     raise ImportError("dparrays.torch needs PyTorch: install dparrays with its `torch` extra")
 
 from .conversion import convert
-from .functions import avg_pool, avg_unpool, conv, conv_transpose, group_norm, lstm
+from .functions import (
+    avg_pool,
+    avg_unpool,
+    conv,
+    conv_transpose,
+    group_norm,
+    linear,
+    lstm,
+    max_unpool,
+    resize,
+)
 
-__all__ = ["avg_pool", "avg_unpool", "conv", "conv_transpose", "convert", "group_norm", "lstm"]
+__all__ = [
+    "avg_pool",
+    "avg_unpool",
+    "conv",
+    "conv_transpose",
+    "convert",
+    "group_norm",
+    "linear",
+    "lstm",
+    "max_unpool",
+    "resize",
+]

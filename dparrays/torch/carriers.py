@@ -85,6 +85,8 @@ _CARRIERS = {
     "float": _scalar("float", arguments.real),
     "str": _scalar("str", _string),
     "PerAxis": _list("int", _integer),
+    "Axes": _list("int", _integer),
+    "Scales": _list("float", arguments.real),
     "bool | Sequence[bool]": _list("bool", arguments.flag),
     "Padding": Carrier(("int[] {}", "str? {}_word"), _pack_padding, _unpack_padding, per_axis=True),
     "ActivationLike": Carrier(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..backends.place import Spec
 from ..dtypes import torch_type, type_name
+from ..ops.arguments import flag
 from ..ops.declaration import Declaration, Named
 from .carriers import find_carrier
 from .running import is_plain_eager, run
@@ -62,16 +63,17 @@ class CustomOp:
         others = (n for n in declaration.operands if n not in (*self.differentiable, "out"))
         self.tensors = (*self.differentiable, *others)
 
-        parameters = declaration.signature.parameters
-        self.defaults = {name: parameters[name].default for name in declaration.options}
+        served = [declaration, untransposed or declaration]
+        parameters = {name: each.signature.parameters[name] for each in served for name in each.options}
+        self.defaults = {name: parameter.default for name, parameter in parameters.items()}
         annotations = {"transposed": "bool"} if untransposed else {}
-        annotations |= {n: parameters[n].annotation for n in declaration.options if n not in without}
+        annotations |= {name: p.annotation for name, p in parameters.items() if name not in without}
         if self.kept:
             self.defaults[self.kept.option] = True
             annotations.pop(self.kept.option, None)
             annotations |= {"records": "bool"} if self.kept.large else {}
         # Words come last, with their defaults, so that a new one leaves exported programs valid.
-        self.words = [n for n, kind in annotations.items() if kind == "str"]
+        self.words = [name for name, kind in annotations.items() if kind == "str"]
         self.carriers = {
             name: find_carrier(annotations[name], name in declaration.sizes)
             for name in sorted(annotations, key=lambda name: name in self.words)
@@ -83,8 +85,11 @@ class CustomOp:
         """The results, by name. `torch.compile` traces this."""
         tensors = [operands[name] for name in self.tensors]
         training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-        options = {**self.defaults, **options, "records": training}
-        axes = self.declaration.count_axes(operands) if self.has_axes else 0
+        options = {**self.defaults, **options}
+        if self.kept:
+            asked = flag(self.kept.option, options[self.kept.option])
+            options["records"] = asked or (training and self.kept.as_saved is not None)
+        axes = self.declaration.count_axes(operands, options) if self.has_axes else 0
         packed: list[Any] = []
         for name, carrier in self.carriers.items():
             packed.extend(carrier.pack(name, options[name], axes))
@@ -156,7 +161,7 @@ class CustomOp:
             )
             backward = functools.partial(self._backward, run) if direct else self.backward_op
             gradients = iter(backward(wanted, *tensors, *ctx.options))
-            found[: len(wanted)] = [next(gradients) if flag else None for flag in wanted]
+            found[: len(wanted)] = [next(gradients) if needed else None for needed in wanted]
         return tuple(found)
 
     def _register(self) -> None:

@@ -7,8 +7,11 @@ import torch
 from ..ops.convolution import CONV, CONV_TRANSPOSE
 from ..ops.declaration import Named
 from ..ops.group_norm import GROUP_NORM
+from ..ops.linear import LINEAR
 from ..ops.lstm import LSTM
+from ..ops.max_unpool import MAX_UNPOOL
 from ..ops.pooling import AVG_POOL, AVG_UNPOOL
+from ..ops.resize import RESIZE
 from .custom import CustomOp
 from .twins import twin
 
@@ -76,6 +79,42 @@ avg_unpool = twin(
     >>> dparrays.torch.avg_unpool(x, 2, divide=False).sum().backward()
     >>> x.grad
     tensor([[[2., 2.]]])
+    """,
+)
+
+max_unpool = twin(
+    MAX_UNPOOL,
+    """`dparrays.max_unpool` with autograd.
+
+    >>> import torch, dparrays.torch
+    >>> x = torch.tensor([[[8.0, 3.0]]], requires_grad=True)
+    >>> dparrays.torch.max_unpool(x, [[[1, 1]]], 2).sum().backward()
+    >>> x.grad
+    tensor([[[0., 1.]]])
+    """,
+)
+
+resize = twin(
+    RESIZE,
+    """`dparrays.resize` with autograd.
+
+    >>> import torch, dparrays.torch
+    >>> x = torch.tensor([[[2.0, 6.0]]], requires_grad=True)
+    >>> dparrays.torch.resize(x, 3).sum().backward()
+    >>> x.grad
+    tensor([[[2., 1.]]])
+    """,
+)
+
+linear = twin(
+    LINEAR,
+    """`dparrays.linear` with autograd.
+
+    >>> import torch, dparrays.torch
+    >>> x = torch.tensor([2.0, 6.0], requires_grad=True)
+    >>> dparrays.torch.linear(x, torch.tensor([[1.0, 10.0]])).sum().backward()
+    >>> x.grad
+    tensor([ 1., 10.])
     """,
 )
 

@@ -54,6 +54,14 @@ CALLS = {
         [(2, 2, 6)],
     ),
     "avg_unpool, with a gap": (lambda m, x: m.avg_unpool(x, 2, output_size=11, divide=False), [(2, 2, 3)]),
+    "conv with a border": (
+        lambda m, x, w: m.conv(x, w, padding="full", padding_mode="reflect", layout="wc"),
+        [(5, 2), (2,)],
+    ),
+    "linear": (lambda m, x, w, b: m.linear(x.mT, w, b, activation="tanh"), [(2, 4, 3), (5, 4), (5,)]),
+    "resize by a scale": (lambda m, x: m.resize(x, scale=1.5, mode="linear"), [(2, 2, 5)]),
+    "resize to a size": (lambda m, x: m.resize(x, x.shape[0] + 2, mode="linear", layout="wc"), [(5, 2)]),
+    "max_unpool": (lambda m, x: m.max_unpool(x, [[[1, 1, 4]]], 2), [(1, 1, 3)]),
     "lstm": (
         lambda m, x, wi, wh, b, p, h, c: m.lstm(
             x, wi, wh, b, peephole=p, state=(h, c), lengths=[1, 3], time_major=True

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from ...dtypes import INDEX_TYPES, QUANTIZED_TYPES, itemsize
+from ...dtypes import INDEX_TYPES, PIXEL_TYPES, itemsize
 from ...lang import Divisor, MemoryScope, Number, Pointer, Vec, clamp, where
 from ...lang._hardware import CHUNK_BYTES
 from ...plan import Launch
@@ -298,11 +298,12 @@ class Emitter(ABC):
     def recast(self, code: Any, source: str, target: str, lanes: int) -> Any:
         """Between a real type and any other but an index's. Narrowing rounds to the nearest, or to even."""
         builder, kind, words = self.builder, vector_type(STORAGE[target], lanes), vector_type(I32, lanes)
-        if source in QUANTIZED_TYPES:
-            return (builder.sitofp if source == "int8" else builder.uitofp)(code, kind)
-        if target in QUANTIZED_TYPES:
-            value, low = Vec(code, "real", lanes), -128.0 * (target == "int8")
-            whole = self.builtin("rint", clamp(where(value == value, value, 0.0), low, low + 255.0))
+        if source in PIXEL_TYPES:
+            return (builder.uitofp if source.startswith("u") else builder.sitofp)(code, kind)
+        if target in PIXEL_TYPES:
+            value, levels = Vec(code, "real", lanes), 256.0 ** itemsize(target)
+            low = -levels / 2 * target.startswith("int")
+            whole = self.builtin("rint", clamp(where(value == value, value, 0.0), low, low + levels - 1))
             return builder.trunc(builder.fptosi(whole.code, words), kind)
         if "float32" not in (source, target) and source != target:  # no device has these as one instruction
             return self.recast(self.recast(code, source, "float32", lanes), "float32", target, lanes)

@@ -2,11 +2,12 @@
 
 from ...selector import Implementation
 from . import cpu_dense, cpu_narrow, depthwise, gpu_dense, gpu_narrow
+from .borders import with_borders
 from .phases import refuse_extremes
 from .reference import plan_reference
 from .winograd import cpu as winograd
 
-IMPLEMENTATIONS = (
+_KERNELS = (
     Implementation("cpu_depthwise_rows", depthwise.plan_rows, depthwise.refuse_rows),
     Implementation("cpu_depthwise_channels", depthwise.plan_channels, depthwise.refuse_channels),
     Implementation("cpu_winograd", winograd.plan_winograd, winograd.refuse),
@@ -18,3 +19,4 @@ IMPLEMENTATIONS = (
     Implementation("gpu_dense", gpu_dense.plan_dense, refuse_extremes),
     Implementation("reference", plan_reference),
 )
+IMPLEMENTATIONS = with_borders(_KERNELS)

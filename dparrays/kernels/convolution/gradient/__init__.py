@@ -8,12 +8,14 @@ from functools import partial
 from ....activations import IDENTITY
 from ....layout import Tensor
 from ....plan import Plan
-from ....problems import ConvolutionBackward, Elementwise, WeightGradient
+from ....problems import Convolution, ConvolutionBackward, Elementwise, WeightGradient
 from ....selector import Implementation, by_family, plan_part
 from ... import convolution, elementwise
 from ...blocks.copy import image_order, plan_copy
+from ...blocks.gemm.splits import plan_total
 from ...blocks.reduce.axes import plan_sums
-from .. import gpu_dense
+from ...blocks.resample import plan_resampling
+from .. import borders, gpu_dense
 from . import cpu_weights, depthwise, serial_weights
 
 WEIGHT_GRADIENTS = (
@@ -41,18 +43,46 @@ def _before_activation(problem: ConvolutionBackward, plan: Plan, family: str) ->
     return values
 
 
+def _plan_x_gradient(forward: Convolution, x_grad: Tensor, plan: Plan, family: str) -> None:
+    """With a border, that of all the cells that windows read comes first, and is folded back."""
+    if forward.border == "zeros" or not x_grad.size:
+        plan_part(convolution.IMPLEMENTATIONS, replace(forward.adjoint(), y=x_grad), plan, family)
+        return
+    unpadded, taps = borders.on_strip(forward, borders.whole(forward), plan, plan.real)
+    plan_part(convolution.IMPLEMENTATIONS, unpadded.adjoint(), plan, family)
+    plan_resampling(family, plan, unpadded.x, x_grad, taps, transposed=True)
+
+
+def _plan_weight_gradient(
+    forward: Convolution, weight_grad: Tensor, transposed: bool, plan: Plan, family: str
+) -> None:
+    """It is the sum of those of a border's parts, and for a plain filter of every channel's."""
+    parts = borders.parts(replace(forward, x=borders.as_floats(forward.x, plan)), plan, family)
+    is_filter = forward.groups > 1 and not weight_grad.strides[0] and weight_grad.size
+    partials = plan.scratch((len(parts), *weight_grad.shape)) if is_filter or len(parts) > 1 else None
+    for index, part in enumerate(parts):
+        learning = replace(
+            part, weight=partials.cut(0, index, index + 1).pick(range(1, 7)) if partials else weight_grad
+        )
+        learning = learning.adjoint() if transposed else learning
+        lengths = plan.full_lengths(learning.y.shape[0], learning.y.shape[4])
+        plan_part(WEIGHT_GRADIENTS, WeightGradient(learning, lengths), plan, family)
+    if partials and partials.size:
+        target = weight_grad.cut(0, 0, 1) if is_filter else weight_grad
+        plan_copy(
+            plan, plan_total(plan, partials.reshaped((partials.size // target.size, *target.shape))), target
+        )
+
+
 def _plan(family: str, problem: ConvolutionBackward, plan: Plan) -> None:
     grad = _before_activation(problem, plan, family)
     forward = replace(problem.forward, y=grad)
     if problem.residual_grad:
         plan_copy(plan, grad, problem.residual_grad)
     if problem.x_grad:
-        plan_part(convolution.IMPLEMENTATIONS, replace(forward.adjoint(), y=problem.x_grad), plan, family)
+        _plan_x_gradient(forward, problem.x_grad, plan, family)
     if problem.weight_grad:
-        learning = replace(forward, weight=problem.weight_grad)
-        learning = learning.adjoint() if problem.transposed else learning
-        lengths = plan.full_lengths(learning.y.shape[0], learning.y.shape[4])
-        plan_part(WEIGHT_GRADIENTS, WeightGradient(learning, lengths), plan, family)
+        _plan_weight_gradient(forward, problem.weight_grad, problem.transposed, plan, family)
     if problem.bias_grad:
         plan_sums(plan, family, grad, problem.bias_grad.pick([None, 0, None, None, None]))
 

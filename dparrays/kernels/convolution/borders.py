@@ -1,0 +1,148 @@
+"""Borders other than zeros, for kernels that know only zeros.
+
+    y = conv(x with zeros around it)                      x is read in place
+    for each end of each axis whose windows reach outside x:
+        strip = the cells that those windows read, picked as numpy.pad would
+        y[that end] = conv(strip)
+
+The extra work is that of the outputs at the ends, and a strip is about one window thick.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...dtypes import FLOAT_TYPES
+from ...layout import Space, Tensor
+from ...plan import Plan, ceil_div
+from ...problems import Convolution, Window
+from ...selector import Implementation, plan_part
+from ..blocks.copy import image_order, plan_copy
+from ..blocks.resample import Taps, plan_resampling
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Box = Sequence[range]  # of outputs along d, h and w
+
+
+def _source_cells(places: NDArray[np.int64], size: int, border: str) -> NDArray[np.int64]:
+    """Which cell of an axis stands at each place, however far outside."""
+    if border == "wrap":
+        return places % size
+    if border == "edge":
+        return places.clip(0, size - 1)
+    period = 2 * size if border == "symmetric" else max(2 * size - 2, 1)
+    turned = places % period
+    return np.where(turned < size, turned, period - turned - (border == "symmetric"))
+
+
+def _cut(image: Tensor, box: Box) -> Tensor:
+    for axis, outputs in enumerate(box, 2):
+        image = image.cut(axis, outputs.start, outputs.stop)
+    return image
+
+
+def whole(conv: Convolution) -> Box:
+    return [range(size) for size in conv.y.shape[2:]]
+
+
+def _inner_box(conv: Convolution) -> Box:
+    """The outputs whose windows lie within x."""
+    box = []
+    for size, outputs, window, padding in zip(
+        conv.x.shape[2:], conv.y.shape[2:], conv.windows, conv.padding, strict=True
+    ):
+        start = min(ceil_div(window.reach - 1 - padding, window.down_stride), outputs)
+        box.append(range(start, min(max(ceil_div(size - padding, window.down_stride), start), outputs)))
+    return box
+
+
+def _end_boxes(conv: Convolution) -> Iterator[Box]:
+    """The other outputs, each in one box."""
+    inner, everything = _inner_box(conv), whole(conv)
+    for axis in range(3):
+        for end in range(inner[axis].start), range(inner[axis].stop, everything[axis].stop):
+            if all(box := [*inner[:axis], end, *everything[axis + 1 :]]):
+                yield box
+
+
+def on_strip(conv: Convolution, box: Box, plan: Plan, dtype: str) -> tuple[Convolution, list[Taps]]:
+    """An unpadded convolution that gives these outputs, and the taps that fill its x from the real one."""
+    windows, taps = [], []
+    for size, outputs, window, padding in zip(conv.x.shape[2:], box, conv.windows, conv.padding, strict=True):
+        starts = np.arange(outputs.start, outputs.stop) * window.down_stride + padding - (window.reach - 1)
+        span = (len(outputs) - 1) * window.down_stride + window.reach
+        if span > len(outputs) * window.size:  # cells that no tap reads are left out
+            places = (starts[:, None] + np.arange(window.size) * window.dilation).ravel()
+            window = Window(window.size, down_stride=window.size)
+        else:
+            places = starts[0] + np.arange(span)
+        windows.append(window)
+        taps.append(Taps.picking(_source_cells(places, size, conv.border)))
+    shape = (*conv.x.shape[:2], *(len(each.sources) for each in taps))
+    part = replace(
+        conv,
+        x=plan.scratch(shape, dtype, image_order(conv.x)),
+        y=_cut(conv.y, box),
+        residual=conv.residual and _cut(conv.residual, box),
+        windows=(windows[0], windows[1], windows[2]),
+        padding=Space(*(window.reach - 1 for window in windows)),
+        border="zeros",
+    )
+    return part, taps
+
+
+def _ends(conv: Convolution, plan: Plan, family: str) -> Iterator[Convolution]:
+    for box in _end_boxes(conv):
+        part, taps = on_strip(conv, box, plan, conv.x.dtype if conv.x.dtype in FLOAT_TYPES else plan.real)
+        plan_resampling(family, plan, conv.x, part.x, taps)
+        yield part
+
+
+def parts(conv: Convolution, plan: Plan, family: str) -> list[Convolution]:
+    """Convolutions with borders of zeros, among which each output lies once. Their strips are filled."""
+    if conv.border == "zeros" or not conv.y.size:
+        return [replace(conv, border="zeros")]
+    box = _inner_box(conv)
+    axes = zip(box, conv.windows, conv.padding, strict=True)
+    starts = [
+        outputs.start * window.down_stride + padding - (window.reach - 1) for outputs, window, padding in axes
+    ]
+    inner = replace(
+        conv,
+        x=_cut(conv.x, list(map(range, starts, conv.x.shape[2:]))),
+        y=_cut(conv.y, box),
+        residual=conv.residual and _cut(conv.residual, box),
+        padding=Space(*(window.reach - 1 for window in conv.windows)),
+        border="zeros",
+    )
+    return [*[inner] * all(box), *_ends(conv, plan, family)]
+
+
+def as_floats(image: Tensor, plan: Plan) -> Tensor:
+    if image.dtype in FLOAT_TYPES:
+        return image
+    floats = plan.scratch(image.shape, order=image_order(image))
+    plan_copy(plan, image, floats)
+    return floats
+
+
+def _plan(kernel: Implementation, kernels: Sequence[Implementation], conv: Convolution, plan: Plan) -> None:
+    family, bordered = kernel.name.split("_")[0], conv.border != "zeros" and conv.y.size
+    if not bordered or all(_inner_box(conv)):
+        # Products of channels move raw floats. Beside their arithmetic, converting x first costs little.
+        x = conv.x if "depthwise" in kernel.name else as_floats(conv.x, plan)
+        kernel.plan(replace(conv, x=x, border="zeros"), plan)
+    for end in _ends(conv, plan, family) if bordered else ():
+        plan_part(kernels, end, plan, family)
+
+
+def with_borders(kernels: Sequence[Implementation]) -> list[Implementation]:
+    """The same kernels, for any border and for integer images."""
+    return [kernel._replace(plan=functools.partial(_plan, kernel, kernels)) for kernel in kernels]

@@ -1,0 +1,175 @@
+"""Max unpooling and its gradient. Indices may repeat, so each output cell first gets a winner.
+
+    for each input j of a plane:  winner[indices[j]] = the largest j
+    forward,  for each cell:      y[cell] = x[winner[cell]], or 0 without one
+    backward, for each input j:   x[j] = y[indices[j]] if j won there, else 0
+
+There is no arithmetic. A GPU settles winners by an atomic maximum, at 12 more bytes for each cell. On a
+CPU one worker has a whole plane, or a block of channels, and goes through it in order.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+from ...lang import (
+    Array,
+    Kernel,
+    NdItem,
+    Pointer,
+    atomic_max,
+    blocks_in,
+    device_func,
+    inside,
+    kernel,
+    splat,
+    store,
+    unravel,
+)
+from ...layout import CHANNELS_LAST, Shape, Tensor
+from ...plan import Plan, ceil_div
+from ...problems import MaxUnpooling
+from ...selector import by_family
+from ..blocks.copy import image_order, packed, packed_result
+
+MOST_INPUTS = 2**31 - 2  # of a plane: a winner is an int32, counted from 1
+_CHANNEL_BLOCK = 32
+
+
+class _Planes(NamedTuple):
+    """Dense arrays as (outer, cell, inner), where inner is the channels if they are last."""
+
+    outer: int
+    inputs: int
+    outputs: int
+    inner: int
+
+
+@kernel
+def clear_winners(item: NdItem, winners: Pointer, s: _Planes) -> None:
+    for index in range(item.get_global_id(0), s.outer * s.outputs * s.inner, item.get_global_range(0)):
+        winners[index] = 0
+
+
+@kernel
+def claim_cells(item: NdItem, indices: Pointer, winners: Pointer, s: _Planes) -> None:
+    for index in range(item.get_global_id(0), s.outer * s.inputs * s.inner, item.get_global_range(0)):
+        plane, j, c = unravel(index, (s.outer, s.inputs, s.inner))
+        if inside(indices[index], s.outputs):
+            atomic_max(winners + (plane * s.outputs + indices[index]) * s.inner + c, j + 1)
+
+
+@kernel
+def gather_winners(item: NdItem, x: Pointer, winners: Pointer, y: Pointer, s: _Planes) -> None:
+    for index in range(item.get_global_id(0), s.outer * s.outputs * s.inner, item.get_global_range(0)):
+        plane, _, c = unravel(index, (s.outer, s.outputs, s.inner))
+        y[index] = x[(plane * s.inputs + winners[index] - 1) * s.inner + c] if winners[index] else 0.0
+
+
+@kernel
+def gather_gradients(
+    item: NdItem, x: Pointer, indices: Pointer, winners: Pointer, y: Pointer, s: _Planes
+) -> None:
+    for index in range(item.get_global_id(0), s.outer * s.inputs * s.inner, item.get_global_range(0)):
+        plane, j, c = unravel(index, (s.outer, s.inputs, s.inner))
+        cell = (plane * s.outputs + indices[index]) * s.inner + c
+        x[index] = y[cell] if inside(indices[index], s.outputs) and winners[cell] == j + 1 else 0.0
+
+
+@functools.cache
+def _serial_kernel(lanes: int, block: int, backward: bool) -> Kernel:
+    """An item goes through a plane's inputs in order, for a `block` of channels."""
+
+    @device_func
+    def scatter(x: Pointer, indices: Pointer, y: Pointer, _won: Pointer, channels: int, s: _Planes) -> None:
+        runs, length = (1, s.outputs * s.inner) if channels == s.inner else (s.outputs, channels)
+        for run in range(runs):
+            for i in range(0, length, lanes):
+                store(y + run * s.inner + i, splat(0.0, lanes), length - i)
+        for j in range(s.inputs):
+            for c in range(channels):
+                cell = indices[j * s.inner + c]
+                if inside(cell, s.outputs):
+                    y[cell * s.inner + c] = x[j * s.inner + c]
+
+    @device_func
+    def gather(x: Pointer, indices: Pointer, y: Pointer, won: Pointer, channels: int, s: _Planes) -> None:
+        for j in range(s.inputs):
+            for c in range(channels):
+                cell = indices[j * s.inner + c]
+                if inside(cell, s.outputs):
+                    won[cell * channels + c] = j
+        for j in range(s.inputs):
+            for c in range(channels):
+                cell = indices[j * s.inner + c]
+                wins = inside(cell, s.outputs) and won[cell * channels + c] == j
+                x[j * s.inner + c] = y[cell * s.inner + c] if wins else 0.0
+
+    move = gather if backward else scatter
+
+    @kernel
+    def unpool(item: NdItem, x: Pointer, indices: Pointer, y: Pointer, winners: Array, s: _Planes) -> None:
+        blocks, me = blocks_in(s.inner, block), item.get_global_id(0)
+        for task in range(me, s.outer * blocks, item.get_global_range(0)):
+            plane, first = task // blocks, task % blocks * block
+            near, far = plane * s.inputs * s.inner + first, plane * s.outputs * s.inner + first
+            move(x + near, indices + near, y + far, winners.at(me), min(block, s.inner - first), s)
+
+    return unpool
+
+
+def _launch_serial(plan: Plan, arrays: tuple[Tensor, ...], s: _Planes, backward: bool, tuned: bool) -> None:
+    lanes, block = (plan.lanes, _CHANNEL_BLOCK) if tuned else (1, 1)
+    tasks = s.outer * ceil_div(s.inner, block)
+    launch, items = (plan.launch_workers, plan.workers(tasks)) if tuned else (plan.launch_items, tasks)
+    winners = plan.scratch((items, s.outputs * min(s.inner, block) * backward), "int32")
+    launch(_serial_kernel(lanes, block, backward), tasks, *arrays, winners.array(), sizes=s)
+
+
+def _launch_gpu(plan: Plan, arrays: tuple[Tensor, ...], s: _Planes, backward: bool) -> None:
+    x, indices, y = arrays
+    winners = plan.scratch((y.size,), "int32")
+    plan.launch_items(clear_winners, y.size, winners, sizes=s)
+    plan.launch_items(claim_cells, x.size, indices, winners, sizes=s)
+    if backward:
+        plan.launch_items(gather_gradients, x.size, x, indices, winners, y, sizes=s)
+    else:
+        plan.launch_items(gather_winners, y.size, x, winners, y, sizes=s)
+
+
+def _plan(family: str, problem: MaxUnpooling, plan: Plan) -> None:
+    if not problem.x.size:
+        return
+    order, (batch, channels) = image_order(problem.y), problem.y.shape[:2]
+    inner = channels if order == CHANNELS_LAST else 1
+    inputs, outputs = (math.prod(image.shape[2:]) for image in (problem.x, problem.y))
+    planes = _Planes(outer=batch * channels // inner, inputs=inputs, outputs=outputs, inner=inner)
+    source, target = (problem.y, problem.x) if problem.backward else (problem.x, problem.y)
+    source, indices = packed(plan, source, order), _packed_indices(plan, problem.indices, order)
+    with packed_result(plan, target, order) as dense:
+        arrays = (dense, indices, source) if problem.backward else (source, indices, dense)
+        if family == "gpu":
+            _launch_gpu(plan, arrays, planes, problem.backward)
+        else:
+            _launch_serial(plan, arrays, planes, problem.backward, tuned=family == "cpu")
+
+
+@kernel
+def copy_indices(item: NdItem, source: Array, target: Array) -> None:
+    for index in range(item.get_global_id(0), source.size, item.get_global_range(0)):
+        at = unravel(index, source.shape)
+        target[at] = source[at]
+
+
+def _packed_indices(plan: Plan, indices: Tensor, order: Shape) -> Tensor:
+    """The copy block moves only reals."""
+    if indices.is_dense(order):
+        return indices
+    copy = plan.scratch(indices.shape, indices.dtype, order)
+    plan.launch_items(copy_indices, copy.size, indices.pick(order).array(), sizes=copy.pick(order).array())
+    return copy
+
+
+IMPLEMENTATIONS = by_family(_plan, "cpu_planes", "gpu_winners", "reference")

@@ -1,0 +1,106 @@
+"""The fully connected layer, and its gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..activations import Activation, parse_activation, parse_differentiable
+from ..dispatch import Call
+from ..kernels.linear import IMPLEMENTATIONS
+from ..kernels.linear.backward import IMPLEMENTATIONS as BACKWARD_IMPLEMENTATIONS
+from ..layout import Shape, Tensor
+from ..problems import Linear, LinearBackward
+from . import arguments
+from .arguments import ActivationLike, Array
+from .declaration import Declaration, Options
+from .results import Gradients, Wanted
+
+
+def linear(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    residual: Array | None = None,
+    activation: ActivationLike = None,
+    precision: str = "float32",
+    out: Array | None = None,
+) -> Array:
+    """`activation(x @ weight.T + bias + residual)`. `x` is `(..., inputs)`, `weight` `(outputs, inputs)`.
+
+    >>> import numpy as np, dparrays as dpa
+    >>> dpa.linear(np.array([[1.0, 2.0]]), [[1, 10], [0, -1]], activation="relu")
+    array([[21.,  0.]])
+    """
+    return LINEAR(locals())
+
+
+def linear_backward(
+    grad: Array,
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    wrt: Sequence[str] | None = None,
+    residual: Array | None = None,
+    activation: ActivationLike = None,
+    precision: str = "float32",
+) -> Gradients:
+    """The gradients of `linear`, given `grad`, that of its result, and its own arguments.
+
+    `wrt` names the ones to compute, among "x", "weight", "bias" and "residual".
+
+    >>> import numpy as np, dparrays as dpa
+    >>> dpa.linear_backward(np.array([[3.0]]), np.array([[1.0, 2.0]]), [[1, 10]]).weight
+    array([[3., 6.]])
+    """
+    return LINEAR_BACKWARD(locals())
+
+
+def _result_shape(call: Call) -> Shape:
+    x, weight = call.required("x").shape, call.required("weight").shape
+    if not x:
+        raise ValueError("x must have at least one axis, that of its features")
+    if len(weight) != 2 or weight[1] != x[-1]:
+        raise ValueError(f"weight must be (outputs, {x[-1]}) for x of shape {x}, not {weight}")
+    return (*x[:-1], weight[0])
+
+
+def _problem(call: Call, options: Options, shape: Shape, y: Tensor, activation: Activation) -> Linear:
+    residual = call.optional("residual", shape, "the result's")
+    return Linear(
+        x=call.rows(call.required("x")),
+        weight=call.required("weight"),
+        y=y,
+        bias=call.optional("bias", shape[-1:], "one value for each output"),
+        residual=residual and call.rows(residual),
+        activation=activation,
+        precision=arguments.precision(options.precision),
+    )
+
+
+def _state_forward(call: Call, options: Options) -> Linear:
+    shape = _result_shape(call)
+    y = call.rows(call.result("out", shape), written=True)
+    return _problem(call, options, shape, y, parse_activation(options.activation))
+
+
+def _state_backward(call: Call, options: Options) -> LinearBackward:
+    shape, wanted = _result_shape(call), Wanted(call, options.wrt, _DIFFERENTIABLE)
+    grad = call.rows(call.shaped("grad", shape, "the result's"))
+    x_grad, residual_grad = wanted.gradient("x"), wanted.gradient("residual")
+    return LinearBackward(
+        forward=_problem(call, options, shape, grad, parse_differentiable(options.activation)),
+        x_grad=x_grad and call.rows(x_grad),
+        weight_grad=wanted.gradient("weight"),
+        bias_grad=wanted.gradient("bias"),
+        residual_grad=residual_grad and call.rows(residual_grad),
+    )
+
+
+_DIFFERENTIABLE = ("x", "weight", "bias", "residual")
+
+LINEAR = Declaration(linear, _state_forward, IMPLEMENTATIONS)
+LINEAR_BACKWARD = LINEAR.declare_backward(
+    linear_backward, _state_backward, BACKWARD_IMPLEMENTATIONS, of=_DIFFERENTIABLE
+)

@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import dparrays as dpa
+from tests.ops.autograd import assert_values, check_against_pytorch, seeds, signal
+from tests.support import DEVICE, DRAWS, normal, on_device, results_of
+
+
+@seeds("first", "last", "reversed", more=12)
+def test_every_kernel_matches_pytorch(seed, view, dtype):
+    """Windows lie apart, since PyTorch's gradient is wrong where an index repeats."""
+    rng = np.random.default_rng(seed)
+    for _ in range(DRAWS):
+        rank, window = int(rng.integers(1, 4)), int(rng.integers(2, 4))
+        size = rng.integers(window, [90, 20, 9][rank - 1], rank).tolist()
+        image = torch.tensor(normal(rng, (rng.integers(1, 3), rng.choice([1, 3, 37]), *size)))
+        x, indices = getattr(functional, f"max_pool{rank}d")(image, window, return_indices=True)
+        options, unpool = {"output_size": size}, getattr(functional, f"max_unpool{rank}d")
+        check_against_pytorch(
+            dpa.max_unpool,
+            lambda x: unpool(x, indices, window, **options),  # noqa: B023
+            {"x": x.numpy().astype(dtype)},
+            options | {"window": window},
+            view,
+            constants={"indices": indices.numpy()},
+        )
+
+
+def test_the_last_of_a_repeated_index_wins():
+    x, indices = signal([5, 8, 3]), signal([1, 1, 3], "int64")
+    assert_values(results_of(dpa.max_unpool, x, indices, 2, stride=1), [0, 8, 0, 3])
+    gradients = results_of(dpa.max_unpool_backward, signal([1, 10, 100, 1000]), x, indices, 2, stride=1)
+    assert_values([each.x for each in gradients], [0, 10, 1000])
+    many = np.arange(5000)
+    assert_values(
+        results_of(dpa.max_unpool, signal(many), signal(many % 2, "int64"), 1, output_size=2), many[-2:]
+    )
+
+
+@pytest.mark.parametrize("index", [-1, 4, 2**32 + 1])
+def test_an_index_out_of_range(index):
+    x, indices, out = signal([5, 8]), signal([index, 2], "int64"), signal([7] * 4)
+    if (DEVICE or "").startswith("cuda"):
+        assert_values(results_of(dpa.max_unpool, x, indices, 2), [0, 0, 8, 0])
+        return
+    with pytest.raises(
+        ValueError, match=f"indices must lie within a channel's 4 output cells, but one is {index}"
+    ):
+        dpa.max_unpool(x, indices, 2, out=out)
+    assert_values([out], [7] * 4)
+
+
+def test_the_default_size_and_other_integers():
+    y = dpa.max_unpool(
+        signal([5, 8], "uint8"), on_device(np.array([[[0, 2]]], "int16")), 3, stride=2, padding=1
+    )
+    assert y.dtype == np.float32
+    assert_values([y], [5, 0, 8])
