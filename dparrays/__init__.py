@@ -5,15 +5,19 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from .arrays import asarray, asnumpy, devices, freeze
+from .ops.batch_norm import batch_norm, batch_norm_backward
 from .ops.convolution import conv, conv_backward, conv_transpose, conv_transpose_backward
 from .ops.elementwise import activate, reorder
 from .ops.group_norm import group_norm, group_norm_backward, group_stats
+from .ops.layer_norm import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
 from .ops.linear import linear, linear_backward
 from .ops.lstm import lstm, lstm_backward, lstm_project
+from .ops.max_pool import max_pool, max_pool_backward
 from .ops.max_unpool import max_unpool, max_unpool_backward
 from .ops.pooling import avg_pool, avg_unpool
 from .ops.resize import resize, resize_backward
 from .ops.results import Gradients
+from .ops.softmax import log_softmax, log_softmax_backward, softmax, softmax_backward
 from .ops.statistics import GroupStats
 from .ops.streams import ConvStream, ConvTransposeStream
 from .selector import explain, use_kernel
@@ -31,6 +35,8 @@ __all__ = [
     "asnumpy",
     "avg_pool",
     "avg_unpool",
+    "batch_norm",
+    "batch_norm_backward",
     "conv",
     "conv_backward",
     "conv_transpose",
@@ -42,17 +48,27 @@ __all__ = [
     "group_norm",
     "group_norm_backward",
     "group_stats",
+    "layer_norm",
+    "layer_norm_backward",
     "linear",
     "linear_backward",
+    "log_softmax",
+    "log_softmax_backward",
     "lstm",
     "lstm_backward",
     "lstm_project",
+    "max_pool",
+    "max_pool_backward",
     "max_unpool",
     "max_unpool_backward",
     "reorder",
     "resize",
     "resize_backward",
+    "rms_norm",
+    "rms_norm_backward",
     "set_num_threads",
+    "softmax",
+    "softmax_backward",
     "use_kernel",
 ]
 

@@ -132,6 +132,14 @@ def axis(value: object, rank: int) -> int:
     return integer("axis", value, -rank, rank - 1) % rank
 
 
+def adjacent_axes(value: object, rank: int) -> range:
+    members = as_list(value)
+    axes = sorted(axis(member, rank) for member in ([value] if members is None else members))
+    if not axes or axes != list(range(axes[0], axes[-1] + 1)):
+        raise ValueError(f"axis must be one axis or several adjacent ones, each named once, not {value}")
+    return range(axes[0], axes[-1] + 1)
+
+
 def word(name: str, value: object, words: Collection[str]) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a string such as {next(iter(words))!r}, not {value!r}")
@@ -140,10 +148,12 @@ def word(name: str, value: object, words: Collection[str]) -> str:
     return str(value)
 
 
-def image_result(call: Call, layout: Layout, shape: Sequence[int], dtype: str | None = None) -> Tensor:
+def image_result(
+    call: Call, layout: Layout, shape: Sequence[int], dtype: str | None = None, name: str = "out"
+) -> Tensor:
     """A result of this (n, c, d, h, w) shape, with the axes and memory order of x."""
     order = layout.order_of(call.given("x"))
-    return layout.canonical(call.result("out", layout.shown(shape), order, dtype))
+    return layout.canonical(call.result(name, layout.shown(shape), order, dtype))
 
 
 def image_operand(call: Call, layout: Layout, name: str, shape: Sequence[int]) -> Tensor | None:

@@ -6,19 +6,18 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from ..activations import Activation, parse_activation, parse_differentiable
+from ..activations import parse_activation
 from ..dispatch import Call
 from ..dtypes import FLOAT_TYPES, QUANTIZED_TYPES, type_name
 from ..kernels.norm import BACKWARD_IMPLEMENTATIONS, IMPLEMENTATIONS
 from ..layout import Layout
 from ..problems import GroupNorm, GroupNormBackward
-from . import arguments
+from . import arguments, normalization
 from .arguments import ActivationLike, Array
-from .declaration import Declaration, Kept, Named, Options
-from .results import Gradients, Wanted
-from .statistics import STATS, GroupStats, collect_stats, given_stats, stats_names
+from .declaration import Declaration, Options
+from .results import Gradients
+from .statistics import STATS, GroupStats, collect_stats
 
-_STATS, _SAVED = stats_names("stats"), stats_names("saved")
 _TYPES = (*FLOAT_TYPES, *QUANTIZED_TYPES)
 
 
@@ -94,42 +93,17 @@ def group_norm_backward(
 
 
 def _state_groups(call: Call, groups: object, layout: Layout, return_stats: bool) -> GroupNorm:
-    x, groups = layout.canonical(call.required("x")), arguments.integer("groups", groups, 1)
+    x, groups = normalization.image(call, layout), arguments.integer("groups", groups, 1)
     batch, channels = x.shape[:2]
-    if channels == 0:
-        raise ValueError(f"x must have at least one channel, not shape {call.given('x').shape}")
     if channels % groups:
         raise ValueError(f"groups must divide the {channels} channels of x, but is {groups}")
-    shape, plan = (batch, groups), call.plan
-    if return_stats:
-        moments = call.result("moments", (3, *shape), dtype=plan.real)
-        count = call.result("count", shape, dtype="int64")
-    else:
-        moments, count = plan.scratch((3, *shape)), plan.scratch(shape, "int64")
+    moments, count = normalization.statistics(call, (batch, groups), return_stats)
     if "lengths" not in call.specs:
         return GroupNorm(x, groups, moments, count)
     if not layout.spatial_rank:
         raise ValueError(f"lengths need a spatial axis, but x has shape {call.given('x').shape}")
     steps = x.shape[-layout.spatial_rank]
     return GroupNorm(x, groups, moments, count, call.lengths(batch, steps), steps)
-
-
-def _state_normalization(
-    call: Call, options: Options, return_stats: bool, activation: Activation, layout: Layout
-) -> GroupNorm:
-    problem, given = _state_groups(call, options.groups, layout, return_stats), None
-    for names in (_SAVED, _STATS):  # constants win over saved statistics
-        if names[0] in call.specs:
-            given = given_stats(call, names, problem.count.shape)
-    return replace(
-        problem,
-        weight=call.optional("weight", problem.x.shape[1:2], "one value for each channel"),
-        bias=call.optional("bias", problem.x.shape[1:2], "one value for each channel"),
-        residual=arguments.image_operand(call, layout, "residual", problem.x.shape),
-        given=given,
-        eps=arguments.real("eps", options.eps),
-        activation=activation,
-    )
 
 
 def _state_statistics(call: Call, options: Options) -> GroupNorm:
@@ -162,36 +136,18 @@ def _state_forward(call: Call, options: Options) -> GroupNorm:
             raise ValueError(
                 f"out_scale must be above 0 and finite, for an int8 or uint8 result, not {scale} for {dtype}"
             )
-    problem = _state_normalization(call, options, wanted, parse_activation(options.activation), layout)
-    return replace(problem, y=arguments.image_result(call, layout, problem.x.shape, dtype), out_scale=scale)
+    activation, groups = (
+        parse_activation(options.activation),
+        _state_groups(call, options.groups, layout, wanted),
+    )
+    y = arguments.image_result(call, layout, groups.x.shape, dtype)
+    return normalization.forward(call, options, layout, replace(groups, out_scale=scale), activation, y)
 
 
 def _state_backward(call: Call, options: Options) -> GroupNormBackward:
-    layout, wanted = arguments.image_layout(call, options.layout, 0), Wanted(call, None, _DIFFERENTIABLE)
-    forward = _state_normalization(call, options, False, parse_differentiable(options.activation), layout)
-    order = layout.order_of(call.given("x"))
-    x_grad, residual_grad = wanted.gradient("x", order), wanted.gradient("residual", order)
-    return GroupNormBackward(
-        forward=forward,
-        grad=layout.canonical(call.shaped("grad", call.given("x").shape, "that of x")),
-        x_grad=x_grad and layout.canonical(x_grad),
-        weight_grad=wanted.gradient("weight"),
-        bias_grad=wanted.gradient("bias"),
-        residual_grad=residual_grad and layout.canonical(residual_grad),
-        constant_stats="stats.mean" in call.specs,
-    )
+    layout = arguments.image_layout(call, options.layout, 0)
+    return normalization.backward(call, options, layout, _state_groups(call, options.groups, layout, False))
 
-
-def _collect(results: Named, arguments: Named) -> Any:
-    y, stats = results["out"] if "out" in results else arguments["out"], arguments["stats"]
-    if not arguments["return_stats"]:
-        return y
-    return y, collect_stats(
-        results if stats is None or stats.count is None else results | {"count": stats.count}
-    )
-
-
-_DIFFERENTIABLE = ("x", "weight", "bias", "residual")
 
 GROUP_STATS = Declaration(
     group_stats,
@@ -205,8 +161,8 @@ GROUP_NORM = Declaration(
     _state_forward,
     IMPLEMENTATIONS,
     bundles={"stats": STATS},
-    collect=_collect,
-    kept=Kept("return_stats", ("moments", "count"), collect_stats),
+    collect=normalization.collect,
+    kept=normalization.KEPT,
     in_place=("x", "residual"),
     image_types=_TYPES,
 )
@@ -214,6 +170,6 @@ GROUP_NORM_BACKWARD = GROUP_NORM.declare_backward(
     group_norm_backward,
     _state_backward,
     BACKWARD_IMPLEMENTATIONS,
-    of=_DIFFERENTIABLE,
+    of=normalization.DIFFERENTIABLE,
     bundles={"saved": STATS},
 )

@@ -1,4 +1,4 @@
-"""The statistics of group normalization, and their merging."""
+"""The statistics of group norm and batch norm, and their merging."""
 
 from __future__ import annotations
 
@@ -9,15 +9,19 @@ import numpy as np
 
 from ..dispatch import Call, Operation
 from ..kernels.norm.merging import IMPLEMENTATIONS
+from ..layout import Shape, Tensor
 from ..problems import GivenStats, StatsMerge
 from .declaration import Bundle
 
-_EACH = "one value for each sample and group"
+_EACH = {1: "one value for each channel", 2: "one value for each sample and group"}  # by rank
 
 
 @dataclass(frozen=True, eq=False)
 class GroupStats:
-    """The mean, biased variance and number of values of each group, as `(N, groups)` arrays."""
+    """The mean, biased variance and number of values of each group.
+
+    They are `(N, groups)` arrays for group norm, and `(C,)` arrays for batch norm.
+    """
 
     mean: Any
     var: Any
@@ -62,15 +66,34 @@ def stats_operands(name: str, stats: object) -> tuple[Any, Any, Any]:
     return stats.mean, stats._remainder if kept else None, stats.var
 
 
-STATS = Bundle(stats_names, stats_operands)
+def _stats_or_pair(name: str, stats: object) -> tuple[Any, Any, Any]:
+    if isinstance(stats, (tuple, list)) and len(stats) == 2:
+        stats = GroupStats(*stats)
+    if not (stats is None or isinstance(stats, GroupStats)):
+        raise TypeError(f"{name} must be a (mean, var) pair or a GroupStats, not {_described(stats)}")
+    return stats_operands(name, stats)
 
 
-def given_stats(call: Call, names: list[str], shape: tuple[int, ...]) -> GivenStats:
-    mean, remainder, var = names
+def _described(value: object) -> str:
+    kind = type(value).__name__
+    return f"a {kind} of {len(value)}" if isinstance(value, (tuple, list)) else kind
+
+
+STATS, STATS_OR_PAIR = Bundle(stats_names, stats_operands), Bundle(stats_names, _stats_or_pair)
+
+
+def _as_table(tensor: Tensor) -> Tensor:
+    """Kernels see a batch's statistics as those of one sample."""
+    return tensor.pick([None, 0]) if len(tensor.shape) == 1 else tensor
+
+
+def given_stats(call: Call, names: list[str], shape: Shape) -> GivenStats:
+    (mean, remainder, var), meaning = names, _EACH[len(shape)]
+    rest = call.optional(remainder, shape, meaning)
     return GivenStats(
-        call.shaped(mean, shape, _EACH),
-        call.optional(remainder, shape, _EACH),
-        call.shaped(var, shape, _EACH),
+        _as_table(call.shaped(mean, shape, meaning)),
+        rest and _as_table(rest),
+        _as_table(call.shaped(var, shape, meaning)),
     )
 
 
@@ -87,12 +110,14 @@ _SELF, _OTHER = (
 
 def _state_merge(call: Call) -> StatsMerge:
     shape = call.specs["x"].shape
-    if len(shape) != 2:
-        raise ValueError(f"mean must be (N, groups), not {shape}")
-    first, second = (call.counts(f"{name}.count", shape, _EACH) for name in ("self", "other"))
+    if len(shape) not in _EACH:
+        raise ValueError(f"mean must be (N, groups) or (C,), not {shape}")
+    first, second = (
+        _as_table(call.counts(f"{n}.count", shape, _EACH[len(shape)])) for n in ("self", "other")
+    )
     tiles = given_stats(call, _SELF, shape), given_stats(call, _OTHER, shape)
-    moments = call.result("moments", (3, *shape), dtype=call.plan.real)
-    return StatsMerge(tiles, (first, second), moments, call.result("count", shape, dtype="int64"))
+    moments = call.result("moments", (3, *shape), dtype=call.plan.real).reshaped((3, *first.shape))
+    return StatsMerge(tiles, (first, second), moments, _as_table(call.result("count", shape, dtype="int64")))
 
 
 _merge = Operation(

@@ -22,12 +22,12 @@ def _scalar(kind: str, check: Callable[[str, Any], Any]) -> Carrier:
     return Carrier((kind + " {}",), lambda name, value, _: [check(name, value)])
 
 
-def _list(kind: str, check: Callable[[str, Any], Any]) -> Carrier:
+def _list(kind: str, check: Callable[[str, Any], Any], per_axis: bool = True) -> Carrier:
     def pack(name: str, value: Any, axes: int) -> list[Any]:
-        members = arguments.as_list(value)
-        return [[check(name, member) for member in ([value] * axes if members is None else members)]]
+        members, repeats = arguments.as_list(value), axes if per_axis else 1
+        return [[check(name, member) for member in ([value] * repeats if members is None else members)]]
 
-    return Carrier((kind + "[] {}",), pack, per_axis=True)
+    return Carrier((kind + "[] {}",), pack, per_axis=per_axis)
 
 
 def _optional(carrier: Carrier) -> Carrier:
@@ -85,7 +85,7 @@ _CARRIERS = {
     "float": _scalar("float", arguments.real),
     "str": _scalar("str", _string),
     "PerAxis": _list("int", _integer),
-    "Axes": _list("int", _integer),
+    "Axes": _list("int", _integer, per_axis=False),
     "Scales": _list("float", arguments.real),
     "bool | Sequence[bool]": _list("bool", arguments.flag),
     "Padding": Carrier(("int[] {}", "str? {}_word"), _pack_padding, _unpack_padding, per_axis=True),

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import torch
 
+from ..ops.batch_norm import BATCH_NORM
 from ..ops.convolution import CONV, CONV_TRANSPOSE
 from ..ops.declaration import Named
 from ..ops.group_norm import GROUP_NORM
+from ..ops.layer_norm import LAYER_NORM, RMS_NORM
 from ..ops.linear import LINEAR
 from ..ops.lstm import LSTM
+from ..ops.max_pool import MAX_POOL
 from ..ops.max_unpool import MAX_UNPOOL
 from ..ops.pooling import AVG_POOL, AVG_UNPOOL
 from ..ops.resize import RESIZE
+from ..ops.softmax import LOG_SOFTMAX, SOFTMAX
 from .custom import CustomOp
 from .twins import twin
 
@@ -56,6 +60,78 @@ group_norm = twin(
     tensor([0., 1., 1., 0.])
     """,
     CustomOp(GROUP_NORM, without=("dtype", "out_scale")),
+)
+
+batch_norm = twin(
+    BATCH_NORM,
+    """`dparrays.batch_norm` with autograd. No gradient flows into `stats`, or out of returned statistics.
+
+    >>> import torch, dparrays.torch
+    >>> x, bias = torch.tensor([[1.0], [3.0]]), torch.zeros(1, requires_grad=True)
+    >>> dparrays.torch.batch_norm(x, None, bias, activation="relu").sum().backward()
+    >>> bias.grad
+    tensor([1.])
+    """,
+)
+
+layer_norm = twin(
+    LAYER_NORM,
+    """`dparrays.layer_norm` with autograd.
+
+    >>> import torch, dparrays.torch
+    >>> weight = torch.ones(2, requires_grad=True)
+    >>> dparrays.torch.layer_norm(torch.tensor([1.0, 3.0]), weight, eps=0).sum().backward()
+    >>> weight.grad
+    tensor([-1.,  1.])
+    """,
+)
+
+rms_norm = twin(
+    RMS_NORM,
+    """`dparrays.rms_norm` with autograd.
+
+    >>> import torch, dparrays.torch
+    >>> weight = torch.ones(2, requires_grad=True)
+    >>> dparrays.torch.rms_norm(torch.tensor([1.0, 7.0]), weight).sum().backward()
+    >>> weight.grad
+    tensor([0.2000, 1.4000])
+    """,
+)
+
+softmax = twin(
+    SOFTMAX,
+    """`dparrays.softmax` with autograd.
+
+    >>> import torch, dparrays.torch
+    >>> x = torch.zeros(2, requires_grad=True)
+    >>> dparrays.torch.softmax(x)[0].backward()
+    >>> x.grad
+    tensor([ 0.2500, -0.2500])
+    """,
+)
+
+log_softmax = twin(
+    LOG_SOFTMAX,
+    """`dparrays.log_softmax` with autograd.
+
+    >>> import torch, dparrays.torch
+    >>> x = torch.zeros(2, requires_grad=True)
+    >>> dparrays.torch.log_softmax(x)[0].backward()
+    >>> x.grad
+    tensor([ 0.5000, -0.5000])
+    """,
+)
+
+max_pool = twin(
+    MAX_POOL,
+    """`dparrays.max_pool` with autograd.
+
+    >>> import torch, dparrays.torch
+    >>> x = torch.tensor([[[1.0, 8.0, 3.0, 3.0]]], requires_grad=True)
+    >>> dparrays.torch.max_pool(x, 2).sum().backward()
+    >>> x.grad
+    tensor([[[0., 1., 1., 0.]]])
+    """,
 )
 
 avg_pool = twin(

@@ -62,6 +62,20 @@ CALLS = {
     "resize by a scale": (lambda m, x: m.resize(x, scale=1.5, mode="linear"), [(2, 2, 5)]),
     "resize to a size": (lambda m, x: m.resize(x, x.shape[0] + 2, mode="linear", layout="wc"), [(5, 2)]),
     "max_unpool": (lambda m, x: m.max_unpool(x, [[[1, 1, 4]]], 2), [(1, 1, 3)]),
+    "max_pool": (lambda m, x: m.max_pool(x, 2, stride=1, dilation=2, padding=1), [(2, 2, 6)]),
+    "max_pool with indices": (
+        lambda m, x: m.max_pool(x, 2, ceil_mode=True, return_indices=True),
+        [(2, 2, 5)],
+    ),
+    "batch_norm": (
+        lambda m, x, w, b, r: m.batch_norm(x.mT, w, b, residual=r.mT, activation="silu"),
+        [(2, 3, 4), (4,), (4,), (2, 3, 4)],
+    ),
+    "batch_norm with stats": (lambda m, x: m.batch_norm(x, stats=(x.new_ones(4), [1, 2, 3, 4])), [(3, 4)]),
+    "layer_norm": (lambda m, x, w, b: m.layer_norm(x, w, b, axis=(1, 2)), [(2, 3, 4), (3, 4), (3, 4)]),
+    "rms_norm": (lambda m, x, w, r: m.rms_norm(x, w, axis=0, residual=r), [(3, 4), (3,), (3, 4)]),
+    "softmax": (lambda m, x: m.softmax(x), [(3, 4)]),
+    "log_softmax": (lambda m, x: m.log_softmax(x.mT, 1), [(3, 4)]),
     "lstm": (
         lambda m, x, wi, wh, b, p, h, c: m.lstm(
             x, wi, wh, b, peephole=p, state=(h, c), lengths=[1, 3], time_major=True

@@ -1,0 +1,104 @@
+"""Batch normalization, and its gradient: group normalization, with a channel of all samples as a group."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..activations import parse_activation
+from ..dispatch import Call
+from ..kernels.norm import BACKWARD_IMPLEMENTATIONS, IMPLEMENTATIONS
+from ..layout import Layout
+from ..problems import GroupNorm, GroupNormBackward
+from . import arguments, normalization
+from .arguments import ActivationLike, Array
+from .declaration import Declaration, Options
+from .results import Gradients
+from .statistics import STATS, STATS_OR_PAIR, GroupStats
+
+
+def batch_norm(
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    eps: float = 1e-5,
+    stats: GroupStats | tuple[Array, Array] | None = None,
+    return_stats: bool = False,
+    residual: Array | None = None,
+    activation: ActivationLike = None,
+    layout: str | None = None,
+    out: Array | None = None,
+) -> Any:
+    """`activation((x - mean) / sqrt(var + eps) * weight + bias + residual)`, channel by channel.
+
+    Mean and variance are the batch's own, unless `stats` gives them as a `(mean, var)` pair or a
+    `GroupStats`. With `return_stats` the result is `(y, stats)`, whose variance is the biased one.
+
+    >>> import numpy as np, dparrays as dpa
+    >>> y, stats = dpa.batch_norm(np.array([[1.0], [3.0]]), return_stats=True)
+    >>> y.round(3).ravel(), stats
+    (array([-1.,  1.]), GroupStats(mean=array([2.]), var=array([1.]), count=array([2])))
+    """
+    return BATCH_NORM(locals())
+
+
+def batch_norm_backward(
+    grad: Array,
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    eps: float = 1e-5,
+    stats: GroupStats | tuple[Array, Array] | None = None,
+    saved: GroupStats | None = None,
+    residual: Array | None = None,
+    activation: ActivationLike = None,
+    layout: str | None = None,
+) -> Gradients:
+    """The gradients of `batch_norm`, given `grad`, that of its result, and its own arguments.
+
+    `stats` are constants, as in the forward pass. `saved` takes what `return_stats` gave, and
+    only spares working it out again.
+
+    >>> import numpy as np, dparrays as dpa
+    >>> dpa.batch_norm_backward(np.ones((1, 2)), np.zeros((1, 2)), stats=([0, 0], [1, 4]), eps=0).x
+    array([[1. , 0.5]])
+    """
+    return BATCH_NORM_BACKWARD(locals())
+
+
+def _state_channels(call: Call, layout: Layout, return_stats: bool) -> GroupNorm:
+    x = normalization.image(call, layout)
+    channels = x.shape[1]
+    moments, count = normalization.statistics(call, (channels,), return_stats)
+    return GroupNorm(x, channels, moments.pick([0, None, 1]), count.pick([None, 0]), across_batch=True)
+
+
+def _state_forward(call: Call, options: Options) -> GroupNorm:
+    layout = arguments.image_layout(call, options.layout, 0)
+    groups = _state_channels(call, layout, arguments.flag("return_stats", options.return_stats))
+    y = arguments.image_result(call, layout, groups.x.shape)
+    return normalization.forward(call, options, layout, groups, parse_activation(options.activation), y)
+
+
+def _state_backward(call: Call, options: Options) -> GroupNormBackward:
+    layout = arguments.image_layout(call, options.layout, 0)
+    return normalization.backward(call, options, layout, _state_channels(call, layout, False))
+
+
+BATCH_NORM = Declaration(
+    batch_norm,
+    _state_forward,
+    IMPLEMENTATIONS,
+    bundles={"stats": STATS_OR_PAIR},
+    collect=normalization.collect,
+    kept=normalization.KEPT,
+    in_place=("x", "residual"),
+)
+BATCH_NORM_BACKWARD = BATCH_NORM.declare_backward(
+    batch_norm_backward,
+    _state_backward,
+    BACKWARD_IMPLEMENTATIONS,
+    of=normalization.DIFFERENTIABLE,
+    bundles={"saved": STATS},
+)

@@ -1,0 +1,149 @@
+"""Layer norm and RMS norm, and their gradients."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from ..activations import Activation, parse_activation, parse_differentiable
+from ..dispatch import Call
+from ..kernels.norm import ROW_BACKWARD_IMPLEMENTATIONS, ROW_IMPLEMENTATIONS
+from ..layout import Tensor, memory_order
+from ..problems import RowNorm, RowNormBackward
+from . import arguments
+from .arguments import ActivationLike, Array, Axes
+from .declaration import Declaration, Options
+from .results import Gradients, Wanted
+
+
+def layer_norm(
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    axis: Axes = -1,
+    eps: float = 1e-5,
+    residual: Array | None = None,
+    activation: ActivationLike = None,
+    out: Array | None = None,
+) -> Array:
+    """`activation((x - mean) / sqrt(var + eps) * weight + bias + residual)`, with statistics along `axis`.
+
+    That is one axis or a tuple of adjacent ones, whose shape `weight` and `bias` have.
+
+    >>> import numpy as np, dparrays as dpa
+    >>> dpa.layer_norm(np.array([[1.0, 3.0], [30.0, 10.0]])).round(3)
+    array([[-1.,  1.],
+           [ 1., -1.]])
+    """
+    return LAYER_NORM(locals())
+
+
+def rms_norm(
+    x: Array,
+    weight: Array | None = None,
+    *,
+    axis: Axes = -1,
+    eps: float = 1e-6,
+    residual: Array | None = None,
+    activation: ActivationLike = None,
+    out: Array | None = None,
+) -> Array:
+    """`activation(x / sqrt(mean(x ** 2) + eps) * weight + residual)`, with the mean along `axis`.
+
+    That is one axis or a tuple of adjacent ones, whose shape `weight` has.
+
+    >>> import numpy as np, dparrays as dpa
+    >>> dpa.rms_norm(np.array([1.0, 7.0])).round(3)
+    array([0.2, 1.4])
+    """
+    return RMS_NORM(locals())
+
+
+def layer_norm_backward(
+    grad: Array,
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    axis: Axes = -1,
+    eps: float = 1e-5,
+    residual: Array | None = None,
+    activation: ActivationLike = None,
+) -> Gradients:
+    """The gradients of `layer_norm`, given `grad`, that of its result, and its own arguments.
+
+    >>> import numpy as np, dparrays as dpa
+    >>> dpa.layer_norm_backward(np.array([1.0, 0.0, 0.0, 0.0]), np.arange(4.0)).x.round(3)
+    array([ 0.268, -0.358, -0.089,  0.179])
+    """
+    return LAYER_NORM_BACKWARD(locals())
+
+
+def rms_norm_backward(
+    grad: Array,
+    x: Array,
+    weight: Array | None = None,
+    *,
+    axis: Axes = -1,
+    eps: float = 1e-6,
+    residual: Array | None = None,
+    activation: ActivationLike = None,
+) -> Gradients:
+    """The gradients of `rms_norm`, given `grad`, that of its result, and its own arguments.
+
+    >>> import numpy as np, dparrays as dpa
+    >>> dpa.rms_norm_backward(np.ones(2), np.array([1.0, 7.0]), [1, 1]).weight.round(3)
+    array([0.2, 1.4])
+    """
+    return RMS_NORM_BACKWARD(locals())
+
+
+def _problem(centred: bool, call: Call, options: Options, y: Tensor, activation: Activation) -> RowNorm:
+    x = call.required("x")
+    axes = arguments.adjacent_axes(options.axis, len(x.shape))
+    row = x.shape[axes.start : axes.stop]
+    return RowNorm(
+        x=x,
+        y=y,
+        axes=axes,
+        weight=call.optional("weight", row, "that of the normalized axes"),
+        bias=call.optional("bias", row, "that of the normalized axes"),
+        residual=call.optional("residual", x.shape, "that of x"),
+        eps=arguments.real("eps", options.eps),
+        activation=activation,
+        centred=centred,
+    )
+
+
+def _state_forward(centred: bool, call: Call, options: Options) -> RowNorm:
+    x = call.given("x")
+    y = call.result("out", x.shape, memory_order(x))
+    return _problem(centred, call, options, y, parse_activation(options.activation))
+
+
+def _state_backward(centred: bool, call: Call, options: Options) -> RowNormBackward:
+    x, wanted = call.given("x"), Wanted(call, None, _DIFFERENTIABLE)
+    grad = call.shaped("grad", x.shape, "that of x")
+    return RowNormBackward(
+        forward=_problem(centred, call, options, grad, parse_differentiable(options.activation)),
+        x_grad=wanted.gradient("x", memory_order(x)),
+        weight_grad=wanted.gradient("weight"),
+        bias_grad=wanted.gradient("bias"),
+        residual_grad=wanted.gradient("residual", memory_order(x)),
+    )
+
+
+_DIFFERENTIABLE = ("x", "weight", "bias", "residual")
+_IN_PLACE = ("x", "residual")
+
+LAYER_NORM = Declaration(layer_norm, partial(_state_forward, True), ROW_IMPLEMENTATIONS, in_place=_IN_PLACE)
+LAYER_NORM_BACKWARD = LAYER_NORM.declare_backward(
+    layer_norm_backward, partial(_state_backward, True), ROW_BACKWARD_IMPLEMENTATIONS, of=_DIFFERENTIABLE
+)
+RMS_NORM = Declaration(rms_norm, partial(_state_forward, False), ROW_IMPLEMENTATIONS, in_place=_IN_PLACE)
+RMS_NORM_BACKWARD = RMS_NORM.declare_backward(
+    rms_norm_backward,
+    partial(_state_backward, False),
+    ROW_BACKWARD_IMPLEMENTATIONS,
+    of=("x", "weight", "residual"),
+)

@@ -1,0 +1,77 @@
+"""Softmax, its logarithm, and their gradients."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from ..dispatch import Call
+from ..kernels.softmax import BACKWARD_IMPLEMENTATIONS, IMPLEMENTATIONS
+from ..layout import memory_order
+from ..problems import Softmax, SoftmaxBackward
+from . import arguments
+from .arguments import Array
+from .declaration import Declaration, Options
+from .results import Gradients
+
+
+def softmax(x: Array, axis: int = -1, *, out: Array | None = None) -> Array:
+    """`exp(x) / sum(exp(x))` along one axis of an array of any shape, without overflow.
+
+    >>> import numpy as np, dparrays as dpa
+    >>> dpa.softmax(np.array([-np.inf, 1000.0, 1000.0]))
+    array([0. , 0.5, 0.5])
+    """
+    return SOFTMAX(locals())
+
+
+def log_softmax(x: Array, axis: int = -1, *, out: Array | None = None) -> Array:
+    """`x - log(sum(exp(x)))` along one axis of an array of any shape, without overflow.
+
+    >>> import numpy as np, dparrays as dpa
+    >>> dpa.log_softmax(np.array([0.0, 1000.0]))
+    array([-1000.,     0.])
+    """
+    return LOG_SOFTMAX(locals())
+
+
+def softmax_backward(grad: Array, x: Array, axis: int = -1) -> Gradients:
+    """The gradient of `softmax`, given `grad`, that of its result, and its own arguments.
+
+    >>> import numpy as np, dparrays as dpa
+    >>> dpa.softmax_backward(np.array([1.0, 0.0]), np.zeros(2)).x
+    array([ 0.25, -0.25])
+    """
+    return SOFTMAX_BACKWARD(locals())
+
+
+def log_softmax_backward(grad: Array, x: Array, axis: int = -1) -> Gradients:
+    """The gradient of `log_softmax`, given `grad`, that of its result, and its own arguments.
+
+    >>> import numpy as np, dparrays as dpa
+    >>> dpa.log_softmax_backward(np.array([1.0, 0.0]), np.zeros(2)).x
+    array([ 0.5, -0.5])
+    """
+    return LOG_SOFTMAX_BACKWARD(locals())
+
+
+def _state_forward(log: bool, call: Call, options: Options) -> Softmax:
+    x = call.required("x")
+    y = call.result("out", x.shape, memory_order(call.given("x")))
+    return Softmax(x, y, arguments.axis(options.axis, len(x.shape)), log)
+
+
+def _state_backward(log: bool, call: Call, options: Options) -> SoftmaxBackward:
+    x = call.required("x")
+    grad = call.shaped("grad", x.shape, "that of x")
+    forward = Softmax(x, grad, arguments.axis(options.axis, len(x.shape)), log)
+    return SoftmaxBackward(forward, call.result("x gradient", x.shape, memory_order(call.given("x"))))
+
+
+SOFTMAX = Declaration(softmax, partial(_state_forward, False), IMPLEMENTATIONS, in_place=("x",))
+SOFTMAX_BACKWARD = SOFTMAX.declare_backward(
+    softmax_backward, partial(_state_backward, False), BACKWARD_IMPLEMENTATIONS, of=("x",)
+)
+LOG_SOFTMAX = Declaration(log_softmax, partial(_state_forward, True), IMPLEMENTATIONS, in_place=("x",))
+LOG_SOFTMAX_BACKWARD = LOG_SOFTMAX.declare_backward(
+    log_softmax_backward, partial(_state_backward, True), BACKWARD_IMPLEMENTATIONS, of=("x",)
+)
