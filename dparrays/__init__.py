@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from .arrays import asarray, asnumpy, devices, freeze
+from .graph.tracing import jit
 from .ops.batch_norm import batch_norm, batch_norm_backward
 from .ops.convolution import conv, conv_backward, conv_transpose, conv_transpose_backward
 from .ops.elementwise import activate, reorder
@@ -48,6 +49,7 @@ __all__ = [
     "group_norm",
     "group_norm_backward",
     "group_stats",
+    "jit",
     "layer_norm",
     "layer_norm_backward",
     "linear",

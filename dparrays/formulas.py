@@ -50,7 +50,9 @@ def _modulo(a: Vec, b: Vec) -> Any:
 
 
 def _floor_quotient(a: Vec, b: Vec) -> Any:
-    return where(b == 0.0, a / b, builtin("rint")((a - _modulo(a, b)) / b))
+    rest = builtin("fmod")(a, b)
+    below = where((rest != 0.0) & ((rest < 0.0) ^ (b < 0.0)), 1.0, 0.0)
+    return where(b == 0.0, a / b, builtin("rint")((a - rest) / b) - below)
 
 
 def _truth(compare: Callable[[Vec, Vec], Vec]) -> Callable[[Vec, Vec], Any]:
@@ -59,6 +61,7 @@ def _truth(compare: Callable[[Vec, Vec], Vec]) -> Callable[[Vec, Vec], Any]:
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "result": lambda v: v,
+    "copy": lambda v: v,
     "select": lambda condition, yes, no: where(condition != 0.0, yes, no),
     "maximum": larger,
     "minimum": smaller,

@@ -59,6 +59,8 @@ class Explanation:
 class _ThreadState(threading.local):
     forced: str | None = None
     explaining = False
+    explained: list[Any] | None = None  # while explaining: of the graphs that `torch.compile` has run
+    tracer: Any = None  # of `jit`, which records operations in place of running them
 
 
 thread_state = _ThreadState()
@@ -67,7 +69,7 @@ thread_state = _ThreadState()
 class Explained(BaseException):
     """Carries an explanation out of an operation, in place of running it."""
 
-    def __init__(self, explanation: Explanation) -> None:
+    def __init__(self, explanation: Any) -> None:
         self.explanation = explanation
 
 
@@ -121,8 +123,10 @@ def use_kernel(name: str) -> Iterator[None]:
         thread_state.forced = previous
 
 
-def explain(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
+def explain(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Check the call `op(*args, **kwargs)` and say which kernel would run it. Nothing is run.
+
+    Of a `jit` function it lists the launches. So it does of a compiled PyTorch model, which it has to run.
 
     >>> import numpy as np, dparrays as dpa
     >>> [candidate.name for candidate in dpa.explain(dpa.activate, np.ones(3), "relu").candidates]
@@ -130,11 +134,14 @@ def explain(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """
     if not callable(op):
         raise TypeError(f"op must be an operation such as dparrays.lstm, not {op!r}")
-    thread_state.explaining = True
+    graphs: list[Any] = []
+    thread_state.explaining, thread_state.explained = True, graphs
     try:
         op(*args, **kwargs)
     except Explained as explained:
         return explained.explanation
     finally:
-        thread_state.explaining = False
+        thread_state.explaining, thread_state.explained = False, None
+    if graphs:
+        return sum(graphs[1:], graphs[0])
     raise TypeError(f"op must be an operation such as dparrays.lstm, but {op!r} calls none")

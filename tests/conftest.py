@@ -25,7 +25,7 @@ def pytest_ignore_collect(collection_path, config):
         return None
     own = collection_path.name == "test_cuda.py"
     if (config.getoption("--device") or "").startswith("cuda"):
-        return not own and collection_path.parent.name not in ("lang", "ops", "pytorch")
+        return not own and collection_path.parent.name not in ("graph", "lang", "ops", "pytorch")
     return own
 
 

@@ -96,6 +96,10 @@ class Place(ABC):
         `held` is kept for as long as they may run. They are also ordered with the work of the `others`.
         """
 
+    def bind_repeated(self, launches: Sequence[Bound], held: object = None) -> Runner:
+        """Like `bind`, for many launches that will mostly run on the same addresses."""
+        return self.bind(launches, held)
+
     @abstractmethod
     def synchronize(self) -> None:
         """Return when all launches so far have ended."""

@@ -119,6 +119,13 @@ class Operation:
         )
 
     def _prepare(self, specs: list[Spec | None], options: tuple[Any, ...], detour: bool) -> Program:
+        call, kernel = self.plan(specs, options, detour)
+        return Program(call, self.operands, self.in_place, kernel)
+
+    def plan(
+        self, specs: list[Spec | None], options: tuple[Any, ...], detour: bool = False
+    ) -> tuple[Call, str]:
+        """The checked call with its launches, and the name of their kernel."""
         call, problem, choice = self._state(specs, options, detour)
         call.check_room()
         # With an empty operand there is nothing to tune, so tuned kernels need not cope with one.
@@ -127,7 +134,7 @@ class Operation:
         next(i for i in self.implementations if i.name == name).plan(problem, call.plan)
         call.finish()
         call.check_room()  # now with the kernel's scratch
-        return Program(call, self.operands, self.in_place, name)
+        return call, name
 
     def _run_and_report(
         self, arrays: list[Any], addresses: list[int], specs: list[Spec | None], options: tuple[Any, ...]

@@ -17,7 +17,7 @@ from ..backends.place import Spec
 from ..dispatch import Call, Operation
 from ..dtypes import FLOAT_TYPES
 from ..layout import Tensor
-from ..selector import Implementation
+from ..selector import Implementation, thread_state
 from .arguments import Array, spatial_rank
 from .outline import Outline
 from .results import Gradients, collect_gradients
@@ -91,12 +91,14 @@ class Declaration(Generic[Parameters, Returned]):
         parts = (part for name, bundle in self.bundles.items() for part in bundle.parts(name))
         self.operands = [*self.arrays, *parts]
         self._traces = "activation" in self.options and "grad" not in self.arrays
-        self._operation = Operation(self.name, self.operands, self._state, kernels, **dispatch)
+        self.operation = Operation(self.name, self.operands, self._state, kernels, **dispatch)
 
     def __call__(self, arguments: Named) -> Returned:
         if self._traces:
             arguments["activation"] = traced(arguments["activation"])
-        results = self._operation(self.split(arguments), *[arguments[name] for name in self.options])
+        if thread_state.tracer:
+            return thread_state.tracer(self, arguments)  # type: ignore[no-any-return]
+        results = self.operation(self.split(arguments), *[arguments[name] for name in self.options])
         if (out := arguments.get("out")) is not None:
             note_write(out)
         return self.collect(results, arguments)
@@ -110,7 +112,7 @@ class Declaration(Generic[Parameters, Returned]):
 
     def run(self, operands: Named, options: Named) -> Named:
         """The new arrays. Operands may be left out, and an activation is a name or has been traced."""
-        return self._operation([*map(operands.get, self.operands)], *[options[name] for name in self.options])
+        return self.operation([*map(operands.get, self.operands)], *[options[name] for name in self.options])
 
     def shapes(self, operands: Mapping[str, Spec], options: Named) -> dict[str, Tensor]:
         """The shape rule: the type, shape and strides of each array that `run` would make.

@@ -20,6 +20,8 @@ from .running import is_plain_eager, run
 Tensors: TypeAlias = "Sequence[Tensor | None]"
 Evaluate: TypeAlias = "Callable[[Declaration[..., Any], Named, Named], Named]"
 
+CUSTOM_OPS: dict[Any, Callable[..., Any]] = {}  # the body of each op, which takes an `Evaluate` first
+
 
 def _blanks(declaration: Declaration[..., Any], operands: Named, options: Named) -> Named:
     """Stands in for `run` on fake tensors."""
@@ -195,4 +197,5 @@ def _define(name: str, schema: Sequence[str], results: str, body: Callable[..., 
         schema=f"({', '.join(schema)}) -> {results}",
     )
     op.register_fake(lambda *values: body(_blanks, *values))
+    CUSTOM_OPS[op._opoverload] = body
     return op

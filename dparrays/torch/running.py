@@ -20,17 +20,17 @@ _OMP_PAUSE_SOFT = 1
 _pause_openmp = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
 
 
+def pause_openmp(elements: int) -> None:
+    """Before our kernels work on so many elements."""
+    if elements >= _PAUSE_ELEMENTS and _pause_openmp and torch.get_num_threads() > 1:
+        _pause_openmp(_OMP_PAUSE_SOFT)
+
+
 def run(declaration: Declaration[..., Any], operands: Named, options: Named) -> Named:
     if not operands["x"].is_cpu:
         return declaration.run(operands, options)
-    count = torch.get_num_threads()
-    if (
-        count > 1
-        and _pause_openmp
-        and sum(t.numel() for t in operands.values() if t is not None) >= _PAUSE_ELEMENTS
-    ):
-        _pause_openmp(_OMP_PAUSE_SOFT)
-    with threads.at_most(count):
+    pause_openmp(sum(t.numel() for t in operands.values() if t is not None))
+    with threads.at_most(torch.get_num_threads()):
         return declaration.run(operands, options)
 
 

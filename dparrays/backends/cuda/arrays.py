@@ -18,6 +18,7 @@ from ...dtypes import itemsize, numpy_type, storage_type, tensor_bits, torch_typ
 from ...layout import Shape
 from ..place import Bound, Memory, Place, Runner, Spec
 from .card import check, count_devices, find_card, is_capturing
+from .graphs import FEWEST_LAUNCHES, Replayer
 from .launcher import Launcher
 
 if TYPE_CHECKING:
@@ -78,6 +79,11 @@ class CudaPlace(Place):
             self.card.free_unused(_FREED_TOGETHER)
         streams = [other.stream for other in others if isinstance(other, CudaPlace) and other is not self]
         return Launcher(self.card, self.stream, launches, held, streams)
+
+    def bind_repeated(self, launches: Sequence[Bound], held: object = None) -> Runner:
+        if len(launches) < FEWEST_LAUNCHES:
+            return self.bind(launches, held)
+        return Replayer(self.card, self.stream, launches, held)
 
     def synchronize(self) -> None:
         if is_capturing(self.stream()):

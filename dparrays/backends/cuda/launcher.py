@@ -62,14 +62,17 @@ class Launcher:
             _captured.add(self)
         for other in self.others:
             _order(other(), stream)
+        self.queue(addresses, stream)
+        for other in self.others:
+            _order(stream, other())
+        return None
+
+    def queue(self, addresses: Sequence[int], stream: int) -> None:
         with self.lock:
             for fill, start, rest, _ in self.steps:
                 fill(addresses)
                 if (answer := start(stream, *rest))[0]:
                     check(answer)
-        for other in self.others:
-            _order(stream, other())
-        return None
 
 
 def _order(earlier: int, later: int) -> None:

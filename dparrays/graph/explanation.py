@@ -1,0 +1,67 @@
+"""What `explain` says of a whole function."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .steps import Call, Lowered
+
+
+class Launched(NamedTuple):
+    operation: str  # with its result's type and shape
+    kernel: str  # as `use_kernel` names it
+    function: str  # which of that kernel's launches it is
+    fused: tuple[str, ...]
+
+
+class Left(NamedTuple):
+    """A call that stays with PyTorch."""
+
+    operation: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class ProgramExplanation:
+    device: str
+    steps: tuple[Launched | Left, ...]
+    arena_bytes: int
+
+    @classmethod
+    def of(cls, lowered: Lowered, device: str, arena_bytes: int) -> ProgramExplanation:
+        steps: list[Launched | Left] = []
+        for step in lowered.steps:
+            if isinstance(step, Call):
+                steps.append(Left(step.node.name, step.node.reason))
+                continue
+            for each in step.placed:
+                fused = step.fused if each is step.placed[-1] else ()
+                steps.append(Launched(step.title, step.kernel, each.launch.kernel.origin.__name__, fused))
+        return cls(device, tuple(steps), arena_bytes)
+
+    @property
+    def launches(self) -> list[Launched]:
+        return [step for step in self.steps if isinstance(step, Launched)]
+
+    @property
+    def left(self) -> list[Left]:
+        return [step for step in self.steps if isinstance(step, Left)]
+
+    def __add__(self, later: ProgramExplanation) -> ProgramExplanation:
+        return ProgramExplanation(
+            self.device, self.steps + later.steps, max(self.arena_bytes, later.arena_bytes)
+        )
+
+    def __repr__(self) -> str:
+        count, width = len(self.launches), max((len(step.operation) for step in self.steps), default=0)
+        lines = [
+            f"{count} launch{'es' * (count != 1)} on {self.device}, in an arena of {self.arena_bytes:,} bytes"
+        ]
+        for step in self.steps:
+            if isinstance(step, Left):
+                lines.append(f"  {step.operation:{width}}  left to PyTorch: {step.reason}")
+            else:
+                fused = f"  + {'; '.join(step.fused)}" if step.fused else ""
+                lines.append(f"  {step.operation:{width}}  {step.kernel} ({step.function}){fused}")
+        return "\n".join(lines)

@@ -1,0 +1,247 @@
+"""Plans the launches of each node, as a call of its operation would."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from .. import selector
+from ..backends.place import Spec
+from ..dtypes import FLOAT_TYPES
+from ..kernels.blocks.copy import plan_copy
+from ..kernels.elementwise import fused
+from ..layout import Shape, Tensor, memory_order
+from ..plan import ALIGNMENT, COUNTERS, SCRATCH, TABLES, Plan, Variable, round_up
+from .builder import Graph
+from .expressions import COPY, Scalar, as_activation, describe, parametrized
+from .nodes import Assembly, Elementwise, Foreign, Node, Operation, Value, View, dense, real_type
+from .steps import Call, Launches, Lowered, Placed, Spot, digest, spot
+from .storage import Storage, is_whole
+from .views import same_layout
+
+
+def lower(graph: Graph, unaligned: Collection[int] = ()) -> Lowered:
+    """`unaligned` lists the inputs that do not start on a multiple of 16 bytes."""
+    return _Lowering(graph).run(unaligned)
+
+
+def _title(name: str, tensor: Tensor) -> str:
+    return f"{name} {tensor.dtype}{list(tensor.shape)}"
+
+
+def _constants(node: Node) -> Sequence[Value]:
+    return node.outputs if node.is_constant else ()
+
+
+@contextlib.contextmanager
+def _forced_among(kernels: Sequence[selector.Implementation]) -> Iterator[None]:
+    """`use_kernel` holds for those of a graph's operations that have such a kernel."""
+    state, forced = selector.thread_state, selector.thread_state.forced
+    state.forced = forced if any(forced in (k.name, k.name.split("_")[0]) for k in kernels) else None
+    try:
+        yield
+    finally:
+        state.forced = forced
+
+
+class _Lowering:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.place, self.lowered = graph, graph.place, Lowered()
+        self.storage = Storage(graph, self.lowered.sizes)
+
+    def run(self, unaligned: Collection[int]) -> Lowered:
+        storage, lowered = self.storage, self.lowered
+        for i, value in enumerate(self.graph.inputs):
+            tensor = replace(value.layout, buffer=f"input {i}", aligned=i not in unaligned)
+            lowered.inputs.append(storage.assign(value, tensor))
+        for storage.now, node in enumerate(self.graph.nodes):
+            getattr(self, f"_lower_{type(node).__name__.lower()}")(node)
+        storage.now += 1
+        self._settle_outputs()
+        return lowered
+
+    def _lower_view(self, node: View) -> None:
+        (x,), (y,) = node.inputs, node.outputs
+        source = self.storage[x]
+        view = node.look.of(source) or node.look.of(self._copied(source, dense(x.dtype, x.shape), x.constant))
+        assert view
+        self.storage.assign(y, view)
+
+    def _lower_elementwise(self, node: Elementwise) -> None:
+        operands = [self.storage[x] for x in node.inputs]
+        results = [self.storage.place(y, operands, operands) for y in node.outputs]
+        if node.formula == COPY and node.dtypes == [operands[0].dtype]:
+            plan = self._plan(node.real)
+            self._commit(
+                _title("copy", results[0]), self._copy(plan, operands[0], results[0]), plan, _constants(node)
+            )
+            return
+        formula, parameters = parametrized(node.formula, lambda scalar: self._variable(scalar, node.real))
+        problem = fused.Fused(formula, parameters, operands, results)
+        plan = self._plan(node.real)
+        kernel = self._plan_fused(problem, plan)
+        self._commit(_title("element-wise", results[0]), kernel, plan, _constants(node), (describe(formula),))
+
+    def _lower_assembly(self, node: Assembly) -> None:
+        whole = self.storage.place(node.outputs[0])
+        plan, kernel, moved = self._plan(real_type(whole.dtype)), "", 0
+        for part, region in zip(node.inputs, node.regions, strict=True):
+            source, target = self.storage[part], region.of(whole)
+            if spot(source) != spot(target) or not same_layout(source, target.strides):
+                kernel, moved = self._copy(plan, source, target), moved + 1
+        note = (f"{len(node.inputs) - moved} parts written in place",) * (moved < len(node.inputs))
+        self._commit(_title("concatenate", whole), kernel, plan, _constants(node), note)
+
+    def _lower_operation(self, node: Operation) -> None:
+        storage, declaration, options = self.storage, node.declaration, dict(node.options)
+        tensors = {name: storage[x] for name, x in node.operands.items()}
+        values = dict(zip(node.results, node.outputs, strict=True))
+        real = real_type(tensors["x"].dtype)
+        if node.epilogue:
+            options["activation"] = as_activation(node.epilogue, lambda scalar: self._variable(scalar, real))
+        if "out" in values and "out" in declaration.operands:
+            reusable = [tensors[name] for name in declaration.operation.in_place if name in tensors]
+            tensors["out"] = storage.place(values["out"], reusable, list(tensors.values()))
+        place = None if self.graph.on_host else self.place
+        frozen = {name for name, x in node.operands.items() if x.constant and not node.is_constant}
+        specs = [
+            t
+            and Spec(
+                t.dtype, t.shape, t.strides, place, t.aligned and not spot(t)[1] & 15, frozen=name in frozen
+            )
+            for name, t in ((name, tensors.get(name)) for name in declaration.operands)
+        ]
+        with _forced_among(declaration.operation.implementations):
+            call, kernel = declaration.operation.plan(
+                specs, tuple(options[name] for name in declaration.options)
+            )
+        for name, staged in call.staged.items():
+            tensors[name] = self._copied(tensors[name], staged.tensor, node.is_constant)
+        for name, result in call.results.items():
+            tensors[name] = storage.assign(values[name], storage.fresh(result.tensor))
+        notes = (*node.folded, *([describe(node.epilogue)] if node.epilogue else []))
+        title = _title(node.name, storage[node.outputs[0]])
+        self._commit(title, kernel, call.plan, _constants(node), notes, tensors)
+
+    def _lower_foreign(self, node: Foreign) -> None:
+        operands = [
+            self._arranged(self.storage[x], strides)
+            for x, strides in zip(node.inputs, node.wanted, strict=True)
+        ]
+        names = (f"foreign {self.storage.now} {i}" for i in range(len(node.outputs)))
+        results = [
+            self.storage.assign(y, replace(y.layout, buffer=name))
+            for y, name in zip(node.outputs, names, strict=True)
+        ]
+        self.lowered.steps.append(Call(node, operands, results))
+
+    def _settle_outputs(self) -> None:
+        """Each ends up as the whole of a buffer of its own, which a run allocates and returns."""
+        graph, settled, taken = self.graph, dict[object, Tensor](), set[str]()
+        for i, (value, strides) in enumerate(zip(graph.outputs, graph.output_strides, strict=True)):
+            tensor = self.storage[value]
+            wanted = tensor if strides is None else replace(tensor, strides=strides)
+            if i not in graph.overwritten:
+                size = self.lowered.sizes.get(tensor.buffer, -1)
+                is_own = is_whole(tensor, size) and not value.constant
+                is_own |= isinstance(value.node, Foreign)
+                if not is_own or tensor.buffer in taken or not same_layout(tensor, wanted.strides):
+                    exact = wanted.is_dense(memory_order(wanted))
+                    wanted = self._copied(
+                        tensor, wanted if exact else dense(value.dtype, value.shape, memory_order(wanted))
+                    )
+                taken.add(wanted.buffer)
+                settled[i] = wanted
+        self.lowered.outputs = [settled.get(i) for i in range(len(graph.outputs))]
+        for i, argument in graph.overwritten.items():
+            source, target = self.storage[graph.outputs[i]], self.storage[argument]
+            if source != target:
+                plan = self._plan(real_type(target.dtype))
+                self._commit(_title("copy", target), self._copy(plan, source, target), plan)
+
+    def _arranged(self, x: Tensor, strides: Shape) -> Tensor:
+        wanted = replace(x, strides=strides)
+        if (
+            same_layout(x, strides) and x.buffer not in self.lowered.makers
+        ):  # constants are no library's arrays
+            return wanted
+        return self._copied(x, dense(x.dtype, x.shape, memory_order(wanted)))
+
+    def _copied(self, x: Tensor, layout: Tensor, constant: bool = False) -> Tensor:
+        value = Value(layout.dtype, layout.shape, layout.strides, constant=constant)
+        y, plan = self.storage.place(value), self._plan(real_type(x.dtype))
+        self._commit(_title("copy", y), self._copy(plan, x, y), plan, [value] * constant)
+        return self.storage[value]
+
+    def _copy(self, plan: Plan, x: Tensor, y: Tensor) -> str:
+        if x.dtype not in FLOAT_TYPES or y.dtype not in FLOAT_TYPES:
+            return self._plan_fused(fused.Fused(COPY, (), [x], [y]), plan)
+        plan_copy(plan, x, y)
+        return "gpu_vectors" if plan.for_gpu else "cpu_vectors"
+
+    def _plan_fused(self, problem: fused.Fused, plan: Plan) -> str:
+        kernels = [k for k in fused.IMPLEMENTATIONS if not k.refusal(problem, plan.device)]
+        with _forced_among(kernels):
+            name = selector.choose("element-wise", kernels, problem, plan.device, self.place.label).chosen
+        plan.for_gpu |= name.startswith("gpu")
+        if problem.results[0].size:
+            next(k for k in kernels if k.name == name).plan(problem, plan)
+        return name
+
+    def _plan(self, real: str) -> Plan:
+        return Plan(self.place.allowed_part(), real)
+
+    def _variable(self, scalar: Scalar, real: str) -> Variable:
+        variable = Variable(f"scalar {len(self.lowered.variables)}")
+        self.lowered.variables[variable] = scalar, real
+        return variable
+
+    def _commit(
+        self,
+        title: str,
+        kernel: str,
+        plan: Plan,
+        once: Sequence[Value] = (),
+        notes: tuple[str, ...] = (),
+        tensors: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        """Adds a plan's launches. If they make constants, `once` lists them."""
+        lowered, storage, tensors = self.lowered, self.storage, tensors or {}
+        starts: dict[str, Spot] = {name: spot(tensor) for name, tensor in tensors.items()}
+        starts |= {TABLES: (TABLES, len(lowered.tables)), COUNTERS: (COUNTERS, lowered.counter_bytes)}
+        starts[SCRATCH] = storage.buffer(plan.scratch_bytes), 0
+        lowered.tables += plan.tables
+        lowered.counter_bytes += round_up(4 * plan.counter_count, ALIGNMENT)
+        for packing in plan.packings:
+            source = tensors[packing.source]
+            name = f"packed {digest((), [packing.key, spot(source), source.strides])}"
+            starts[packing.packed.buffer] = name, 0
+            lowered.sizes[name] = packing.packed.size * packing.packed.itemsize
+            lowered.makers[name] = Launches(
+                title, kernel, [Placed.of(each, starts) for each in packing.launches]
+            )
+        if once:
+            self._name_constants(once, plan, starts)
+        step = Launches(title, kernel, [Placed.of(each, starts) for each in plan.launches], notes)
+        if once:
+            lowered.makers |= {storage[value].buffer: step for value in once}
+        elif step.placed:
+            lowered.steps.append(step)
+
+    def _name_constants(self, values: Sequence[Value], plan: Plan, starts: dict[str, Spot]) -> None:
+        """By how they are made, so that the programs for other sizes find them again."""
+        own = {self.storage[value].buffer: f"result {i}" for i, value in enumerate(values)}
+        spots = (
+            Placed.of(each, starts | {n: (n, 0) for n in (SCRATCH, TABLES, COUNTERS)}).spots
+            for each in plan.launches
+        )
+        recipe = digest(
+            plan.launches, [(own.get(n, n), skip) for each in spots for n, skip in each], [bytes(plan.tables)]
+        )
+        for i, value in enumerate(values):
+            tensor, name = self.storage[value], f"constant {recipe} {i}"
+            self.lowered.sizes[name] = self.lowered.sizes[tensor.buffer]
+            starts |= {key: (name, skip) for key, (buffer, skip) in starts.items() if buffer == tensor.buffer}
+            starts[tensor.buffer] = name, 0
+            self.storage.assign(value, replace(tensor, buffer=name))

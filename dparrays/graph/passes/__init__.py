@@ -1,0 +1,31 @@
+"""Rewrites of a graph, each of which keeps its meaning."""
+
+from __future__ import annotations
+
+from ..builder import Graph
+from .epilogues import fuse_epilogues
+from .fusion import fuse_elementwise
+from .hoisting import hoist_over_views
+from .order import choose_order
+from .padding import expand_padding, fold_padding
+from .scales import fold_scales
+from .simplify import simplify
+from .upsampling import fold_upsampling
+
+PASSES = (
+    simplify,
+    fold_padding,
+    hoist_over_views,
+    fold_scales,
+    fold_upsampling,
+    expand_padding,
+    fuse_epilogues,  # step by step, as far as a producer's one further operand allows
+    fuse_elementwise,
+    fuse_epilogues,  # what reads the producer's value more than once
+    choose_order,
+)
+
+
+def optimize(graph: Graph) -> None:
+    for rewrite in PASSES:
+        rewrite(graph)

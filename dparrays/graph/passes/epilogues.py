@@ -1,0 +1,91 @@
+"""Lets an operation finish its result with the element-wise steps that follow it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...activations import parse_activation
+from ...dtypes import FLOAT_TYPES
+from ...formulas import Formula
+from ..builder import Graph
+from ..expressions import Steps, of_the_sum, operations
+from ..nodes import Elementwise, Node, Operation, Value, real_type
+from .common import PRODUCTS, changed
+
+MOST_STEPS = 12  # a longer formula would take the registers that the producer needs
+
+
+def _extended(producer: Operation, follower: Elementwise, y: Value) -> Formula:
+    steps = Steps()
+    value, residual = steps.add("input", 0), -1
+    if "residual" in producer.names or len(follower.inputs) > 1:
+        residual = steps.add("input", 1)
+    if producer.epilogue:
+        (value,) = steps.splice(producer.epilogue, [value, residual])
+    else:
+        total = steps.add("add", value, residual) if "residual" in producer.names else value
+        value = steps.activate(parse_activation(producer.options["activation"]), total)
+    return steps.finish(
+        *steps.splice(follower.formula, [value if x is y else residual for x in follower.inputs])
+    )
+
+
+def _absorb(graph: Graph, follower: Elementwise, y: Value) -> Sequence[Value] | None:
+    producer = y.node
+    if (
+        not isinstance(producer, Operation)
+        or "activation" not in producer.options
+        or "out" not in producer.declaration.operands
+    ):
+        return None
+    operands = producer.operands
+    others = {x for x in (*follower.inputs, operands.get("residual")) if x and x is not y}
+    if y.uses != follower.inputs.count(y) or y is not producer.outputs[producer.results.index("out")]:
+        return None
+    if len(others) > ("residual" in producer.declaration.operands) or "lengths" in operands:
+        return None
+    real = real_type(operands["x"].dtype)
+    if (
+        y.dtype not in FLOAT_TYPES
+        or {*follower.dtypes, *(x.dtype for x in others)} != {y.dtype}
+        or follower.real != real
+    ):
+        return None
+    epilogue = _extended(producer, follower, y)
+    names = [step[0] for step in operations(epilogue)]
+    if len(names) > MOST_STEPS or any(name.startswith(("as int", "as uint")) for name in names):
+        return None
+    if y.constant != follower.is_constant or (producer.name not in PRODUCTS and not of_the_sum(epilogue)):
+        return None
+    if len(producer.outputs) > 1:
+        return _absorb_in_place(graph, producer, y, epilogue, others)
+    return changed(graph, producer, None, dict(zip(["residual"], others, strict=False)), epilogue=epilogue)
+
+
+def _absorb_in_place(
+    graph: Graph, producer: Operation, y: Value, epilogue: Formula, others: set[Value]
+) -> Sequence[Value] | None:
+    """Its other results may have been read already, and then it has to stay where it is."""
+    start = graph.nodes.index(producer)
+    later = graph.nodes[start + 1 :]
+    if any(x.node in later for x in others):
+        if any(x.node is producer and x is not y for node in later for x in node.inputs):
+            return None
+        graph.nodes.append(graph.nodes.pop(start))
+    if any(x.node is producer for x in others):
+        return None
+    for residual in others if "residual" not in producer.names else ():
+        producer.inputs.append(residual)
+        producer.names.append("residual")
+        residual.uses += 1
+    producer.epilogue = epilogue
+    return [y]
+
+
+def fuse_epilogues(graph: Graph) -> None:
+    def rule(node: Node) -> Sequence[Value] | None:
+        if not isinstance(node, Elementwise) or len(node.outputs) > 1:
+            return None
+        return next(filter(None, (_absorb(graph, node, y) for y in node.inputs)), None)
+
+    graph.rewrite(rule)

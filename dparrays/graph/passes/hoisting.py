@@ -1,0 +1,59 @@
+"""Moves an element-wise step in front of the transposes and reshapes that part it from its producer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..builder import Graph
+from ..nodes import Elementwise, Node, Operation, Value, View
+from ..views import Permute, Reshape
+
+Path = list[tuple[Permute | Reshape, Permute | Reshape]]  # each view and its inverse, the last view first
+
+
+def _path_to_producer(value: Value) -> tuple[Path, Value]:
+    path: Path = []
+    while (
+        value.uses == 1 and isinstance(value.node, View) and isinstance(value.node.look, (Permute, Reshape))
+    ):
+        look, value = value.node.look, value.node.inputs[0]
+        path.append((look, look.inverse(value.shape)))
+    fusible = value.uses == 1 and isinstance(value.node, (Operation, Elementwise))
+    return path if fusible else [], value
+
+
+def _can_follow(value: Value, path: Path) -> bool:
+    """Whether it takes the way back without a copy."""
+    layout = value.layout
+    for _, inverse in path:
+        if not (back := inverse.of(layout)):
+            return False
+        layout = back
+    return True
+
+
+def hoist_over_views(graph: Graph) -> None:
+    def back(value: Value, path: Path) -> Value:
+        for _, inverse in path:
+            value = graph.view(value, inverse)
+        return value
+
+    def rule(node: Node) -> Sequence[Value] | None:
+        if not isinstance(node, Elementwise) or len(node.outputs) > 1:
+            return None
+        for value in node.inputs:
+            path, source = _path_to_producer(value)
+            if (
+                path
+                and source.constant == node.is_constant
+                and all(_can_follow(x, path) for x in node.inputs if x is not value)
+            ):
+                inputs = [source if x is value else back(x, path) for x in node.inputs]
+                (result,) = graph.add(replace(node, inputs=inputs, shape=source.shape))
+                for look, _ in reversed(path):
+                    result = graph.view(result, look)
+                return [result]
+        return None
+
+    graph.rewrite(rule)

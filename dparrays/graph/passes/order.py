@@ -1,0 +1,53 @@
+"""Puts the images of a network of convolutions in one memory order: channels last, the fastest for them.
+
+Other nodes follow their operands, so only a graph's own inputs and outputs are ever transposed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...layout import Shape
+from ..builder import Graph
+from ..expressions import COPY
+from ..nodes import Elementwise, Node, Operation, Value, real_type
+from ..views import is_broadcast
+from .common import CONVOLUTIONS, image_axes, is_call
+
+_FEWEST_CHANNELS = 8  # below this, pixels fill the lanes better
+_FEWEST_LAYERS = 2  # one alone would not win back the transposing
+_LAYERS = (*CONVOLUTIONS, *(f"{name}_backward" for name in CONVOLUTIONS))
+
+
+def _channels_last(node: Node) -> Shape | None:
+    """The order for a convolution that is wide enough."""
+    if not (conv := is_call(node, *_LAYERS)) or not (axes := image_axes(conv)):
+        return None
+    n, c, *spatial = axes
+    images = conv.operands["x"], conv.operands.get("grad") or conv.outputs[0]
+    return (n, *spatial, c) if max(image.shape[c] for image in images) >= _FEWEST_CHANNELS else None
+
+
+def choose_order(graph: Graph) -> None:
+    pays = sum(_channels_last(node) is not None for node in graph.nodes) >= _FEWEST_LAYERS
+    copies: dict[tuple[Value, Shape], Value] = {}
+
+    def ordered(x: Value, order: Shape) -> Value:
+        axes = [axis for axis in order if x.shape[axis] > 1]
+        if not axes or x.strides[axes[-1]] == 1 or is_broadcast(x.layout):
+            return x
+        if (x, order) not in copies:
+            real = real_type(x.dtype)
+            (copies[x, order],) = graph.add(Elementwise([x], COPY, x.shape, [x.dtype], real, order))
+        return copies[x, order]
+
+    def rule(node: Node) -> Sequence[Value] | None:
+        if pays and isinstance(node, Operation) and (order := _channels_last(node)):
+            images = ("x", "residual", "grad")
+            node.inputs = [ordered(x, order) if name in images else x for name, x in node.operands.items()]
+            node.order = order if node.name in CONVOLUTIONS else None
+        for value, layout in zip(node.outputs, node.layouts(), strict=True):
+            value.strides = layout.strides
+        return None
+
+    graph.rewrite(rule)

@@ -1,0 +1,74 @@
+"""Padding goes into the convolution that reads it, or else becomes a concatenation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ...ops.extents import padding_pairs
+from ..builder import Graph
+from ..nodes import Node, Pad, Value
+from .common import changed, image_axes, is_call
+
+
+def fold_padding(graph: Graph) -> None:
+    def rule(node: Node) -> Sequence[Value] | None:
+        conv = is_call(node, "conv")
+        pad = conv.operands["x"].node if conv else None
+        if not conv or not isinstance(pad, Pad) or not (axes := image_axes(conv)):
+            return None
+        padding, is_zeros = conv.options["padding"], pad.border == "constant"
+        if isinstance(padding, str) and padding != "valid":
+            return None
+        pairs = np.array(padding_pairs(padding, len(axes) - 2))
+        if any(any(pad.widths[axis]) for axis in axes[:2]) or (is_zeros and pad.fill != 0):
+            return None
+        if pairs.any() and not (is_zeros and conv.options["padding_mode"] == "zeros"):
+            return None
+        padding = (pairs + [pad.widths[axis] for axis in axes[2:]]).tolist()
+        mode = "zeros" if is_zeros else pad.border
+        return changed(graph, conv, "padding", {"x": pad.inputs[0], "padding": padding, "padding_mode": mode})
+
+    graph.rewrite(rule)
+
+
+def _runs(places: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+    """The first, the step and the count of each stretch of equal steps."""
+    start = 0
+    while start < len(places):
+        stop = start + 1
+        step = places[stop] - places[start] if stop < len(places) else 0
+        while stop < len(places) and places[stop] - places[stop - 1] == step:
+            stop += 1
+        yield places[start], step, stop - start
+        start = stop
+
+
+def _margin(graph: Graph, x: Value, pad: Pad, axis: int, side: int) -> Iterator[Value]:
+    size, width = x.shape[axis], pad.widths[axis][side]
+
+    def shape(count: int) -> list[int]:
+        return [count if a == axis else n for a, n in enumerate(x.shape)]
+
+    if pad.border == "constant":
+        yield from [graph.full(shape(width), pad.fill, x.dtype)] * bool(width)
+        return
+    places = np.pad(np.arange(size), width, pad.border).tolist()  # type: ignore[call-overload]
+    for first, step, count in _runs(places[width + size :] if side else places[:width]):
+        part = range(first, first + step * count, step) if step else range(first, first + 1)
+        yield graph.expand(graph.cut(x, axis, part), shape(count))
+
+
+def expand_padding(graph: Graph) -> None:
+    def rule(node: Node) -> Sequence[Value] | None:
+        if not isinstance(node, Pad):
+            return None
+        (x,) = node.inputs
+        for axis in (axis for axis, pair in enumerate(node.widths) if any(pair)):
+            x = graph.concatenate(
+                [*_margin(graph, x, node, axis, 0), x, *_margin(graph, x, node, axis, 1)], axis
+            )
+        return [x]
+
+    graph.rewrite(rule)

@@ -1,0 +1,137 @@
+"""A graph bound to a device. Between its launches it checks nothing and allocates nothing."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import struct
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..backends import pool
+from ..backends.place import Memory, Runner, Slot
+from ..layout import Shape
+from ..plan import COUNTERS, TABLES
+from .arena import plan_arena
+from .builder import Graph
+from .constants import Constant, Store, make_constants
+from .explanation import ProgramExplanation
+from .lowering import lower
+from .passes import optimize
+from .progress import load_kernels
+from .steps import Call, Launches, Spot
+
+NewArray = Callable[[Shape, Shape, str], Memory]
+Stage = Callable[[list[int], list[Any]], None]  # takes a run's addresses, and the arrays that lie at them
+ABSOLUTE, ARENA, COUNTS = range(3)  # the slots of a run's addresses; the first holds zero
+
+
+def _bits(number: float, real: str) -> int:
+    if real == "float64":
+        return int.from_bytes(struct.pack("<d", number), "little")
+    try:
+        return int.from_bytes(struct.pack("<f", number), "little")
+    except OverflowError:
+        return _bits(math.copysign(math.inf, number), real)
+
+
+class Program:
+    """Planning it needs only the graph. It is loaded when it first runs."""
+
+    def __init__(self, graph: Graph, new_array: NewArray, unaligned: Collection[int] = ()) -> None:
+        optimize(graph)
+        self.place, self.new_array = graph.place, new_array
+        self.lowered = lowered = lower(graph, unaligned)
+        used = [step.buffers for step in lowered.steps]
+        returned = {y.buffer: y for y in lowered.outputs if y and y.buffer in lowered.sizes}
+        sizes = {
+            n: size for n, size in lowered.sizes.items() if n not in returned and n not in lowered.makers
+        }
+        self.offsets, self.arena_bytes = plan_arena(used, sizes)
+        self.constant_names = sorted(set().union(*used) & lowered.makers.keys())
+        foreign = (y.buffer for step in lowered.steps if isinstance(step, Call) for y in step.results)
+        names = [
+            *(x.buffer for x in lowered.inputs),
+            *returned,
+            *foreign,
+            *(v.name for v in lowered.variables),
+        ]
+        self.slots = {name: slot for slot, name in enumerate([COUNTERS, *names], COUNTS)}
+        self.results = [(self.slots[name], y.shape, y.strides, y.dtype) for name, y in returned.items()]
+        self.scalars = [
+            (self.slots[v.name], scalar.compute, real) for v, (scalar, real) in lowered.variables.items()
+        ]
+        self.outputs = [self.slots[y.buffer] if y else ABSOLUTE for y in lowered.outputs]
+        self.spare = [0] * (len(names) - len(lowered.inputs))
+        self.constants: dict[str, Constant] = {}
+        self.stages: list[tuple[Stage, list[int]]] | None = None  # and the slots that each reads last
+
+    def explain(self) -> ProgramExplanation:
+        return ProgramExplanation.of(self.lowered, self.place.label, self.arena_bytes)
+
+    def load(self, addresses: Sequence[int], store: Store) -> None:
+        """Compiles the kernels and makes the constants, from the inputs at these addresses."""
+        lowered, place = self.lowered, self.place
+        steps = [*lowered.makers.values(), *(step for step in lowered.steps if isinstance(step, Launches))]
+        load_kernels(place, (each for step in steps for each in step.placed))
+        tables = Constant(*place.upload_lasting(np.frombuffer(lowered.tables or bytes(1), np.uint8).copy()))
+        given = {x.buffer: address for x, address in zip(lowered.inputs, addresses, strict=True)}
+        place.await_operands(True)
+        constants = make_constants(
+            self.constant_names, lowered, place, given | {TABLES: tables.address}, store
+        )
+        self.constants = constants | {TABLES: tables}
+        place.synchronize()  # later runs may be on other streams
+        if constants:
+            pool.release_idle()  # what only led to the constants
+        stages, last_use = [], {name: at for at, step in enumerate(lowered.steps) for name in step.buffers}
+        passing = {
+            slot: last_use[name]
+            for name, slot in self.slots.items()
+            if name.startswith("foreign") and slot not in self.outputs
+        }
+        for _, group in itertools.groupby(
+            enumerate(lowered.steps), lambda pair: isinstance(pair[1], Call) and pair
+        ):
+            run = dict(group)
+            first = next(iter(run.values()))
+            stage = (
+                self.bind_call(first) if isinstance(first, Call) else self.bind_launches(list(run.values()))
+            )  # type: ignore[arg-type]
+            stages.append((stage, [slot for slot, at in passing.items() if at in run]))
+        self.stages = stages
+
+    def slot(self, spot: Spot) -> Slot:
+        name, skip = spot
+        if name in self.constants:
+            return ABSOLUTE, self.constants[name].address + skip
+        return (ARENA, self.offsets[name] + skip) if name in self.offsets else (self.slots[name], skip)
+
+    def bind_launches(self, steps: Sequence[Launches]) -> Stage:
+        bound = [(each.launch, list(map(self.slot, each.spots))) for step in steps for each in step.placed]
+        run: Runner = self.place.bind_repeated(bound, self.constants)
+        return lambda addresses, _arrays: run(addresses)
+
+    def bind_call(self, step: Call) -> Stage:
+        """For a front end that makes foreign nodes."""
+        raise NotImplementedError
+
+    def run(self, arrays: Sequence[Any], addresses: Sequence[int], floats: Sequence[float] = ()) -> list[Any]:
+        """The outputs, with None for those that went to inputs."""
+        assert self.stages is not None
+        arena, start = self.place.allocate(self.arena_bytes) if self.arena_bytes else (None, 0)
+        arrays, addresses = [None, arena, None, *arrays, *self.spare], [0, start, 0, *addresses, *self.spare]
+        if size := self.lowered.counter_bytes:
+            arrays[COUNTS], addresses[COUNTS] = counters = self.place.allocate(size)
+            self.place.clear(counters, size)
+        for slot, shape, strides, dtype in self.results:
+            arrays[slot], addresses[slot] = self.new_array(shape, strides, dtype)
+        for slot, compute, real in self.scalars:
+            addresses[slot] = _bits(compute(floats), real)
+        for stage, finished in self.stages:
+            stage(addresses, arrays)
+            for slot in finished:
+                arrays[slot] = None
+        return [arrays[slot] for slot in self.outputs]

@@ -1,0 +1,161 @@
+"""`jit`: from a call's arguments to the program for their signature."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from types import MethodType
+from typing import Any, NamedTuple, TypeVar, cast, overload
+
+import numpy as np
+
+from ... import backends, selector, threads
+from ...arrays import DESCRIBERS, Frozen
+from ...ops import arguments as checks
+from ...selector import thread_state
+from ..constants import Store
+from . import trees
+from .captures import Captures
+from .compiled import Compiled
+from .scalars import TracedFloat
+from .tracer import Tracer, is_array
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+PROGRAM_LIMIT = 64  # of one function
+_FLOATS, _NUMBERS = (float, np.floating), (int, float, np.number)
+
+
+def _is_data(thing: Any) -> bool:
+    """A NumPy array of integers may well be a shape or a stride."""
+    return is_array(thing) and not (isinstance(thing, np.ndarray) and thing.dtype.kind not in "fbV")
+
+
+def _is_watched(thing: Any) -> bool:
+    """Whether a captured variable is read again for each call."""
+    leaves: list[Any] = []
+    trees.flatten(thing, leaves)
+    return isinstance(thing, _NUMBERS) or any(map(_is_data, leaves))
+
+
+class _Fixed(NamedTuple):
+    """Something captured that the function sees as it is."""
+
+    value: Any
+
+
+class Jitted:
+    def __init__(self, function: Callable[..., Any], precision: str | None) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.traced_function, self._precision = function, precision
+        self._captures: Captures | None = None
+        self._compiled: dict[object, Compiled] = {}
+        self._pinned: tuple[int, ...] = ()  # the floats whose values are part of the signature
+        self._stores: weakref.WeakValueDictionary[object, Store] = weakref.WeakValueDictionary()
+        self._lock = threading.RLock()
+
+    def __get__(self, instance: object, _owner: object = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        return vars(self).get("__qualname__") or (Jitted, (self.traced_function, self._precision))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if thread_state.tracer:
+            return self.traced_function(*args, **kwargs)
+        captures = self._captures = self._captures or Captures(self.traced_function, _is_watched)
+        leaves: list[Any] = []
+        own, captured = trees.flatten((args, kwargs), leaves), list[Any]()
+        outline: trees.Outline = tuple, (), (own, trees.flatten(captures.read(), captured))
+        leaves += [x if _is_data(x) else _Fixed(x) for x in captured]
+        arrays, addresses, floats, signature, places = [], [], [], [], dict[int, int]()
+        for leaf in leaves:
+            if describe := DESCRIBERS[type(leaf)]:
+                if id(leaf) in places:
+                    signature.append(places[id(leaf)])
+                    continue
+                places[id(leaf)], (address, spec) = len(arrays), describe(leaf)
+                signature.append(leaf if spec.frozen else spec)
+                arrays.append(leaf)
+                addresses.append(address)
+            elif type(leaf) is _Fixed:
+                signature.append(repr(leaf.value) if isinstance(leaf.value, _NUMBERS) else None)
+            elif isinstance(leaf, _FLOATS):
+                signature.append(type(leaf))
+                floats.append(leaf)
+            else:
+                signature.append((type(leaf), repr(leaf) if isinstance(leaf, slice) else leaf))
+        key = outline, thread_state.forced, threads.allowed(), *signature
+        try:
+            compiled = self._compiled.get(self._with_pinned(key, floats))
+        except TypeError as error:
+            raise TypeError(
+                f"what is neither an array nor a float is part of the signature, but is an {error}"
+            ) from None
+        if compiled is None:
+            with self._lock:
+                compiled = self._compiled.get(self._with_pinned(key, floats)) or self._trace(
+                    key, outline, leaves, arrays, floats
+                )
+        if thread_state.explaining:
+            raise selector.Explained(compiled.program.explain())
+        return compiled(arrays, addresses, floats)
+
+    def _with_pinned(self, key: object, floats: Sequence[float]) -> object:
+        return key, *[(i, repr(floats[i])) for i in self._pinned if i < len(floats)]
+
+    def _trace(
+        self, key: object, outline: trees.Outline, leaves: list[Any], arrays: list[Any], floats: list[Any]
+    ) -> Compiled:
+        assert self._captures
+        specs = [DESCRIBERS[type(array)](array)[1] for array in arrays]  # type: ignore[misc]
+        placed = next((spec.place for spec in specs if spec.place), None)
+        place = placed or backends.default_place()
+        tracer = Tracer(place, not placed and place.reads_host_memory, self._precision)
+        traced, count = {id(array): tracer.argument(array) for array in arrays}, iter(range(len(floats)))
+        stand_ins = (
+            TracedFloat.argument(tracer, next(count), x) if isinstance(x, _FLOATS) else traced.get(id(x), x)
+            for x in leaves
+        )
+        (args, kwargs), captured = trees.rebuild(
+            outline, (x.value if type(x) is _Fixed else x for x in stand_ins)
+        )
+        thread_state.tracer = tracer
+        try:
+            result = self._captures.substituted(captured)(*args, **kwargs)
+            compiled = Compiled(tracer, result, arrays, is_placed=bool(placed))
+        finally:
+            thread_state.tracer, tracer.finished = None, True
+        frozen = tuple((i, x) for i, x in enumerate((*arrays, *tracer.found)) if isinstance(x, Frozen))
+        compiled.store = self._stores.setdefault((place.device, frozen), compiled.store)
+        self._pinned = tuple(sorted({*self._pinned, *tracer.pinned}))
+        if len(self._compiled) >= PROGRAM_LIMIT:
+            del self._compiled[next(iter(self._compiled))]
+        self._compiled[self._with_pinned(key, floats)] = compiled
+        return compiled
+
+
+@overload
+def jit(function: F, *, precision: str | None = None) -> F: ...
+@overload
+def jit(function: None = None, *, precision: str | None = None) -> Callable[[F], F]: ...
+def jit(function: Callable[..., Any] | None = None, *, precision: str | None = None) -> Any:
+    """Run a function of dparrays' operations and NumPy's array arithmetic as one fused program.
+
+    It is traced once for each signature: the types, shapes and strides of its arrays, and the values of its
+    other arguments except floats. `precision` goes to the operations that are left at their default.
+
+    >>> import numpy as np, dparrays as dpa
+    >>> step = dpa.jit(lambda weight, grad, rate: weight - rate * np.sign(grad))
+    >>> step(np.ones(2), np.array([-3.0, 2.0]), 0.25)
+    array([1.25, 0.75])
+    """
+    if precision is not None:
+        checks.precision(precision)
+    if function is None:
+        return functools.partial(jit, precision=precision)
+    if not callable(function):
+        raise TypeError(f"function must be callable, not {type(function).__name__}")
+    return cast("Any", Jitted(function, precision))

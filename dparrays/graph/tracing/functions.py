@@ -1,0 +1,252 @@
+"""NumPy's functions that a traced function may call. Each takes the tracer before NumPy's arguments."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from ...dtypes import FLOAT_TYPES, type_name
+from ...ops.linear import LINEAR
+from ...problems import BORDERS
+from ..nodes import Value, dense
+from ..reductions import reduced
+from ..views import Expand, Slice
+from .arrays import FUNCTIONS, Traced
+from .mistakes import refusal
+
+if TYPE_CHECKING:
+    from .tracer import Tracer
+
+
+def _offered(function: Callable[..., Any], *names: str) -> Callable[..., Any]:
+    """Files it under NumPy's name, and refuses the arguments of NumPy's that it lacks."""
+    signature, names = inspect.signature(function), names or (function.__name__.lstrip("_"),)
+
+    def checked(*operands: Any, **options: Any) -> Any:
+        try:
+            signature.bind(*operands, **options)
+        except TypeError as error:
+            raise refusal(f"numpy.{names[0]} is not supported with these arguments ({error})") from None
+        return function(*operands, **options)
+
+    FUNCTIONS.update(dict.fromkeys(names, checked))
+    return function
+
+
+@_offered
+def _astype(t: Tracer, x: Any, dtype: Any, *, copy: bool = True) -> Traced:
+    array, name = t.traced(x), type_name(dtype)
+    if name not in (*FLOAT_TYPES, "bool") and "int" not in name:
+        raise refusal(f"it cannot compute with {name}")
+    return (
+        array
+        if name == array.layout.dtype and not copy
+        else Traced(t, t.graph.cast(array.value, t.available(name)))
+    )
+
+
+@_offered
+def _copy(t: Tracer, a: Any) -> Traced:
+    return Traced(t, t.graph.map("identity", t.traced(a).value))
+
+
+@_offered
+def _where(t: Tracer, condition: Any, x: Any, y: Any) -> Traced:
+    dtype = t.common_type([x, y])
+    operands = t.graph.cast(t.traced(condition).value, "bool"), t.operand(x, dtype), t.operand(y, dtype)
+    return Traced(t, t.graph.map("select", *operands, dtype=dtype))
+
+
+@_offered
+def _clip(
+    t: Tracer, a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Any:
+    x, low, high = t.traced(a), min if a_min is None else a_min, max if a_max is None else a_max
+    x = _copy(t, x) if low is None else np.maximum(x, low)
+    return x if high is None else np.minimum(x, high)
+
+
+@_offered
+def _round(t: Tracer, a: Any, decimals: int = 0) -> Any:
+    x = t.traced(a)
+    if x.layout.dtype not in FLOAT_TYPES and decimals >= 0:
+        return _copy(t, x)
+    return _astype(t, np.rint(x * 10.0**decimals) / 10.0**decimals, x.layout.dtype)
+
+
+def _reduce(
+    t: Tracer, kind: str, a: Any, axis: Any, dtype: Any, keepdims: bool, correction: float = 0
+) -> Traced:
+    x = t.traced(a) if dtype is None else _astype(t, a, dtype)
+    axes, name = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim), x.layout.dtype
+    if kind in ("max", "min") and not math.prod(x.shape[axis] for axis in axes):
+        raise ValueError(f"numpy.{kind} has no answer for axes {axes} of an array of shape {x.shape}")
+    result = (
+        name if name in FLOAT_TYPES or dtype else t.available(getattr(np, kind)(np.ones(2, name)).dtype.name)
+    )
+    value = x.value if name in FLOAT_TYPES else t.graph.cast(x.value, t.available("float64"))
+    return Traced(t, t.graph.cast(reduced(t.graph, value, kind, axes, keepdims, correction), result))
+
+
+def _total(
+    kind: str, t: Tracer, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
+) -> Traced:
+    return _reduce(t, kind, a, axis, dtype, keepdims)
+
+
+def _extreme(kind: str, t: Tracer, a: Any, axis: Any = None, *, keepdims: bool = False) -> Traced:
+    return _reduce(t, kind, a, axis, None, keepdims)
+
+
+def _quantifier(every: bool, t: Tracer, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    x = t.traced(a)
+    count = _reduce(t, "sum", x == 0 if every else x != 0, axis, "float32", keepdims)
+    return count == 0 if every else count != 0
+
+
+@_offered
+def _var(
+    t: Tracer,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: int = 0,
+    keepdims: bool = False,
+    correction: int = 0,
+) -> Traced:
+    return _reduce(t, "var", a, axis, dtype, keepdims, ddof or correction)
+
+
+@_offered
+def _std(t: Tracer, *operands: Any, **options: Any) -> Any:
+    return np.sqrt(FUNCTIONS["var"](t, *operands, **options))
+
+
+for _kind in ("sum", "mean"):
+    _offered(functools.partial(_total, _kind), _kind)
+for _kind in ("max", "min"):
+    _offered(functools.partial(_extreme, _kind), _kind, f"a{_kind}")
+for _kind in ("any", "all"):
+    _offered(functools.partial(_quantifier, _kind == "all"), _kind)
+
+
+def _matmul(t: Tracer, a: Any, b: Any) -> Traced:
+    left, right, dtype = t.traced(a), t.traced(b), t.common_type([a, b])
+    if not left.ndim or right.ndim not in (1, 2) or dtype not in FLOAT_TYPES:
+        raise refusal("numpy.matmul is supported for floats, with a matrix or a vector on the right")
+    weight = _astype(t, right.T if right.ndim == 2 else right[None], dtype, copy=False).value
+    y = Traced(
+        t,
+        t.graph.call(
+            LINEAR, x=t.graph.cast(left.value, dtype), weight=weight, precision=t.precision or "float32"
+        ),
+    )
+    return y if right.ndim == 2 else y[..., 0]
+
+
+_offered(_matmul, "matmul", "dot")
+
+
+@_offered
+def _concatenate(t: Tracer, arrays: Sequence[Any], axis: int | None = 0, *, dtype: Any = None) -> Traced:
+    parts = [t.traced(x) if axis is not None else t.traced(x).reshape(-1) for x in arrays]
+    np.concatenate([part.hollow() for part in parts], axis or 0)  # checks the shapes
+    name = t.common_type(parts) if dtype is None else type_name(dtype)
+    return Traced(t, t.graph.concatenate([t.graph.cast(part.value, name) for part in parts], axis or 0))
+
+
+@_offered
+def _stack(t: Tracer, arrays: Sequence[Any], axis: int = 0) -> Traced:
+    return _concatenate(t, [FUNCTIONS["expand_dims"](t, x, axis) for x in arrays], axis)
+
+
+@_offered
+def _pad(
+    t: Tracer, array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0
+) -> Traced:
+    x = t.traced(array)
+    widths, fill = (
+        np.broadcast_to(np.asarray(pad_width), (x.ndim, 2)),
+        t.operand(constant_values, x.layout.dtype),
+    )
+    if mode not in ("constant", *BORDERS[1:]) or isinstance(fill, Value):
+        raise refusal(f"numpy.pad is supported with one constant, or in the modes {', '.join(BORDERS[1:])}")
+    if widths.dtype.kind not in "iu" or (widths < 0).any():
+        raise ValueError(f"pad_width must hold integers that are not negative, not {pad_width}")
+    return Traced(t, t.graph.pad(x.value, [tuple(pair) for pair in widths.tolist()], mode, fill))
+
+
+@_offered
+def _repeat(t: Tracer, a: Any, repeats: int, axis: int | None = None) -> Traced:
+    x = t.traced(a) if axis is not None else t.traced(a).reshape(-1)
+    at = normalize_axis_index(axis or 0, x.ndim)
+    if not isinstance(repeats, (int, np.integer)):
+        raise refusal("numpy.repeat is supported with one count for all elements")
+    head, size, tail = x.shape[:at], x.shape[at], x.shape[at + 1 :]
+    spread = _broadcast_to(t, x.reshape(*head, size, 1, *tail), (*head, size, repeats, *tail))
+    return _copy(t, spread.reshape(*head, size * repeats, *tail))
+
+
+@_offered
+def _broadcast_to(t: Tracer, array: Any, shape: Any) -> Traced:
+    return t.traced(array).seen(Expand(np.broadcast_to(t.traced(array).hollow(), shape).shape))
+
+
+@_offered
+def _flip(t: Tracer, m: Any, axis: Any = None) -> Traced:
+    x = t.traced(m)
+    axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
+    return x.seen(Slice(tuple(range(n)[:: -1 if a in axes else 1] for a, n in enumerate(x.shape))))
+
+
+@_offered
+def _full_like(t: Tracer, a: Any, fill_value: Any, dtype: Any = None) -> Traced:
+    x = t.traced(a)
+    y = Traced(t, t.graph.full(x.shape, 0.0, x.layout.dtype if dtype is None else type_name(dtype)))
+    y.layout = dense(y.layout.dtype, x.shape)
+    y[...] = fill_value
+    return y
+
+
+def _reshaping(name: str, t: Tracer, a: Any, *operands: Any, **options: Any) -> Traced:
+    if options.get("order", "C") != "C":
+        raise refusal(f"numpy.{name} is supported in C order only")
+    return t.traced(a).reshape(getattr(np, name)(t.traced(a).hollow(), *operands, **options).shape)
+
+
+def _transposing(name: str, t: Tracer, a: Any, *operands: Any, **options: Any) -> Traced:
+    numbered = np.empty(range(t.traced(a).ndim))  # each axis has its number for a size
+    return t.traced(a).transpose(getattr(np, name)(numbered, *operands, **options).shape)
+
+
+def _splitting(name: str, t: Tracer, ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Traced]:
+    x = t.traced(ary)
+    parts = getattr(np, name)(np.arange(x.shape[axis]), indices_or_sections)
+    return [x.seen(Slice.along(x.shape, axis, range(p[0], p[-1] + 1) if p.size else range(0))) for p in parts]
+
+
+def _filling(number: float, t: Tracer, a: Any, dtype: Any = None) -> Traced:
+    return _full_like(t, a, number, dtype)
+
+
+def _asking(name: str, t: Tracer, a: Any, *operands: Any) -> Any:
+    return getattr(np, name)(t.traced(a).hollow(), *operands)
+
+
+for _function, _names in (
+    (_reshaping, "reshape ravel squeeze expand_dims"),
+    (_transposing, "transpose swapaxes moveaxis matrix_transpose"),
+    (_splitting, "split array_split"),
+    (_asking, "shape ndim size"),
+):
+    for _kind in _names.split():
+        _offered(functools.partial(_function, _kind), _kind)
+for _kind, _number in (("zeros_like", 0), ("empty_like", 0), ("ones_like", 1)):
+    _offered(functools.partial(_filling, _number), _kind)
