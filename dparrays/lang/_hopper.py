@@ -116,6 +116,11 @@ def claim_registers(count: int) -> None:
     _hopper().set_registers("inc", count)
 
 
+def fresh(index: int) -> int:
+    """The same, but the compiler may not work out what follows from it early, and keep that in registers."""
+    return cast("int", _hopper().fresh(index))
+
+
 def begin_wgmmas(vectors: Sequence[Vec]) -> tuple[Vec, ...]:
     """Hand totals or fragments to the tensor cores. Until `await_wgmmas`, only `wgmma` may touch them."""
     return _hopper().in_place("wgmma.fence.sync.aligned;", vectors)

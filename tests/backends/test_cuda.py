@@ -1,6 +1,7 @@
 """CuPy's and PyTorch's arrays, allocators and streams. Collected only with `--device cuda:N`."""
 
 import gc
+import re
 import threading
 
 import cupy
@@ -108,7 +109,7 @@ def test_a_result_of_more_than_two_billion_elements(channels):
 
 def test_the_commands(capsys):
     assert cli.main(["devices"]) == cli.main(["demo", "--device", DEVICE]) == 0
-    assert "gpu_dense" in capsys.readouterr().out
+    assert re.search("gpu_hopper|gpu_dense", capsys.readouterr().out)
     assert DEVICE in dpa.devices()
 
 

@@ -95,5 +95,5 @@ def test_a_cubin_is_linked_for_each_card_and_compiler(monkeypatch, tmp_path):
     monkeypatch.setattr(binaries, "_compiler", lambda: "another NVVM")
     binaries.fetch_cubin(*place.launches, "sm_80")
     assert len(list(tmp_path.iterdir())) == 5
-    with pytest.raises(RuntimeError, match=r"(?s)nvJitLink could not build a kernel for sm_80: .*version"):
-        binaries.link(b".version 99.9\n.target sm_80\n", "sm_80")
+    with pytest.raises(RuntimeError, match=r"(?s)nvJitLink could not build a kernel for sm_80: .*nonsense"):
+        binaries.link(b".address_size 64\n.entry k() { nonsense; }", "sm_80")

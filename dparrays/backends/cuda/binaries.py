@@ -7,12 +7,28 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Callable
+from typing import NamedTuple
 
 from cuda import pathfinder
-from cuda.bindings import nvjitlink
+from cuda.bindings import nvjitlink, nvvm
 
 from ...plan import Launch
 from .. import cache
+
+_MODULE = b"""
+target datalayout = "e-p:64:64:64-i1:8:8-i8:8:8-i16:16:16-i32:32:32-i64:64:64-i128:128:128-f32:32:32\
+-f64:64:64-v16:16:16-v32:32:32-v64:64:64-v128:128:128-n16:32:64"
+target triple = "nvptx64-nvidia-cuda"
+module asm "%b"
+!nvvmir.version = !{!0}
+!0 = !{i32 2, i32 0}
+"""
+
+
+class Linked(NamedTuple):
+    cubin: bytes
+    report: str  # of ptxas: registers, spills, and what it could not do
 
 
 @functools.cache
@@ -37,24 +53,44 @@ def fetch_cubin(launch: Launch, architecture: str) -> cache.Binary:
 
     def compile_kernel(launch: Launch) -> cache.Binary:
         ptx = fetch_ptx(launch)
-        return ptx._replace(code=link(ptx.code, architecture))
+        return ptx._replace(code=link(ptx.code, architecture).cubin)
 
     linker = "nvjitlink={}.{}".format(*nvjitlink.version())
-    return cache.fetch(launch, f"{architecture} {linker} from {_compiler()}", compile_kernel)
+    return cache.fetch(launch, f"{architecture} {linker} whole from {_compiler()}", compile_kernel)
 
 
-def link(ptx: bytes, architecture: str) -> bytes:
-    handle = nvjitlink.create(1, [f"-arch={architecture}"])
+def _as_whole_program(ptx: bytes) -> bytes:
+    """PTX as the assembly of an otherwise empty module for link-time optimization.
+
+    nvJitLink takes plain PTX for a part of a program, and so a division for a call of outside code. Then it
+    would ignore `setmaxnreg`, and wait after each `wgmma`, which makes some kernels twenty times as slow.
+    """
+    body = ptx.partition(b".address_size 64")[2].replace(b'"', b"\\22").replace(b"\n", b"\\0A")
+    module, program = _MODULE % body, nvvm.create_program()
     try:
-        nvjitlink.add_data(handle, nvjitlink.InputType.PTX, ptx, len(ptx), "kernel")
+        nvvm.add_module_to_program(program, module, len(module), "kernel")
+        nvvm.compile_program(program, 2, ["-arch=compute_80", "-gen-lto"])
+        return _read(nvvm.get_compiled_result_size, nvvm.get_compiled_result, program)
+    finally:
+        nvvm.destroy_program(program)
+
+
+def _read(size: Callable[[int], int], fill: Callable[[int, bytearray], None], handle: int) -> bytes:
+    fill(handle, buffer := bytearray(size(handle)))
+    return bytes(buffer)
+
+
+def link(ptx: bytes, architecture: str) -> Linked:
+    options, module = [f"-arch={architecture}", "-lto", "-Xptxas=-v", "-no-cache"], _as_whole_program(ptx)
+    handle = nvjitlink.create(len(options), options)
+    try:
+        nvjitlink.add_data(handle, nvjitlink.InputType.LTOIR, module, len(module), "kernel")
         nvjitlink.complete(handle)
-        cubin = bytearray(nvjitlink.get_linked_cubin_size(handle))
-        nvjitlink.get_linked_cubin(handle, cubin)
+        cubin = _read(nvjitlink.get_linked_cubin_size, nvjitlink.get_linked_cubin, handle)
+        return Linked(cubin, _read(nvjitlink.get_info_log_size, nvjitlink.get_info_log, handle).decode())
     except nvjitlink.nvJitLinkError as error:
-        log = bytearray(nvjitlink.get_error_log_size(handle))
-        nvjitlink.get_error_log(handle, log)
+        log = _read(nvjitlink.get_error_log_size, nvjitlink.get_error_log, handle)
         reason = log.rstrip(b"\0\n").decode() or error
         raise RuntimeError(f"nvJitLink could not build a kernel for {architecture}: {reason}") from None
     finally:
         nvjitlink.destroy(handle)
-    return bytes(cubin)

@@ -8,7 +8,7 @@ import re
 from ...plan import Launch
 from ..cache import Binary
 from ..lowering.bridge import Bridge
-from . import hopper, patches, tensor_maps
+from . import patches, tensor_maps
 from .emitter import PtxEmitter
 
 CAPABILITY = (8, 0)  # the oldest with asynchronous copies; the linker compiles PTX for the card at hand
@@ -25,5 +25,5 @@ def compile_kernel(launch: Launch) -> Binary:
     name = launch.kernel.origin.__name__.encode("ascii", "replace").decode()
     name = re.sub(r"\W", "_", name)  # for profilers to show
     (mangled,) = re.findall(r"\.entry (\S+)\(", ptx)
-    ptx = hopper.retargeted(tensor_maps.declare(ptx.replace(mangled, name), launch))
+    ptx = tensor_maps.declare(ptx.replace(mangled, name), launch)
     return Binary(name, ptx.encode(), PtxEmitter.local_bytes)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -35,11 +34,6 @@ cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes
     [$0], [map, {{$7, $6, $5, $4, $3}}], [$2];
 }}"""
 _COPY_BULK = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
-
-
-def retargeted(ptx: str) -> str:
-    """For Hopper alone, if it has these instructions. NVVM passes them through whatever its own target is."""
-    return re.sub(r"\.target \S+", ".target sm_90a", ptx) if re.search(r"wgmma\.|\.tf32", ptx) else ptx
 
 
 class HopperInstructions:
@@ -90,6 +84,12 @@ class HopperInstructions:
 
     def set_registers(self, direction: str, count: int) -> None:
         self._run(f"setmaxnreg.{direction}.sync.aligned.u32 {count};")
+
+    def fresh(self, index: Number) -> Vec:
+        code = self.builder.asm(
+            ir.FunctionType(I32, [I32]), "mov.b32 $0, $1;", "=r,r", [self._code(index)], True
+        )
+        return Vec(self.builder.zext(code, self.emitter.element("index", 1)), "index", 1)
 
     def commit_wgmmas(self) -> None:
         self._run("wgmma.commit_group.sync.aligned;")
