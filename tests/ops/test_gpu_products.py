@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import dparrays as dpa
-from tests.support import DEVICE, assert_close, kernels_for, normal, viewed
+from tests.support import DEVICE, FULL, assert_close, kernels_for, normal, viewed
 
 
 def gpu_results(op, *arrays, view="last", **options):
@@ -52,6 +52,7 @@ SHAPES = {
     "dense": ((3, 40, 9, 11), (24, 40, 3, 3), {}),
     "three channels": ((3, 3, 19, 22), (24, 3, 3, 5), {"stride": 2}),
     "small groups": ((3, 48, 9, 11), (72, 4, 3, 3), {"groups": 12}),
+    "depthwise": ((3, 22, 9, 21), (22, 1, 2, 9), {"groups": 22}),
 }
 
 
@@ -120,3 +121,40 @@ def test_taps_far_outside_the_image_read_zeros(far):
         expected = np.zeros(y.shape)
         expected[..., 1:2] = convolve(x[..., :3], weight)
         assert_close(y, expected, context=kernel)
+
+
+DEPTHWISE = [  # channels, window, stride, dilation, transposed
+    (24, (3, 3), (1, 1), (1, 1), False),
+    (6, (3, 5), (2, 2), (1, 2), False),
+    (5, (7,), (3,), (1,), False),
+    (8, (3, 4), (2, 2), (1, 1), True),
+    (33, (7, 7), (1, 1), (1, 1), False),
+    (12, (2, 2), (3, 3), (2, 1), True),
+    (4, (1, 3), (4, 1), (1, 3), False),
+]
+
+
+@pytest.mark.parametrize("case", DEPTHWISE[: None if DEVICE or FULL else 4], ids=str)
+def test_the_sliding_depthwise_window(case):
+    rng, (channels, window, stride, dilation, transposed) = np.random.default_rng(2), case
+    op, backward = (
+        (dpa.conv_transpose, dpa.conv_transpose_backward) if transposed else (dpa.conv, dpa.conv_backward)
+    )
+    for size in (41, 30), (7, 30):
+        x, weight = normal(rng, (3, channels, *size[-len(window) :])), normal(rng, (channels, 1, *window))
+        options = {
+            "stride": stride,
+            "dilation": dilation,
+            "padding": (1, 2)[: len(window)],
+            "groups": channels,
+        }
+        expected, bias = convolve(x, weight, transposed, **options), normal(rng, channels)
+        other = normal(rng, expected.shape)
+        with dpa.use_kernel("gpu_depthwise_channels"):
+            y = op(
+                viewed(x, "last"), weight, bias, residual=viewed(other, "last"), activation="relu", **options
+            )
+        assert_close(y, (expected + torch.tensor(other + bias.reshape(-1, *[1] * len(window)))).relu())
+        with dpa.use_kernel("gpu"):
+            found = backward(viewed(other, "last"), viewed(x, "last"), weight, wrt=("weight",), **options)
+        assert_close(found.weight, weight_gradient(other, x, weight, transposed=transposed, **options))

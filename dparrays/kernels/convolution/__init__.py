@@ -1,7 +1,7 @@
 """The kernels of convolution, transposed or not."""
 
 from ...selector import Implementation
-from . import cpu_dense, cpu_narrow, depthwise, gpu_dense, gpu_narrow
+from . import cpu_dense, cpu_narrow, depthwise, gpu_dense, gpu_depthwise, gpu_narrow
 from .borders import with_borders
 from .phases import refuse_extremes
 from .reference import plan_reference
@@ -13,6 +13,7 @@ _KERNELS = (
     Implementation("cpu_winograd", winograd.plan_winograd, winograd.refuse),
     Implementation("cpu_dense", cpu_dense.plan_dense, cpu_dense.refuse),
     Implementation("cpu_narrow", cpu_narrow.plan_narrow, cpu_narrow.refuse),
+    Implementation("gpu_depthwise_channels", gpu_depthwise.plan_depthwise, gpu_depthwise.refuse),
     Implementation("gpu_depthwise", depthwise.plan_columns, depthwise.refuse_columns),
     Implementation("gpu_hopper", gpu_dense.plan_hopper, gpu_dense.refuse_hopper),
     Implementation("gpu_narrow", gpu_narrow.plan_narrow, gpu_narrow.refuse),

@@ -10,6 +10,6 @@ PROJECTION_IMPLEMENTATIONS = (
 )
 IMPLEMENTATIONS = (
     Implementation("cpu_tiles", cpu_recurrence.plan_lstm),
-    Implementation("gpu_persistent", gpu_recurrence.plan_lstm, gpu_recurrence.refuse),
+    Implementation("gpu_persistent", gpu_recurrence.plan_lstm),
     Implementation("reference", reference.plan_lstm),
 )

@@ -45,6 +45,7 @@ from .cell_gradient import Operands, Sizes, gradient_function
 from .cpu_products import VECTORS, WIDEST_SLICE, slice_size, state_multiplier
 
 _RUN = 16  # products whose loads are under way together
+_LONGEST_LAUNCH = 1 << 28  # steps times hidden ** 2: drivers reset a GPU that is busy for seconds
 
 
 @unrolled
@@ -61,14 +62,14 @@ def _sequence_kernel(cell: Cell, items: int) -> Kernel:
     step_back = gradient_function(cell, 1)
 
     @kernel
-    def backpropagate(item: NdItem, o: Operands, weight: Array, s: Sizes) -> None:
+    def backpropagate(item: NdItem, o: Operands, weight: Array, steps: tuple[int, int], s: Sizes) -> None:
         direction, sequence = unravel(item.get_group().get_group_id(0), (s.directions, s.batch))
         length = length_of(o.lengths, sequence, s)
-        for step in range(length - 1, -1, -1):
+        for step in range(min(length, steps[1]) - 1, steps[0] - 1, -1):
             time = time_of(step, length, direction, s)
             for unit in range(item.get_local_id(0), s.hidden, items):
                 step_back(o, (sequence, time, direction, unit), s)
-            barrier()
+            barrier(True)
             for unit in range(item.get_local_id(0), s.hidden, items):
                 total = empty_sum()
                 for first in range(0, 4 * s.hidden, _RUN):
@@ -86,9 +87,11 @@ def _sequence_kernel(cell: Cell, items: int) -> Kernel:
 def plan_by_sequence(plan: Plan, cell: Cell, operands: Operands, weight: Tensor, sizes: Sizes) -> None:
     """A work-group for each sequence and direction. With one item each, it is the reference."""
     items, groups = plan.group_size if plan.for_gpu else 1, sizes.directions * sizes.batch
-    plan.launch_groups(
-        _sequence_kernel(cell, items), groups, operands, packed(plan, weight).array(), sizes=sizes, size=items
-    )
+    run, weights = _sequence_kernel(cell, items), packed(plan, weight).array()
+    waves = ceil_div(groups * items, 64 * plan.device.compute_units)
+    count = max(_LONGEST_LAUNCH // (waves * max(sizes.hidden, items) * sizes.hidden or 1), 1)
+    for first in reversed(range(0, sizes.steps, count)):
+        plan.launch_groups(run, groups, operands, weights, (first, first + count), sizes=sizes, size=items)
 
 
 class _Slices(NamedTuple):

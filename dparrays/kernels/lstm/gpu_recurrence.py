@@ -1,13 +1,21 @@
-"""The recurrence on a GPU: one launch takes every sequence through all its steps.
+"""The LSTM's recurrence on a GPU. The hidden units are cut into panels, and the batch into slices of eight.
 
-A crew of work-groups takes one direction of eight sequences at a time, and shares out its panels
-of hidden units. Where work-groups may wait for each other, a crew has one for each panel, which
-keeps the panel's weights in local memory. Elsewhere a crew is a single work-group.
+    for each direction and slice, a team of work-groups, which share out the panels:
+        for each step, once the whole team has finished the one before:
+            copy the slice's h to local memory
+            for each of the work-group's panels, an item (a unit, and one of eight ways):
+                multiplies its way's eighth of h by the unit's weights, for all eight sequences
+                exchanges those partial gates, and advances the cell of the sequence that is its way
+
+Where work-groups may wait for each other, one launch takes all steps, and each work-group keeps its panel in
+local memory if that fits. Elsewhere the end of a launch is the team's barrier, so each step has its own.
+A step takes 8 * hidden ** 2 operations for each sequence, and reads all weights once for each slice.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -18,6 +26,7 @@ from ...lang import (
     Vec,
     barrier,
     device_func,
+    div_mod,
     fma,
     kernel,
     load,
@@ -31,23 +40,37 @@ from ...lang import (
 )
 from ...lang._hardware import grid_barrier
 from ...layout import Shape, Tensor
-from ...plan import DeviceInfo, Plan, ceil_div, round_up
+from ...plan import Plan, ceil_div
 from ...problems import Cell, Lstm
 from ..blocks.copy import plan_copy
-from ..blocks.work import length_of
+from ..blocks.work import Address, length_of
 from .cell import Operands, Sizes, cell_function, input_gates, plan_operands, time_of
 from .gpu_projection import plan_projection
 
-# An item is a unit and one of these: a share of the inputs in the product, a sequence in the cell.
 _WAYS = 8
+_COUNTER_PITCH = 32  # a cache line for each team
+_LONGEST_LAUNCH = 1 << 12  # steps of a single panel: drivers reset a GPU that is busy for seconds
 
 
-class _Shape(NamedTuple):
+class _Team(NamedTuple):
+    """What the kernel is compiled for."""
+
     hidden: int  # rounded up to whole panels
     units: int  # of a panel
-    crew: int
-    cached: bool  # whether a work-group keeps its one panel in local memory
+    size: int  # work-groups
+    waits: bool  # whether they wait for each other within a launch
+    copies_h: bool  # to local memory, like the next
+    keeps_panel: bool
     real_bytes: int
+
+    @property
+    def items(self) -> int:
+        return _WAYS * self.units
+
+    @property
+    def state_size(self) -> int:
+        """Of h or c, as [unit][sequence]."""
+        return self.hidden * _WAYS
 
     @property
     def panel_size(self) -> int:
@@ -55,177 +78,185 @@ class _Shape(NamedTuple):
 
     @property
     def local_sizes(self) -> tuple[int, int, int]:
-        """Of h as [input][sequence], the partial products, and the cached panel."""
-        return self.hidden * _WAYS, _WAYS * _WAYS * self.units * 4, self.panel_size * self.cached
+        """Of the partial gates, h, and the panel."""
+        return _WAYS * self.items * 4, self.state_size * self.copies_h, self.panel_size * self.keeps_panel
+
+    @property
+    def local_bytes(self) -> int:
+        return sum(self.local_sizes) * self.real_bytes
 
 
-class _Crews(NamedTuple):
+class _Memory(NamedTuple):
+    panels: Address  # [direction][panel][input][unit][gate]
+    states: Address  # for each team: h of even steps, h of odd steps, and c
+    counters: Address
+
+
+class _Launch(NamedTuple):
     lstm: Sizes
-    count: int  # type: ignore[assignment]  # for each direction
+    teams: int  # for each direction
+    first_step: int  # -1 sets the first state
+    stop_step: int  # a slice's last state is stored in the step after its last
 
 
-def refuse(problem: Lstm, device: DeviceInfo) -> str | None:
-    real_bytes = 8 if problem.y.dtype == "float64" else 4
-    needed = sum(_Shape(round_up(problem.y.shape[3], 8), 8, 1, False, real_bytes).local_sizes) * real_bytes
-    return f"its hidden state needs {needed} bytes of local memory" if needed > device.local_bytes else None
+class _Role(NamedTuple):
+    """Of an item, for one slice."""
+
+    member: int  # of the work-group
+    rank: int  # of that, in the team
+    way: int
+    unit: int  # within a panel
+    direction: int
+    sequence: int
+    length: int
 
 
-def _product_function(shape: _Shape) -> Callable[[Pointer, Pointer, Pointer, int, int], tuple[Vec, ...]]:
-    units, inputs = shape.units, shape.hidden // _WAYS
-    block = next(count for count in (8, 4, 2, 1) if inputs % count == 0)
+def _product_function(team: _Team) -> Callable[[Pointer, Pointer, Pointer, _Role], tuple[Vec, ...]]:
+    units, inputs = team.units, team.hidden // _WAYS
+    block = math.gcd(inputs, 8)
 
     @unrolled
-    def begin() -> tuple[Vec, ...]:
+    def zeros() -> tuple[Vec, ...]:
         return (splat(0.0, 4),) * _WAYS
 
     @unrolled
     def add_block(
-        totals: Sequence[Vec], h: Pointer, panel: Pointer, first: int, unit: int
+        totals: Sequence[Vec], h: Pointer, panel: Pointer, first: int, me: _Role
     ) -> tuple[Vec, ...]:
-        h, panel = h + first * _WAYS, panel + (first * units + unit) * 4
+        h, panel = h + first * _WAYS, panel + (first * units + me.unit) * 4
         for k in range(block):
             weights, states = load(panel + k * units * 4, 4), load(h + k * _WAYS, _WAYS)
             totals = [fma(weights, states[sequence], total) for sequence, total in enumerate(totals)]
         return tuple(totals)
 
     @unrolled
-    def exchange(totals: Sequence[Vec], partials: Pointer, way: int, unit: int) -> tuple[Vec, ...]:
+    def exchange(totals: Sequence[Vec], partials: Pointer, me: _Role) -> tuple[Vec, ...]:
+        def partial(way: int, sequence: int) -> Pointer:
+            return partials + ((way * _WAYS + sequence) * units + me.unit) * 4
+
         for sequence, total in enumerate(totals):
-            store(partials + ((way * _WAYS + sequence) * units + unit) * 4, total)
-        barrier(True)
-        shares = [load(partials + ((share * _WAYS + way) * units + unit) * 4, 4) for share in range(_WAYS)]
-        gates = sum(shares[1:], shares[0])
+            store(partial(me.way, sequence), total)
+        barrier()
+        first, *others = (load(partial(way, me.way), 4) for way in range(_WAYS))
+        gates = sum(others, first)
         return tuple(gates[gate] for gate in range(4))
 
     @device_func
-    def product(h: Pointer, panel: Pointer, partials: Pointer, way: int, unit: int) -> tuple[Vec, ...]:
-        """The four gates of this item's unit, for the sequence that is its way."""
-        totals = begin()
+    def product(h: Pointer, panel: Pointer, partials: Pointer, me: _Role) -> tuple[Vec, ...]:
+        """The four gates of this item's unit and sequence."""
+        totals = zeros()
         for k in range(0, inputs, block):
-            totals = add_block(totals, h, panel, way * inputs + k, unit)
-        return exchange(totals, partials, way, unit)
+            totals = add_block(totals, h, panel, me.way * inputs + k, me)
+        return exchange(totals, partials, me)
 
     return product
 
 
-def _step_function(shape: _Shape, cell: Cell) -> Callable[..., None]:
-    product, advance, (hidden, units, crew, cached, _) = _product_function(shape), cell_function(cell), shape
-    (state_size, partials_size, _), panel_size = shape.local_sizes, shape.panel_size
+def _step_function(team: _Team, cell: Cell) -> Callable[..., None]:
+    product, advance = _product_function(team), cell_function(cell)
+
+    @unrolled
+    def no_gates() -> tuple[Vec, ...]:
+        return (splat(0.0),) * 4
+
+    @unrolled
+    def sources(local: Pointer, h: Pointer, panel: Pointer) -> tuple[Pointer, Pointer]:
+        partials, copy, _ = team.local_sizes
+        return local + partials if team.copies_h else h, local + (
+            partials + copy
+        ) if team.keeps_panel else panel
 
     @device_func
-    def take_step(
-        o: Operands,
-        panels: Pointer,
-        states: Pointer,
-        shared: Pointer,
-        me: tuple[int, ...],
-        step: int,
-        s: Sizes,
-    ) -> None:
-        item, member, direction, sequence, length = me
-        (way, lane), partials = unravel(item, (0, units)), shared + state_size
-        h, next_h = states + (step & 1) * state_size, states + (1 - (step & 1)) * state_size
-        for at in range(4 * item, state_size, 4 * _WAYS * units):
-            store(shared + at, load(h + at, 4))
-        for first in range(member * units, hidden, crew * units):
-            unit = first + lane
-            position = (sequence, time_of(step, length, direction, s), direction, unit)
-            state = unit * _WAYS + way
-            running, given, c = step < length and unit < s.hidden, _no_gates(), states[2 * state_size + state]
+    def take_step(step: int, me: _Role, local: Pointer, m: _Memory, o: Operands, s: Sizes) -> None:
+        h, next_h = m.states + (step & 1) * team.state_size, m.states + (1 - (step & 1)) * team.state_size
+        c, time = m.states + 2 * team.state_size, time_of(step, me.length, me.direction, s)
+        for at in range(4 * me.member, team.local_sizes[1], 4 * team.items):
+            store(local + team.local_sizes[0] + at, load(h + at, 4))
+        for index in range(me.rank, team.hidden // team.units, team.size):
+            unit, (old_h, panel) = (
+                index * team.units + me.unit,
+                sources(local, h, m.panels + index * team.panel_size),
+            )
+            position, own = (me.sequence, time, me.direction, unit), unit * _WAYS + me.way
+            running, given, old_c = step < me.length and unit < s.hidden, no_gates(), c[own]
             if running:  # fetched before the product, which hides the wait
                 given = input_gates(o, position, s)
-            barrier(True)
-            if cached:
-                gates = product(shared, partials + partials_size, partials, way, lane)
-            else:
-                gates = product(shared, panels + first // units * panel_size, partials, way, lane)
-            new_h = shared[state]
+            barrier()
+            gates, new_h = product(old_h, panel, local, me), old_h[own]
             if running:
-                new_h, states[2 * state_size + state] = advance(given, gates, (new_h, c), o, position, s)
+                new_h, c[own] = advance(given, gates, (new_h, old_c), o, position, s)
                 o.y[offset(position, s.y)] = new_h
-            next_h[state] = new_h
+            next_h[own] = new_h
 
     return take_step
 
 
-@unrolled
-def _no_gates() -> tuple[Vec, ...]:
-    return (splat(0.0),) * 4
-
-
-def _end_functions(shape: _Shape) -> tuple[Callable[..., None], Callable[..., None]]:
+def _end_functions(team: _Team) -> tuple[Callable[..., None], Callable[..., None]]:
     """Each item reads and writes only the states that it also updates."""
-    hidden, units, crew, state_size = *shape[:3], shape.local_sizes[0]
 
     @device_func
-    def start(o: Operands, states: Pointer, me: tuple[int, ...], s: Sizes) -> None:
-        item, member, direction, sequence, _ = me
-        way, lane = unravel(item, (0, units))
-        for unit in range(member * units + lane, hidden, crew * units):
+    def set_first_state(me: _Role, states: Pointer, o: Operands, s: Sizes) -> None:
+        for unit in range(me.rank * team.units + me.unit, team.hidden, team.size * team.units):
             h = c = splat(0.0)
-            if sequence < s.batch and unit < s.hidden:
-                h = o.first_h[offset((direction, sequence, unit), s.first_h)]
-                c = o.first_c[offset((direction, sequence, unit), s.first_c)]
-            states[unit * _WAYS + way], states[2 * state_size + unit * _WAYS + way] = h, c
+            if me.sequence < s.batch and unit < s.hidden:
+                h = o.first_h[offset((me.direction, me.sequence, unit), s.first_h)]
+                c = o.first_c[offset((me.direction, me.sequence, unit), s.first_c)]
+            own = states + unit * _WAYS + me.way
+            own[0], own[2 * team.state_size] = h, c
 
     @device_func
-    def finish(o: Operands, states: Pointer, me: tuple[int, ...], steps: int, s: Sizes) -> None:
-        item, member, direction, sequence, length = me
-        way, lane = unravel(item, (0, units))
-        for unit in range(member * units + lane, s.hidden if sequence < s.batch else 0, crew * units):
-            last, state = (direction * s.batch + sequence) * s.hidden + unit, states + unit * _WAYS + way
-            o.last_h[last], o.last_c[last] = state[(steps & 1) * state_size], state[2 * state_size]
-            for time in range(length, s.steps):
-                o.y[offset((sequence, time, direction, unit), s.y)] = 0
+    def store_last_state(steps: int, me: _Role, states: Pointer, o: Operands, s: Sizes) -> None:
+        stop = s.hidden if me.sequence < s.batch else 0
+        for unit in range(me.rank * team.units + me.unit, stop, team.size * team.units):
+            last, own = (
+                (me.direction * s.batch + me.sequence) * s.hidden + unit,
+                states + unit * _WAYS + me.way,
+            )
+            o.last_h[last], o.last_c[last] = own[(steps & 1) * team.state_size], own[2 * team.state_size]
+            for time in range(me.length, s.steps):
+                o.y[offset((me.sequence, time, me.direction, unit), s.y)] = 0
 
-    return start, finish
+    return set_first_state, store_last_state
 
 
-@functools.cache
-def _kernel(shape: _Shape, cell: Cell) -> Kernel:
-    take_step = _step_function(shape, cell)
-    start, finish = _end_functions(shape)
-    _, units, crew, _, real_bytes = shape
-    state_size, partials_size, cache_size = shape.local_sizes
-    direction_size, shared_bytes = 4 * shape.hidden**2, sum(shape.local_sizes) * real_bytes
+@functools.lru_cache(256)
+def _kernel(team: _Team, cell: Cell) -> Kernel:
+    take_step, (set_first_state, store_last_state) = _step_function(team, cell), _end_functions(team)
+    local_bytes, kept_size, kept_start = team.local_bytes, team.local_sizes[2], sum(team.local_sizes[:2])
 
     @unrolled
-    def gather_crew(item: int, counter: Pointer, meetings: int) -> int:
+    def team_barrier(member: int, counter: Pointer, passed: int) -> int:
         barrier(True)
-        if crew > 1:
-            when(item == 0, lambda: grid_barrier(counter, (meetings + 1) * crew))
+        if team.waits:
+            when(member == 0, lambda: grid_barrier(counter, (passed + 1) * team.size))
             barrier(True)
-        return meetings + 1
+        return passed + 1
 
     @kernel
-    def lstm(
-        item: NdItem, o: Operands, weights: Pointer, all_states: Pointer, counters: Pointer, z: _Crews
-    ) -> None:
-        s, i, shared = z.lstm, item.get_local_id(0), local_memory(shared_bytes)
-        index, member = unravel(item.get_group().get_group_id(0), (0, crew))
-        direction, first_slice = unravel(index, (0, z.count))
-        panels = weights + direction * direction_size
-        states = all_states + index * 3 * state_size
-        meetings = 0
-        for at in range(4 * i, cache_size, 4 * _WAYS * units):
-            store(shared + state_size + partials_size + at, load(panels + member * cache_size + at, 4))
-        for first in range(first_slice * _WAYS, s.batch, z.count * _WAYS):
-            sequence, steps = first + i // units, 0
-            for other in range(first, min(first + _WAYS, s.batch)):
-                steps = max(steps, length_of(o.lengths, other, s))
-            me = (
-                i,
-                member,
-                direction,
-                sequence,
-                length_of(o.lengths, sequence, s) if sequence < s.batch else 0,
-            )
-            start(o, states, me, s)
-            for step in range(steps):
-                meetings = gather_crew(i, counters + 32 * index, meetings)
-                take_step(o, panels, states, shared, me, step, s)
-            meetings = gather_crew(i, counters + 32 * index, meetings)
-            finish(o, states, me, steps, s)
+    def lstm(item: NdItem, o: Operands, all_teams: _Memory, launch: _Launch) -> None:
+        s, member, local, barriers = launch.lstm, item.get_local_id(0), local_memory(local_bytes), 0
+        index, rank = div_mod(item.get_group().get_group_id(0), team.size)
+        (direction, first_slice), (way, unit) = div_mod(index, launch.teams), div_mod(member, team.units)
+        m = _Memory(
+            all_teams.panels + direction * 4 * team.hidden * team.hidden,
+            all_teams.states + index * 3 * team.state_size,
+            all_teams.counters + index * _COUNTER_PITCH,
+        )
+        for at in range(4 * member, kept_size, 4 * team.items):
+            store(local + kept_start + at, load(m.panels + rank * kept_size + at, 4))
+        for first in range(first_slice * _WAYS, s.batch, launch.teams * _WAYS):
+            steps, length = 0, length_of(o.lengths, first + way, s) if first + way < s.batch else 0
+            for sequence in range(first, min(first + _WAYS, s.batch)):
+                steps = max(steps, length_of(o.lengths, sequence, s))
+            me = _Role(member, rank, way, unit, direction, first + way, length)
+            if launch.first_step < 0:
+                set_first_state(me, m.states, o, s)
+            for step in range(max(launch.first_step, 0), min(launch.stop_step, steps)):
+                barriers = team_barrier(member, m.counters, barriers)
+                take_step(step, me, local, m, o, s)
+            barriers = team_barrier(member, m.counters, barriers)
+            if launch.first_step <= steps < launch.stop_step:
+                store_last_state(steps, me, m.states, o, s)
 
     return lstm
 
@@ -234,57 +265,61 @@ class _Packing(NamedTuple):
     total: int
     shape: Shape
     hidden: int
-    weight: Shape
+    weight_strides: Shape
 
 
 @kernel
 def _pack_recurrent(item: NdItem, weight: Pointer, packed: Pointer, s: _Packing) -> None:
     for index in range(item.get_global_id(0), s.total, item.get_global_range(0)):
-        direction, panel, k, lane, gate = unravel(index, s.shape)
-        unit, value = panel * s.shape[3] + lane, splat(0.0)
+        direction, panel, k, within, gate = unravel(index, s.shape)
+        unit, value = panel * s.shape[3] + within, splat(0.0)
         if unit < s.hidden and k < s.hidden:
-            value = weight[offset((direction, gate * s.hidden + unit, k), s.weight)]
+            value = weight[offset((direction, gate * s.hidden + unit, k), s.weight_strides)]
         packed[index] = value
 
 
-def _pack(plan: Plan, weight: Tensor, shape: _Shape) -> Tensor:
-    """As [direction][panel][input][unit][gate], with zeros past the last unit."""
-    axes = weight.shape[0], shape.hidden // shape.units, shape.hidden, shape.units, 4
-    sizes = _Packing(axes[0] * 4 * shape.hidden**2, axes, weight.shape[2], weight.strides)
+def _pack(plan: Plan, weight: Tensor, team: _Team) -> Tensor:
+    """With zeros past the last unit."""
+    shape = weight.shape[0], team.hidden // team.units, team.hidden, team.units, 4
+    sizes = _Packing(math.prod(shape), shape, hidden=weight.shape[2], weight_strides=weight.strides)
     with plan.packing(weight, sizes.total) as packed:
         plan.launch_items(_pack_recurrent, sizes.total, weight, packed, sizes=sizes)
     return packed
 
 
-def _choose_shape(plan: Plan, hidden: int, directions: int) -> _Shape:
-    device, shapes = plan.device, []
-    for units in sorted({plan.group_size // _WAYS, 8}, reverse=True):
+def _choose_team(plan: Plan, hidden: int, directions: int) -> _Team:
+    """With as much in local memory as fits."""
+    device, teams = plan.device, []
+    for units in {plan.group_size // _WAYS, 8}:
         panels = ceil_div(hidden, units)
-        crew = min(panels, device.compute_units // directions) if device.cooperative_groups else 1
-        shapes += [
-            _Shape(panels * units, units, max(crew, 1), c, plan.real_bytes) for c in {crew == panels, False}
-        ]
-    fitting = [shape for shape in shapes if sum(shape.local_sizes) * plan.real_bytes <= device.local_bytes]
-    return max(fitting, key=lambda shape: (shape.cached, shape.units))
+        size = (
+            min(panels, max(device.compute_units // directions, 1)) if device.cooperative_groups else panels
+        )
+        waits = device.cooperative_groups and size > 1
+        keeps = size == panels and (waits or size == 1)
+        for copies_h, keeps_panel in (True, keeps), (True, False), (False, False):
+            teams.append(_Team(panels * units, units, size, waits, copies_h, keeps_panel, plan.real_bytes))
+    fitting = (team for team in teams if team.local_bytes <= device.local_bytes)
+    return max(fitting, key=lambda team: (team.keeps_panel, team.copies_h, team.units))
 
 
 def plan_lstm(problem: Lstm, plan: Plan) -> None:
     operands, sizes = plan_operands(plan, problem, plan_projection)
-    shape, slices = _choose_shape(plan, sizes.hidden, sizes.directions), ceil_div(sizes.batch, _WAYS)
-    at_once = plan.device.compute_units * (1 if shape.crew > 1 else 8)
-    count = min(slices, max(at_once // (shape.crew * sizes.directions), 1))
-    crews, weights = count * sizes.directions, _pack(plan, problem.weight_hh, shape)
-    states, counters = plan.scratch((crews, 3, shape.local_sizes[0])), plan.scratch((crews, 32), "float32")
-    if shape.crew > 1:  # a cache line for each crew; zero as a float is zero as an integer
-        plan_copy(plan, plan.filled(counters.shape), counters)
-    plan.launch_groups(
-        _kernel(shape, problem.cell),
-        crews * shape.crew,
-        operands,
-        weights,
-        states,
-        counters,
-        sizes=_Crews(sizes, count),
-        size=_WAYS * shape.units,
-        cooperative=shape.crew > 1,
+    team, teams = _choose_team(plan, sizes.hidden, sizes.directions), ceil_div(sizes.batch, _WAYS)
+    steps_each = _LONGEST_LAUNCH if team.size == 1 else 1
+    if team.waits:  # all must be resident at once
+        teams = min(teams, max(plan.device.compute_units // (team.size * sizes.directions), 1))
+        steps_each = sizes.steps + 2
+    memory = _Memory(
+        panels=_pack(plan, problem.weight_hh, team),
+        states=plan.scratch((sizes.directions * teams, 3, team.state_size)),
+        counters=plan.scratch((sizes.directions * teams, _COUNTER_PITCH), "float32"),
     )
+    if team.waits:  # zero as a float is zero as an integer
+        plan_copy(plan, plan.filled(memory.counters.shape), memory.counters)
+    run, groups = _kernel(team, problem.cell), sizes.directions * teams * team.size
+    for first in range(-1, sizes.steps + 1, steps_each):
+        launch = _Launch(sizes, teams, first_step=first, stop_step=first + steps_each)
+        plan.launch_groups(
+            run, groups, operands, memory, sizes=launch, size=team.items, cooperative=team.waits
+        )

@@ -16,11 +16,12 @@ from ...blocks.gemm.splits import plan_total
 from ...blocks.reduce.axes import plan_sums
 from ...blocks.resample import plan_resampling
 from .. import borders, gpu_dense
-from . import cpu_weights, depthwise, serial_weights
+from . import cpu_weights, depthwise, gpu_depthwise, serial_weights
 
 WEIGHT_GRADIENTS = (
     Implementation("cpu_depthwise", partial(depthwise.plan_gradient, "cpu"), depthwise.refuse),
     Implementation("cpu_tiles", cpu_weights.plan_tiles),
+    Implementation("gpu_depthwise_channels", gpu_depthwise.plan_depthwise, gpu_depthwise.refuse),
     Implementation("gpu_depthwise", partial(depthwise.plan_gradient, "gpu"), depthwise.refuse_gpu),
     Implementation("gpu_tiles", gpu_dense.plan_weight_gradient),
     Implementation("reference", serial_weights.plan_scalars),

@@ -13,7 +13,7 @@ from .....activations import IDENTITY, Activation
 from .....dtypes import HALF_TYPES, itemsize
 from .....lang._hardware import CHUNK_BYTES
 from .....layout import Space, Tensor, memory_order
-from .....plan import Plan, ceil_div, round_up
+from .....plan import TABLES, Plan, ceil_div, round_up
 from .....problems import Window, Windows
 from ...copy import packed, packed_result, plan_copy
 from ...epilogue import Epilogue, Output, output
@@ -90,7 +90,8 @@ class Product:
 def over_steps(x: Tensor, weight: Tensor, y: Tensor, lengths: Tensor) -> Product:
     """From sequences of (n, step, group, feature), and a weight of (group, column, k)."""
     x, y = (sequences.pick([2, 0, None, None, 1, 3]) for sequences in (x, y))
-    return Product(x, weight.pick([0, None, None, None, 1, 2]), y, lengths=lengths)
+    ragged = lengths.buffer != TABLES  # see `Plan.full_lengths`
+    return Product(x, weight.pick([0, None, None, None, 1, 2]), y, lengths=lengths if ragged else None)
 
 
 @contextmanager
@@ -110,7 +111,7 @@ def with_alike_strides(plan: Plan, product: Product) -> Iterator[Product]:
 def merged_groups(product: Product) -> tuple[Product, int]:
     """Small groups side by side as one, and how many. The weight, unchanged, is the diagonal of theirs."""
     x, y, groups = product.x, product.y, product.x.shape[0]
-    adjacent = all(t.strides[0] == t.shape[5] * t.strides[5] for t in (x, y))
+    adjacent = all(t.strides[0] == t.shape[5] * t.strides[5] for t in (x, y, product.residual or y))
     most = min(_MERGED_DEPTH // x.shape[5], 2 * _MERGED_DEPTH // y.shape[5]) if adjacent else 1
     count = next((n for n in range(most, 1, -1) if groups % n == 0), 1)
 

@@ -3,10 +3,27 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import NamedTuple
 
-from .....lang import Kernel, NdItem, Pointer, barrier, carve, kernel, local_memory
-from .....layout import Tensor
+from .....lang import (
+    Divisor,
+    Kernel,
+    NdItem,
+    Pointer,
+    barrier,
+    carve,
+    div_mod,
+    divisor,
+    kernel,
+    load,
+    local_memory,
+    offset,
+    store,
+    unravel,
+)
+from .....lang._hardware import CHUNK_BYTES
+from .....layout import Shape, Tensor
 from .....plan import Plan, ceil_div
 from ...work import length_of
 
@@ -54,3 +71,41 @@ def list_rows(plan: Plan, lengths: Tensor, steps: int) -> Tensor:
     sizes = _Sizes(batch=batch, steps=steps, lengths=lengths.strides[0], share=share)
     plan.launch_groups(_kernel(plan.group_size), ceil_div(batch, share), lengths, listed, sizes=sizes)
     return listed
+
+
+class _Copying(NamedTuple):
+    chunks: int
+    grid: tuple[Divisor, ...]  # groups, rows, chunks of a row
+    steps: Divisor
+    x_strides: Shape  # of groups, sequences and steps
+
+
+@functools.cache
+def _copying_kernel(lanes: int) -> Kernel:
+    @kernel
+    def copy_steps(item: NdItem, x: Pointer, listed: Pointer, copy: Pointer, s: _Copying) -> None:
+        index = item.get_global_id(0)
+        group, row, chunk = unravel(index, s.grid)
+        if index < s.chunks and row < listed[s.grid[1].value]:
+            sequence, step = div_mod(listed[row], s.steps)
+            source = x + offset((group, sequence, step), s.x_strides) + chunk * lanes
+            store(copy + index * lanes, load(source, lanes))
+
+    return copy_steps
+
+
+def in_listed_order(plan: Plan, x: Tensor, listed: Tensor) -> Tensor:
+    """A product's x, in whole chunks, as one sequence. Its absent rows hold anything."""
+    (groups, batch, _, _, steps, depth), lanes = x.shape, CHUNK_BYTES // x.itemsize
+    copy = plan.scratch((groups if x.strides[0] else 1, 1, 1, 1, batch * steps, depth), x.dtype)
+    grid = copy.shape[0], batch * steps, depth // lanes
+    sizes = _Copying(
+        chunks=math.prod(grid),
+        grid=tuple(map(divisor, grid)),
+        steps=divisor(steps),
+        x_strides=x.pick([0, 1, 4]).strides,
+    )
+    plan.launch_groups(
+        _copying_kernel(lanes), ceil_div(sizes.chunks, plan.group_size), x, listed, copy, sizes=sizes
+    )
+    return copy.view((groups, *copy.shape[1:]), (x.strides[0] and copy.strides[0], *copy.strides[1:]))

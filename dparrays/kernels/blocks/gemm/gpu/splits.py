@@ -107,7 +107,8 @@ def plan_total(plan: Plan, partials: Tensor, total: Tensor) -> None:
     rows = [axis for axis in memory_order(total) if axis > 2]
     total, partials = total.pick([0, 1, 2, *rows]), partials.pick([0, 1, 2, 3, *(axis + 1 for axis in rows)])
     lines, row_count = plan.group_size // _COLUMNS, math.prod(total.shape[3:])
-    rows_each, parts = (4, 1) if partials.shape[0] < _LOADS else (1, lines)
+    plenty = total.size >= 4 * plan.group_size * plan.device.compute_units
+    rows_each, parts = (4, 1) if plenty or partials.shape[0] < _LOADS else (1, lines)
     grid = (
         *total.shape[:2],
         ceil_div(total.shape[2], _COLUMNS),

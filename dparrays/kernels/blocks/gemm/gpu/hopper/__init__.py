@@ -1,17 +1,21 @@
 """The matrix product on NVIDIA's Hopper GPUs.
 
 `kernel.py` has the loop nest, `arithmetic.py` the split of float32, and `results.py` the epilogue.
-`tiling.py` chooses the tiles, and `packing.py` lays out the operands.
+`tiling.py` chooses the tiles, and `packing.py` lays out the weights. Products that would leave a tile empty
+change their form first: see `diagonal.py` (small groups), `../unfolding.py` (few inputs), `folding.py`
+(few outputs in many phases) and `../ragged.py` (sequences of many lengths).
 """
 
 from __future__ import annotations
 
 import math
+import operator
+from contextlib import nullcontext
 from dataclasses import replace
-from typing import cast
+from typing import NamedTuple
 
 from ......dtypes import HALF_TYPES
-from ......lang import Pointer, divisor, offset
+from ......lang import divisor, offset
 from ......lang._hardware import CHUNK_BYTES
 from ......lang._hopper import TensorMap
 from ......layout import Shape, Tensor, merge_axes
@@ -28,16 +32,27 @@ from ..product import (
     operand_type,
     with_alike_strides,
 )
+from ..ragged import in_listed_order, list_rows
 from ..unfolding import gains_by_unfolding, unfolded
 from .diagonal import PlainSum, PlainTap
+from .folding import Folding, folded
 from .kernel import Operands, PhaseEntry, Segment, Sizes, product_kernel
 from .packing import pack_weights
-from .results import QUAD, Results, Storing
+from .results import QUAD, Folded, Listed, Results, Storing
 from .tiling import Axis, Tiling, Work, choose_tiling, segments
 
 _ROW_AXES, _BOX_AXES = 5, 4  # (group, n, d, h, w); a tensor map has five, with k
 _LONGEST_SUM = 1 << 10  # blocks of 32 terms, before the totals drift
 _LONGEST_STRIDE = 1 << 36  # in elements; a tensor map's are below 2**40 bytes
+
+
+class _Form(NamedTuple):
+    """A product as the kernel takes it."""
+
+    product: Product
+    weight: Tensor  # as `pack_weights` takes it
+    folding: Folding | None = None
+    listed: Tensor | None = None  # see `ragged.list_rows`
 
 
 def refuse(product: Product, device: DeviceInfo) -> str | None:
@@ -67,13 +82,9 @@ def refuse(product: Product, device: DeviceInfo) -> str | None:
 def _with_merged_rows(product: Product) -> Product:
     """Without a window, rows can be one long axis, which any tile divides without waste."""
     x, y, residual = product.x, product.y, product.residual
-    if (product.windows, product.padding, x.shape[:5]) != (
-        POINTWISE,
-        NO_PADDING,
-        y.shape[:5],
-    ) or product.lengths:
+    if (product.windows, product.padding, x.shape[:5]) != (POINTWISE, NO_PADDING, y.shape[:5]):
         return product
-    y_rows, x_rows = merge_axes(y.pick([1, 2, 3, 4]), x.pick([1, 2, 3, 4]))
+    y_rows, x_rows, residual_rows = merge_axes(*(t.pick([1, 2, 3, 4]) for t in (y, x, residual or y)))
 
     def merged(tensor: Tensor, rows: Tensor) -> Tensor:
         rows = rows.pick([*[None] * (4 - len(rows.shape)), *range(len(rows.shape))])
@@ -81,7 +92,10 @@ def _with_merged_rows(product: Product) -> Product:
         return tensor.view(shape, (tensor.strides[0], *rows.strides, tensor.strides[5]))
 
     return replace(
-        product, x=merged(x, x_rows), y=merged(y, y_rows), residual=residual and merged(residual, y_rows)
+        product,
+        x=merged(x, x_rows),
+        y=merged(y, y_rows),
+        residual=residual and merged(residual, residual_rows),
     )
 
 
@@ -146,33 +160,52 @@ def _tables(
     return entries, found, taps
 
 
-def _results(plan: Plan, product: Product, tiling: Tiling, diagonal: bool) -> tuple[Results, Storing]:
-    y, (groups, *_, columns) = product.y, product.y.shape
+def _lanes(product: Product, run: int, folding: Folding | None) -> tuple[int, bool]:
+    """Of one access to y, and whether they are phases."""
+    axis, run = (4, math.gcd(run, folding.run)) if folding and product.y.strides[5] != 1 else (5, run)
+    tensors = product.y, product.residual or product.y
+    lanes = next((n for n in (8, 4, 2) if n <= run and all(t.has_vectors(axis, n) for t in tensors)), 1)
+    return lanes, axis == 4 and lanes > 1
+
+
+def _results(plan: Plan, given: Product, form: _Form, tiling: Tiling) -> tuple[Results, Storing]:
+    y, channels, folding = form.product.y, given.y.shape[5], form.folding
     run = min(CHUNK_BYTES // y.itemsize, tiling.tile.columns // QUAD, 8)
-    lanes = next(
-        (n for n in (8, 4, 2) if n <= run and all(t.has_vectors(5, n) for t in (y, product.residual or y))), 1
-    )
-    bias = parameter(plan, product.bias, groups * columns)
-    if lanes > 1 and not bias.has_vectors(0, lanes):
+    lanes, are_phases = _lanes(given, run, folding)
+    bias = parameter(plan, given.bias, y.shape[0] * channels).reshaped((y.shape[0] * channels,))
+    if lanes > 1 and not are_phases and not bias.has_vectors(0, lanes):
         plan_copy(plan, bias, bias := plan.scratch(bias.shape, bias.dtype))
-    lengths = product.lengths if product.zero_fill else None
-    strides = (
-        *y.strides[:2],
-        *(stride * up for stride, up in zip(y.strides[2:5], product.up_stride, strict=True)),
+
+    def row_strides(t: Tensor) -> Shape:
+        return _along(tiling, (*t.strides[:2], *map(operator.mul, t.strides[2:5], form.product.up_stride)))
+
+    results = Results(
+        out=given.output,
+        bias=bias,
+        channels=channels,
+        columns=y.shape[5],
+        column_stride=y.strides[5],
+        strides=row_strides(y),
+        residual_strides=row_strides(form.product.residual or y),
+        folded=(),
+        listed=(),
     )
-    results = Results._make(
-        {
-            "out": product.output,
-            "bias": bias,
-            "lengths": lengths or bias,
-            "columns": columns,
-            "column_stride": y.strides[5],
-            "strides": _along(tiling, strides),
-            "length_strides": _along(tiling, (0, lengths.strides[0] if lengths else 0, 0, 0, 0)),
-            "is_step": _along(tiling, (0, 0, 0, 0, 1)),
-        }.values()
-    )
-    return results, Storing(product.epilogue, run, lanes, has_lengths=lengths is not None, diagonal=diagonal)
+    if folding:
+        first, last = (
+            _along(tiling, (-1, -1, *bits)) for bits in (folding.first_phases, folding.last_phases)
+        )
+        results = results._replace(folded=Folded(plan.records(folding.columns), first, last))
+    if form.listed:
+        listed = Listed(
+            rows=form.listed,
+            count=y.shape[4],
+            is_row=_along(tiling, (0, 0, 0, 0, 1)),
+            steps=divisor(given.y.shape[4]),
+            strides=given.y.pick([1, 4]).strides,
+            zero_fill=int(given.zero_fill),
+        )
+        results = results._replace(listed=listed)
+    return results, Storing(given.epilogue, run, lanes, are_phases, diagonal=form.weight.shape[1] > 1)
 
 
 def _work_groups(plan: Plan, tiles: int, resident: int, phases: list[Phase], column_tiles: int) -> int:
@@ -188,7 +221,8 @@ def _plain_sum(plan: Plan, x: Tensor, weight: Tensor, taps: list[Tap], tiling: T
         PlainTap(_along(tiling, (0, 0, *tap.shift)), offset(tap.cell, weight.strides[5:])) for tap in taps
     ]
     return PlainSum(
-        *cast("tuple[Pointer, Pointer]", (x, weight)),
+        x=x,
+        weight=weight,
         taps=plan.records(entries),
         inputs=weight.shape[4],
         outputs=divisor(weight.shape[2]),
@@ -199,21 +233,35 @@ def _plain_sum(plan: Plan, x: Tensor, weight: Tensor, taps: list[Tap], tiling: T
     )
 
 
-def _widened(plan: Plan, product: Product, dtype: str) -> tuple[Product, Tensor]:
-    """With a longer k, if it is short, and the weight that goes with that: see `pack_weights`."""
+def _formed(plan: Plan, product: Product, dtype: str) -> tuple[Product, _Form]:
+    """The product with any small groups merged, and the form in which it fills tiles best."""
+
+    def plain(weight: Tensor) -> Tensor:
+        return weight.pick([0, None, 4, None, 5, 1, 2, 3])
+
     weight, (merged, count) = product.weight, merged_groups(product)
+    if product.lengths:
+        listed = list_rows(plan, product.lengths, product.y.shape[4])
+        x, y = in_listed_order(plan, in_chunks(plan, product.x, dtype), listed), product.y
+        y = y.view((*x.shape[:5], y.shape[5]), (y.strides[0], 0, 0, 0, 0, y.strides[5]))
+        return product, _Form(replace(product, x=x, y=y), plain(weight), listed=listed)
     if count > 1:
         weight = weight.split(0, weight.shape[0] // count).pick([0, 1, 5, None, 6, 2, 3, 4])
-        return merged, replace(weight, shape=(*weight.shape[:3], count, *weight.shape[4:]))
+        return merged, _Form(merged, replace(weight, shape=(*weight.shape[:3], count, *weight.shape[4:])))
+    if folding := folded(product):
+        return product, _Form(folding.product, plain(folding.product.weight), folding)
     if gains_by_unfolding(product, dtype):
-        return unfolded(plan, product, dtype), weight.flipped([3]).pick([0, None, 4, 3, 5, 1, 2, None])
-    return product, weight.pick([0, None, 4, None, 5, 1, 2, 3])
+        weight = weight.flipped([3]).pick([0, None, 4, 3, 5, 1, 2, None])
+        return product, _Form(unfolded(plan, product, dtype), weight)
+    return product, _Form(product, plain(weight))
 
 
-def _plan(plan: Plan, product: Product) -> None:
-    dtype = operand_type(plan, product.x, product.weight)
-    product, weight = _widened(plan, product, dtype)
-    product = _with_merged_rows(replace(product, x=in_chunks(plan, product.x, dtype)))
+def _plan(plan: Plan, given: Product) -> None:
+    dtype = operand_type(plan, given.x, given.weight)
+    given, form = _formed(plan, given, dtype)
+    product = replace(form.product, x=in_chunks(plan, form.product.x, dtype))
+    product = product if form.folding or form.listed else _with_merged_rows(product)
+    form, weight = form._replace(product=product), form.weight
     phases, split = product.phases(), dtype == "float32" and product.precision != "tf32"
     work = Work(
         axes=_box_axes(product),
@@ -223,12 +271,13 @@ def _plan(plan: Plan, product: Product) -> None:
         dtype=dtype,
         split=split,
         result_bytes=product.y.itemsize,
+        scattered=product.y.strides[5] != 1 and product.y.shape[5] > 1,
         compute_units=plan.device.compute_units,
     )
     tiling = choose_tiling(work)
     tile, (entries, found, taps) = tiling.tile, _tables(product, phases, tiling)
-    results, storing = _results(plan, product, tiling, diagonal=weight.shape[1] > 1)
-    panels = pack_weights(plan, weight, taps, tile, storing.run)
+    results, storing = _results(plan, given, form, tiling)
+    panels = pack_weights(plan, weight, form.folding and form.folding.weights, taps, tile, storing.run)
     grid = *tiling.grid, len(phases), panels.shape[1]
     sizes = Sizes(
         tiles=math.prod(grid),
@@ -261,5 +310,9 @@ def _plan(plan: Plan, product: Product) -> None:
 
 
 def plan_product(plan: Plan, product: Product) -> None:
-    with with_alike_strides(plan, product) as alike:
+    """A residual's rows may lie anywhere, and so be broadcast, unless there are phases."""
+    in_place = (
+        product.up_stride == (1, 1, 1) and (product.residual or product.y).strides[5] == product.y.strides[5]
+    )
+    with nullcontext(product) if in_place else with_alike_strides(plan, product) as alike:
         _plan(plan, alike)

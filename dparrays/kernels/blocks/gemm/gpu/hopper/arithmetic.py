@@ -44,6 +44,18 @@ def rounded(values: Sequence[Vec]) -> Vec:
     return join([round_to_tf32(value) for value in values])
 
 
+def add_rounded_product(
+    totals: Sequence[Vec], fragments: Sequence[Sequence[Vec]], panel: Pointer, row_bytes: int
+) -> tuple[Vec, ...]:
+    """`fragments` of x span the rows of a `panel`, which is `rounded`."""
+    held = begin_wgmmas([*totals, *map(rounded, fragments)])
+    sums = held[: len(totals)]
+    for k, words in enumerate(held[len(totals) :]):
+        sums = wgmma("float32", words, Matrix(panel, k * WGMMA_BYTES, row_bytes), sums)
+    commit_wgmmas()
+    return await_wgmmas(sums)
+
+
 def add_split_product(
     totals: Sequence[Vec], fragments: Sequence[Sequence[Vec]], panels: Pointer, row_bytes: int
 ) -> tuple[Vec, ...]:

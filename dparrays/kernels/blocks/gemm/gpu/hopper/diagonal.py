@@ -9,21 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ......lang import (
-    Divisor,
-    Pointer,
-    Records,
-    Vec,
-    device_func,
-    div_mod,
-    fma,
-    inside,
-    lane_sum,
-    offset,
-    unrolled,
-)
+from ......lang import Divisor, Records, Vec, device_func, div_mod, fma, inside, lane_sum, offset, unrolled
 from ......layout import Shape
-from ....epilogue import finisher
+from ....epilogue import apart, finisher
+from ....work import Address
 from .results import QUAD, Place, Results, Storing, column_of, find_row
 from .tiling import Tile
 
@@ -34,8 +23,8 @@ class PlainTap(NamedTuple):
 
 
 class PlainSum(NamedTuple):
-    x: Pointer
-    weight: Pointer
+    x: Address
+    weight: Address
     taps: Records[PlainTap]
     inputs: int  # of a small group, like the next
     outputs: Divisor
@@ -80,6 +69,6 @@ def plain_finisher(tile: Tile, storing: Storing) -> Callable[[Place, int, int, R
                     for k in range(p.inputs if exists else 0):
                         factor = weights[p.taps[tap].weight + k * p.weight_strides[3]]
                         total = fma(p.x[source + group * p.inputs + k], factor, total)
-                finish(total, r.out, row.start + column * r.column_stride)
+                finish(total, apart(r.out, row.start, row.residual_start), column * r.column_stride)
 
     return finish_plainly

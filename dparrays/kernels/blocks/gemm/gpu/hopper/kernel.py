@@ -39,6 +39,7 @@ from ......lang import (
     sub_group_shuffle,
     unravel,
     unrolled,
+    where,
 )
 from ......lang._hardware import CHUNK_BYTES, load_fragments
 from ......lang._hopper import (
@@ -63,9 +64,10 @@ from ......lang._hopper import (
     wgmma,
 )
 from ......layout import Shape
+from ....work import Address
 from .arithmetic import add_split_product
 from .diagonal import PlainSum, has_nan, plain_finisher
-from .results import Place, Results, Storing, result_functions
+from .results import Place, Results, Storing, is_present, result_functions
 from .tiling import MOST_STAGES, Tile
 
 Totals = tuple[Vec, ...]  # by strip, then by eight columns
@@ -87,8 +89,8 @@ class PhaseEntry(NamedTuple):
 
 
 class Operands(NamedTuple):
-    x: Pointer  # a tensor map
-    panels: Pointer
+    x: Address  # a tensor map
+    panels: Address
     phases: Records[PhaseEntry]
     segments: Records[Segment]
     plain: PlainSum  # empty unless the weights are block diagonal
@@ -126,32 +128,25 @@ def _advanced(ring: Ring, s: Sizes) -> Ring:
     return Ring(ring.memory, ring.filled, ring.emptied, 0 if last else ring.stage + 1, ring.parity ^ last)
 
 
-def _locator(tile: Tile) -> Callable[[int, Operands, Sizes], tuple[Place, PhaseEntry]]:
-    @unrolled
-    def locate(index: int, o: Operands, s: Sizes) -> tuple[Place, PhaseEntry]:
-        *boxes, phase_index, column_tile = unravel(index, s.grid)
-        corner, phase = (
-            tuple(i * side.value for i, side in zip(boxes, s.box, strict=True)),
-            o.phases[phase_index],
-        )
-        group = offset(corner, s.is_group)
-        return Place(
-            corner,
-            s.box,
-            phase.positions,
-            phase.first_result,
-            phase.first_tap,
-            phase.stop_tap,
-            group,
-            column_tile,
-        ), phase
-
-    return locate
+@unrolled
+def _locate(index: int, o: Operands, r: Results, s: Sizes) -> tuple[Place, PhaseEntry]:
+    *boxes, phase_index, column_tile = unravel(index, s.grid)
+    corner, phase = tuple(i * side.value for i, side in zip(boxes, s.box, strict=True)), o.phases[phase_index]
+    place = Place(
+        corner=corner,
+        box=s.box,
+        positions=phase.positions,
+        first_result=phase.first_result,
+        first_tap=phase.first_tap,
+        stop_tap=phase.stop_tap,
+        group=offset(corner, s.is_group),
+        column_tile=column_tile,
+        blocks=where(is_present(corner, r), s.blocks, 0),
+    )
+    return place, phase
 
 
-def _producer(tile: Tile) -> Callable[[int, Ring, Operands, Sizes], None]:
-    locate = _locator(tile)
-
+def _producer(tile: Tile) -> Callable[[int, Ring, Operands, Results, Sizes], None]:
     @unrolled
     def fetch(ring: Ring, place: Place, block: int, segment: Segment, o: Operands, s: Sizes) -> None:
         stage, filled = ring.memory + ring.stage * s.stage_bytes, ring.filled + ring.stage
@@ -165,10 +160,10 @@ def _producer(tile: Tile) -> Callable[[int, Ring, Operands, Sizes], None]:
         start_bulk_copy(stage + s.panels_start, panels, segment.taps * tile.panel_bytes, filled)
 
     @device_func
-    def produce(first: int, ring: Ring, o: Operands, s: Sizes) -> None:
+    def produce(first: int, ring: Ring, o: Operands, results: Results, s: Sizes) -> None:
         for index in range(first, s.tiles, s.work_groups):
-            place, phase = locate(index, o, s)
-            for block in range(s.blocks):
+            place, phase = _locate(index, o, results, s)
+            for block in range(place.blocks):
                 for entry in range(phase.first_segment, phase.stop_segment):
                     segment = o.segments[entry]
                     await_phase(ring.emptied + ring.stage, ring.parity ^ 1)
@@ -224,7 +219,7 @@ def _multiplier(tile: Tile) -> Callable[[Totals, Pointer, int, int, int, Sizes],
 def _consumer(
     tile: Tile, storing: Storing
 ) -> Callable[[int, int, int, Ring, Operands, Results, Sizes], None]:
-    locate, multiply, (begin, finish) = _locator(tile), _multiplier(tile), result_functions(tile, storing)
+    multiply, (begin, finish) = _multiplier(tile), result_functions(tile, storing)
     finish_plainly = plain_finisher(tile, storing)
 
     @device_func
@@ -249,9 +244,9 @@ def _consumer(
         first: int, consumer: int, member: int, ring: Ring, o: Operands, results: Results, s: Sizes
     ) -> None:
         for index in range(first, s.tiles, s.work_groups):
-            place, phase = locate(index, o, s)
+            place, phase = _locate(index, o, results, s)
             totals = begin(place, consumer, member, results)
-            for _ in range(s.blocks):
+            for _ in range(place.blocks):
                 for entry in range(phase.first_segment, phase.stop_segment):
                     stage, taps = ring.memory + ring.stage * s.stage_bytes, o.segments[entry].taps
                     await_phase(ring.filled + ring.stage, ring.parity)
@@ -259,7 +254,7 @@ def _consumer(
                     if member % WARP == 0:
                         arrive(ring.emptied + ring.stage)
                     ring = _advanced(ring, s)
-            conclude(totals, locate(index, o, s)[0], consumer, member, results, o)
+            conclude(totals, _locate(index, o, results, s)[0], consumer, member, results, o)
 
     return consume
 
@@ -288,7 +283,7 @@ def product_kernel(tile: Tile, storing: Storing) -> Kernel:
         if warpgroup == 0:
             release_registers(producer_registers)
             if member == 0:
-                produce(first, ring, o, s)
+                produce(first, ring, o, results, s)
         else:
             claim_registers(consumer_registers)
             consume(first, warpgroup - 1, member, ring, o, results, s)

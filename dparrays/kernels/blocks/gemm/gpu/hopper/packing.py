@@ -7,6 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ......dtypes import itemsize
 from ......lang import (
     Divisor,
@@ -29,10 +31,17 @@ from ......lang._hardware import CHUNK_BYTES
 from ......lang._hopper import swizzled
 from ......layout import Shape, Tensor
 from ......plan import Plan, ceil_div
+from ....work import Address
 from ..product import Tap
 from .arithmetic import rounded, split_right
 from .results import QUAD, column_of
 from .tiling import Tile
+
+
+class _Weights(NamedTuple):
+    values: Address
+    columns: Address  # where each starts, like the next
+    taps: Address
 
 
 class _Panels(NamedTuple):
@@ -44,7 +53,8 @@ class _Panels(NamedTuple):
     inner_columns: Divisor  # see `pack_weights`
     inner_depth: Divisor
     diagonal: int
-    weight_strides: Shape  # of all but the taps
+    group_stride: int
+    depth_strides: Shape
     panel_strides: Shape  # of the group, tile of columns, block of k and tap
 
 
@@ -54,18 +64,18 @@ def _panel_kernel(dtype: str, row_bytes: int, split: bool) -> Kernel:
     lanes = CHUNK_BYTES // size
 
     @unrolled
-    def pack_chunk(index: int, weight: Pointer, taps: Pointer, panels: Pointer, s: _Panels) -> None:
+    def pack_chunk(index: int, weight: _Weights, panels: Pointer, s: _Panels) -> None:
         group, tile, row, block, chunk, tap = unravel(index, s.grid)
         eight, quad_rank, odd = unravel(row, (0, QUAD, 2))  # see `wgmma`
         column = tile * s.grid[2].value + column_of(quad_rank, 2 * eight + odd, s.run)
-        outer_column, inner_column = div_mod(minimum(column, s.columns - 1), s.inner_columns)
+        column = minimum(column, s.columns - 1)
+        source = weight.values + (group * s.group_stride + weight.columns[column] + weight.taps[tap])
+        own_k = div_mod(column, s.inner_columns)[0]
 
         def element(k: int) -> Vec:
             outer_k, inner_k = div_mod(minimum(k, s.depth - 1), s.inner_depth)
-            at = offset((group, outer_column, inner_column, outer_k, inner_k), s.weight_strides) + taps[tap]
-            value: Vec = where(
-                (k < s.depth) & ((s.diagonal == 0) | (outer_k == outer_column)), weight[at], 0.0
-            )
+            wanted = (k < s.depth) & ((s.diagonal == 0) | (outer_k == own_k))
+            value: Vec = where(wanted, source[offset((outer_k, inner_k), s.depth_strides)], 0.0)
             return value
 
         values = [element(block * (row_bytes // size) + chunk * lanes + lane) for lane in range(lanes)]
@@ -76,20 +86,24 @@ def _panel_kernel(dtype: str, row_bytes: int, split: bool) -> Kernel:
             store(target + i * (row_bytes // size) * s.grid[2].value, part)
 
     @kernel
-    def pack_panels(item: NdItem, weight: Pointer, taps: Pointer, panels: Pointer, s: _Panels) -> None:
+    def pack_panels(item: NdItem, weight: _Weights, panels: Pointer, s: _Panels) -> None:
         if item.get_global_id(0) < s.chunks:
-            pack_chunk(item.get_global_id(0), weight, taps, panels, s)
+            pack_chunk(item.get_global_id(0), weight, panels, s)
 
     return pack_panels
 
 
-def pack_weights(plan: Plan, weight: Tensor, taps: Sequence[Tap], tile: Tile, run: int) -> Tensor:
+def pack_weights(
+    plan: Plan, weight: Tensor, starts: Sequence[int] | None, taps: Sequence[Tap], tile: Tile, run: int
+) -> Tensor:
     """As [group][tile of columns][block of k][tap][panel].
 
     `weight` is (group, outer column, inner column, outer k, inner k, the window's d, h and w). If there
-    are several outer columns, it is block diagonal: each has only its own outer k.
+    are several outer columns, it is block diagonal: each has only its own outer k. `starts` may say
+    where other columns than those lie.
     """
-    groups, columns, depth = weight.shape[0], math.prod(weight.shape[1:3]), math.prod(weight.shape[3:5])
+    by_column = starts or np.add.outer(*(np.arange(weight.shape[a]) * weight.strides[a] for a in (1, 2)))
+    groups, columns, depth = weight.shape[0], np.size(by_column), math.prod(weight.shape[3:5])
     panel_size = tile.panel_bytes // itemsize(tile.dtype)
     shape = groups, ceil_div(columns, tile.columns), ceil_div(depth, tile.depth), len(taps), panel_size
     grid = *shape[:2], tile.columns, shape[2], tile.row_bytes // CHUNK_BYTES, len(taps)
@@ -104,10 +118,12 @@ def pack_weights(plan: Plan, weight: Tensor, taps: Sequence[Tap], tile: Tile, ru
             inner_columns=divisor(weight.shape[2]),
             inner_depth=divisor(weight.shape[4]),
             diagonal=int(weight.shape[1] > 1),
-            weight_strides=weight.strides[:5],
+            group_stride=weight.strides[0],
+            depth_strides=weight.strides[3:5],
             panel_strides=panels.strides[:4],
         )
-        table = plan.table([offset(tap.cell, weight.strides[5:]) for tap in taps])
+        by_tap = [offset(tap.cell, weight.strides[5:]) for tap in taps]
+        source = _Weights(weight, plan.table(by_column), plan.table(by_tap))
         pack = _panel_kernel(tile.dtype, tile.row_bytes, tile.split)
-        plan.launch_groups(pack, ceil_div(sizes.chunks, plan.group_size), weight, table, panels, sizes=sizes)
+        plan.launch_groups(pack, ceil_div(sizes.chunks, plan.group_size), source, panels, sizes=sizes)
     return panels

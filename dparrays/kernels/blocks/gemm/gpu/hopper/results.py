@@ -14,13 +14,14 @@ from typing import NamedTuple
 
 from ......lang import (
     Divisor,
-    Pointer,
+    Records,
     Vec,
     div_mod,
     join,
     load,
     minimum,
     offset,
+    splat,
     store,
     unravel,
     unrolled,
@@ -28,17 +29,19 @@ from ......lang import (
     where,
 )
 from ......lang._hardware import prefetch
-from ......lang._hopper import WGMMA_ROWS
+from ......lang._hopper import WGMMA_ROWS, fresh
 from ......layout import Shape
 from ....epilogue import Epilogue, Output
+from ....work import Address
+from .folding import Column
 from .tiling import Tile
 
 QUAD = 4  # items that share a row
-_LINE = 32  # elements that surely share a cache line
+_LINE = 32  # elements that fit a cache line
 
 
 class Place(NamedTuple):
-    """Where a tile lies."""
+    """Where a tile lies. Shapes have a number for each of the box's axes."""
 
     corner: Shape
     box: tuple[Divisor, ...]
@@ -48,36 +51,63 @@ class Place(NamedTuple):
     stop_tap: int
     group: int
     column_tile: int
+    blocks: int  # of k
+
+
+class Folded(NamedTuple):
+    """See `folding.py`."""
+
+    columns: Records[Column]
+    first_phases: Shape
+    last_phases: Shape
+
+
+class Listed(NamedTuple):
+    """Rows are steps of sequences, in the order of `ragged.list_rows`."""
+
+    rows: Address
+    count: int  # type: ignore[assignment]
+    is_row: Shape  # 1 for the box's axis that counts them
+    steps: Divisor
+    strides: Shape  # of y's sequences and steps
+    zero_fill: int
 
 
 class Results(NamedTuple):
     out: Output
-    bias: Pointer
-    lengths: Pointer
+    bias: Address
+    channels: int  # of the bias, for each group
     columns: int
     column_stride: int
     strides: Shape  # from position to position, along each of the box's axes
-    length_strides: Shape
-    is_step: Shape  # 1 for the axis that lengths count along
+    residual_strides: Shape  # likewise
+    folded: Folded | tuple[()]
+    listed: Listed | tuple[()]
 
 
 class Storing(NamedTuple):
+    """What the kernel is compiled for, beside its tile."""
+
     epilogue: Epilogue
     run: int  # adjacent columns that an item holds
     lanes: int  # of one access
-    has_lengths: bool
+    lanes_are_phases: bool  # and not channels
     diagonal: bool  # see `diagonal.py`
 
 
 class Row(NamedTuple):
     at: Shape
     start: int  # in y
+    residual_start: int
     stored: bool
+    present: bool  # or else its results are zeros
+    phases: int  # the bits of those that lie inside y
 
 
-class _Due(NamedTuple):
+class _Result(NamedTuple):
     value: Vec
     at: int  # in y
+    residual_at: int
     stored: bool
 
 
@@ -88,69 +118,87 @@ def column_of(quad_rank: int, index: int, run: int) -> int:
 
 
 @unrolled
+def is_present(at: Shape, r: Results) -> bool:
+    return not r.listed or offset(at, r.listed.is_row) < r.listed.rows[r.listed.count]
+
+
+@unrolled
 def find_row(place: Place, index: int, member: int, r: Results) -> Row:
     """An item has two rows of each strip, eight apart: `index` counts those through all strips."""
     (strip, half), (warp, line, _) = div_mod(index, 2), unravel(member, (0, 8, QUAD))
     within = unravel(strip * WGMMA_ROWS + warp * 16 + half * 8 + line, place.box)
-    at = tuple(map(operator.add, place.corner, within))
-    stored = functools.reduce(
-        operator.and_, map(operator.lt, at, place.positions), within[0] < place.box[0].value
-    )
-    return Row(at, where(stored, place.first_result + offset(at, r.strides), 0), stored)
+    at, in_box = tuple(map(operator.add, place.corner, within)), within[0] < place.box[0].value
+    stored = functools.reduce(operator.and_, map(operator.lt, at, place.positions), in_box)
+    start, present, phases = place.first_result + offset(at, r.strides), is_present(at, r), -1
+    if r.listed:
+        step = r.listed.rows[where(stored, offset(at, r.listed.is_row), 0)]
+        start += offset(div_mod(step, r.listed.steps), r.listed.strides)
+        stored &= present | (r.listed.zero_fill != 0)
+    for axis, position in enumerate(at) if r.folded else ():
+        phases &= where(position == 0, r.folded.first_phases[axis], -1)
+        phases &= where(position == place.positions[axis] - 1, r.folded.last_phases[axis], -1)
+    return Row(at, start, place.first_result + offset(at, r.residual_strides), stored, present, phases)
 
 
 def result_functions(
     tile: Tile, storing: Storing
 ) -> tuple[Callable[..., tuple[Vec, ...]], Callable[..., None]]:
-    epilogue, run, lanes, has_lengths, _ = storing
-    each = tile.columns // 8
-    batch_size = 1 if not epilogue.has_residual else 8 if tile.registers[1] > 128 else 2
+    epilogue, run, lanes, each = storing.epilogue, storing.run, storing.lanes, tile.columns // 8
+    rows, firsts = range(2 * tile.strips), range(0, 2 * each, lanes)  # of an item's vectors in a row
 
-    def rows(place: Place, consumer: int, member: int, r: Results) -> list[Row]:
-        return [find_row(place, 2 * tile.strips * consumer + i, member, r) for i in range(2 * tile.strips)]
-
-    def is_present(row: Row, r: Results) -> bool:
-        return (
-            not has_lengths
-            or offset(row.at, r.is_step) < r.lengths[where(row.stored, offset(row.at, r.length_strides), 0)]
-        )
-
-    def columns(place: Place, member: int) -> list[int]:
-        """The first of each of the item's vectors in a row."""
-        first = place.column_tile * tile.columns + column_of(member % QUAD, 0, run)
-        return [first + column_of(0, index, run) for index in range(0, 2 * each, lanes)]
+    def find_column(first: int, place: Place, member: int, r: Results) -> tuple[Column, bool]:
+        """The nearest that exists, and whether it is this one."""
+        index = place.column_tile * tile.columns + column_of(member % QUAD, 0, run) + column_of(0, first, run)
+        nearest = minimum(index, r.columns - lanes)
+        plain = Column(nearest if lanes > 1 else nearest * r.column_stride, nearest, 1)
+        return r.folded.columns[nearest] if r.folded else plain, index < r.columns
 
     @unrolled
     def begin(place: Place, consumer: int, member: int, r: Results) -> tuple[Vec, ...]:
         """The totals start as the bias. The residual sets out for the L2 cache."""
-        for row in rows(place, consumer, member, r) if epilogue.has_residual and lanes > 1 else ():
-            for first in range(0, tile.columns, QUAD * _LINE):
-                column = place.column_tile * tile.columns + first + member % QUAD * min(_LINE, each * 2)
-                prefetch(r.out.residual + (row.start + minimum(column, r.columns - 1)))
-        bias = r.bias + place.group * r.columns
-        biases = [load(bias + minimum(column, r.columns - lanes), lanes) for column in columns(place, member)]
-        line = [vector[lane] for vector in biases for lane in range(lanes)]
+        member, line = fresh(member), list[Vec]()
+        for index in rows if epilogue.has_residual and lanes > 1 and not r.folded else ():
+            row = find_row(place, len(rows) * consumer + index, member, r)
+            for left in range(0, tile.columns, QUAD * _LINE):
+                column = place.column_tile * tile.columns + left + member % QUAD * min(_LINE, 2 * each)
+                prefetch(
+                    r.out.residual + where(row.stored & (column < r.columns), row.residual_start + column, 0)
+                )
+        for first in firsts:
+            bias = r.bias + (place.group * r.channels + find_column(first, place, member, r)[0].channel)
+            vector = splat(bias[0], lanes) if storing.lanes_are_phases else load(bias, lanes)
+            line += [vector[lane] for lane in range(lanes)]
         return tuple(join(line[i : i + 2] * 2) for i in range(0, 2 * each, 2)) * tile.strips
 
-    def vectors(
+    def results(
         totals: Sequence[Vec], place: Place, consumer: int, member: int, r: Results
-    ) -> Iterator[_Due]:
-        for index, row in enumerate(rows(place, consumer, member, r)):
-            (strip, half), present = divmod(index, 2), is_present(row, r)
-            line = [t[2 * half + i] for t in totals[strip * each : (strip + 1) * each] for i in range(2)]
-            for first, column in zip(range(0, len(line), lanes), columns(place, member), strict=True):
-                value = where(present, join(line[first : first + lanes]), 0.0)
-                at = row.start + minimum(column, r.columns - lanes) * (1 if lanes > 1 else r.column_stride)
-                yield _Due(value, at, row.stored & (column < r.columns))
+    ) -> Iterator[_Result]:
+        """Row by row, or column by column if those come from a table."""
+        row_at = functools.cache(lambda index: find_row(place, len(rows) * consumer + index, member, r))
+        column_at = functools.cache(lambda first: find_column(first, place, member, r))
+        for index, first in sorted(itertools.product(rows, firsts), key=lambda pair: pair[bool(r.folded)]):
+            (strip, half), row, (column, exists) = divmod(index, 2), row_at(index), column_at(first)
+            value = join(
+                [totals[strip * each + i // 2][2 * half + i % 2] for i in range(first, first + lanes)]
+            )
+            stored = row.stored & exists & ((row.phases & column.phase) != 0)
+            yield _Result(
+                where(row.present, value, 0.0),
+                row.start + column.target,
+                row.residual_start + column.target,
+                stored,
+            )
 
     @unrolled
     def finish(totals: Sequence[Vec], place: Place, consumer: int, member: int, r: Results) -> None:
-        """In batches, whose loads of the residual are under way together."""
-        due = vectors(totals, place, consumer, member, r)
-        while batch := list(itertools.islice(due, batch_size)):
-            addends = [epilogue.has_residual and load(r.out.residual + vector.at, lanes) for vector in batch]
-            for vector, addend in zip(batch, addends, strict=True):
-                result = epilogue.apply(vector.value, addend, r.out.scalars)
-                when(vector.stored, functools.partial(store, r.out.y + vector.at, result))
+        """In batches, whose loads are under way together."""
+        size = 1 if not (epilogue.has_residual or r.folded) else 6 if tile.registers[1] > 128 else 2
+        due = results(totals, place, consumer, fresh(member), r)
+        while batch := list(itertools.islice(due, size)):
+            sources = (r.out.residual + where(result.stored, result.residual_at, 0) for result in batch)
+            residuals = [load(source, lanes) if epilogue.has_residual else None for source in sources]
+            for result, residual in zip(batch, residuals, strict=True):
+                value = epilogue.apply(result.value, residual, r.out.scalars)
+                when(result.stored, functools.partial(store, r.out.y + result.at, value))
 
     return begin, finish

@@ -6,6 +6,8 @@ where x has values but y has none, and zero times an infinity is no zero.
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 from ......dtypes import HALF_TYPES
 from ......lang import Pointer, barrier, div_mod, store, sub_group_shuffle, unravel
 from ......lang._hardware import CHUNK_BYTES
@@ -24,7 +26,7 @@ from ......lang._hopper import (
 )
 from ......plan import Plan, round_up
 from ..tiles import MmaTile, Tile, Totals
-from .arithmetic import add_split_product, split_right
+from .arithmetic import add_rounded_product, add_split_product, rounded, split_right
 
 _ROW_BYTES = 128  # of swizzled matrices
 _BLOCK = _ROW_BYTES // 2  # halves in such a row
@@ -71,15 +73,17 @@ class HalfTile(_WarpgroupTile):
         return await_wgmmas(totals)
 
 
-class SplitTile(_WarpgroupTile):
-    """For float32, which `wgmma` cannot transpose. The items do, as they split a stage's columns.
+class SingleTile(_WarpgroupTile):
+    """For float32, which `wgmma` cannot transpose. The items do, as they round or split a stage's columns.
 
     Within each eight of k, the even ones go first, which spreads the reads of the rows over all banks.
     """
 
+    split: ClassVar[bool] = False
+
     @property
     def stages_start(self) -> int:
-        return 2 * self.columns * _ROW_BYTES
+        return (1 + self.split) * self.columns * _ROW_BYTES
 
     @property
     def longest_sum(self) -> int:
@@ -90,14 +94,21 @@ class SplitTile(_WarpgroupTile):
         for chunk in (first + i for i in range(0, _ROW_BYTES // CHUNK_BYTES, self.items // self.columns)):
             source = stage + self.place(self.rows + column, chunk // 2 * 8 + chunk % 2)
             target = memory + swizzled(column * _ROW_BYTES + chunk * CHUNK_BYTES, _ROW_BYTES) // 4
-            for i, part in enumerate(split_right([source[self.place(0, k)] for k in range(0, 8, 2)])):
+            values = [source[self.place(0, k)] for k in range(0, 8, 2)]
+            for i, part in enumerate(split_right(values) if self.split else [rounded(values)]):
                 store(target + i * self.columns * self.depth, part)
         publish()
         barrier()
         warp, line, word = unravel(member, (0, 8, 4))
         source, steps = stage + self.place(warp * 16 + line, 2 * word), range(0, self.depth, WGMMA_BYTES // 4)
         fragments = [[source[self.place(down, k + odd)] for odd in (0, 1) for down in (0, 8)] for k in steps]
-        return add_split_product(totals, fragments, memory, _ROW_BYTES)
+        return (add_split_product if self.split else add_rounded_product)(
+            totals, fragments, memory, _ROW_BYTES
+        )
+
+
+class SplitTile(SingleTile):
+    split = True
 
 
 def choose_tile(plan: Plan, dtype: str, columns: int, precision: str) -> Tile | None:
@@ -105,8 +116,14 @@ def choose_tile(plan: Plan, dtype: str, columns: int, precision: str) -> Tile | 
         return None
     common = {"rows": 2 * WGMMA_ROWS, "items": 2 * WARPGROUP, "real_bytes": 4}
     if dtype not in HALF_TYPES:
-        return SplitTile(
-            **common, columns=32 if columns <= 32 else 64, depth=32, stages=3, dtype=dtype, k_adjacent=False
+        kind, widest = (SingleTile, 128) if precision == "tf32" else (SplitTile, 64)
+        return kind(
+            **common,
+            columns=32 if columns <= 32 else 64 if columns <= 64 else widest,
+            depth=32,
+            stages=3,
+            dtype=dtype,
+            k_adjacent=False,
         )
     width = 64 if columns <= 64 else 256 if round_up(columns, 128) % 256 == 0 else 128
     stages, resident = {64: (4, 2), 128: (3, 2), 256: (4, 1)}[width]

@@ -91,7 +91,7 @@ SPLIT_TILES = (
     Tile(consumers=2, strips=1, columns=16, resident=1),
     Tile(consumers=2, strips=2, columns=8, resident=2),
 )
-GROUP, FIRST_SPATIAL = 0, 2  # among the axes of a product's x and y
+GROUP, FIRST_SPATIAL, LAST_SPATIAL = 0, 2, 4  # among the axes of a product's x and y
 
 
 class Axis(NamedTuple):
@@ -112,6 +112,7 @@ class Work(NamedTuple):
     dtype: str
     split: bool
     result_bytes: int  # for each element
+    scattered: bool  # if set, results are adjacent along w and not from column to column
     compute_units: int
 
 
@@ -225,6 +226,13 @@ def _boxes(axes: tuple[Axis, ...], rows: int, extra: int) -> list[Shape]:
     return boxes[-4:]
 
 
+def _stored_bytes(tiling: Tiling, work: Work) -> float:
+    """For each result. A warp stores eight rows at once, and whole sectors of 32 bytes are moved."""
+    sides = [(axis.of_tensors, side) for axis, side in zip(tiling.axes, tiling.box, strict=True) if side > 1]
+    run = sides[-1][1] if sides and sides[-1][0] == LAST_SPATIAL else 1
+    return 32 / min(run, 8) if work.scattered else work.result_bytes
+
+
 def _cycles(tiling: Tiling, segment_count: int, work: Work) -> float:
     """A rough model, with constants fitted on an H100."""
     tile, phases = tiling.tile, len(work.phases)
@@ -242,7 +250,9 @@ def _cycles(tiling: Tiling, segment_count: int, work: Work) -> float:
     ) / 43  # from the L2 cache
     waiting = steps * 700 / ((tiling.stages - 1) * min(tile.resident, rounds))  # for the latency of copies
     busy: float = (multiplying**4 + loading**4 + waiting**4) ** 0.25  # they overlap, but not perfectly
-    storing = math.prod(tiling.box) * min(tile.columns, work.columns) * work.result_bytes / 30 + 1100
+    storing = (
+        math.prod(tiling.box) * min(tile.columns, work.columns) * _stored_bytes(tiling, work) / 30 + 1100
+    )
     return rounds * (busy + storing if tile.resident == 1 else math.hypot(busy, storing))
 
 
