@@ -31,13 +31,15 @@ from .user_operands import LocalArray, Operands, Scalar
 REPORT = Tensor("report", "int64", (3,), (1,))  # a flag, the first index out of range, and its axis's size
 
 _MOST_ITEMS = 2**31 - 1  # that SYCL starts, and the most work-groups of CUDA
-_GROUP_LIMITS = {"cpu": 1024, "gpu": 256}
-_SHORT_ROW = 32
+_GROUP_LIMITS = {"cpu": 4096, "gpu": 256}
+_GROUPS_FOR_A_CORE = 4
+_SHORT_ROW, _VECTOR = 32, 16  # items
 
 
 class _Sizes(NamedTuple):
     extent: tuple[int, ...] = ()  # of a Range
     inner_sizes: tuple[Divisor, ...] = ()  # which unravel a work-group's id, or an item's
+    strips: int = 1  # of a row, each a work-group wide, that one work-group goes through
     report: Any = ()
 
 
@@ -50,18 +52,19 @@ def _received(argument: Any, local: Pointer | None) -> Any:
     return argument.value() if isinstance(argument, Scalar) else argument
 
 
-def _whole_groups(item: NdItem, _s: _Sizes) -> tuple[NdItem, bool]:
+def _whole_groups(item: NdItem, _s: _Sizes, _strip: int) -> tuple[NdItem, bool]:
     """Like the next two: what the kernel receives, and whether that lies inside the range."""
     return item, True
 
 
-def _groups_along_rows(item: NdItem, s: _Sizes) -> tuple[Item, bool]:
+def _groups_along_rows(item: NdItem, s: _Sizes, strip: int) -> tuple[Item, bool]:
     *outer, piece = unravel_narrow(item.get_group().get_group_linear_id(), s.inner_sizes)
-    last = piece * item.get_local_range(0) + item.get_local_id(0)
+    first = (piece * s.strips + strip) * item.get_local_range(0)
+    last = (first & (2**62 - 1)) + item.get_local_id(0)  # the mask shows LLVM that it is not negative
     return Item((*outer, last), s.extent), last < s.extent[-1]
 
 
-def _groups_across_rows(item: NdItem, s: _Sizes) -> tuple[Item, bool]:
+def _groups_across_rows(item: NdItem, s: _Sizes, _strip: int) -> tuple[Item, bool]:
     position = unravel_narrow(item.get_global_id(0), s.inner_sizes)
     return Item(position, s.extent), position[0] < s.extent[0]
 
@@ -73,24 +76,34 @@ def _expect_nothing(result: object) -> None:
 
 
 def _entry(
-    kernel: Kernel, locate: Callable[..., tuple[Any, bool]], takes_item: bool, local_bytes: int
+    kernel: Kernel,
+    locate: Callable[..., tuple[Any, bool]],
+    takes_item: bool,
+    local_bytes: int,
+    in_strips: bool,
 ) -> Kernel:
     body: Any = DeviceFunc(kernel.body)
 
     @unrolled
-    def prepare(item: NdItem, arguments: tuple[Any, ...], s: _Sizes) -> tuple[Any, bool]:
+    def prepare(item: NdItem, arguments: tuple[Any, ...], s: _Sizes, strip: int) -> tuple[Any, bool]:
         if EMITTER.get().target.checks_bounds:
             EMITTER.get().elements.begin_report(s.report)
-        given, is_inside = locate(item, s)
+        given, is_inside = locate(item, s, strip)
         received = _received(arguments, local_memory(local_bytes) if local_bytes else None)
         return (given, *received) if takes_item else received, is_inside
 
     def run(item: NdItem, arguments: tuple[Any, ...], s: _Sizes) -> None:
-        received, is_inside = prepare(item, arguments, s)
+        received, is_inside = prepare(item, arguments, s, 0)
         if is_inside:
             _expect_nothing(body(*received))
 
-    entry = Kernel(run)
+    def run_strips(item: NdItem, arguments: tuple[Any, ...], s: _Sizes) -> None:
+        for strip in range(s.strips):
+            received, is_inside = prepare(item, arguments, s, strip)
+            if is_inside:
+                _expect_nothing(body(*received))
+
+    entry = Kernel(run_strips if in_strips else run)
     entry.origin = kernel.body
     return entry
 
@@ -109,13 +122,19 @@ def _takes_item(kernel: Kernel, count: int) -> bool:
 
 def _over_range(extent: Range, device: DeviceInfo) -> tuple[Callable[..., Any], _Sizes, dict[str, Any]]:
     limit = min(_GROUP_LIMITS[device.kind], device.max_group_size)
+    most, unit = limit, _SHORT_ROW
+    if device.kind == "cpu":  # a work-group runs on one core, and a few items may be much work
+        most = min(limit, ceil_div(extent.size(), _GROUPS_FOR_A_CORE * device.compute_units))
+        unit = min(unit, 1 << most.bit_length() - 1)
     if extent.ndim > 1 and extent[-1] < _SHORT_ROW and extent.size() <= _MOST_ITEMS - limit:
-        locate, inner, size, groups = _groups_across_rows, extent[1:], limit, ceil_div(extent.size(), limit)
+        locate, inner, size, groups = _groups_across_rows, extent[1:], most, ceil_div(extent.size(), most)
     else:
-        size = min(limit, round_up(ceil_div(extent[-1], ceil_div(extent[-1], limit)), _SHORT_ROW))
+        size = min(limit, round_up(ceil_div(extent[-1], ceil_div(extent[-1], most)), unit))
         counts = *extent[:-1], ceil_div(extent[-1], size)
         locate, inner, groups = _groups_along_rows, counts[1:], math.prod(counts)
-    sizes = _Sizes(tuple(extent), tuple(map(divisor, inner)))
+    # Work-groups that take turns are slow unless each is one vector wide.
+    strips = size // _VECTOR if device.limited and locate is _groups_along_rows and size > _VECTOR else 1
+    sizes, size = _Sizes(tuple(extent), tuple(map(divisor, inner)), strips), size // strips
     return locate, sizes, {"groups": groups, "group_size": size, "group_limit": limit}
 
 
@@ -151,8 +170,9 @@ def plan_launch(
         geometry["most_groups"] = device.compute_units
     elif geometry["groups"] * geometry["group_size"] > _MOST_ITEMS and not device.tensor_cores:
         geometry["most_groups"] = _MOST_ITEMS // geometry["group_size"]
+    in_strips = device.limited and locate is _groups_along_rows
     return Launch(
-        _entry(kernel, locate, _takes_item(kernel, len(operands.arguments)), operands.local_bytes),
+        _entry(kernel, locate, _takes_item(kernel, len(operands.arguments)), operands.local_bytes, in_strips),
         arguments=(operands.arguments,),
         sizes=sizes._replace(report=REPORT) if checks_bounds else sizes,
         real=operands.real,

@@ -91,7 +91,11 @@ class SpirvEmitter(Emitter):
         return self.select(value < 0.0, 2.0 - tail, tail)
 
     def multiply_high(self, a: Any, b: Any) -> Any:
-        return call_spir(self.builder, "mul_hi", "jj", I32, [a, b])
+        # Not OpenCL's mul_hi, whose result the CPU driver takes to differ between items, so that it gathers.
+        builder = self.builder
+        return builder.trunc(
+            builder.lshr(builder.mul(builder.zext(a, I64), builder.zext(b, I64)), I64(32)), I32
+        )
 
     def local_memory(self, size: int) -> Pointer:
         variable = self.local_variable(size)
@@ -114,12 +118,12 @@ class SpirvEmitter(Emitter):
         return call
 
     def for_each_group(self, groups: Any, run: Callable[[], None]) -> None:
-        """In a folded launch, `run` as each of the work-groups that this one stands for."""
-        first, step = self._device_id("group_id"), self._device_id("groups")
-        with cgutils.for_range_slice(self.builder, first, groups, step) as (group, _):
+        """`run` as each of the consecutive work-groups that this one stands for."""
+        builder, me, started = self.builder, self._device_id("group_id"), self._device_id("groups")
+        first, stop = (builder.udiv(builder.mul(groups, builder.add(me, I64(n))), started) for n in (0, 1))
+        with cgutils.for_range_slice(builder, first, stop, I64(1)) as (group, _):
             for name, value in zip(_FOLDED_IDS, (group, groups), strict=True):
                 self.builder.store(value, self.elements.local_word(name))
-            self.barrier(False)
             run()
             self.barrier(False)
 
