@@ -37,7 +37,7 @@ def _set_up(_: argparse.Namespace) -> int:
 
 def _show_cache(options: argparse.Namespace) -> int:
     entries = cache.entries()
-    summary = f"{len(entries)} kernels, {sum(p.stat().st_size for p in entries) / 1e6:.1f} MB"
+    summary = f"{cache.count_kernels(entries)} kernels, {sum(p.stat().st_size for p in entries) / 1e6:.1f} MB"
     if options.clear:
         for path in entries:
             path.unlink(missing_ok=True)

@@ -9,7 +9,7 @@ import dparrays as dpa
 import dparrays.lang as dl
 from dparrays import threads
 from dparrays.backends import cache, loaded
-from dparrays.backends.sycl import launcher
+from dparrays.backends.sycl import launcher, opencl
 from dparrays.dispatch import operation
 from tests import oracles
 from tests.support import assert_close, kernels_for, normal
@@ -57,17 +57,19 @@ def test_bad_limits(machine, monkeypatch):
 
 
 def test_no_kernel_starts_more_work_groups_than_cores_are_allowed(machine, monkeypatch):
-    started, submit = [], launcher.library.submit
+    started, execute = [], opencl.execute
 
-    def count_and_submit(*arguments):
-        started.append(arguments[5][0] // arguments[6][0])
-        return submit(*arguments)
+    def count_and_execute(*arguments):
+        started.append(arguments[4]._obj.value // arguments[5]._obj.value)
+        return execute(*arguments)
 
     @dl.kernel
     def clear(item, x):
         x[item.get_id(0)] = 0
 
-    monkeypatch.setattr(launcher.library, "submit", count_and_submit)
+    monkeypatch.setattr(opencl, "execute", count_and_execute)
+    monkeypatch.delattr(opencl, "enqueue")  # which would wake the driver's threads
+    monkeypatch.setattr(operation, "_programs", {})
     x, names = (
         normal(np.random.default_rng(0), (4, 8, 3000)),
         kernels_for(dpa.group_norm, np.ones((4, 8, 3000), "f"), 2),
@@ -93,10 +95,10 @@ def test_a_compile_does_not_hold_up_a_loaded_kernel():
 
 def test_loaded_kernels_are_bounded(monkeypatch):
     monkeypatch.setattr(loaded, "LIMIT", 2)
-    monkeypatch.setattr(launcher, "_kernels", {})
+    monkeypatch.setattr(launcher, "loaded", {})
     monkeypatch.setattr(operation, "_programs", {})
     x = np.float32([-2, 3])
     for _ in range(2):
         found = [dpa.activate(x, name).tolist() for name in ("relu", "abs", None)]
         assert found == [[0, 3], [2, 3], [-2, 3]]
-        assert len(launcher._kernels) == 2
+        assert len(launcher.loaded) == 2

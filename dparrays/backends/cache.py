@@ -10,7 +10,7 @@ import os
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import NamedTuple
@@ -30,7 +30,7 @@ compile_lock = threading.RLock()  # the compilers keep global state
 
 
 class Binary(NamedTuple):
-    """Device code: SPIR-V, PTX or a cubin."""
+    """SPIR-V, PTX, or a device's machine code."""
 
     entry: str
     code: bytes
@@ -73,18 +73,35 @@ def toolchain(language: str, *packages: str) -> str:
     return " ".join([language, *map(installed, packages)])
 
 
+def _path(launch: Launch, toolchain: str) -> Path:
+    """A kernel has an entry for each stage of compilation."""
+    parts = f"{_source_digest()} {launch.signature}", toolchain
+    return folder() / ("-".join(hashlib.sha256(part.encode()).hexdigest()[:32] for part in parts) + SUFFIX)
+
+
+def count_kernels(paths: Iterable[Path]) -> int:
+    return len({path.name.partition("-")[0] for path in paths})
+
+
+def find(launch: Launch, toolchain: str) -> Binary | None:
+    entry = read(_path(launch, toolchain))
+    return entry and entry.binary
+
+
+def store(launch: Launch, toolchain: str, binary: Binary) -> None:
+    with contextlib.suppress(OSError):
+        _write(_path(launch, toolchain), Entry(toolchain, launch.signature, binary))
+        _trim()
+
+
 def fetch(launch: Launch, toolchain: str, compile_kernel: Callable[[Launch], Binary]) -> Binary:
     """The code for a launch: from the cache, or else compiled and then stored."""
-    name = hashlib.sha256(f"{_source_digest()} {toolchain} {launch.signature}".encode()).hexdigest()
-    path = folder() / (name + SUFFIX)
-    if entry := read(path):
-        return entry.binary
+    if binary := find(launch, toolchain):
+        return binary
     with exit_deferred, compile_lock, uninterrupted(), _short_turns():
         binary = compile_kernel(launch)
     activity.compiled += 1
-    with contextlib.suppress(OSError):
-        _write(path, Entry(toolchain, launch.signature, binary))
-        _trim()
+    store(launch, toolchain, binary)
     return binary
 
 

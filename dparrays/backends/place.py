@@ -9,8 +9,8 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import threads
-from ..layout import Shape
-from ..plan import DeviceInfo, Launch
+from ..layout import Shape, Tensor
+from ..plan import DeviceInfo, Launch, Variable
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -99,6 +99,10 @@ class Place(ABC):
     def bind_repeated(self, launches: Sequence[Bound], held: object = None) -> Runner:
         """Like `bind`, for many launches that will mostly run on the same addresses."""
         return self.bind(launches, held)
+
+    def load(self, launch: Launch) -> None:
+        """Compile or load one kernel ahead of `bind`. Part of that may go on in the background."""
+        self.bind([(launch, [(0, 0)] * sum(isinstance(leaf, (Tensor, Variable)) for leaf in launch.leaves))])
 
     @abstractmethod
     def synchronize(self) -> None:

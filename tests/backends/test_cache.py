@@ -6,6 +6,8 @@ import pytest
 
 import dparrays as dpa
 from dparrays.backends import cache
+from dparrays.backends.sycl import launcher, opencl
+from dparrays.dispatch import operation
 from dparrays.kernels.lstm.reference import lstm_project
 from dparrays.plan import Launch
 from tests.support import viewed
@@ -66,15 +68,12 @@ def test_the_size_is_bounded(compiles, monkeypatch):
     ],
 )
 def test_new_sizes_need_no_new_kernels(call, view, monkeypatch):
-    from dparrays.backends.sycl import launcher
-    from dparrays.dispatch import operation
-
-    monkeypatch.setattr(launcher, "_kernels", {})
+    monkeypatch.setattr(launcher, "loaded", {})
     monkeypatch.setattr(operation, "_programs", {})
     rng, counts = np.random.default_rng(0), set()
     for _ in range(20):
         call(viewed(np.ones((rng.integers(1, 9), 32, *rng.integers(2, 70, 2)), "float32"), view))
-        counts.add(len(launcher._kernels))
+        counts.add(len(launcher.loaded))
     assert len(counts) <= 2
 
 
@@ -95,3 +94,21 @@ def test_a_read_only_or_full_folder_only_costs_time(compiles, monkeypatch, step,
     monkeypatch.setattr(step, fail)
     assert [compiles(), compiles(), compiles("earlier tools")] == [True, True, False]
     assert len(list(cache.folder().iterdir())) == 1
+
+
+def test_the_cpus_machine_code_is_kept_and_replaced_if_the_driver_refuses_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("DPARRAYS_CACHE_DIR", str(tmp_path))
+    built, compile_spirv = [], opencl.Device.compile
+    monkeypatch.setattr(opencl.Device, "compile", lambda *given: built.append(1) or compile_spirv(*given))
+
+    def builds_in_a_new_process():
+        monkeypatch.setattr(launcher, "loaded", {})
+        monkeypatch.setattr(operation, "_programs", {})
+        built.clear()
+        assert dpa.activate(np.float32([-2, 3]), "relu").tolist() == [0, 3]
+        return len(built)
+
+    assert [builds_in_a_new_process(), builds_in_a_new_process()] == [1, 0]
+    (program,) = launcher.loaded.values()
+    cache.store(program.launch, program.toolchain, BINARY)
+    assert [builds_in_a_new_process(), builds_in_a_new_process()] == [1, 0]

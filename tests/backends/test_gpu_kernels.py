@@ -45,6 +45,7 @@ def test_group_norm_in_a_single_launch(pretend, monkeypatch):
     """Groups of one piece, since only NVIDIA's work-groups may wait for each other."""
     pretend(max_group_size=64)
     monkeypatch.setattr("dparrays.kernels.blocks.reduce.resident._CACHED_BYTES", 0)
+    monkeypatch.setattr(launcher, "loaded", {})
     rng = np.random.default_rng(0)
     x, grad = support.normal(rng, (2, 2, 3, 8000)) + 3
     with dpa.use_kernel("gpu_teams"):
@@ -53,7 +54,7 @@ def test_group_norm_in_a_single_launch(pretend, monkeypatch):
     leaf = torch.tensor(x[..., :4000], dtype=torch.float64, requires_grad=True)
     torch.group_norm(leaf, 3).backward(torch.tensor(grad[..., :4000]).double())
     support.assert_close(found, leaf.grad)
-    assert sum("reduce_and_write" in key[-1] for key in launcher._kernels) == 2
+    assert sum("reduce_and_write" in key[-1] for key in launcher.loaded) == 2
 
 
 def shrunk(name):

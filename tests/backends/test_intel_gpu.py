@@ -16,7 +16,8 @@ from tests.lang.test_arrays import relax
 X = np.ones((2, 8, 5), "float32")
 
 
-def test_a_failed_kernel_is_an_error(monkeypatch):
+def test_a_failed_kernel_is_an_error(monkeypatch, pretend):
+    pretend(reads_host_memory=False)
     expected = dpa.activate(X, "relu")
     with monkeypatch.context() as patch:
         patch.setattr(library, "status", lambda event: 0)

@@ -117,9 +117,9 @@ def test_host_arrays_are_used_where_they_lie(wrap, monkeypatch):
     x, out = (wrap(image[..., ::2]) for image in memory)
     if wrap is np.asarray:
         x.flags.writeable = False
-    launch = launcher.Launcher.__call__
+    launch = launcher.BaseLauncher.__call__
     monkeypatch.setattr(
-        launcher.Launcher, "__call__", lambda self, given: (seen.extend(given), launch(self, given))
+        launcher.BaseLauncher, "__call__", lambda self, given: (seen.extend(given), launch(self, given))
     )
     assert dpa.group_norm(x, 4, out=out) is out
     assert {image.ctypes.data for image in memory} <= set(seen)
@@ -135,3 +135,11 @@ def test_an_array_is_described_anew_once_it_is_reshaped_or_locked():
     x.flags.writable = False
     with pytest.raises(ValueError, match="read-only"):
         dpa.activate(x, out=x)
+
+
+def test_a_launch_that_the_cpu_driver_refuses_is_an_error(monkeypatch):
+    for name in ("enqueue", "execute"):
+        monkeypatch.setattr(f"dparrays.backends.sycl.opencl.{name}", lambda *_: -5)
+    monkeypatch.setattr("dparrays.dispatch.operation._programs", {})
+    with pytest.raises(RuntimeError, match=r"refused the kernel \w+ \(error -5\)"):
+        dpa.activate(X)

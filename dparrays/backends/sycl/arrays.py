@@ -8,7 +8,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import dpctl
 import dpctl.memory
@@ -16,7 +16,7 @@ import numpy as np
 
 from ...dtypes import itemsize, numpy_type, type_name
 from ...layout import Shape
-from ...plan import ALIGNMENT, DeviceInfo
+from ...plan import ALIGNMENT, DeviceInfo, Launch
 from .. import pool
 from ..diagnosis import advice
 from ..interrupts import import_whole
@@ -60,6 +60,12 @@ class _HostView:
 def _owner(memory: Memory) -> Any:
     """dpctl's own object for it."""
     return memory[0].block.owner if isinstance(memory[0], pool.Lease) else memory[0]
+
+
+def _cpu_launcher() -> Any:
+    return import_whole(
+        f"{__package__}.cpu_launcher"
+    )  # it opens OpenCL's library, which other devices may lack
 
 
 class SyclPlace(Place):
@@ -142,7 +148,19 @@ class SyclPlace(Place):
 
     def bind(self, launches: Sequence[Bound], held: object = None, others: Sequence[Place] = ()) -> Runner:
         refuse_if_forked()
+        if self._takes_opencl():
+            return cast(Runner, _cpu_launcher().CpuLauncher(self.queue, launches))
         return Launcher(self.queue, launches)
+
+    def load(self, launch: Launch) -> None:
+        refuse_if_forked()
+        if self._takes_opencl():
+            _cpu_launcher().start_loading(self.queue, launch)
+        else:
+            super().load(launch)
+
+    def _takes_opencl(self) -> bool:
+        return self.reads_host_memory and self.queue.backend.name == "opencl"
 
     def synchronize(self) -> None:
         with exit_deferred:

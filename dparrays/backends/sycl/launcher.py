@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,13 +30,17 @@ def build_options(device: Any) -> str:
     return _LARGE_BUFFERS.get(device.backend.name, "") if large else ""
 
 
+def spirv_toolchain() -> str:
+    return cache.toolchain("spirv", "numba", "llvmlite", "numba-dpex")
+
+
 def fetch_spirv(launch: Launch) -> cache.Binary:
     def compile_kernel(launch: Launch) -> cache.Binary:
         from . import compiler
 
         return compiler.compile_kernel(launch)
 
-    return cache.fetch(launch, cache.toolchain("spirv", "numba", "llvmlite", "numba-dpex"), compile_kernel)
+    return cache.fetch(launch, spirv_toolchain(), compile_kernel)
 
 
 class LoadedKernel:
@@ -51,7 +56,7 @@ class LoadedKernel:
         weakref.finalize(self, library.release_kernel, self.handle).atexit = False
 
 
-_kernels: dict[tuple[Any, Any, str], LoadedKernel] = {}
+loaded: dict[Any, Any] = {}  # by device and signature
 
 
 class _Step:
@@ -59,7 +64,7 @@ class _Step:
 
     def __init__(self, queue: Any, launch: Launch, slots: Sequence[Slot]) -> None:
         key = queue.sycl_context, queue.sycl_device, launch.signature
-        self.kernel = find_or_load(_kernels, key, lambda: LoadedKernel(queue, launch))
+        self.kernel = find_or_load(loaded, key, lambda: LoadedKernel(queue, launch))
         self.name, self.given = launch.kernel.origin.__name__, Arguments(launch, slots, packed=False)
         # The driver takes a microsecond for each pointer, so `cpu` kernels read theirs from host memory.
         is_pointer = [True] if launch.cpu_only else [isinstance(leaf, Tensor) for leaf in launch.leaves]
@@ -87,37 +92,48 @@ class _Step:
 _NO_EVENT, _ONE_EVENT = ctypes.c_size_t(0), ctypes.c_size_t(1)
 
 
-class Launcher:
-    """Submits launches, each after the one before, and waits once, for the last.
+class BaseLauncher(ABC):
+    """Runs launches, each after the one before, and waits once, for the last.
 
     Nothing then has to be kept alive for the device, and the result is ready for dpnp, NumPy and other
     threads alike.
     """
 
-    def __init__(self, queue: Any, launches: Sequence[Bound]) -> None:
-        self.queue, self.lock = queue, threading.Lock()
-        self.steps = [_Step(queue, *bound) for bound in launches]
+    def __init__(self, steps: Sequence[Any]) -> None:
+        self.steps, self.lock = steps, threading.Lock()
         self.filled: list[int] = []
-        self.previous = (ctypes.c_void_p * 1)()
 
     def __call__(self, addresses: Sequence[int]) -> None:
-        events: list[int] = []
         with exit_deferred, self.lock:
-            try:
-                if addresses != self.filled:
-                    self.filled = []  # in case of an interrupt
-                    for step in self.steps:
-                        step.fill(addresses)
-                    self.filled = list(addresses)
-                self._run(events)
-            except BaseException:
-                self.queue.wait()  # kernels may be running, on memory that is about to be freed
-                raise
-            finally:
-                for event in events:
-                    library.release_event(event)
+            if addresses != self.filled:
+                self.filled = []  # in case of an interrupt
+                for step in self.steps:
+                    step.fill(addresses)
+                self.filled = list(addresses)
+            self.run()
 
-    def _run(self, events: list[int]) -> None:
+    @abstractmethod
+    def run(self) -> None:
+        """Even if it raises, no kernel runs afterwards, on memory that is about to be freed."""
+
+
+class Launcher(BaseLauncher):
+    def __init__(self, queue: Any, launches: Sequence[Bound]) -> None:
+        super().__init__([_Step(queue, *bound) for bound in launches])
+        self.queue, self.previous = queue, (ctypes.c_void_p * 1)()
+
+    def run(self) -> None:
+        events: list[int] = []
+        try:
+            self._submit_and_wait(events)
+        except BaseException:
+            self.queue.wait()
+            raise
+        finally:
+            for event in events:
+                library.release_event(event)
+
+    def _submit_and_wait(self, events: list[int]) -> None:
         previous = self.previous
         for step in self.steps:
             if not (event := library.submit(*step.arguments, previous, _ONE_EVENT if events else _NO_EVENT)):

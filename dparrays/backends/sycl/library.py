@@ -14,6 +14,7 @@ COMPLETE = 3  # from DPCTLSyclEventStatusType
 
 _PATH = str(Path(dpctl.__file__).with_name("libDPCTLSyclInterface.so"))
 _slow, _quick = ctypes.CDLL(_PATH), ctypes.PyDLL(_PATH)  # the second keeps the interpreter's lock
+SYCL = _quick  # a library's handle also finds the symbols of those that it needs
 
 
 def _function(library: Any, name: str, result: Any, *arguments: Any) -> Any:
