@@ -7,6 +7,8 @@ import pytest
 
 import dparrays as dpa
 import dparrays.lang as dl
+from dparrays.backends.cuda.binaries import fetch_ptx
+from tests.backends.imagined import H100, ImaginedPlace, run_on
 from tests.support import on_device
 
 
@@ -62,6 +64,13 @@ def raises(item, x):
         raise ValueError  # here
 
 
+def compile_for_nvidia(kernel, monkeypatch):
+    place = run_on(ImaginedPlace(H100), monkeypatch)
+    dl.call_kernel(kernel, dl.Range(4), np.zeros(4, "float32"))
+    fetch_ptx(*place.launches)
+
+
+@pytest.mark.parametrize("for_nvidia", [False, True])
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
@@ -77,10 +86,10 @@ def raises(item, x):
         (raises, "cannot raise"),
     ],
 )
-def test_a_mistake_is_told_briefly_with_its_line(body, reason):
-    x = on_device(np.zeros(4, "float32"))
+def test_a_mistake_is_told_briefly_with_its_line(body, reason, for_nvidia, monkeypatch):
+    x, kernel = on_device(np.zeros(4, "float32")), dl.kernel(body)
     with pytest.raises(TypeError, match=reason) as caught:
-        dl.call_kernel(dl.kernel(body), dl.Range(4), x)
+        compile_for_nvidia(kernel, monkeypatch) if for_nvidia else dl.call_kernel(kernel, dl.Range(4), x)
     lines, first = inspect.getsourcelines(faulty_helper if body is in_a_helper else body)
     line = first + next(i for i, text in enumerate(lines) if "# here" in text)
     assert f'File "{__file__}", line {line}' in str(caught.value)

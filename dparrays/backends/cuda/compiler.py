@@ -20,7 +20,11 @@ _bridge = Bridge(_target, PtxEmitter, _cuda.jit(device=True, forceinline=True))
 
 def compile_kernel(launch: Launch) -> Binary:
     PtxEmitter.local_bytes, bounds = 0, (launch.group_limit or launch.group_size, launch.resident_groups)
-    with _bridge.compiling(launch) as (function, signature), patches.imagined_card(CAPABILITY):
+    with (
+        _bridge.compiling(launch) as (function, signature),
+        patches.imagined_card(CAPABILITY),
+        patches.numbas_errors_caught(),
+    ):
         ptx, _ = _cuda.compile_ptx(function, signature, cc=CAPABILITY, launch_bounds=bounds)
     name = launch.kernel.origin.__name__.encode("ascii", "replace").decode()
     name = re.sub(r"\W", "_", name)  # for profilers to show

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from numba.core import errors
 
 
 def load() -> Any:
@@ -36,3 +37,15 @@ def imagined_card(capability: tuple[Any, ...]) -> Iterator[None]:
             yield
         finally:
             dispatcher.get_current_device = ask
+
+
+@contextmanager
+def numbas_errors_caught() -> Iterator[None]:
+    """Its type inference catches only its own errors. Numba's lose their line, and get no second try."""
+    inference: Any = importlib.import_module("numba.cuda.core.typeinfer")
+    with importlib.import_module("numba.core.compiler_lock").global_compiler_lock:
+        own, inference.TypingError = inference.TypingError, errors.TypingError
+        try:
+            yield
+        finally:
+            inference.TypingError = own

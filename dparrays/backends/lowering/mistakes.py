@@ -22,7 +22,7 @@ _PLACE = re.compile(r'File "([^"]+)", line (\d+)')
 _OURS = re.compile("«(.*?)»", re.DOTALL)
 _NO_HEAP = "a kernel cannot allocate: use a tuple, a PrivateArray or an argument"
 _REWORDED = {
-    r"Unknown attribute '_allocate'": _NO_HEAP,
+    r"Unknown attribute '_allocate'|in function 'ol_np_empty": _NO_HEAP,
     r"Untyped global name '(\w+)': Cannot determine Numba type of <class 'function'>": (
         r"\1 is a plain Python function: mark it with @device_func"
     ),
