@@ -1,5 +1,6 @@
 """The node cases that the `onnx` package generates, through a small adapter for each operator."""
 
+import collections
 import importlib
 import pkgutil
 
@@ -49,6 +50,72 @@ def normalization(attributes, x, scale, bias):
     ]
 
 
+def channel_starts(x, cells):
+    """ONNX numbers the cells of all channels together."""
+    return cells * np.arange(np.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * (x.ndim - 2))
+
+
+def max_pool(attributes, x):
+    options = window_options(attributes, x.ndim - 2)
+    options |= {"dilation": attributes.get("dilations", 1), "ceil_mode": attributes.get("ceil_mode", 0)}
+    y, indices = dpa.max_pool(x, attributes["kernel_shape"], **options, return_indices=True)
+    if attributes.get("storage_order"):
+        indices = np.ravel_multi_index(np.unravel_index(indices, x.shape[2:]), x.shape[2:], order="F")
+    return [y, indices + channel_starts(x, x[0, 0].size)]
+
+
+def max_unpool(attributes, x, indices, shape=None):
+    assert x.shape[:2] == (1, 1)
+    options = window_options(attributes, x.ndim - 2) | {"output_size": None if shape is None else shape[2:]}
+    return [dpa.max_unpool(x, indices, attributes["kernel_shape"], **options)]
+
+
+def batch_norm(attributes, x, scale, bias, *running):
+    given, kept = None if attributes.get("training_mode") else running, attributes.get("momentum", 0.9)
+    y, stats = dpa.batch_norm(
+        x, scale, bias, eps=attributes.get("epsilon", 1e-5), stats=given, return_stats=True
+    )
+    return [
+        y,
+        *(kept * old + (1 - kept) * new for old, new in zip(running, (stats.mean, stats.var), strict=True)),
+    ]
+
+
+def row_options(attributes, x):
+    return {
+        "axis": range(attributes.get("axis", -1) % x.ndim, x.ndim),
+        "eps": attributes.get("epsilon", 1e-5),
+    }
+
+
+def layer_norm(attributes, x, scale, bias):
+    options = row_options(attributes, x)
+    rows = x.shape[: options["axis"].start]
+    stats, shape = dpa.group_stats(x.reshape(np.prod(rows, dtype=int), -1), 1), rows + (1,) * scale.ndim
+    y = dpa.layer_norm(x, scale, bias, **options)
+    return [y, stats.mean.reshape(shape), (stats.var.reshape(shape) + options["eps"]) ** -0.5]
+
+
+def gemm(attributes, a, b, c=None):
+    a, weight = a.mT if attributes.get("transA") else a, b if attributes.get("transB") else b.T
+    if c is not None:
+        c = np.broadcast_to(c * attributes.get("beta", 1), (*a.shape[:-1], len(weight)))
+    return [dpa.linear(a, weight * attributes.get("alpha", 1), residual=c)]
+
+
+def resize(attributes, x, _roi, scales, sizes=None):
+    given = scales if sizes is None else sizes
+    given = given[np.argsort(attributes["axes"])] if "axes" in attributes else given[2:]
+    if pick := {b"not_larger": min, b"not_smaller": max}.get(attributes.get("keep_aspect_ratio_policy")):
+        given = np.floor(pick(given / x.shape[2:]) * np.array(x.shape[2:]) + 0.5).astype(int)
+    options = {"scale" if sizes is None else "size": given}
+    if attributes["mode"] != b"nearest":
+        corners = attributes.get("coordinate_transformation_mode") == b"align_corners"
+        return [dpa.resize(x, mode=attributes["mode"].decode(), align_corners=corners, **options)]
+    step = 1 if sizes is None else -1  # in a mirror, ties go to the earlier cell, as they do in ONNX
+    return [dpa.resize(x[..., ::step, ::step], mode="nearest-exact", **options)[..., ::step, ::step]]
+
+
 def lstm(attributes, x, weight_ih, weight_hh, bias=None, lengths=None, h=None, c=None, peephole=None):
     batch_first = attributes.get("layout", 0)
     y, state = dpa.lstm(
@@ -75,11 +142,37 @@ ADAPTERS = {
     "GroupNormalization": normalization,
     "InstanceNormalization": normalization,
     "LSTM": lstm,
+    "BatchNormalization": batch_norm,
+    "Gemm": gemm,
+    "LayerNormalization": layer_norm,
+    "LogSoftmax": lambda attributes, x: [dpa.log_softmax(x, attributes.get("axis", -1))],
+    "MaxPool": max_pool,
+    "MaxUnpool": max_unpool,
+    "RMSNormalization": lambda attributes, x, scale: [dpa.rms_norm(x, scale, **row_options(attributes, x))],
+    "Resize": resize,
+    "Softmax": lambda attributes, x: [dpa.softmax(x, attributes.get("axis", -1))],
 }
 
 
 def attributes_of(node):
     return {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def lacking(case):
+    """What the case needs that our options cannot say, if anything."""
+    (node,), ((inputs, _),) = case.model.graph.node, case.data_sets
+    attributes = attributes_of(node)
+    if node.op_type == "AveragePool" and max(attributes.get("dilations", [1])) > 1:
+        return "dilated averages"
+    if len(attributes.get("kernel_shape", ())) > 3:
+        return "four spatial axes"
+    if node.op_type != "Resize":
+        return None
+    coordinates = attributes.get("coordinate_transformation_mode", b"half_pixel").decode()
+    if coordinates == "align_corners" and inputs[-1].min() < 1:
+        return "corners aligned to a fractional size"
+    others = [name for name in ("antialias", "exclude_outside", "nearest_mode") if name in attributes]
+    return next(iter(others), None if coordinates in ("half_pixel", "align_corners") else coordinates)
 
 
 def collect():
@@ -90,16 +183,22 @@ def collect():
             importlib.import_module(f"{generated.__name__}.{module.name}")
     for case in generated._NodeTestCases:
         node, *others = case.model.graph.node
-        dilated = node.op_type == "AveragePool" and max(attributes_of(node).get("dilations", [1])) > 1
-        if node.op_type in ADAPTERS and not others and not dilated:
+        if node.op_type in ADAPTERS and not others:
             yield case
 
 
-CASES = list(collect())
+ALL_CASES = list(collect())
+CASES = [case for case in ALL_CASES if not lacking(case)]
 
 
 def test_every_operator_has_cases():
     assert {case.model.graph.node[0].op_type for case in CASES} == ADAPTERS.keys()
+
+
+def test_few_cases_are_left_out():
+    left_out = collections.Counter(case.model.graph.node[0].op_type for case in ALL_CASES if lacking(case))
+    assert left_out.keys() <= {"AveragePool", "MaxUnpool", "Resize"}
+    assert left_out.total() < len(CASES) / 5
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

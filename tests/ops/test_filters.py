@@ -105,6 +105,8 @@ CALLS = {
     "conv": lambda x, **k: dpa.conv(x, np.arange(9.0, dtype="float32").reshape(3, 3), **k),
     "conv_transpose": lambda x, **k: dpa.conv_transpose(x, np.eye(2, dtype="float32"), stride=2, **k),
     "avg_pool": lambda x, **k: dpa.avg_pool(x, 2, **k),
+    "max_pool": lambda x, **k: dpa.max_pool(x, 2, **k),
+    "batch_norm": dpa.batch_norm,
     "resize": lambda x, **k: dpa.resize(x, scale=2, **k),
     "group_norm": lambda x, **k: dpa.group_norm(x, 1, **k),
 }
