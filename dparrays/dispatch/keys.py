@@ -21,7 +21,9 @@ def option_key(options: Iterable[Any]) -> tuple[Any, ...]:
 
 def _key(value: Any) -> tuple[Any, ...]:
     kind = type(value)
-    if kind is bool:
+    if kind is bool or isinstance(value, type):  # a class, such as a dtype, has the methods tested below
+        return kind, value
+    if isinstance(value, np.dtype):  # which also looks like a sequence
         return kind, value
     if isinstance(value, (tuple, list)):
         return kind, *option_key(value)
@@ -36,7 +38,7 @@ def _key(value: Any) -> tuple[Any, ...]:
     if (
         hasattr(value, "__len__")
         and hasattr(value, "__getitem__")
-        and not isinstance(value, (str, bytes, dict, range, type))
+        and not isinstance(value, (str, bytes, dict, range))
     ):
         return kind, *option_key(value)
     return kind, value if isinstance(value, Hashable) else repr(value)

@@ -122,6 +122,12 @@ def test_frozen_lstm_weights():
             assert_close(dpa.lstm(x, *frozen)[0], expected)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.dtype("float16"), "f2", float])
+def test_a_type_may_be_spelled_as_numpy_allows(dtype):
+    with dpa.use_kernel("reference"):
+        assert dpa.group_norm(on_device(X), 4, dtype=dtype).dtype == np.dtype(dtype)
+
+
 def test_asarray_converts_the_type():
     x = dpa.asarray(np.array([1, 200], "uint8"), DEVICE, dtype=np.float32)
     assert dpa.asarray(x, dtype="float32") is x
