@@ -13,7 +13,7 @@ import math
 import operator
 from typing import Any
 
-from ..lang import Vec, builtin, fast_exp, fma, maximum
+from ..lang import Vec, builtin, fast_exp, fma, maximum, where
 from ..plan import Plan
 from ..problems import Softmax, SoftmaxBackward
 from ..selector import by_family
@@ -23,14 +23,22 @@ from .blocks.reduce.rows import plan_rows
 from .blocks.reduce.sums import SUM, coarse, quotients
 
 _LARGEST = each(maximum, -math.inf)  # it may pass over a NaN, which the sum then meets
-_THREE_SUMS = each(operator.add, 0.0, 0.0, 0.0)
+_TWO_SUMS, _THREE_SUMS = each(operator.add, 0.0, 0.0), each(operator.add, 0.0, 0.0, 0.0)
 
 
 def _forward(log: bool, row: Row, _scalars: Any) -> None:
+    def below_and_at_top(e: Elements) -> Values:
+        gap = e.x - top
+        return where(gap == 0.0, 0.0, fast_exp(gap)), where(gap == 0.0, 1.0, 0.0)
+
     (top,) = row.reduce(_LARGEST, lambda e: (e.x,))
-    (total,) = row.reduce(SUM, lambda e: (fast_exp(e.x - top),))
-    term = builtin("log")(total) if log else 1.0 / total
-    row.write(lambda e: {"y": e.x - top - term if log else fast_exp(e.x - top) * term})
+    if log:  # the top's own 1 stays out of the sum, where it would swallow a log-probability near zero
+        below, ties = row.reduce(_TWO_SUMS, below_and_at_top)
+        term = builtin("log1p")(below + (ties - 1.0))
+        row.write(lambda e: {"y": e.x - top - term})
+    else:
+        inverse = 1.0 / row.reduce(SUM, lambda e: (fast_exp(e.x - top),))[0]
+        row.write(lambda e: {"y": fast_exp(e.x - top) * inverse})
 
 
 def _backward(log: bool, row: Row, _scalars: Any) -> None:

@@ -87,6 +87,11 @@ def test_a_worker_sees_only_minus_infinity():
     assert_values(results_of(dpa.log_softmax, x), [-np.inf] * 64 + [-1.313262, -0.313262])
 
 
+def test_a_log_probability_near_zero_keeps_its_digits():
+    for y in results_of(dpa.log_softmax, signal([0] * 65 + [40])):
+        np.testing.assert_allclose(dpa.asnumpy(y)[0, 0, -1], -65 * np.exp(-40), rtol=2e-5)
+
+
 @each_operation
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0)])
 def test_empty_axes(name, shape):
