@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy
 import torch
 
 import dparrays as dpa
@@ -152,3 +153,25 @@ def test_integer_images_give_float32(dtype):
     np.testing.assert_array_equal(
         dpa.asnumpy(dpa.reorder(x, "hwc", "chw")), image.transpose(2, 0, 1), strict=True
     )
+
+
+def test_scipys_filters_are_what_the_migration_page_says():
+    """Kernels of even length show on which side the odd cell of padding lies."""
+    rng = np.random.default_rng(0)
+    image, kernel = normal(rng, (2, 4, 6))
+    modes = {
+        "reflect": "symmetric",
+        "mirror": "reflect",
+        "nearest": "edge",
+        "wrap": "wrap",
+        "constant": "zeros",
+    }
+    with dpa.use_kernel("reference"):
+        for theirs, ours in modes.items():
+            y = dpa.conv(
+                on_device(image), kernel[:, 1:], padding="same_lower", padding_mode=ours, layout="hw"
+            )
+            assert_close(y, scipy.ndimage.correlate(image, kernel[:, 1:], mode=theirs))
+        for theirs, ours in {"full": "full", "same": "same_lower", "valid": "valid"}.items():
+            y = dpa.conv(on_device(image.ravel()), kernel[0, ::-1], padding=ours, layout="w")
+            assert_close(y, scipy.signal.convolve(image.ravel(), kernel[0], theirs))
