@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from .. import backends
 from ..backends.place import Place, Spec
@@ -28,22 +30,31 @@ class Dense(NamedTuple):
         return cls(Tensor(name, dtype, tuple(shape), dense_strides(shape, order)), tuple(order))
 
 
+class Roles(NamedTuple):
+    """What sets some of an operation's operands apart."""
+
+    lead: str  # the results take its kind of array, and by default its type
+    target: str | None = None  # the caller's own array for the result
+    in_place: Sequence[str] = ()  # may be the very same view as `target`: kernels read before they write
+    integers: Sequence[str] = ()  # a list given for one of these holds integers
+    image_types: Sequence[str] = FLOAT_TYPES  # of `lead` and `target`
+
+
 class Call:
-    def __init__(self, specs: Mapping[str, Spec], detour: bool, image_types: Sequence[str]) -> None:
-        """With `detour`, `out` overlaps an input, and is written from scratch memory at the end."""
-        self.specs, self.detour, self.image_types = specs, detour, image_types
+    def __init__(self, specs: Mapping[str, Spec], detour: bool, roles: Roles) -> None:
+        """With `detour`, the target overlaps an input, and is written from scratch memory at the end."""
+        self.specs, self.detour, self.roles, self.lead = specs, detour, roles, specs[roles.lead]
         self.place = common_place(specs)
-        self.dtype = self._element_type("x")
+        self.dtype = self._element_type(roles.lead)
         frozen = frozenset(name for name, spec in specs.items() if spec.frozen)
         self.plan = Plan(
             self.place.allowed_part(), "float64" if self.dtype == "float64" else "float32", frozen
         )
         if self.dtype == "float64" and not self.place.info.has_float64:
-            raise TypeError(f"x is float64, which {self.place.label} lacks: use float32")
+            raise TypeError(f"{roles.lead} is float64, which {self.place.label} lacks: use float32")
         self.staged: dict[str, Dense] = {}
         self.results: dict[str, Dense] = {}
-        self.length_limit = 0
-        self.index_limit = 0
+        self.checks: dict[str, Callable[[NDArray[Any]], None]] = {}  # of staged operands, on every run
         self._last_copy: tuple[Tensor, Tensor] | None = None
 
     def given(self, name: str) -> Tensor:
@@ -71,27 +82,14 @@ class Call:
     def optional(self, name: str, shape: Sequence[int], meaning: str) -> Tensor | None:
         return self.shaped(name, shape, meaning) if name in self.specs else None
 
-    def lengths(self, batch: int, steps: int) -> Tensor:
-        """One length for each sequence. Their values are checked on every run, or else clamped."""
-        spec = self.specs.get("lengths")
-        if spec is None:
-            return self.plan.full_lengths(batch, steps)
-        if "int" not in spec.dtype:
-            raise TypeError(f"lengths must be integers, not {spec.dtype}")
-        if spec.shape != (batch,):
-            raise ValueError(f"lengths must have shape ({batch},) (one per sequence), not {spec.shape}")
-        if spec.place and self.place.asynchronous and spec.dtype in INDEX_TYPES:
-            return self.given("lengths")  # a check would stall the stream, so kernels clamp them
-        self.length_limit = steps
-        return self._stage("lengths", "int64")
-
-    def indices(self, shape: Sequence[int], cells: int) -> Tensor:
-        """Places among this many cells. They are checked on every run, or else kernels skip the bad ones."""
-        spec = self._index_spec(shape)
-        if spec.place and self.place.asynchronous and spec.dtype in INDEX_TYPES:
-            return self.given("indices")
-        self.index_limit = cells
-        return self._stage("indices", "int64")
+    def integers(self, name: str, check: Callable[[NDArray[Any]], None] | None = None) -> Tensor:
+        """As a type that kernels index with. Where a `check` would stall a stream, kernels have to cope."""
+        spec = self.specs[name]
+        if spec.place and spec.dtype in INDEX_TYPES and (self.place.asynchronous or not check):
+            return self.given(name)
+        if check:
+            self.checks[name] = check
+        return self._stage(name, "int64")
 
     def whole_numbers(self, name: str) -> Tensor:
         """An operand of any integer type, as reals."""
@@ -114,27 +112,18 @@ class Call:
         pitch = axes[-1][1] if axes else columns
         return tensor.view((math.prod(leading), columns), (pitch, tensor.strides[-1]))
 
-    def counts(self, name: str, shape: Sequence[int], meaning: str) -> Tensor:
-        """Whole numbers of any type."""
-        spec = self.specs[name]
-        if "int" not in spec.dtype and spec.dtype not in ("float32", "float64"):
-            raise TypeError(f"{name} must be integers, not {spec.dtype}")
-        if spec.shape != tuple(shape):
-            raise ValueError(f"{name} must have shape {tuple(shape)} ({meaning}), not {spec.shape}")
-        return self.given(name) if spec.place and spec.dtype in INDEX_TYPES else self._stage(name, "int64")
-
     def can_hold(self, dtype: str) -> bool:
         """Whether a result may have this type."""
         if dtype == "bfloat16":
-            return self.place.has_bfloat16 or not self.specs["x"].place
+            return self.place.has_bfloat16 or not self.lead.place
         return dtype != "float64" or self.place.info.has_float64
 
     def result(
         self, name: str, shape: Sequence[int], order: Sequence[int] | None = None, dtype: str | None = None
     ) -> Tensor:
-        """A new array, or the caller's own if `name` is "out" and one was given.
+        """A new array, or the caller's own if `name` is the target and one was given.
 
-        Its type is `dtype`, or that of x, or float32 for integers. An `out` may also have any float type.
+        Its type is `dtype`, or the lead's, or float32 for integers. A target may also have any float type.
         """
         order = range(len(shape)) if order is None else order
         if name not in self.specs:
@@ -153,7 +142,7 @@ class Call:
         """Refuses what can never fit, before any time goes into planning or compiling."""
         place, sizes = self.place, [d.tensor.size * d.tensor.itemsize for d in self.results.values()]
         largest, needed = max(sizes, default=0), sum(sizes) + self.plan.scratch_bytes
-        if self.specs["x"].place and largest > place.largest_array:
+        if self.lead.place and largest > place.largest_array:
             raise MemoryError(
                 f"{place.label} has no room for a result of {largest:,} bytes: "
                 f"its arrays may have {place.largest_array:,}"
@@ -175,7 +164,8 @@ class Call:
             plan_copy(self.plan, *self._last_copy)
 
     def _element_type(self, name: str) -> str:
-        dtype, allowed = self.specs[name].dtype, self.image_types if name in ("x", "out") else FLOAT_TYPES
+        dtype, roles = self.specs[name].dtype, self.roles
+        allowed = roles.image_types if name in (roles.lead, roles.target) else FLOAT_TYPES
         if dtype not in allowed:
             raise TypeError(f"{name} must be one of {', '.join(allowed)}, not {dtype}")
         return dtype
@@ -185,21 +175,13 @@ class Call:
         self.staged[name] = Dense.of(name, dtype, given.shape, memory_order(given))
         return self.staged[name].tensor
 
-    def _index_spec(self, shape: Sequence[int]) -> Spec:
-        spec = self.specs.get("indices")
-        if not spec or "int" not in spec.dtype:
-            raise TypeError(f"indices must be an array of integers, not {spec and spec.dtype}")
-        if spec.shape != tuple(shape):
-            raise ValueError(f"indices must have shape {tuple(shape)} (that of x), not {spec.shape}")
-        return spec
-
     def _check_out(self, name: str, types: Sequence[str]) -> None:
         spec, given = self.specs[name], self.given(name)
         if spec.dtype not in types:
             raise TypeError(f"{name} must be one of {', '.join(types)}, not {spec.dtype}")
-        if (spec.place is None) != (self.specs["x"].place is None):
+        if (spec.place is None) != (self.lead.place is None):
             wanted = "a device array" if spec.place is None else "a host array"
-            raise TypeError(f"{name} must be {wanted}, as x is")
+            raise TypeError(f"{name} must be {wanted}, as {self.roles.lead} is")
         if given.overlaps_itself():
             raise ValueError(
                 f"{name} must not be a broadcast or self-overlapping view, but has shape "

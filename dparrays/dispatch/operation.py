@@ -13,9 +13,8 @@ from .. import selector, threads
 from ..arrays import DESCRIBERS, LazyTensorError, from_list
 from ..backends import cache
 from ..backends.place import Spec
-from ..dtypes import FLOAT_TYPES
 from ..selector import Implementation, thread_state
-from .call import Call
+from .call import Call, Roles
 from .keys import option_key
 from .program import Program
 
@@ -53,16 +52,13 @@ class Operation:
         operands: Sequence[str],
         state_problem: Callable[..., Any],
         implementations: Sequence[Implementation],
-        in_place: Sequence[str] = (),
-        image_types: Sequence[str] = FLOAT_TYPES,
+        **roles: Any,
     ) -> None:
         """`state_problem(call, *options)` checks a call and returns its problem.
 
-        `operands` names the array arguments, starting with "x". `out` may be the very same view
-        as those in `in_place`, so every kernel must read each of their elements before writing it.
+        `operands` names the array arguments, the lead first. The keywords are the other `Roles`.
         """
-        self.name, self.operands, self.in_place = name, operands, in_place
-        self.image_types = image_types  # of x and out
+        self.name, self.operands, self.roles = name, operands, Roles(operands[0], **roles)
         self._no_specs: list[Spec | None] = [None] * len(operands)
         self.state_problem, self.implementations = state_problem, implementations
 
@@ -84,15 +80,17 @@ class Operation:
                 try:
                     addresses[slot], specs[slot] = describe(array)
                 except LazyTensorError:
-                    if self.operands[slot] == "out":
-                        raise TypeError("out must not be a lazily negated or zero tensor") from None
+                    if self.operands[slot] == self.roles.target:
+                        raise TypeError(
+                            f"{self.roles.target} must not be a lazily negated or zero tensor"
+                        ) from None
                     arrays[slot] = array.clone()
                     return self._describe(arrays)
             else:
                 name = self.operands[slot]
-                if name in ("x", "out"):
+                if name in (self.roles.lead, self.roles.target):
                     raise TypeError(f"{name} must be an array, not {type(array).__name__}")
-                arrays[slot] = from_list(name, array, integers=name in ("lengths", "indices"))
+                arrays[slot] = from_list(name, array, integers=name in self.roles.integers)
                 return self._describe(arrays)
         return addresses, specs
 
@@ -109,7 +107,7 @@ class Operation:
         self, specs: list[Spec | None], options: tuple[Any, ...], detour: bool
     ) -> tuple[Call, Any, selector.Explanation]:
         call = Call(
-            {n: spec for n, spec in zip(self.operands, specs, strict=True) if spec}, detour, self.image_types
+            {n: spec for n, spec in zip(self.operands, specs, strict=True) if spec}, detour, self.roles
         )
         problem, place = self.state_problem(call, *options), call.place
         return (
@@ -120,7 +118,7 @@ class Operation:
 
     def _prepare(self, specs: list[Spec | None], options: tuple[Any, ...], detour: bool) -> Program:
         call, kernel = self.plan(specs, options, detour)
-        return Program(call, self.operands, self.in_place, kernel)
+        return Program(call, self.operands, kernel)
 
     def plan(
         self, specs: list[Spec | None], options: tuple[Any, ...], detour: bool = False

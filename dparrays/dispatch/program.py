@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,10 +15,6 @@ from ..dtypes import storage_type
 from ..plan import COUNTERS, SCRATCH, TABLES, Launch, Packing
 from .call import Call, Dense
 
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-
 _KEPT_BYTES = 16 << 10
 
 _Workspace = list[tuple[int, Memory]]  # by slot
@@ -27,27 +23,26 @@ _Workspace = list[tuple[int, Memory]]  # by slot
 class Program:
     """A run's addresses are those of the operands, in order, and then those of its own buffers."""
 
-    def __init__(self, call: Call, operands: Sequence[str], in_place: Sequence[str], kernel: str) -> None:
+    def __init__(self, call: Call, operands: Sequence[str], kernel: str) -> None:
         plan, self.place, self.kernel = call.plan, call.place, kernel
         own = [SCRATCH, TABLES, COUNTERS, *call.results, *(p.packed.buffer for p in plan.packings)]
         self.slots = {name: slot for slot, name in enumerate(dict.fromkeys([*operands, *own]))}
-        self.on_host = call.specs["x"].place is None
+        self.on_host = call.lead.place is None
         self.on_device = any(spec.place for spec in call.specs.values())
-        self.length_limit, self.counter_bytes = call.length_limit, 4 * plan.counter_count
-        self.index_limit = call.index_limit
+        self.checks, self.counter_bytes, target = call.checks, 4 * plan.counter_count, call.roles.target
         self.tables: Memory = None, 0
         if plan.tables:
             self.tables = self.place.upload_lasting(np.frombuffer(plan.tables, np.uint8).copy())
         self.places = list({spec.place for spec in call.specs.values() if spec.place})
         self.spare = [self.tables[1] if name == TABLES else 0 for name in self.slots][len(operands) :]
-        self.staged = [(self.slots[n], dense) for n, dense in call.staged.items() if n != "out"]
+        self.staged = [(self.slots[n], dense) for n, dense in call.staged.items() if n != target]
         self.results = [
             (name, self.slots[name], d.tensor.shape, d.tensor.strides, d.tensor.dtype)
             for name, d in call.results.items()
         ]
         # Host arrays that the device cannot write are filled from memory of its own.
         self.fetched = dict(call.results) if self.on_host and not self.place.reads_host_memory else {}
-        self.fetched |= {name: dense for name, dense in call.staged.items() if name == "out"}
+        self.fetched |= {name: dense for name, dense in call.staged.items() if name == target}
         sizes = {name: d.tensor.size * d.tensor.itemsize for name, d in self.fetched.items()}
         launches = [*plan.launches, *(each for packing in plan.packings for each in packing.launches)]
         if any(tensor.buffer == SCRATCH for launch in launches for tensor in launch.tensors):
@@ -58,9 +53,10 @@ class Program:
         # A little scratch stays with the program: asking the pool takes a tenth as long as a small call.
         keeps = self.place.reads_host_memory and plan.scratch_bytes <= _KEPT_BYTES and not self.fetched
         self.idle: deque[_Workspace] = deque(maxlen=int(keeps))
-        on_host = pool.host_tensor if call.specs["x"].host_tensor else pool.host_array
+        on_host = pool.host_tensor if call.lead.host_tensor else pool.host_array
         self.new_array: Callable[..., Memory] = on_host if self.on_host else self.place.empty
-        self.hazards = self._find_hazards(call, in_place)
+        self.target_slot = self.slots[target] if target else 0
+        self.hazards = self._find_hazards(call, target) if target and target in call.specs else []
         self.packings = [(packing, self._bind(packing.launches)) for packing in plan.packings]
         self.launch = self._bind(plan.launches)
 
@@ -68,13 +64,13 @@ class Program:
         slots = ([(self.slots[t.buffer], t.offset * t.itemsize) for t in each.tensors] for each in launches)
         return self.place.bind(list(zip(launches, slots, strict=True)), self.tables, self.places)
 
-    def _find_hazards(self, call: Call, in_place: Sequence[str]) -> list[tuple[int, int, int, bool]]:
-        """For each input, the distances from it at which `out` overlaps, and whether zero is safe."""
-        if "out" not in call.specs or call.detour or "out" in call.staged:
+    def _find_hazards(self, call: Call, target: str) -> list[tuple[int, int, int, bool]]:
+        """For each input, the distances from it at which the target overlaps, and whether zero is safe."""
+        if call.detour or target in call.staged:
             return []
-        out, hazards = call.given("out"), []
+        out, in_place, hazards = call.given(target), call.roles.in_place, []
         out_start, out_stop = (end * out.itemsize for end in out.span())
-        for name in call.specs.keys() - {"out"} - call.plan.frozen:
+        for name in call.specs.keys() - {target} - call.plan.frozen:
             given = call.given(name)
             start, stop = (end * given.itemsize for end in given.span())
             alike = (given.dtype, given.shape, given.strides) == (out.dtype, out.shape, out.strides)
@@ -82,7 +78,7 @@ class Program:
         return hazards
 
     def needs_detour(self, addresses: Sequence[int]) -> bool:
-        out = addresses[self.slots["out"]]
+        out = addresses[self.target_slot]
         for slot, lowest, highest, in_place in self.hazards:
             distance = out - addresses[slot]
             if lowest < distance < highest and not (in_place and distance == 0):
@@ -126,10 +122,8 @@ class Program:
         if isinstance(array, Frozen) and key in array._forms:
             return array._forms[key]
         host = host_bits(array)
-        if dense.tensor.buffer == "lengths":
-            _check_lengths(host, self.length_limit)
-        elif dense.tensor.buffer == "indices":
-            _check_indices(host, self.index_limit)
+        if check := self.checks.get(dense.tensor.buffer):
+            check(host)
         host = np.require(host.transpose(dense.order), storage_type(dense.tensor.dtype), ["C", "A"])
         if isinstance(array, Frozen):
             return array._forms.setdefault(key, self.place.upload_lasting(host))
@@ -150,18 +144,3 @@ class Program:
         host = np.empty(ordered.shape, storage_type(dense.tensor.dtype))
         self.place.download(memory, host)
         ordered[...] = host
-
-
-def _check_lengths(lengths: NDArray[Any], steps: int) -> None:
-    values = lengths.tolist()
-    if values and not 0 <= min(values) <= max(values) <= steps:
-        wrong = next(i for i, length in enumerate(values) if not 0 <= length <= steps)
-        raise ValueError(
-            f"lengths must lie between 0 and the {steps} steps of x, but lengths[{wrong}] is {values[wrong]}"
-        )
-
-
-def _check_indices(indices: NDArray[Any], cells: int) -> None:
-    for index in (int(indices.min()), int(indices.max())) if indices.size else ():
-        if not 0 <= index < cells:
-            raise ValueError(f"indices must lie within a channel's {cells} output cells, but one is {index}")

@@ -123,6 +123,7 @@ def _takes_item(kernel: Kernel, count: int) -> bool:
 def _over_range(extent: Range, device: DeviceInfo) -> tuple[Callable[..., Any], _Sizes, dict[str, Any]]:
     limit = min(_GROUP_LIMITS[device.kind], device.max_group_size)
     most, unit = limit, _SHORT_ROW
+    locate: Callable[..., Any]
     if device.kind == "cpu":  # a work-group runs on one core, and a few items may be much work
         most = min(limit, ceil_div(extent.size(), _GROUPS_FOR_A_CORE * device.compute_units))
         unit = min(unit, 1 << most.bit_length() - 1)

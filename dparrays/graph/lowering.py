@@ -101,7 +101,7 @@ class _Lowering:
         if node.epilogue:
             options["activation"] = as_activation(node.epilogue, lambda scalar: self._variable(scalar, real))
         if "out" in values and "out" in declaration.operands:
-            reusable = [tensors[name] for name in declaration.operation.in_place if name in tensors]
+            reusable = [tensors[name] for name in declaration.operation.roles.in_place if name in tensors]
             tensors["out"] = storage.place(values["out"], reusable, list(tensors.values()))
         place = None if self.graph.on_host else self.place
         frozen = {name for name, x in node.operands.items() if x.constant and not node.is_constant}

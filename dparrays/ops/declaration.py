@@ -15,9 +15,9 @@ from ..activations import traced
 from ..arrays import note_write
 from ..backends.place import Spec
 from ..dispatch import Call, Operation
-from ..dtypes import FLOAT_TYPES
 from ..layout import Tensor
 from ..selector import Implementation, thread_state
+from . import integers
 from .arguments import Array, spatial_rank
 from .outline import Outline
 from .results import Gradients, collect_gradients
@@ -77,13 +77,12 @@ class Declaration(Generic[Parameters, Returned]):
 
         `collect(results, arguments)` makes the function's return value. `count_axes(operands, options)` says
         how many entries a per-axis option has. `sizes` are the options that a tracer may leave symbolic.
-        The other keywords are those of `Operation`.
+        The other keywords are the operands' `Roles`.
         """
         self.name, self.signature = function.__name__, inspect.signature(function)
         self.statement, self.collect, self.kept = statement, collect, kept
         self.bundles, self.count_axes, self.sizes = dict(bundles or {}), count_axes, sizes
         self.gradient: Gradient | None = None
-        self.image_types = dispatch.get("image_types", FLOAT_TYPES)
 
         loose = [p for p in self.signature.parameters.values() if p.name not in self.bundles]
         self.arrays = ["x", *(p.name for p in loose if p.annotation.startswith("Array") and p.name != "x")]
@@ -91,6 +90,7 @@ class Declaration(Generic[Parameters, Returned]):
         parts = (part for name, bundle in self.bundles.items() for part in bundle.parts(name))
         self.operands = [*self.arrays, *parts]
         self._traces = "activation" in self.options and "grad" not in self.arrays
+        dispatch |= {"target": "out" if "out" in self.operands else None, "integers": integers.OPERANDS}
         self.operation = Operation(self.name, self.operands, self._state, kernels, **dispatch)
 
     def __call__(self, arguments: Named) -> Returned:
@@ -119,7 +119,7 @@ class Declaration(Generic[Parameters, Returned]):
 
         It makes the same checks, but needs no device, and sizes may be symbolic.
         """
-        outline = Outline(operands, self.image_types)
+        outline = Outline(operands, self.operation.roles)
         self.statement(outline, Options(**options))
         return {name: result.tensor for name, result in outline.results.items()}
 

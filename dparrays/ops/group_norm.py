@@ -12,7 +12,7 @@ from ..dtypes import FLOAT_TYPES, QUANTIZED_TYPES, type_name
 from ..kernels.norm import BACKWARD_IMPLEMENTATIONS, IMPLEMENTATIONS
 from ..layout import Layout
 from ..problems import GroupNorm, GroupNormBackward
-from . import arguments, normalization
+from . import arguments, integers, normalization
 from .arguments import ActivationLike, Array
 from .declaration import Declaration, Options
 from .results import Gradients
@@ -103,7 +103,7 @@ def _state_groups(call: Call, groups: object, layout: Layout, return_stats: bool
     if not layout.spatial_rank:
         raise ValueError(f"lengths need a spatial axis, but x has shape {call.given('x').shape}")
     steps = x.shape[-layout.spatial_rank]
-    return GroupNorm(x, groups, moments, count, call.lengths(batch, steps), steps)
+    return GroupNorm(x, groups, moments, count, integers.lengths(call, batch, steps), steps)
 
 
 def _state_statistics(call: Call, options: Options) -> GroupNorm:

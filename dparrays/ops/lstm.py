@@ -13,7 +13,7 @@ from ..kernels.lstm.backward import IMPLEMENTATIONS as BACKWARD_IMPLEMENTATIONS
 from ..kernels.lstm.cell import RECORD_ROWS
 from ..layout import Tensor
 from ..problems import Cell, Lstm, LstmBackward, Projection
-from . import arguments
+from . import arguments, integers
 from .arguments import Array
 from .declaration import Bundle, Declaration, Kept, Named, Options
 from .results import Gradients, Wanted
@@ -136,7 +136,7 @@ def _state_projection(call: Call, options: Options) -> Projection:
         x=shapes.x,
         weight=shapes.input_weight("weight"),
         bias=shapes.optional("bias", (4 * shapes.hidden,), "4H"),
-        lengths=call.lengths(shapes.batch, shapes.steps),
+        lengths=integers.lengths(call, shapes.batch, shapes.steps),
         y=shapes.sequence_result("out", 4 * shapes.hidden),
     )
 
@@ -197,7 +197,7 @@ def _state_layer(
         weight_hh=weight_hh,
         bias=shapes.optional("bias", (4 * hidden,), "4H"),
         peephole=shapes.optional("peephole", (3 * hidden,), "3H"),
-        lengths=call.lengths(shapes.batch, shapes.steps),
+        lengths=integers.lengths(call, shapes.batch, shapes.steps),
         first_h=shapes.optional("state h", (shapes.batch, hidden), "B, H"),
         first_c=shapes.optional("state c", (shapes.batch, hidden), "B, H"),
         y=results[0],

@@ -9,7 +9,7 @@ from ..dtypes import IMAGE_TYPES
 from ..kernels.pooling.unpooling import IMPLEMENTATIONS, MOST_INPUTS
 from ..layout import Layout, Shape, Tensor
 from ..problems import MaxUnpooling
-from . import arguments, extents
+from . import arguments, extents, integers
 from .arguments import Array, Padding, PerAxis
 from .declaration import Declaration, Options
 from .results import Gradients
@@ -68,7 +68,7 @@ def _operands(call: Call, options: Options) -> tuple[Layout, Tensor, Tensor, Sha
     windows = extents.pooling_windows(len(inputs), options.window, options.stride)
     axes = extents.spreading_axes(inputs, windows, options.padding, 0, options.output_size)
     sizes = extents.space([axis.outputs for axis in axes], 1)
-    indices = call.indices(call.given("x").shape, math.prod(sizes))
+    indices = integers.indices(call, call.given("x").shape, math.prod(sizes))
     return layout, x, layout.canonical(indices), (*x.shape[:2], *sizes)
 
 

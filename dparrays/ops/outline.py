@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..backends.place import Spec
-from ..dispatch import Call
+from ..dispatch import Call, Roles
 from ..layout import Tensor, dense_strides
 
 
@@ -20,13 +20,16 @@ class _NoPlan:
     def scratch(self, shape: Sequence[int], dtype: str | None = None) -> Tensor:
         return Tensor("scratch", dtype or self.real, tuple(shape), dense_strides(shape))
 
+    def full_lengths(self, batch: int, steps: int) -> Tensor:
+        return Tensor("lengths", "int64", (batch,), (0,))
+
 
 class Outline(Call):
     plan: Any
 
-    def __init__(self, specs: Mapping[str, Spec], image_types: Sequence[str]) -> None:
-        self.specs, self.image_types, self.detour, self.results = specs, image_types, False, {}
-        self.dtype = self._element_type("x")
+    def __init__(self, specs: Mapping[str, Spec], roles: Roles) -> None:
+        self.specs, self.roles, self.detour, self.results = specs, roles, False, {}
+        self.dtype = self._element_type(roles.lead)
         self.plan = _NoPlan("float64" if self.dtype == "float64" else "float32")
 
     def required(self, name: str) -> Tensor:
@@ -35,12 +38,8 @@ class Outline(Call):
         self._element_type(name)
         return self.given(name)
 
-    def lengths(self, batch: int, steps: int) -> Tensor:
-        return Tensor("lengths", "int64", (batch,), (1,))
-
-    def indices(self, shape: Sequence[int], cells: int) -> Tensor:
-        self._index_spec(shape)
-        return self.given("indices")
+    def integers(self, name: str, check: object = None) -> Tensor:
+        return self.given(name)
 
     def whole_numbers(self, name: str) -> Tensor:
         return self.given(name)

@@ -11,6 +11,7 @@ from ..dispatch import Call, Operation
 from ..kernels.norm.merging import IMPLEMENTATIONS
 from ..layout import Shape, Tensor
 from ..problems import GivenStats, StatsMerge
+from . import integers
 from .declaration import Bundle
 
 _EACH = {1: "one value for each channel", 2: "one value for each sample and group"}  # by rank
@@ -113,7 +114,7 @@ def _state_merge(call: Call) -> StatsMerge:
     if len(shape) not in _EACH:
         raise ValueError(f"mean must be (N, groups) or (C,), not {shape}")
     first, second = (
-        _as_table(call.counts(f"{n}.count", shape, _EACH[len(shape)])) for n in ("self", "other")
+        _as_table(integers.counts(call, f"{n}.count", shape, _EACH[len(shape)])) for n in ("self", "other")
     )
     tiles = given_stats(call, _SELF, shape), given_stats(call, _OTHER, shape)
     moments = call.result("moments", (3, *shape), dtype=call.plan.real).reshaped((3, *first.shape))

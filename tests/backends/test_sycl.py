@@ -9,8 +9,10 @@ import pytest
 import torch
 
 import dparrays as dpa
+import dparrays.lang as dl
 from dparrays.backends.sycl import launcher
 from tests import oracles
+from tests.lang.test_arrays import relax
 from tests.ops import test_avg_unpool, test_conv_transpose, test_group_norm, test_lstm
 from tests.ops.test_conventions import EXPECTED, IMAGE_CALLS, WEIGHT, X
 from tests.support import assert_close
@@ -143,3 +145,10 @@ def test_a_launch_that_the_cpu_driver_refuses_is_an_error(monkeypatch):
     monkeypatch.setattr("dparrays.dispatch.operation._programs", {})
     with pytest.raises(RuntimeError, match=r"refused the kernel \w+ \(error -5\)"):
         dpa.activate(X)
+
+
+def test_a_users_kernel_takes_arrays_of_one_queue():
+    x, elsewhere = dpa.asarray(X[0, 0]), dpa.asarray(np.zeros_like(X[0, 0]), dpctl.SyclQueue("cpu"))
+    with pytest.raises(ValueError, match=r"kernel relax: .* u is on .* new is on another queue"):
+        dl.call_kernel(relax, dl.Range(1, 1), x, elsewhere, 0.2)
+    assert not dpa.asnumpy(elsewhere).any()

@@ -31,8 +31,8 @@ class _Step:
             self.device.set_pointer(self.kernel, 0, self.given.address)
         self._set_numbers([i for i, leaf in leaves if not isinstance(leaf, Tensor)])
         items, group = (ctypes.c_size_t(n * launch.group_size) for n in (launch.started_groups, 1))
-        self.arguments = ctypes.c_void_p(self.kernel), 1, None, ctypes.byref(items), ctypes.byref(group)
-        self.arguments += 0, None, None
+        ranges = 1, None, ctypes.byref(items), ctypes.byref(group)
+        self.arguments = ctypes.c_void_p(self.kernel), *ranges, 0, None, None
 
     def _set_numbers(self, indices: Sequence[int]) -> None:
         for i in indices:

@@ -1,0 +1,63 @@
+"""The operands that hold integers, and their checks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from ..dispatch import Call
+from ..layout import Tensor
+
+OPERANDS = ("lengths", "indices")
+
+
+def lengths(call: Call, batch: int, steps: int) -> Tensor:
+    """One length for each sequence. Their values are checked on every run, or else kernels clamp them."""
+    spec = call.specs.get("lengths")
+    if spec is None:
+        return call.plan.full_lengths(batch, steps)
+    if "int" not in spec.dtype:
+        raise TypeError(f"lengths must be integers, not {spec.dtype}")
+    if spec.shape != (batch,):
+        raise ValueError(f"lengths must have shape ({batch},) (one per sequence), not {spec.shape}")
+
+    def check(given: NDArray[Any]) -> None:
+        values = given.tolist()
+        if values and not 0 <= min(values) <= max(values) <= steps:
+            wrong = next(i for i, length in enumerate(values) if not 0 <= length <= steps)
+            raise ValueError(
+                f"lengths must lie between 0 and the {steps} steps of x, "
+                f"but lengths[{wrong}] is {values[wrong]}"
+            )
+
+    return call.integers("lengths", check)
+
+
+def indices(call: Call, shape: Sequence[int], cells: int) -> Tensor:
+    """Places among this many cells. They are checked on every run, or else kernels skip the bad ones."""
+    spec = call.specs.get("indices")
+    if not spec or "int" not in spec.dtype:
+        raise TypeError(f"indices must be an array of integers, not {spec and spec.dtype}")
+    if spec.shape != tuple(shape):
+        raise ValueError(f"indices must have shape {tuple(shape)} (that of x), not {spec.shape}")
+
+    def check(given: NDArray[Any]) -> None:
+        for index in (int(given.min()), int(given.max())) if given.size else ():
+            if not 0 <= index < cells:
+                raise ValueError(
+                    f"indices must lie within a channel's {cells} output cells, but one is {index}"
+                )
+
+    return call.integers("indices", check)
+
+
+def counts(call: Call, name: str, shape: Sequence[int], meaning: str) -> Tensor:
+    """Whole numbers of any type."""
+    spec = call.specs[name]
+    if "int" not in spec.dtype and spec.dtype not in ("float32", "float64"):
+        raise TypeError(f"{name} must be integers, not {spec.dtype}")
+    if spec.shape != tuple(shape):
+        raise ValueError(f"{name} must have shape {tuple(shape)} ({meaning}), not {spec.shape}")
+    return call.integers(name)
