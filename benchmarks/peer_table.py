@@ -125,6 +125,7 @@ def main():
     choice("--other", const="other", help="less regular shapes")
     choice("--convolutions", const="convolutions", help="the plain convolutions of common networks")
     choice("--other-convolutions", const="other convolutions", help="less regular plain convolutions")
+    choice("--depthwise", const="depthwise", help="depthwise layers of many windows and sizes")
     options, ratios = parser.parse_args(), {}
     cases = CASES[options.cases_name]
     if unknown := set(options.cases) - cases.keys():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from .functions import unrolled
 from .values import EMITTER, Pointer, Vec
@@ -14,6 +15,18 @@ CHUNK_BYTES = 16  # the widest access that every GPU makes at once
 def prefetch(pointer: Pointer) -> None:
     """Start to fetch a cache line. On a CPU it pays only for scattered lines, not for streams."""
     EMITTER.get().prefetch(pointer)
+
+
+def either(condition: Any, yes: Pointer, no: Pointer) -> Pointer:
+    """`where` for two addresses of one type."""
+    if not isinstance(condition, Vec):
+        return yes if condition else no
+    return Pointer(EMITTER.get().builder.select(condition.code, yes.code, no.code), yes.dtype, yes.space)
+
+
+def load_masked(source: Pointer, mask: Vec) -> Vec:
+    """For `cpu` kernels: `load_between` with a mask that several loads share."""
+    return EMITTER.get().load_masked(source, mask)
 
 
 @unrolled

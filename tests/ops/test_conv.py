@@ -24,6 +24,8 @@ CASES = [
     Case((3, 3), (2, 3), (1, 1), 1, 1, 19, "float32", "first", "first"),
     Case((7, 7), (1, 1), (1, 1), 1, 1, 35, "float32", "last", "last"),
     Case((31,), (1,), (2,), 1, 1, 3, "float16", "first", "first"),
+    Case((3, 5), (1, 2), (3, 1), 1, 1, 8, "float32", "reversed", "last", None, True),
+    Case((4,), (1,), (5,), 1, 1, 16, "float32", "last", "last"),
 ]
 CASES += [random_case(seed)._replace(activation=[None, "mish"][seed % 2]) for seed in range(40 * FULL)]
 

@@ -200,6 +200,17 @@ def test_nan_and_infinity_land_where_float64_puts_them_in_stencils(view):
         assert_same_specials(dpa.conv_transpose(array, taps, stride=2, groups=8), expected, "depthwise")
 
 
+@pytest.mark.parametrize("view", ORDERS)
+def test_a_depthwise_gradient_neither_drifts_nor_spreads_infinity(view):
+    x, taps = np.full((6, 8, 300, 299), 0.1, "float32"), np.ones((8, 1, 2, 2), "float32")
+    x[0, 0, -1, 5] = x[1, 1, 7, -1] = x[2, 2, -1, -1] = np.inf  # cells that only some taps reach
+    grad = np.ones((6, 8, 299, 298), "float32")
+    expected = np.lib.stride_tricks.sliding_window_view(x, (299, 298), (2, 3)).sum((0, 4, 5), dtype=float)
+    arrays = viewed(grad, view), viewed(x, view), taps
+    for gradients in results_of(dpa.conv_backward, *arrays, groups=8, wrt=("weight",)):
+        assert_same_specials(gradients.weight, expected[:, None], "weight")
+
+
 def test_scalars_and_the_size_of_a_global_window_compile_nothing(monkeypatch):
     place, counts = run_on(ImaginedPlace(H100), monkeypatch), []
     for step in range(1, 30):

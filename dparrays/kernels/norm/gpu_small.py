@@ -75,6 +75,13 @@ def _kernel(items: int, real_bytes: int, moments: Moments, epilogue: Epilogue) -
     def conclude(sums: Values, pivot: Vec, s: _Sizes) -> Standardizer:
         return moments.statistics(sums, s.count, pivot).standardizer(s.eps)
 
+    @unrolled
+    def normalize(
+        x: Pointer, weight: Pointer, bias: Pointer, out: Output, at: Shape, by: Standardizer, s: _Sizes
+    ) -> None:
+        cell = apart(out, offset(at, s.y_strides), offset(at, s.residual_strides))
+        finish(fma(by.z(x[offset(at, s.x_strides)]), weight[at[1]], bias[at[1]]), cell)
+
     @kernel
     def group_norm_small(
         item: NdItem, x: Pointer, weight: Pointer, bias: Pointer, out: Output, s: _Sizes
@@ -86,10 +93,7 @@ def _kernel(items: int, real_bytes: int, moments: Moments, epilogue: Epilogue) -
         sums = across_items(reduction, sums, member, items, local_memory(shared_bytes))
         standardizer = conclude(sums, pivot, s)
         for index in range(first + member, first + s.count, items):
-            at = unravel(index, s.shape)
-            z = standardizer.z(x[offset(at, s.x_strides)])
-            cell = apart(out, offset(at, s.y_strides), offset(at, s.residual_strides))
-            finish(fma(z, weight[at[1]], bias[at[1]]), cell)
+            normalize(x, weight, bias, out, unravel(index, s.shape), standardizer, s)
 
     return group_norm_small
 

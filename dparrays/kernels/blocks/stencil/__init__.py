@@ -56,6 +56,10 @@ class Combiner(NamedTuple):
     prepare: Callable[[Values, Place, Any], Values] = unchanged  # once for all the taps that share an input
     settle: Callable[[Values], Values] | None = None  # called every few dozen taps
 
+    @property
+    def has_zero_border(self) -> bool:
+        return self.prepare is unchanged and not any(self.border)
+
 
 def summing(windows: Windows, term: Callable[[Values, Values, Any], Vec] | None = None) -> Combiner:
     """`term` gives the grown total, which comes first in a state; by default, plus input times weight."""

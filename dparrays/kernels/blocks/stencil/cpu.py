@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ....lang import (
     Array,
     NdItem,
+    Pointer,
     Vec,
     branch,
     every_nth,
@@ -32,18 +35,22 @@ from ....lang import (
     unrolled,
     where,
 )
+from ....lang._hardware import either, load_masked
 from ....layout import CHANNELS_FIRST, CHANNELS_LAST, Shape, Space, Tensor, dense_strides
-from ....plan import Plan
-from ....problems import Windows
+from ....plan import Plan, ceil_div
+from ....problems import Window, Windows
 from ..copy import image_order, packed, packed_result
 from ..loops import Values
 from ..work import my_tasks
-from . import Place, Stencil, unchanged
+from . import Combiner, Place, Stencil
 from .tiles import Operands, Reader, Source, Span, Tile, operands_of, tile_function
 
-_VECTORS = 8  # of results in a tile: enough to hide an addition's latency
+# Of results in a tile. Seven hide an addition's latency, and divide the sizes of ImageNet's networks.
+_VECTORS, _STRIDED_VECTORS = 7, 4
+_BLOCK_WEIGHTS = 2048  # vectors, of the channels that go through the image together
 _WIDEST_STRIDE, _MOST_PHASE_TAPS = 8, 256  # along a row
 _FEWEST_CHANNELS = 8
+_LONGEST_ZERO_LINE = 1 << 18  # elements, which the plan keeps
 _BATCH_LAST = (2, 3, 4, 1, 0)  # clDNN's yxfb: the batch then counts as further channels
 
 
@@ -67,32 +74,43 @@ def refuse_channels(y: Tensor) -> str | None:
     return f"fewer than {_FEWEST_CHANNELS} channels would leave most lanes idle" if few else None
 
 
-def _or_border(is_inside: bool, read: Callable[[], Values], source: Source, lanes: int) -> Values:
+def _read_line(
+    source: Source, exists: Any, starts: Sequence[int], read: Callable[[list[Pointer]], Values], lanes: int
+) -> Values:
+    """`read` gets the start of a line in each image. For one beyond the border, zeros cost no branch."""
+    lines = [image.data + start for image, start in zip(source.images, starts, strict=True)]
+    if source.zeros:
+        return read([either(exists, lines[0], source.zeros[0])])
     border = tuple(splat(value, lanes) for value in source.combiner.border)
-    return branch(is_inside, lambda: tuple(splat(value, lanes) for value in read()), lambda: border)
+    return branch(exists, lambda: tuple(splat(value, lanes) for value in read(lines)), lambda: border)
 
 
 def _reading_channels(tile: Tile, source: Source, use: Callable[[Reader], Values]) -> Values:
     (_, high, wide), at, size = tile.spans, source.corner, source.images[0].shape
-    count, corners = tile.channels_left(at.c, size.c), [image.at(*at) for image in source.images]
+    count, corner = tile.channels_left(at.c, size.c), at._replace(c=0, w=at.w if wide.overhangs else 0)
 
     def read(i: int, j: int) -> Values:
-        def prepared() -> Values:
-            places = (
-                first + offset((i, j), image.strides[3:])
-                for first, image in zip(corners, source.images, strict=True)
+        def prepared(lines: list[Pointer]) -> Values:
+            shifts = (at.c + (0 if wide.overhangs else at.w * image.strides.w) for image in source.images)
+            values = tuple(
+                load(line + shift, tile.lanes, count) for line, shift in zip(lines, shifts, strict=True)
             )
-            values = tuple(load(place, tile.lanes, count) for place in places)
-            return source.combiner.prepare(
-                values, Place(at.d, at.h + i, at.w + j, tile.lanes, 0), source.context
-            )
+            place = Place(at.d, at.h + i, at.w + j, tile.lanes, 0)
+            return source.combiner.prepare(values, place, source.context)
 
-        in_height = not high.overhangs or inside(at.h + i, size.h)
-        return _or_border(
-            in_height & (not wide.overhangs or inside(at.w + j, size.w)), prepared, source, tile.lanes
+        exists = (not high.overhangs or _inside(at.h + i, size.h)) & (
+            not wide.overhangs or _inside(at.w + j, size.w)
         )
+        starts = [
+            offset(corner, image.strides) + offset((i, j), image.strides[3:]) for image in source.images
+        ]
+        return _read_line(source, exists, starts, prepared, tile.lanes)
 
     return use(read)
+
+
+def _inside(index: int, size: int) -> bool:
+    return inside(index, maximum(size, 0))  # which lets LLVM make it one comparison
 
 
 def _load_edge(image: Array, at: int, lanes: int, start: int, stop: int) -> Vec:
@@ -109,32 +127,31 @@ def _load_edge(image: Array, at: int, lanes: int, start: int, stop: int) -> Vec:
 def _reading_rows(has_masks: bool, tile: Tile, source: Source, use: Callable[[Reader], Values]) -> Values:
     (_, high, wide), at, size, lanes = tile.spans, source.corner, source.images[0].shape, tile.lanes
     combiner, stride, columns = source.combiner, wide.window.down_stride, [j for j, _, _ in wide.links]
-    corners = [offset(at[:4], image.strides[:4]) + at.w for image in source.images]
+    source = source if has_masks else source._replace(zeros=())
+
+    @functools.cache
+    def mask(j: int) -> Vec:
+        return lanes_between(-(at.w + j), size.w - (at.w + j), lanes)
 
     def adjacent(is_whole: bool, i: int, j: int) -> Values:
-        start, stop = -(at.w + j), size.w - (at.w + j)
+        starts = [offset(at[:4], image.strides[:4]) + i * image.strides.h for image in source.images]
+        wanted = None if is_whole else mask(j)
 
-        def load_one(image: Array, first: int) -> Vec:
-            place = first + i * image.strides.h + j
-            if is_whole:
-                return load(image.data + place, lanes)
-            return (
-                load_between(image.data + place, lanes, start, stop)
-                if has_masks
-                else _load_edge(image, place, lanes, start, stop)
-            )
+        def load_one(line: Pointer, image: Array, start: int) -> Vec:
+            if wanted is None:
+                return load(line + (at.w + j), lanes)
+            if has_masks:
+                return load_masked(line + (at.w + j), wanted)
+            return _load_edge(image, start + at.w + j, lanes, -(at.w + j), size.w - (at.w + j))
 
-        def prepared() -> Values:
-            values = tuple(map(load_one, source.images, corners))
+        def prepared(lines: list[Pointer]) -> Values:
+            values = tuple(map(load_one, lines, source.images, starts))
             values = combiner.prepare(values, Place(at.d, at.h + i, at.w + j, lanes, 1), source.context)
-            if is_whole or (has_masks and combiner.prepare is unchanged and not any(combiner.border)):
+            if is_whole or (has_masks and combiner.has_zero_border):
                 return values
-            return tuple(
-                where(lanes_between(start, stop, lanes), *pair)
-                for pair in zip(values, combiner.border, strict=True)
-            )
+            return tuple(where(wanted, *pair) for pair in zip(values, combiner.border, strict=True))
 
-        return _or_border(not high.overhangs or inside(at.h + i, size.h), prepared, source, lanes)
+        return _read_line(source, not high.overhangs or _inside(at.h + i, size.h), starts, prepared, lanes)
 
     def reader(is_whole: bool) -> Reader:
         cached = functools.cache(functools.partial(adjacent, is_whole))
@@ -159,15 +176,27 @@ def _without_first(run: Values, skip: int) -> Values:
     return tuple(shuffle(a, b, lanes) for a, b in zip(run, (*run[1:], run[-1]), strict=True)) if skip else run
 
 
+def _column(window: Window, padding: int, size: int, vectors: int) -> Span:
+    """A stride needs more lines of input, each a stream that the processor has to fetch ahead."""
+    strided = window.up_stride * window.down_stride > 1
+    span = Span.of(
+        window, padding, max((_STRIDED_VECTORS if strided else _VECTORS) // (window.up_stride * vectors), 1)
+    )
+    shares = not strided and size >= 4 * window.dilation and span.phases
+    return span._replace(spacing=window.dilation) if shares else span
+
+
 def row_tile(plan: Plan, images: tuple[Tensor, ...], y: Tensor, windows: Windows, padding: Space) -> Tile:
     deep, high, wide = windows
-    vectors = max(_VECTORS // (wide.up_stride * len(images)), 1)
+    vectors = wide.up_stride * len(images)
     is_small = high.size * wide.size <= 32 and high.up_stride * wide.up_stride <= 9
     if y.shape[3] == 1 or not (high.up_stride == 1 or is_small):
-        down, positions = Span(high), max(vectors // wide.down_stride, 1)
+        down, positions = Span(high), max((_VECTORS + 1) // (vectors * wide.down_stride), 1)
     else:
-        down, positions = Span.of(high, padding.h, max(vectors // high.up_stride, 1)), 1
-    across = Span.of(wide, padding.w, positions, plan.lanes, unroll=wide.size <= 4 and is_small)
+        down, positions = _column(high, padding.h, y.shape[3], vectors), 1
+    across = Span.of(
+        wide, padding.w, positions, plan.lanes, unroll=wide.size <= 3 + wide.down_stride and is_small
+    )
     has_masks = plan.device.vector_bytes >= 64 or all(image.itemsize >= 4 for image in images)
     return Tile(
         (Span(deep), down, across), plan.lanes, CHANNELS_FIRST, functools.partial(_reading_rows, has_masks)
@@ -176,12 +205,22 @@ def row_tile(plan: Plan, images: tuple[Tensor, ...], y: Tensor, windows: Windows
 
 def channel_tile(plan: Plan, images: tuple[Tensor, ...], y: Tensor, windows: Windows, padding: Space) -> Tile:
     deep, high, wide = windows
-    is_small = high.size > 1 and high.size * wide.size <= 9 * high.up_stride * wide.up_stride <= 81
-    down = Span.of(high, padding.h, unroll=is_small)
-    across = Span.of(wide, padding.w, max(_VECTORS // (down.extent * wide.up_stride * len(images)), 1))
-    return Tile(
-        (Span(deep), down, across), plan.lanes, CHANNELS_LAST, _reading_channels, y.shape[1] % plan.lanes > 0
-    )
+    if y.shape[3] == 1:
+        spans = Span(deep), Span(high), _column(wide, padding.w, y.shape[4], len(images))
+    else:
+        spans = Span(deep), _column(high, padding.h, y.shape[3], len(images)), Span(wide)
+    return Tile(spans, plan.lanes, CHANNELS_LAST, _reading_channels, y.shape[1] % plan.lanes > 0)
+
+
+def zero_line(plan: Plan, tile: Tile, images: tuple[Tensor, ...], combiner: Combiner) -> tuple[Tensor, ...]:
+    """To stand in for the lines beyond the border, if it may."""
+    (_, high, wide), x = tile.spans, images[0]
+    low, stop = x.pick([4] if tile.along_row else [1] if wide.overhangs else [1, 4]).span()
+    wanted = high.overhangs or (wide.overhangs and not tile.along_row)
+    if not (wanted and combiner.has_zero_border and len(images) == 1 and stop - low <= _LONGEST_ZERO_LINE):
+        return ()
+    zeros = plan.table(np.zeros((stop - low) * x.itemsize), "uint8")
+    return (Tensor(zeros.buffer, x.dtype, (stop,), (1,), zeros.offset // x.itemsize - low),)
 
 
 def has_lanes(tile: Tile, image: Tensor) -> bool:
@@ -193,8 +232,10 @@ def with_lanes(plan: Plan, tile: Tile, image: Tensor) -> Tensor:
 
 
 class _Sizes(NamedTuple):
-    tiles: int
-    grid: Shape
+    tasks: int
+    grid: Shape  # the blocks of the tiles' last axis, and their other axes
+    block: int
+    tiles: int  # along the last axis
 
 
 @unrolled
@@ -213,24 +254,33 @@ def _plan_tiles(plan: Plan, tile: Tile, stencil: Stencil) -> None:
 
     @kernel
     def stencil_tiles(item: NdItem, operands: Operands, s: _Sizes) -> None:
-        start, stop = my_tasks(item, s.tiles)
+        start, stop = my_tasks(item, s.tasks)
         at = unravel(start, s.grid)
         line, first = at[:4], at[4]
         while start < stop:
-            count = min(s.grid[4] - first, stop - start)
-            for last in range(first, first + count):
-                compute(operands, (line[0], line[1], line[2], line[3], last))
+            count, block = min(s.grid[4] - first, stop - start), line[0] * s.block
+            for outer in range(first, first + count):
+                for inner in range(block, min(block + s.block, s.tiles)):
+                    compute(operands, (line[1], line[2], line[3], outer, inner))
             line, first, start = _next_line(line, s.grid), 0, start + count
 
-    y, grid = stencil.y, tile.grid(stencil.y.shape)
+    y, (*others, tiles) = stencil.y, tile.grid(stencil.y.shape)
+    blocks = ceil_div(8 * plan.device.compute_units, math.prod(others))
+    if not tile.along_row:
+        blocks = max(blocks, ceil_div(tiles * math.prod(w.size for w in stencil.windows), _BLOCK_WEIGHTS))
+    block = ceil_div(tiles, blocks)
+    grid = (ceil_div(tiles, block), *others)
     stencil = stencil._replace(
         inputs=tuple(with_lanes(plan, tile, image) for image in stencil.inputs),
         residual=stencil.residual and with_lanes(plan, tile, stencil.residual),
     )
     with ExitStack() as stack:
         y = y if has_lanes(tile, y) else stack.enter_context(packed_result(plan, y, tile.order))
-        operands, sizes = operands_of(plan, tile, stencil._replace(y=y)), _Sizes(math.prod(grid), grid)
-        plan.launch_workers(stencil_tiles, sizes.tiles, operands, sizes=sizes)
+        operands = operands_of(plan, tile, stencil._replace(y=y))
+        operands = operands._replace(zeros=zero_line(plan, tile, stencil.inputs, stencil.combiner))
+        plan.launch_workers(
+            stencil_tiles, math.prod(grid), operands, sizes=_Sizes(math.prod(grid), grid, block, tiles)
+        )
 
 
 def _fold_batch(stencil: Stencil, plan: Plan) -> Stencil:

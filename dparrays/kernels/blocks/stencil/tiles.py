@@ -16,7 +16,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ....lang import Array, Vec, branch, interleave, load, offset, splat, unrolled, when
+from ....lang import Array, Pointer, Vec, branch, interleave, load, offset, splat, unrolled, when
 from ....layout import Axes, Shape, Space, Tensor
 from ....plan import Plan, ceil_div
 from ....problems import Window
@@ -28,6 +28,9 @@ from . import Combiner, Place, Stencil
 
 _LONGEST_UNROLLED, _MOST_PHASES = 32, 16
 Reader = Callable[[int, int], Values]  # the prepared input so many rows and columns from a corner
+Step = Callable[
+    [Values, Axes, Space, int], Values
+]  # of a state, the inputs' corner, the taps and their number
 
 
 class Span(NamedTuple):
@@ -37,6 +40,7 @@ class Span(NamedTuple):
     positions: int = 1  # vectors of each phase
     phases: tuple[tuple[tuple[int, int], ...], ...] = ()  # their (tap, shift) pairs, if they are unrolled
     lanes: int = 1  # that run along this axis
+    spacing: int = 1  # of the positions: if it is the dilation, they share their inputs
 
     @classmethod
     def of(
@@ -71,19 +75,22 @@ class Span(NamedTuple):
     @property
     def firsts(self) -> list[int]:
         """Where each vector of results starts."""
-        count = self.phase_count
-        return [m * self.lanes * count + phase for m in range(self.positions) for phase in range(count)]
+        pitch = self.lanes * self.spacing * self.phase_count
+        return [m * pitch + phase for m in range(self.positions) for phase in range(self.phase_count)]
 
     @property
     def links(self) -> list[tuple[int, int, int]]:
         """Each (input, unrolled tap, vector of results) that belong together."""
-        pitch, phases = self.lanes * self.window.down_stride, self.phases or (((0, 0),),)
+        pitch, phases = self.lanes * self.spacing * self.window.down_stride, self.phases or (((0, 0),),)
         pairs = enumerate(itertools.product(range(self.positions), phases))
         return [(m * pitch + shift, tap, result) for result, (m, taps) in pairs for tap, shift in taps]
 
-    def origin(self, padding: int) -> int:
-        """On the host: the padding as `loop` takes it."""
-        return padding // self.phase_count
+    def tiles(self, size: int) -> int:
+        whole, rest = divmod(size, self.extent * self.spacing)
+        return whole * self.spacing + min(rest, self.spacing)
+
+    def first(self, tile: int) -> int:
+        return tile // self.spacing * (self.extent * self.spacing) + tile % self.spacing
 
     def loop(self, first: int, origin: int, inputs: int) -> Reach:
         """The inputs and taps that `links` count from, for the tile that starts at `first`."""
@@ -101,6 +108,7 @@ class Source(NamedTuple):
     corner: Axes
     combiner: Combiner
     context: Any
+    zeros: tuple[Pointer, ...] = ()  # a line of them, if that may be read for one beyond the border
 
 
 class Tile(NamedTuple):
@@ -115,8 +123,8 @@ class Tile(NamedTuple):
         return self.spans[2].lanes > 1
 
     @property
-    def extent(self) -> Axes:
-        return Axes(1, 1 if self.along_row else self.lanes, *(span.extent for span in self.spans))
+    def channels(self) -> int:
+        return 1 if self.along_row else self.lanes
 
     @property
     def links(self) -> list[tuple[tuple[int, int], tuple[int, int], tuple[int, int]]]:
@@ -124,14 +132,37 @@ class Tile(NamedTuple):
         _, high, wide = self.spans
         return sorted(((i, j), (kh, kw), (a, b)) for i, kh, a in high.links for j, kw, b in wide.links)
 
+    def counts(self, shape: Shape) -> Axes:
+        return Axes(shape[0], ceil_div(shape[1], self.channels), *map(Span.tiles, self.spans, shape[2:]))
+
     def grid(self, shape: Shape) -> Shape:
-        return tuple(ceil_div(shape[axis], self.extent[axis]) for axis in self.order)
+        return tuple(self.counts(shape)[axis] for axis in self.order)
 
     def locate(self, coordinates: Sequence[int]) -> Axes:
-        return Axes(*(coordinates[self.order.index(axis)] * size for axis, size in enumerate(self.extent)))
+        n, c, *others = (coordinates[self.order.index(axis)] for axis in range(5))
+        return Axes(n, c * self.channels, *map(Span.first, self.spans, others))
 
     def channels_left(self, channel: int, channels: int) -> int | None:
         return channels - channel if self.ragged else None
+
+    def origin(self, padding: Space) -> Space:
+        """On the host. Whole strides of padding only shift the input."""
+        return Space(*(cells // span.phase_count for span, cells in zip(self.spans, padding, strict=True)))
+
+    def over_taps(self, at: Axes, origin: Space, size: Axes, state: Values, step: Step) -> Values:
+        """Loop over the taps that are not unrolled, for the tile at `at` and an input of this size."""
+        loops = list(map(Span.loop, self.spans, at[2:], origin, size[2:]))
+
+        def run(indices: Shape, state: Values) -> Values:
+            if len(indices) == 3:
+                corner, looped = zip(*map(pair, loops, indices), strict=True)
+                number = (indices[0] * loops[1].count + indices[1]) * loops[2].count + indices[2]
+                return step(state, Axes(at.n, at.c, *corner), Space(*looped), number)
+            if self.spans[len(indices)].phases:
+                return run((*indices, 0), state)
+            return iterate(0, loops[len(indices)].count, state, lambda state, i: run((*indices, i), state))
+
+        return run((), state)
 
 
 class Operands(NamedTuple):
@@ -144,6 +175,7 @@ class Operands(NamedTuple):
     residual_strides: Shape
     origin: Space
     context: Any
+    zeros: tuple[Any, ...] = ()
 
 
 def _arranged(plan: Plan, tile: Tile, weight: Tensor) -> Tensor:
@@ -169,7 +201,7 @@ def operands_of(plan: Plan, tile: Tile, stencil: Stencil) -> Operands:
         shape=Axes(*y.shape),
         y_strides=y.strides,
         residual_strides=(stencil.residual or y).strides,
-        origin=Space(*map(Span.origin, tile.spans, stencil.padding)),
+        origin=tile.origin(stencil.padding),
         context=stencil.context,
     )
 
@@ -204,23 +236,11 @@ def tile_function(tile: Tile, stencil: Stencil) -> Callable[[Operands, Shape], N
             states[result] = combiner.include(states[result], read(*source), weight(*tap))
         return sum(states.values(), ())
 
-    def gather(flat: Values, at: Axes, loops: Sequence[Reach], s: Operands, *indices: int) -> Values:
-        if len(indices) < 3:
-
-            def step(flat: Values, index: int) -> Values:
-                return gather(flat, at, loops, s, *indices, index)
-
-            return (
-                step(flat, 0)
-                if tile.spans[len(indices)].phases
-                else iterate(0, loops[len(indices)].count, flat, step)
-            )
-        corner, looped = zip(*map(pair, loops, indices), strict=True)
-        source = Source(s.images, Axes(at.n, at.c, *corner), combiner, s.context)
-        flat = tile.reading(tile, source, functools.partial(include, flat, at, Space(*looped), s))
+    def gather(at: Axes, s: Operands, flat: Values, corner: Axes, looped: Space, number: int) -> Values:
+        source = Source(s.images, corner, combiner, s.context, s.zeros)
+        flat = tile.reading(tile, source, functools.partial(include, flat, at, looped, s))
         if not (settle := combiner.settle):
             return flat
-        number = (indices[0] * loops[1].count + indices[1]) * loops[2].count + indices[2]
         return branch(
             number % settling == 0, lambda: sum(map(settle, apart_states(flat).values()), ()), lambda: flat
         )
@@ -235,7 +255,7 @@ def tile_function(tile: Tile, stencil: Stencil) -> Callable[[Operands, Shape], N
             for j, value in enumerate(vectors):
                 finish(value, first, j * lanes, s.shape.w - row.w - j * lanes)
             return
-        for j, value in enumerate(values):
+        for j, value in zip(wide.firsts, values, strict=True):
             target, count = (
                 apart(first, j * s.y_strides[4], j * s.residual_strides[4]),
                 tile.channels_left(row.c, s.shape.c),
@@ -247,8 +267,8 @@ def tile_function(tile: Tile, stencil: Stencil) -> Callable[[Operands, Shape], N
         at = tile.locate(coordinates)
         bias = splat(per_channel(s.bias + at.c, at, s) if weighted else 0.0, lanes)
         flat = sum((combiner.start(bias, place(at, *result), s.context) for result in results), ())
-        loops = list(map(Span.loop, tile.spans, at[2:], s.origin, s.images[0].shape[2:]))
-        states = apart_states(gather(tuple(splat(v, lanes) for v in flat), at, loops, s))
+        flat, step = tuple(splat(v, lanes) for v in flat), functools.partial(gather, at, s)
+        states = apart_states(tile.over_taps(at, s.origin, s.images[0].shape, flat, step))
         for a, row in enumerate(high.firsts):
             values = [
                 combiner.result(states[a, b], place(at, a, b), s.context) for b in range(len(wide.firsts))

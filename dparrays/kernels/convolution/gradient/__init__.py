@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 
 from ....activations import IDENTITY
 from ....layout import Tensor
@@ -16,13 +15,13 @@ from ...blocks.gemm.splits import plan_total
 from ...blocks.reduce.axes import plan_sums
 from ...blocks.resample import plan_resampling
 from .. import borders, gpu_dense
-from . import cpu_weights, depthwise, gpu_depthwise, serial_weights
+from . import cpu_depthwise, cpu_weights, gpu_columns, gpu_depthwise, serial_weights
 
 WEIGHT_GRADIENTS = (
-    Implementation("cpu_depthwise", partial(depthwise.plan_gradient, "cpu"), depthwise.refuse),
+    Implementation("cpu_depthwise", cpu_depthwise.plan_gradient, cpu_depthwise.refuse),
     Implementation("cpu_tiles", cpu_weights.plan_tiles),
     Implementation("gpu_depthwise_channels", gpu_depthwise.plan_depthwise, gpu_depthwise.refuse),
-    Implementation("gpu_depthwise", partial(depthwise.plan_gradient, "gpu"), depthwise.refuse_gpu),
+    Implementation("gpu_depthwise", gpu_columns.plan_gradient, gpu_columns.refuse),
     Implementation("gpu_tiles", gpu_dense.plan_weight_gradient),
     Implementation("reference", serial_weights.plan_scalars),
 )
