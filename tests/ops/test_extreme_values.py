@@ -220,5 +220,11 @@ def test_scalars_and_the_size_of_a_global_window_compile_nothing(monkeypatch):
         dpa.group_norm(x, 2, eps=1 / step, activation=("elu", step))
         dpa.group_norm(x, 2, eps=1 / step, dtype="int8", out_scale=step + 1)
         dpa.group_norm_backward(x, x, 2, eps=1 / step)
+        dpa.max_pool_backward(dpa.max_pool(x, x.shape[2:]), x, x.shape[2:])
+        dpa.batch_norm(x, eps=1 / step, activation=("leaky_relu", 1 / step))
+        for norm in dpa.layer_norm, dpa.rms_norm:
+            norm(x, eps=1 / step, activation=("clamp", 0, step))
+        dpa.linear(x[0, 0, :8], x[0, 0, :8], activation=("elu", step))
+        dpa.resize(x[:, :, :8], scale=2 + step / 1000, mode="linear")
         counts.append(len({launch.signature for launch in place.launches}))
     assert len(set(counts)) == 1

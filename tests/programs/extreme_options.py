@@ -1,0 +1,35 @@
+"""Compares tuned kernels with `reference` on extreme options, and stops at a cap on time or memory."""
+
+import resource
+import sys
+import time
+
+import numpy as np
+
+import dparrays as dpa
+from tests.ops.extreme_options import cases
+from tests.support import assert_close, on_device
+
+MOST_SECONDS, MOST_KIB = 2, 3 << 20
+
+
+def results(case, kernel):
+    arrays = list(map(on_device, case.arrays))
+    with dpa.use_kernel(kernel):
+        case.function(*arrays, **case.options)  # compiles
+        start, found = time.process_time(), case.function(*arrays, **case.options)
+    found = [found.x, found.weight] if isinstance(found, dpa.Gradients) else [found]
+    found = [np.nan_to_num(dpa.asnumpy(each), nan=1e9, neginf=-9) for each in found if each is not None]
+    assert time.process_time() - start < MOST_SECONDS, f"{kernel} is slow for {case}"
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < MOST_KIB, f"{kernel} is greedy for {case}"
+    return found
+
+
+seed, count = map(int, sys.argv[1:3])
+for case in cases(seed, count):
+    print(case, flush=True)
+    expected, tuned = results(case, "reference"), case.kernels(on_device)[:-1]
+    for kernel in tuned if "every" in sys.argv else tuned[:1]:
+        for found, wanted in zip(results(case, kernel), expected, strict=True):
+            assert_close(found, wanted, context=f"from {kernel} for {case}")
+print("all match")
