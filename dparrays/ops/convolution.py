@@ -144,7 +144,8 @@ def weight_windows(
         axes = "C_in, C_out" if transposed else "C_out, C_in"
         raise ValueError(
             f"weight must be ({axes} / groups, *kernel) or the kernel alone, with a kernel size of at "
-            f"least 1 for each of the {rank} spatial axes of x, not {shape}"
+            f"least 1 for each of the {rank} spatial axes of x, not {shape}; "
+            "an image without a batch axis needs a layout such as 'hwc'"
         )
     if shape[0] % groups:
         side = "input" if transposed else "output"
