@@ -11,7 +11,7 @@ import numpy as np
 
 from . import backends
 from .backends.place import Memory, Place, Spec
-from .dtypes import FLOAT_TYPES, numpy_type, storage_type, tensor_bits, torch_type, type_name
+from .dtypes import FLOAT_TYPES, address_of, numpy_type, storage_type, tensor_bits, torch_type, type_name
 from .layout import Shape
 
 if TYPE_CHECKING:
@@ -49,9 +49,10 @@ class Frozen:
 
 
 def _describe_host(array: NDArray[Any]) -> tuple[int, Spec]:
-    address, flags = array.ctypes.data, array.flags
-    facts = not address & 15, flags.writeable, flags.aligned
-    return address, _host_spec(array.dtype, array.shape, array.strides, *facts)
+    address, flags = address_of(array), array.flags
+    return address, _host_spec(
+        array.dtype, array.shape, array.strides, not address & 15, flags.writeable, flags.aligned
+    )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib
 import sys
@@ -55,6 +56,14 @@ def type_name(dtype: Any) -> str:
     """Of a NumPy or PyTorch type. Cached, since asking NumPy takes microseconds."""
     name = str(dtype).removeprefix("torch.")
     return name if name == "bfloat16" or str(dtype) != name else np.dtype(dtype).name
+
+
+_word_at, _OBJECT_HEAD = ctypes.c_size_t.from_address, object.__basicsize__
+
+
+def address_of(array: np.ndarray[Any, Any]) -> int:
+    """The first field of the struct in NumPy's C interface. `array.ctypes.data` takes ten times as long."""
+    return _word_at(id(array) + _OBJECT_HEAD).value
 
 
 class _TensorMemory:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import numpy_type, storage_type, torch_type
+from ..dtypes import address_of, numpy_type, storage_type, torch_type
 from ..layout import Shape
 from ..plan import ALIGNMENT, round_up
 from .place import Memory
@@ -128,7 +128,7 @@ def host_array(shape: Shape, strides: Shape, dtype: str) -> Memory:
     size, byte_strides = math.prod(shape) * kind.itemsize, [stride * kind.itemsize for stride in strides]
     if size < SMALL_BYTES:  # NumPy recycles these well itself
         array: Any = np.ndarray(shape, kind, strides=byte_strides if size else None)
-        return array, array.ctypes.data
+        return array, address_of(array)
     leased, address = host_memory(size)
     return np.ndarray(shape, kind, np.asarray(leased), 0, byte_strides), address
 

@@ -21,14 +21,14 @@ def option_key(options: Iterable[Any]) -> tuple[Any, ...]:
 
 def _key(value: Any) -> tuple[Any, ...]:
     kind = type(value)
-    if kind is bool or isinstance(value, type):  # a class, such as a dtype, has the methods tested below
+    if kind is bool:
         return kind, value
-    if isinstance(value, np.dtype):  # which also looks like a sequence
-        return kind, value
-    if isinstance(value, (tuple, list)):
-        return kind, *option_key(value)
     if isinstance(value, float):
         return kind, value.hex()  # tells the zeros apart, and finds NaN again
+    if isinstance(value, (tuple, list)):
+        return kind, *option_key(value)
+    if isinstance(value, (type, np.dtype)):  # these have some of the methods that are tested below
+        return kind, value
     if isinstance(value, np.longdouble):  # its `tolist` gives itself
         return kind, float(value).hex()
     if hasattr(value, "tolist"):

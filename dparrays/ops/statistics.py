@@ -60,16 +60,21 @@ def stats_operands(name: str, stats: object) -> tuple[Any, Any, Any]:
         return None, None, None
     if not isinstance(stats, GroupStats):
         raise TypeError(f"{name} must be a GroupStats, not {type(stats).__name__}")
-    if stats.mean is None or stats.var is None:
-        raise TypeError(f"{name} must hold arrays as its mean and var, not None")
     # A remainder is dropped if the mean has since been replaced by another kind of array.
-    kept = type(stats._remainder) is type(stats.mean) and stats._remainder.shape == stats.mean.shape
-    return stats.mean, stats._remainder if kept else None, stats.var
+    mean, rest = stats.mean, stats._remainder
+    kept = rest is not None and type(rest) is type(mean) and rest.shape == mean.shape
+    return _checked(name, mean, rest if kept else None, stats.var)
+
+
+def _checked(name: str, mean: Any, remainder: Any, var: Any) -> tuple[Any, Any, Any]:
+    if mean is None or var is None:
+        raise TypeError(f"{name} must hold arrays as its mean and var, not None")
+    return mean, remainder, var
 
 
 def _stats_or_pair(name: str, stats: object) -> tuple[Any, Any, Any]:
     if isinstance(stats, (tuple, list)) and len(stats) == 2:
-        stats = GroupStats(*stats)
+        return _checked(name, stats[0], None, stats[1])
     if not (stats is None or isinstance(stats, GroupStats)):
         raise TypeError(f"{name} must be a (mean, var) pair or a GroupStats, not {_described(stats)}")
     return stats_operands(name, stats)
