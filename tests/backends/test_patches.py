@@ -4,9 +4,11 @@ import importlib
 import inspect
 import re
 
+import llvmlite.binding
 import numpy as np
 import pytest
 
+import dparrays as dpa
 import dparrays.lang as dl
 from dparrays.backends import setup
 from dparrays.backends.cuda import binaries
@@ -97,3 +99,22 @@ def test_a_cubin_is_linked_for_each_card_and_compiler(monkeypatch, tmp_path):
     assert len(list(tmp_path.iterdir())) == 5
     with pytest.raises(RuntimeError, match=r"(?s)nvJitLink could not build a kernel for sm_80: .*nonsense"):
         binaries.link(b".address_size 64\n.entry k() { nonsense; }", "sm_80")
+
+
+def test_spirv_with_a_stale_block_id_is_made_again(monkeypatch, tmp_path):
+    emit, emitted = llvmlite.binding.TargetMachine.emit_object, []
+
+    def emit_stale_once(machine, module):
+        words = np.frombuffer(emit(machine, module), np.uint32).copy()
+        if not emitted:
+            first, second = np.flatnonzero(words == (2 << 16 | 248))[:2]  # OpLabel
+            words[second + 1] = words[first + 1]
+        emitted.append(words)
+        return words.tobytes()
+
+    monkeypatch.setattr(llvmlite.binding.TargetMachine, "emit_object", emit_stale_once)
+    monkeypatch.setenv("DPARRAYS_CACHE_DIR", str(tmp_path))
+    with dpa.use_kernel("reference"):
+        y = dpa.activate(np.array([2.0, 3.0]), lambda v: v * v * v - v + abs(v))
+    assert y.tolist() == [8, 27]
+    assert len(emitted) > 1

@@ -20,6 +20,8 @@ from .emitter import SUB_GROUP_SIZE, SpirvEmitter
 
 _ENTRY = "dparrays_kernel"
 _TRIPLE = "spirv64v1.4-unknown-unknown"
+_HEADER_WORDS, _OP_TYPES, _OP_LABEL = 5, range(19, 39), 248  # of SPIR-V
+_ATTEMPTS = 8
 # The driver optimises what it gets. These only clear away what Numba leaves, which it is slow to read.
 _PASSES = (
     "always_inliner global_dead_code_eliminate sroa instruction_combine simplify_cfg sroa aggressive_dce"
@@ -70,7 +72,7 @@ def _entry_module(description: Any, text: str) -> Any:
     )  # llvmlite adds the comma
 
 
-def _to_spirv(module: Any, description: Any) -> bytes:
+def _linked(module: Any, description: Any) -> Any:
     module = module.clone()
     module.link_in(_entry_module(description, str(module)))
     module.triple = _TRIPLE
@@ -81,13 +83,38 @@ def _to_spirv(module: Any, description: Any) -> bytes:
     for variable in module.global_variables:
         if not variable.is_declaration:
             variable.linkage = "internal"
-    # A machine that has been used before crashes.
-    machine = llvm.Target.from_triple(_TRIPLE).create_target_machine(opt=0, codemodel="default")
-    passes = llvm.create_new_module_pass_manager()
-    for name in _PASSES.split():
-        getattr(passes, f"add_{name}_pass")()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(0)))
-    return restore_names(machine.emit_object(module))
+    return module
+
+
+def _has_distinct_labels(code: bytes) -> bool:
+    """Whether no block has the id of another, or of a type, which would crash the driver."""
+    words, at, ids = memoryview(code).cast("I"), _HEADER_WORDS, []
+    while at < len(words):
+        length, opcode = divmod(words[at], 1 << 16)
+        if opcode == _OP_LABEL or opcode in _OP_TYPES:
+            ids.append(words[at + 1])
+        at += length
+    return len(set(ids)) == len(ids)
+
+
+def _to_spirv(module: Any, description: Any) -> bytes:
+    """LLVM remembers the ids of blocks by their function's address, even after the function is gone.
+
+    One kernel in thousands lands on an old address and gets stale ids. It is then made again, elsewhere.
+    """
+    spoiled = []  # kept, so that the next attempt cannot have the same memory
+    for _ in range(_ATTEMPTS):
+        linked = _linked(module, description)
+        # A machine that has been used before crashes.
+        machine = llvm.Target.from_triple(_TRIPLE).create_target_machine(opt=0, codemodel="default")
+        passes = llvm.create_new_module_pass_manager()
+        for name in _PASSES.split():
+            getattr(passes, f"add_{name}_pass")()
+        passes.run(linked, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(0)))
+        if _has_distinct_labels(code := machine.emit_object(linked)):
+            return restore_names(code)
+        spoiled.append((linked, machine))
+    raise RuntimeError(f"LLVM wrote invalid SPIR-V for {description.qualname}, {_ATTEMPTS} times")
 
 
 llvm.initialize_all_targets()
