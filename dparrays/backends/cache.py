@@ -83,6 +83,14 @@ def count_kernels(paths: Iterable[Path]) -> int:
     return len({path.name.partition("-")[0] for path in paths})
 
 
+def lacking(launches: Iterable[Launch]) -> list[Launch]:
+    """Those of which no stage is stored."""
+    stored = set()
+    with contextlib.suppress(OSError):
+        stored = {name.partition("-")[0] for name in os.listdir(folder())}
+    return [launch for launch in launches if _path(launch, "").name.partition("-")[0] not in stored]
+
+
 def find(launch: Launch, toolchain: str) -> Binary | None:
     entry = read(_path(launch, toolchain))
     return entry and entry.binary

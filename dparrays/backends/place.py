@@ -100,6 +100,9 @@ class Place(ABC):
         """Like `bind`, for many launches that will mostly run on the same addresses."""
         return self.bind(launches, held)
 
+    def compile(self, launch: Launch) -> None:  # noqa: B027
+        """Put one kernel in the disk cache. It must not touch the device, as a forked child may call it."""
+
     def load(self, launch: Launch) -> None:
         """Compile or load one kernel ahead of `bind`. Part of that may go on in the background."""
         self.bind([(launch, [(0, 0)] * sum(isinstance(leaf, (Tensor, Variable)) for leaf in launch.leaves))])

@@ -1,4 +1,4 @@
-"""Compiles a program's kernels one by one, and says on a terminal how far a long wait has got."""
+"""Compiles a program's kernels, and says on a terminal how far a long wait has got."""
 
 from __future__ import annotations
 
@@ -7,21 +7,21 @@ import time
 from collections.abc import Iterable
 
 from ..backends.place import Place
+from ..backends.workers import load_all
 from .steps import Placed
 
 _PATIENCE = 2.0  # seconds
 
 
 def load_kernels(place: Place, launches: Iterable[Placed]) -> None:
-    distinct = list({each.launch.signature: each for each in launches}.values())
+    distinct = list({each.launch.signature: each.launch for each in launches}.values())
     start, shown, on_terminal = time.monotonic(), False, bool(sys.stderr and sys.stderr.isatty())
     try:
-        for count, (launch, spots) in enumerate(distinct, 1):
+        for count, _ in enumerate(load_all(place, distinct), 1):
             if on_terminal and (waited := time.monotonic() - start) >= _PATIENCE:
                 line = f"dparrays: compiling kernel {count} of {len(distinct)}, {waited:.0f} s so far"
                 print(f"\r{line}\033[K", end="", file=sys.stderr, flush=True)
                 shown = True
-            place.bind([(launch, [(0, 0)] * len(spots))])
     finally:
         if shown:
             print("\r\033[K", end="", file=sys.stderr, flush=True)

@@ -16,7 +16,9 @@ from cuda.bindings import driver
 
 from ...dtypes import itemsize, numpy_type, storage_type, tensor_bits, torch_type, type_name
 from ...layout import Shape
+from ...plan import Launch
 from ..place import Bound, Memory, Place, Runner, Spec
+from .binaries import fetch_cubin
 from .card import check, count_devices, find_card, is_capturing
 from .graphs import FEWEST_LAUNCHES, Replayer
 from .launcher import Launcher
@@ -79,6 +81,9 @@ class CudaPlace(Place):
             self.card.free_unused(_FREED_TOGETHER)
         streams = [other.stream for other in others if isinstance(other, CudaPlace) and other is not self]
         return Launcher(self.card, self.stream, launches, held, streams)
+
+    def compile(self, launch: Launch) -> None:
+        fetch_cubin(launch, self.card.architecture)
 
     def bind_repeated(self, launches: Sequence[Bound], held: object = None) -> Runner:
         if len(launches) < FEWEST_LAUNCHES:

@@ -9,7 +9,8 @@ from typing import Any
 from cuda.bindings import driver
 
 from ...lang._hopper import TensorMap
-from ...plan import Launch
+from ...layout import Tensor
+from ...plan import Launch, Variable
 from ..arguments import Arguments
 
 PARAMETER = "tensor_maps"  # the kernel's last, which holds them all
@@ -36,7 +37,8 @@ class TensorMaps:
         self._memory = ctypes.create_string_buffer(_MAP_BYTES * count_maps(launch) + _ALIGNMENT)
         self.address = -(-ctypes.addressof(self._memory) // _ALIGNMENT) * _ALIGNMENT
         self.given, self.check, self.maps = given, check, list[tuple[Any, int, int]]()
-        for tensor, (word, _, _) in zip(launch.tensors, given.places, strict=True):
+        placed = [leaf for leaf in launch.leaves if isinstance(leaf, (Tensor, Variable))]
+        for tensor, (word, _, _) in zip(placed, given.places, strict=True):
             if isinstance(tensor, TensorMap):
                 start = _MAP_BYTES * len(self.maps)
                 encoded = check(_encode(tensor, self.address))  # any aligned address will do for now

@@ -152,6 +152,9 @@ class SyclPlace(Place):
             return cast(Runner, _cpu_launcher().CpuLauncher(self.queue, launches))
         return Launcher(self.queue, launches)
 
+    def compile(self, launch: Launch) -> None:
+        import_whole(f"{__package__}.launcher").fetch_spirv(launch)
+
     def load(self, launch: Launch) -> None:
         refuse_if_forked()
         if self._takes_opencl():
