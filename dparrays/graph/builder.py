@@ -33,6 +33,7 @@ class Graph:
         self.outputs: list[Value] = []
         self.output_strides: list[Shape | None] = []  # None where any will do
         self.overwritten: dict[int, Value] = {}  # the inputs that outputs go to, by the output's index
+        self.saved: set[int] = set()  # outputs that only a later program reads, which share one allocation
 
     def input(self, dtype: str, shape: Shape, strides: Shape, constant: bool = False) -> Value:
         self.inputs.append(Value(dtype, shape, strides, constant=constant))

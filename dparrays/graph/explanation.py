@@ -26,10 +26,11 @@ class Left(NamedTuple):
 class ProgramExplanation:
     device: str
     steps: tuple[Launched | Left, ...]
-    arena_bytes: int
+    arena_bytes: int = 0
+    constant_bytes: int = 0  # of folded and packed weights
 
     @classmethod
-    def of(cls, lowered: Lowered, device: str, arena_bytes: int) -> ProgramExplanation:
+    def of(cls, lowered: Lowered, device: str, arena_bytes: int, constant_bytes: int) -> ProgramExplanation:
         steps: list[Launched | Left] = []
         for step in lowered.steps:
             if isinstance(step, Call):
@@ -38,7 +39,7 @@ class ProgramExplanation:
             for each in step.placed:
                 fused = step.fused if each is step.placed[-1] else ()
                 steps.append(Launched(step.title, step.kernel, each.launch.kernel.origin.__name__, fused))
-        return cls(device, tuple(steps), arena_bytes)
+        return cls(device, tuple(steps), arena_bytes, constant_bytes)
 
     @property
     def launches(self) -> list[Launched]:
@@ -49,15 +50,13 @@ class ProgramExplanation:
         return [step for step in self.steps if isinstance(step, Left)]
 
     def __add__(self, later: ProgramExplanation) -> ProgramExplanation:
-        return ProgramExplanation(
-            self.device, self.steps + later.steps, max(self.arena_bytes, later.arena_bytes)
-        )
+        sizes = max(self.arena_bytes, later.arena_bytes), self.constant_bytes + later.constant_bytes
+        return ProgramExplanation(self.device, self.steps + later.steps, *sizes)
 
     def __repr__(self) -> str:
         count, width = len(self.launches), max((len(step.operation) for step in self.steps), default=0)
-        lines = [
-            f"{count} launch{'es' * (count != 1)} on {self.device}, in an arena of {self.arena_bytes:,} bytes"
-        ]
+        memory = f"an arena of {self.arena_bytes:,} bytes and constants of {self.constant_bytes:,}"
+        lines = [f"{count} launch{'es' * (count != 1)} on {self.device}, with {memory}"]
         for step in self.steps:
             if isinstance(step, Left):
                 lines.append(f"  {step.operation:{width}}  left to PyTorch: {step.reason}")

@@ -137,14 +137,20 @@ class _Lowering:
         self.lowered.steps.append(Call(node, operands, results))
 
     def _settle_outputs(self) -> None:
-        """Each ends up as the whole of a buffer of its own, which a run allocates and returns."""
+        """Unless it is only saved, each ends up as a buffer of its own, which a run allocates and returns."""
         graph, settled, taken = self.graph, dict[object, Tensor](), set[str]()
         for i, (value, strides) in enumerate(zip(graph.outputs, graph.output_strides, strict=True)):
             tensor = self.storage[value]
             wanted = tensor if strides is None else replace(tensor, strides=strides)
-            if i not in graph.overwritten:
-                size = self.lowered.sizes.get(tensor.buffer, -1)
-                is_own = is_whole(tensor, size) and not value.constant
+            size = self.lowered.sizes.get(tensor.buffer, -1)
+            is_made = size > 0 and not value.constant and tensor.buffer not in taken
+            if i in graph.saved and is_made and min(tensor.strides, default=0) >= 0:
+                self.lowered.saved.add(tensor.buffer)
+                settled[i] = tensor
+            elif i not in graph.overwritten:
+                is_own = (
+                    is_whole(tensor, size) and not value.constant and tensor.buffer not in self.lowered.saved
+                )
                 is_own |= isinstance(value.node, Foreign)
                 if not is_own or tensor.buffer in taken or not same_layout(tensor, wanted.strides):
                     exact = wanted.is_dense(memory_order(wanted))

@@ -169,6 +169,7 @@ class Foreign(Node):
     results: list[Tensor]
     name: str
     reason: str
+    is_pure: bool = False  # so that it may run at any time
 
     def layouts(self) -> list[Tensor]:
         return self.results

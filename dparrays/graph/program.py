@@ -25,7 +25,7 @@ from .steps import Call, Launches, Spot
 
 NewArray = Callable[[Shape, Shape, str], Memory]
 Stage = Callable[[list[int], list[Any]], None]  # takes a run's addresses, and the arrays that lie at them
-ABSOLUTE, ARENA, COUNTS = range(3)  # the slots of a run's addresses; the first holds zero
+ABSOLUTE, ARENA, SAVED, COUNTS = range(4)  # the slots of a run's addresses; the first holds zero
 
 
 def _bits(number: float, real: str) -> int:
@@ -45,15 +45,19 @@ class Program:
         self.place, self.new_array = graph.place, new_array
         self.lowered = lowered = lower(graph, unaligned)
         used = [step.buffers for step in lowered.steps]
-        returned = {y.buffer: y for y in lowered.outputs if y and y.buffer in lowered.sizes}
-        sizes = {
-            n: size for n, size in lowered.sizes.items() if n not in returned and n not in lowered.makers
+        own = lowered.sizes.keys() - lowered.saved - lowered.makers.keys()
+        returned = {y.buffer: y for y in lowered.outputs if y and y.buffer in own}
+        passing, self.arena_bytes = plan_arena(used, {n: lowered.sizes[n] for n in own - returned.keys()})
+        saved, self.saved_bytes = plan_arena([lowered.saved], lowered.sizes)
+        self.offsets = {
+            n: (slot, at) for slot, each in ((ARENA, passing), (SAVED, saved)) for n, at in each.items()
         }
-        self.offsets, self.arena_bytes = plan_arena(used, sizes)
         self.constant_names = sorted(set().union(*used) & lowered.makers.keys())
         foreign = (y.buffer for step in lowered.steps if isinstance(step, Call) for y in step.results)
+        needed = set().union(*used, (y.buffer for y in lowered.outputs if y))
+        self.read = [i for i, x in enumerate(lowered.inputs) if x.buffer in needed]  # the inputs of a run
         names = [
-            *(x.buffer for x in lowered.inputs),
+            *(lowered.inputs[i].buffer for i in self.read),
             *returned,
             *foreign,
             *(v.name for v in lowered.variables),
@@ -63,13 +67,14 @@ class Program:
         self.scalars = [
             (self.slots[v.name], scalar.compute, real) for v, (scalar, real) in lowered.variables.items()
         ]
-        self.outputs = [self.slots[y.buffer] if y else ABSOLUTE for y in lowered.outputs]
-        self.spare = [0] * (len(names) - len(lowered.inputs))
+        self.outputs = [self.slots.get(y.buffer, SAVED) if y else ABSOLUTE for y in lowered.outputs]
+        self.spare = [0] * (len(names) - len(self.read))
         self.constants: dict[str, Constant] = {}
         self.stages: list[tuple[Stage, list[int]]] | None = None  # and the slots that each reads last
 
     def explain(self) -> ProgramExplanation:
-        return ProgramExplanation.of(self.lowered, self.place.label, self.arena_bytes)
+        constant_bytes = sum(self.lowered.sizes[name] for name in self.constant_names)
+        return ProgramExplanation.of(self.lowered, self.place.label, self.arena_bytes, constant_bytes)
 
     def load(self, addresses: Sequence[int], store: Store) -> None:
         """Compiles the kernels and makes the constants, from the inputs at these addresses."""
@@ -107,7 +112,8 @@ class Program:
         name, skip = spot
         if name in self.constants:
             return ABSOLUTE, self.constants[name].address + skip
-        return (ARENA, self.offsets[name] + skip) if name in self.offsets else (self.slots[name], skip)
+        slot, start = self.offsets.get(name) or (self.slots[name], 0)
+        return slot, start + skip
 
     def bind_launches(self, steps: Sequence[Launches]) -> Stage:
         bound = [(each.launch, list(map(self.slot, each.spots))) for step in steps for each in step.placed]
@@ -118,11 +124,22 @@ class Program:
         """For a front end that makes foreign nodes."""
         raise NotImplementedError
 
+    def allocate(self, size: int) -> Memory:
+        return self.place.allocate(size)
+
     def run(self, arrays: Sequence[Any], addresses: Sequence[int], floats: Sequence[float] = ()) -> list[Any]:
-        """The outputs, with None for those that went to inputs."""
+        """From the inputs that it `read`s: the outputs, with None for those that went to inputs.
+
+        Each saved one is the block of memory that they share.
+        """
         assert self.stages is not None
-        arena, start = self.place.allocate(self.arena_bytes) if self.arena_bytes else (None, 0)
-        arrays, addresses = [None, arena, None, *arrays, *self.spare], [0, start, 0, *addresses, *self.spare]
+        arrays, addresses = (
+            [None, None, None, None, *arrays, *self.spare],
+            [0, 0, 0, 0, *addresses, *self.spare],
+        )
+        for slot, size in ((ARENA, self.arena_bytes), (SAVED, self.saved_bytes)):
+            if size:
+                arrays[slot], addresses[slot] = self.allocate(size)
         if size := self.lowered.counter_bytes:
             arrays[COUNTS], addresses[COUNTS] = counters = self.place.allocate(size)
             self.place.clear(counters, size)

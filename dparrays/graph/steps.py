@@ -66,6 +66,7 @@ class Lowered:
     inputs: list[Tensor] = field(default_factory=list)
     outputs: list[Tensor | None] = field(default_factory=list)  # None for one that went to an input
     sizes: dict[str, int] = field(default_factory=dict)  # in bytes, of the buffers that have to be allocated
+    saved: set[str] = field(default_factory=set)  # the buffers that saved outputs lie in
     makers: dict[str, Launches] = field(default_factory=dict)  # of constants, whose names say what they hold
     variables: dict[Variable, tuple[Scalar, str]] = field(default_factory=dict)  # and the type of each
     tables: bytearray = field(default_factory=bytearray)

@@ -1,4 +1,4 @@
-"""All that reaches into the private parts of `torch.compile`'s tracer."""
+"""What reaches into the private parts of `torch.compile`'s tracer."""
 
 from __future__ import annotations
 
@@ -13,18 +13,32 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables.builder import VariableBuilder
 
 
-def admit_recurrent(kind: type[torch.nn.Module]) -> None:
-    """The tracer refuses any `nn.LSTM` on sight. Its own switch would also admit those that trace badly."""
+def admit_recurrent(kind: type[torch.nn.Module], backend: object = None) -> None:
+    """The tracer refuses any `nn.LSTM` on sight. Its own switch would also admit those that trace badly.
+
+    With a `backend`, only that one gets to see them.
+    """
     wrap_module = VariableBuilder.wrap_module
 
     @functools.wraps(wrap_module)
     def wrap_admitting(builder: Any, value: Any, *rest: Any, **named: Any) -> Any:
-        if not isinstance(value, kind):
+        if not isinstance(value, kind) or backend not in (None, backend_of(builder.tx)):
             return wrap_module(builder, value, *rest, **named)
         with config.patch(allow_rnn=True):
             return wrap_module(builder, value, *rest, **named)
 
     VariableBuilder.wrap_module = wrap_admitting  # type: ignore[method-assign,assignment]
+
+
+def backend_of(tracer: Any) -> object:
+    compiler = tracer.output.compiler_fn
+    compiler = getattr(compiler, "__wrapped__", compiler)
+    return getattr(compiler, "compiler_fn", compiler)
+
+
+def example_size(size: Any) -> int:
+    """What a symbolic size was in the traced call. Asking adds no guard."""
+    return int(size.node.hint if isinstance(size, torch.SymInt) else size)
 
 
 def python_numbers(option: Any) -> Any:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 import dparrays as dpa
 from dparrays.backends import cache
@@ -215,6 +216,13 @@ def test_threads_share_a_function_and_no_result_is_overwritten():
         results = list(pool.map(lambda i: function(on_device(inputs[i]), float(i)), range(16)))
     for i, (x, result) in enumerate(zip(inputs, results, strict=True)):
         assert_close(result, x[::-1] * i * x)
+
+
+def test_a_lazily_negated_tensor_is_read_but_not_written():
+    x = torch.complex(torch.ones(3), torch.arange(3.0)).conj().imag
+    assert dpa.jit(lambda a: a + 1)(x).tolist() == [1, 0, -1]
+    with pytest.raises(ValueError, match="read-only"):
+        dpa.jit(lambda a: a.__iadd__(1))(x)
 
 
 def test_empty_arrays():

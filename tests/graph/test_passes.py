@@ -10,7 +10,7 @@ from dparrays import backends
 from dparrays.graph.arena import plan_arena
 from dparrays.graph.builder import Graph
 from dparrays.graph.expressions import describe
-from dparrays.graph.nodes import Assembly, Elementwise, Operation, View
+from dparrays.graph.nodes import Assembly, Elementwise, Foreign, Operation, View
 from dparrays.graph.passes import (
     choose_order,
     expand_padding,
@@ -19,7 +19,9 @@ from dparrays.graph.passes import (
     fold_upsampling,
     fuse_elementwise,
     fuse_epilogues,
+    gather_foreign,
     hoist_over_views,
+    recover_from_activations,
     simplify,
 )
 from dparrays.graph.passes.concatenation import place_parts
@@ -120,6 +122,26 @@ def test_an_epilogue_takes_steps_until_they_need_a_second_operand(g):
         g.x,
         "mul",
     )
+
+
+def test_an_epilogue_works_out_a_mask_for_itself(g):
+    (conv,) = g.after(fuse_epilogues, g.map("select", g.map("le", g.x, 0.0), 0.0, g.conv(g.x)))
+    assert (describe(conv.epilogue), conv.operands["residual"]) == ("le, select", g.x)
+
+
+@pytest.mark.parametrize(("slope", "returned", "reads"), [(0.1, False, 1), (0.1, True, 2), (0.0, False, 2)])
+def test_a_residual_is_recovered_from_its_activation_if_nothing_is_lost(g, slope, returned, reads):
+    y = g.conv(g.x)
+    total = g.map("add", g.conv(g.map("leaky_relu", y, slope)), y)
+    nodes = g.after(recover_from_activations, total, *[y] * returned)
+    assert sum(y in node.inputs for node in nodes) == reads
+
+
+def test_only_pure_foreign_calls_that_need_no_launch_move_to_the_front(g):
+    y = g.conv(g.x)
+    for name, x, is_pure in [("reader", y, True), ("random", g.x, False), ("counter", g.x, True)]:
+        g.add(Foreign([x], list, [x.strides], [x.layout], name, "", is_pure))
+    assert [node.name for node in g.after(gather_foreign)] == ["counter", "conv", "reader", "random"]
 
 
 def test_a_value_that_is_needed_elsewhere_gets_no_epilogue(g):

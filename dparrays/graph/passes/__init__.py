@@ -5,7 +5,9 @@ from __future__ import annotations
 from ..builder import Graph
 from .epilogues import fuse_epilogues
 from .fusion import fuse_elementwise
+from .gathering import gather_foreign
 from .hoisting import hoist_over_views
+from .inverses import recover_from_activations
 from .order import choose_order
 from .padding import expand_padding, fold_padding
 from .scales import fold_scales
@@ -19,10 +21,12 @@ PASSES = (
     fold_scales,
     fold_upsampling,
     expand_padding,
+    recover_from_activations,
     fuse_epilogues,  # step by step, as far as a producer's one further operand allows
     fuse_elementwise,
     fuse_epilogues,  # what reads the producer's value more than once
     choose_order,
+    gather_foreign,
 )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...activations import parse_activation
 from ...dtypes import FLOAT_TYPES
@@ -13,6 +14,24 @@ from ..nodes import Elementwise, Node, Operation, Value, real_type
 from .common import PRODUCTS, changed
 
 MOST_STEPS = 12  # a longer formula would take the registers that the producer needs
+
+
+def _with_unary_sources(node: Elementwise, y: Value) -> Elementwise:
+    """It works out for itself what one step makes of another array, as a gradient's mask is made."""
+
+    def source(x: Value) -> Elementwise | None:
+        maker = x.node
+        if x is y or x.constant or not isinstance(maker, Elementwise) or maker.real != node.real:
+            return None
+        is_unary = len(maker.inputs) == len(maker.outputs) == len(operations(maker.formula)) == 1
+        return maker if is_unary and maker.inputs[0] is not y and maker.inputs[0].dtype == y.dtype else None
+
+    makers, steps = [source(x) for x in node.inputs], Steps()
+    read = [maker.inputs[0] if maker else x for x, maker in zip(node.inputs, makers, strict=True)]
+    inputs = list(dict.fromkeys(read))
+    places = [steps.add("input", inputs.index(x)) for x in read]
+    places = [steps.splice(m.formula, [at])[0] if m else at for at, m in zip(places, makers, strict=True)]
+    return replace(node, inputs=inputs, formula=steps.finish(*steps.splice(node.formula, places)))
 
 
 def _extended(producer: Operation, follower: Elementwise, y: Value) -> Formula:
@@ -39,6 +58,8 @@ def _absorb(graph: Graph, follower: Elementwise, y: Value) -> Sequence[Value] | 
     ):
         return None
     operands = producer.operands
+    if producer.name in PRODUCTS and "residual" not in operands and follower.formula[-2][0] != "add":
+        follower = _with_unary_sources(follower, y)
     others = {x for x in (*follower.inputs, operands.get("residual")) if x and x is not y}
     if y.uses != follower.inputs.count(y) or y is not producer.outputs[producer.results.index("out")]:
         return None

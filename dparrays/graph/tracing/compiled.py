@@ -82,7 +82,8 @@ class Compiled:
                 if self.program.stages is None:
                     self.program.load(addresses, self.store)
         self.place.await_operands(self.on_device)
-        outputs = self.program.run(held, addresses, floats)
+        read = self.program.read
+        outputs = self.program.run([held[i] for i in read], [addresses[i] for i in read], floats)
         for i in self.written:
             note_write(given[i])
         if self.fetches:

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, TypeVar, cast, overload
 import numpy as np
 
 from ... import backends, selector, threads
-from ...arrays import DESCRIBERS, Frozen
+from ...arrays import DESCRIBERS, Frozen, LazyTensorError
+from ...backends.place import Spec
 from ...ops import arguments as checks
 from ...selector import thread_state
 from ..constants import Store
@@ -70,15 +71,22 @@ class Jitted:
         own, captured = trees.flatten((args, kwargs), leaves), list[Any]()
         outline: trees.Outline = tuple, (), (own, trees.flatten(captures.read(), captured))
         leaves += [x if _is_data(x) else _Fixed(x) for x in captured]
-        arrays, addresses, floats, signature, places = [], [], [], [], dict[int, int]()
-        for leaf in leaves:
+        arrays, specs, addresses, floats, signature, places = [], [], [], [], [], dict[int, int]()
+        for at, leaf in enumerate(leaves):
             if describe := DESCRIBERS[type(leaf)]:
                 if id(leaf) in places:
                     signature.append(places[id(leaf)])
                     continue
-                places[id(leaf)], (address, spec) = len(arrays), describe(leaf)
+                try:
+                    address, spec = describe(leaf)
+                except LazyTensorError:
+                    leaves[at] = leaf = leaf.clone()
+                    address, spec = describe(leaf)
+                    spec = spec._replace(writable=False)  # a write would miss the tensor itself
+                places[id(leaf)] = len(arrays)
                 signature.append(leaf if spec.frozen else spec)
                 arrays.append(leaf)
+                specs.append(spec)
                 addresses.append(address)
             elif type(leaf) is _Fixed:
                 signature.append(repr(leaf.value) if isinstance(leaf.value, _NUMBERS) else None)
@@ -97,7 +105,7 @@ class Jitted:
         if compiled is None:
             with self._lock:
                 compiled = self._compiled.get(self._with_pinned(key, floats)) or self._trace(
-                    key, outline, leaves, arrays, floats
+                    key, outline, leaves, arrays, specs, floats
                 )
         if thread_state.explaining:
             raise selector.Explained(compiled.program.explain())
@@ -107,14 +115,20 @@ class Jitted:
         return key, *[(i, repr(floats[i])) for i in self._pinned if i < len(floats)]
 
     def _trace(
-        self, key: object, outline: trees.Outline, leaves: list[Any], arrays: list[Any], floats: list[Any]
+        self,
+        key: object,
+        outline: trees.Outline,
+        leaves: list[Any],
+        arrays: list[Any],
+        specs: list[Spec],
+        floats: list[Any],
     ) -> Compiled:
         assert self._captures
-        specs = [DESCRIBERS[type(array)](array)[1] for array in arrays]  # type: ignore[misc]
         placed = next((spec.place for spec in specs if spec.place), None)
         place = placed or backends.default_place()
         tracer = Tracer(place, not placed and place.reads_host_memory, self._precision)
-        traced, count = {id(array): tracer.argument(array) for array in arrays}, iter(range(len(floats)))
+        traced = {id(x): tracer.argument(x, spec.writable) for x, spec in zip(arrays, specs, strict=True)}
+        count = iter(range(len(floats)))
         stand_ins = (
             TracedFloat.argument(tracer, next(count), x) if isinstance(x, _FLOATS) else traced.get(id(x), x)
             for x in leaves

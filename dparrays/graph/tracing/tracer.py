@@ -37,13 +37,13 @@ class Tracer:
         self.pinned: set[int] = set()  # the floats whose values the graph depends on
         self._known: dict[int, Traced] = {}
 
-    def argument(self, array: Any) -> Traced:
+    def argument(self, array: Any, writable: bool = True) -> Traced:
         frozen = isinstance(array, Frozen)
         spec = DESCRIBERS[type(array)](array)[1] if frozen else reachable(array, self.graph.place)[2]  # type: ignore[misc]
         if spec.dtype not in (*FLOAT_TYPES, "bool") and "int" not in spec.dtype:
             raise refusal(f"it cannot compute with {spec.dtype}")
         value = self.graph.input(spec.dtype, spec.shape, spec.strides, constant=frozen)
-        self.arguments.append(Traced(self, value, writable=spec.writable and not frozen))
+        self.arguments.append(Traced(self, value, writable=writable and spec.writable and not frozen))
         return self.arguments[-1]
 
     def traced(self, thing: Any, name: str = "an operand") -> Traced:

@@ -1,0 +1,353 @@
+"""ATen's layers and their gradients, and our own custom ops, as dparrays' operations."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ...graph.nodes import Value, real_type
+from ...graph.passes.scales import normalize
+from ...ops.batch_norm import BATCH_NORM, BATCH_NORM_BACKWARD
+from ...ops.convolution import CONV, CONV_BACKWARD, CONV_TRANSPOSE, CONV_TRANSPOSE_BACKWARD
+from ...ops.declaration import Declaration, Named
+from ...ops.group_norm import GROUP_NORM, GROUP_NORM_BACKWARD
+from ...ops.layer_norm import LAYER_NORM
+from ...ops.linear import LINEAR
+from ...ops.max_pool import MAX_POOL, MAX_POOL_BACKWARD
+from ...ops.pooling import AVG_POOL, AVG_POOL_BACKWARD
+from ...ops.softmax import LOG_SOFTMAX, SOFTMAX
+from ..custom import CUSTOM_OPS
+from .shapes import reduce
+from .sizes import Unsupported
+from .translation import Translation, aten, rule
+
+Sizes = Sequence[int]
+
+
+def _per_axis(numbers: int | Sizes, x: Value) -> list[int]:
+    """PyTorch lets one number stand for all."""
+    listed = [numbers] if isinstance(numbers, int) else list(numbers)
+    return listed * (len(x.shape) - 2) if len(listed) == 1 else listed
+
+
+def _precision(t: Translation, kind: str, x: Value) -> str:
+    if x.dtype == "bfloat16" and t.device.type == "cpu":
+        raise Unsupported("PyTorch multiplies bfloat16 with instructions of its own")
+    return t.precisions[kind]
+
+
+def _geometry(t: Translation, x: Value, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int) -> Named:
+    options = {"stride": stride, "padding": padding, "dilation": dilation}
+    return {name: _per_axis(n, x) for name, n in options.items()} | {
+        "groups": groups,
+        "precision": _precision(t, "conv", x),
+    }
+
+
+@rule(aten.convolution)
+def _convolution(
+    t: Translation,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    extra: Sizes,
+    groups: int,
+) -> Value:
+    options = _geometry(t, x, stride, padding, dilation, groups)
+    return t.graph.call(
+        CONV_TRANSPOSE if transposed else CONV,
+        x=x,
+        weight=weight,
+        bias=bias,
+        output_padding=_per_axis(extra, x),
+        **options,
+    )
+
+
+@rule(aten.convolution_backward)
+def _convolution_backward(
+    t: Translation, grad: Value, x: Value, weight: Value, _bias: Any, *options: Any
+) -> list[Value | None]:
+    """The input's gradient is the opposite convolution, which can then have an epilogue."""
+    stride, padding, dilation, transposed, extra, groups, wanted = options
+    geometry, x_grad = _geometry(t, x, stride, padding, dilation, groups), None
+    if wanted[0]:
+        x_grad = t.graph.call(
+            CONV if transposed else CONV_TRANSPOSE, x=grad, weight=weight, output_size=x.shape[2:], **geometry
+        )
+    wrt = [name for name, flag in zip(("weight", "bias"), wanted[1:], strict=True) if flag]
+    if not wrt:
+        return [x_grad, None, None]
+    bias = t.graph.full(grad.shape[1:2], 0.0, weight.dtype) if wanted[2] else None
+    operands = {
+        "grad": grad,
+        "x": x,
+        "weight": weight,
+        "bias": bias,
+        "wrt": wrt,
+        "output_padding": _per_axis(extra, x),
+    }
+    found = t.graph.results(CONV_TRANSPOSE_BACKWARD if transposed else CONV_BACKWARD, operands | geometry)
+    return [x_grad, *_gradients(found)[1:]]
+
+
+def _gradients(results: dict[str, Value]) -> list[Value | None]:
+    return [results.get(f"{name} gradient") for name in ("x", "weight", "bias")]
+
+
+@rule(aten.mm.default)
+def _mm(t: Translation, x: Value, matrix: Value, bias: Value | None = None) -> Value:
+    weight = t.graph.permute(matrix, [1, 0])
+    return t.graph.call(LINEAR, x=x, weight=weight, bias=bias, precision=_precision(t, "linear", x))
+
+
+@rule(aten.addmm.default)
+def _addmm(
+    t: Translation, bias: Value, x: Value, matrix: Value, *, beta: float = 1, alpha: float = 1
+) -> Value:
+    if (beta, alpha) != (1, 1):
+        raise Unsupported("it scales its terms")
+    return (
+        _mm(t, x, matrix, bias)
+        if bias.shape == matrix.shape[1:]
+        else t.graph.map("add", _mm(t, x, matrix), bias)
+    )
+
+
+@rule(aten.bmm.default)
+def _bmm(t: Translation, x: Value, matrix: Value) -> Value:
+    """`matmul` repeats one matrix over a batch whose rows it cannot merge."""
+    if matrix.shape[0] > 1 and matrix.strides[0]:
+        raise Unsupported("dparrays lacks products of many matrices")
+    return _mm(t, x, t.graph.reshape(t.graph.cut(matrix, 0, range(1)), matrix.shape[1:]))
+
+
+def _mean_and_rstd(t: Translation, moments: Value, eps: float) -> tuple[Value, Value, Value]:
+    """And the variance."""
+    graph = t.graph
+    mean, var = (graph.reshape(graph.cut(moments, 0, range(i, i + 1)), moments.shape[1:]) for i in (0, 2))
+    return mean, graph.map("reciprocal", graph.map("sqrt", graph.map("add", var, eps))), var
+
+
+def _norm_backward(
+    t: Translation, declaration: Declaration[..., Any], wanted: Sequence[bool], **arguments: Any
+) -> list[Value | None]:
+    """A bias's value does not matter, and the gradients that are not wanted are dropped."""
+    weight, x = arguments["weight"], arguments["x"]
+    bias = weight or t.graph.full(x.shape[1:2], 0.0, x.dtype)
+    return _gradients(t.graph.results(declaration, arguments | {"bias": bias if wanted[2] else None}))
+
+
+def _saved(t: Translation, mean: Value, rstd: Value) -> Named:
+    """PyTorch keeps eps inside its reciprocal deviation."""
+    real = real_type(rstd.dtype)
+    var = t.graph.map("reciprocal", t.graph.map("square", rstd, dtype=real))
+    return {"saved.mean": mean, "saved.var": var, "eps": 0.0}
+
+
+@rule(aten._native_batch_norm_legit_no_training)
+def _batch_norm_given(
+    t: Translation, x: Value, weight: Any, bias: Any, mean: Value, var: Value, momentum: float, eps: float
+) -> list[Value]:
+    y = normalize(t.graph, x, mean, var, weight, bias, eps=eps)
+    if t.device.type == "cpu":  # there PyTorch saves nothing
+        return [y, *[t.graph.full([0], 0.0, x.dtype)] * 2]
+    return [y, mean, t.graph.map("reciprocal", t.graph.map("sqrt", t.graph.map("add", var, eps)))]
+
+
+@rule(aten._native_batch_norm_legit.no_stats)
+def _batch_norm(
+    t: Translation,
+    x: Value,
+    weight: Any,
+    bias: Any,
+    _training: bool,
+    momentum: float,
+    eps: float,
+    running: Sequence[Value] = (),
+) -> list[Value]:
+    graph, keeps = t.graph, t.is_used(1, 2, 3, 4)
+    found = graph.results(
+        BATCH_NORM, {"x": x, "weight": weight, "bias": bias, "eps": eps, "return_stats": keeps}
+    )
+    if not keeps:
+        return [found["out"]] * (3 + len(running))
+    mean, rstd, var = (graph.reshape(v, [v.size]) for v in _mean_and_rstd(t, found["moments"], eps))
+    count = x.size / x.shape[1]
+    shares = momentum, momentum * count / (count - 1) if count > 1 else math.nan
+    updated = (
+        graph.map("add", graph.map("mul", old, 1 - momentum, dtype=new.dtype), graph.map("mul", new, share))
+        for old, new, share in zip(running, (mean, var), shares, strict=False)
+    )
+    return [found["out"], mean, rstd, *updated]
+
+
+@rule(aten._native_batch_norm_legit_functional)
+def _batch_norm_running(
+    t: Translation, x: Value, weight: Any, bias: Any, mean: Value, var: Value, training: bool, *numbers: float
+) -> Any:
+    if not training:
+        return [*_batch_norm_given(t, x, weight, bias, mean, var, *numbers), mean, var]
+    return _batch_norm(t, x, weight, bias, training, *numbers, running=(mean, var))
+
+
+@rule(aten.native_batch_norm_backward)
+def _batch_norm_backward(
+    t: Translation, grad: Value, x: Value, weight: Any, *rest: Any
+) -> list[Value | None]:
+    running_mean, running_var, mean, rstd, training, eps, wanted = rest
+    stats = (
+        _saved(t, mean, rstd)
+        if training
+        else {"stats.mean": running_mean, "stats.var": running_var, "eps": eps}
+    )
+    return _norm_backward(t, BATCH_NORM_BACKWARD, wanted, grad=grad, x=x, weight=weight, **stats)
+
+
+@rule(aten.native_group_norm)
+def _group_norm(t: Translation, x: Value, weight: Any, bias: Any, *rest: Any) -> list[Value]:
+    (*_, groups, eps), keeps = rest, t.is_used(1, 2)
+    arguments = {"x": x, "groups": groups, "weight": weight, "bias": bias, "eps": eps, "return_stats": keeps}
+    found = t.graph.results(GROUP_NORM, arguments)
+    return [found["out"], *(_mean_and_rstd(t, found["moments"], eps)[:2] if keeps else [x, x])]
+
+
+@rule(aten.native_group_norm_backward)
+def _group_norm_backward(
+    t: Translation, grad: Value, x: Value, mean: Value, rstd: Value, weight: Any, *rest: Any
+) -> list[Value | None]:
+    *_, groups, wanted = rest
+    return _norm_backward(
+        t, GROUP_NORM_BACKWARD, wanted, grad=grad, x=x, weight=weight, groups=groups, **_saved(t, mean, rstd)
+    )
+
+
+@rule(aten.native_layer_norm)
+def _layer_norm(t: Translation, x: Value, shape: Sizes, weight: Any, bias: Any, eps: float) -> list[Value]:
+    graph, axes = t.graph, tuple(range(-len(shape), 0))
+    y, wide = (
+        graph.call(LAYER_NORM, x=x, weight=weight, bias=bias, axis=axes, eps=eps),
+        graph.cast(x, real_type(x.dtype)),
+    )
+    if not t.is_used(1, 2):
+        return [y] * 3
+    deviation = graph.map("sqrt", graph.map("add", reduce("var", t, wide, axes, True), eps))
+    return [y, reduce("mean", t, wide, axes, True), graph.map("reciprocal", deviation)]
+
+
+@rule(aten.native_layer_norm_backward)
+def _layer_norm_backward(
+    t: Translation,
+    grad: Value,
+    x: Value,
+    shape: Sizes,
+    mean: Value,
+    rstd: Value,
+    weight: Any,
+    _bias: Any,
+    wanted: Any,
+) -> list[Value]:
+    """PyTorch does not pass eps on, so this is the formula in its saved statistics."""
+    graph, axes = t.graph, range(-len(shape), 0)
+    step, rows = functools.partial(graph.map, dtype=real_type(x.dtype)), range(len(x.shape) - len(shape))
+    if not rows:
+        raise Unsupported("it has a single row")
+    unit = step("mul", step("sub", x, mean), rstd)
+    scaled = step("mul", grad, weight or 1.0)
+    along = step("mul", unit, reduce("mean", t, step("mul", scaled, unit), axes, True))
+    x_grad = step("mul", step("sub", step("sub", scaled, reduce("mean", t, scaled, axes, True)), along), rstd)
+    return [x_grad, reduce("sum", t, step("mul", grad, unit), rows), reduce("sum", t, grad, rows)]
+
+
+def _softmax(
+    declaration: Declaration[..., Any], t: Translation, x: Value, dim: int, _half_to_float: bool
+) -> Value:
+    return t.graph.call(declaration, x=t.graph.cast(x, t.result.dtype), axis=dim)
+
+
+rule(aten._softmax)(functools.partial(_softmax, SOFTMAX))
+rule(aten._log_softmax)(functools.partial(_softmax, LOG_SOFTMAX))
+
+
+def _window(
+    t: Translation, x: Value, window: Sizes, stride: Sizes, padding: int | Sizes, ceil_mode: bool
+) -> Named:
+    if f"{len(x.shape) - 2}d" not in str(t.node.target):
+        raise Unsupported("it has no batch axis")
+    sizes = {"window": window, "stride": stride or window, "padding": padding}
+    return {name: _per_axis(numbers, x) for name, numbers in sizes.items()} | {"x": x, "ceil_mode": ceil_mode}
+
+
+@rule(aten.max_pool2d_with_indices, aten.max_pool3d_with_indices, any_type=True)
+def _max_pool(
+    t: Translation,
+    x: Value,
+    window: Sizes,
+    stride: Sizes = (),
+    padding: int | Sizes = 0,
+    dilation: int | Sizes = 1,
+    ceil_mode: bool = False,
+) -> list[Value | None]:
+    options = {"dilation": _per_axis(dilation, x), "return_indices": t.is_used(1)}
+    found = t.graph.results(MAX_POOL, _window(t, x, window, stride, padding, ceil_mode) | options)
+    return [found["out"], found.get("indices")]
+
+
+@rule(aten.max_pool2d_with_indices_backward, aten.max_pool3d_with_indices_backward, any_type=True)
+def _max_pool_backward(t: Translation, grad: Value, x: Value, *rest: Any) -> Value:
+    window, stride, padding, dilation, ceil_mode, _indices = rest
+    options = _window(t, x, window, stride, padding, ceil_mode)
+    return t.graph.call(MAX_POOL_BACKWARD, grad=grad, dilation=_per_axis(dilation, x), **options)
+
+
+def _averaging(
+    t: Translation,
+    x: Value,
+    window: Sizes,
+    stride: Sizes = (),
+    padding: int | Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor: int | None = None,
+) -> Named:
+    if divisor is not None:
+        raise Unsupported("it has a divisor of its own")
+    return _window(t, x, window, stride, padding, ceil_mode) | {"count_include_pad": count_include_pad}
+
+
+@rule(aten.avg_pool2d, aten.avg_pool3d)
+def _avg_pool(t: Translation, *arguments: Any) -> Value:
+    return t.graph.call(AVG_POOL, **_averaging(t, *arguments))
+
+
+@rule(aten.avg_pool2d_backward, aten.avg_pool3d_backward)
+def _avg_pool_backward(t: Translation, grad: Value, *arguments: Any) -> Value:
+    return t.graph.call(AVG_POOL_BACKWARD, grad=grad, **_averaging(t, *arguments))
+
+
+@rule(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
+def _adaptive_avg_pool(t: Translation, x: Value, size: Sizes) -> Any:
+    pairs = list(zip(x.shape[-len(size) :], size, strict=True))
+    if any(not outputs or inputs % outputs for inputs, outputs in pairs):
+        raise Unsupported("its windows differ in size")
+    return _avg_pool(t, x, [inputs // outputs for inputs, outputs in pairs])
+
+
+@rule("dparrays", any_type=True)
+def _custom(t: Translation, *arguments: Any) -> Any:
+    """Any op of `dparrays.torch`, by its declaration."""
+
+    def evaluate(declaration: Declaration[..., Any], operands: Named, options: Named) -> Named:
+        if any(operands.get(name) for name in ("lengths", "indices")):
+            raise Unsupported("its lengths or indices have to be checked")
+        kept = declaration.kept.results if declaration.kept else ()
+        empty = {name: t.graph.full([0], 0.0, operands["x"].dtype) for name in kept}
+        return empty | t.graph.results(declaration, operands | options)
+
+    return CUSTOM_OPS[t.node.target](evaluate, *arguments)

@@ -1,0 +1,242 @@
+"""ATen's views, copies, concatenations, paddings and reductions."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from ...dtypes import FLOAT_TYPES
+from ...graph.nodes import Value, real_type
+from ...graph.reductions import reduced
+from ...graph.views import Slice, Strided
+from ...layout import Shape, memory_order
+from .sizes import Unsupported
+from .translation import Translation, aten, is_view, rule
+
+
+@rule(aten.view.default, aten._unsafe_view, aten.squeeze, aten.unsqueeze, aten.alias, aten.detach)
+def _reshape(t: Translation, x: Value, *_sizes: Any) -> Value:
+    return t.graph.reshape(x, t.result.shape)
+
+
+@rule(aten.clone, aten.lift_fresh_copy)
+def _same(_t: Translation, x: Value, **_options: Any) -> Value:
+    return x
+
+
+@rule(aten._to_copy, any_type=True)
+def _convert(t: Translation, x: Value, **_options: Any) -> Value:
+    if t.result.dtype not in (*FLOAT_TYPES, "bool") or x.dtype not in (*FLOAT_TYPES, "bool", "uint8"):
+        raise Unsupported("it converts integers")
+    return x
+
+
+@rule(aten.copy.default)
+def _copy(t: Translation, x: Value, source: Value, non_blocking: bool = False) -> Value:
+    return t.graph.expand(t.graph.cast(source, x.dtype), x.shape)
+
+
+@rule(aten.permute)
+def _permute(t: Translation, x: Value, dims: Sequence[int]) -> Value:
+    return t.graph.permute(x, dims)
+
+
+@rule(aten.transpose.int, aten.t)
+def _transpose(t: Translation, x: Value, first: int = 0, second: int = -1) -> Value:
+    axes = list(range(len(x.shape)))
+    if axes:
+        axes[first], axes[second] = axes[second], axes[first]
+    return t.graph.permute(x, axes)
+
+
+@rule(aten.expand)
+def _expand(t: Translation, x: Value, _size: Any, **_options: Any) -> Value:
+    return t.graph.expand(x, t.result.shape)
+
+
+@rule(aten.slice.Tensor)
+def _slice(
+    t: Translation, x: Value, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Value:
+    return t.graph.cut(x, dim, slice(start, end, step))
+
+
+def _at(index: int) -> slice:
+    return slice(index, index + 1 or None)
+
+
+@rule(aten.select.int)
+def _select(t: Translation, x: Value, dim: int, index: int) -> Value:
+    return t.graph.reshape(t.graph.cut(x, dim, _at(index)), t.result.shape)
+
+
+@rule(aten.unbind.int)
+def _unbind(t: Translation, x: Value, dim: int = 0) -> list[Value]:
+    return [_select(t, x, dim, index) for index in range(x.shape[dim])]
+
+
+@rule(aten.split.Tensor, aten.split_with_sizes, aten.unsafe_split.Tensor)
+def _split(t: Translation, x: Value, _sizes: Any, dim: int = 0) -> list[Value]:
+    ends = [0, *itertools.accumulate(t.sizes.number(part.shape[dim]) for part in t.node.meta["val"])]
+    return [t.graph.cut(x, dim, range(*pair)) for pair in itertools.pairwise(ends)]
+
+
+@rule(aten.flip)
+def _flip(t: Translation, x: Value, dims: Sequence[int]) -> Value:
+    return functools.reduce(
+        lambda y, dim: t.graph.cut(y, dim, slice(None, None, -1)), dims if x.shape else (), x
+    )
+
+
+@rule(aten.as_strided)
+def _as_strided(
+    t: Translation, x: Value, size: Shape, stride: Shape, storage_offset: int | None = None
+) -> Value:
+    """Of a dense tensor that has its storage to itself, as adaptive pooling's result does."""
+    source = t.node.all_input_nodes[0]
+    order = memory_order(eager := t.eager(source))
+    if is_view(source) or source.op == "placeholder" or not eager.is_dense(order):
+        raise Unsupported("its operand may be part of a larger tensor")
+    flat = t.graph.reshape(t.graph.permute(x, order), [x.size])
+    return t.graph.view(flat, Strided(tuple(size), tuple(stride), storage_offset or 0))
+
+
+@rule(aten.repeat)
+def _repeat(t: Translation, x: Value, repeats: Sequence[int]) -> Value:
+    shape = [*[1] * (len(repeats) - len(x.shape)), *x.shape]
+    spaced = t.graph.reshape(x, [n for size in shape for n in (1, size)])
+    return t.graph.reshape(
+        t.graph.expand(spaced, [n for pair in zip(repeats, shape, strict=True) for n in pair]), t.result.shape
+    )
+
+
+@rule(aten.pixel_shuffle)
+def _pixel_shuffle(t: Translation, x: Value, factor: int) -> Value:
+    *_, channels, height, width = x.shape
+    samples = x.size // max(channels * height * width, 1)
+    blocks = t.graph.reshape(x, [samples, channels // factor**2, factor, factor, height, width])
+    return t.graph.reshape(t.graph.permute(blocks, [0, 1, 4, 2, 5, 3]), t.result.shape)
+
+
+@rule(aten.cat)
+def _cat(t: Translation, parts: Sequence[Value], dim: int = 0) -> Value:
+    filled = [t.graph.cast(x, t.result.dtype) for x in parts if x.size]
+    return t.graph.concatenate(filled, dim) if filled else _filled(0.0, t)
+
+
+@rule(aten.stack)
+def _stack(t: Translation, parts: Sequence[Value], dim: int = 0) -> Value:
+    shape = list(t.result.shape)
+    shape[dim] = 1
+    return _cat(t, [t.graph.reshape(x, shape) for x in parts], dim)
+
+
+@rule(aten.slice_scatter)
+def _slice_scatter(
+    t: Translation,
+    x: Value,
+    part: Value,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+) -> Value:
+    region = Slice.along(x.shape, dim, slice(start, end, step))
+    return t.graph.overlay(x, region, t.graph.reshape(t.graph.cast(part, x.dtype), region.of(x.layout).shape))
+
+
+@rule(aten.select_scatter)
+def _select_scatter(t: Translation, x: Value, part: Value, dim: int, index: int) -> Any:
+    return _slice_scatter(t, x, part, dim, index, _at(index).stop)
+
+
+@rule(aten.slice_backward)
+def _slice_backward(t: Translation, grad: Value, _sizes: Any, *where: Any) -> Any:
+    return _slice_scatter(t, _filled(0.0, t), grad, *where)
+
+
+@rule(aten.select_backward)
+def _select_backward(t: Translation, grad: Value, _sizes: Any, *where: Any) -> Any:
+    return _select_scatter(t, _filled(0.0, t), grad, *where)
+
+
+def _filled(number: float, t: Translation, *_arguments: Any, **_options: Any) -> Value:
+    return t.graph.full(t.result.shape, bool(number) if t.result.dtype == "bool" else number, t.result.dtype)
+
+
+for _kind, _number in (("zeros", 0.0), ("empty", 0.0), ("ones", 1.0)):
+    rule(*(getattr(aten, name) for name in (_kind, f"{_kind}_like", f"new_{_kind}")))(
+        functools.partial(_filled, _number)
+    )
+rule(aten.empty_strided, aten.new_empty_strided)(functools.partial(_filled, 0.0))
+
+
+@rule(aten.full, aten.full_like, aten.new_full, aten.fill.Scalar, aten.scalar_tensor)
+def _full(t: Translation, *arguments: Any, **_options: Any) -> Value:
+    return _filled(arguments[-1], t)
+
+
+def _pad(border: str, t: Translation, x: Value, padding: Sequence[int], value: float = 0.0) -> Value:
+    pairs = list(zip(padding[-2::-2], padding[::-2], strict=True))
+    pairs = [*[(0, 0)] * (len(x.shape) - len(pairs)), *pairs]
+    y = t.graph.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], border, value)
+    return t.graph.view(
+        y, Slice(tuple(range(max(-a, 0), n + min(b, 0)) for n, (a, b) in zip(y.shape, pairs, strict=True)))
+    )
+
+
+rule(aten.constant_pad_nd)(functools.partial(_pad, "constant"))
+for _kind, _border in (("reflection", "reflect"), ("replication", "edge")):
+    rule(*(getattr(aten, f"{_kind}_pad{rank}d") for rank in (1, 2, 3)))(functools.partial(_pad, _border))
+
+
+def reduce(
+    kind: str,
+    t: Translation,
+    x: Value,
+    dim: Any = None,
+    keepdim: bool = False,
+    *,
+    dtype: Any = None,
+    correction: float = 0,
+) -> Value:
+    if not x.size or not x.shape:
+        raise Unsupported("there is nothing to reduce")
+    axes = tuple(
+        axis % len(x.shape) for axis in ([dim] if isinstance(dim, int) else dim or range(len(x.shape)))
+    )
+    return reduced(t.graph, t.graph.cast(x, t.result.dtype) if dtype else x, kind, axes, keepdim, correction)
+
+
+for _kind, _operators in (
+    ("sum", [aten.sum]),
+    ("mean", [aten.mean]),
+    ("max", [aten.amax, aten.max.default]),
+    ("min", [aten.amin, aten.min.default]),
+):
+    rule(*_operators)(functools.partial(reduce, _kind))
+
+
+@rule(aten.var.correction)
+def _var(
+    t: Translation, x: Value, dim: Any = None, *, correction: float | None = None, keepdim: bool = False
+) -> Value:
+    return reduce("var", t, x, dim, keepdim, correction=1 if correction is None else correction)
+
+
+@rule(aten.linalg_vector_norm)
+def _norm(t: Translation, x: Value, ord: float = 2, dim: Any = None, keepdim: bool = False) -> Value:
+    if ord != 2:
+        raise Unsupported("dparrays has only the Euclidean norm")
+    return t.graph.map(
+        "sqrt", reduce("sum", t, t.graph.map("square", x, dtype=real_type(x.dtype)), dim, keepdim)
+    )
+
+
+@rule(aten._weight_norm_interface)
+def _weight_norm(t: Translation, v: Value, g: Value, dim: int = 0) -> list[Value]:
+    others = [axis for axis in range(len(v.shape)) if axis != dim % len(v.shape)]
+    norm = _norm(t, v, 2, others, True) if others else t.graph.map("abs", v)
+    return [t.graph.map("mul", v, t.graph.map("truediv", g, norm, dtype=norm.dtype)), norm]
