@@ -86,8 +86,7 @@ def peer_call(engine, case, arrays, threads):
     model = helper.make_model(
         graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10
     ).SerializeToString()
-    make = _onnx_runtime if engine == "ONNX Runtime" else _openvino
-    return make(model, x, threads), lambda y: y.transpose(2, 0, 1, 3) if is_lstm else y
+    return RUNTIMES[engine](model, x, threads), lambda y: y.transpose(2, 0, 1, 3) if is_lstm else y
 
 
 def _onnx_runtime(model, x, threads):
@@ -107,6 +106,9 @@ def _openvino(model, x, threads):
     request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
     # Its result lies in a buffer that it keeps, which spares it an allocation.
     return lambda: request.infer([x], share_inputs=True, share_outputs=True)[0]
+
+
+RUNTIMES = {"ONNX Runtime": _onnx_runtime, "OpenVINO": _openvino}  # each takes a serialized ONNX model
 
 
 def _ncnn(case, arrays, threads):
