@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import hashlib
 import json
 import os
@@ -106,7 +107,7 @@ def fetch(launch: Launch, toolchain: str, compile_kernel: Callable[[Launch], Bin
     """The code for a launch: from the cache, or else compiled and then stored."""
     if binary := find(launch, toolchain):
         return binary
-    with exit_deferred, compile_lock, uninterrupted(), _short_turns():
+    with exit_deferred, compile_lock, uninterrupted(), _short_turns(), _no_collections():
         binary = compile_kernel(launch)
     activity.compiled += 1
     store(launch, toolchain, binary)
@@ -122,6 +123,18 @@ def _short_turns() -> Iterator[None]:
         yield
     finally:
         sys.setswitchinterval(usual + 1e-9)  # it rounds down to microseconds
+
+
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """A compile makes millions of objects that last. Searching them for cycles would add a tenth to it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def read(path: Path) -> Entry | None:

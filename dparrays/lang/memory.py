@@ -59,7 +59,7 @@ def atomic_load(counter: Pointer) -> int:
 
 @unrolled
 def private_array(size: int, dtype: str | None = None) -> Pointer:
-    """Room for `size` elements, reals by default, for this work item alone."""
+    """Room for `size` elements, reals by default, for this work item alone. It starts with any contents."""
     return EMITTER.get().private_array(size, dtype)
 
 

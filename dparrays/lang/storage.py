@@ -68,7 +68,10 @@ class LocalAccessor:
 
 @unrolled
 def PrivateArray(shape: int | tuple[int, ...], dtype: Any, fill_zeros: bool = False) -> Array:
-    """Inside a kernel: an array of a constant shape, up to 64 KiB, that this work item has to itself."""
+    """Inside a kernel: an array of a constant shape, up to 64 KiB, that this work item has to itself.
+
+    Without `fill_zeros` it starts with any contents.
+    """
     shape, dtype = _shape(shape), _element_type(dtype)
     if (size := math.prod(shape)) * itemsize(dtype) > _MOST_PRIVATE_BYTES:
         raise TypeError(

@@ -38,6 +38,7 @@ def test_each_stand_in_replaces_a_part_of_numba_dpex(name):
         ("kernel_api_impl.spirv.dispatcher", "self._get_dispatcher_for_current_target()"),
         ("kernel_api_impl.spirv.dispatcher", "self.check_queue_equivalence_of_args("),
         ("kernel_api_impl.spirv.dispatcher", "self._compile_to_spirv("),
+        ("core.passes.passes", "class QualNameDisambiguationLowering(NativeLowering)"),
         ("core.descriptor", "options = DpexTargetOptions"),
         ("core.decorators", "target_registry[DPEX_TARGET_NAME]"),
     ],
@@ -54,6 +55,11 @@ def test_numba_cuda_is_as_before_after_our_changes():
     with cuda_patches.imagined_card((8, 6)):
         assert dispatcher.get_current_device().compute_capability == (8, 6)
     assert dispatcher.get_current_device is ask
+    inference = importlib.import_module("numba.cuda.core.typeinfer")
+    own = inference.TypingError
+    with cuda_patches.numbas_errors_caught():
+        assert own in inference.TypingError.__subclasses__()
+    assert inference.TypingError is own
     assert hasattr(np, "row_stack") == (np.lib.NumpyVersion(np.__version__) < "2.5.0")
 
 

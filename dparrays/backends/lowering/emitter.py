@@ -366,7 +366,11 @@ class Emitter(ABC):
 
     def private_array(self, size: int, dtype: str | None) -> Pointer:
         dtype = dtype or self.target.real
-        slot = cgutils.alloca_once(self.builder, ir.ArrayType(STORAGE[dtype], size))
+        kind = ir.ArrayType(STORAGE[dtype], size)
+        with self.builder.goto_entry_block():
+            slot = self.builder.alloca(kind)
+            if size <= 16:  # so that no lane of a vector is undefined
+                self.builder.store(kind(None), slot)
         slot.align = 64
         return Pointer(self.builder.bitcast(slot, pointer_type(dtype, "private")), dtype, "private")
 

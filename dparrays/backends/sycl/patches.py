@@ -20,6 +20,7 @@ from typing import Any
 from numba.core import cpu, datamodel, imputils, target_extension
 from numba.core.typing import templates
 
+from ..lowering import variables
 from ..setup import compiler_folder
 from . import printing
 
@@ -119,7 +120,8 @@ class _Options(cpu.CPUTargetOptions):  # type: ignore[misc]
     @classmethod
     def parse_as_flags(cls, flags: Any, options: dict[str, Any]) -> Any:
         known = {name: value for name, value in options.items() if hasattr(cls, name)}
-        return super().parse_as_flags(flags, known | {"error_model": "numpy"})
+        # Kernels have no heap. Counting references would only take every record apart at each assignment.
+        return super().parse_as_flags(flags, known | {"error_model": "numpy", "_nrt": False})
 
 
 def load(to_spirv: Callable[[Any, Any], bytes]) -> SimpleNamespace:
@@ -133,6 +135,9 @@ def load(to_spirv: Callable[[Any, Any], bytes]) -> SimpleNamespace:
     part(f"{_SPIRV}.codegen").SPIRVCodeLibrary._optimize_final_module = lambda _: None
     descriptor = part("core.descriptor")
     descriptor.DpexKernelTarget.options = _Options
+
+    # For speed alone: see `variables`.
+    part("core.passes.passes").QualNameDisambiguationLowering.lowering_class = variables.Lower
 
     dispatcher = part(f"{_SPIRV}.dispatcher")
     # Numba 0.61 dropped this method.
