@@ -55,11 +55,11 @@ def test_numba_cuda_is_as_before_after_our_changes():
     with cuda_patches.imagined_card((8, 6)):
         assert dispatcher.get_current_device().compute_capability == (8, 6)
     assert dispatcher.get_current_device is ask
-    inference = importlib.import_module("numba.cuda.core.typeinfer")
-    own = inference.TypingError
+    network = importlib.import_module("numba.cuda.core.typeinfer").ConstraintNetwork
+    append = network.append
     with cuda_patches.numbas_errors_caught():
-        assert own in inference.TypingError.__subclasses__()
-    assert inference.TypingError is own
+        assert network.append is not append
+    assert network.append is append
     assert hasattr(np, "row_stack") == (np.lib.NumpyVersion(np.__version__) < "2.5.0")
 
 

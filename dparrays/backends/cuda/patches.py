@@ -43,9 +43,21 @@ def imagined_card(capability: tuple[Any, ...]) -> Iterator[None]:
 def numbas_errors_caught() -> Iterator[None]:
     """Its type inference catches only its own errors. Numba's lose their line, and get no second try."""
     inference: Any = importlib.import_module("numba.cuda.core.typeinfer")
+    network = inference.ConstraintNetwork
+
+    def append_relayed(self: Any, constraint: Any) -> None:
+        def relayed(inferer: Any) -> None:
+            try:
+                constraint(inferer)
+            except errors.TypingError as error:
+                raise inference.TypingError(str(error)) from error
+
+        vars(relayed)["loc"] = constraint.loc
+        append(self, relayed)
+
     with importlib.import_module("numba.core.compiler_lock").global_compiler_lock:
-        own, inference.TypingError = inference.TypingError, errors.TypingError
+        append, network.append = network.append, append_relayed
         try:
             yield
         finally:
-            inference.TypingError = own
+            network.append = append
