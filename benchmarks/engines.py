@@ -55,7 +55,8 @@ def _dparrays_forward(case, arrays):
 
     x, op, weight, bias = arrays["x"], case["op"], arrays.get("weight"), arrays.get("bias")
     if op.startswith("conv"):
-        return functools.partial(getattr(dpa, op), x, weight, bias, **_conv_options(case))
+        options = _conv_options(case) | ({"precision": case["precision"]} if "precision" in case else {})
+        return functools.partial(getattr(dpa, op), x, weight, bias, **options)
     if op == "group_norm":
         return functools.partial(
             dpa.group_norm, x, case["groups"], weight, bias, activation=case["activation"]
@@ -84,7 +85,11 @@ def torch_call(case, tensors, order):
     if not case.get("pair"):
         return _torch_forward(case, tensors, order, [])
     tensors = {name: t.requires_grad_(t.is_floating_point()) for name, t in tensors.items()}
-    leaves = [tensors[name] for name in (["x"] if case["op"] == "lstm" else ["x", "weight", "bias"])]
+    leaves = [
+        tensors[name]
+        for name in (["x"] if case["op"] == "lstm" else ["x", "weight", "bias"])
+        if name in tensors
+    ]
     forward = _torch_forward(case, tensors, order, leaves)
 
     def run():

@@ -1,37 +1,54 @@
-"""dparrays beside PyTorch on an NVIDIA GPU: `python -m benchmarks.gpu_table [CASE ...]`.
+"""dparrays beside PyTorch on an NVIDIA GPU: `python -m benchmarks.gpu_table [TABLE] [CASE ...]`.
 
-PyTorch has its better memory order, `cudnn.benchmark` on and TF32 off. Times are medians between
-device events, from a cold L2 cache and without host time; the LSTM's are by the clock, with it.
+PyTorch has its better memory order and `cudnn.benchmark` on. TF32 is off, but for the column of that name.
+Times are medians between device events, from a cold L2 cache and without host time; the LSTM's are by the
+clock, with it.
 """
 
 import argparse
 import statistics
 import time
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 import dparrays as dpa
 
-from .cases import CASES, operands, orders
-from .engines import disagreement, dparrays_call, torch_call
+from .cases import CASES, axes_in_memory, operands, orders
+from .engines import dparrays_call, torch_call
 
-REPEATS = 25
+REPEATS = 15
+TOLERANCES = {"float16": 2e-2, "float32": 1e-3, "tf32": 5e-3}  # between the two libraries
 
 
-def goal(case, dtype):
-    """The speed-up over eager PyTorch that the project aims for."""
-    if case["name"] not in CASES["gpu"]:
-        return 1
-    if case["op"] in ("conv_transpose", "lstm_project"):
-        return {"depthwise": 5, "rgb-head": 1.5}.get(case["name"], 1 if dtype == "float32" else 0.5)
-    return {"group_norm": 2.5, "group_norm_backward": 1.2, "avg_unpool": 8, "lstm": 4}[case["op"]]
+class Table(NamedTuple):
+    cases: dict
+    kinds: tuple = ("float16", "float32")
+    plain: bool = False  # channels last and no bias, which PyTorch would add in a pass of its own
+
+
+def _batched(group):
+    return {
+        name: case | {"x": [case["x"][0] * case.get("gpu_batch", 32), *case["x"][1:]]}
+        for name, case in CASES[group].items()
+    }
+
+
+TABLES = {
+    "layers": Table(CASES["gpu"]),
+    "training": Table(CASES["gpu training"]),
+    "convolutions": Table(_batched("convolutions"), ("float16", "float32", "tf32"), plain=True),
+    "convolution-training": Table(_batched("convolution training"), plain=True),
+    "other-convolutions": Table(_batched("other convolutions"), plain=True),
+}
 
 
 def device_microseconds(call):
-    evictor = torch.ones(64 << 20, device="cuda")
+    evictor = torch.ones(32 << 20, device="cuda")
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(REPEATS)]
     for start, stop in events:
-        torch.cuda._sleep(2_500_000)  # lets the host run ahead
+        torch.cuda._sleep(2_000_000)  # lets the host run ahead
         evictor.sum()  # only reads, so it leaves nothing to write back
         start.record()
         call()
@@ -51,78 +68,98 @@ def clock_microseconds(call):
     return 1e6 * statistics.median(times)
 
 
-def host_microseconds(call, calls=200):
-    """Of one among many queued calls."""
-    return clock_microseconds(lambda: [call() for _ in range(calls)]) / calls
+def device_operands(case, order, dtype):
+    """Images are drawn on the device, since the host would take longer than the whole measurement."""
+    one_sample = case | {"x": [1, *case["x"][1:]]} if "x" in case else case
+    tensors = {name: torch.from_numpy(a).cuda() for name, a in operands(one_sample, order, dtype).items()}
+    for name in tensors.keys() & {"x", "grad"} if "x" in case else ():
+        axes = axes_in_memory(len(case["x"]), order)
+        image = tensors[name].new_empty([case["x"][axis] for axis in axes]).normal_()
+        tensors[name] = image.permute(np.argsort(axes).tolist())
+    return tensors
 
 
-def measure(case, dtype):
-    """Our time in each order, and PyTorch's best, eager and (for group norm) compiled."""
-    timer = clock_microseconds if case["op"] == "lstm" else device_microseconds
-    ours, eager, compiled = [], [], []
+def disagreement(case, ours, theirs, lengths):
+    """The largest difference over the largest value."""
+    theirs = theirs.detach().float().reshape(ours.shape)
+    if case["op"] == "lstm_project":
+        theirs[torch.arange(case["steps"], device="cuda") >= lengths[:, None]] = 0
+    return float((ours - theirs).abs().max() / theirs.abs().max())
+
+
+def measure(table, case, kind):
+    """Our time in each order that the table shows, and PyTorch's best."""
+    timer, ours, theirs = clock_microseconds if case["op"] == "lstm" else device_microseconds, [], []
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = kind == "tf32"
     for order in orders(case):
-        arrays = operands(case, order, dtype)
-        tensors = {name: torch.from_numpy(array).cuda() for name, array in arrays.items()}
-        mine = dparrays_call(case, tensors)
-        theirs = torch_call(case, {name: tensor.detach() for name, tensor in tensors.items()}, order)
-        difference = disagreement(case, dpa.asnumpy(mine()), dpa.asnumpy(theirs()), arrays.get("lengths"))
-        if not difference < (1e-3 if dtype == "float32" else 2e-2):
-            raise SystemExit(f"{case['name']} {dtype} {order}: the results differ by {difference:.2g}")
-        ours.append(timer(mine))
-        eager.append(timer(theirs))
-        if case["op"] == "group_norm" and not case.get("pair"):
-            torch.compiler.reset()
-            fused = torch.compile(theirs, dynamic=False)
-            fused()
-            compiled.append(timer(fused))
-    return ours, min(eager), min(compiled, default=None)
+        tensors = device_operands(case, order, "float32" if kind == "tf32" else kind)
+        if table.plain:
+            del tensors["bias"]
+        rival = torch_call(case, {name: tensor.detach() for name, tensor in tensors.items()}, order)
+        expected = rival()
+        theirs.append(timer(rival))
+        if table.plain and order == "first":
+            continue
+        if table.plain and not case.get("pair"):
+            tensors["weight"] = dpa.freeze(tensors["weight"])
+        call = dparrays_call(case | ({"precision": "tf32"} if kind == "tf32" else {}), tensors)
+        if (
+            not (difference := disagreement(case, call(), expected, tensors.get("lengths")))
+            < TOLERANCES[kind]
+        ):
+            raise SystemExit(f"{case['name']} {kind} {order}: the results differ by {difference:.2g}")
+        ours.append(timer(call))
+    return ours, min(theirs)
 
 
-def print_row(title, ours, theirs, target):
-    ratios = [theirs / mine for mine in ours]
-    times, speeds = " / ".join(f"{t:.0f}" for t in ours), " / ".join(f"{r:.2f}" for r in ratios)
-    verdict = "" if min(ratios) >= target else " (short)"
-    print(f"| {title} | {times} | {theirs:.0f} | {speeds} | {target}{verdict} |", flush=True)
-    return ratios
+def print_table(table, names):
+    print("| Case |", *(f"{kind}: dparrays, µs | PyTorch | Speed-up |" for kind in table.kinds))
+    print("|---|" + "--:|" * 3 * len(table.kinds))
+    ratios = {kind: [] for kind in table.kinds}
+    for name in names:
+        cells = [name]
+        for kind in table.kinds:
+            ours, theirs = measure(table, table.cases[name], kind)
+            ratios[kind] += (found := [theirs / mine for mine in ours])
+            times, speeds = " / ".join(f"{t:.0f}" for t in ours), " / ".join(f"{r:.2f}" for r in found)
+            cells += times, f"{theirs:.0f}", speeds
+        print("|", " | ".join(cells), "|", flush=True)
+    print()
+    ratios["all"] = [ratio for kind in table.kinds for ratio in ratios[kind]]
+    for kind, found in ratios.items():
+        print(f"{kind}: geometric mean {statistics.geometric_mean(found):.2f}, lowest {min(found):.2f}")
 
 
-def print_host_times():
+def print_host_times(calls=200):
+    """Of one among many queued calls."""
     x, weight = torch.randn(1, 32, 8, 8, device="cuda"), torch.randn(32, 32, 2, 2, device="cuda")
     last, frozen = x.contiguous(memory_format=torch.channels_last), dpa.freeze(weight)
-    calls = {
+    small = {
         "avg_unpool": lambda: dpa.avg_unpool(x, 2),
         "group_norm": lambda: dpa.group_norm(x, 8),
         "conv_transpose": lambda: dpa.conv_transpose(x, weight, stride=2),
         "conv_transpose, frozen and channels last": lambda: dpa.conv_transpose(last, frozen, stride=2),
     }
-    for name, call in calls.items():
+    for name, call in small.items():
         call()
-        print(f"Host time of a small {name}: {host_microseconds(call):.1f} µs")
+        each = clock_microseconds(lambda call=call: [call() for _ in range(calls)]) / calls
+        print(f"Host time of a small {name}: {each:.1f} µs")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES["gpu"]))
-    parser.add_argument("--training", action="store_true", help="conv, and forward with backward passes")
+    parser.add_argument("table", nargs="?", default="layers", choices=[*TABLES, "host"])
+    parser.add_argument("cases", nargs="*", metavar="CASE")
     options = parser.parse_args()
-    cases = CASES["gpu training" if options.training else "gpu"]
-    names = options.cases or cases
-    if unknown := set(names) - cases.keys():
-        parser.error(f"unknown cases: {', '.join(unknown)}")
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     print(f"{torch.cuda.get_device_name()}; PyTorch {torch.__version__}\n")
-    print("| Case | dparrays, µs (channels first / last) | PyTorch, µs | Speed-up | Goal |")
-    print("|---|--:|--:|--:|---|")
-    ratios = []
-    for name in names:
-        for dtype in ("float32", "float16"):
-            ours, eager, compiled = measure(cases[name], dtype)
-            ratios += print_row(f"{name}, {dtype}", ours, eager, goal(cases[name], dtype))
-            if compiled:
-                print_row(f"{name}, {dtype}, against `torch.compile`", ours, compiled, 1.1)
-    print(f"\nGeometric mean against eager PyTorch: {statistics.geometric_mean(ratios):.2f}")
-    print_host_times()
+    if options.table == "host":
+        print_host_times()
+        return
+    table = TABLES[options.table]
+    if unknown := set(options.cases) - table.cases.keys():
+        parser.error(f"unknown cases: {', '.join(unknown)}; this table has {', '.join(table.cases)}")
+    print_table(table, options.cases or table.cases)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 import dataclasses
 import os
+import re
 
 import pytest
 
@@ -27,6 +28,16 @@ def pytest_ignore_collect(collection_path, config):
     if (config.getoption("--device") or "").startswith("cuda"):
         return not own and collection_path.parent.name not in ("graph", "lang", "ops", "pytorch")
     return own
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except TypeError as error:
+        if item.config.getoption("--device") and re.search("is float64, which .* lacks", str(error)):
+            pytest.skip("the device has no float64")
+        raise
 
 
 @pytest.fixture

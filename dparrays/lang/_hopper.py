@@ -105,6 +105,12 @@ def start_bulk_copy(target: Pointer, source: Pointer, size: int, mbarrier: Point
 
 
 @unrolled
+def prefetch_map(tensor_map: Pointer) -> None:
+    """Start to fetch a `TensorMap` itself, which the first copy would otherwise wait for."""
+    _hopper().prefetch_map(tensor_map)
+
+
+@unrolled
 def release_registers(keep: int) -> None:
     """Each item of this warpgroup gives up all but so many registers."""
     _hopper().set_registers("dec", keep)

@@ -153,6 +153,32 @@ def test_a_captured_graph_outlives_its_plan(monkeypatch):
     assert_close(y, EXPECTED["conv_transpose"], "float32")
 
 
+def test_tables_outlive_their_plan_on_a_second_stream(monkeypatch):
+    x, weight = tensor(X), tensor(WEIGHT)
+    monkeypatch.setattr(operation, "_programs", {})
+    dpa.conv_transpose(x, weight, stride=2, padding=(1, 0))
+    others = [x.new_ones(1, X.shape[1], 2, size) for size in range(1, 100)]
+    dpa.conv_transpose(others[0], weight, stride=2, padding=(0, 1))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(2_000_000_000)
+        y = dpa.conv_transpose(x, weight, stride=2, padding=(1, 0))
+    for other in others:
+        operation._programs.clear()
+        dpa.conv_transpose(other, weight, stride=2, padding=(0, 1))
+    torch.cuda.synchronize()
+    assert_close(y, EXPECTED["conv_transpose"], "float32")
+
+
+def test_a_launch_that_starts_early_sees_all_of_the_one_before():
+    x = tensor(np.zeros(1 << 22, "float32"))
+    ones, y = torch.ones_like(x), torch.empty_like(x)
+    for _ in range(200):
+        dpa.activate(x, residual=ones, out=y)
+        dpa.activate(y[-1:].expand_as(x), out=x)
+    assert x.min() == x.max() == 200
+
+
 def test_nothing_that_lasts_comes_from_pytorchs_allocator(monkeypatch):
     monkeypatch.setattr(operation, "_programs", {})
     x, frozen = tensor(X), dpa.freeze(WEIGHT)

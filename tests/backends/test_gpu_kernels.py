@@ -16,7 +16,7 @@ from dparrays.backends.cuda.binaries import fetch_ptx
 from dparrays.backends.sycl import launcher
 from tests import oracles, support
 from tests.backends.imagined import ARC, H100, ImaginedPlace, run_on
-from tests.ops import test_avg_unpool, test_conv_transpose, test_group_norm, test_lstm
+from tests.ops import test_avg_unpool, test_conv, test_conv_transpose, test_group_norm, test_lstm
 
 CHECKS = [
     *(
@@ -39,6 +39,20 @@ def test_small_work_groups_and_wide_indices(check, case, pretend, monkeypatch):
     monkeypatch.setattr("dparrays.plan.NARROW_INDEX_LIMIT", 0)
     monkeypatch.setattr(support, "FAMILY", "gpu")
     check(case)
+
+
+@pytest.mark.parametrize(
+    ("check", "arguments"),
+    [
+        (test_conv.test_every_backward_kernel_matches_autograd, (test_conv.CASES[0], dpa.conv_backward)),
+        (test_lstm.test_every_kernel_matches_the_oracle, (test_lstm.CASES[0],)),
+    ],
+)
+def test_the_tiles_of_an_arc_card(check, arguments, pretend, monkeypatch):
+    """That leaves them in the cache, from which CI builds them for the card."""
+    pretend(max_group_size=ARC.max_group_size, local_bytes=ARC.local_bytes)
+    monkeypatch.setattr(support, "FAMILY", "gpu")
+    check(*arguments)
 
 
 def test_group_norm_in_a_single_launch(pretend, monkeypatch):

@@ -107,3 +107,19 @@ def test_a_barrier_fences_global_memory_only_if_asked(fences_global, monkeypatch
     values = {operands[1]: operands[2] for code, operands in found if code == constant}
     (semantics,) = (values[operands[2]] for code, operands in found if code == control_barrier)
     assert semantics & 0x300 == (0x300 if fences_global else 0x100)
+
+
+@pytest.mark.parametrize("hidden", [256, 2048])
+def test_no_launch_of_an_lstm_is_long_or_narrow(hidden, monkeypatch):
+    """The driver resets a card that one launch keeps busy for seconds."""
+    place, steps = run_on(ImaginedPlace(ARC), monkeypatch), 5000
+    weights = np.zeros((4 * hidden, 4), "float32"), np.zeros((4 * hidden, hidden), "float32")
+    x = np.zeros((1, steps, 4), "float32")
+    dpa.lstm_backward(np.zeros((1, steps, hidden), "float32"), x, *weights, wrt=("x",))
+    forward, backward = (
+        [launch for launch in place.launches if launch.kernel.origin.__name__ == name]
+        for name in ("lstm", "backpropagate")
+    )
+    assert len(forward) >= steps
+    assert min(launch.groups * launch.group_size for launch in forward) >= 8 * hidden
+    assert steps * hidden**2 / len(backward) <= 2**28

@@ -50,6 +50,8 @@ def spoiled(rng, array):
 
 SHAPES = {
     "dense": ((3, 40, 9, 11), (24, 40, 3, 3), {}),
+    "whole boxes": ((19, 40, 9, 11), (24, 40, 3, 3), {}),
+    "two channels": ((3, 2, 19, 22), (24, 2, 3, 5), {"dilation": (1, 2)}),
     "three channels": ((3, 3, 19, 22), (24, 3, 3, 5), {"stride": 2}),
     "small groups": ((3, 48, 9, 11), (72, 4, 3, 3), {"groups": 12}),
     "depthwise": ((3, 22, 9, 21), (22, 1, 2, 9), {"groups": 22}),

@@ -8,8 +8,7 @@ import torch
 
 import dparrays as dpa
 from dparrays import backends
-from dparrays.kernels.blocks.gemm.gpu import hopper
-from dparrays.kernels.blocks.gemm.gpu.hopper import tiling
+from dparrays.kernels.blocks.gemm.gpu.hopper import outer_products, outer_tiling, product, tiling
 from tests.ops import test_conv, test_lstm
 from tests.ops.test_gpu_products import convolve, weight_gradient
 from tests.support import DEVICE, assert_close, error, normal, on_device, viewed
@@ -47,6 +46,18 @@ def check(rng, kind, x_shape, weight_shape, transposed=False, **options):
     assert error(found.double(), expected) <= TYPES[kind], (x_shape, weight_shape, options.keys())
 
 
+def check_weight_gradient(rng, kind, x_shape, weight_shape, transposed=False, **options):
+    x, weight = tensor(rng, x_shape, kind), tensor(rng, weight_shape, kind)
+    grad = tensor(rng, convolve(x.cpu(), weight.cpu(), transposed, **options).shape, kind)
+    operands = (t.double().cpu().numpy() for t in (grad, x, weight))
+    expected = weight_gradient(*operands, transposed=transposed, **options)
+    backward = dpa.conv_transpose_backward if transposed else dpa.conv_backward
+    found = backward(
+        grad, x, weight, wrt=("weight",), precision=kind if kind == "tf32" else "float32", **options
+    )
+    assert error(found.weight.double(), expected) <= TYPES[kind], (x_shape, weight_shape, options)
+
+
 @pytest.mark.parametrize(
     ("kind", "tile"),
     [
@@ -65,18 +76,18 @@ def test_every_tile_with_every_halo(kind, tile, plan_anew, monkeypatch):
     found = {}
 
     def note(work):
-        found.update({(t.halo, t.axes, t.tile): t for _, t in tiling.rated_tilings(work)})
+        found.update({(t.boxes.halo, t.boxes.axes, t.tile): t for _, t in tiling.rated_tilings(work)})
         return tiling.choose_tiling(work)
 
-    for choose in [note]:
-        monkeypatch.setattr(hopper, "choose_tiling", choose)
+    def check_with(choose):
+        monkeypatch.setattr(product, "choose_tiling", choose)
         plan_anew()
         check(rng, kind, *shapes, padding=(1, 3), dilation=(3, 1))
+
+    check_with(note)
     assert len(found) > 2
     for choice in found.values():
-        monkeypatch.setattr(hopper, "choose_tiling", lambda _, choice=choice: choice)
-        plan_anew()
-        check(rng, kind, *shapes, padding=(1, 3), dilation=(3, 1))
+        check_with(lambda _, choice=choice: choice)
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -99,28 +110,39 @@ def test_random_layers(seed):
         options = {
             name: value.tolist() if hasattr(value, "tolist") else value for name, value in options.items()
         }
-        check(
-            rng,
-            kind,
-            (rng.integers(1, 4), inputs * groups, *size),
-            (*channels, *window),
-            transposed,
-            **options,
-        )
+        shapes = (rng.choice([1, 3, 16]), inputs * groups, *size), (*channels, *window)
+        check(rng, kind, *shapes, transposed, **options)
+        check_weight_gradient(rng, kind, *shapes, transposed, **options)
 
 
 @pytest.mark.parametrize("outputs", [20, 64, 100, 250])
-@pytest.mark.parametrize("kind", ["float32", "float16", "bfloat16"])
-def test_every_tile_of_the_weight_gradient(kind, outputs):
-    rng, options = np.random.default_rng(1), {"padding": 1, "stride": (1, 2)}
-    x, weight, grad = (
-        tensor(rng, s, kind) for s in ((5, 40, 33, 41), (outputs, 40, 3, 3), (5, outputs, 33, 21))
-    )
-    expected = weight_gradient(*(t.double().cpu().numpy() for t in (grad, x, weight)), **options)
-    assert (
-        error(dpa.conv_backward(grad, x, weight, wrt=("weight",), **options).weight.double(), expected)
-        <= TYPES[kind]
-    )
+@pytest.mark.parametrize("kind", TYPES)
+def test_every_tile_of_the_gathered_weight_gradient(kind, outputs):
+    """No box divides these sizes."""
+    rng = np.random.default_rng(1)
+    check_weight_gradient(rng, kind, (5, 40, 33, 41), (outputs, 40, 3, 3), padding=1, stride=(1, 2))
+
+
+@pytest.mark.parametrize("channels", [72, 104])
+@pytest.mark.parametrize("tile", outer_tiling.TILES, ids=lambda tile: "x".join(map(str, tile[:3])))
+def test_every_tile_of_the_weight_gradient(tile, channels, plan_anew, monkeypatch):
+    monkeypatch.setattr(outer_tiling, "TILES", [tile])
+    rng, found = np.random.default_rng(1), {}
+
+    def note(work):
+        found.update({(t.boxes.halo, t.boxes.axes): t for _, t in outer_tiling.rated_tilings(work)})
+        return outer_tiling.choose_tiling(work)
+
+    def check_with(choose):
+        monkeypatch.setattr(outer_products, "choose_tiling", choose)
+        plan_anew()
+        shapes = (19, channels, 12, 20), (tile.columns + 5, channels, 3, 5)
+        check_weight_gradient(rng, "float16", *shapes, padding=2, stride=(1, 2), dilation=(2, 1))
+
+    check_with(note)
+    assert found
+    for choice in found.values():
+        check_with(lambda _, choice=choice: choice._replace(share=min(choice.count, 11)))
 
 
 def test_a_repeat_reads_its_own_operands():

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ module asm "%b"
 !nvvmir.version = !{!0}
 !0 = !{i32 2, i32 0}
 """
+_AWAIT_PREDECESSOR = b"griddepcontrol.wait;"
 
 
 class Linked(NamedTuple):
@@ -48,15 +50,25 @@ def fetch_ptx(launch: Launch) -> cache.Binary:
     return cache.fetch(launch, _compiler(), compile_kernel)
 
 
+def starts_early(architecture: str) -> bool:
+    """Whether kernels may start while the one before is winding down. Their first instruction awaits it."""
+    return int(architecture.removeprefix("sm_").rstrip("a")) >= 90
+
+
 def fetch_cubin(launch: Launch, architecture: str) -> cache.Binary:
     """`architecture` is a name such as "sm_80" or "sm_90a"."""
 
     def compile_kernel(launch: Launch) -> cache.Binary:
         ptx = fetch_ptx(launch)
-        return ptx._replace(code=link(ptx.code, architecture).cubin)
+        code = ptx.code
+        if starts_early(architecture):
+            code = re.sub(rb"(?s)(\.entry .*?\{)", rb"\1" + _AWAIT_PREDECESSOR, code, count=1)
+        return ptx._replace(code=link(code, architecture).cubin)
 
     linker = "nvjitlink={}.{}".format(*nvjitlink.version())
-    return cache.fetch(launch, f"{architecture} {linker} whole from {_compiler()}", compile_kernel)
+    return cache.fetch(
+        launch, f"{architecture} {linker} {_AWAIT_PREDECESSOR!r} from {_compiler()}", compile_kernel
+    )
 
 
 def _as_whole_program(ptx: bytes) -> bytes:

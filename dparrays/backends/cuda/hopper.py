@@ -25,14 +25,8 @@ _AWAIT_PHASE = """{
 again: mbarrier.try_wait.parity.shared::cta.b64 ended, [$0], $1;
 @!ended bra again;
 }"""
-# In place of an address, the kernel is told where its map lies within the parameter.
-_COPY_BOX = f"""{{
-.reg .b64 map;
-cvta.param.u64 map, {PARAMETER};
-add.u64 map, map, $1;
-cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes
-    [$0], [map, {{$7, $6, $5, $4, $3}}], [$2];
-}}"""
+_COPY_BOX = """cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes
+    [$1], [map, {$7, $6, $5, $4, $3}], [$2];"""
 _COPY_BULK = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
 
 
@@ -77,10 +71,13 @@ class HopperInstructions:
     def start_box_copy(
         self, target: Pointer, tensor_map: Pointer, corner: Sequence[Number], mbarrier: Pointer
     ) -> None:
-        self._run(_COPY_BOX, target, tensor_map, mbarrier, *corner)
+        self._run(_with_map(_COPY_BOX), tensor_map, target, mbarrier, *corner)
 
     def start_bulk_copy(self, target: Pointer, source: Pointer, size: Number, mbarrier: Pointer) -> None:
         self._run(_COPY_BULK, target, source, size, mbarrier)
+
+    def prefetch_map(self, tensor_map: Pointer) -> None:
+        self._run(_with_map("prefetch.tensormap [map];"), tensor_map)
 
     def set_registers(self, direction: str, count: int) -> None:
         self._run(f"setmaxnreg.{direction}.sync.aligned.u32 {count};")
@@ -146,6 +143,11 @@ class HopperInstructions:
     def _word(self, text: str, *values: Vec) -> Vec:
         word = self._compute(text, I32, *(value.code for value in values))
         return Vec(self.builder.bitcast(word, _F32), "real", 1)
+
+
+def _with_map(text: str) -> str:
+    """In place of an address, the first operand says where a map lies within the parameter."""
+    return f"{{ .reg .b64 map; cvta.param.u64 map, {PARAMETER}; add.u64 map, map, $0; {text} }}"
 
 
 def _braced(registers: Sequence[str]) -> str:

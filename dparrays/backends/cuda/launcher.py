@@ -13,6 +13,7 @@ from cuda.bindings import driver
 from ...plan import Launch
 from ..arguments import Arguments
 from ..place import Bound, Slot
+from .binaries import starts_early
 from .card import Card, check, is_capturing
 from .tensor_maps import TensorMaps, count_maps
 
@@ -31,6 +32,7 @@ class Launcher:
     ) -> None:
         self.card, self.context, self.lock = card, int(card.context), threading.Lock()
         self.stream, self.held, self.others = stream, held, others
+        self.configured = 0  # the stream that the steps name
         self.steps = [self._lay_out(*bound) for bound in launches]
 
     def _lay_out(self, launch: Launch, slots: Sequence[Slot]) -> tuple[Any, ...]:
@@ -38,20 +40,15 @@ class Launcher:
         given = Arguments(launch, slots, packed=True)
         first, size = given.address, ctypes.c_size_t(given.size)
         maps = TensorMaps(launch, given, check) if count_maps(launch) else None
-        if launch.cooperative:
-            start, table = driver.cuLaunchCooperativeKernel, _addresses(*(first + at for at in given.offsets))
-            rest: tuple[int, ...] = (ctypes.addressof(table),)
-        elif maps:
-            start, table = (
-                driver.cuLaunchKernel,
-                _addresses(*(first + at for at in given.offsets), maps.address),
-            )
+        if launch.cooperative or maps:
+            table = _addresses(*(first + at for at in given.offsets), maps.address if maps else 0)
             rest = ctypes.addressof(table), 0
         else:  # as one block, which the driver copies faster than many arguments
-            start, table = driver.cuLaunchKernel, _addresses(_BLOCK, first, _SIZE, ctypes.addressof(size), 0)
+            table = _addresses(_BLOCK, first, _SIZE, ctypes.addressof(size), 0)
             rest = 0, ctypes.addressof(table)
-        start = functools.partial(start, function, launch.groups, 1, 1, launch.group_size, 1, 1, local_bytes)
-        return (maps or given).fill, start, rest, (table, size, module)
+        config = _configure(launch, local_bytes, starts_early(self.card.architecture))
+        start = functools.partial(driver.cuLaunchKernelEx, config, function, *rest)
+        return (maps or given).fill, start, config, (table, size, module)
 
     def __call__(self, addresses: Sequence[int]) -> None:
         if int(driver.cuCtxGetCurrent()[1]) != self.context:
@@ -69,10 +66,26 @@ class Launcher:
 
     def queue(self, addresses: Sequence[int], stream: int) -> None:
         with self.lock:
-            for fill, start, rest, _ in self.steps:
+            if stream != self.configured:
+                for _, _, config, _ in self.steps:
+                    config.hStream = self.configured = stream
+            for fill, start, _, _ in self.steps:
                 fill(addresses)
-                if (answer := start(stream, *rest))[0]:
+                if (answer := start())[0]:
                     check(answer)
+
+
+def _configure(launch: Launch, local_bytes: int, early: bool) -> Any:
+    config, attribute, names = driver.CUlaunchConfig(), driver.CUlaunchAttribute(), driver.CUlaunchAttributeID
+    config.gridDimX, config.blockDimX, config.sharedMemBytes = launch.groups, launch.group_size, local_bytes
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    if launch.cooperative:
+        attribute.id, attribute.value.cooperative = names.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
+    elif early:
+        attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+    config.attrs, config.numAttrs = [attribute], int(launch.cooperative or early)
+    return config
 
 
 def _order(earlier: int, later: int) -> None:

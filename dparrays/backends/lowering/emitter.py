@@ -15,6 +15,7 @@ from ...lang._hardware import CHUNK_BYTES
 from ...plan import Launch
 from .atomics import Atomics
 from .elements import Elements
+from .erfc import erfc
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 STORAGE = {
@@ -156,7 +157,7 @@ class Emitter(ABC):
         return self.builtin("exp", value)
 
     def fast_erfc(self, value: Vec) -> Vec:
-        return self.builtin("erfc", value)
+        return erfc(value) if self.target.real == "float32" else self.builtin("erfc", value)
 
     def fast_divide(self, a: Number, b: Number) -> Vec:
         return self.binary("div", a, b)

@@ -9,7 +9,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from ...lang import MemoryScope, Number, Pointer, Vec, clamp, fabs, fma
+from ...lang import MemoryScope, Number, Pointer, Vec, clamp, fma
 from ..lowering.emitter import I32, I64, Emitter, vector_type
 
 SUB_GROUP_SIZE = 16  # the one that every Intel GPU offers, and the CPU driver too
@@ -28,18 +28,6 @@ _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a biased exponent in the low bi
 _LN2_HIGH = 0.693359375  # few bits, so that its product with an exponent is exact
 # From the first power on: the least relative error, 9e-8, for exp on half of ln 2 either side of zero.
 _EXP_SERIES = (0.9999997068, 0.4999914886, 0.1666763695, 0.04189802141, 0.008290298867)
-# erfc(z) * exp(z * z) in powers of 1 / (1 + scale * z), from the first on: within 4e-7 of it up to z = 10.
-_ERFC_SCALE = 0.35
-_ERFC_SERIES = (
-    0.19731483,
-    0.19979581,
-    0.17121759,
-    0.20319642,
-    0.07144938,
-    0.08436916,
-    0.14417721,
-    -0.07152081,
-)
 
 
 def call_function(builder: Any, symbol: str, result: Any, codes: list[Any]) -> Any:
@@ -79,16 +67,6 @@ class SpirvEmitter(Emitter):
         builder, integers = self.builder, vector_type(I32, value.lanes)
         bits = builder.shl(builder.bitcast(rounded.code, integers), ir.Constant(integers, 23))
         return Vec(builder.bitcast(bits, value.code.type), "real", value.lanes) * series
-
-    def fast_erfc(self, value: Vec) -> Vec:
-        if self.target.real != "float32":
-            return super().fast_erfc(value)
-        t = 1.0 / fma(fabs(value), _ERFC_SCALE, 1.0)
-        square = t * t
-        pairs = [fma(t, b, a) for a, b in zip(_ERFC_SERIES[::2], _ERFC_SERIES[1::2], strict=True)]
-        series = fma(fma(pairs[3], square, pairs[2]), square * square, fma(pairs[1], square, pairs[0]))
-        tail = series * t * self.fast_exp(-value * value)
-        return self.select(value < 0.0, 2.0 - tail, tail)
 
     def multiply_high(self, a: Any, b: Any) -> Any:
         # Not OpenCL's mul_hi, whose result the CPU driver takes to differ between items, so that it gathers.

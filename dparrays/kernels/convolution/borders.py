@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 Box = Sequence[range]  # of outputs along d, h and w
+_SMALL_IMAGE = 1 << 25  # elements
 
 
 def _source_cells(places: NDArray[np.int64], size: int, border: str) -> NDArray[np.int64]:
@@ -98,8 +99,14 @@ def on_strip(conv: Convolution, box: Box, plan: Plan, dtype: str) -> tuple[Convo
     return part, taps
 
 
+def _has_inner_part(conv: Convolution, plan: Plan) -> bool:
+    """Before a GPU's product of channels, copying a small image is quicker than the launches for its ends."""
+    small = plan.device.kind == "gpu" and conv.group_outputs > 1 and conv.x.size <= _SMALL_IMAGE
+    return all(_inner_box(conv)) and not small
+
+
 def _ends(conv: Convolution, plan: Plan, family: str) -> Iterator[Convolution]:
-    for box in _end_boxes(conv):
+    for box in _end_boxes(conv) if _has_inner_part(conv, plan) else [whole(conv)]:
         part, taps = on_strip(conv, box, plan, conv.x.dtype if conv.x.dtype in FLOAT_TYPES else plan.real)
         plan_resampling(family, plan, conv.x, part.x, taps)
         yield part
@@ -122,7 +129,7 @@ def parts(conv: Convolution, plan: Plan, family: str) -> list[Convolution]:
         padding=Space(*(window.reach - 1 for window in conv.windows)),
         border="zeros",
     )
-    return [*[inner] * all(box), *_ends(conv, plan, family)]
+    return [*[inner] * _has_inner_part(conv, plan), *_ends(conv, plan, family)]
 
 
 def as_floats(image: Tensor, plan: Plan) -> Tensor:
@@ -135,7 +142,7 @@ def as_floats(image: Tensor, plan: Plan) -> Tensor:
 
 def _plan(kernel: Implementation, kernels: Sequence[Implementation], conv: Convolution, plan: Plan) -> None:
     family, bordered = kernel.name.split("_")[0], conv.border != "zeros" and conv.y.size
-    if not bordered or all(_inner_box(conv)):
+    if not bordered or _has_inner_part(conv, plan):
         # Products of channels move raw floats. Beside their arithmetic, converting x first costs little.
         x = conv.x if "depthwise" in kernel.name else as_floats(conv.x, plan)
         kernel.plan(replace(conv, x=x, border="zeros"), plan)

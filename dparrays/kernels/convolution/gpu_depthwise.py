@@ -38,7 +38,7 @@ from ...lang import (
     when,
     where,
 )
-from ...lang._hardware import prefetch
+from ...lang._hardware import CHUNK_BYTES, prefetch
 from ...layout import CHANNELS_LAST, Shape, Tensor
 from ...plan import DeviceInfo, Plan, ceil_div
 from ...problems import Convolution, Window
@@ -78,6 +78,12 @@ class Slide(NamedTuple):
         """Positions that one step's inputs reach."""
         return max(tap.shift for tap in self.taps) // self.window.down_stride + 1
 
+    def inputs(self, positions: int) -> list[int]:
+        """That so many positions in a row read."""
+        return sorted(
+            {i * self.window.down_stride + tap.shift for i in range(positions) for tap in self.taps}
+        )
+
 
 class Walk(NamedTuple):
     """What a kernel is compiled for."""
@@ -86,8 +92,8 @@ class Walk(NamedTuple):
     across: Slide
     lanes: int
     width: int  # positions of a run
-    resident: int = 4
-    ahead: int = 2  # steps, whose inputs are on their way to the L2 cache
+    resident: int
+    ahead: int  # steps, whose inputs are on their way to the L2 cache
 
 
 class Strips(NamedTuple):
@@ -119,22 +125,21 @@ def as_cells(conv: Convolution, image: Tensor) -> Tensor:
 def choose_walk(conv: Convolution, lanes: int) -> Walk | None:
     """With at most so many `lanes`, if any fits the registers."""
     (down, _), (across, _) = map(_slide, conv.windows[1:], conv.padding[1:])
-    results, taps = (
-        down.pending * down.window.up_stride * across.window.up_stride,
-        len(down.taps) * len(across.taps),
-    )
-    positions, loads = (
-        ceil_div(conv.y.shape[4], across.window.up_stride),
-        down.window.down_stride * across.window.down_stride,
-    )
-    lanes = next((n for n in (4, 2) if n <= lanes and n * max(taps, results, 2 * loads) <= _REGISTERS), 1)
+    taps, loads = len(down.taps) * len(across.taps), down.window.down_stride * across.window.down_stride
+    results = down.pending * down.window.up_stride * across.window.up_stride  # of a column of positions
+    positions = ceil_div(conv.y.shape[4], across.window.up_stride)
+    each = max(taps, results, 2 * loads, 4 * len(across.taps))
+    lanes = next((n for n in (4, 2) if n <= lanes and n * each <= _REGISTERS), 1)
     widths = [n for n in (7, 4, 2, 1) if n * lanes * max(results, 2 * loads) <= _REGISTERS]
-    width = min(widths, key=lambda n: ceil_div(positions, n) * (n + 1), default=0)
-    return (
-        Walk(down, across, lanes, width, resident=4 if lanes * (taps + results * width) <= 90 else 3)
-        if width
-        else None
-    )
+    if not widths:
+        return None
+    width = min(widths, key=lambda n: ceil_div(positions, n) * (n + 1))
+    registers = lanes * (taps + results * width) + 3 * len(
+        across.inputs(width)
+    )  # an input has an address too
+    few_bytes = lanes * loads * conv.x.itemsize < CHUNK_BYTES  # for loads alone to keep the memory busy
+    prefetches = few_bytes and len(down.taps) > 1
+    return Walk(down, across, lanes, width, resident=4 if registers <= 115 else 3, ahead=2 * prefetches)
 
 
 def refuse_window(conv: Convolution, device: DeviceInfo) -> str | None:
@@ -185,7 +190,8 @@ def read_step(x: Array, at: Cell, step: int, walk: Walk, strips: Strips) -> dict
     """The inputs that a step brings, by row and column. Loads from the nearest cell need no branch."""
     size, tall, wide = Cell(*x.shape), walk.down.window.down_stride, walk.across.window.down_stride
     top, left, inputs = step * tall + strips.top, at.w * wide + strips.left, {}
-    columns = sorted({i * wide + tap.shift for i in range(walk.width) for tap in walk.across.taps})
+    columns = walk.across.inputs(walk.width)
+    own = columns[max(len(columns) - walk.width * wide, 0) // 2 :][: walk.width * wide]  # and no neighbour's
 
     def nearest(row: int, column: int) -> Pointer:
         return x.at(at.n, clamp(top + row, 0, size.h - 1), clamp(left + column, 0, size.w - 1), at.c)
@@ -194,9 +200,7 @@ def read_step(x: Array, at: Cell, step: int, walk: Walk, strips: Strips) -> dict
         for column in columns:
             exists = inside(top + row, size.h) & inside(left + column, size.w)
             inputs[row, column] = where(exists, load(nearest(row, column), walk.lanes), 0.0)
-        for column in columns[(len(columns) - walk.width * wide) // 2 :][
-            : walk.width * wide * bool(walk.ahead)
-        ]:
+        for column in own if walk.ahead else ():
             prefetch(nearest(row + walk.ahead * tall, column))
     return inputs
 

@@ -11,6 +11,7 @@ from ...problems import Linear, LinearBackward
 from ...selector import by_family, plan_part
 from ..blocks.copy import cpu, gpu, packed, plan_copy, reference
 from ..blocks.epilogue import Epilogue
+from ..blocks.reduce.axes import plan_sums
 from . import IMPLEMENTATIONS as FORWARD_IMPLEMENTATIONS
 
 
@@ -37,11 +38,9 @@ def _plan(family: str, problem: LinearBackward, plan: Plan) -> None:
     forward, grad = problem.forward, _before_activation(problem.forward, plan, family)
     if problem.residual_grad:
         plan_copy(plan, grad, problem.residual_grad)
-    products = (
-        (grad, forward.weight, problem.x_grad),
-        (grad.pick([1, 0]), forward.x, problem.weight_grad),
-        (plan.filled((1, grad.shape[0]), 1.0), grad, problem.bias_grad and problem.bias_grad.pick([None, 0])),
-    )
+    if problem.bias_grad:
+        plan_sums(plan, family, grad, problem.bias_grad.pick([None, 0]))
+    products = ((grad, forward.weight, problem.x_grad), (grad.pick([1, 0]), forward.x, problem.weight_grad))
     for left, right, result in products:
         if result:
             _plan_product(Linear(left, right.pick([1, 0]), result, precision=forward.precision), plan, family)

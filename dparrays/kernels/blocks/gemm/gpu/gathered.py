@@ -15,6 +15,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from .....dtypes import itemsize
@@ -59,7 +60,7 @@ class Row(NamedTuple):
     source: int = 0  # in x, before a tap's shift
     target: int = 0  # in y
     stored_phases: int = 0  # along w
-    cell: Space = NO_PADDING  # of x, before a tap's shift; w is -1 if the row is absent
+    cell: Space = NO_PADDING  # of x, before a tap's shift
 
 
 class Column(NamedTuple):
@@ -93,7 +94,8 @@ class _Operands(NamedTuple):
     jobs: Records[Job]
     columns: Records[Column]
     taps: Records[Step]
-    listed: Pointer  # see `list_rows`
+    listed: Pointer  # see `ragged.Listing`, like the next
+    present: Pointer
 
 
 class _Sizes(NamedTuple):
@@ -106,7 +108,6 @@ class _Sizes(NamedTuple):
     y: Space
     up_stride: Space
     down_stride: Space
-    zero_fill: int
     weight_stride: int  # of groups
     x_strides: Shape  # (group, n, d, h, w), like the next
     y_strides: Shape
@@ -179,7 +180,7 @@ def _loader(tile: Tile) -> tuple[Callable[[], tuple[int, int, Shape]], Fetch]:
     return first_cursor, fetch
 
 
-def _writer(tile: Tile, epilogue: Epilogue, run: int, lanes: int, ragged: bool) -> Callable[..., None]:
+def _writer(tile: Tile, epilogue: Epilogue, run: int, lanes: int) -> Callable[..., None]:
     """`run` adjacent columns lie side by side in y, and are stored `lanes` at a time."""
     finish, vectors, items = finisher(epilogue), tile.rows * tile.columns // lanes, tile.items
 
@@ -192,7 +193,6 @@ def _writer(tile: Tile, epilogue: Epilogue, run: int, lanes: int, ragged: bool) 
             value = load(result + (line * tile.result_pitch + across), lanes) + load(
                 lists.biases + across, lanes
             )
-            value = where(ragged and row.cell.w < 0, 0.0, value)
             when(
                 column.phase < row.stored_phases,
                 functools.partial(finish, value, out, row.target + column.target),
@@ -208,7 +208,7 @@ def _writer(tile: Tile, epilogue: Epilogue, run: int, lanes: int, ragged: bool) 
 
 @functools.cache
 def _kernel(tile: Tile, epilogue: Epilogue, run: int, lanes: int, ragged: bool, long: bool) -> Kernel:
-    (first_cursor, fetch), write = _loader(tile), _writer(tile, epilogue, run, lanes, ragged)
+    (first_cursor, fetch), write = _loader(tile), _writer(tile, epilogue, run, lanes)
     multiply_tile, height, width, depth = pipeline(tile, fetch, long), tile.rows, tile.columns, tile.depth
 
     @unrolled
@@ -222,12 +222,13 @@ def _kernel(tile: Tile, epilogue: Epilogue, run: int, lanes: int, ragged: bool, 
         )
 
     @unrolled
-    def describe_row(index: int, job: Job, listed: Pointer, s: _Sizes) -> Row:
-        nearest, present = minimum(index, s.rows - 1), not ragged or index < listed[s.rows]
-        n, d, h, w = unravel(listed[nearest] if ragged else nearest, s.positions)
-        cell = Space(d * s.down_stride.d, h * s.down_stride.h, where(present, w * s.down_stride.w, -1))
+    def describe_row(index: int, rows: int, job: Job, listed: Pointer, s: _Sizes) -> Row:
+        n, d, h, w = unravel(
+            listed[minimum(index, rows - 1)] if ragged else minimum(index, rows - 1), s.positions
+        )
+        cell = Space(d * s.down_stride.d, h * s.down_stride.h, w * s.down_stride.w)
         at = Space(d * s.up_stride.d + job.phase.d, h * s.up_stride.h + job.phase.h, w * s.up_stride.w)
-        stored = (index < s.rows) & (at.d < s.y.d) & (at.h < s.y.h) & (present | (s.zero_fill != 0))
+        stored = (index < rows) & (at.d < s.y.d) & (at.h < s.y.h)
         source, target = offset((n, *cell), s.x_strides[1:]), offset((n, *at), s.y_strides[1:])
         return Row(source, target, where(stored, minimum(s.y.w - at.w, s.up_stride.w), 0), cell)
 
@@ -235,14 +236,16 @@ def _kernel(tile: Tile, epilogue: Epilogue, run: int, lanes: int, ragged: bool, 
     def product(item: NdItem, o: _Operands, s: _Sizes) -> None:
         member, (memory, lists) = item.get_local_id(0), claim_memory()
         group, row_tile, job_index = unravel(item.get_group().get_group_id(0), s.grid)
-        job, top = o.jobs[job_index], row_tile * height
+        job, top, rows = o.jobs[job_index], row_tile * height, o.present[0] if ragged else s.rows
+        if top >= rows:
+            return
         if member < height:
-            lists.rows[member] = describe_row(top + member, job, o.listed, s)
+            lists.rows[member] = describe_row(top + member, rows, job, o.listed, s)
         if member < width:
             column = o.columns[job_index * width + member]
             lists.columns[member], lists.biases[member] = column, o.bias[group * s.channels + column.channel]
         x, weight = o.x + group * s.x_strides[0], o.weight + group * s.weight_stride
-        blocks = 0 if ragged and top >= o.listed[s.rows] else job.taps * blocks_in(s.depth, depth)
+        blocks = job.taps * blocks_in(s.depth, depth)
         multiply_tile(
             member,
             memory,
@@ -317,16 +320,17 @@ def _plan(plan: Plan, product: Product) -> None:
         y=Space(*y.shape[2:5]),
         up_stride=up_stride,
         down_stride=product.down_stride,
-        zero_fill=int(product.zero_fill),
         weight_stride=weight.strides[0],
         x_strides=x.strides[:5],
         y_strides=y.strides[:5],
+    )
+    listed = (
+        list_rows(plan, replace(product, x=x), copies=False)[:2] if product.lengths else [plan.table([])] * 2
     )
     x, bias = (
         with_margins(x, product.windows, product.padding, product.positions),
         parameter(plan, product.bias, y.shape[0] * channels),
     )
-    listed = list_rows(plan, product.lengths, y.shape[4]) if product.lengths else plan.table([])
     operands = _Operands._make(
         (
             x,
@@ -336,7 +340,7 @@ def _plan(plan: Plan, product: Product) -> None:
             plan.records(jobs),
             plan.records(columns),
             plan.records(steps, Step()),
-            listed,
+            *listed,
         )
     )
     multiply = _kernel(tile, product.epilogue, run, lanes, product.lengths is not None, long)

@@ -41,7 +41,8 @@ from .....layout import Shape, Space, Tensor
 from .....plan import Plan, ceil_div, round_up
 from ...copy import plan_copy
 from ...work import length_of
-from .hopper import tiles as hopper_tiles
+from .hopper import gathered as hopper_tiles
+from .hopper import outer_products as hopper
 from .pipeline import Fetch, pipeline
 from .product import Product, in_chunks, merged_groups, operand_type, with_margins
 from .splits import plan_total
@@ -220,11 +221,13 @@ def plan_outer_products(plan: Plan, product: Product) -> None:
         plan_copy(plan, plan.filled(weight.shape), weight)
         return
     product, merged = merged_groups(product)
-    if unfolds := merged == 1 and gains_by_unfolding(product, dtype):
-        product, weight = unfolded(plan, product, dtype), weight.flipped([3])
-    partials = _plan_partials(plan, product, dtype)
+    pitch = 0  # from tap to tap along w, if those are unfolded into k
+    if merged == 1 and gains_by_unfolding(product, dtype):
+        (product, pitch), weight = unfolded(plan, product, dtype, whole=True), weight.flipped([3])
+    tiling = hopper.find_tiling(plan, product, dtype)
+    partials = hopper.plan_partials(plan, product, tiling) if tiling else _plan_partials(plan, product, dtype)
     split, group, d, h, w, k, column = partials.strides
     *_, columns, depth = weight.shape
     total = weight.split(0, weight.shape[0] // merged).pick([0, 1, 5, 6, 2, 3, 4])
-    strides = split, group, depth * k + columns * column, column, k, d, h, depth * k if unfolds else w
+    strides = split, group, depth * k + columns * column, column, k, d, h, pitch * k or w
     plan_total(plan, partials.view((partials.shape[0], *total.shape), strides), total)

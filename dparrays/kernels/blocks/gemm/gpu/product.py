@@ -129,20 +129,21 @@ def operand_type(plan: Plan, a: Tensor, b: Tensor) -> str:
     return a.dtype if a.dtype == b.dtype in HALF_TYPES else plan.real
 
 
-def in_chunks(plan: Plan, tensor: Tensor, dtype: str) -> Tensor:
-    """The tensor, or a copy, with a last axis of whole aligned chunks: padded with zeros if need be."""
+def in_chunks(plan: Plan, tensor: Tensor, dtype: str, whole: bool = True) -> Tensor:
+    """The tensor, or a copy, with a last axis of aligned chunks. Zeros may make the last one `whole`."""
     chunk, (*outer, depth) = CHUNK_BYTES // itemsize(dtype), tensor.shape
-    if tensor.dtype == dtype and tensor.has_vectors(-1, chunk) and min(tensor.strides) >= 0:
+    aligned = tensor.cut(len(outer), 0, depth if whole else 0).has_vectors(-1, chunk)
+    if tensor.dtype == dtype and aligned and min(tensor.strides) >= 0:
         return tensor
     distinct = [size if stride else 1 for size, stride in zip(outer, tensor.strides, strict=False)]
     shape = (*distinct, round_up(depth, chunk))
     with plan.packing(tensor, math.prod(shape), dtype) as memory:
         copy, spare = memory.reshaped(shape), (*distinct, shape[-1] - depth)
         plan_copy(plan, replace(tensor, shape=(*distinct, depth)), replace(copy, shape=(*distinct, depth)))
-        if spare[-1]:
+        if whole and spare[-1]:
             plan_copy(plan, plan.filled(spare), copy.view(spare, copy.strides, depth))
     strides = [stride if size > 1 else 0 for size, stride in zip(distinct, copy.strides, strict=False)]
-    return copy.view((*outer, shape[-1]), (*strides, 1))
+    return copy.view((*outer, shape[-1] if whole else depth), (*strides, 1))
 
 
 def with_margins(x: Tensor, windows: Windows, padding: Space, positions: Space) -> Tensor:

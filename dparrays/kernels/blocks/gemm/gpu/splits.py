@@ -19,6 +19,7 @@ from .....lang import (
     div_mod,
     divisor,
     kernel,
+    load,
     local_memory,
     minimum,
     offset,
@@ -34,7 +35,7 @@ from .....plan import Plan, ceil_div
 from .pipeline import carry_over
 
 _COLUMNS = 32
-_LOADS = 16  # that an item has under way
+_LOADS = 8  # that an item has under way
 
 
 class _Sizes(NamedTuple):
@@ -48,40 +49,33 @@ class _Sizes(NamedTuple):
 
 
 @functools.cache
-def _kernel(items: int, rows_each: int, parts: int, real_bytes: int) -> Kernel:
-    """`parts` items share the splits of `rows_each` rows."""
-    lines, pitch, batch = items // _COLUMNS, _COLUMNS + 1, _LOADS // rows_each
-    height, local_bytes = lines // parts * rows_each, lines * rows_each * pitch * real_bytes
+def _kernel(items: int, lanes: int, parts: int, real_bytes: int) -> Kernel:
+    """`parts` items share the splits of a vector of columns."""
+    across, pitch = _COLUMNS // lanes, _COLUMNS + 1
+    height, local_bytes = items // across // parts, items // across * pitch * real_bytes
 
     @unrolled
-    def begin() -> tuple[Vec, ...]:
-        return (splat(0.0),) * rows_each
+    def zeros() -> tuple[Vec, ...]:
+        return (splat(0.0, lanes),)
 
     @unrolled
-    def add_batch(
-        totals: tuple[Vec, ...], partials: Pointer, corner: Shape, first: int, member: int, s: _Sizes
-    ) -> tuple[Vec, ...]:
-        (*groups, left, top), (line, part, column), sums = corner, unravel(member, (0, parts, _COLUMNS)), []
-        for row, total in enumerate(totals):
-            cell = unravel(minimum(top * height + line * rows_each + row, s.rows - 1), s.row_grid)
-            source = partials + offset(
-                (0, *groups, minimum(left * _COLUMNS + column, s.columns - 1), *cell), s.partial_strides
-            )
-            splits = [first + i * parts + part for i in range(batch)]
-            values = [
-                where(i < s.splits, source[minimum(i, s.splits - 1) * s.partial_strides[0]], 0.0)
-                for i in splits
-            ]
-            sums.append(sum(values, total))
-        return tuple(sums)
+    def find_source(partials: Pointer, corner: Shape, member: int, s: _Sizes) -> Pointer:
+        (*groups, left, top), (row, _, vector) = corner, unravel(member, (0, parts, across))
+        column = minimum(left * across + vector, (s.columns - 1) // lanes) * lanes
+        cell = unravel(minimum(top * height + row, s.rows - 1), s.row_grid)
+        return partials + offset((0, *groups, column, *cell), s.partial_strides)
 
     @unrolled
-    def write(
-        totals: tuple[Vec, ...], square: Pointer, target: Pointer, corner: Shape, member: int, s: _Sizes
-    ) -> None:
-        (*groups, left, top), (line, column) = corner, div_mod(member, _COLUMNS)
-        for row, total in enumerate(totals):
-            square[(line * rows_each + row) * pitch + column] = total
+    def add_batch(totals: tuple[Vec, ...], source: Pointer, first: int, s: _Sizes) -> tuple[Vec, ...]:
+        splits = [first + i * parts for i in range(_LOADS)]
+        values = [load(source + minimum(i, s.splits - 1) * s.partial_strides[0], lanes) for i in splits]
+        return (sum((where(i < s.splits, v, 0.0) for i, v in zip(splits, values, strict=True)), totals[0]),)
+
+    @unrolled
+    def write(total: Vec, square: Pointer, target: Pointer, corner: Shape, member: int, s: _Sizes) -> None:
+        (*groups, left, top), (line, vector) = corner, div_mod(member, across)
+        for lane in range(lanes):
+            square[line * pitch + vector * lanes + lane] = total[lane]
         barrier()
         for index in (member + i for i in range(0, height * _COLUMNS, items)):
             column, row = div_mod(minimum(index, height * _COLUMNS - 1), height)
@@ -94,10 +88,10 @@ def _kernel(items: int, rows_each: int, parts: int, real_bytes: int) -> Kernel:
     @kernel
     def add_splits(item: NdItem, partials: Pointer, target: Pointer, s: _Sizes) -> None:
         member, corner = item.get_local_id(0), unravel(item.get_group().get_group_id(0), s.grid)
-        kept, rests = begin(), begin()
-        for first in range(0, s.splits, batch * parts):
-            kept, rests = carry_over(kept, add_batch(rests, partials, corner, first, member, s))
-        write(kept, local_memory(local_bytes), target, corner, member, s)
+        source, kept, rests = find_source(partials, corner, member, s), zeros(), zeros()
+        for first in range(member // across % parts, s.splits, _LOADS * parts):
+            kept, rests = carry_over(kept, add_batch(rests, source, first, s))
+        write(kept[0], local_memory(local_bytes), target, corner, member, s)
 
     return add_splits
 
@@ -106,27 +100,20 @@ def plan_total(plan: Plan, partials: Tensor, total: Tensor) -> None:
     """`total` has two axes of groups, the columns, and four of rows. `partials` has splits before those."""
     rows = [axis for axis in memory_order(total) if axis > 2]
     total, partials = total.pick([0, 1, 2, *rows]), partials.pick([0, 1, 2, 3, *(axis + 1 for axis in rows)])
-    lines, row_count = plan.group_size // _COLUMNS, math.prod(total.shape[3:])
-    plenty = total.size >= 4 * plan.group_size * plan.device.compute_units
-    rows_each, parts = (4, 1) if plenty or partials.shape[0] < _LOADS else (1, lines)
-    grid = (
-        *total.shape[:2],
-        ceil_div(total.shape[2], _COLUMNS),
-        ceil_div(row_count, lines // parts * rows_each),
-    )
+    lanes, row_count = 4 if partials.cut(3, 0, 0).has_vectors(3, 4) else 1, math.prod(total.shape[3:])
+    lines = plan.group_size * lanes // _COLUMNS
+    plenty = total.size >= 2 * lanes * plan.group_size * plan.device.compute_units
+    splits = partials.shape[0]
+    parts = 1 if plenty or splits <= _LOADS else min(lines, 8) if splits <= 32 * _LOADS else lines
+    grid = *total.shape[:2], ceil_div(total.shape[2], _COLUMNS), ceil_div(row_count, lines // parts)
     sizes = _Sizes(
         grid=tuple(map(divisor, grid)),
-        splits=partials.shape[0],
+        splits=splits,
         columns=total.shape[2],
         rows=row_count,
         row_grid=tuple(map(divisor, total.shape[3:])),
         partial_strides=partials.strides,
         total_strides=total.strides,
     )
-    plan.launch_groups(
-        _kernel(plan.group_size, rows_each, parts, plan.real_bytes),
-        math.prod(grid),
-        partials,
-        total,
-        sizes=sizes,
-    )
+    run = _kernel(plan.group_size, lanes, parts, plan.real_bytes)
+    plan.launch_groups(run, math.prod(grid), partials, total, sizes=sizes, resident=4)

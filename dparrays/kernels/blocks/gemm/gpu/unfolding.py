@@ -1,6 +1,7 @@
 """For a few channels, such as an image's three: x unfolded along w, so that k runs through taps and channels.
 
-That fills the chunks that kernels copy. It writes one chunk for each item, and reads x from the cache.
+That fills the chunks that kernels copy. If a spare channel or so lets each window start on a chunk, the
+windows are overlapping views of padded rows. Otherwise each is written out. An item writes one chunk.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from .....lang import (
     inside,
     join,
     kernel,
+    minimum,
     offset,
     store,
     unravel,
@@ -39,7 +41,8 @@ from .product import Product, with_margins
 class _Sizes(NamedTuple):
     chunks: int
     grid: tuple[Divisor, ...]  # the result's shape, with its last axis in chunks
-    channels: Divisor
+    channels: int
+    pitch: Divisor  # from tap to tap
     taps: int
     width: int  # of x
     first_shift: int
@@ -55,10 +58,12 @@ def _kernel(lanes: int) -> Kernel:
         *line, position, chunk = unravel(index, s.grid)
         values = []
         for lane in range(lanes):
-            tap, channel = div_mod(chunk * lanes + lane, s.channels)
+            tap, channel = div_mod(chunk * lanes + lane, s.pitch)
             w = position * s.down_stride + s.first_shift + tap * s.dilation
-            value = x[offset((*line, clamp(w, 0, s.width - 1), channel), s.x_strides)]
-            values.append(where((tap < s.taps) & inside(w, s.width), value, 0.0))
+            value = x[
+                offset((*line, clamp(w, 0, s.width - 1), minimum(channel, s.channels - 1)), s.x_strides)
+            ]
+            values.append(where((tap < s.taps) & (channel < s.channels) & inside(w, s.width), value, 0.0))
         return join(values)
 
     @kernel
@@ -70,24 +75,42 @@ def _kernel(lanes: int) -> Kernel:
     return unfold
 
 
+def _overlapping_pitch(product: Product, lanes: int) -> int | None:
+    channels, window = product.x.shape[5], product.windows[2]
+    pitch = round_up(channels, lanes // math.gcd(lanes, window.down_stride))
+    return (
+        pitch if window.dilation == 1 and pitch < 2 * channels and window.down_stride <= window.size else None
+    )
+
+
 def gains_by_unfolding(product: Product, dtype: str) -> bool:
-    """If a position's channels do not fill a chunk, and the copy is about the size of the operands."""
-    x, window = product.x, product.windows[2]
-    size = math.prod(x.shape[:4]) * product.y.shape[4] * window.size * x.shape[5]
-    narrow = x.shape[5] * itemsize(dtype) < CHUNK_BYTES
+    """If a position's channels fill less than two chunks, and the copy is about the size of the operands."""
+    x, window, lanes = product.x, product.windows[2], CHUNK_BYTES // itemsize(dtype)
+    each = window.down_stride if _overlapping_pitch(product, lanes) else window.size
+    size = math.prod(x.shape[:4]) * (product.y.shape[4] * each + window.size) * x.shape[5]
+    narrow = x.shape[5] < 2 * lanes
     return narrow and window.size > 1 and window.up_stride == 1 and size <= 4 * (x.size + product.y.size)
 
 
-def unfolded(plan: Plan, product: Product, dtype: str) -> Product:
-    """The weight stays as it is: k counts its channels, for one tap along w after another from the last."""
+def unfolded(plan: Plan, product: Product, dtype: str, whole: bool) -> tuple[Product, int]:
+    """And the pitch of k, which counts the weight's channels for one tap along w after another from the last.
+
+    If `whole`, k runs on to the end of a chunk, through values that may be anything.
+    """
     x, window, lanes = product.x, product.windows[2], CHUNK_BYTES // itemsize(dtype)
-    shape = *x.shape[:4], product.y.shape[4], round_up(window.size * x.shape[5], lanes)
-    copy, grid = plan.scratch(shape, dtype), (*shape[:5], shape[5] // lanes)
+    overlapping, positions = _overlapping_pitch(product, lanes), product.y.shape[4]
+    pitch = overlapping or x.shape[5]
+    windows, taps = (
+        (1, (positions - 1) * window.down_stride + window.size) if overlapping else (positions, window.size)
+    )
+    copy = plan.scratch((*x.shape[:4], windows, round_up(taps * pitch, lanes)), dtype)
+    grid = *copy.shape[:5], copy.shape[5] // lanes
     sizes = _Sizes(
         chunks=math.prod(grid),
         grid=tuple(map(divisor, grid)),
-        channels=divisor(x.shape[5]),
-        taps=window.size,
+        channels=x.shape[5],
+        pitch=divisor(pitch),
+        taps=taps,
         width=x.shape[4],
         first_shift=product.padding.w + 1 - window.reach,
         down_stride=window.down_stride,
@@ -96,6 +119,10 @@ def unfolded(plan: Plan, product: Product, dtype: str) -> Product:
     )
     source = with_margins(x, product.windows, product.padding, product.positions)
     plan.launch_groups(_kernel(lanes), ceil_div(sizes.chunks, plan.group_size), source, copy, sizes=sizes)
-    return replace(
-        product, x=copy, windows=(*product.windows[:2], Window()), padding=product.padding._replace(w=0)
+    shape = *x.shape[:4], positions, round_up(window.size * pitch, lanes if whole else 1)
+    x = copy.view(
+        shape, (*copy.strides[:4], window.down_stride * pitch if overlapping else copy.strides[4], 1)
     )
+    return replace(
+        product, x=x, windows=(*product.windows[:2], Window()), padding=product.padding._replace(w=0)
+    ), pitch

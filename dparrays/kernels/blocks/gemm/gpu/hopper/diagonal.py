@@ -6,15 +6,29 @@ that finds a NaN among its totals works them out again, by the plain sum.
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ......lang import Divisor, Records, Vec, device_func, div_mod, fma, inside, lane_sum, offset, unrolled
+from ......lang import (
+    Divisor,
+    Records,
+    Vec,
+    device_func,
+    div_mod,
+    fma,
+    inside,
+    offset,
+    splat,
+    unrolled,
+    where,
+)
 from ......layout import Shape
 from ....epilogue import apart, finisher
 from ....work import Address
 from .results import QUAD, Place, Results, Storing, column_of, find_row
-from .tiling import Tile
+from .tile import Tile
 
 
 class PlainTap(NamedTuple):
@@ -34,11 +48,21 @@ class PlainSum(NamedTuple):
     weight_strides: Shape  # of the merged group, the small group, its column and its k
 
 
-@unrolled
-def has_nan(totals: Sequence[Vec]) -> bool:
-    """Also if there are infinities of both signs, which does no harm."""
-    total = lane_sum(sum(totals[1:], totals[0]))
-    return total != total  # type: ignore[return-value]
+def nan_finder(tile: Tile) -> Callable[[Sequence[Vec], Place, int, int, Results], bool]:
+    each = tile.columns // 8
+
+    @unrolled
+    def has_nan(totals: Sequence[Vec], place: Place, consumer: int, member: int, r: Results) -> bool:
+        """Or infinities of both signs, which does no harm. Spare rows hold anything, and do not count."""
+        total = splat(0.0)
+        for strip in range(tile.strips):
+            sums = functools.reduce(operator.add, totals[strip * each : (strip + 1) * each])
+            for half in range(2):
+                row = find_row(place, (consumer * tile.strips + strip) * 2 + half, member, r)
+                total += where(row.stored, sums[2 * half] + sums[2 * half + 1], 0.0)
+        return total != total  # type: ignore[return-value]
+
+    return has_nan
 
 
 @unrolled

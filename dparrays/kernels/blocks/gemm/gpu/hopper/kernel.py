@@ -11,9 +11,6 @@ A segment is taps along one axis, whose boxes overlap and so make one patch. The
 A tile of R rows and N columns takes 2 R N operations for each tap and k. For each k, a segment of T taps
 reads R elements of x with their halo, and T N weights, from the L2 cache: 256 x 64 with three taps makes as
 good use of it as 128 x 256 with one. Device memory sees x, the weights and y about once.
-
-Nobody waits for ever: the producer and the consumers count the same stages, whatever the data, and a copy
-always brings the bytes that were announced.
 """
 
 from __future__ import annotations
@@ -29,35 +26,21 @@ from ......lang import (
     Pointer,
     Records,
     Vec,
-    barrier,
-    carve,
     device_func,
-    div_mod,
     kernel,
-    local_memory,
     offset,
-    sub_group_shuffle,
     unravel,
     unrolled,
-    where,
 )
-from ......lang._hardware import CHUNK_BYTES, load_fragments
+from ......lang._hardware import CHUNK_BYTES, load_fragments, prefetch
 from ......lang._hopper import (
-    WARP,
-    WARPGROUP,
     WGMMA_BYTES,
     WGMMA_ROWS,
     Matrix,
-    arrive,
-    arrive_expecting,
-    await_phase,
     await_wgmmas,
     begin_wgmmas,
-    claim_registers,
     commit_wgmmas,
-    init_mbarrier,
-    publish,
-    release_registers,
+    prefetch_map,
     start_box_copy,
     start_bulk_copy,
     swizzled,
@@ -65,12 +48,12 @@ from ......lang._hopper import (
 )
 from ......layout import Shape
 from ....work import Address
+from ..tiles import Totals
 from .arithmetic import add_split_product
-from .diagonal import PlainSum, has_nan, plain_finisher
+from .diagonal import PlainSum, nan_finder, plain_finisher
 from .results import Place, Results, Storing, is_present, result_functions
-from .tiling import MOST_STAGES, Tile
-
-Totals = tuple[Vec, ...]  # by strip, then by eight columns
+from .ring import Ring, Stages, advanced, await_filled, await_vacant, share_roles, vacate
+from .tile import Tile
 
 
 class Segment(NamedTuple):
@@ -93,6 +76,7 @@ class Operands(NamedTuple):
     panels: Address
     phases: Records[PhaseEntry]
     segments: Records[Segment]
+    results: Results
     plain: PlainSum  # empty unless the weights are block diagonal
 
 
@@ -105,31 +89,14 @@ class Sizes(NamedTuple):
     is_group: Shape  # 1 for the box's axis that counts groups, if any
     blocks: int  # of k
     panel_strides: Shape  # of the group, tile of columns, block of k and tap
-    stages: int
-    stage_bytes: int  # a patch, then the panels
+    stages: Stages  # each a patch, then the panels
     patch_bytes: int
     panels_start: int
     tap_bytes: int  # from one tap's rows of the patch to the next one's
 
 
-class Ring(NamedTuple):
-    """A place in the ring of stages."""
-
-    memory: Pointer
-    filled: Pointer  # an mbarrier for each stage, like the next
-    emptied: Pointer
-    stage: int
-    parity: int  # of the laps so far
-
-
-@device_func
-def _advanced(ring: Ring, s: Sizes) -> Ring:
-    last = ring.stage == s.stages - 1
-    return Ring(ring.memory, ring.filled, ring.emptied, 0 if last else ring.stage + 1, ring.parity ^ last)
-
-
 @unrolled
-def _locate(index: int, o: Operands, r: Results, s: Sizes) -> tuple[Place, PhaseEntry]:
+def _locate(index: int, o: Operands, s: Sizes) -> tuple[Place, PhaseEntry]:
     *boxes, phase_index, column_tile = unravel(index, s.grid)
     corner, phase = tuple(i * side.value for i, side in zip(boxes, s.box, strict=True)), o.phases[phase_index]
     place = Place(
@@ -141,34 +108,38 @@ def _locate(index: int, o: Operands, r: Results, s: Sizes) -> tuple[Place, Phase
         stop_tap=phase.stop_tap,
         group=offset(corner, s.is_group),
         column_tile=column_tile,
-        blocks=where(is_present(corner, r), s.blocks, 0),
     )
     return place, phase
 
 
-def _producer(tile: Tile) -> Callable[[int, Ring, Operands, Results, Sizes], None]:
+def _producer(tile: Tile) -> Callable[[int, Ring, Operands, Sizes], None]:
     @unrolled
     def fetch(ring: Ring, place: Place, block: int, segment: Segment, o: Operands, s: Sizes) -> None:
-        stage, filled = ring.memory + ring.stage * s.stage_bytes, ring.filled + ring.stage
         axes = zip(place.corner, s.down_stride, segment.shift, strict=True)
         corner = *(at * stride + shift for at, stride, shift in axes), block * tile.depth
         panels = o.panels + offset(
             (place.group, place.column_tile, block, segment.first_tap), s.panel_strides
         )
-        arrive_expecting(filled, s.patch_bytes + segment.taps * tile.panel_bytes)
+        stage, filled = await_vacant(ring, s.patch_bytes + segment.taps * tile.panel_bytes)
         start_box_copy(stage, o.x, corner, filled)
         start_bulk_copy(stage + s.panels_start, panels, segment.taps * tile.panel_bytes, filled)
 
+    @unrolled
+    def prefetch_tables(o: Operands) -> None:
+        """Together, or else each would miss the cache in turn before the first copy."""
+        prefetch_map(o.x)
+        prefetch(o.segments.data)
+
     @device_func
-    def produce(first: int, ring: Ring, o: Operands, results: Results, s: Sizes) -> None:
-        for index in range(first, s.tiles, s.work_groups):
-            place, phase = _locate(index, o, results, s)
-            for block in range(place.blocks):
+    def produce(index: int, ring: Ring, o: Operands, s: Sizes) -> None:
+        prefetch_tables(o)
+        while index < s.tiles:
+            place, phase = _locate(index, o, s)
+            for block in range(s.blocks if is_present(place.corner, o.results) else 0):
                 for entry in range(phase.first_segment, phase.stop_segment):
-                    segment = o.segments[entry]
-                    await_phase(ring.emptied + ring.stage, ring.parity ^ 1)
-                    fetch(ring, place, block, segment, o, s)
-                    ring = _advanced(ring, s)
+                    fetch(ring, place, block, o.segments[entry], o, s)
+                    ring = advanced(ring)
+            index += s.work_groups
 
     return produce
 
@@ -216,76 +187,46 @@ def _multiplier(tile: Tile) -> Callable[[Totals, Pointer, int, int, int, Sizes],
     return multiply
 
 
-def _consumer(
-    tile: Tile, storing: Storing
-) -> Callable[[int, int, int, Ring, Operands, Results, Sizes], None]:
+def _consumer(tile: Tile, storing: Storing) -> Callable[[int, int, int, Ring, Operands, Sizes], None]:
     multiply, (begin, finish) = _multiplier(tile), result_functions(tile, storing)
-    finish_plainly = plain_finisher(tile, storing)
+    has_nan, finish_plainly = nan_finder(tile), plain_finisher(tile, storing)
 
     @device_func
-    def finish_all(
-        totals: Totals, place: Place, consumer: int, member: int, results: Results, _: Operands
-    ) -> None:
-        finish(totals, place, consumer, member, results)
+    def finish_all(totals: Totals, place: Place, consumer: int, member: int, o: Operands) -> None:
+        finish(totals, place, consumer, member, o.results)
 
     @device_func
-    def finish_diagonal(
-        totals: Totals, place: Place, consumer: int, member: int, results: Results, o: Operands
-    ) -> None:
-        if has_nan(totals):
-            finish_plainly(place, consumer, member, results, o.plain)
+    def finish_diagonal(totals: Totals, place: Place, consumer: int, member: int, o: Operands) -> None:
+        if has_nan(totals, place, consumer, member, o.results):
+            finish_plainly(place, consumer, member, o.results, o.plain)
         else:
-            finish(totals, place, consumer, member, results)
+            finish(totals, place, consumer, member, o.results)
 
     conclude = finish_diagonal if storing.diagonal else finish_all
 
     @device_func
-    def consume(
-        first: int, consumer: int, member: int, ring: Ring, o: Operands, results: Results, s: Sizes
-    ) -> None:
-        for index in range(first, s.tiles, s.work_groups):
-            place, phase = _locate(index, o, results, s)
-            totals = begin(place, consumer, member, results)
-            for _ in range(place.blocks):
-                for entry in range(phase.first_segment, phase.stop_segment):
-                    stage, taps = ring.memory + ring.stage * s.stage_bytes, o.segments[entry].taps
-                    await_phase(ring.filled + ring.stage, ring.parity)
-                    totals = multiply(totals, stage, taps, consumer, member, s)
-                    if member % WARP == 0:
-                        arrive(ring.emptied + ring.stage)
-                    ring = _advanced(ring, s)
-            conclude(totals, _locate(index, o, results, s)[0], consumer, member, results, o)
+    def consume(index: int, consumer: int, member: int, ring: Ring, o: Operands, s: Sizes) -> None:
+        while index < s.tiles:
+            place, phase = _locate(index, o, s)
+            if is_present(place.corner, o.results):
+                totals = begin(place, consumer, member, o.results)
+                for _ in range(s.blocks):
+                    for entry in range(phase.first_segment, phase.stop_segment):
+                        taps = o.segments[entry].taps
+                        totals = multiply(totals, await_filled(ring), taps, consumer, member, s)
+                        ring = vacate(ring, member)
+                conclude(totals, _locate(index, o, s)[0], consumer, member, o)  # anew, to spare registers
+            index += s.work_groups
 
     return consume
 
 
 @functools.cache
 def product_kernel(tile: Tile, storing: Storing) -> Kernel:
-    produce, consume = _producer(tile), _consumer(tile, storing)
-    (producer_registers, consumer_registers), warps = tile.registers, tile.consumers * WARPGROUP // WARP
-
-    @unrolled
-    def new_ring() -> Ring:
-        memory = local_memory(tile.local_bytes)
-        mbarriers = carve(memory, tile.ring_bytes, "int64")
-        return Ring(carve(memory, 0, "uint8"), mbarriers, mbarriers + MOST_STAGES, 0, 0)
+    take_role = share_roles(tile, _producer(tile), _consumer(tile, storing))
 
     @kernel
-    def hopper_product(item: NdItem, o: Operands, results: Results, s: Sizes) -> None:
-        first, ring = item.get_group().get_group_id(0), new_ring()
-        warpgroup, member = div_mod(item.get_local_id(0), WARPGROUP)
-        warpgroup = sub_group_shuffle(warpgroup, 0)  # so that the compiler knows that a warp agrees on it
-        if item.get_local_id(0) < s.stages:
-            init_mbarrier(ring.filled + member, 1)
-            init_mbarrier(ring.emptied + member, warps)
-            publish()
-        barrier()
-        if warpgroup == 0:
-            release_registers(producer_registers)
-            if member == 0:
-                produce(first, ring, o, results, s)
-        else:
-            claim_registers(consumer_registers)
-            consume(first, warpgroup - 1, member, ring, o, results, s)
+    def hopper_product(item: NdItem, o: Operands, s: Sizes) -> None:
+        take_role(item, o, s)
 
     return hopper_product

@@ -35,7 +35,7 @@ from ....work import Address
 from ..product import Tap
 from .arithmetic import rounded, split_right
 from .results import QUAD, column_of
-from .tiling import Tile
+from .tile import Tile
 
 
 class _Weights(NamedTuple):
@@ -51,7 +51,8 @@ class _Panels(NamedTuple):
     run: int
     depth: int
     inner_columns: Divisor  # see `pack_weights`
-    inner_depth: Divisor
+    inner_depth: int
+    pitch: Divisor
     diagonal: int
     group_stride: int
     depth_strides: Shape
@@ -73,9 +74,11 @@ def _panel_kernel(dtype: str, row_bytes: int, split: bool) -> Kernel:
         own_k = div_mod(column, s.inner_columns)[0]
 
         def element(k: int) -> Vec:
-            outer_k, inner_k = div_mod(minimum(k, s.depth - 1), s.inner_depth)
-            wanted = (k < s.depth) & ((s.diagonal == 0) | (outer_k == own_k))
-            value: Vec = where(wanted, source[offset((outer_k, inner_k), s.depth_strides)], 0.0)
+            outer_k, inner_k = div_mod(minimum(k, s.depth - 1), s.pitch)
+            wanted = (k < s.depth) & (inner_k < s.inner_depth) & ((s.diagonal == 0) | (outer_k == own_k))
+            value: Vec = where(
+                wanted, source[offset((outer_k, minimum(inner_k, s.inner_depth - 1)), s.depth_strides)], 0.0
+            )
             return value
 
         values = [element(block * (row_bytes // size) + chunk * lanes + lane) for lane in range(lanes)]
@@ -94,16 +97,23 @@ def _panel_kernel(dtype: str, row_bytes: int, split: bool) -> Kernel:
 
 
 def pack_weights(
-    plan: Plan, weight: Tensor, starts: Sequence[int] | None, taps: Sequence[Tap], tile: Tile, run: int
+    plan: Plan,
+    weight: Tensor,
+    starts: Sequence[int] | None,
+    pitch: int,
+    taps: Sequence[Tap],
+    tile: Tile,
+    run: int,
 ) -> Tensor:
     """As [group][tile of columns][block of k][tap][panel].
 
     `weight` is (group, outer column, inner column, outer k, inner k, the window's d, h and w). If there
     are several outer columns, it is block diagonal: each has only its own outer k. `starts` may say
-    where other columns than those lie.
+    where other columns than those lie, and `pitch` may leave zeros between one outer k and the next.
     """
     by_column = starts or np.add.outer(*(np.arange(weight.shape[a]) * weight.strides[a] for a in (1, 2)))
-    groups, columns, depth = weight.shape[0], np.size(by_column), math.prod(weight.shape[3:5])
+    groups, columns, pitch = weight.shape[0], np.size(by_column), pitch or weight.shape[4]
+    depth = weight.shape[3] * pitch
     panel_size = tile.panel_bytes // itemsize(tile.dtype)
     shape = groups, ceil_div(columns, tile.columns), ceil_div(depth, tile.depth), len(taps), panel_size
     grid = *shape[:2], tile.columns, shape[2], tile.row_bytes // CHUNK_BYTES, len(taps)
@@ -116,7 +126,8 @@ def pack_weights(
             run=run,
             depth=depth,
             inner_columns=divisor(weight.shape[2]),
-            inner_depth=divisor(weight.shape[4]),
+            inner_depth=weight.shape[4],
+            pitch=divisor(pitch),
             diagonal=int(weight.shape[1] > 1),
             group_stride=weight.strides[0],
             depth_strides=weight.strides[3:5],

@@ -1,7 +1,8 @@
 """A consumer's totals: how they begin, and how they are stored.
 
 Four items share a row of a `wgmma`. The weights' columns are packed in an order that gives each item
-runs of adjacent columns, so results go out in whole chunks without passing through local memory.
+runs of adjacent columns, so results go out in whole chunks straight from its registers. Staging them in local
+memory for the TMA to store is no quicker.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ from ......layout import Shape
 from ....epilogue import Epilogue, Output
 from ....work import Address
 from .folding import Column
-from .tiling import Tile
+from .tile import Tile
 
 QUAD = 4  # items that share a row
 _LINE = 32  # elements that fit a cache line
@@ -51,7 +52,6 @@ class Place(NamedTuple):
     stop_tap: int
     group: int
     column_tile: int
-    blocks: int  # of k
 
 
 class Folded(NamedTuple):
@@ -66,11 +66,10 @@ class Listed(NamedTuple):
     """Rows are steps of sequences, in the order of `ragged.list_rows`."""
 
     rows: Address
-    count: int  # type: ignore[assignment]
+    present: Address  # their number
     is_row: Shape  # 1 for the box's axis that counts them
     steps: Divisor
     strides: Shape  # of y's sequences and steps
-    zero_fill: int
 
 
 class Results(NamedTuple):
@@ -89,10 +88,14 @@ class Storing(NamedTuple):
     """What the kernel is compiled for, beside its tile."""
 
     epilogue: Epilogue
-    run: int  # adjacent columns that an item holds
     lanes: int  # of one access
     lanes_are_phases: bool  # and not channels
     diagonal: bool  # see `diagonal.py`
+
+    @property
+    def run(self) -> int:
+        """Of adjacent columns that an item holds. It has two at the least."""
+        return max(self.lanes, 2)
 
 
 class Row(NamedTuple):
@@ -100,7 +103,6 @@ class Row(NamedTuple):
     start: int  # in y
     residual_start: int
     stored: bool
-    present: bool  # or else its results are zeros
     phases: int  # the bits of those that lie inside y
 
 
@@ -119,7 +121,7 @@ def column_of(quad_rank: int, index: int, run: int) -> int:
 
 @unrolled
 def is_present(at: Shape, r: Results) -> bool:
-    return not r.listed or offset(at, r.listed.is_row) < r.listed.rows[r.listed.count]
+    return not r.listed or offset(at, r.listed.is_row) < r.listed.present[0]
 
 
 @unrolled
@@ -129,15 +131,16 @@ def find_row(place: Place, index: int, member: int, r: Results) -> Row:
     within = unravel(strip * WGMMA_ROWS + warp * 16 + half * 8 + line, place.box)
     at, in_box = tuple(map(operator.add, place.corner, within)), within[0] < place.box[0].value
     stored = functools.reduce(operator.and_, map(operator.lt, at, place.positions), in_box)
-    start, present, phases = place.first_result + offset(at, r.strides), is_present(at, r), -1
+    start, phases = place.first_result + offset(at, r.strides), -1
     if r.listed:
+        stored &= is_present(at, r)
         step = r.listed.rows[where(stored, offset(at, r.listed.is_row), 0)]
-        start += offset(div_mod(step, r.listed.steps), r.listed.strides)
-        stored &= present | (r.listed.zero_fill != 0)
-    for axis, position in enumerate(at) if r.folded else ():
-        phases &= where(position == 0, r.folded.first_phases[axis], -1)
-        phases &= where(position == place.positions[axis] - 1, r.folded.last_phases[axis], -1)
-    return Row(at, start, place.first_result + offset(at, r.residual_strides), stored, present, phases)
+        start += offset(div_mod(where(stored, step, 0), r.listed.steps), r.listed.strides)
+    if r.folded:
+        for axis, position in enumerate(at):
+            phases &= where(position == 0, r.folded.first_phases[axis], -1)
+            phases &= where(position == place.positions[axis] - 1, r.folded.last_phases[axis], -1)
+    return Row(at, start, place.first_result + offset(at, r.residual_strides), stored, phases)
 
 
 def result_functions(
@@ -182,12 +185,7 @@ def result_functions(
                 [totals[strip * each + i // 2][2 * half + i % 2] for i in range(first, first + lanes)]
             )
             stored = row.stored & exists & ((row.phases & column.phase) != 0)
-            yield _Result(
-                where(row.present, value, 0.0),
-                row.start + column.target,
-                row.residual_start + column.target,
-                stored,
-            )
+            yield _Result(value, row.start + column.target, row.residual_start + column.target, stored)
 
     @unrolled
     def finish(totals: Sequence[Vec], place: Place, consumer: int, member: int, r: Results) -> None:

@@ -1,7 +1,6 @@
-"""Tiles that bring `wgmma` to the portable pipeline, for sums of outer products.
+"""Tiles that bring `wgmma` to the portable pipeline, whose items gather the pixels of outer products.
 
-There k counts pixels, which the items gather themselves: the TMA's boxes would overhang an image's edge,
-where x has values but y has none, and zero times an infinity is no zero.
+They serve float32, sequences of many lengths, and sizes that no box of `outer_products.py` divides.
 """
 
 from __future__ import annotations
