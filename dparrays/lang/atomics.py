@@ -8,7 +8,7 @@ from .arrays import Array
 from .control import when
 from .functions import unrolled
 from .orders import AddressSpace, MemoryOrder, MemoryScope
-from .values import EMITTER, Struct, check_writable
+from .values import EMITTER, Struct, Vec, check_writable
 
 _TYPES = ("int32", "int64", "uint32", "uint64", "float32", "float64")
 
@@ -20,6 +20,10 @@ def atomic_fence(memory_order: MemoryOrder, memory_scope: MemoryScope) -> None:
         EMITTER.get().fence(
             MemoryScope(memory_scope) if isinstance(memory_scope, int) else MemoryScope.SYSTEM
         )
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, float) or (isinstance(value, Vec) and value.kind not in ("index", "mask"))
 
 
 class AtomicRef(Struct):
@@ -57,6 +61,8 @@ class AtomicRef(Struct):
             check_writable(self._element)
         if operation in ("and", "or", "xor") and "float" in self._element.dtype:
             raise TypeError(f"fetch_{operation} needs integers, not {self._element.dtype}")
+        if "int" in self._element.dtype and any(map(_is_real, operands)):
+            raise TypeError(f"an AtomicRef of {self._element.dtype} takes integers, not floats")
         emitter = EMITTER.get()
         allowed = emitter.convert(self._allowed, "mask", 1) if emitter.target.checks_bounds else None
         atomic_fence(self._order, self._scope)

@@ -178,3 +178,11 @@ def test_checked_bounds(how, monkeypatch):
     dl.call_kernel(reach, dl.Range(4), memory[1:4, 1:5], -1, 3, how)
     assert dpa.asnumpy(memory)[2].tolist() == [0, 5, 5, 5, 5, 0]
     assert np.count_nonzero(dpa.asnumpy(memory)) == 5
+
+
+def test_an_atomic_integer_takes_no_float():
+    def count_half(item, counts):
+        dl.AtomicRef(counts, 0).fetch_add(0.5)
+
+    with pytest.raises(TypeError, match="int32 takes integers"):
+        dl.kernel_api.call_kernel(count_half, dl.Range(1), on_device(np.zeros(1, "int32")))
