@@ -53,7 +53,7 @@ def _state_fmas(call):
 def fma_call():
     """The call, and its floating-point operations."""
     x = dpa.asarray(np.full(16, 0.5, "float32"), "cpu")
-    operation = Operation("fmas", ("x",), _state_fmas, [Implementation("reference", _plan_fmas)])
+    operation = Operation("fmas", ("x",), _state_fmas, [Implementation("reference", "reference", _plan_fmas)])
     return lambda: operation([x]), 2 * CHAINS * ROUNDS * operation([x])["y"].size
 
 

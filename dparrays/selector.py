@@ -20,15 +20,25 @@ class Implementation(NamedTuple):
     """One way to answer an operation's problems. Operations list theirs from best to worst."""
 
     name: str
+    family: str  # "cpu", "gpu" or "reference"
     plan: Callable[[Any, Plan], None]
     refuse: Callable[[Any, DeviceInfo], str | None] = takes_everything
 
     def refusal(self, problem: Any, device: DeviceInfo) -> str | None:
-        if self.name.startswith("cpu") and device.kind != "cpu":
+        if self.family == "cpu" and device.kind != "cpu":
             return "it is written for CPUs"
-        if self.name.startswith("gpu") and device.max_group_size < 64:
+        if self.family == "gpu" and device.max_group_size < 64:
             return "it needs work-groups of 64 items"
         return self.refuse(problem, device)
+
+    def answers_to(self, name: str | None) -> bool:
+        """As `use_kernel` takes it."""
+        return name in (None, self.name, self.family)
+
+    def fill(self, problem: Any, plan: Plan) -> None:
+        """Plan a whole call, whose copies and other helpers are then of this family too."""
+        plan.for_gpu |= self.family == "gpu"
+        self.plan(problem, plan)
 
 
 @dataclass(frozen=True)
@@ -79,9 +89,8 @@ def choose(
     candidates = tuple(Candidate(i.name, i.refusal(problem, device)) for i in implementations)
     forced = thread_state.forced
     # An operation with a single kernel leaves nothing to choose.
-    allowed = [
-        c for c in candidates if forced in (None, c.name, c.name.split("_")[0]) or len(candidates) == 1
-    ]
+    pairs = zip(candidates, implementations, strict=True)
+    allowed = [candidate for candidate, kernel in pairs if kernel.answers_to(forced) or len(candidates) == 1]
     if not allowed:
         names = ", ".join(candidate.name for candidate in candidates)
         raise ValueError(f"{operation} has no kernel {forced!r}; its kernels are {names}")
@@ -92,14 +101,15 @@ def choose(
     raise ValueError(f"{operation}: kernel {reasons}")
 
 
-def by_family(plan: Callable[[str, Any, Plan], None], *names: str) -> list[Implementation]:
-    """For an operation that is made of others: `plan` also takes "cpu", "gpu" or "reference"."""
-    return [Implementation(name, functools.partial(plan, name.split("_")[0])) for name in names]
+def by_family(plan: Callable[[str, Any, Plan], None], *, cpu: str, gpu: str) -> list[Implementation]:
+    """Kernels of these names, and a reference, for an operation whose `plan` also takes the family."""
+    names = {"cpu": cpu, "gpu": gpu, "reference": "reference"}
+    return [Implementation(name, family, functools.partial(plan, family)) for family, name in names.items()]
 
 
 def plan_part(implementations: Sequence[Implementation], problem: Any, plan: Plan, family: str) -> None:
     """Plan one step of a larger operation, with the family's best kernel for it, or else the reference."""
-    allowed = (i for i in implementations if i.name.split("_")[0] in (family, "reference"))
+    allowed = (i for i in implementations if i.family in (family, "reference"))
     next(i for i in allowed if i.refusal(problem, plan.device) is None).plan(problem, plan)
 
 

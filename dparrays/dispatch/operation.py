@@ -128,8 +128,7 @@ class Operation:
         call.check_room()
         # With an empty operand there is nothing to tune, so tuned kernels need not cope with one.
         name = "reference" if any(0 in spec.shape for spec in call.specs.values()) else choice.chosen
-        call.plan.for_gpu |= name.startswith("gpu")
-        next(i for i in self.implementations if i.name == name).plan(problem, call.plan)
+        next(i for i in self.implementations if i.name == name).fill(problem, call.plan)
         call.finish()
         call.check_room()  # now with the kernel's scratch
         return call, name

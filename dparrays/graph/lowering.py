@@ -38,7 +38,7 @@ def _constants(node: Node) -> Sequence[Value]:
 def _forced_among(kernels: Sequence[selector.Implementation]) -> Iterator[None]:
     """`use_kernel` holds for those of a graph's operations that have such a kernel."""
     state, forced = selector.thread_state, selector.thread_state.forced
-    state.forced = forced if any(forced in (k.name, k.name.split("_")[0]) for k in kernels) else None
+    state.forced = forced if any(k.answers_to(forced) for k in kernels) else None
     try:
         yield
     finally:
@@ -190,9 +190,8 @@ class _Lowering:
         kernels = [k for k in fused.IMPLEMENTATIONS if not k.refusal(problem, plan.device)]
         with _forced_among(kernels):
             name = selector.choose("element-wise", kernels, problem, plan.device, self.place.label).chosen
-        plan.for_gpu |= name.startswith("gpu")
         if problem.results[0].size:
-            next(k for k in kernels if k.name == name).plan(problem, plan)
+            next(k for k in kernels if k.name == name).fill(problem, plan)
         return name
 
     def _plan(self, real: str) -> Plan:

@@ -58,4 +58,4 @@ def _plan(family: str, problem: Reduce, plan: Plan) -> None:
         plan_sums(plan, family, x, y, count if kind == "mean" else 1.0)
 
 
-IMPLEMENTATIONS = by_family(_plan, "cpu_rows", "gpu_rows", "reference")
+IMPLEMENTATIONS = by_family(_plan, cpu="cpu_rows", gpu="gpu_rows")

@@ -60,4 +60,4 @@ def _plan(family: str, problem: Resize, plan: Plan) -> None:
     plan_resampling(family, plan, source, target, taps, transposed=problem.backward)
 
 
-IMPLEMENTATIONS = by_family(_plan, "cpu_rows", "gpu_vectors", "reference")
+IMPLEMENTATIONS = by_family(_plan, cpu="cpu_rows", gpu="gpu_vectors")

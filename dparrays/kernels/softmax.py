@@ -73,5 +73,5 @@ def _plan_backward(family: str, problem: SoftmaxBackward, plan: Plan) -> None:
         plan_rows(plan, family, program, row, {"x": forward.x, "grad": forward.y}, {"x_grad": problem.x_grad})
 
 
-IMPLEMENTATIONS = by_family(_plan_forward, "cpu_rows", "gpu_rows", "reference")
-BACKWARD_IMPLEMENTATIONS = by_family(_plan_backward, "cpu_rows", "gpu_rows", "reference")
+IMPLEMENTATIONS = by_family(_plan_forward, cpu="cpu_rows", gpu="gpu_rows")
+BACKWARD_IMPLEMENTATIONS = by_family(_plan_backward, cpu="cpu_rows", gpu="gpu_rows")

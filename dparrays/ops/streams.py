@@ -55,7 +55,7 @@ def _plan_joining(copies: Copies, plan: Plan) -> None:
 
 
 _join = Operation(
-    "join", ("x", "earlier chunks"), _state_joining, [Implementation("reference", _plan_joining)]
+    "join", ("x", "earlier chunks"), _state_joining, [Implementation("reference", "reference", _plan_joining)]
 )
 
 

@@ -141,7 +141,7 @@ def as_floats(image: Tensor, plan: Plan) -> Tensor:
 
 
 def _plan(kernel: Implementation, kernels: Sequence[Implementation], conv: Convolution, plan: Plan) -> None:
-    family, bordered = kernel.name.split("_")[0], conv.border != "zeros" and conv.y.size
+    family, bordered = kernel.family, conv.border != "zeros" and conv.y.size
     if not bordered or _has_inner_part(conv, plan):
         # Products of channels move raw floats. Beside their arithmetic, converting x first costs little.
         x = conv.x if "depthwise" in kernel.name else as_floats(conv.x, plan)

@@ -1,39 +1,5 @@
-"""The kernels of `activate` and `reorder`."""
+"""The kernels of `activate` and `reorder`, which are the copy block's. `fused` has those of graphs."""
 
-from __future__ import annotations
+from ..blocks.copy.elementwise import IMPLEMENTATIONS
 
-from ...layout import memory_order
-from ...plan import Plan
-from ...problems import Elementwise
-from ...selector import Implementation
-from ..blocks.copy import cpu, gpu, packed, packed_result, plan_copy, reference
-from ..blocks.epilogue import PLAIN, Epilogue
-
-
-def _epilogue(problem: Elementwise) -> Epilogue:
-    return Epilogue(problem.activation.function, problem.residual is not None, problem.slope)
-
-
-def _plan_reference(problem: Elementwise, plan: Plan) -> None:
-    reference.plan_elements(
-        plan, problem.x, problem.y, problem.residual, _epilogue(problem), problem.activation.parameters
-    )
-
-
-def _plan_vectors(problem: Elementwise, plan: Plan) -> None:
-    epilogue, order = _epilogue(problem), memory_order(problem.y)
-    if epilogue == PLAIN:
-        plan_copy(plan, problem.x, problem.y)
-        return
-    x, residual = packed(plan, problem.x, order), problem.residual and packed(plan, problem.residual, order)
-    with packed_result(plan, problem.y, order) as y:
-        (gpu if plan.for_gpu else cpu).plan_rows(
-            plan, x, y, residual, epilogue, problem.activation.parameters
-        )
-
-
-IMPLEMENTATIONS = (
-    Implementation("cpu_vectors", _plan_vectors),
-    Implementation("gpu_vectors", _plan_vectors),
-    Implementation("reference", _plan_reference),
-)
+__all__ = ["IMPLEMENTATIONS"]

@@ -246,7 +246,7 @@ def _refuse_integers(problem: Fused, _device: DeviceInfo) -> str | None:
 
 
 IMPLEMENTATIONS = (
-    Implementation("cpu_vectors", _plan_cpu, _refuse_integers),
-    Implementation("gpu_vectors", _plan_gpu, _refuse_integers),
-    Implementation("reference", _plan_reference),
+    Implementation("cpu_vectors", "cpu", _plan_cpu, _refuse_integers),
+    Implementation("gpu_vectors", "gpu", _plan_gpu, _refuse_integers),
+    Implementation("reference", "reference", _plan_reference),
 )

@@ -46,4 +46,4 @@ def _plan(family: str, problem: LinearBackward, plan: Plan) -> None:
             _plan_product(Linear(left, right.pick([1, 0]), result, precision=forward.precision), plan, family)
 
 
-IMPLEMENTATIONS = by_family(_plan, "cpu_tiles", "gpu_tiles", "reference")
+IMPLEMENTATIONS = by_family(_plan, cpu="cpu_tiles", gpu="gpu_tiles")

@@ -7,8 +7,7 @@ from ...layout import Tensor
 from ...plan import Plan, round_up
 from ...problems import Elementwise, LstmBackward, Projection
 from ...selector import by_family, plan_part
-from .. import elementwise
-from ..blocks.copy import packed, plan_copy
+from ..blocks.copy import elementwise, packed, plan_copy
 from ..blocks.gemm.cpu.products import with_adjacent_features
 from ..blocks.gemm.outer_products import plan_outer_products
 from ..blocks.gemm.splits import plan_total
@@ -93,4 +92,4 @@ def _plan(family: str, problem: LstmBackward, plan: Plan) -> None:
             plan_outer_products(plan, family, gates, inputs, forward.lengths, weight_grad)
 
 
-IMPLEMENTATIONS = by_family(_plan, "cpu_tiles", "gpu_sequences", "reference")
+IMPLEMENTATIONS = by_family(_plan, cpu="cpu_tiles", gpu="gpu_sequences")

@@ -10,8 +10,12 @@ from ...selector import Implementation, by_family
 from . import gpu_small, rows
 from .stages import plan_backward, plan_forward
 
-_CPU, *_OTHERS = by_family(plan_forward, "cpu_vectors", "gpu_teams", "reference")
-IMPLEMENTATIONS = (_CPU, Implementation("gpu_small", gpu_small.plan_forward, gpu_small.refuse), *_OTHERS)
-BACKWARD_IMPLEMENTATIONS = by_family(plan_backward, "cpu_vectors", "gpu_teams", "reference")
-ROW_IMPLEMENTATIONS = by_family(rows.plan_forward, "cpu_rows", "gpu_rows", "reference")
-ROW_BACKWARD_IMPLEMENTATIONS = by_family(rows.plan_backward, "cpu_rows", "gpu_rows", "reference")
+_CPU, *_OTHERS = by_family(plan_forward, cpu="cpu_vectors", gpu="gpu_teams")
+IMPLEMENTATIONS = (
+    _CPU,
+    Implementation("gpu_small", "gpu", gpu_small.plan_forward, gpu_small.refuse),
+    *_OTHERS,
+)
+BACKWARD_IMPLEMENTATIONS = by_family(plan_backward, cpu="cpu_vectors", gpu="gpu_teams")
+ROW_IMPLEMENTATIONS = by_family(rows.plan_forward, cpu="cpu_rows", gpu="gpu_rows")
+ROW_BACKWARD_IMPLEMENTATIONS = by_family(rows.plan_backward, cpu="cpu_rows", gpu="gpu_rows")

@@ -51,4 +51,4 @@ def _plan(problem: StatsMerge, plan: Plan) -> None:
     )
 
 
-IMPLEMENTATIONS = (Implementation("reference", _plan),)
+IMPLEMENTATIONS = (Implementation("reference", "reference", _plan),)

@@ -8,19 +8,22 @@ from .shares import as_stencil
 
 IMPLEMENTATIONS = (
     *(
-        Implementation(i.name, i.plan, whole.refuse)
-        for i in by_family(whole.plan_whole, "cpu_global", "gpu_global")
+        i._replace(refuse=whole.refuse)
+        for i in by_family(whole.plan_whole, cpu="cpu_global", gpu="gpu_global")
+        if i.family != "reference"
     ),
     Implementation(
         "cpu_rows",
+        "cpu",
         lambda problem, plan: cpu.plan_rows(as_stencil(problem), plan),
         lambda problem, _: cpu.refuse_rows(problem.y, problem.windows),
     ),
-    Implementation("cpu_channels", lambda problem, plan: cpu.plan_channels(as_stencil(problem), plan)),
+    Implementation("cpu_channels", "cpu", lambda problem, plan: cpu.plan_channels(as_stencil(problem), plan)),
     Implementation(
         "gpu_columns",
+        "gpu",
         lambda problem, plan: gpu.plan_columns(as_stencil(problem), plan),
         lambda problem, _: gpu.refuse(problem.windows, problem.padding),
     ),
-    Implementation("reference", plan_reference),
+    Implementation("reference", "reference", plan_reference),
 )

@@ -161,11 +161,17 @@ def _refuse(name: str, problem: MaxPooling | MaxPoolingBackward, _device: Device
 
 
 def _implementations(of_whole: Any, of_stencils: Any, reference: Any) -> list[Implementation]:
-    planners = {"cpu_rows": cpu.plan_rows, "cpu_channels": cpu.plan_channels, "gpu_columns": gpu.plan_columns}
-    plans = {f"{family}_global": functools.partial(of_whole, family) for family in ("cpu", "gpu")}
-    plans |= {name: functools.partial(of_stencils, planner) for name, planner in planners.items()}
-    tuned = [Implementation(name, plan, functools.partial(_refuse, name)) for name, plan in plans.items()]
-    return [*tuned, Implementation("reference", reference)]
+    kernels = [
+        ("cpu_global", "cpu", functools.partial(of_whole, "cpu")),
+        ("gpu_global", "gpu", functools.partial(of_whole, "gpu")),
+        ("cpu_rows", "cpu", functools.partial(of_stencils, cpu.plan_rows)),
+        ("cpu_channels", "cpu", functools.partial(of_stencils, cpu.plan_channels)),
+        ("gpu_columns", "gpu", functools.partial(of_stencils, gpu.plan_columns)),
+    ]
+    tuned = [
+        Implementation(name, family, plan, functools.partial(_refuse, name)) for name, family, plan in kernels
+    ]
+    return [*tuned, Implementation("reference", "reference", reference)]
 
 
 IMPLEMENTATIONS = _implementations(_plan_whole, _plan_forward, reference_maximum.plan_forward)

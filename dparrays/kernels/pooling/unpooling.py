@@ -172,4 +172,4 @@ def _packed_indices(plan: Plan, indices: Tensor, order: Shape) -> Tensor:
     return copy
 
 
-IMPLEMENTATIONS = by_family(_plan, "cpu_planes", "gpu_winners", "reference")
+IMPLEMENTATIONS = by_family(_plan, cpu="cpu_planes", gpu="gpu_winners")

@@ -9,8 +9,8 @@ from ....layout import Tensor
 from ....plan import Plan
 from ....problems import Convolution, ConvolutionBackward, Elementwise, WeightGradient
 from ....selector import Implementation, by_family, plan_part
-from ... import convolution, elementwise
-from ...blocks.copy import image_order, plan_copy
+from ... import convolution
+from ...blocks.copy import elementwise, image_order, plan_copy
 from ...blocks.gemm.splits import plan_total
 from ...blocks.reduce.axes import plan_sums
 from ...blocks.resample import plan_resampling
@@ -18,12 +18,12 @@ from .. import borders, gpu_dense
 from . import cpu_depthwise, cpu_weights, gpu_columns, gpu_depthwise, serial_weights
 
 WEIGHT_GRADIENTS = (
-    Implementation("cpu_depthwise", cpu_depthwise.plan_gradient, cpu_depthwise.refuse),
-    Implementation("cpu_tiles", cpu_weights.plan_tiles),
-    Implementation("gpu_depthwise_channels", gpu_depthwise.plan_depthwise, gpu_depthwise.refuse),
-    Implementation("gpu_depthwise", gpu_columns.plan_gradient, gpu_columns.refuse),
-    Implementation("gpu_tiles", gpu_dense.plan_weight_gradient),
-    Implementation("reference", serial_weights.plan_scalars),
+    Implementation("cpu_depthwise", "cpu", cpu_depthwise.plan_gradient, cpu_depthwise.refuse),
+    Implementation("cpu_tiles", "cpu", cpu_weights.plan_tiles),
+    Implementation("gpu_depthwise_channels", "gpu", gpu_depthwise.plan_depthwise, gpu_depthwise.refuse),
+    Implementation("gpu_depthwise", "gpu", gpu_columns.plan_gradient, gpu_columns.refuse),
+    Implementation("gpu_tiles", "gpu", gpu_dense.plan_weight_gradient),
+    Implementation("reference", "reference", serial_weights.plan_scalars),
 )
 
 
@@ -87,4 +87,4 @@ def _plan(family: str, problem: ConvolutionBackward, plan: Plan) -> None:
         plan_sums(plan, family, grad, problem.bias_grad.pick([None, 0, None, None, None]))
 
 
-IMPLEMENTATIONS = by_family(_plan, "cpu_tiles", "gpu_tiles", "reference")
+IMPLEMENTATIONS = by_family(_plan, cpu="cpu_tiles", gpu="gpu_tiles")
