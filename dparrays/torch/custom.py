@@ -15,7 +15,7 @@ from ..dtypes import torch_type, type_name
 from ..ops.arguments import flag
 from ..ops.declaration import Declaration, Named
 from .carriers import find_carrier
-from .running import is_plain_eager, run
+from .running import is_plain_eager, is_transformed, run
 
 Tensors: TypeAlias = "Sequence[Tensor | None]"
 Evaluate: TypeAlias = "Callable[[Declaration[..., Any], Named, Named], Named]"
@@ -34,6 +34,27 @@ def _blanks(declaration: Declaration[..., Any], operands: Named, options: Named)
         name: operands["x"].new_empty_strided(result.shape, result.strides, dtype=torch_type(result.dtype))
         for name, result in declaration.shapes(specs, options).items()
     }
+
+
+def offer_substitute(result: Tensor, substitute: Callable[..., Tensor]) -> None:
+    """PyTorch's own way from an op's differentiable operands to `result`, for gradients that ours lack."""
+    vars(result.grad_fn)["substitute"] = substitute
+
+
+def _needs_substitute(ctx: Any, grad: Tensor | None) -> bool:
+    """For a gradient that will be differentiated again, or a batch of them."""
+    if grad is None or not hasattr(ctx, "substitute"):
+        return False
+    return torch.is_grad_enabled() or is_transformed() or torch._C._functorch.is_legacy_batchedtensor(grad)
+
+
+def _by_substitute(ctx: Any, operands: Tensors, wanted: Sequence[bool], grad: Any) -> Sequence[Tensor]:
+    records = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Autograd stops at these views, even if one operand was made from another.
+        views: list[Any] = [None if t is None else t.view_as(t) for t in operands]
+        result = ctx.substitute(*views)
+    return torch.autograd.grad(result, list(itertools.compress(views, wanted)), grad, create_graph=records)
 
 
 class CustomOp:
@@ -156,15 +177,19 @@ class CustomOp:
         wanted, grads = list(ctx.needs_input_grad[: len(self.differentiable)]), grads[: len(self.seeded)]
         found: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         if any(wanted) and any(grad is not None for grad in grads):
-            tensors = *grads, *ctx.saved_tensors
-            # Only the op records, and so can refuse a second derivative.
-            direct = not (torch.compiler.is_compiling() or torch.is_grad_enabled()) and is_plain_eager(
-                tensors
-            )
-            backward = functools.partial(self._backward, run) if direct else self.backward_op
-            gradients = iter(backward(wanted, *tensors, *ctx.options))
+            gradients = iter(self._gradients(ctx, wanted, grads))
             found[: len(wanted)] = [next(gradients) if needed else None for needed in wanted]
         return tuple(found)
+
+    def _gradients(self, ctx: Any, wanted: list[bool], grads: Tensors) -> Sequence[Tensor]:
+        if _needs_substitute(ctx, grads[0]):
+            operands = ctx.saved_tensors[-len(self.tensors) :][: len(wanted)]
+            return _by_substitute(ctx, operands, wanted, grads[0])
+        tensors = *grads, *ctx.saved_tensors
+        # Only the op records, and so can refuse a second derivative.
+        direct = not (torch.compiler.is_compiling() or torch.is_grad_enabled()) and is_plain_eager(tensors)
+        backward = functools.partial(self._backward, run) if direct else self.backward_op
+        return backward(wanted, *tensors, *ctx.options)
 
     def _register(self) -> None:
         def refuse(_ctx: Any, _grads: Any) -> None:

@@ -12,7 +12,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..ops.arguments import ActivationLike
 from . import dynamo, serving
+from .custom import offer_substitute
 from .functions import conv_transpose, group_norm, lstm
+
+_OWN = ("activation", "absorbed", "_twins", "_compiled_call_impl")  # of each twin of a fused layer
 
 
 def _is_mismatch(x: Tensor, weight: Tensor) -> bool:
@@ -32,6 +35,10 @@ def _autocast(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if x.dtype == torch.float64 or not torch.is_autocast_enabled(x.device.type):
         return x
     return x.to(dtype or torch.get_autocast_dtype(x.device.type))
+
+
+def _like(parameter: Tensor | None, x: Tensor) -> Tensor | None:
+    return None if parameter is None else parameter.to(x.dtype)
 
 
 def _per_axis(values: Sequence[int]) -> int | Sequence[int]:
@@ -77,12 +84,19 @@ class Fusing(_Converted):
         twins.append(twin)
         return twin
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        """Twins share their parameters, buffers and hooks. This keeps their mode and settings in step."""
-        shared = name in ("training", "__class__", *getattr(self, "__constants__", ()))
+    def _sharing(self, name: str) -> Sequence[Fusing]:
+        """Twins share their parameters, buffers and hooks, and keep their other attributes in step."""
         # A shallow copy, such as DataParallel's replica, has the list but is not in it.
-        for layer in self._twins if shared and self in self._twins else [self]:
+        return self._twins if name not in _OWN and self in self._twins else [self]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        for layer in self._sharing(name):
             nn.Module.__setattr__(layer, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        for layer in self._sharing(name):
+            vars(layer).pop(name, None)
 
     def _activate_apart(self, y: Tensor) -> Tensor:
         for module in self.absorbed:
@@ -116,7 +130,12 @@ class _ConvTranspose(Fusing):
             dilation=_per_axis(self.dilation),
             groups=self.groups,
             activation=None if training else self.activation,
-        ).contiguous(memory_format=order)
+        )
+        if training and not torch.compiler.is_compiling():
+            settings = self.stride, self.padding, extra, self.groups, self.dilation
+            plain = getattr(torch, f"conv_transpose{rank}d")
+            offer_substitute(y, lambda x, weight, bias, _: plain(x, weight, _like(bias, x), *settings))
+        y = y.contiguous(memory_format=order)
         y = self._activate_apart(y) if training else y
         return y if input.ndim == rank + 2 else y[0]
 
@@ -142,7 +161,14 @@ class GroupNorm(Fusing, nn.GroupNorm):
         y: Tensor = group_norm(
             x, self.num_groups, self.weight, self.bias, eps=self.eps, activation=self.activation
         )
+        if y.requires_grad and not torch.compiler.is_compiling():
+            offer_substitute(y, self._in_pytorch)
         return y
+
+    def _in_pytorch(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, _residual: None) -> Tensor:
+        return self._activate_apart(
+            torch.group_norm(x, self.num_groups, _like(weight, x), _like(bias, x), self.eps)
+        )
 
 
 class LSTM(_Converted, nn.LSTM):

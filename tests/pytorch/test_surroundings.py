@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
+import dparrays as dpa
 from dparrays.torch import convert, layers
 from tests.pytorch.support import TORCH_DEVICE, ops_run_by
 
@@ -64,6 +65,34 @@ def test_a_fused_layer_that_is_also_held_elsewhere_follows_every_change(restore)
     parametrize.register_parametrization(held, "weight", nn.Tanh())
     expected = torch.group_norm(x, 2, torch.ones_like(held.bias).tanh(), held.bias, 0.5)
     torch.testing.assert_close((held(x), model(x)), (expected, nn.functional.silu(expected)))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_fused_layers_weight_may_be_replaced_through_another_reference():
+    def edited(model, prepare):
+        layer = nn.utils.weight_norm(model[0])
+        prepare(model)
+        nn.utils.remove_weight_norm(layer).weight.data.mul_(2)
+        results, weight = [model(x)], layer.weight.detach() + 1
+        del layer.weight
+        layer.weight = weight
+        return [*results, model(x)]
+
+    model, x = decoder(), randn(2, 4, 5)
+    torch.testing.assert_close(edited(copy.deepcopy(model), convert), edited(model, lambda _: None))
+
+
+def test_a_gradient_penalty_and_a_vectorized_jacobian():
+    """Each layer is used twice, so its second input depends on its own weight."""
+
+    def derivatives(model):
+        (gradient,) = torch.autograd.grad(model(model(x)).square().sum(), x, create_graph=True)
+        penalty = torch.autograd.grad(gradient.square().sum(), list(model.parameters()))
+        return gradient, penalty, torch.autograd.functional.jacobian(model, x, vectorize=True)
+
+    model, x = decoder().double(), randn(2, 4, 5).double().requires_grad_()
+    with dpa.use_kernel("reference"):
+        torch.testing.assert_close(derivatives(convert(copy.deepcopy(model))), derivatives(model))
 
 
 def test_a_shallow_copy_of_a_fused_layer_is_on_its_own():
