@@ -1,8 +1,9 @@
 """Compares tuned kernels with `reference` on extreme options, and stops at a cap on time or memory."""
 
-import resource
+import re
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -13,6 +14,11 @@ from tests.support import assert_close, on_device
 MOST_SECONDS, MOST_KIB = 2, 3 << 20
 
 
+def peak_kib():
+    """`getrusage` would count the memory of the process that started this one."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def results(case, kernel):
     arrays = list(map(on_device, case.arrays))
     with dpa.use_kernel(kernel):
@@ -21,7 +27,7 @@ def results(case, kernel):
     found = [found.x, found.weight] if isinstance(found, dpa.Gradients) else [found]
     found = [np.nan_to_num(dpa.asnumpy(each), nan=1e9, neginf=-9) for each in found if each is not None]
     assert time.process_time() - start < MOST_SECONDS, f"{kernel} is slow for {case}"
-    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < MOST_KIB, f"{kernel} is greedy for {case}"
+    assert peak_kib() < MOST_KIB, f"{kernel} is greedy for {case}"
     return found
 
 
