@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from .. import selector
-from ..backends.place import Spec
+from ..backends.place import Place, Spec
 from ..dtypes import FLOAT_TYPES
 from ..kernels.blocks.copy import plan_copy
 from ..kernels.elementwise import fused
@@ -28,6 +28,12 @@ def lower(graph: Graph, unaligned: Collection[int] = ()) -> Lowered:
 
 def _title(name: str, tensor: Tensor) -> str:
     return f"{name} {tensor.dtype}{list(tensor.shape)}"
+
+
+def _spec(x: Tensor | None, place: Place | None, frozen: bool) -> Spec | None:
+    if x is None:
+        return None
+    return Spec(x.dtype, x.shape, x.strides, place, x.aligned and not spot(x)[1] & 15, frozen=frozen)
 
 
 def _constants(node: Node) -> Sequence[Value]:
@@ -105,13 +111,7 @@ class _Lowering:
             tensors["out"] = storage.place(values["out"], reusable, list(tensors.values()))
         place = None if self.graph.on_host else self.place
         frozen = {name for name, x in node.operands.items() if x.constant and not node.is_constant}
-        specs = [
-            t
-            and Spec(
-                t.dtype, t.shape, t.strides, place, t.aligned and not spot(t)[1] & 15, frozen=name in frozen
-            )
-            for name, t in ((name, tensors.get(name)) for name in declaration.operands)
-        ]
+        specs = [_spec(tensors.get(name), place, name in frozen) for name in declaration.operands]
         with _forced_among(declaration.operation.implementations):
             call, kernel = declaration.operation.plan(
                 specs, tuple(options[name] for name in declaration.options)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import struct
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -91,22 +91,19 @@ class Program:
         place.synchronize()  # later runs may be on other streams
         if constants:
             pool.release_idle()  # what only led to the constants
-        stages, last_use = [], {name: at for at, step in enumerate(lowered.steps) for name in step.buffers}
+        self.stages = list(self._bind_stages())
+
+    def _bind_stages(self) -> Iterator[tuple[Stage, list[int]]]:
+        last_user = {name: step for step in self.lowered.steps for name in step.buffers}
         passing = {
-            slot: last_use[name]
+            slot: last_user[name]
             for name, slot in self.slots.items()
             if name.startswith("foreign") and slot not in self.outputs
         }
-        for _, group in itertools.groupby(
-            enumerate(lowered.steps), lambda pair: isinstance(pair[1], Call) and pair
-        ):
-            run = dict(group)
-            first = next(iter(run.values()))
-            stage = (
-                self.bind_call(first) if isinstance(first, Call) else self.bind_launches(list(run.values()))
-            )  # type: ignore[arg-type]
-            stages.append((stage, [slot for slot, at in passing.items() if at in run]))
-        self.stages = stages
+        for _, group in itertools.groupby(self.lowered.steps, lambda step: isinstance(step, Call) and step):
+            steps: list[Any] = list(group)
+            stage = self.bind_call(steps[0]) if isinstance(steps[0], Call) else self.bind_launches(steps)
+            yield stage, [slot for slot, step in passing.items() if step in steps]
 
     def slot(self, spot: Spot) -> Slot:
         name, skip = spot

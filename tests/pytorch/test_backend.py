@@ -100,6 +100,18 @@ def test_frozen_models_of_one_class_keep_their_own_weights_and_can_be_freed():
 
 
 @torch.no_grad()
+def test_a_frozen_tensor_that_is_seen_to_change_thaws():
+    model, x = Block(), randn(2, 16, 8, 8)
+    fast = compiled(model, freeze=True)
+    for _ in range(2):
+        assert_same(fast(x), model(x))
+        model.norm.running_mean.add_(1)
+        assert_same(fast(x), model(x))
+        model.norm.bias = nn.Parameter(randn(16))
+    assert dpa.explain(fast, x).constant_bytes >= model.second.weight.nbytes
+
+
+@torch.no_grad()
 def test_without_freeze_every_change_takes_effect():
     model, x = Block(), randn(2, 16, 8, 8)
     fast = compiled(model)

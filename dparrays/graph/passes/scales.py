@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...dtypes import FLOAT_TYPES
+from ...formulas import Formula
 from ..builder import Graph
 from ..nodes import Elementwise, Node, Operation, Value, real_type
 from ..views import Slice
 from .common import PRODUCTS, changed, image_axes, is_call, is_plain
 
-_BINARY = {
+_BINARY: dict[Formula, str] = {
     (("input", 0), ("input", 1), (name, 0, 1), ("result", 2)): name
     for name in ("add", "sub", "mul", "truediv")
 }

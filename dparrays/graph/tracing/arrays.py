@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -138,11 +137,11 @@ class Traced(NDArrayOperatorsMixin):
         for look in self.looks[:-1]:
             wholes.append(graph.view(wholes[-1], look))
         for look, whole in zip(reversed(self.looks), reversed(wholes), strict=False):
-            part = (
-                graph.overlay(whole, look, part)
-                if isinstance(look, Slice)
-                else graph.view(part, look.inverse(whole.shape))
-            )  # type: ignore[union-attr]
+            if isinstance(look, Slice):
+                part = graph.overlay(whole, look, part)
+            else:
+                assert isinstance(look, (Permute, Reshape))  # a broadcast view is not writable
+                part = graph.view(part, look.inverse(whole.shape))
         self.cell.value = part
 
     def __array_ufunc__(
@@ -200,7 +199,7 @@ class Traced(NDArrayOperatorsMixin):
         return len(self.hollow())
 
     def __iter__(self) -> Iterator[Traced]:
-        return map(functools.partial(operator.getitem, self), range(len(self)))
+        return map(self.__getitem__, range(len(self)))
 
     def __bool__(self) -> bool:
         raise branch()

@@ -71,7 +71,8 @@ class Jitted:
         own, captured = trees.flatten((args, kwargs), leaves), list[Any]()
         outline: trees.Outline = tuple, (), (own, trees.flatten(captures.read(), captured))
         leaves += [x if _is_data(x) else _Fixed(x) for x in captured]
-        arrays, specs, addresses, floats, signature, places = [], [], [], [], [], dict[int, int]()
+        arrays, specs, addresses, floats, signature = (list[Any]() for _ in range(5))
+        places: dict[int, int] = {}
         for at, leaf in enumerate(leaves):
             if describe := DESCRIBERS[type(leaf)]:
                 if id(leaf) in places:

@@ -163,7 +163,7 @@ def _concatenate(t: Tracer, arrays: Sequence[Any], axis: int | None = 0, *, dtyp
 
 
 @_offered
-def _stack(t: Tracer, arrays: Sequence[Any], axis: int = 0) -> Traced:
+def _stack(t: Tracer, arrays: Sequence[Any], axis: int = 0) -> Any:
     return _concatenate(t, [FUNCTIONS["expand_dims"](t, x, axis) for x in arrays], axis)
 
 
@@ -184,7 +184,7 @@ def _pad(
 
 
 @_offered
-def _repeat(t: Tracer, a: Any, repeats: int, axis: int | None = None) -> Traced:
+def _repeat(t: Tracer, a: Any, repeats: int, axis: int | None = None) -> Any:
     x = t.traced(a) if axis is not None else t.traced(a).reshape(-1)
     at = normalize_axis_index(axis or 0, x.ndim)
     if not isinstance(repeats, (int, np.integer)):
@@ -232,7 +232,7 @@ def _splitting(name: str, t: Tracer, ary: Any, indices_or_sections: Any, axis: i
     return [x.seen(Slice.along(x.shape, axis, range(p[0], p[-1] + 1) if p.size else range(0))) for p in parts]
 
 
-def _filling(number: float, t: Tracer, a: Any, dtype: Any = None) -> Traced:
+def _filling(number: float, t: Tracer, a: Any, dtype: Any = None) -> Any:
     return _full_like(t, a, number, dtype)
 
 

@@ -78,7 +78,7 @@ class Tracer:
             return thing.scalar
         if isinstance(thing, (numbers.Real, np.bool_)):
             exact = dtype in ("float32", "float64", "bfloat16", "bool")
-            return float(thing) if exact else np.dtype(dtype).type(thing).item()  # type: ignore[no-any-return]
+            return float(thing) if exact else np.dtype(dtype).type(thing).item()
         return self.graph.cast(self.traced(thing).value, dtype)
 
     def available(self, dtype: str) -> str:

@@ -13,6 +13,7 @@ Outline = tuple[type, tuple[Any, ...], tuple["Outline", ...]] | None
 def flatten(tree: Any, leaves: list[Any]) -> Outline:
     """Appends the leaves."""
     kind = type(tree)
+    keys: tuple[Any, ...]
     if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(tree, "_make")):
         keys, members = (), tree
     elif isinstance(tree, dict) and kind.__name__ in ("dict", "OrderedDict"):

@@ -175,7 +175,7 @@ def _plan_cpu(problem: Fused, plan: Plan) -> None:
 
 
 class _Items(NamedTuple):
-    count: int
+    total: int
     shape: tuple[Divisor, ...]  # the last axis counts vectors
 
 
@@ -186,11 +186,11 @@ def _gpu_kernel(formula: Formula, lanes: int, repeated: tuple[bool, ...], size: 
     @unrolled
     def compute(group: int, member: int, a: _Arrays, s: _Items) -> None:
         indices = [(group * _DEPTH + i) * size + member for i in range(_DEPTH)]
-        places = [unravel(minimum(index, s.count - 1), s.shape) for index in indices]
+        places = [unravel(minimum(index, s.total - 1), s.shape) for index in indices]
         lines = [_moved(a, (*place[:-1], place[-1] * lanes)) for place in places]
         loaded = [read(line, 0) for line in lines]
         for index, line, values in zip(indices, lines, loaded, strict=True):
-            when(index < s.count, functools.partial(write, line, 0, values))
+            when(index < s.total, functools.partial(write, line, 0, values))
 
     @kernel
     def fused(item: NdItem, a: _Arrays, s: _Items) -> None:
@@ -205,11 +205,11 @@ def _plan_gpu(problem: Fused, plan: Plan) -> None:
     lanes = vector_lanes(-1, *problem.results, *(x for x in problem.operands if x.strides[-1]))
     sizes = _Items(y.size // lanes, tuple(map(divisor, (*y.shape[:-1], y.shape[-1] // lanes))))
     fused = _gpu_kernel(problem.formula, lanes, repeated, plan.group_size)
-    plan.launch_groups(fused, ceil_div(sizes.count, _DEPTH * plan.group_size), _arrays(problem), sizes=sizes)
+    plan.launch_groups(fused, ceil_div(sizes.total, _DEPTH * plan.group_size), _arrays(problem), sizes=sizes)
 
 
 class _Elements(NamedTuple):
-    count: int
+    total: int
     shape: Shape
 
 
@@ -225,7 +225,7 @@ def _reference_kernel(formula: Formula) -> Kernel:
 
     @kernel
     def fused(item: NdItem, a: _Arrays, s: _Elements) -> None:
-        for i in range(item.get_global_id(0), s.count, item.get_global_range(0)):
+        for i in range(item.get_global_id(0), s.total, item.get_global_range(0)):
             compute(_moved(a, unravel(i, s.shape)))
 
     return fused

@@ -4,6 +4,7 @@ hooks, settings  what keeps the tracer from breaking a graph at an LSTM or an in
 substitutes      layers that PyTorch would take apart, replaced before it does
 training         the joint graph of both passes, and its parting
 runner           from a graph's inputs to the program for their sizes
+specialized      that program, and the views that PyTorch makes of its results
 translation      an ATen graph as one of ours, by the rules in elementwise, shapes and layers
 calls            what stays with PyTorch, between our launches
 """
@@ -30,7 +31,7 @@ _OPTIONS = ("freeze", "precision")
 
 
 def _frozen_inputs() -> list[int]:
-    """The parameters and buffers that the graph itself does not change."""
+    """The model's own tensors that the graph itself does not change."""
     facts: Any = TracingContext.get().fw_metadata
     return [i for i in facts.static_input_indices if not facts.input_info[i].mutates_data]
 

@@ -50,7 +50,7 @@ def install_hooks(backend: object) -> None:
             function, args = change(function, args)
         return call_function(function, tracer, args, kwargs)
 
-    def before_jump(jump: Callable[..., None], tracer: Any, instruction: Any) -> None:
+    def before_jump(jump: Any, tracer: Any, instruction: Any) -> None:
         if backend_of(tracer) is backend:
             tracer.stack[-1] = as_number(tracer.stack[-1])
         jump(tracer, instruction)

@@ -121,7 +121,7 @@ def _addmm(
 
 
 @rule(aten.bmm.default)
-def _bmm(t: Translation, x: Value, matrix: Value) -> Value:
+def _bmm(t: Translation, x: Value, matrix: Value) -> Any:
     """`matmul` repeats one matrix over a batch whose rows it cannot merge."""
     if matrix.shape[0] > 1 and matrix.strides[0]:
         raise Unsupported("dparrays lacks products of many matrices")

@@ -26,7 +26,7 @@ _FUNCTIONS = [
     getattr(module, name) for module in (operator, torch) for name in _METHODS & vars(module).keys()
 ]
 
-_versions: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_versions: Any = WeakIdKeyDictionary()
 
 
 def _evaluate(node: Node, known: dict[Node, torch.Tensor]) -> torch.Tensor:

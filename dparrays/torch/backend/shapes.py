@@ -121,13 +121,13 @@ def _pixel_shuffle(t: Translation, x: Value, factor: int) -> Value:
 
 
 @rule(aten.cat)
-def _cat(t: Translation, parts: Sequence[Value], dim: int = 0) -> Value:
+def _cat(t: Translation, parts: Sequence[Value], dim: int = 0) -> Any:
     filled = [t.graph.cast(x, t.result.dtype) for x in parts if x.size]
     return t.graph.concatenate(filled, dim) if filled else _filled(0.0, t)
 
 
 @rule(aten.stack)
-def _stack(t: Translation, parts: Sequence[Value], dim: int = 0) -> Value:
+def _stack(t: Translation, parts: Sequence[Value], dim: int = 0) -> Any:
     shape = list(t.result.shape)
     shape[dim] = 1
     return _cat(t, [t.graph.reshape(x, shape) for x in parts], dim)

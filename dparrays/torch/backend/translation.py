@@ -51,9 +51,9 @@ def _is_pure(node: Node) -> bool:
     )
 
 
-def run_node(node: Node, values: Callable[[Node], Any]) -> Any:
+def run_node(node: Node, values: Callable[[Node], Any], target: Any = None) -> Any:
     args, kwargs = map_arg((node.args, node.kwargs), values)
-    return node.target(*args, **kwargs)  # type: ignore[operator]
+    return (target or node.target)(*args, **kwargs)  # type: ignore[operator]
 
 
 class Translation:
