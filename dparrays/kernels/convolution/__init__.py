@@ -1,7 +1,7 @@
 """The kernels of convolution, transposed or not."""
 
 from ...selector import Implementation
-from . import cpu_dense, cpu_narrow, depthwise, gpu_dense, gpu_depthwise, gpu_narrow
+from . import cpu_dense, cpu_narrow, cpu_pointwise, depthwise, gpu_dense, gpu_depthwise, gpu_narrow
 from .borders import with_borders
 from .phases import refuse_extremes
 from .reference import plan_reference
@@ -10,6 +10,7 @@ from .winograd import cpu as winograd
 _KERNELS = (
     Implementation("cpu_depthwise_rows", "cpu", depthwise.plan_rows, depthwise.refuse_rows),
     Implementation("cpu_depthwise_channels", "cpu", depthwise.plan_channels, depthwise.refuse_channels),
+    Implementation("cpu_pointwise", "cpu", cpu_pointwise.plan_pointwise, cpu_pointwise.refuse),
     Implementation("cpu_winograd", "cpu", winograd.plan_winograd, winograd.refuse),
     Implementation("cpu_dense", "cpu", cpu_dense.plan_dense, cpu_dense.refuse),
     Implementation("cpu_narrow", "cpu", cpu_narrow.plan_narrow, cpu_narrow.refuse),

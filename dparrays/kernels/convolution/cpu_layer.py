@@ -1,224 +1,179 @@
-"""What the CPU's dense and Winograd kernels share: the tasks, and the way from a task's sums to y.
+"""The loop that the CPU's dense and Winograd convolutions share, with output channels in the lanes.
 
-A task is one spatial tile by one panel of NR output channels. Its sums are [pixel, in y's order][NR].
-They hold every phase along w, and along h too if there are few, so that y is written in whole rows.
+    for each group and spatial tile:
+        prepare the tile's inputs                   # the algorithm's; once for all its panels
+        for each panel of NR output channels:       # a task
+            for each stride phase:                  # one, unless the convolution is transposed
+                sums = bias + the phase's products  # the algorithm's
+                if a sum is not finite: redo them plainly
+            y = epilogue(sums)
+
+x is read once with each tile's halo, y is written once, and each tile reads all the packed weights.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ...lang import Array, Pointer, Records, blocks_in, device_func, minimum, offset, unravel, unrolled
-from ...layout import CHANNELS_LAST, Axes, Space, dense_strides
-from ...plan import Plan, ceil_div, round_up
+from ...lang import Kernel, NdItem, kernel, offset
+from ...layout import CHANNELS_LAST, Axes, Space, Tensor, dense_strides
+from ...plan import DeviceInfo, Plan, ceil_div
 from ...problems import Convolution
 from ..blocks.copy import image_order, packed, packed_result, parameter, with_unit_stride
-from ..blocks.copy.movers import mover
-from ..blocks.epilogue import Epilogue, Output, output
-from ..blocks.gemm.cpu.epilogue import copy_bias
-from ..blocks.gemm.cpu.kernel import Microkernel
-from ..blocks.gemm.cpu.schedule import Span, spans
-from ..blocks.work import Address, moved
-from .phases import Phases
-from .spatial_tiles import Extent, Footprint, SpatialTile, Tiling, locate
-from .staging import Staging, plan_staging
+from ..blocks.epilogue import Epilogue, output
+from ..blocks.gemm.cpu.kernel import choose_microkernel
+from ..blocks.gemm.cpu.schedule import spans
+from ..blocks.work import claim_task
+from .cpu_plain import plain_summer
+from .cpu_tasks import Kind, Layer, Phase, open_task, sums_writer
+from .lookahead import plan_inputs_lookahead, plan_lookahead
+from .phases import Phases, Tap
+from .spatial_tiles import Extent, Footprint, Tiling
 
 _MOST_PHASES = 9  # whose sums are held at once, if they span more than one row
+_LEAST_WORK = 150_000  # vector multiply-adds that pay for waking another core
 
 
-class Kind(NamedTuple):
-    """What a kernel is compiled for."""
+class Algorithm(NamedTuple):
+    """Two device functions, whose last argument is the algorithm's own."""
 
-    shape: Microkernel
-    from_last: bool  # whether x has its channels last
-    to_last: bool
-    epilogue: Epilogue
+    prepare: Callable[..., int]  # (task, layer, own) gives the count of A's rows
+    fill_sums: Callable[..., bool]  # (task, phase number, rows, layer, own) gives whether all are finite
 
 
-class Phase(NamedTuple):
-    cell: Space  # of y, that its first position gives
-    taps: Span
-    sums: int  # where its first position's lie
-    is_last_held: bool
+@functools.lru_cache(256)
+def layer_kernel(kind: Kind, algorithm: Algorithm) -> Kernel:
+    (prepare, fill_sums), shape = algorithm, kind.shape
+    sum_plainly, write_sums = plain_summer(shape), sums_writer(kind)
+
+    @kernel
+    def convolve_tiles(item: NdItem, layer: Layer, own: Any) -> None:
+        groups, tiles, panels = layer.tasks
+        index, prepared, rows = claim_task(item, layer.claimed, groups * tiles * panels), -1, 0
+        while index < groups * tiles * panels:
+            task = open_task(index, item.get_global_id(0), shape, layer)
+            if index // panels != prepared:
+                prepared, rows = index // panels, prepare(task, layer, own)
+            for number in range(layer.phase_count):
+                if not fill_sums(task, number, rows, layer, own):
+                    sum_plainly(task, layer.phases[number], layer)
+                if layer.phases[number].is_last_held:
+                    write_sums(task, layer.phases[number], layer)
+            index = claim_task(item, layer.claimed, groups * tiles * panels)
+
+    return convolve_tiles
 
 
-class Tap(NamedTuple):
-    place: Space  # in the window
-    shift: Space
-    staged: int  # the offset of the first position's input
+def most_scratch(device: DeviceInfo) -> int:
+    """In bytes, for each core."""
+    return min(8 * device.cache_bytes, (48 << 20) // device.compute_units)
 
 
-class Layer(NamedTuple):
-    x: Array
-    weight: Array  # as given: (group, input channel, output channel, d, h, w)
-    bias: Address
-    y: Array
-    out: Output
-    tasks: tuple[int, int, int]  # groups, spatial tiles and panels
-    tiling: Tiling
-    staging: Staging
-    phases: Records[Phase]
-    phase_count: int
-    taps: Records[Tap]
-    up_stride: Space
-    held_rows: int  # phases along h whose sums are held at once: all or one
-    staged_strides: Extent  # from one position to the next, like the following
-    sum_strides: Extent
-    staged: Array  # (worker, elements), like the following
-    sums: Array
-    panel_bias: Array
+def lanes_for(problem: Convolution, device: DeviceInfo) -> int:
+    return device.vector_bytes // (8 if problem.y.dtype == "float64" else 4)
 
 
-class Task(NamedTuple):
-    group: int
-    tile_index: int
-    panel: int
-    tile: SpatialTile
-    channels: int  # of the panel, that exist
-    out: Output  # from the panel's first channel on
-    staged: Pointer
-    sums: Pointer
-    bias: Pointer  # NR reals
-
-
-@unrolled
-def open_task(index: int, worker: int, shape: Microkernel, layer: Layer) -> Task:
-    group, tile_index, panel = unravel(index, layer.tasks)
-    outputs, bias = layer.weight.shape[2], layer.panel_bias.at(worker)
-    first, channels = group * outputs + panel * shape.nr, minimum(outputs - panel * shape.nr, shape.nr)
-    copy_bias(layer.bias + first, channels, bias, shape)
-    return Task(
-        group=group,
-        tile_index=tile_index,
-        panel=panel,
-        tile=locate(tile_index, layer.tiling),
-        channels=channels,
-        out=moved(layer.out, first * layer.y.strides.c),
-        staged=layer.staged.at(worker),
-        sums=layer.sums.at(worker),
-        bias=bias,
-    )
-
-
-@unrolled
-def first_cell(tile: SpatialTile, phase: Phase, layer: Layer) -> Axes:
-    """The place in y of the tile's first position, which may lie before y's start."""
-    cells = zip(tile.corner[1:], layer.up_stride, phase.cell, strict=True)
-    return Axes(tile.corner.n, 0, *(position * stride + cell for position, stride, cell in cells))
-
-
-def sums_writer(kind: Kind) -> Callable[[Task, Phase, Layer], None]:
-    move, nr, to_last = (
-        mover(kind.shape.lanes, kind.epilogue, transposed=not kind.to_last),
-        kind.shape.nr,
-        kind.to_last,
-    )
-
-    @device_func
-    def write_sums(task: Task, last_held: Phase, layer: Layer) -> None:
-        """Moves the sums that are held through the epilogue, and leaves out those beyond y."""
-        y, strides, size, up = layer.y.shape, layer.y.strides, task.tile.size, layer.up_stride
-        first, spacing = first_cell(task.tile, last_held, layer), up.h // layer.held_rows
-        top, left = first.h - (layer.held_rows - 1), first.w - (up.w - 1)
-        first_row = blocks_in(max(-top, 0), spacing)
-        rows = min(size.h * layer.held_rows, blocks_in(max(y.h - top, 0), spacing)) - first_row
-        skipped = max(-left, 0)
-        pixels = min(size.w * up.w, y.w - left) - skipped
-        line, pitch = layer.sum_strides.h // layer.held_rows, strides.w if to_last else strides.c
-        follow = line == pixels * nr and spacing * strides.h == pixels * strides.w  # then they move as one
-        joined = max(rows, 1) if follow else 1
-        for n in range(size.n):
-            for d in range(size.d):
-                depth = first.d + d * up.d
-                for row in range(first_row, first_row + rows if 0 <= depth < y.d else 0, joined):
-                    source = task.sums + (offset((n, d), layer.sum_strides[:2]) + row * line + skipped * nr)
-                    at = offset((first.n + n, 0, depth, top + row * spacing, left + skipped), strides)
-                    move(source, nr, moved(task.out, at), pitch, joined * pixels, task.channels)
-
-    return write_sums
-
-
-def held_phases(phases: Phases) -> Space:
-    return Space(
-        1, phases.stride.h if phases.stride.h * phases.stride.w <= _MOST_PHASES else 1, phases.stride.w
-    )
-
-
-def staged_pitch(channels: int, lanes: int) -> int:
-    return channels + lanes * (channels % 128 == 0)  # keeps neighbouring pixels in different cache sets
-
-
-def is_uneven(tasks: int, cores: int) -> bool:
-    return tasks < 8 * cores and tasks % cores > 0
-
-
-def _phase_records(phases: Phases, sum_strides: Space) -> list[Phase]:
-    held = held_phases(phases)
-    return [
-        Phase(
-            cell=Space(*(r - lead for r, lead in zip(phase, phases.lead, strict=True))),
-            taps=taps,
-            sums=offset([r % count for r, count in zip(phase, held, strict=True)], sum_strides),
-            is_last_held=(index + 1) % math.prod(held) == 0,
-        )
-        for index, (phase, taps) in enumerate(
-            zip(itertools.product(*map(range, phases.stride)), spans(phases.taps), strict=True)
-        )
-    ]
+def merged_groups(problem: Convolution, device: DeviceInfo) -> int:
+    """How many narrow groups share one vector of outputs, with zeros between their weights."""
+    most = max(lanes_for(problem, device) // max(problem.group_outputs, 1), 1)
+    return next(count for count in range(most, 0, -1) if problem.groups % count == 0)
 
 
 @contextmanager
-def plan_layer(
-    problem: Convolution,
-    plan: Plan,
-    shape: Microkernel,
-    phases: Phases,
-    tiling: Tiling,
-    footprint: Footprint,
-    pitch: int,
-) -> Iterator[tuple[Kind, Layer]]:
-    """For the launches inside the block. The taps of `phases` are numbered in C order."""
-    (x, from_last), order = with_unit_stride(plan, problem.x), image_order(problem.y)
-    residual = problem.residual and packed(plan, problem.residual, order)
-    tasks = problem.groups, tiling.count, ceil_div(problem.group_outputs, shape.nr)
-    workers, held = plan.workers(math.prod(tasks)), Extent(1, *held_phases(phases))
-    sums = plan.scratch((workers, *map(math.prod, zip(tiling.size, held, strict=True)), shape.nr))
-    taps = [
-        Tap(Space(*unravel(index, problem.weight.shape[3:])), shift, staged=footprint.pixel(shift) * pitch)
-        for index, shift in itertools.chain(*phases.taps)
-    ]
-    kind = Kind(
-        shape=shape,
-        from_last=from_last or problem.group_inputs == 1,  # then there is nothing to transpose
-        to_last=order == CHANNELS_LAST,
-        epilogue=Epilogue(problem.activation.function, residual is not None),
-    )
-    with packed_result(plan, problem.y, order) as y:
-        y = y.view(y.shape, dense_strides(y.shape, order))  # also along axes of size 1
-        yield (
-            kind,
-            Layer(
-                x=x.array(Axes),
-                weight=problem.weight.array(),
+def _results(problem: Convolution, plan: Plan) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """y and the residual with like strides, of which the last in `image_order` is 1."""
+    y, residual, order = problem.y, problem.residual, image_order(problem.y)
+    if y.strides[order[-1]] == 1 and (residual or y).strides == y.strides:
+        yield y, residual
+        return
+    residual = residual and packed(plan, residual, order)
+    with packed_result(plan, y, order) as y:
+        yield y.view(y.shape, dense_strides(y.shape, order)), residual  # also along axes of size 1
+
+
+class LayerPlanner:
+    """The host's side. Its channels and groups are those after merging."""
+
+    def __init__(self, problem: Convolution, plan: Plan, lead: tuple[int, ...] = (0, 0, 0)) -> None:
+        self.problem, self.plan, self.merged = problem, plan, merged_groups(problem, plan.device)
+        self.groups = problem.groups // self.merged
+        self.inputs, self.outputs = problem.group_inputs * self.merged, problem.group_outputs * self.merged
+        self.x, from_last = with_unit_stride(plan, problem.x)
+        self.phases = phases = Phases(problem, dense_strides(problem.weight.shape[3:]), lead)
+        self.positions = Extent(problem.x.shape[0], *phases.positions)
+        rows = phases.stride.h if phases.stride.h * phases.stride.w <= _MOST_PHASES else 1
+        self.held = Extent(1, 1, rows, phases.stride.w)  # phases, along each axis
+        self.kind = Kind(
+            shape=choose_microkernel(plan.device, plan.lanes, self.outputs),
+            from_last=from_last or self.inputs == 1,  # one channel leaves nothing to transpose
+            to_last=image_order(problem.y) == CHANNELS_LAST,
+            epilogue=Epilogue(problem.activation.function, problem.residual is not None),
+        )
+        self.panels = ceil_div(self.outputs, self.kind.shape.nr)  # of a group
+        work = math.prod(self.positions) * problem.weight.size * self.merged // plan.lanes
+        self.cores = plan.workers(ceil_div(work, _LEAST_WORK) or 1)
+
+    def workers(self, tiling: Tiling) -> int:
+        return min(self.groups * tiling.count * self.panels, self.cores)
+
+    def is_uneven(self, tiling: Tiling) -> bool:
+        """Whether some cores would idle for long."""
+        tasks = self.groups * tiling.count * self.panels
+        return tasks < 8 * self.cores and tasks % self.cores > 0
+
+    def sums_shape(self, tiling: Tiling) -> tuple[int, ...]:
+        return *map(math.prod, zip(tiling.size, self.held, strict=True)), self.kind.shape.nr
+
+    def _phase_records(self, sum_strides: Space) -> list[Phase]:
+        phases, held = self.phases, self.held[1:]
+        numbers = itertools.product(*map(range, phases.stride))
+        return [
+            Phase(
+                cell=Space(*(r - lead for r, lead in zip(phase, phases.lead, strict=True))),
+                taps=taps,
+                sums=offset([r % count for r, count in zip(phase, held, strict=True)], sum_strides),
+                is_last_held=(index + 1) % math.prod(held) == 0,
+            )
+            for index, (phase, taps) in enumerate(zip(numbers, spans(phases.taps), strict=True))
+        ]
+
+    def launch(
+        self, algorithm: Algorithm, own: Any, tiling: Tiling, footprint: Footprint, parts: int
+    ) -> None:
+        """A task prefetches in so many `parts`: one after each of its GEMM's tiles."""
+        problem, plan, phases, weight = self.problem, self.plan, self.phases, self.problem.weight
+        workers, shape, nr = self.workers(tiling), self.sums_shape(tiling), self.kind.shape.nr
+        strides = dense_strides(shape)
+        offsets = [
+            offset(tap, weight.strides[3:]) for tap in itertools.product(*map(range, weight.shape[3:]))
+        ]
+        cells = map(math.prod, zip(tiling.size[1:], phases.stride, strict=True))
+        with _results(problem, plan) as (y, residual):
+            layer = Layer(
+                x=self.x.array(Axes),
+                weight=weight.pick([0, 1, 2]).array(),
                 bias=parameter(plan, problem.bias, y.shape[1]),
                 y=y.array(Axes),
                 out=output(y, residual, problem.activation.parameters),
-                tasks=tasks,
+                merged=self.merged,
+                tasks=(self.groups, tiling.count, self.panels),
+                claimed=plan.counters(workers),
                 tiling=tiling,
-                staging=plan_staging(plan, footprint, pitch),
-                phases=plan.records(_phase_records(phases, Space(*sums.strides[2:5]))),
+                phases=plan.records(self._phase_records(Space(*strides[1:4]))),
                 phase_count=len(phases.taps),
-                taps=plan.records(taps),
+                taps=plan.records([Tap(offsets[i], shift) for i, shift in itertools.chain(*phases.taps)]),
                 up_stride=phases.stride,
-                held_rows=held.h,
-                staged_strides=footprint.position_strides(pitch),
-                sum_strides=Extent(*map(math.prod, zip(sums.strides[1:5], held, strict=True))),
-                staged=plan.scratch((workers, round_up(footprint.pixels * pitch, plan.lanes))).array(),
-                sums=sums.array(),
-                panel_bias=plan.scratch((workers, shape.nr)).array(),
-            ),
-        )
+                step=phases.step,
+                held_rows=self.held.h,
+                sum_strides=Extent(*map(math.prod, zip(strides[:4], self.held, strict=True))),
+                sums=plan.scratch((workers, nr + math.prod(shape))).array(),
+                parts=parts,
+                x_box=plan_inputs_lookahead(plan, self.x, self.inputs, footprint, parts * self.panels),
+                y_box=plan_lookahead(plan, y, (tiling.size.n, min(self.outputs, nr), *cells), 0, parts),
+            )
+            plan.launch_workers(layer_kernel(self.kind, algorithm), workers, layer, sizes=own)

@@ -58,6 +58,7 @@ from ..blocks.gemm.cpu.kernel import (
 )
 from ..blocks.gemm.cpu.schedule import Schedule, Segment, Span, plan_schedule, spans
 from ..blocks.work import moved, my_tasks
+from .lookahead import Lookahead, plan_inputs_lookahead, prefetch_part
 from .phases import Phases, Tap, common_lead, refuse_extremes
 from .spatial_tiles import Extent, SpatialTile, Tiling, cut_tiles, locate
 from .staging import Staging, plan_staging, stager
@@ -95,7 +96,7 @@ class _Layer(NamedTuple):
     up_stride: Space
     lead: Space
     staged_strides: Extent  # from one position to the next
-    staged: Array  # (worker, channel, pixel)
+    lookahead: Lookahead  # for the inputs of the next tile
     planes: Array  # (worker, plane, pixel): those that interleave in a row of y are neighbours
 
 
@@ -175,17 +176,19 @@ def _kernel(
 
     @kernel
     def convolve_narrow(item: NdItem, layer: _Layer) -> None:
-        staged, planes = layer.staged[item.get_global_id(0)], layer.planes[item.get_global_id(0)]
-        (groups, outputs), inputs = layer.bias.shape, staged.shape[0]
+        worker, (groups, outputs), inputs = item.get_global_id(0), layer.bias.shape, layer.weights.shape[2]
+        planes, grid = layer.planes[worker], (groups, layer.tiling.count)
         start, stop = my_tasks(item, groups * layer.tiling.count)
         for task in range(start, stop):
-            group, index = unravel(task, (groups, layer.tiling.count))
-            tile = locate(index, layer.tiling)
-            stage(layer.x, group * inputs, inputs, tile, staged.at(0), layer.staging)
+            (group, index), (next_group, next_index) = unravel(task, grid), unravel(task + 1, grid)
+            tile, following = locate(index, layer.tiling), locate(next_index, layer.tiling).corner
+            staged = stage(layer.x, group * inputs, inputs, tile, worker, layer.staging)
+            wanted = layer.x.at(following.n, next_group * inputs, following.d, following.h, following.w)
             last = tile.size.n - 1, tile.size.d - 1, tile.size.h - 1, tile.size.w - 1
             for pixel in range(0, offset(last, layer.staged_strides) + 1, nr):
+                prefetch_part((wanted,), layer.lookahead, pixel // nr)
                 a = A(start=layer.weights.at(group), rows=1, step=mr)
-                b = B(start=staged.at(0) + pixel, pitch=lanes, step=staged.strides[0], ahead=None)
+                b = B(start=staged + pixel, pitch=lanes, step=layer.staging.pitch)
                 for job in range(layer.job_count):
                     rows = layer.jobs[job]
                     c = _Planes(
@@ -309,7 +312,7 @@ def plan_narrow(problem: Convolution, plan: Plan) -> None:
             y=y.array(Axes),
             out=output(y, residual, problem.activation.parameters),
             tiling=tiling,
-            staging=plan_staging(plan, footprint, pitch),
+            staging=plan_staging(plan, footprint, pitch=pitch, lines=inputs, workers=workers),
             jobs=plan.records(spans(job.rows for job in jobs)),
             job_count=len(jobs),
             rows=plan.records([job_row(*row) for job in jobs for row in job.rows]),
@@ -317,7 +320,15 @@ def plan_narrow(problem: Convolution, plan: Plan) -> None:
             up_stride=phases.stride,
             lead=phases.lead,
             staged_strides=footprint.position_strides(),
-            staged=plan.scratch((workers, inputs, pitch)).array(),
+            lookahead=plan_inputs_lookahead(
+                plan,
+                x,
+                inputs,
+                footprint,
+                parts=ceil_div(
+                    offset([n - 1 for n in tiling.size], footprint.position_strides()) + 1, shape.nr
+                ),
+            ),
             planes=plan.scratch((workers, plane_count, pitch)).array(),
         )
         plan.launch_workers(convolve, groups * tiling.count, sizes=layer)

@@ -1,87 +1,113 @@
 """A task's sums as the formula has them, for when NaN or infinity is about.
 
 The quick kernels make NaN where the formula does not: Winograd's transforms spread it over a whole tile,
-and an infinite weight times the zeros around x is NaN too. This reads the caller's weights a value at a
-time, and multiplies no padding. It is a few times slower.
+and an infinity times the zeros around x or between merged groups is NaN too. This reads the caller's x and
+weights where they lie, and multiplies no such zero. It is a few times slower.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ...lang import (
     Pointer,
     blocks_in,
     device_func,
+    lanes_between,
     maximum,
     minimum,
     offset,
     private_array,
     unravel,
     unrolled,
+    where,
 )
-from ..blocks.gemm.cpu.kernel import A, B, C, Microkernel, load_row, macro_kernel, store_row
+from ..blocks.gemm.cpu.kernel import A, B, Microkernel, Placement, Tile, load_row, macro_kernel, store_row
 from ..blocks.gemm.cpu.schedule import Segment, Span
-from .cpu_layer import Layer, Phase, Tap, Task
+from .cpu_tasks import Layer, Phase, Task, input_of
+from .phases import Tap
+from .spatial_tiles import Extent
 
 _DEPTH = 64  # input channels at a time
 
 
+class _Sums(NamedTuple):
+    """The GEMM's C."""
+
+    start: Pointer
+    pitch: int
+    columns: Span  # those of the group at hand
+
+
 @unrolled
-def _reaching(task: Task, tap: Tap, layer: Layer) -> tuple[Span, ...]:
-    """Along d, h and w, the tile's positions whose input at this tap lies within x."""
-    steps, found = (axis.step for axis in (layer.staging.d, layer.staging.h, layer.staging.w)), []
-    for corner, size, step, shift, cells in zip(
-        task.tile.corner[1:], task.tile.size[1:], steps, tap.shift, layer.x.shape[2:], strict=True
+def _add_to_columns(c: _Sums, tile: Tile, at: Placement) -> None:
+    (row,), lanes, target = tile, tile[0][0].lanes, c.start + at.top * c.pitch
+    masks = (
+        lanes_between(c.columns.start - j * lanes, c.columns.stop - j * lanes, lanes) for j in range(len(row))
+    )
+    totals = zip(masks, load_row(target, len(row), lanes), row, strict=True)
+    store_row(target, [where(mask, total + product, total) for mask, total, product in totals])
+
+
+@unrolled
+def _reaching(task: Task, tap: Tap, layer: Layer) -> tuple[Extent, Extent]:
+    """The corner and size, within the tile, of the positions whose input at this tap lies within x."""
+    (corner, size), starts, counts = task.tile, [0], [task.tile.size.n]
+    for first, count, step, shift, cells in zip(
+        corner[1:], size[1:], layer.step, tap.shift, layer.x.shape[2:], strict=True
     ):
-        start, stop = (blocks_in(maximum(end - corner * step - shift, 0), step) for end in (0, cells))
-        found.append(Span(start, minimum(stop, size)))
-    return tuple(found)
+        start, stop = (blocks_in(maximum(end - first * step - shift, 0), step) for end in (0, cells))
+        starts.append(start)
+        counts.append(maximum(minimum(stop, count) - start, 0))
+    return Extent(*starts), Extent(*counts)
 
 
+@functools.cache
 def plain_summer(shape: Microkernel) -> Callable[[Task, Phase, Layer], None]:
-    multiply_block = macro_kernel(shape._replace(heights=(2,)))
+    multiply_block = macro_kernel(shape._replace(heights=(1,)), _add_to_columns)
     vectors, lanes, nr, panel_size = shape.vectors, shape.lanes, shape.nr, _DEPTH * shape.nr
 
     @device_func
-    def gather(task: Task, tap: Tap, first: int, depth: int, layer: Layer, panel: Pointer) -> None:
-        weight = layer.weight
-        source = weight.at(task.group, first, task.panel * nr, tap.place.d, tap.place.h, tap.place.w)
-        for column in range(nr):
-            for k in range(depth):
-                panel[k * nr + column] = source[
-                    offset((k, min(column, task.channels - 1)), weight.strides[1:3])
-                ]
-
-    @device_func
     def sum_plainly(task: Task, phase: Phase, layer: Layer) -> None:
-        size, sums, panel, inputs = (
-            task.tile.size,
-            task.sums + phase.sums,
-            private_array(panel_size),
-            layer.weight.shape[1],
-        )
+        x, weight, size, sums = layer.x, layer.weight, task.tile.size, task.sums + phase.sums
+        panel, inputs, outputs = private_array(panel_size), weight.shape[1], weight.shape[2]
         for position in range(size.n * size.d * size.h * size.w):
             store_row(
                 sums + offset(unravel(position, size), layer.sum_strides), load_row(task.bias, vectors, lanes)
             )
-        for index in range(phase.taps.start, phase.taps.stop):
-            tap = layer.taps[index]
-            planes, rows, columns = _reaching(task, tap, layer)
-            lines = size.n, max(planes.stop - planes.start, 0), max(rows.stop - rows.start, 0)
-            for first in range(0, inputs, _DEPTH):
-                segment = Segment(a=tap.staged + first, b=0, depth=min(_DEPTH, inputs - first))
-                gather(task, tap, first, segment.depth, layer, panel)
-                for line in range(lines[0] * lines[1] * lines[2]):
-                    n, d, h = unravel(line, lines)
-                    at = n, planes.start + d, rows.start + h, columns.start
-                    a = A(
-                        start=task.staged + offset(at, layer.staged_strides),
-                        rows=layer.staged_strides.w,
-                        step=1,
-                    )
-                    c = C(start=sums + offset(at, layer.sum_strides), rows=layer.sum_strides.w)
-                    b = B(start=panel, pitch=lanes, step=nr, ahead=None)
-                    multiply_block(a, b, c, columns.stop - columns.start, segment, 1, False, False)
+        x_steps = (
+            x.strides.n,
+            x.strides.d * layer.step.d,
+            x.strides.h * layer.step.h,
+            x.strides.w * layer.step.w,
+        )
+        grid = layer.merged, phase.taps.stop - phase.taps.start, blocks_in(inputs, _DEPTH)
+        for part in range(grid[0] * grid[1] * grid[2]):
+            member, index, block = unravel(part, grid)
+            group, tap, first = (
+                task.group * layer.merged + member,
+                layer.taps[phase.taps.start + index],
+                block * _DEPTH,
+            )
+            columns = Span(member * outputs, min((member + 1) * outputs, task.channels))
+            segment = Segment(a=0, b=0, depth=min(_DEPTH, inputs - first))
+            for column in range(columns.start, columns.stop):
+                source = weight.at(group, first, task.panel * nr + column - columns.start) + tap.weight_offset
+                for k in range(segment.depth):
+                    panel[k * nr + column] = source[k * weight.strides[1]]
+            pixels = input_of(task.tile.corner, group * inputs + first, x, layer.step) + offset(
+                tap.shift, x.strides[2:]
+            )
+            start, reached = _reaching(task, tap, layer)
+            for line in range(reached.n * reached.d * reached.h):
+                n, d, h = unravel(line, reached[:3])
+                at = n, start.d + d, start.h + h, start.w
+                a = A(start=pixels + offset(at, x_steps), rows=x_steps[3], step=x.strides.c)
+                c = _Sums(sums + offset(at, layer.sum_strides), pitch=layer.sum_strides.w, columns=columns)
+                multiply_block(
+                    a, B(start=panel, pitch=lanes, step=nr), c, reached.w, segment, 1, False, False
+                )
 
     return sum_plainly

@@ -38,7 +38,9 @@ class Tiling(NamedTuple):
 
 @unrolled
 def locate(index: int, tiling: Tiling) -> SpatialTile:
-    corner = Extent(*(i * size for i, size in zip(unravel(index, tiling.grid), tiling.size, strict=True)))
+    """Tiles follow each other down h, along which they share their padding and most of their halo."""
+    n, w, d, h = unravel(index, (tiling.grid.n, tiling.grid.w, tiling.grid.d, tiling.grid.h))
+    corner = Extent(*(i * size for i, size in zip((n, d, h, w), tiling.size, strict=True)))
     limits = zip(tiling.size, tiling.positions, corner, strict=True)
     return SpatialTile(corner, Extent(*(minimum(size, total - first) for size, total, first in limits)))
 

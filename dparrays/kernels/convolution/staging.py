@@ -3,14 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from ...lang import Array, Pointer, Records, device_func, maximum, minimum, offset, splat, store, unrolled
+from ...lang import (
+    Array,
+    Pointer,
+    Records,
+    device_func,
+    maximum,
+    minimum,
+    offset,
+    splat,
+    store,
+    unrolled,
+    where,
+)
 from ...layout import Space
-from ...plan import Plan
+from ...plan import Plan, round_up
 from ..blocks.copy.movers import mover
 from ..blocks.epilogue import plain
 from .spatial_tiles import AxisFootprint, Extent, Footprint, SpatialTile
+
+_LINE = 16  # counters in a cache line
 
 
 class Run(NamedTuple):
@@ -34,8 +48,13 @@ class Staging(NamedTuple):
     h: StagedAxis
     w: StagedAxis
     strides: Extent  # in staged pixels
-    pixels: int
     pitch: int  # between staged pixels if channels are last, and otherwise between channels
+    memory: Array  # (worker, element)
+    zeroed: Array  # (worker, axis): the `_padding_key` of the tile whose zeros the memory holds
+
+
+def staged_pitch(channels: int, lanes: int) -> int:
+    return channels + lanes * (channels % 128 == 0)  # keeps neighbouring pixels in different cache sets
 
 
 def _staged_axis(plan: Plan, footprint: AxisFootprint, step: int) -> StagedAxis:
@@ -50,9 +69,14 @@ def _staged_axis(plan: Plan, footprint: AxisFootprint, step: int) -> StagedAxis:
     return StagedAxis(plan.records(runs), count=len(runs), step=step, lowest=runs[0].source, highest=highest)
 
 
-def plan_staging(plan: Plan, footprint: Footprint, pitch: int) -> Staging:
+def plan_staging(plan: Plan, footprint: Footprint, *, pitch: int, lines: int, workers: int) -> Staging:
+    """For `lines` pixels or channels. A vector may be read from any of their elements."""
     d, h, w = (_staged_axis(plan, *axis) for axis in zip(footprint.axes, footprint.step, strict=True))
-    return Staging(d, h, w, strides=footprint.strides, pixels=footprint.pixels, pitch=pitch)
+    memory = plan.scratch((workers, round_up(lines * pitch, plan.lanes) + plan.lanes))
+    zeroed = plan.counters(workers * _LINE).reshaped((workers, _LINE))
+    return Staging(
+        d, h, w, strides=footprint.strides, pitch=pitch, memory=memory.array(), zeroed=zeroed.array()
+    )
 
 
 @unrolled
@@ -66,16 +90,18 @@ def _existing(axis: StagedAxis, index: int, position: int, size: int) -> Run:
 
 
 @unrolled
-def _has_padding(corner: Extent, size: Space, s: Staging) -> bool:
-    d, h, w = (
-        (first * axis.step + axis.lowest < 0) | (first * axis.step + axis.highest >= cells)
-        for first, axis, cells in zip(corner[1:], (s.d, s.h, s.w), size, strict=True)
-    )
-    return d | h | w
+def _padding_key(corner: Extent, size: Space, s: Staging) -> Space:
+    """Equal for tiles whose padding lies in the same cells, and zero for those that have none."""
+
+    def key(first: int, axis: StagedAxis, cells: int) -> int:
+        is_padded = (first * axis.step + axis.lowest < 0) | (first * axis.step + axis.highest >= cells)
+        return cast("int", where(is_padded, first + 1, 0))
+
+    return Space(*map(key, corner[1:], (s.d, s.h, s.w), size))
 
 
-def stager(lanes: int, *, from_last: bool, to_last: bool) -> Callable[..., None]:
-    """`stage(x, first_channel, channels, tile, staged, staging)`. The flags say where channels lie."""
+def stager(lanes: int, *, from_last: bool, to_last: bool) -> Callable[..., Pointer]:
+    """`stage(x, first_channel, channels, tile, worker, staging)` gives the copy. Flags place channels."""
     move = mover(lanes, transposed=from_last != to_last)
 
     @device_func
@@ -102,11 +128,17 @@ def stager(lanes: int, *, from_last: bool, to_last: bool) -> Callable[..., None]
 
     @device_func
     def stage(
-        x: Array, first_channel: int, channels: int, tile: SpatialTile, staged: Pointer, s: Staging
-    ) -> None:
-        if _has_padding(tile.corner, x.shape[2:], s):
-            for at in range(0, s.pitch * (s.pixels if to_last else channels), lanes):
+        x: Array, first_channel: int, channels: int, tile: SpatialTile, worker: int, s: Staging
+    ) -> Pointer:
+        staged, zeroed, key = (
+            s.memory.at(worker),
+            s.zeroed.at(worker),
+            _padding_key(tile.corner, x.shape[2:], s),
+        )
+        if key.d + key.h + key.w > 0 and key != (zeroed[0], zeroed[1], zeroed[2]):
+            for at in range(0, s.memory.shape[1], lanes):
                 store(staged + at, splat(0.0, lanes))
+        zeroed[0], zeroed[1], zeroed[2] = key
         block = channels if from_last else lanes  # the hardware prefetches only so many streams
         for c in range(0, channels, block):
             for n in range(tile.size.n):
@@ -117,5 +149,6 @@ def stager(lanes: int, *, from_last: bool, to_last: bool) -> Callable[..., None]
                         pixel = offset((n, planes.target + d), s.strides[:2])
                         target = staged + (pixel * s.pitch + c if to_last else c * s.pitch + pixel)
                         stage_plane(source, x, min(block, channels - c), tile.corner, target, s)
+        return staged
 
     return stage

@@ -127,7 +127,7 @@ def _slice_kernel(widest: int, lanes: int, cell: Cell) -> Kernel:
                         panels - 1 - turn if step & 1 else turn
                     )  # the last step's last ones are still in cache
                     a = A(start=o.gates.at(0), rows=gate_rows, step=1)
-                    b = B(start=slices.panels.at(direction, panel), pitch=lanes, step=nr, ahead=None)
+                    b = B(start=slices.panels.at(direction, panel), pitch=lanes, step=nr)
                     multiply(a, b, C(start=o.h.at(0) + panel * nr, rows=h_rows), running, slices.schedule)
 
     return backpropagate

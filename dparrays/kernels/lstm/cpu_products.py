@@ -37,7 +37,7 @@ def state_multiplier(widest: int, lanes: int) -> Callable[[A, B, C, int, Schedul
             low(a, b, c, rows, schedule, 0)
             return
         for j in range(0, VECTORS, widest):
-            part = B(start=b.start + j * b.pitch, pitch=b.pitch, step=b.step, ahead=None)
+            part = B(start=b.start + j * b.pitch, pitch=b.pitch, step=b.step)
             tall(a, part, C(start=c.start + j * lanes, rows=c.rows), rows, schedule, 0)
 
     return multiply

@@ -107,12 +107,7 @@ def _step_function(widest: int, lanes: int, cell: Cell) -> Callable[..., None]:
             panel = (
                 stop - 1 - turn if step & 1 else start + turn
             )  # the last step's last ones are still in cache
-            b = B(
-                start=work.panels.at(4 * direction, panel),
-                pitch=work.panels.strides[0],
-                step=lanes,
-                ahead=None,
-            )
+            b = B(start=work.panels.at(4 * direction, panel), pitch=work.panels.strides[0], step=lanes)
             unit, units = panel * lanes, s.hidden - panel * lanes
             for top in range(0, running, MR):
                 bottom = min(top + MR, running)

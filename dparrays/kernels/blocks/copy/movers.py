@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ....lang import Pointer, branch, device_func, load, private_array, repeat, store, transpose, unrolled
+from ....lang import (
+    Pointer,
+    branch,
+    device_func,
+    load,
+    load_between,
+    minimum,
+    private_array,
+    transpose,
+    unrolled,
+)
 from ..epilogue import PLAIN, Epilogue, Output, finisher
 from ..gemm.cpu.kernel import store_row
 from ..work import moved
@@ -49,16 +59,13 @@ def _transposing_mover(lanes: int, epilogue: Epilogue) -> Mover:
     direct = epilogue.activation.is_cheap
 
     @unrolled
-    def turn_square(square: Pointer, source: Pointer, pitch: Any, row: int, rows: int, columns: int) -> Any:
+    def turn_square(source: Pointer, pitch: Any, row: int, rows: int, columns: int) -> Any:
         def whole() -> Any:
             return tuple(load(source + _line(pitch, row + i), lanes) for i in range(lanes))
 
-        def copy_row(i: int) -> None:
-            store(square + i * lanes, load(source + _line(pitch, row + i), lanes, columns))
-
-        def ragged() -> Any:  # the rows that are left over end up in lanes that nobody stores
-            repeat(0, rows, copy_row)
-            return tuple(load(square + i * lanes, lanes) for i in range(lanes))
+        def ragged() -> Any:  # the last row fills the lanes that nobody stores
+            starts = (_line(pitch, row + minimum(i, rows - 1)) for i in range(lanes))
+            return tuple(load_between(source + start, lanes, 0, columns) for start in starts)
 
         return transpose(branch((rows == lanes) & (columns >= lanes), whole, ragged))
 
@@ -79,7 +86,7 @@ def _transposing_mover(lanes: int, epilogue: Epilogue) -> Mover:
         for column in range(0, columns, lanes):
             for row in range(0, rows, lanes):
                 count = min(lanes, rows - row)
-                lines = turn_square(square, source + column, source_pitch, row, count, columns - column)
+                lines = turn_square(source + column, source_pitch, row, count, columns - column)
                 if direct and count == lanes and columns - column >= lanes:
                     finish_lines(lines, moved(out, row), pitch, column)
                     continue

@@ -16,20 +16,24 @@ from __future__ import annotations
 
 import functools
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from ....lang import Array, Kernel, NdItem, Records, device_func, kernel, offset, unravel
-from ....layout import Axes, Space
+from ....layout import Axes, Space, Tensor
 from ....plan import Plan, ceil_div, round_up
-from ....problems import WeightGradient
+from ....problems import Convolution, WeightGradient
 from ...blocks.copy import with_unit_stride
 from ...blocks.gemm.cpu.kernel import A, B, C, Microkernel, choose_microkernel, macro_kernel, spread_pitch
-from ...blocks.gemm.cpu.schedule import KC, Segment
+from ...blocks.gemm.cpu.schedule import Segment
 from ...blocks.work import Address, my_tasks
+from ..cpu_layer import merged_groups
 from ..phases import Phases
 from ..spatial_tiles import Extent, Footprint, Tiling, cut_tiles, locate
+from ..splits import plan_splits, plan_weights
 from ..staging import Staging, plan_staging, stager
-from .splits import plan_weights
+from ..winograd import weights as winograd
+from ..winograd.choice import choose_axes
 
 _BLOCK_ROWS = 768  # to aim for: enough to pay for staging each panel
 _MOST_POSITIONS = 256  # of a spatial tile
@@ -42,11 +46,12 @@ class _Side(NamedTuple):
     channels: int  # of a group
     staging: Staging
     staged_strides: Extent  # from one position to the next
-    staged: Array  # (worker, channel, pixel) for x, and (worker, pixel, NR) for the gradient
 
 
 class _Work(NamedTuple):
     tasks: tuple[int, int, int]  # splits, groups and blocks
+    wanted: Address  # whether to do anything
+    block_size: int
     tiling: Tiling
     rows: Address  # A's index table
     lines: Records[Segment]  # room for those of a tile, for each worker
@@ -73,22 +78,20 @@ def _kernel(shape: Microkernel, x_last: bool, y_last: bool) -> Kernel:
 
     @kernel
     def weight_gradient(item: NdItem, x: _Side, y: _Side, work: _Work) -> None:
-        worker, (splits, groups, blocks), block_size = item.get_global_id(0), work.tasks, x.staged.shape[1]
-        a = A(start=x.staged.at(worker), rows=work.rows, step=x.staged_strides.w)
-        b = B(start=y.staged.at(worker), pitch=lanes, step=nr, ahead=None)
+        worker, (splits, groups, blocks), block_size = item.get_global_id(0), work.tasks, work.block_size
+        a = A(start=x.staging.memory.at(worker), rows=work.rows, step=x.staged_strides.w)
+        b = B(start=y.staging.memory.at(worker), pitch=lanes, step=nr)
         lines, taps = work.lines + worker * _MOST_POSITIONS, work.partials.shape[3]
-        start, stop = my_tasks(item, splits * groups * blocks)
+        start, stop = my_tasks(item, splits * groups * blocks * work.wanted[0])
         for task in range(start, stop):
             split, group, block = unravel(task, work.tasks)
             first, channels = block * block_size, min(block_size, x.channels - block * block_size)
-            for index in range(split, work.tiling.count, splits):
-                tile = locate(index, work.tiling)
-                count = _list_lines(lines, tile.size, x, y)
-                stage_x(x.image, group * x.channels + first, channels, tile, a.start, x.staging)
+            for index in range(split, max(work.tiling.count, splits), splits):  # even no tile gives zeros
+                tile = locate(index % work.tiling.count, work.tiling)
+                count = _list_lines(lines, tile.size, x, y) if index < work.tiling.count else 0
+                stage_x(x.image, group * x.channels + first, channels, tile, worker, x.staging)
                 for o in range(0, y.channels, nr):
-                    stage_y(
-                        y.image, group * y.channels + o, min(nr, y.channels - o), tile, b.start, y.staging
-                    )
+                    stage_y(y.image, group * y.channels + o, min(nr, y.channels - o), tile, worker, y.staging)
                     c = C(start=work.partials.at(split, group, first, 0, o), rows=work.partials.strides[3])
                     multiply_block(a, b, c, channels * taps, lines, count, index == split, False)
 
@@ -96,7 +99,21 @@ def _kernel(shape: Microkernel, x_last: bool, y_last: bool) -> Kernel:
 
 
 def plan_tiles(problem: WeightGradient, plan: Plan) -> None:
-    conv, cores = problem.conv, plan.device.compute_units
+    """Winograd's algorithm if it pays, and plain sums if it does not or if it meets NaN or infinity."""
+    conv, merged = problem.conv, merged_groups(problem.conv, plan.device)
+    axes = conv.precision != "direct" and choose_axes(conv, plan.device, "gradient")
+    groups, inputs, outputs, *window = conv.weight.shape
+    shape = groups // merged, inputs * merged, outputs * merged, *window
+    whole = replace(conv, weight=plan.filled(shape))  # only its shape counts
+    if axes:
+        failed = plan.counters(1)
+        partials = _plan_plain_sums(whole, plan, failed, winograd.plan_partials(whole, plan, axes, failed))
+    else:
+        partials = _plan_plain_sums(whole, plan, plan.table([1], "int32"))
+    plan_weights(plan, partials, conv.weight, merged)
+
+
+def _plan_plain_sums(conv: Convolution, plan: Plan, wanted: Tensor, partials: Tensor | None = None) -> Tensor:
     (groups, inputs, outputs), phases = conv.weight.shape[:3], Phases(conv, (0, 0, 0))
     (x, x_last), (y, y_last) = with_unit_stride(plan, conv.x), with_unit_stride(plan, conv.y)
     shape, shifts = (
@@ -121,35 +138,29 @@ def plan_tiles(problem: WeightGradient, plan: Plan) -> None:
         Footprint(tiling.size, [(0,)] * 3, Space(1, 1, 1)),
         spread_pitch(x_footprint.pixels, plan.lanes),
     )
-    # More splits keep the cores busy and the float32 sums short, but each holds a copy of the weights.
-    most = max(min(tiling.count, (x.size + y.size) // conv.weight.size // 2), 1)
-    splits = 1 if blocks >= 8 * cores else min(cores // math.gcd(cores, blocks), most)
-    splits = max(splits, min(ceil_div(tiling.count, KC), most))
-    partials, workers = (
-        plan.scratch((splits, groups, inputs * len(shifts), round_up(outputs, shape.nr))),
-        plan.workers(splits * blocks),
-    )
+    partials = partials or plan_splits(plan, conv, blocks, tiling.count, shape.nr)
+    splits, workers = partials.shape[0], plan.workers(partials.shape[0] * blocks)
     x_side = _Side(
         image=x.array(Axes),
         channels=inputs,
-        staging=plan_staging(plan, x_footprint, pitch),
+        staging=plan_staging(plan, x_footprint, pitch=pitch, lines=block_size, workers=workers),
         staged_strides=x_footprint.position_strides(),
-        staged=plan.scratch((workers, block_size, pitch)).array(),
     )
     y_side = _Side(
         image=y.array(Axes),
         channels=outputs,
-        staging=plan_staging(plan, y_footprint, shape.nr),
+        staging=plan_staging(plan, y_footprint, pitch=shape.nr, lines=y_footprint.pixels, workers=workers),
         staged_strides=y_footprint.position_strides(shape.nr),
-        staged=plan.scratch((workers, y_footprint.pixels, shape.nr)).array(),
     )
     taps = [x_footprint.pixel(shift) for shift in shifts]
     work = _Work(
         tasks=(splits, groups, blocks // groups),
+        wanted=wanted,
+        block_size=block_size,
         tiling=tiling,
         rows=plan.table([c * pitch + tap for c in range(block_size) for tap in taps]),
         lines=plan.scratch_records(workers * _MOST_POSITIONS, Segment(0, 0, 0)),
         partials=partials.split(2, inputs).array(),
     )
     plan.launch_workers(_kernel(shape, x_last, y_last), splits * blocks, x_side, y_side, sizes=work)
-    plan_weights(plan, partials, conv.weight)
+    return partials

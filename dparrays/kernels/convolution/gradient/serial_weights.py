@@ -31,7 +31,7 @@ from ...blocks.copy import packed
 from ...blocks.reduce.sums import add
 from ...blocks.work import length_of
 from .. import depthwise
-from .splits import plan_weights
+from ..splits import plan_weights
 
 _SEGMENT = 256  # of a line: few enough for a plain sum
 _SCALAR_ITEMS, _VECTOR_ITEMS = 1 << 16, 1 << 11  # to aim for

@@ -15,30 +15,38 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
 
-from ....layout import Space
+from ....lang import offset
+from ....layout import CHANNELS_LAST, Space, dense_strides
 from ....plan import DeviceInfo, ceil_div, round_up
 from ....problems import Convolution, Window, Windows
+from ...blocks.copy import image_order
 from ...blocks.gemm.cpu.kernel import choose_microkernel
 from ...blocks.gemm.cpu.packing import Term
 from ...blocks.windows import phase_taps
+from ..cpu_layer import lanes_for, merged_groups, most_scratch
 from ..phases import Phases, common_lead
 from .transforms import POINTS, Transform, error_growth, weight_matrix
 
-_MOST_ERROR_GROWTH = 12.0
+_MOST_ERROR_GROWTH = 16.0  # then the error is at most 8e-6 of the largest result
 _MOST_POINTS = 160
 _LONGEST_WINDOW = 256  # along an axis
-_MOST_SCRATCH = 8 << 20  # bytes for each core, of the smallest spatial tile
+SHARED_CACHE_BYTES = 12 << 20  # that weights can count on
 
-# In units of one vector multiply-add of the GEMM.
-_TRANSFORM_COST = 3.0  # for each point of a tile and each axis
-_MOVE_COST = 3.0  # for each point of a tile, to store it and load it again
-_WEIGHT_COST = 8.0  # to fetch a vector of weights from beyond a core's cache
+# In units of one vector multiply-add of the GEMM, as measured on a Zen 4.
+_TRANSFORM_COST = 3.0  # for each vector of a tile's points, and each axis
+_MOVE_COST = 3.0  # to store such a vector and load it again
+_FETCH_COSTS = 11.0, 18.0  # for a vector of weights from the shared cache, and from memory
+_PACKING_COST = 20.0  # to make and store one
+_NARROW_COSTS = 1.2, 2.5  # of a multiply-add with positions in the lanes, and if whole images are transposed
 _LAUNCH_COST = 20_000  # a gain below the time of a launch is not worth compiling for
-_LEAST_GAIN = 1.1
-TILES_FOR_A_FETCH = 48  # that share each fetch of such weights
+_LEAST_GAIN = 1.15
+_LEAST_GAIN_OF_A_MIX = 1.06  # of different transforms, so that a network needs few kinds of kernel
+
+
+Purpose = Literal["frozen", "repacked", "gradient"]  # of the weights
 
 
 class AxisPlan(NamedTuple):
@@ -63,6 +71,31 @@ class AxisPlan(NamedTuple):
     def tiles(self, positions: int) -> int:
         whole, rest = divmod(positions, self.unit)
         return whole * self.spacing + min(rest, self.spacing)
+
+
+def count_tiles(axes: Sequence[AxisPlan], size: Sequence[int]) -> int:
+    """Among (n, d, h, w) positions."""
+    return size[0] * math.prod(map(AxisPlan.tiles, axes, size[1:]))
+
+
+@functools.lru_cache(64)
+def weight_blocks(axes: tuple[AxisPlan, ...], window: Space) -> list[list[tuple[int, list[Term]]]]:
+    """For each phase and point, the pieces whose weights are not zero, with the terms of those weights."""
+    strides = dense_strides(window)
+
+    def joined(terms: Sequence[Term]) -> Term:
+        taps, coefficients = zip(*terms, strict=True)
+        return Term(offset(taps, strides), math.prod(coefficients))
+
+    return [
+        [
+            (index, [joined(terms) for terms in itertools.product(*piece)])
+            for index, piece in enumerate(itertools.product(*point))
+            if all(piece)
+        ]
+        for phase in itertools.product(*(axis.weights for axis in axes))
+        for point in itertools.product(*phase)
+    ]
 
 
 def _axis_plan(window: Window, padding: int, transform: Transform) -> AxisPlan:
@@ -113,45 +146,54 @@ def _shortlist(window: Window, padding: int, positions: int) -> Iterator[AxisPla
 
 class _Shape(NamedTuple):
     batch: int
-    inputs: int
+    inputs: int  # of merged groups, like the outputs
     outputs: int
     lanes: int
     device: DeviceInfo
+    purpose: Purpose
 
 
 def _cost(axes: tuple[AxisPlan, ...], positions: Space, s: _Shape) -> float:
     points = math.prod(axis.transform.points for axis in axes)
-    pieces, phases = (
-        math.prod(len(axis.starts) for axis in axes),
-        math.prod(len(axis.weights) for axis in axes),
-    )
-    tiles = s.batch * math.prod(map(AxisPlan.tiles, axes, positions))
-    columns = round_up(s.outputs, choose_microkernel(s.device, s.lanes, s.outputs).nr) // s.lanes
+    pieces, phases = math.prod(len(a.starts) for a in axes), math.prod(len(a.weights) for a in axes)
+    tiles, nr = count_tiles(axes, (s.batch, *positions)), choose_microkernel(s.device, s.lanes, s.outputs).nr
+    columns = round_up(s.outputs, nr) // s.lanes
     weights = math.prod(axis.products for axis in axes) * s.inputs * columns
-    moved = points * (pieces * ceil_div(s.inputs, s.lanes) + phases * columns) if points > 1 else 0
-    smallest = math.prod(axis.spacing for axis in axes) * moved * s.device.vector_bytes
+    v, m = points * pieces * ceil_div(s.inputs, s.lanes), points * phases * columns
+    smallest = math.prod(axis.spacing for axis in axes) * (v + m) * s.device.vector_bytes
     growth = math.prod(error_growth(axis.transform) for axis in axes)
-    if growth > _MOST_ERROR_GROWTH or points > _MOST_POINTS or smallest > _MOST_SCRATCH:
+    if points > 1 and (
+        growth > _MOST_ERROR_GROWTH or points > _MOST_POINTS or 2 * smallest > most_scratch(s.device)
+    ):
         return math.inf
-    transformed = sum(axis.transform.points > 1 for axis in axes)
-    is_cached = weights * s.device.vector_bytes <= s.device.cache_bytes // 2
-    fetches = 1 if is_cached else max(tiles / TILES_FOR_A_FETCH / (1 if points > 1 else 4), 1)
-    return weights * (round_up(tiles, 2) + fetches * _WEIGHT_COST) + tiles * moved * (
-        transformed * _TRANSFORM_COST + _MOVE_COST
-    )
+    if s.purpose == "gradient":
+        v, m = v * ceil_div(s.outputs, nr), m * ceil_div(weights // columns * nr * 8, s.device.cache_bytes)
+    fetch = _FETCH_COSTS[weights * s.device.vector_bytes > SHARED_CACHE_BYTES]
+    products = (round_up(tiles, 2) ** 3 + fetch**3) ** (1 / 3)  # the two overlap, but not perfectly
+    transforms = [axis.transform for axis in axes if axis.transform.points > 1]
+    moves = tiles * (v + m) * (len(transforms) * _TRANSFORM_COST + _MOVE_COST) if transforms else 0
+    cost: float = weights * (products + (s.purpose != "frozen") * _PACKING_COST) + moves
+    return cost * _LEAST_GAIN_OF_A_MIX ** (len(set(transforms)) > 1)
 
 
-@functools.lru_cache(16)
-def _choose(windows: Windows, padding: Space, positions: Space, s: _Shape) -> tuple[AxisPlan, ...] | None:
+@functools.lru_cache(64)
+def _choose(
+    windows: Windows, padding: Space, positions: Space, s: _Shape
+) -> tuple[tuple[AxisPlan, ...], float]:
+    """The quickest transforms, and how many times quicker they are than plain sums on the same lanes."""
     direct, *others = itertools.product(*map(_shortlist, windows, padding, positions))
     best = min(others, key=lambda axes: _cost(axes, positions, s), default=direct)
-    return (
-        best if _cost(best, positions, s) * _LEAST_GAIN + _LAUNCH_COST < _cost(direct, positions, s) else None
-    )
+    return best, _cost(direct, positions, s) / (_cost(best, positions, s) + _LAUNCH_COST)
 
 
-def choose_axes(problem: Convolution, device: DeviceInfo, lanes: int) -> tuple[AxisPlan, ...] | None:
-    """None if the direct kernel is about as quick. Positions count from `common_lead`."""
-    phases = Phases(problem, (0, 0, 0), common_lead(problem))
-    shape = _Shape(problem.x.shape[0], problem.group_inputs, problem.group_outputs, lanes, device)
-    return _choose(problem.windows, phases.padding, phases.positions, shape)
+def choose_axes(problem: Convolution, device: DeviceInfo, purpose: Purpose) -> tuple[AxisPlan, ...] | None:
+    """None if plain sums are about as quick. Positions count from `common_lead`."""
+    lanes = lanes_for(problem, device)
+    phases, merged = Phases(problem, (0, 0, 0), common_lead(problem)), merged_groups(problem, device)
+    inputs, outputs = problem.group_inputs * merged, problem.group_outputs * merged
+    shape = _Shape(problem.x.shape[0], inputs, outputs, lanes, device, purpose)
+    axes, gain = _choose(problem.windows, phases.padding, phases.positions, shape)
+    if purpose != "gradient" and phases.step == (1, 1, 1):  # the narrow kernel leaves no lanes idle
+        transposes = problem.groups > 1 and image_order(problem.y) == CHANNELS_LAST
+        gain *= min(_NARROW_COSTS[transposes] * problem.group_outputs / lanes, 1)
+    return axes if gain > _LEAST_GAIN else None

@@ -44,6 +44,12 @@ class Transform(NamedTuple):
         return self.outputs + self.taps - 1
 
 
+class Transforms(NamedTuple):
+    d: Transform
+    h: Transform
+    w: Transform
+
+
 def _evaluation(finite: Sequence[float], coefficients: int) -> NDArray[np.float64]:
     return np.array([*([p**k for k in range(coefficients)] for p in finite), np.eye(coefficients)[-1]])
 
@@ -118,21 +124,29 @@ def transform_outputs(transform: Transform, products: Sequence[Vec]) -> list[Vec
     ]
 
 
+def transform_gradients(transform: Transform, gradients: Sequence[Vec]) -> list[Vec]:
+    """A g, the transpose of `transform_outputs`."""
+    return _multiply(_evaluation(POINTS[transform.points], transform.outputs), gradients)
+
+
 def nested(
     apply: Callable[[Transform, Sequence[Vec]], Sequence[Vec]],
     transforms: Sequence[Transform],
     read: Callable[[tuple[int, ...]], Vec],
+    sizes: Sequence[int] = (),
     index: tuple[int, ...] = (),
 ) -> Iterator[tuple[tuple[int, ...], Vec]]:
     """Applies each axis's transform to `read(index)`, and yields the results with their indices.
 
-    Values are read as late as can be, and yielded as early, so that few of them leave the registers.
+    Each axis has as many values as points, unless `sizes` says otherwise. Values are read as late as can be,
+    and yielded as early, so that few of them leave the registers.
     """
     if len(index) == len(transforms):
         yield (), read(index)
         return
     transform = transforms[len(index)]
-    slices = [dict(nested(apply, transforms, read, (*index, i))) for i in range(transform.points)]
+    size = sizes[len(index)] if sizes else transform.points
+    slices = [dict(nested(apply, transforms, read, sizes, (*index, i))) for i in range(size)]
     for inner in slices[0]:
         for i, value in enumerate(apply(transform, [part[inner] for part in slices])):
             yield (i, *inner), value

@@ -5,22 +5,28 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .....lang import Pointer, branch, load, minimum, repeat, store, unrolled, when
-from ...epilogue import PLAIN, Epilogue, Output, finisher
+from .....lang import Pointer, branch, load, minimum, repeat, store, unrolled, when, where
+from .....lang._hardware import prefetch
+from ...epilogue import Epilogue, Output, finisher
 from ...work import moved
 from .kernel import Microkernel, Placement, Row, Tile, added, each_row, load_row, row_start, store_row
 
 
-class Result(NamedTuple):
-    """The GEMM's C. Its `rows` are as those of `A`."""
+class Sums(NamedTuple):
+    """What the K blocks have given so far, as reals."""
 
-    bias: Pointer  # NR reals
-    sums: Pointer  # reals, for what the K blocks have given so far
-    sum_rows: Pointer | int
+    start: Pointer
+    rows: Pointer | int  # as in `A`
+    bias: int  # where NR reals lie, from `start`
+
+
+class Result(NamedTuple):
+    """The GEMM's C."""
+
+    sums: Sums
     out: Output
-    out_rows: Pointer | int
+    out_rows: Pointer  # an index table, with MR entries to spare
     columns: int  # of the panel, that exist
-    is_straight: bool  # if not, finished tiles stay in `sums`
 
 
 @unrolled
@@ -29,40 +35,40 @@ def copy_bias(bias: Pointer, columns: int, target: Pointer, shape: Microkernel) 
         store(target + at, load(bias + at, shape.lanes, columns - at))
 
 
-def tile_finisher(
-    epilogue: Epilogue | None, has_spare_columns: bool
-) -> Callable[[Result, Tile, Placement], None]:
-    """Without an `epilogue`, no tile goes straight to the result."""
-    finish = finisher(epilogue or PLAIN)
+def _total(sums: Sums, index: int, row: Row, at: Placement) -> Row:
+    return added(row, sums.start + where(at.is_first, sums.bias, row_start(sums.rows, index)))
+
+
+def add_to_sums(sums: Sums, tile: Tile, at: Placement) -> None:
+    each_row(
+        tile, at, lambda i, row: store_row(sums.start + row_start(sums.rows, i), _total(sums, i, row, at))
+    )
+
+
+def tile_finisher(epilogue: Epilogue, has_spare_columns: bool) -> Callable[[Result, Tile, Placement], None]:
+    finish = finisher(epilogue)
 
     @unrolled
     def finish_tile(c: Result, tile: Tile, at: Placement) -> None:
-        def sums(index: int) -> Pointer:
-            return c.sums + row_start(c.sum_rows, index)
-
-        def total(index: int, row: Row) -> Row:
-            return branch(at.is_first, lambda: added(row, c.bias), lambda: added(row, sums(index)))
-
         def finish_row(index: int, row: Row) -> None:  # these stores overlap with the next tile's products
-            out = moved(c.out, row_start(c.out_rows, index))
+            out, later = (moved(c.out, c.out_rows[index + rows]) for rows in (0, len(tile)))
             for j, vector in enumerate(row):
                 first = j * vector.lanes
                 finish(vector, out, first, c.columns - first if has_spare_columns else None)
+                for pointer in [later.y, *[later.residual] * epilogue.has_residual]:
+                    prefetch(pointer + first)
 
-        def to_sums() -> None:
-            each_row(tile, at, lambda index, row: store_row(sums(index), total(index, row)))
+        def from_registers() -> None:
+            each_row(tile, at, lambda index, row: finish_row(index, _total(c.sums, index, row, at)))
 
-        def to_result() -> None:
-            each_row(tile, at, lambda index, row: finish_row(index, total(index, row)))
+        def from_sums(index: int) -> None:
+            source = c.sums.start + row_start(c.sums.rows, index)
+            finish_row(index, load_row(source, len(tile[0]), tile[0][0].lanes))
 
-        def finish_sums(index: int) -> None:
-            finish_row(index, load_row(sums(index), len(tile[0]), tile[0][0].lanes))
-
-        is_due = epilogue is not None and at.is_last & c.is_straight
-        if epilogue and epilogue.activation.is_cheap:
-            branch(is_due, to_result, to_sums)
+        if epilogue.activation.is_cheap:
+            branch(at.is_last, from_registers, lambda: add_to_sums(c.sums, tile, at))
         else:  # in a loop, since the code of a whole tile would be long and would spill
-            to_sums()
-            when(is_due, lambda: repeat(at.top, at.top + minimum(at.rows, len(tile)), finish_sums))
+            add_to_sums(c.sums, tile, at)
+            when(at.is_last, lambda: repeat(at.top, at.top + minimum(at.rows, len(tile)), from_sums))
 
     return finish_tile

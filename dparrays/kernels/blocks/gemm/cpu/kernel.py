@@ -6,7 +6,20 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .....lang import Pointer, Vec, branch, device_func, fma, load, minimum, splat, store, unrolled, when
+from .....lang import (
+    Pointer,
+    Vec,
+    blocks_in,
+    branch,
+    device_func,
+    fma,
+    load,
+    minimum,
+    splat,
+    store,
+    unrolled,
+    when,
+)
 from .....lang._hardware import prefetch
 from .....plan import DeviceInfo, ceil_div, round_up
 from .schedule import Schedule, Segment
@@ -39,8 +52,16 @@ def widest_panel(device: DeviceInfo) -> int:
 def choose_microkernel(device: DeviceInfo, lanes: int, columns: int) -> Microkernel:
     """The widest panel among those that pad the columns least."""
     widest, needed = widest_panel(device), ceil_div(columns, lanes)
+    if widest == 4 and needed == 5:
+        return Microkernel((5, 3, 1), needed, lanes)
     vectors = min(range(widest, 0, -1), key=lambda v: round_up(needed, v) * (1.25 if v == 1 else 1 + 0.1 / v))
     return Microkernel((6, 4, 2) if vectors == widest else (8, 4), vectors, lanes)
+
+
+def tallest(device: DeviceInfo, shape: Microkernel) -> Microkernel:
+    """For an A of constant pitch, whose rows need no register each."""
+    height = min(6 * widest_panel(device) // shape.vectors, 16)
+    return shape._replace(heights=(height, 8, 4)) if height > 8 else shape
 
 
 def spread_pitch(size: int, lanes: int) -> int:
@@ -58,7 +79,6 @@ class B(NamedTuple):
     start: Pointer
     pitch: int  # between the vectors of a row
     step: int
-    ahead: Any  # the distance to the K block that will be needed next, or None to leave it to the hardware
 
 
 class C(NamedTuple):
@@ -94,6 +114,7 @@ def store_row(target: Pointer, row: Sequence[Vec]) -> None:
         store(target + j * vector.lanes, vector)
 
 
+@unrolled
 def added(row: Row, source: Pointer) -> Row:
     return tuple(vector + load(source + j * vector.lanes, vector.lanes) for j, vector in enumerate(row))
 
@@ -118,22 +139,30 @@ def store_tile(c: C, tile: Tile, at: Placement) -> None:
     )
 
 
-def _microkernel(shape: Microkernel, height: int) -> Callable[..., Tile]:
+class _Stream(NamedTuple):
+    """What a tile prefetches of B: one cache line for each k."""
+
+    start: Pointer
+    step: int
+
+
+def _microkernel(shape: Microkernel, height: int, prefetches: str, is_padded: bool) -> Callable[..., Tile]:
+    fetches_a, fetches_b = "a" in prefetches, "b" in prefetches
+
     def zeros(rows: int) -> Tile:
         return ((splat(0.0, shape.lanes),) * shape.vectors,) * rows
 
     @unrolled
     def begin(a: A, top: int, rows: int) -> tuple[Tile, tuple[Pointer, ...]]:
-        """Rows past A's last one repeat it."""
-        return zeros(height), tuple(
-            a.start + row_start(a.rows, minimum(top + i, rows - 1)) for i in range(height)
+        """Unless A is padded, rows past its last one repeat that."""
+        starts = (
+            row_start(a.rows, top + i if is_padded else minimum(top + i, rows - 1)) for i in range(height)
         )
+        return zeros(height), tuple(a.start + start for start in starts)
 
     @unrolled
-    def add_outer_product(tile: Tile, a_rows: Sequence[Pointer], at: int, b_row: Pointer, b: B) -> Tile:
-        if b.ahead is not None:
-            prefetch(b_row + b.ahead)
-        columns = [load(b_row + j * b.pitch, shape.lanes) for j in range(shape.vectors)]
+    def add_outer_product(tile: Tile, a_rows: Sequence[Pointer], at: int, b_row: Pointer, pitch: int) -> Tile:
+        columns = [load(b_row + j * pitch, shape.lanes) for j in range(shape.vectors)]
         factors = (splat(row[at], shape.lanes) for row in a_rows)
         return tuple(
             tuple(map(functools.partial(fma, factor), columns, totals))
@@ -145,13 +174,19 @@ def _microkernel(shape: Microkernel, height: int) -> Callable[..., Tile]:
         return tile + zeros(shape.mr - height)
 
     @device_func
-    def microkernel(a: A, b: B, top: int, rows: int, segments: Any, count: int) -> Tile:
-        tile, a_rows = begin(a, top, rows)
+    def microkernel(a: A, b: B, top: int, rows: int, segments: Any, count: int, stream: _Stream) -> Tile:
+        (tile, a_rows), wanted = begin(a, top, rows), stream.start
+        spacing = row_start(a.rows, min(top + 1, rows - 1)) - row_start(a.rows, top)
         for index in range(count):
             segment = _segment(segments, index)
             for k in range(segment.depth):
+                if fetches_a:  # the next tile's rows in turn, if they are spaced like these
+                    prefetch(a_rows[0] + (segment.a + k * a.step + (height + (k & 7)) * spacing))
+                if fetches_b:
+                    prefetch(wanted)
+                    wanted += stream.step
                 b_row = b.start + (segment.b + k * b.step)
-                tile = add_outer_product(tile, a_rows, segment.a + k * a.step, b_row, b)
+                tile = add_outer_product(tile, a_rows, segment.a + k * a.step, b_row, b.pitch)
         return padded(tile)
 
     return microkernel
@@ -164,40 +199,52 @@ def _segment(segments: Any, index: int) -> Segment:
 
 
 @functools.cache
-def macro_kernel(shape: Microkernel, epilogue: Callable[..., None] = store_tile) -> Callable[..., None]:
+def macro_kernel(
+    shape: Microkernel,
+    epilogue: Callable[..., None] = store_tile,
+    prefetches: str = "",
+    is_padded: bool = False,
+) -> Callable[..., None]:
     """`multiply_block(a, b, c, rows, segments, count, is_first, is_last)` takes one K block.
 
     `segments` is a table of `count`, or a single one. `epilogue(c, tile, placement)` gets each tile.
+    If it `prefetches` "a", each tile fetches the next one's rows. With "b", B is packed, and the tiles share
+    the fetching of the block that follows it. If A `is_padded`, MR rows may be read from any of its rows.
     """
-    mr, lanes, vectors = shape.mr, shape.lanes, shape.vectors
-    _, medium_height, low_height = (*shape.heights, 0, 0)[:3]
-    tall, medium, low = (_microkernel(shape, height or 1) for height in (mr, medium_height, low_height))
-
-    @unrolled
-    def sharing_prefetch(b: B, top: int) -> B:
-        """Each of the first few tiles fetches one vector of each row of the next block."""
-        return b if b.ahead is None else b._replace(ahead=b.ahead + minimum(top // mr, vectors - 1) * lanes)
+    mr, (_, medium_height, low_height) = shape.mr, (*shape.heights, 0, 0)[:3]
+    tall, medium, low = (
+        _microkernel(shape, height or mr, prefetches, is_padded) for height in (mr, medium_height, low_height)
+    )
 
     @device_func
     def multiply_block(
         a: A, b: B, c: Any, rows: int, segments: Any, count: int, is_first: bool, is_last: bool
     ) -> None:
+        depth, step = 0, blocks_in(b.step, max(blocks_in(rows, mr), 1))
+        for index in range(count):
+            depth += _segment(segments, index).depth
+        following = b.start + (_segment(segments, 0).b + depth * b.step)
         for top in range(0, rows, mr):
-            panel = sharing_prefetch(b, top)
+            stream = _Stream(start=following + top // mr * depth * step, step=step)
             if medium_height == 0 or rows - top > medium_height:
-                tile = tall(a, panel, top, rows, segments, count)
+                tile = tall(a, b, top, rows, segments, count, stream)
             elif low_height == 0 or rows - top > low_height:
-                tile = medium(a, panel, top, rows, segments, count)
+                tile = medium(a, b, top, rows, segments, count, stream)
             else:
-                tile = low(a, panel, top, rows, segments, count)
+                tile = low(a, b, top, rows, segments, count, stream)
             epilogue(c, tile, Placement(top=top, rows=rows - top, is_first=is_first, is_last=is_last))
 
     return multiply_block
 
 
-def multiplier(shape: Microkernel, epilogue: Callable[..., None] = store_tile) -> Callable[..., None]:
+def multiplier(
+    shape: Microkernel,
+    epilogue: Callable[..., None] = store_tile,
+    prefetches: str = "",
+    is_padded: bool = False,
+) -> Callable[..., None]:
     """`multiply(a, b, c, rows, schedule, product)` takes all K blocks of one of a schedule's products."""
-    multiply_block = macro_kernel(shape, epilogue)
+    multiply_block = macro_kernel(shape, epilogue, prefetches, is_padded)
 
     @device_func
     def multiply(a: A, b: B, c: Any, rows: int, schedule: Schedule, product: int) -> None:

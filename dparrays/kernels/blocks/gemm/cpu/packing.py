@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,10 +21,10 @@ from .....lang import (
     Pointer,
     Records,
     Vec,
+    blocks_in,
     device_func,
     fma,
     kernel,
-    lane_sum,
     splat,
     store,
     unravel,
@@ -32,7 +32,7 @@ from .....lang import (
 )
 from .....layout import Tensor
 from .....plan import Plan, ceil_div
-from ...copy import packed
+from ...copy import packed, plan_copy
 from ...copy.movers import mover
 from ...epilogue import plain
 from ...work import Address, my_tasks
@@ -47,44 +47,48 @@ class Term(NamedTuple):
     coefficient: float = 1.0
 
 
-class Panels(NamedTuple):
-    weights: Array  # (group, panel, weight block, input channel, NR)
-    checks: Array  # (group, panel, chunk): zero if the chunk's weights are finite, and otherwise NaN
+class Terms(NamedTuple):
+    """Weighted sums of rows."""
 
-
-class _Terms(NamedTuple):
-    blocks: Records[Span]
-    taps: Address  # in the order of memory
+    sums: Records[Span]  # of terms
+    offsets: Address
     coefficients: Address
 
 
-@device_func
-def is_finite(panels: Panels, group: int, panel: int) -> bool:
-    total = 0.0
-    for chunk in range(panels.checks.shape[2]):
-        total += panels.checks.at(group, panel, chunk)[0]
-    return total == 0.0
+def plan_terms(plan: Plan, sums: Sequence[Sequence[Term]], offsets: np.ndarray) -> Terms:
+    """`offsets` says where each tap's row lies."""
+    terms = [term for each in sums for term in each]
+    return Terms(
+        sums=plan.records(spans(sums)),
+        offsets=plan.table(offsets[[term.tap for term in terms]]),
+        coefficients=plan.table([term.coefficient for term in terms], plan.real),
+    )
 
 
-@functools.cache
-def _kernel(vectors: int, lanes: int, transposes: bool) -> Kernel:
-    """Without `transposes`, there is one tap and the output channels are adjacent already."""
-    move, nr = mover(lanes, transposed=transposes), vectors * lanes
-
+def row_combiner(vectors: int, lanes: int) -> Callable[[Pointer, Terms, int], Row]:
     @unrolled
     def zero_row() -> Row:
         return (splat(0.0, lanes),) * vectors
 
     @unrolled
     def add_term(row: Row, source: Pointer, coefficient: Vec) -> Row:
-        return tuple(
-            fma(tap, coefficient, total)
-            for tap, total in zip(load_row(source, vectors, lanes), row, strict=True)
-        )
+        taps = load_row(source, vectors, lanes)
+        return tuple(fma(tap, coefficient, total) for tap, total in zip(taps, row, strict=True))
 
-    @unrolled
-    def add_check(check: Vec, row: Row) -> Vec:
-        return fma(sum(row[1:], row[0]), 0.0, check)
+    @device_func
+    def combine(rows: Pointer, terms: Terms, index: int) -> Row:
+        row, span = zero_row(), terms.sums[index]
+        for term in range(span.start, span.stop):
+            row = add_term(row, rows + terms.offsets[term], terms.coefficients[term])
+        return row
+
+    return combine
+
+
+@functools.cache
+def _kernel(vectors: int, lanes: int, transposes: bool) -> Kernel:
+    """Without `transposes`, there is one tap and the output channels are adjacent already."""
+    move, combine, nr = mover(lanes, transposed=transposes), row_combiner(vectors, lanes), vectors * lanes
 
     @device_func
     def fetch_chunk(source: Pointer, weight: Array, inputs: int, outputs: int, chunk_rows: Pointer) -> None:
@@ -106,26 +110,19 @@ def _kernel(vectors: int, lanes: int, transposes: bool) -> Kernel:
             )
 
     @kernel
-    def pack_panels(item: NdItem, weight: Array, terms: _Terms, work: Array, panels: Panels) -> None:
+    def pack_panels(item: NdItem, weight: Array, terms: Terms, work: Array, panels: Array) -> None:
         chunk_rows, chunk_size, taps = work.at(item.get_global_id(0)), work.shape[1], weight.shape[3]
-        start, stop = my_tasks(item, panels.checks.size)
+        grid = panels.shape[0], panels.shape[1], blocks_in(weight.shape[1], chunk_size)
+        start, stop = my_tasks(item, grid[0] * grid[1] * grid[2])
         for task in range(start, stop):
-            group, panel, chunk = unravel(task, panels.checks.shape)
+            group, panel, chunk = unravel(task, grid)
             first = chunk * chunk_size
             inputs, outputs = min(chunk_size, weight.shape[1] - first), min(nr, weight.shape[2] - panel * nr)
             fetch_chunk(weight.at(group, first, panel * nr), weight, inputs, outputs, chunk_rows)
-            check = splat(0.0, lanes)
-            for block in range(panels.weights.shape[2]):
-                target, span = panels.weights.at(group, panel, block, first), terms.blocks[block]
+            for block in range(panels.shape[2]):
+                target = panels.at(group, panel, block, first)
                 for i in range(inputs):
-                    row = zero_row()
-                    for term in range(span.start, span.stop):
-                        row = add_term(
-                            row, chunk_rows + (i * taps + terms.taps[term]) * nr, terms.coefficients[term]
-                        )
-                    store_row(target + i * nr, row)
-                    check = add_check(check, row)
-            panels.checks.at(group, panel, chunk)[0] = lane_sum(check)
+                    store_row(target + i * nr, combine(chunk_rows + i * taps * nr, terms, block))
 
     return pack_panels
 
@@ -140,27 +137,40 @@ def _with_adjacent_taps(plan: Plan, weight: Tensor) -> tuple[Tensor, np.ndarray]
     return weight.view((*weight.shape[:3], window.size), (*weight.strides[:3], 1), lowest), places
 
 
-def pack_panels(plan: Plan, weight: Tensor, blocks: Sequence[Sequence[Term]], vectors: int) -> Panels:
-    """`weight` is (group, input, output, d, h, w)."""
-    (groups, inputs, outputs), taps, nr = weight.shape[:3], math.prod(weight.shape[3:]), vectors * plan.lanes
+def _block_diagonal(plan: Plan, weight: Tensor, merged: int) -> Tensor:
+    groups, inputs, outputs, *window = weight.shape
+    whole = plan.scratch(
+        (groups // merged, merged * inputs, merged * outputs, *window), order=(0, 2, 1, 3, 4, 5)
+    )
+    given, (group, row, column, *taps) = weight.split(0, groups // merged), whole.strides
+    plan_copy(plan, plan.filled(whole.shape), whole)
+    plan_copy(
+        plan, given, whole.view(given.shape, (group, inputs * row + outputs * column, row, column, *taps))
+    )
+    return whole
+
+
+def pack_panels(
+    plan: Plan, weight: Tensor, blocks: Sequence[Sequence[Term]], vectors: int, merged: int = 1
+) -> Array:
+    """From (group, input, output, d, h, w). Each `merged` groups become one, with zeros between them."""
+    groups, inputs, outputs = weight.shape[0] // merged, weight.shape[1] * merged, weight.shape[2] * merged
+    taps, nr = math.prod(weight.shape[3:]), vectors * plan.lanes
     chunk_size = min(ceil_div(_CHUNK_ROWS, taps), inputs)
     shape = groups, ceil_div(outputs, nr), len(blocks), inputs, nr
-    tasks = *shape[:2], ceil_div(inputs, chunk_size)
-    with plan.packing(weight, math.prod(shape) + math.prod(tasks)) as memory:
-        checks = memory.cut(0, math.prod(shape), memory.size).reshaped(tasks)
-        panels = Panels(weights=memory.reshaped(shape).array(), checks=checks.array())
-        source, places = _with_adjacent_taps(plan, weight)
-        terms = _Terms(
-            blocks=plan.records(spans(blocks)),
-            taps=plan.table(places[[term.tap for block in blocks for term in block]]),
-            coefficients=plan.table([term.coefficient for block in blocks for term in block], plan.real),
+    tasks = math.prod(shape[:2]) * ceil_div(inputs, chunk_size)
+    with plan.packing(weight, math.prod(shape)) as memory:
+        panels = memory.reshaped(shape).array()
+        source, places = _with_adjacent_taps(
+            plan, _block_diagonal(plan, weight, merged) if merged > 1 else weight
         )
-        work = plan.scratch((plan.workers(checks.size), chunk_size, taps, nr))
+        terms = plan_terms(plan, blocks, places * nr)
+        work = plan.scratch((plan.workers(tasks), chunk_size, taps, nr))
         pack = _kernel(vectors, plan.lanes, transposes=taps > 1 or source.strides[2] != 1)
-        plan.launch_workers(pack, checks.size, source.array(), terms, work.array(), sizes=panels)
+        plan.launch_workers(pack, tasks, source.array(), terms, work.array(), sizes=panels)
     return panels
 
 
 def pack_matrices(plan: Plan, matrices: Tensor, vectors: int) -> Array:
     """From (group, k, column)."""
-    return pack_panels(plan, matrices.pick([0, 1, 2, None, None, None]), [[Term(0)]], vectors).weights
+    return pack_panels(plan, matrices.pick([0, 1, 2, None, None, None]), [[Term(0)]], vectors)

@@ -3,7 +3,7 @@
     matmul:          c[n, t, g, :] = a[n, t, g, :] B[g] + bias[g]        # the steps are the GEMM's rows
     outer products:  c[g] = sum of outer(a[n, t, g, :], b[n, t, g, :])   # the steps are its K
 
-Both take 2 * steps * rows * columns operations. `matmul` packs a block of up to 240 steps, and takes it
+Both take 2 * steps * rows * columns operations. `matmul` takes a block of up to 240 steps, where they lie,
 through each panel of B, so B is read once for each block. `outer_products` packs 256 steps of up to 192 of
 a's features and of one panel of b's, so b is read once for each 192 rows of c.
 """
@@ -19,6 +19,7 @@ from .....lang import (
     Array,
     Kernel,
     NdItem,
+    Pointer,
     Records,
     blocks_in,
     clamp,
@@ -30,14 +31,15 @@ from .....lang import (
     splat,
     store,
     unravel,
+    unrolled,
 )
 from .....layout import Tensor
 from .....plan import Plan, ceil_div, round_up
 from ...copy import packed, parameter, plan_copy
 from ...epilogue import PLAIN, Epilogue, Output, output
-from ...work import Address, moved, my_tasks
+from ...work import Address, claim_task, moved, my_tasks
 from ..splits import plan_total
-from .epilogue import Result, copy_bias, tile_finisher
+from .epilogue import Result, Sums, copy_bias, tile_finisher
 from .kernel import A, B, C, Microkernel, choose_microkernel, macro_kernel, multiplier, spread_pitch
 from .packing import pack_matrices
 from .schedule import KC, Schedule, Segment, plan_schedule
@@ -97,18 +99,22 @@ class _Matmul(NamedTuple):
     c: Array
     out: Output
     schedule: Schedule
-    blocks: Array  # (worker, row, k)
+    blocks: Array  # (worker, row, k), if a has to be converted to reals
+    claimed: Address
     sums: Array  # (worker, row, NR), and after them the panel's bias
     clears: int  # whether c is zeroed past the lengths
 
 
-@functools.cache
-def _matmul_kernel(shape: Microkernel, epilogue: Epilogue, has_spare_columns: bool) -> Kernel:
-    multiply, pack_steps = (
-        multiplier(shape, tile_finisher(epilogue, has_spare_columns)),
-        _step_packer(shape.lanes),
-    )
-    lanes, nr = shape.lanes, shape.nr
+@functools.lru_cache(256)
+def _matmul_kernel(shape: Microkernel, epilogue: Epilogue, has_spare_columns: bool, converts: bool) -> Kernel:
+    multiply = multiplier(shape, tile_finisher(epilogue, has_spare_columns), "b" if converts else "ab")
+    pack_steps, lanes, nr, room = _step_packer(shape.lanes), shape.lanes, shape.nr, _MOST_ROWS + shape.mr
+
+    @unrolled
+    def rows_of_a(m: _Matmul, worker: int, group: int, sources: Pointer) -> A:
+        if converts:
+            return A(start=m.blocks.at(worker), rows=m.blocks.strides[1], step=1)
+        return A(start=m.a.at(0, 0, group), rows=sources, step=1)
 
     @device_func
     def clear_past_lengths(item: NdItem, steps: _Steps, c: Array) -> None:
@@ -120,26 +126,27 @@ def _matmul_kernel(shape: Microkernel, epilogue: Epilogue, has_spare_columns: bo
 
     @kernel
     def matmul(item: NdItem, steps: _Steps, m: _Matmul) -> None:
-        worker, height, places = item.get_global_id(0), m.blocks.shape[1], private_array(_MOST_ROWS, "int64")
-        block, bias, listed = m.blocks[worker], m.sums.at(worker, height), steps.listed + worker * height
-        existing, rows = _count_steps(steps), 0
-        grid = m.b.shape[0], blocks_in(existing, height), m.b.shape[1]
-        start, stop = my_tasks(item, grid[0] * grid[1] * grid[2])
-        for task in range(start, stop):
-            group, index, panel = unravel(task, grid)
-            if task == start or panel == 0:
-                rows = min(height, existing - index * height)
+        worker, height, existing = item.get_global_id(0), m.sums.shape[1] - 1, _count_steps(steps)
+        sources, places = private_array(room, "int64"), private_array(room, "int64")
+        listed, sums = steps.listed + worker * height, Sums(m.sums.at(worker), rows=nr, bias=height * nr)
+        groups, blocks, panels = m.b.shape[0], blocks_in(existing, height), m.b.shape[1]
+        task, current, rows = claim_task(item, m.claimed, groups * blocks * panels), -1, 0
+        while task < groups * blocks * panels:
+            group, index, panel = unravel(task, (groups, blocks, panels))
+            if task // panels != current:
+                current, rows = task // panels, min(height, existing - index * height)
                 _list_steps(steps, index * height, rows, listed)
-                pack_steps(m.a, listed, rows, group, 0, block)
-                for row in range(rows):
-                    places[row] = offset(listed[row], m.c.strides[:2])
+                if converts:
+                    pack_steps(m.a, listed, rows, group, 0, m.blocks[worker])
+                for row in range(rows + room - _MOST_ROWS):
+                    step = listed[min(row, rows - 1)]
+                    sources[row], places[row] = offset(step, m.a.strides[:2]), offset(step, m.c.strides[:2])
             columns = m.c.shape[3] - panel * nr
-            copy_bias(m.bias + (group * m.c.shape[3] + panel * nr), columns, bias, shape)
-            a = A(start=block.at(0), rows=block.strides[0], step=1)
-            b = B(start=m.b.at(group, panel), pitch=lanes, step=nr, ahead=min(m.b.shape[3], KC) * nr)
-            out = moved(m.out, group * m.c.strides[2] + panel * nr)
-            c = Result(bias, m.sums.at(worker), nr, out, out_rows=places, columns=columns, is_straight=True)
-            multiply(a, b, c, rows, m.schedule, 0)
+            copy_bias(m.bias + (group * m.c.shape[3] + panel * nr), columns, sums.start + sums.bias, shape)
+            b = B(start=m.b.at(group, panel), pitch=lanes, step=nr)
+            c = Result(sums, moved(m.out, group * m.c.strides[2] + panel * nr), places, columns)
+            multiply(rows_of_a(m, worker, group, sources), b, c, rows, m.schedule, 0)
+            task = claim_task(item, m.claimed, groups * blocks * panels)
         if m.clears:
             clear_past_lengths(item, steps, m.c)
 
@@ -180,7 +187,8 @@ def plan_matmul(
     blocks = round_up(blocks, plan.device.compute_units) if blocks > 1 else 1
     height = round_up(ceil_div(batch * longest, blocks), shape.mr)
     tasks = groups * blocks * ceil_div(columns, shape.nr)
-    workers = plan.workers(tasks)
+    workers, converts = plan.workers(tasks), a.dtype != plan.real
+    block = plan.scratch((workers, height * converts, spread_pitch(width, plan.lanes))).cut(2, 0, width)
     operands = _Matmul(
         a=with_adjacent_features(plan, a).array(),
         b=pack_matrices(plan, b, shape.vectors),
@@ -188,12 +196,15 @@ def plan_matmul(
         c=c.array(),
         out=out or output(c),
         schedule=plan_schedule(plan, [[Segment(a=0, b=0, depth=depth)]], a_step=1, b_step=shape.nr),
-        blocks=plan.scratch((workers, height, spread_pitch(width, plan.lanes))).cut(2, 0, width).array(),
+        blocks=block.array(),
+        claimed=plan.counters(workers),
         sums=plan.scratch((workers, height + 1, shape.nr)).array(),
         clears=int(clears),
     )
     steps = _plan_steps(plan, lengths, longest, workers * height)
-    plan.launch_workers(_matmul_kernel(shape, epilogue, columns % shape.nr > 0), tasks, steps, sizes=operands)
+    plan.launch_workers(
+        _matmul_kernel(shape, epilogue, columns % shape.nr > 0, converts), tasks, steps, sizes=operands
+    )
 
 
 class _OuterProducts(NamedTuple):
@@ -233,7 +244,7 @@ def _outer_kernel(shape: Microkernel) -> Kernel:
                 for column in range(0, columns, nr):
                     pack_steps(p.b, listed, segment.depth, group, column, b_block)
                     a = A(start=a_block.at(0), rows=1, step=a_block.strides[0])
-                    b = B(start=b_block.at(0), pitch=lanes, step=nr, ahead=None)
+                    b = B(start=b_block.at(0), pitch=lanes, step=nr)
                     c = C(start=p.partials.at(split, group, top, column), rows=columns)
                     multiply_block(a, b, c, min(height, rows - top), segment, 1, first == begin, False)
 

@@ -68,5 +68,5 @@ def plan_schedule(plan: Plan, products: Iterable[Sequence[Segment]], *, a_step: 
     return Schedule(
         products=plan.records(spans(by_product)),
         blocks=plan.records(spans(blocks)),
-        segments=plan.records(list(itertools.chain(*blocks))),
+        segments=plan.records([*itertools.chain(*blocks), Segment(0, 0, 0)]),  # an empty block looks at one
     )

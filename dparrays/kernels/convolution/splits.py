@@ -1,0 +1,37 @@
+"""Sums that several work items took over different pixels, added in a fixed order."""
+
+from __future__ import annotations
+
+import math
+
+from ...layout import Tensor
+from ...plan import Plan, ceil_div, round_up
+from ...problems import Convolution
+from ..blocks.copy import plan_copy
+from ..blocks.gemm.cpu.schedule import KC
+from ..blocks.gemm.splits import plan_total
+
+
+def plan_splits(plan: Plan, conv: Convolution, tasks: int, tiles: int, nr: int) -> Tensor:
+    """(split, group, input channel and tap in reverse, output channel and any spare ones).
+
+    More splits of the spatial tiles keep the cores busy and the float32 sums short, but each holds a copy of
+    the weights.
+    """
+    (groups, inputs, outputs, *window), cores = conv.weight.shape, plan.device.compute_units
+    most = max(min(tiles, (conv.x.size + conv.y.size) // conv.weight.size // 2), 1)
+    for_cores = 1 if tasks >= 8 * cores else cores // math.gcd(cores, tasks)
+    splits = min(max(for_cores, ceil_div(tiles, KC)), most)
+    return plan.scratch((splits, groups, inputs * math.prod(window), round_up(outputs, nr)))
+
+
+def plan_weights(plan: Plan, partials: Tensor, weight: Tensor, merged: int = 1) -> None:
+    """From `plan_splits`' memory. Of each `merged` groups, only the blocks on the diagonal count."""
+    total, (groups, inputs, outputs, *taps) = plan_total(plan, partials), weight.shape
+    (group, row, column), weight = total.strides, weight.flipped((3, 4, 5)).split(0, groups // merged)
+    channel, *by_tap = (row * math.prod(taps[axis:]) for axis in range(4))
+    plan_copy(
+        plan,
+        total.view(weight.shape, (group, inputs * channel + outputs * column, channel, column, *by_tap)),
+        weight,
+    )
