@@ -74,3 +74,20 @@ def test_the_demo_fails_on_a_wrong_result(monkeypatch, capsys):
     monkeypatch.setattr(demo, "LAYERS", [off_by_a_thousandth])
     assert cli.main(["demo"]) == 1
     assert "WRONG" in capsys.readouterr().out
+
+
+def test_an_address_may_be_freed_and_used_again():
+    script = """
+import dparrays.lang as dl, dpnp
+@dl.kernel
+def fill(item, x):
+    x[item.get_id(0)] = 2
+for turn in range(3000):
+    x = dpnp.empty(1 << 20, dtype="float32")
+    dl.call_kernel(fill, dl.Range(64), x)
+    last = turn == 2999 and float(x[63])
+    del x
+    litter = [bytes([255]) * size for size in range(520, 1500 - turn % 7 * 100, 16)]
+print(last)
+"""
+    assert python("-c", script, MALLOC_PERTURB_="165").stdout == "2.0\n"

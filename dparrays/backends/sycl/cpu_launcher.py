@@ -21,14 +21,14 @@ class _Step:
     """One launch. It has a kernel object of its own, which keeps its arguments between runs."""
 
     def __init__(self, program: Program, launch: Launch, slots: Sequence[Slot]) -> None:
-        self.device, self.kernel = program.device, program.new_kernel()
+        self.kernel = program.new_kernel()
         weakref.finalize(self, opencl.release_kernel, self.kernel).atexit = False
         self.name, self.given = launch.kernel.origin.__name__, Arguments(launch, slots, packed=False)
         leaves = [] if launch.cpu_only else list(enumerate(launch.leaves))
         self.pointers = [i for i, leaf in leaves if isinstance(leaf, Tensor)]
         self.variables = [i for i, leaf in leaves if isinstance(leaf, Variable)]
         if launch.cpu_only:  # it reads its arguments from host memory
-            self.device.set_pointer(self.kernel, 0, self.given.address)
+            opencl.set_pointer(self.kernel, 0, self.given.address)
         self._set_numbers([i for i, leaf in leaves if not isinstance(leaf, Tensor)])
         items, group = (ctypes.c_size_t(n * launch.group_size) for n in (launch.started_groups, 1))
         ranges = 1, None, ctypes.byref(items), ctypes.byref(group)
@@ -41,7 +41,7 @@ class _Step:
     def fill(self, addresses: Sequence[int]) -> None:
         self.given.fill(addresses)
         for i in self.pointers:
-            self.device.set_pointer(self.kernel, i, self.given.words[i])
+            opencl.set_pointer(self.kernel, i, self.given.words[i])
         if self.variables:
             self._set_numbers(self.variables)
 

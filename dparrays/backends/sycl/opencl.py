@@ -6,7 +6,6 @@ import ctypes
 import functools
 import hashlib
 import os
-from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
@@ -15,7 +14,7 @@ import dpctl
 from .library import SYCL
 
 IN_CALLING_THREAD = 1 << 31  # a queue's property, from cl_intel_exec_by_local_thread
-_PLATFORM, _BINARY_SIZES, _BINARIES = 0x1031, 0x1165, 0x1166  # what to ask of a device, and of a program
+_BINARY_SIZES, _BINARIES = 0x1165, 0x1166  # what to ask of a program
 
 dpctl.get_platforms()  # SYCL must open its own loader first: the system's would not find the CPU driver
 _slow, _quick = ctypes.CDLL("libOpenCL.so.1"), ctypes.PyDLL("libOpenCL.so.1")  # as in `library`
@@ -30,17 +29,17 @@ def _function(library: Any, name: str, result: Any, *arguments: Any) -> Any:
 _from_spirv = _function(_slow, "CreateProgramWithIL", c_void_p, c_void_p, c_char_p, c_size_t, c_void_p)
 _from_binary = _function(_slow, "CreateProgramWithBinary", c_void_p)
 _build = _function(_slow, "BuildProgram", c_int, c_void_p, c_uint, *[c_void_p] * 4)
-_device_info = _function(_quick, "GetDeviceInfo", c_int, c_void_p, c_uint, c_size_t, c_void_p, c_void_p)
 _program_info = _function(_slow, "GetProgramInfo", c_int, c_void_p, c_uint, c_size_t, c_void_p, c_void_p)
 new_kernel = _function(_quick, "CreateKernel", c_void_p, c_void_p, c_char_p, c_void_p)
 set_argument = _function(_quick, "SetKernelArg", c_int, c_void_p, c_uint, c_size_t, c_void_p)
+# As plain host memory. Set as USM, a pointer would tie the kernel to one allocation, which may be freed.
+set_pointer = _function(_quick, "SetKernelArgSVMPointer", c_int, c_void_p, c_uint, c_void_p)
 new_queue = _function(_slow, "CreateCommandQueue", c_void_p, c_void_p, c_void_p, c_uint64, c_void_p)
 enqueue = _function(_quick, "EnqueueNDRangeKernel", c_int)
 execute = _function(_slow, "EnqueueNDRangeKernel", c_int)  # for a queue that runs it at once
 finish = _function(_slow, "Finish", c_int)
 release_program = _function(_quick, "ReleaseProgram", c_int, c_void_p)
 release_kernel = _function(_quick, "ReleaseKernel", c_int, c_void_p)
-_extension = _function(_quick, "GetExtensionFunctionAddressForPlatform", c_void_p, c_void_p, c_char_p)
 
 
 def _native(kind: str, wrapper: Any) -> c_void_p:
@@ -62,11 +61,6 @@ class Device:
     def __init__(self, context: Any, device: Any) -> None:
         self.context, self.handle = _native("context", context), _native("device", device)
         self.name, self.compiler = device.name, f"{device.name} {device.driver_version} {_processor()}"
-        platform = c_void_p()
-        _device_info(self.handle, _PLATFORM, 8, byref(platform), None)
-        setter = _extension(platform, b"clSetKernelArgMemPointerINTEL")
-        self.set_pointer: Callable[[int, int, int], int]
-        self.set_pointer = ctypes.PYFUNCTYPE(c_int, c_void_p, c_uint, c_void_p)(setter)
 
     def compile(self, spirv: bytes) -> int | None:
         return self._built(_from_spirv(self.context, spirv, len(spirv), None))
