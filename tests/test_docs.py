@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+import dparrays.lang as dl
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -30,7 +31,14 @@ def test_a_pages_code_runs(page):
     scope = {}
     for block in code_blocks(page):
         exec(compile(block, str(page), "exec"), scope)
-    assert {"dpa", "dparrays"} & scope.keys()
+    assert re.search(r"^ *(assert |\S*assert_)", "".join(code_blocks(page)), re.M)
+
+
+def test_the_reference_names_the_whole_language():
+    text = " ".join(re.findall("`.*?`", (ROOT / "docs/lang.md").read_text()))
+    for name in dl.__all__:
+        assert re.search(rf"\b{name}\b", text), name
+        assert getattr(dl, name).__doc__, name
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
