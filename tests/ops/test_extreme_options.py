@@ -2,6 +2,7 @@
 
 import time
 
+import numpy as np
 import pytest
 
 import dparrays as dpa
@@ -9,7 +10,7 @@ from dparrays.dispatch import operation
 from dparrays.plan import DeviceInfo
 from tests.backends.imagined import ARC, HOPPER, ImaginedPlace, run_on
 from tests.ops.extreme_options import cases
-from tests.support import FULL, python
+from tests.support import FULL, assert_close, on_device, python, results_of
 
 CPU = DeviceInfo("CPU", "cpu", 8, 64, 1 << 20, True, 8192, 256 << 10, 16)
 MOST_BYTES, MOST_SECONDS = 16 << 20, 2
@@ -40,3 +41,9 @@ def test_results_match_the_reference_under_a_cap_on_time_and_memory(seed):
     """In a process of its own, which can be stopped."""
     run = python("-m", "tests.programs.extreme_options", seed, 10, *["every"] * FULL)
     assert run.stdout.endswith("all match\n")
+
+
+def test_positions_that_would_wrap_around_in_32_bits():
+    x, weight = np.ones((1, 2, 8), "float32"), np.ones((2, 2, 3), "float32")
+    for y in results_of(dpa.conv, on_device(x), weight, stride=2**32, padding=2**32):
+        assert_close(y, [[[0, 6, 0]] * 2])

@@ -33,7 +33,7 @@ from ...lang import (
     where,
 )
 from ...layout import CHANNELS_FIRST, Axes, Shape, Space, dense_strides
-from ...plan import DeviceInfo, Plan, ceil_div, round_up
+from ...plan import NARROW_INDEX_LIMIT, DeviceInfo, Plan, ceil_div, round_up
 from ...problems import Convolution
 from ..blocks.copy import packed, parameter
 from ..blocks.epilogue import Epilogue, Output, apart, finisher, output
@@ -66,6 +66,11 @@ def refuse(problem: Convolution, _device: DeviceInfo) -> str | None:
     totals = outputs * math.prod(window.up_stride for window in problem.windows)
     if totals > _MOST_TOTALS or math.prod(problem.weight.shape[2:]) > _MOST_WEIGHTS:
         return "its stride or window is too large to unroll"
+    axes = zip(problem.windows, problem.padding, problem.y.shape[2:], strict=True)
+    if any(
+        (size + _POSITIONS) * w.down_stride + w.reach + abs(p) >= NARROW_INDEX_LIMIT for w, p, size in axes
+    ):
+        return "its taps lie too far apart for 32-bit positions"
     if ceil_div(problem.weight.size // problem.groups, totals) > longest_sum(problem.y.dtype):
         return "its sums would be long enough to drift"
     return None
