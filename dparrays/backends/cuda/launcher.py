@@ -33,7 +33,8 @@ class Launcher:
         self.card, self.context, self.lock = card, int(card.context), threading.Lock()
         self.stream, self.held, self.others = stream, held, others
         self.configured = 0  # the stream that the steps name
-        self.steps = [self._lay_out(*bound) for bound in launches]
+        with card.current():  # tensor maps need a context, which autograd's thread may not have yet
+            self.steps = [self._lay_out(*bound) for bound in launches]
 
     def _lay_out(self, launch: Launch, slots: Sequence[Slot]) -> tuple[Any, ...]:
         function, local_bytes, module = self.card.load(launch)
