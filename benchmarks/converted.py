@@ -36,7 +36,7 @@ CASES = [
 
 def is_taken(layer, x):
     if isinstance(layer, nn.GroupNorm):
-        return serving.takes_group_norm(x)
+        return serving.takes_group_norm(layer, x)
     return (serving.takes_lstm if isinstance(layer, nn.LSTM) else serving.takes_conv_transpose)(layer, x)
 
 

@@ -154,7 +154,7 @@ class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
 
 class GroupNorm(Fusing, nn.GroupNorm):
     def forward(self, input: Tensor) -> Tensor:
-        if not serving.takes_group_norm(input):
+        if not serving.takes_group_norm(self, input):
             return self._activate_apart(super().forward(input))
         x = _autocast(input, torch.float32) if input.is_cuda else input
         x = x.contiguous(memory_format=_memory_format(x))

@@ -26,18 +26,27 @@ _CPU_PRODUCTS = 1 << 29
 _CPU_STEPS = 32
 _PRODUCTS_PER_OUTPUT = 512  # PyTorch's passes over a transposed convolution's result, counted as products
 
-# The least work that pays on an NVIDIA card.
-_GPU_NORM_ELEMENTS = 1 << 23
-_GPU_DEPTHWISE_OUTPUTS = 1 << 22
+# The least work that pays on an NVIDIA card. A model that waits for its host gains nothing from a quicker
+# kernel, so these are twice the break-even points.
+_GPU_NORM_ELEMENTS = 1 << 25
+_GPU_GROUP_ELEMENTS = 1 << 18  # PyTorch gives each group one block, however few groups there are
+_GPU_DEPTHWISE_OUTPUTS = 1 << 23
 _GPU_PRODUCTS = 1 << 32
 _GPU_STEPS = 64
+_GPU_TRAINING_COST = 4  # of our Python for both passes, against the forward one
+
+# Where an LSTM beats cuDNN's. That is quick for small layers, and has tensor cores for large batches.
+_GPU_HIDDEN = range(256, 1025)
+_GPU_STEP_PRODUCTS = 1 << 23  # at most: sequences * directions * hidden size ** 2
 
 
-def takes_group_norm(x: Any) -> bool:
+def takes_group_norm(layer: Any, x: Any) -> bool:
     if not _is_plain(x) or not 2 <= x.ndim <= 5:
         return False
-    least = _GPU_NORM_ELEMENTS if x.is_cuda else _CPU_NORM_ELEMENTS
-    return _pays(x, x.numel(), least)
+    if not x.is_cuda or torch.compiler.is_compiling():
+        return _pays(layer, x, x.numel(), _CPU_NORM_ELEMENTS)
+    groups = max(x.shape[0] * layer.num_groups, 1)
+    return _pays(layer, x, x.numel(), min(groups * _GPU_GROUP_ELEMENTS, _GPU_NORM_ELEMENTS))
 
 
 def takes_conv_transpose(layer: Any, x: Any) -> bool:
@@ -46,10 +55,12 @@ def takes_conv_transpose(layer: Any, x: Any) -> bool:
     outputs = x.numel() // max(layer.in_channels, 1) * layer.out_channels * math.prod(layer.stride)
     products = x.numel() * (layer.out_channels // layer.groups) * math.prod(layer.kernel_size)
     if not x.is_cuda:
-        return _suits_products(x) and _pays(x, products + outputs * _PRODUCTS_PER_OUTPUT, _CPU_PRODUCTS)
+        return _suits_products(x) and _pays(
+            layer, x, products + outputs * _PRODUCTS_PER_OUTPUT, _CPU_PRODUCTS
+        )
     if layer.groups == layer.in_channels > 1:
-        return _pays(x, outputs, _GPU_DEPTHWISE_OUTPUTS)
-    return _suits_products(x) and _pays(x, products, _GPU_PRODUCTS)
+        return _pays(layer, x, outputs, _GPU_DEPTHWISE_OUTPUTS)
+    return _suits_products(x) and _pays(layer, x, products, _GPU_PRODUCTS)
 
 
 def takes_lstm(layer: Any, given: Any) -> bool:
@@ -59,8 +70,28 @@ def takes_lstm(layer: Any, given: Any) -> bool:
         return False
     steps = given.batch_sizes.shape[0] if packed else x.shape[int(layer.batch_first and x.ndim == 3)]
     if x.is_cuda:
-        return _pays(x, steps, _GPU_STEPS)
-    return _suits_products(x) and _pays(x, steps, _CPU_STEPS)
+        return (_takes_all() or _beats_cudnn(layer, given, x, steps)) and _has_kernels(x.get_device())
+    return _suits_products(x) and _pays(layer, x, steps, _CPU_STEPS)
+
+
+def _beats_cudnn(layer: Any, given: Any, x: Tensor, steps: int) -> bool:
+    hidden, packed = layer.hidden_size, given is not x
+    if steps < _GPU_STEPS or hidden not in _GPU_HIDDEN:
+        return False
+    sequences = int(given.batch_sizes[0]) if packed else x.numel() // max(steps * x.shape[-1], 1)
+    if sequences * (1 + layer.bidirectional) * hidden**2 > _GPU_STEP_PRODUCTS:
+        return False
+    if _is_training(layer, x):  # our backward pass launches each step, as cuDNN's does for packed input
+        return packed and hidden == _GPU_HIDDEN.start
+    halves = x.dtype == torch.float16 or torch.is_autocast_enabled("cuda")
+    has_persistent_kernel = (
+        halves and layer.num_layers == 1 and not layer.bidirectional and sequences % 8 == 0
+    )
+    return packed or not has_persistent_kernel
+
+
+def _is_training(layer: Any, x: Tensor) -> bool:
+    return torch.is_grad_enabled() and (x.requires_grad or any(p.requires_grad for p in layer.parameters()))
 
 
 def _is_plain(x: Any) -> bool:
@@ -84,10 +115,18 @@ def _allows_tf32() -> bool:
     return bool(cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32)
 
 
-def _pays(x: Tensor, work: int, least: int) -> bool:
-    # A test of symbolic sizes would split a compiled graph's range of sizes in two.
-    always = torch.compiler.is_compiling() or _is_forced()
-    enough = always or work >= (least if x.is_cuda else least * torch.get_num_threads())
+def _takes_all() -> bool:
+    """A test of symbolic sizes would split a compiled graph's range of sizes in two."""
+    return bool(torch.compiler.is_compiling() or _is_forced())
+
+
+def _pays(layer: Any, x: Tensor, work: int, least: int) -> bool:
+    if _takes_all():
+        enough = True
+    elif x.is_cuda:
+        enough = work >= least and (work >= least * _GPU_TRAINING_COST or not _is_training(layer, x))
+    else:
+        enough = work >= least * torch.get_num_threads()
     return bool(enough and _has_kernels(x.get_device()))
 
 

@@ -26,12 +26,12 @@ def machine(monkeypatch):
     return described
 
 
-def takes(make, shape, device, dtype=torch.float32):
-    layer = make(device="meta")
+def takes(make, shape, device, dtype=torch.float32, training=False):
+    layer = make(device="meta").requires_grad_(training)
     with FakeTensorMode():
         x = torch.empty(shape, device=device, dtype=dtype)
     if isinstance(layer, nn.GroupNorm):
-        return serving.takes_group_norm(x)
+        return serving.takes_group_norm(layer, x)
     return (serving.takes_lstm if isinstance(layer, nn.LSTM) else serving.takes_conv_transpose)(layer, x)
 
 
@@ -48,6 +48,20 @@ SMALL = [(NORM, (4, 128, 8, 8)), (DENSE, (1, 512, 4, 4)), (DEPTHWISE, (1, 64, 8,
 def test_large_calls_are_taken_and_small_ones_left(device):
     assert all(takes(*call, device) for call in LARGE)
     assert not any(takes(*call, device) for call in SMALL)
+
+
+@pytest.mark.usefixtures("machine")
+def test_what_a_card_does_quicker_in_pytorch_is_left():
+    many_groups, few_groups = (128, 128, 32, 32), (1, 128, 256, 256)
+    assert not takes(NORM, many_groups, "cuda:0")
+    assert takes(NORM, few_groups, "cuda:0")
+    assert not takes(NORM, few_groups, "cuda:0", training=True)
+    assert takes(NORM, (4, 128, 512, 512), "cuda:0", training=True)
+
+    assert not takes(LSTM, (500, 256, 256), "cuda:0")
+    assert not takes(LSTM, (500, 8, 256), "cuda:0", training=True)
+    assert not takes(LSTM, (500, 8, 256), "cuda:0", torch.float16)
+    assert takes(functools.partial(nn.LSTM, 512, 512, 2), (750, 16, 512), "cuda:0", torch.float16)
 
 
 @pytest.mark.usefixtures("machine")
