@@ -10,6 +10,7 @@ from dparrays import backends
 from dparrays.graph.arena import plan_arena
 from dparrays.graph.builder import Graph
 from dparrays.graph.expressions import describe
+from dparrays.graph.lowering import lower
 from dparrays.graph.nodes import Assembly, Elementwise, Foreign, Operation, View
 from dparrays.graph.passes import (
     choose_order,
@@ -171,6 +172,14 @@ def test_computed_parts_are_written_in_their_concatenation(g):
     g.output(g.concatenate([g.x, part], 1))
     ((value, (_, region)),) = place_parts(g).items()
     assert (value, region.ranges[1]) == (part, range(16, 32))
+
+
+def test_a_growing_concatenation_is_copied_nowhere(g):
+    parts = [g.map("exp", g.x)]
+    for _ in range(3):
+        parts.append(g.map("sin", g.cut(g.concatenate(parts, 1), 1, slice(-16, None))))
+    g.output(g.concatenate(parts, 1))
+    assert [step.title.split()[0] for step in lower(g).steps] == ["element-wise"] * 4
 
 
 def test_buffers_share_the_arena_only_if_they_are_never_alive_together():

@@ -297,7 +297,7 @@ NETWORKS = {
     ),
     "dense block": lambda: (
         Lambda(
-            lambda x, a, b, n: torch.cat([y := torch.cat([x, a(x)], 1), b(n(y).relu())], 1),
+            lambda x, a, b, n: torch.cat([x, y := a(x), b(n(torch.cat([x, y], 1)).relu())], 1),
             conv(),
             conv(32),
             nn.BatchNorm2d(32),

@@ -15,16 +15,26 @@ def _takes_any_place(part: Value) -> bool:
     return isinstance(node, (Elementwise, Assembly))
 
 
+def _region_of_start(early: Assembly, late: Assembly) -> Slice | None:
+    """Where one lies in another that starts with the same parts, as those of a dense block do."""
+    count, (small,), (large,) = len(early.inputs), early.outputs, late.outputs
+    same = early.inputs == late.inputs[:count] and early.regions == late.regions[:count]
+    region = Slice(tuple(map(range, small.shape)))
+    return region if same and small.layout.is_dense(memory_order(region.of(large.layout))) else None
+
+
 def place_parts(graph: Graph) -> dict[Value, tuple[Value, Slice]]:
     """For each such part, the whole and its region of it."""
     homes: dict[Value, tuple[Value, Slice]] = {}
-    for node in graph.nodes:
-        if not isinstance(node, Assembly) or node.overlaps:
-            continue
+    assemblies = [node for node in graph.nodes if isinstance(node, Assembly) and not node.overlaps]
+    for at, node in enumerate(assemblies):
         (whole,) = node.outputs
         for part, region in zip(node.inputs, node.regions, strict=True):
-            home = region.of(whole.layout)
-            in_order = part.layout.is_dense(memory_order(home))
+            in_order = part.layout.is_dense(memory_order(region.of(whole.layout)))
             if _takes_any_place(part) and in_order and not part.constant and part not in graph.outputs:
                 homes.setdefault(part, (whole, region))
+        for later in () if whole.constant or whole in graph.outputs else assemblies[at + 1 :]:
+            if start := _region_of_start(node, later):
+                homes[whole] = later.outputs[0], start
+                break
     return homes
