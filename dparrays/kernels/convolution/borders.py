@@ -11,6 +11,7 @@ The extra work is that of the outputs at the ends, and a strip is about one wind
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 Box = Sequence[range]  # of outputs along d, h and w
 _SMALL_IMAGE = 1 << 25  # elements
+_USES_FOR_A_COPY = 512  # products with each input, beside which a CPU hardly notices its copy
 
 
 def _source_cells(places: NDArray[np.int64], size: int, border: str) -> NDArray[np.int64]:
@@ -100,8 +102,12 @@ def on_strip(conv: Convolution, box: Box, plan: Plan, dtype: str) -> tuple[Convo
 
 
 def _has_inner_part(conv: Convolution, plan: Plan) -> bool:
-    """Before a GPU's product of channels, copying a small image is quicker than the launches for its ends."""
-    small = plan.device.kind == "gpu" and conv.group_outputs > 1 and conv.x.size <= _SMALL_IMAGE
+    """Before a product of channels, copying a small image is quicker than the launches for its ends."""
+    if plan.device.kind == "gpu":
+        small = conv.group_outputs > 1 and conv.x.size <= _SMALL_IMAGE
+    else:
+        uses = conv.group_outputs * math.prod(window.size for window in conv.windows)
+        small = uses >= _USES_FOR_A_COPY and conv.x.size <= _SMALL_IMAGE // 4
     return all(_inner_box(conv)) and not small
 
 
