@@ -1,4 +1,4 @@
-"""Speak a text with a Piper voice, whose HiFi-GAN decoder runs on dparrays.
+"""Speak a text with a Piper voice, whose HiFi-GAN decoder runs on dparrays as one program.
 
 ONNX Runtime runs the front end, from phonemes to latents. Needs `pip install ".[speech]"`.
 """
@@ -16,12 +16,10 @@ import onnxruntime
 import dparrays as dpa
 
 DEFAULT_VOICE = "en_US-ljspeech-medium"
-SLOPE = 0.1
-LEAKY = ("leaky_relu", SLOPE)
 
 
 class Layer:
-    """One of the model's convolutions, over signals that are (batch, samples, channels)."""
+    """One of the model's convolutions."""
 
     def __init__(self, node, weights):
         attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
@@ -33,8 +31,8 @@ class Layer:
             "padding": [attributes["pads"]],
         }
 
-    def __call__(self, x, **fused):
-        return self.op(x, *self.parameters, **self.options, **fused, layout="nwc")
+    def __call__(self, x):
+        return self.op(x, *self.parameters, **self.options)
 
 
 class Decoder:
@@ -53,25 +51,25 @@ class Decoder:
             else:
                 self.stages[-1][1].setdefault(node.name.split("/")[2], []).append(Layer(node, weights))
 
+    @dpa.jit
     def __call__(self, latents):
         """From (batch, channels, frames) to (batch, samples)."""
-        x = self.first(dpa.reorder(latents, "ncw", "nwc"), activation=LEAKY)
-        for stage in self.stages:
-            x = self._run_stage(x, *stage, slope=0.01 if stage is self.stages[-1] else SLOPE)
-        return self.last(x, activation="tanh")[..., 0]
+        x = self.first(latents)
+        for upsample, blocks in self.stages:
+            x = upsample(leaky(x))
+            outputs = [residual_block(x, layers) for layers in blocks.values()]
+            x = sum(outputs[1:], outputs[0]) / len(outputs)
+        return np.tanh(self.last(leaky(x, 0.01)))[:, 0]
 
-    def _run_stage(self, x, upsample, blocks, slope):
-        x, count = upsample(x), len(blocks)
-        activated, outputs = dpa.activate(x, LEAKY), []
-        for first, *others in blocks.values():
-            y = first(activated, residual=x)
-            for layer in others:
-                y = layer(dpa.activate(y, LEAKY), residual=y)
-            outputs.append(y)
-        total, *middle, last = outputs
-        for y in middle:
-            dpa.activate(total, residual=y, out=total)
-        return dpa.activate(total, lambda v: max(v, slope * v) / count, residual=last, out=total)
+
+def leaky(x, slope=0.1):
+    return dpa.activate(x, ("leaky_relu", slope))
+
+
+def residual_block(x, layers):
+    for layer in layers:
+        x = x + layer(leaky(x))
+    return x
 
 
 def session(model, inputs, outputs):

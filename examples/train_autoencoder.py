@@ -1,7 +1,10 @@
 """Train a small autoencoder on scikit-learn's digits, with dpnp and dparrays alone."""
 
 import argparse
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import dparrays as dpa  # before dpnp's first array, so that it finds the CPU driver
 
@@ -14,27 +17,28 @@ from sklearn.datasets import load_digits
 BATCH, HELD_OUT = 64, 16
 
 
-class Layer:
-    """An operation with its gradient, its parameters and their Adam moments."""
+class Layer(NamedTuple):
+    """An operation and its gradient, with their options, and each parameter with its two Adam moments."""
 
-    def __init__(self, op, backward, weight, bias, **options):
-        self.op, self.backward, self.options = op, backward, options
-        self.parameters = {"weight": dpnp.asarray(weight, "float32"), "bias": dpnp.asarray(bias, "float32")}
-        self.moments = {name: (dpnp.zeros_like(p), dpnp.zeros_like(p)) for name, p in self.parameters.items()}
+    op: Callable
+    backward: Callable
+    state: dict
 
-    def __call__(self, x):
-        self.x = x
-        return self.op(x, **self.parameters, **self.options)
+    @classmethod
+    def of(cls, op, backward, weight, bias, **options):
+        arrays = {"weight": dpnp.asarray(weight, "float32"), "bias": dpnp.asarray(bias, "float32")}
+        state = {name: (p, dpnp.zeros_like(p), dpnp.zeros_like(p)) for name, p in arrays.items()}
+        return cls(partial(op, **options), partial(backward, **options), state)
 
-    def learn(self, grad, rate):
-        """One step of Adam. Returns the gradient of the layer's input."""
-        gradients = self.backward(grad, self.x, **self.parameters, **self.options)
-        for name, parameter in self.parameters.items():
-            gradient, (mean, square) = getattr(gradients, name), self.moments[name]
-            mean += 0.1 * (gradient - mean)
-            square += 0.01 * (gradient * gradient - square)
-            parameter -= rate * mean / (dpnp.sqrt(square) + 1e-8)
-        return gradients.x
+    @property
+    def parameters(self):
+        return {name: parameter for name, (parameter, _, _) in self.state.items()}
+
+
+def adam(parameter, mean, square, gradient, rate):
+    mean += 0.1 * (gradient - mean)
+    square += 0.01 * (gradient * gradient - square)
+    parameter -= rate * mean / (np.sqrt(square) + 1e-8)
 
 
 def build_network(rng):
@@ -42,10 +46,10 @@ def build_network(rng):
 
     def convolution(op, backward, shape, outputs, **options):
         weight = rng.standard_normal((*shape, 4, 4)) * (np.prod(shape) / outputs * 16) ** -0.5
-        return Layer(op, backward, weight, np.zeros(outputs), stride=2, padding=1, **options)
+        return Layer.of(op, backward, weight, np.zeros(outputs), stride=2, padding=1, **options)
 
     def norm():
-        return Layer(
+        return Layer.of(
             dpa.group_norm, dpa.group_norm_backward, np.ones(32), np.zeros(32), groups=4, activation="silu"
         )
 
@@ -59,22 +63,34 @@ def build_network(rng):
     ]
 
 
-def reconstruct(network, x):
+def forward(network, x):
+    """The input of each layer, and the result."""
+    values = [x]
     for layer in network:
-        x = layer(x)
-    return x
+        values.append(layer.op(values[-1], **layer.parameters))
+    return values
+
+
+@dpa.jit
+def step(network, batch, rate):
+    """Both passes and the update, as one program. It changes the network in place, and returns the loss."""
+    *inputs, result = forward(network, batch)
+    difference = result - batch
+    grad = difference * (2 / difference.size)
+    for layer, x in zip(network[::-1], inputs[::-1], strict=True):
+        gradients = layer.backward(grad, x, **layer.parameters)
+        for name, arrays in layer.state.items():
+            adam(*arrays, getattr(gradients, name), rate)
+        grad = gradients.x
+    return np.mean(difference * difference)
 
 
 def train(network, digits, epochs, rng):
     for epoch in range(1, epochs + 1):
-        batches, total = np.array_split(rng.permutation(digits), len(digits) // BATCH), 0.0
-        for batch in map(dpnp.asarray, batches):
-            difference = reconstruct(network, batch) - batch
-            total += float(dpnp.mean(difference * difference))
-            grad = difference * (2 / difference.size)
-            for layer in reversed(network):
-                grad = layer.learn(grad, rate=0.01 * (1 - (epoch - 1) / epochs))
-        print(f"epoch {epoch}: mean squared error {total / len(batches):.4f}", flush=True)
+        rate, shuffled = 0.01 * (1 - (epoch - 1) / epochs), dpnp.asarray(rng.permutation(digits))
+        starts = range(0, len(digits) - BATCH + 1, BATCH)
+        losses = [float(step(network, shuffled[start : start + BATCH], rate)) for start in starts]
+        print(f"epoch {epoch}: mean squared error {np.mean(losses):.4f}", flush=True)
 
 
 def side_by_side(inputs, outputs):
@@ -95,7 +111,7 @@ def main():
     network, unseen = build_network(rng), digits[:HELD_OUT]
     print("The first step compiles the kernels, unless they are in the cache.", flush=True)
     train(network, digits[HELD_OUT:], options.epochs, rng)
-    side_by_side(unseen, dpa.asnumpy(reconstruct(network, dpnp.asarray(unseen)))).save(options.out)
+    side_by_side(unseen, dpa.asnumpy(forward(network, dpnp.asarray(unseen))[-1])).save(options.out)
     print(f"{options.out}: digits that training never saw, each beside its reconstruction")
 
 

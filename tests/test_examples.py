@@ -7,8 +7,9 @@ import onnx
 import pytest
 from PIL import Image
 
-from examples import speak
-from tests.support import ROOT, python
+import dparrays as dpa
+from examples import classify, speak
+from tests.support import FULL, ROOT, python
 
 
 @pytest.fixture
@@ -63,6 +64,34 @@ def test_the_autoencoder_learns(tmp_path, monkeypatch, capsys):
     *_, last = map(float, re.findall(r"error ([\d.]+)", capsys.readouterr().out))
     assert last < 0.035  # the mean digit has 0.073
     assert Image.open(tmp_path / "digits.png").size == (640, 320)
+
+
+@pytest.mark.parametrize("files", [{}, {"config.json": "{}", "model.safetensors": "no weights"}])
+def test_classify_names_what_is_wrong_with_a_model(tmp_path, monkeypatch, capsys, files):
+    picture("RGBA").save(tmp_path / "a.png")
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(sys, "argv", ["classify.py", str(tmp_path / "a.png"), "--model", str(tmp_path)])
+    with pytest.raises(SystemExit, match="1"):
+        classify.main()
+    assert ("header" if files else "config.json") in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not FULL, reason="downloads 100 MB: run `make test-full`")
+def test_classify_gives_transformers_probabilities(tmp_path):
+    import torch
+    from sklearn.datasets import load_sample_image
+    from transformers import ResNetForImageClassification
+
+    Image.fromarray(load_sample_image("flower.jpg")).save(tmp_path / "flower.png")
+    pixels = classify.load_photo(tmp_path / "flower.png")
+    x = (pixels / 255 - np.asarray(classify.MEAN)) / np.asarray(classify.DEVIATION)
+    theirs = ResNetForImageClassification.from_pretrained(classify.DEFAULT_MODEL)
+    expected = theirs(torch.tensor(x).float().permute(0, 3, 1, 2)).logits.softmax(1).detach()
+    found = classify.load_model(classify.DEFAULT_MODEL)(dpa.asarray(pixels))
+    np.testing.assert_allclose(dpa.asnumpy(found), expected, atol=2e-4, rtol=0)
+    best = theirs.config.id2label[int(expected.argmax())]
+    assert python("examples/classify.py", tmp_path / "flower.png").stdout.splitlines()[0].endswith(best)
 
 
 def small_voice():
