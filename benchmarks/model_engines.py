@@ -45,7 +45,9 @@ def _compiled(prepare, backend, options, model, x):
 
 
 def _inductor(model, x):
-    torch._inductor.config.freezing = True  # which has to be set before tracing starts
+    from torch._inductor import config
+
+    config.freezing = True  # which has to be set before tracing starts
     return _compiled(_inference, "inductor", None, model, x)
 
 
@@ -73,5 +75,5 @@ ENGINES = {
 
 def prepare(engine, name, device, dtype):
     """The engine's calls, which have yet to run."""
-    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
+    torch.backends.cudnn.allow_tf32 = False
     return ENGINES[engine](*build(name, device, getattr(torch, dtype)))

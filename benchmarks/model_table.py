@@ -6,9 +6,12 @@ first; eager PyTorch counts with its better memory order. A result that differs 
 
 import argparse
 import contextlib
+import math
 import multiprocessing
 import statistics
+import sys
 import time
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -34,21 +37,21 @@ COMPARISONS = {
         "float32": Comparison("dparrays, frozen", ("eager",)),
     },
 }
-_QUEUED = 5  # calls between two waits for a GPU
+_GPU_ROUND_SECONDS = 0.04
 
 
 def _gpu_round(call):
+    """The mean of calls that are queued without a wait between them."""
     import torch
 
-    times = []
-    for _ in range(2):
-        torch.cuda.synchronize()
+    def mean(count):
         start = time.perf_counter()
-        for _ in range(_QUEUED):
+        for _ in range(count):
             call()
         torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) / _QUEUED)
-    return times[1:]
+        return (time.perf_counter() - start) / count
+
+    return [mean(math.ceil(_GPU_ROUND_SECONDS / mean(1)))]
 
 
 def _serve(engine, device, dtype, pipe):
@@ -64,6 +67,7 @@ def _serve(engine, device, dtype, pipe):
                 calls.clear()
                 calls = prepare(engine, name, device, dtype)
                 results = [torch.as_tensor(call()).float().cpu().numpy().copy() for call in calls.values()]
+                torch.cuda.empty_cache()
                 pipe.send(results[0])
             else:
                 pipe.send({order: timer(call) for order, call in calls.items()})
@@ -72,21 +76,35 @@ def _serve(engine, device, dtype, pipe):
 def _start(engine, device, dtype):
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    context.Process(target=_serve, args=(engine, device, dtype, theirs), daemon=True).start()
+    process = context.Process(target=_serve, args=(engine, device, dtype, theirs), daemon=True)
+    process.start()
     theirs.close()
-    return ours
+    return SimpleNamespace(process=process, send=ours.send, poll=ours.poll, recv=ours.recv)
 
 
 def _engines(comparisons):
     return list(dict.fromkeys((e, c.dtype) for c in comparisons.values() for e in (c.ours, *c.peers)))
 
 
-def measure(name, comparisons, pipes, rounds):
-    """Of engines that have been sent the name: the median milliseconds, and the difference from eager."""
-    results, differences = {engine: pipes[engine].recv() for engine in _engines(comparisons)}, {}
+def _results(name, comparisons, pipes, deadline):
+    """Of the engines that have been sent the name. A peer that fails or is late is left out."""
+    results = {}
+    for engine in filter(pipes.get, _engines(comparisons)):
+        with contextlib.suppress(EOFError):
+            if pipes[engine].poll(max(deadline - time.monotonic(), 0)):
+                results[engine] = pipes[engine].recv()
+        if engine not in results:
+            print(f"{name}: {engine[0]} gave no result", file=sys.stderr)
+            pipes.pop(engine).process.kill()
+    return results
+
+
+def measure(name, comparisons, pipes, results, rounds):
+    """By engine: the median milliseconds, and the difference from eager's result."""
+    differences = {}
     for ours, peers, dtype, tolerance in comparisons.values():
         expected = results[peers[0], dtype]
-        for engine in (ours, *peers):
+        for engine in (e for e in (ours, *peers) if (e, dtype) in results):
             difference = np.abs(results[engine, dtype] - expected).max() / np.abs(expected).max()
             if not difference < tolerance:
                 raise SystemExit(f"{name}: the result of {engine} differs from eager's by {difference:.2g}")
@@ -104,7 +122,7 @@ def measure(name, comparisons, pipes, rounds):
 
 def speed_up(comparison, times):
     ours, peers, dtype, _ = comparison
-    return min(times[peer, dtype] for peer in peers) / times[ours, dtype]
+    return min(times.get((peer, dtype), math.inf) for peer in peers) / times[ours, dtype]
 
 
 def print_table(comparison, measured):
@@ -112,7 +130,7 @@ def print_table(comparison, measured):
     print(f"\n| Model, {dtype} | {ours}, ms | {' | '.join(peers)} | Speed-up | Difference |")
     print("|---" + "|--:" * (3 + len(peers)) + "|")
     for name, (times, differences) in measured.items():
-        cells = " | ".join(f"{times[engine, dtype]:.3g}" for engine in (ours, *peers))
+        cells = " | ".join(f"{times[e, dtype]:.3g}" if (e, dtype) in times else "" for e in (ours, *peers))
         print(f"| {name} | {cells} | {speed_up(comparison, times):.2f} | {differences[ours, dtype]:.0e} |")
     ratios = [speed_up(comparison, times) for times, _ in measured.values()]
     print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}")
@@ -127,7 +145,9 @@ def draw_chart(comparison, measured, path):
     for i, (engine, colour) in enumerate(
         zip(engines[::-1], ("tab:blue", "0.35", "0.55", "0.75"), strict=False)
     ):
-        speeds = [times[peers[0], dtype] / times[engine, dtype] for times, _ in measured.values()]
+        speeds = [
+            times[peers[0], dtype] / times.get((engine, dtype), math.inf) for times, _ in measured.values()
+        ]
         bars = axes.bar(np.arange(len(speeds)) + i * width, speeds, width, color=colour, label=engine)
         if engine == ours:
             axes.bar_label(bars, fmt="%.1f")
@@ -146,20 +166,31 @@ def main():
     parser.add_argument("--device", choices=COMPARISONS, default="cpu")
     parser.add_argument("--only", nargs="+", choices=[name for each in COMPARISONS.values() for name in each])
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--jobs", type=int, default=1, help="models to prepare at once, given the cores")
+    parser.add_argument("--patience", type=float, default=1800, help="seconds that preparing may take")
     parser.add_argument("--chart", metavar="FILE", help="also draw the first table")
     options = parser.parse_args()
     chosen = {n: c for n, c in COMPARISONS[options.device].items() if n in (options.only or [n])}
     if unknown := set(options.models) - MODELS.keys():
         parser.error(f"unknown models: {', '.join(unknown)}")
-    pipes = {(engine, dtype): _start(engine, options.device, dtype) for engine, dtype in _engines(chosen)}
-    tables = {title: {} for title in chosen}
-    for name in options.models or MODELS:
-        comparisons = {title: c for title, c in chosen.items() if title != "training" or MODELS[name].trained}
-        for engine in _engines(comparisons):
-            pipes[engine].send(name)
-        measured = measure(name, comparisons, pipes, options.rounds)
-        for title in comparisons:
-            tables[title][name] = measured
+    names, tables = options.models or list(MODELS), {title: {} for title in chosen}
+    teams = [{} for _ in range(options.jobs)]
+    for first in range(0, len(names), options.jobs):
+        jobs = []
+        for name, pipes in zip(names[first:], teams, strict=False):
+            comparisons = {
+                title: c for title, c in chosen.items() if title != "training" or MODELS[name].trained
+            }
+            for engine in _engines(comparisons):
+                pipes[engine] = pipes.get(engine) or _start(engine[0], options.device, engine[1])
+                pipes[engine].send(name)
+            jobs.append((name, comparisons, pipes))
+        deadline = time.monotonic() + options.patience
+        for job, results in [(job, _results(*job, deadline)) for job in jobs]:
+            (name, comparisons, _), measured = job, measure(*job, results, options.rounds)
+            for title in comparisons:
+                tables[title][name] = measured
+                print(f"{name}, {title}: {speed_up(chosen[title], measured[0]):.2f}", file=sys.stderr)
     for i, title in enumerate(filter(tables.get, tables)):
         print_table(chosen[title], tables[title])
         if options.chart and not i:
