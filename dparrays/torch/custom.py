@@ -109,6 +109,10 @@ class CustomOp:
         tensors = [operands[name] for name in self.tensors]
         training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
         options = {**self.defaults, **options}
+        # PyTorch's dispatcher takes several times as long as a small call.
+        direct = not torch.compiler.is_compiling() and is_plain_eager(tensors)
+        if direct and not training and not callable(options.get("activation")):  # its carrier refuses that
+            return run(self._chosen(options), operands, options)
         if self.kept:
             asked = flag(self.kept.option, options[self.kept.option])
             options["records"] = asked or (training and self.kept.as_saved is not None)
@@ -116,12 +120,7 @@ class CustomOp:
         packed: list[Any] = []
         for name, carrier in self.carriers.items():
             packed.extend(carrier.pack(name, options[name], axes))
-        if torch.compiler.is_compiling() or not is_plain_eager(tensors):
-            results = self.op(*tensors, *packed)
-        elif training:  # PyTorch's dispatcher takes several times as long as a small call
-            results = self.eager_function.apply(*tensors, *packed)
-        else:
-            results = self._forward(run, *tensors, *packed)
+        results = (self.eager_function.apply if direct else self.op)(*tensors, *packed)
         return dict(zip(self.results, results if len(self.results) > 1 else [results], strict=True))
 
     def _schema(self) -> list[str]:
@@ -139,9 +138,10 @@ class CustomOp:
                 options[name] = carrier.unpack(*packed)
         if self.kept and self.kept.large:
             options[self.kept.option] = options["records"]
-        if self.untransposed and not options["transposed"]:
-            return self.untransposed, operands, options
-        return self.declaration, operands, options
+        return self._chosen(options), operands, options
+
+    def _chosen(self, options: Named) -> Declaration[..., Any]:
+        return self.untransposed if self.untransposed and not options["transposed"] else self.declaration
 
     def _forward(self, evaluate: Evaluate, *values: Any) -> Any:
         declaration, operands, options = self._unpack(values)

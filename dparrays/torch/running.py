@@ -29,9 +29,12 @@ def pause_openmp(elements: int) -> None:
 def run(declaration: Declaration[..., Any], operands: Named, options: Named) -> Named:
     if not operands["x"].is_cpu:
         return declaration.run(operands, options)
-    pause_openmp(sum(t.numel() for t in operands.values() if t is not None))
-    with threads.at_most(torch.get_num_threads()):
+    pause_openmp(sum([t.numel() for t in operands.values() if t is not None]))
+    before, threads.limits.own = threads.limits.own, torch.get_num_threads()
+    try:
         return declaration.run(operands, options)
+    finally:
+        threads.limits.own = before
 
 
 def is_transformed() -> bool:
