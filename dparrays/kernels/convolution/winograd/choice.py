@@ -37,12 +37,12 @@ SHARED_CACHE_BYTES = 12 << 20  # that weights can count on
 
 # In units of one vector multiply-add of the GEMM, as measured on a Zen 4.
 _TRANSFORM_COST = 3.0  # for each vector of a tile's points, and each axis
-_MOVE_COST = 3.0  # to store such a vector and load it again
+_MOVE_COSTS = 3.0, 18.0  # to store such a vector and load it again, within a core's cache and beyond
 _FETCH_COSTS = 11.0, 18.0  # for a vector of weights from the shared cache, and from memory
 _PACKING_COST = 20.0  # to make and store one
 _NARROW_COSTS = 1.2, 2.5  # of a multiply-add with positions in the lanes, and if whole images are transposed
 _LAUNCH_COST = 20_000  # a gain below the time of a launch is not worth compiling for
-_LEAST_GAIN = 1.15
+_LEAST_GAIN = 1.25
 _LEAST_GAIN_OF_A_MIX = 1.06  # of different transforms, so that a network needs few kinds of kernel
 
 
@@ -166,12 +166,15 @@ def _cost(axes: tuple[AxisPlan, ...], positions: Space, s: _Shape) -> float:
         growth > _MOST_ERROR_GROWTH or points > _MOST_POINTS or 2 * smallest > most_scratch(s.device)
     ):
         return math.inf
+    move = _MOVE_COSTS[
+        min(tiles, 16) * v * s.device.vector_bytes > s.device.cache_bytes // 2 and s.purpose != "gradient"
+    ]
     if s.purpose == "gradient":
         v, m = v * ceil_div(s.outputs, nr), m * ceil_div(weights // columns * nr * 8, s.device.cache_bytes)
     fetch = _FETCH_COSTS[weights * s.device.vector_bytes > SHARED_CACHE_BYTES]
     products = (round_up(tiles, 2) ** 3 + fetch**3) ** (1 / 3)  # the two overlap, but not perfectly
     transforms = [axis.transform for axis in axes if axis.transform.points > 1]
-    moves = tiles * (v + m) * (len(transforms) * _TRANSFORM_COST + _MOVE_COST) if transforms else 0
+    moves = tiles * (v + m) * (len(transforms) * _TRANSFORM_COST + move) if transforms else 0
     cost: float = weights * (products + (s.purpose != "frozen") * _PACKING_COST) + moves
     return cost * _LEAST_GAIN_OF_A_MIX ** (len(set(transforms)) > 1)
 

@@ -31,7 +31,6 @@ from ....lang import (
     Vec,
     device_func,
     kernel,
-    lane_sum,
     lanes_between,
     load,
     offset,
@@ -49,7 +48,8 @@ from ...blocks.gemm.cpu.kernel import A, B, C, Microkernel, added, choose_microk
 from ...blocks.gemm.cpu.packing import Term, Terms, plan_terms, row_combiner
 from ...blocks.gemm.cpu.schedule import Segment
 from ...blocks.work import Address, my_tasks
-from ..cpu_tasks import input_of
+from ..cpu_layer import most_scratch
+from ..cpu_tasks import all_finite, input_of
 from ..lookahead import Lookahead, plan_inputs_lookahead, prefetch_part
 from ..phases import Phases
 from ..spatial_tiles import Extent, Footprint, SpatialTile, Tiling, cut_tiles, locate
@@ -67,6 +67,7 @@ class _Gradient(NamedTuple):
     y: Array
     staging: Staging
     position_strides: Extent
+    tile_strides: Space  # between the staged gradients of one tile
     m: Array  # (worker, point, tile, NR)
     lookahead: Lookahead
 
@@ -78,11 +79,12 @@ class _Product(NamedTuple):
 
 class _Work(NamedTuple):
     x: Array
+    inputs: Inputs
     step: Space
+    lookahead: Lookahead
     channels: tuple[int, int]  # of a group: inputs and outputs
     tasks: tuple[int, int, int, int]  # splits, groups, blocks and panels
     tiling: Tiling
-    lookahead: Lookahead
     products: Records[_Product]
     du: Array  # (worker, product, input channel, NR)
     terms: Terms  # the products that make up each tap
@@ -90,41 +92,34 @@ class _Work(NamedTuple):
     failed: Address
 
 
-def _gradient_transformer(transforms: Transforms, shape: Microkernel, from_last: bool) -> Callable[..., None]:
-    lanes, numbers = shape.lanes, dense_strides([transform.points for transform in transforms])
-    stage, sizes = (
-        stager(lanes, from_last=from_last, to_last=True),
-        [transform.outputs for transform in transforms],
-    )
+class _Task(NamedTuple):
+    worker: int
+    x_channel: int  # the block's first
+    rows: int  # of the block
+    y_channel: int  # the panel's first
+    columns: int
+    partials: Pointer
+
+
+def _m_filler(transforms: Transforms, lanes: int, from_last: bool) -> Callable[..., None]:
+    stage = stager(lanes, from_last=from_last, to_last=True)
+    numbers, sizes = dense_strides([t.points for t in transforms]), [t.outputs for t in transforms]
 
     @unrolled
-    def transform(staged: Pointer, strides: Space, m: Pointer, plane: int) -> None:
-        for point, value in nested(
-            transform_gradients, transforms, lambda at: load(staged + offset(at, strides), lanes), sizes
-        ):
-            store(m + offset(point, numbers) * plane, value)
+    def transform(staged: Pointer, m: Pointer, g: _Gradient) -> None:
+        def read(at: Sequence[int]) -> Vec:
+            return load(staged + offset(at, g.tile_strides), lanes)
+
+        for point, value in nested(transform_gradients, transforms, read, sizes):
+            store(m + offset(point, numbers) * g.m.strides[1], value)
 
     @device_func
-    def fill_m(
-        first: int, channels: int, box: SpatialTile, tiles: int, worker: int, inputs: Inputs, g: _Gradient
-    ) -> None:
-        staged, between, apart = (
-            stage(g.y, first, channels, box, worker, g.staging),
-            g.position_strides,
-            inputs.spacing,
-        )
-        strides, origins = (
-            Space(between.d * apart.d, between.h * apart.h, between.w * apart.w),
-            origins_of(worker, inputs),
-        )
+    def fill_m(task: _Task, box: SpatialTile, origins: Records[Extent], tiles: int, g: _Gradient) -> None:
+        staged = stage(g.y, task.y_channel, task.columns, box, task.worker, g.staging)
         for tile in range(tiles):
-            for c in range(0, channels, lanes):
-                transform(
-                    staged + (offset(origins[tile], between) + c),
-                    strides,
-                    g.m.at(worker, 0, tile, c),
-                    g.m.strides[1],
-                )
+            source = staged + offset(origins[tile], g.position_strides)
+            for c in range(0, task.columns, lanes):
+                transform(source + c, g.m.at(task.worker, 0, tile, c), g)
 
     return fill_m
 
@@ -133,24 +128,20 @@ def _tap_summer(shape: Microkernel) -> Callable[..., None]:
     combine, lanes = row_combiner(shape.vectors, shape.lanes), shape.lanes
 
     @unrolled
-    def nan_unless_finite(row: Sequence[Vec], columns: int) -> Vec:
-        return sum(
-            (where(lanes_between(0, columns - j * lanes, lanes), v - v, 0.0) for j, v in enumerate(row)),
-            splat(0.0, lanes),
-        )
+    def add_columns(total: Vec, row: Sequence[Vec], columns: int) -> Vec:
+        masks = (lanes_between(0, columns - j * lanes, lanes) for j in range(len(row)))
+        return total + sum(where(mask, vector, 0.0) for mask, vector in zip(masks, row, strict=True))
 
     @device_func
-    def sum_taps(target: Pointer, rows: int, columns: int, is_first: bool, worker: int, work: _Work) -> None:
-        check, strides = splat(0.0, lanes), work.partials.strides
-        for c in range(rows):
+    def sum_taps(task: _Task, is_first: bool, work: _Work) -> None:
+        total = splat(0.0, lanes)
+        for c in range(task.rows):
             for tap in range(work.partials.shape[3]):
-                row, place = (
-                    combine(work.du.at(worker, 0, c), work.terms, tap),
-                    target + (c * strides[2] + tap * strides[3]),
-                )
-                store_row(place, row if is_first else added(row, place))
-                check += nan_unless_finite(row, columns)
-        if lane_sum(check) != 0.0:
+                row = combine(work.du.at(task.worker, 0, c), work.terms, tap)
+                target = task.partials + offset((c, tap), work.partials.strides[2:4])
+                store_row(target, row if is_first else added(row, target))
+                total = add_columns(total, row, task.columns)
+        if not all_finite(total):
             work.failed[0] = 1
 
     return sum_taps
@@ -159,55 +150,52 @@ def _tap_summer(shape: Microkernel) -> Callable[..., None]:
 @functools.cache
 def _kernel(shape: Microkernel, transforms: Transforms, x_last: bool, y_last: bool) -> Kernel:
     list_tiles, fill_v = tile_lister(transforms), input_transformer(transforms, shape.lanes, x_last)
-    fill_m, sum_taps = _gradient_transformer(transforms, shape, y_last), _tap_summer(shape)
+    fill_m, sum_taps = _m_filler(transforms, shape.lanes, y_last), _tap_summer(shape)
     multiply_block, nr = macro_kernel(shape), shape.nr
 
+    @device_func
+    def add_to_du(task: _Task, index: int, is_first: bool, g: _Gradient, work: _Work) -> None:
+        worker, inputs, box = task.worker, work.inputs, locate(index, work.tiling)
+        tiles, following = list_tiles(box.size, worker, inputs), locate(index + 1, work.tiling).corner
+        fill_v(work.x, task.x_channel, task.rows, box, tiles, worker, inputs)
+        fill_m(task, box, origins_of(worker, inputs), tiles, g)
+        next_x = input_of(following, task.x_channel, work.x, work.step)
+        next_y = input_of(following, task.y_channel, g.y, (1, 1, 1))
+        for number in range(work.du.shape[1]):
+            point, column = work.products[number]
+            v = A(start=inputs.v.at(worker, point, 0, column), rows=1, step=inputs.v.strides[2])
+            m = B(start=g.m.at(worker, point), pitch=shape.lanes, step=nr)
+            du = C(start=work.du.at(worker, number), rows=nr)
+            multiply_block(v, m, du, task.rows, Segment(a=0, b=0, depth=tiles), 1, is_first, False)
+            prefetch_part((next_x,), work.lookahead, number)
+            prefetch_part((next_y,), g.lookahead, number)
+
     @kernel
-    def winograd_weight_gradient(item: NdItem, inputs: Inputs, g: _Gradient, work: _Work) -> None:
-        worker, (splits, groups, blocks, panels), block_size = (
-            item.get_global_id(0),
-            work.tasks,
-            work.du.shape[2],
-        )
+    def winograd_weight_gradient(item: NdItem, g: _Gradient, work: _Work) -> None:
+        (splits, groups, blocks, panels), (inputs, outputs) = work.tasks, work.channels
         start, stop = my_tasks(item, splits * groups * blocks * panels)
-        for task in range(start, stop):
-            split, group, block, panel = unravel(task, work.tasks)
-            top, left = block * block_size, panel * nr
-            rows, columns = min(block_size, work.channels[0] - top), min(nr, work.channels[1] - left)
-            x_channel, y_channel = group * work.channels[0] + top, group * work.channels[1] + left
+        for number in range(start, stop):
+            split, group, block, panel = unravel(number, work.tasks)
+            top, left = block * work.du.shape[2], panel * nr
+            task = _Task(
+                worker=item.get_global_id(0),
+                x_channel=group * inputs + top,
+                rows=min(work.du.shape[2], inputs - top),
+                y_channel=group * outputs + left,
+                columns=min(nr, outputs - left),
+                partials=work.partials.at(split, group, top, 0, left),
+            )
             begin, end = work.tiling.count * split // splits, work.tiling.count * (split + 1) // splits
-            for index in range(begin, end):
-                box, following = locate(index, work.tiling), locate(index + 1, work.tiling).corner
-                tiles = list_tiles(box.size, worker, inputs)
-                fill_v(work.x, x_channel, rows, box, tiles, worker, inputs)
-                fill_m(y_channel, columns, box, tiles, worker, inputs, g)
-                turn, segment = (index - begin) % _LONGEST_RUN, Segment(a=0, b=0, depth=tiles)
-                for number in range(work.du.shape[1]):
-                    point, column = work.products[number]
-                    v = A(start=inputs.v.at(worker, point, 0, column), rows=1, step=inputs.v.strides[2])
-                    m = B(start=g.m.at(worker, point), pitch=shape.lanes, step=nr)
-                    multiply_block(
-                        v, m, C(start=work.du.at(worker, number), rows=nr), rows, segment, 1, turn == 0, False
-                    )
-                    prefetch_part(
-                        (input_of(following, x_channel, work.x, work.step),), work.lookahead, number
-                    )
-                    prefetch_part((input_of(following, y_channel, g.y, (1, 1, 1)),), g.lookahead, number)
-                if turn == _LONGEST_RUN - 1 or index == end - 1:
-                    sum_taps(
-                        work.partials.at(split, group, top, 0, left),
-                        rows,
-                        columns,
-                        index - turn == begin,
-                        worker,
-                        work,
-                    )
+            for first in range(begin, end, _LONGEST_RUN):
+                for index in range(first, min(first + _LONGEST_RUN, end)):
+                    add_to_du(task, index, index == first, g, work)
+                sum_taps(task, first == begin, work)
 
     return winograd_weight_gradient
 
 
 def _list_products(
-    axes: Sequence[AxisPlan], window: Space, block_size: int
+    axes: tuple[AxisPlan, ...], window: Space, block_size: int
 ) -> tuple[list[_Product], list[list[Term]]]:
     """The products that are not zero, and for each tap, in reverse, its terms among them."""
     products: list[_Product] = []
@@ -225,16 +213,16 @@ def plan_partials(conv: Convolution, plan: Plan, axes: tuple[AxisPlan, ...], fai
     groups, inputs, outputs = conv.weight.shape[:3]
     (x, x_last), (y, y_last) = with_unit_stride(plan, conv.x), with_unit_stride(plan, conv.y)
     shape, phases = choose_microkernel(plan.device, plan.lanes, outputs), Phases(conv, (0, 0, 0))
-    cache, product_count = (
-        plan.device.cache_bytes // plan.real_bytes,
-        math.prod(axis.products for axis in axes),
-    )
-    fitting = max(cache * 5 // 8 // (product_count * shape.nr), plan.lanes)
+    row_bytes = math.prod(axis.products for axis in axes) * shape.nr * plan.real_bytes  # of dU
+    fitting = max(plan.device.cache_bytes * 5 // 8 // row_bytes, plan.lanes)
     block_size = min(round_up(ceil_div(inputs, ceil_div(inputs, fitting)), plan.lanes), inputs)
     products, taps = _list_products(axes, Space(*conv.weight.shape[3:]), block_size)
 
+    points, pieces = math.prod(a.transform.points for a in axes), math.prod(len(a.starts) for a in axes)
+    tile_bytes = 2 * points * (pieces * block_size + shape.nr) * plan.real_bytes  # with what is staged
+
     def too_large(tiling: Tiling, _pixels: int) -> bool:
-        return count_tiles(axes, tiling.size) > _MOST_TILES
+        return count_tiles(axes, tiling.size) > min(_MOST_TILES, most_scratch(plan.device) // tile_bytes)
 
     positions, unit = Extent(x.shape[0], *phases.positions), Space(*(axis.unit for axis in axes))
     tiling, footprint = cut_tiles(positions, [axis.shifts for axis in axes], phases.step, too_large, unit)
@@ -243,16 +231,20 @@ def plan_partials(conv: Convolution, plan: Plan, axes: tuple[AxisPlan, ...], fai
     partials = plan_splits(plan, conv, math.prod(parts), tiling.count, shape.nr)
     splits, workers = partials.shape[0], plan.workers(partials.shape[0] * math.prod(parts))
     du = plan_points(plan, len(products), workers, block_size, shape.nr)
-    points = math.prod(axis.transform.points for axis in axes)
+    y_strides = y_footprint.position_strides(shape.nr)
     gradient = _Gradient(
         y=y.array(Axes),
         staging=plan_staging(plan, y_footprint, pitch=shape.nr, lines=y_footprint.pixels, workers=workers),
-        position_strides=y_footprint.position_strides(shape.nr),
+        position_strides=y_strides,
+        tile_strides=Space(
+            *(axis.spacing * stride for axis, stride in zip(axes, y_strides[1:], strict=True))
+        ),
         m=plan_points(plan, points, workers, tiles, shape.nr),
         lookahead=plan_inputs_lookahead(plan, y, min(outputs, shape.nr), y_footprint, parts=len(products)),
     )
     work = _Work(
         x=x.array(Axes),
+        inputs=plan_inputs(plan, axes, footprint, channels=block_size, tiles=tiles, workers=workers),
         step=phases.step,
         channels=(inputs, outputs),
         tasks=(splits, *parts),
@@ -264,7 +256,6 @@ def plan_partials(conv: Convolution, plan: Plan, axes: tuple[AxisPlan, ...], fai
         partials=partials.split(2, inputs).array(),
         failed=failed,
     )
-    transformed = plan_inputs(plan, axes, footprint, channels=block_size, tiles=tiles, workers=workers)
     gradients = _kernel(shape, Transforms(*(axis.transform for axis in axes)), x_last, y_last)
-    plan.launch_workers(gradients, math.prod(work.tasks), transformed, gradient, sizes=work)
+    plan.launch_workers(gradients, math.prod(work.tasks), gradient, sizes=work)
     return partials

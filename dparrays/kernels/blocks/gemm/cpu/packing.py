@@ -30,6 +30,7 @@ from .....lang import (
     unravel,
     unrolled,
 )
+from .....lang._hardware import prefetch
 from .....layout import Tensor
 from .....plan import Plan, ceil_div
 from ...copy import packed, plan_copy
@@ -39,6 +40,7 @@ from ...work import Address, my_tasks
 from .kernel import Row, load_row, store_row
 from .schedule import Span, spans
 
+_LINE = 16  # float32 elements in a cache line
 _CHUNK_ROWS = 128  # pairs of an input channel and a tap
 
 
@@ -109,6 +111,17 @@ def _kernel(vectors: int, lanes: int, transposes: bool) -> Kernel:
                 joined * taps,
             )
 
+    @device_func
+    def prefetch_chunk(source: Pointer, weight: Array, inputs: int, part: int, parts: int) -> None:
+        """Its runs of adjacent elements lie too far apart for the hardware's prefetcher."""
+        (_, input_stride, output_stride, _), taps = weight.strides, weight.shape[3]
+        runs, pitch, length = (
+            (nr, output_stride, inputs) if input_stride == taps else (inputs, input_stride, nr)
+        )
+        for run in range(part, runs, parts):
+            for at in range(0, length * taps, _LINE):
+                prefetch(source + (run * pitch + at))
+
     @kernel
     def pack_panels(item: NdItem, weight: Array, terms: Terms, work: Array, panels: Array) -> None:
         chunk_rows, chunk_size, taps = work.at(item.get_global_id(0)), work.shape[1], weight.shape[3]
@@ -119,9 +132,13 @@ def _kernel(vectors: int, lanes: int, transposes: bool) -> Kernel:
             first = chunk * chunk_size
             inputs, outputs = min(chunk_size, weight.shape[1] - first), min(nr, weight.shape[2] - panel * nr)
             fetch_chunk(weight.at(group, first, panel * nr), weight, inputs, outputs, chunk_rows)
+            following = weight.at(group, first + chunk_size, panel * nr)
             for block in range(panels.shape[2]):
                 target = panels.at(group, panel, block, first)
                 for i in range(inputs):
+                    prefetch_chunk(
+                        following, weight, chunk_size, block * inputs + i, panels.shape[2] * inputs
+                    )
                     store_row(target + i * nr, combine(chunk_rows + i * taps * nr, terms, block))
 
     return pack_panels
