@@ -166,9 +166,9 @@ def _cost(axes: tuple[AxisPlan, ...], positions: Space, s: _Shape) -> float:
         growth > _MOST_ERROR_GROWTH or points > _MOST_POINTS or 2 * smallest > most_scratch(s.device)
     ):
         return math.inf
-    move = _MOVE_COSTS[
-        min(tiles, 16) * v * s.device.vector_bytes > s.device.cache_bytes // 2 and s.purpose != "gradient"
-    ]
+    sums = math.prod(axis.transform.outputs for axis in axes) * min(phases, 8)
+    held = min(tiles, 16) * (v + (points + sums) * nr // s.lanes) * s.device.vector_bytes
+    move = _MOVE_COSTS[held > s.device.cache_bytes]
     if s.purpose == "gradient":
         v, m = v * ceil_div(s.outputs, nr), m * ceil_div(weights // columns * nr * 8, s.device.cache_bytes)
     fetch = _FETCH_COSTS[weights * s.device.vector_bytes > SHARED_CACHE_BYTES]
