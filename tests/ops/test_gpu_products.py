@@ -93,10 +93,8 @@ def test_a_long_sum_over_channels_does_not_drift(channels):
     ("channels", "groups", "taps", "pixels"), [(4, 1, 1, 400_000), (4, 4, 1, 400_000), (8, 1, 2000, 30_000)]
 )
 def test_a_long_sum_over_pixels_does_not_drift(channels, groups, taps, pixels):
-    x, grad = (
-        np.full((1, channels, pixels + taps - 1), 0.1, "float32"),
-        np.ones((1, channels, pixels), "float32"),
-    )
+    x = np.full((1, channels, pixels + taps - 1), 0.1, "float32")
+    grad = np.ones((1, channels, pixels), "float32")
     weight = np.ones((channels, channels // groups, taps), "float32")
     for kernel, found in gpu_results(dpa.conv_backward, grad, x, weight, groups=groups, wrt=("weight",)):
         assert_close(found.weight, weight * 0.1 * pixels, context=kernel)
@@ -133,6 +131,8 @@ DEPTHWISE = [  # channels, window, stride, dilation, transposed
     (33, (7, 7), (1, 1), (1, 1), False),
     (12, (2, 2), (3, 3), (2, 1), True),
     (4, (1, 3), (4, 1), (1, 3), False),
+    (8, (4,), (2,), (1,), True),
+    (12, (25,), (1,), (1,), False),
 ]
 
 

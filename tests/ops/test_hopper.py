@@ -69,10 +69,8 @@ def check_weight_gradient(rng, kind, x_shape, weight_shape, transposed=False, **
 def test_every_tile_with_every_halo(kind, tile, plan_anew, monkeypatch):
     """There are more tiles than work-groups, and more blocks of k than stages."""
     monkeypatch.setattr(tiling, "SPLIT_TILES" if kind == "float32" else "TILES", [tile])
-    rng, shapes = (
-        np.random.default_rng(0),
-        ((9, 72, 37, 45), (tile.columns + 8 * (tile.columns > 8), 72, 2, 5)),
-    )
+    rng = np.random.default_rng(0)
+    shapes = ((9, 72, 37, 45), (tile.columns + 8 * (tile.columns > 8), 72, 2, 5))
     found = {}
 
     def note(work):

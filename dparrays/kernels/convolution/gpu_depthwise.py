@@ -17,6 +17,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...lang import (
@@ -39,7 +40,7 @@ from ...lang import (
     where,
 )
 from ...lang._hardware import CHUNK_BYTES, prefetch
-from ...layout import CHANNELS_LAST, Shape, Tensor
+from ...layout import CHANNELS_LAST, Shape, Space, Tensor
 from ...plan import DeviceInfo, Plan, ceil_div
 from ...problems import Convolution, Window
 from ..blocks.copy import image_order, parameter, plan_copy
@@ -48,7 +49,7 @@ from ..blocks.windows import phase_taps
 from .depthwise import refuse_mixing
 
 ITEMS, _WAVES = 128, 3
-_REGISTERS = 64  # for the weights, and as many for the pending results
+_REGISTERS, _TOGETHER = 64, 112  # for the weights or for the pending results, and for both
 _LONGEST_STRIDE, _FARTHEST = 4, 1 << 20
 
 
@@ -113,13 +114,21 @@ def _slide(window: Window, padding: int) -> tuple[Slide, int]:
     return Slide(window, tuple(taps)), lowest + padding // window.up_stride
 
 
-def _walks_the_batch(conv: Convolution) -> bool:
-    return conv.windows[1] == Window() and conv.x.shape[3] == conv.y.shape[3] == 1 and not conv.padding.h
+def upright(conv: Convolution) -> Convolution:
+    """A single row leaves nothing to walk down. Then signals become columns, with samples side by side."""
+    (deep, high, wide), (front, top, left) = conv.windows, conv.padding
+    if high != Window() or top or (conv.x.shape[3], conv.y.shape[3]) != (1, 1):
+        return conv
+    axes = 3, 1, 2, 4, 0
+    x, y, residual = conv.x.pick(axes), conv.y.pick(axes), conv.residual and conv.residual.pick(axes)
+    weight, windows = conv.weight.pick([0, 1, 2, 3, 5, 4]), (deep, wide, high)
+    return replace(
+        conv, x=x, y=y, residual=residual, weight=weight, windows=windows, padding=Space(front, left, top)
+    )
 
 
-def as_cells(conv: Convolution, image: Tensor) -> Tensor:
-    """A single row leaves nothing to walk down, so then samples stand in for rows."""
-    return image.pick([3, 0, 4, 1] if _walks_the_batch(conv) else [0, 3, 4, 1])
+def as_cells(image: Tensor) -> Tensor:
+    return image.pick([0, 3, 4, 1])
 
 
 def choose_walk(conv: Convolution, lanes: int) -> Walk | None:
@@ -128,8 +137,8 @@ def choose_walk(conv: Convolution, lanes: int) -> Walk | None:
     taps, loads = len(down.taps) * len(across.taps), down.window.down_stride * across.window.down_stride
     results = down.pending * down.window.up_stride * across.window.up_stride  # of a column of positions
     positions = ceil_div(conv.y.shape[4], across.window.up_stride)
-    each = max(taps, results, 2 * loads, 4 * len(across.taps))
-    lanes = next((n for n in (4, 2) if n <= lanes and n * each <= _REGISTERS), 1)
+    most = min(lanes, _REGISTERS // max(taps, results, 2 * loads), _TOGETHER // (taps + results))
+    lanes = next((n for n in (4, 2) if n <= most), 1)
     widths = [n for n in (7, 4, 2, 1) if n * lanes * max(results, 2 * loads) <= _REGISTERS]
     if not widths:
         return None
@@ -137,7 +146,9 @@ def choose_walk(conv: Convolution, lanes: int) -> Walk | None:
     registers = lanes * (taps + results * width) + 3 * len(
         across.inputs(width)
     )  # an input has an address too
-    few_bytes = lanes * loads * conv.x.itemsize < CHUNK_BYTES  # for loads alone to keep the memory busy
+    few_bytes = (
+        lanes * loads * conv.x.itemsize < CHUNK_BYTES * down.window.up_stride
+    )  # for loads alone to keep the memory busy
     prefetches = few_bytes and len(down.taps) > 1
     return Walk(down, across, lanes, width, resident=4 if registers <= 115 else 3, ahead=2 * prefetches)
 
@@ -152,7 +163,11 @@ def refuse_window(conv: Convolution, device: DeviceInfo) -> str | None:
     if max(*map(abs, conv.padding), *(w.reach for w in conv.windows)) > _FARTHEST:
         return "its padding or dilation is too large"
     strides = max(max(window.up_stride, window.down_stride) for window in conv.windows)
-    if strides > _LONGEST_STRIDE or math.prod(conv.weight.shape[3:]) > _REGISTERS or not choose_walk(conv, 1):
+    if (
+        strides > _LONGEST_STRIDE
+        or math.prod(conv.weight.shape[3:]) > _REGISTERS
+        or not choose_walk(upright(conv), 1)
+    ):
         return "its window does not fit the registers"
     return None
 
@@ -164,14 +179,9 @@ def refuse(problem: Convolution, device: DeviceInfo) -> str | None:
 
 def cut_strips(plan: Plan, conv: Convolution, walk: Walk) -> Strips:
     """As few as give a few waves of items, since each strip starts with steps that store nothing."""
-    y, (_, top), (_, left) = (
-        Cell(*as_cells(conv, conv.y).shape),
-        *map(_slide, conv.windows[1:], conv.padding[1:]),
-    )
-    rows, runs = (
-        ceil_div(y.h, walk.down.window.up_stride),
-        ceil_div(y.w, walk.width * walk.across.window.up_stride),
-    )
+    y, (_, top), (_, left) = (Cell(*as_cells(conv.y).shape), *map(_slide, conv.windows[1:], conv.padding[1:]))
+    rows = ceil_div(y.h, walk.down.window.up_stride)
+    runs = ceil_div(y.w, walk.width * walk.across.window.up_stride)
     at_once, each = plan.device.compute_units * walk.resident * ITEMS, y.n * runs * y.c // walk.lanes
     height = min(max(ceil_div(rows, ceil_div(_WAVES * at_once, each)), 3 * walk.down.pending - 2), 256)
     height = ceil_div(rows, ceil_div(rows, height))
@@ -267,13 +277,12 @@ def _by_tap(plan: Plan, weight: Tensor) -> Tensor:
 
 
 def plan_depthwise(problem: Convolution, plan: Plan) -> None:
-    x, y, residual = (as_cells(problem, t) for t in (problem.x, problem.y, problem.residual or problem.y))
+    problem = upright(problem)
+    x, y, residual = (as_cells(t) for t in (problem.x, problem.y, problem.residual or problem.y))
     bias = parameter(plan, problem.bias, y.shape[3])
     lanes = next(n for n in (4, 2, 1) if n == 1 or all(t.has_vectors(-1, n) for t in (x, y, residual, bias)))
-    walk, epilogue = (
-        choose_walk(problem, lanes),
-        Epilogue(problem.activation.function, bool(problem.residual)),
-    )
+    walk = choose_walk(problem, lanes)
+    epilogue = Epilogue(problem.activation.function, bool(problem.residual))
     assert walk is not None
     strips, weight = (cut_strips(plan, problem, walk), _by_tap(plan, problem.weight))
     sizes = _Sizes(strips, y=Cell(*y.shape), y_strides=y.strides, residual_strides=residual.strides)

@@ -44,21 +44,21 @@ from .cell import time_of
 from .cell_gradient import Operands, Sizes, gradient_function
 from .cpu_products import VECTORS, WIDEST_SLICE, slice_size, state_multiplier
 
-_RUN = 16  # products whose loads are under way together
+_RUN, _LONG_RUN = 16, 64  # products whose loads are under way together; NVIDIA has the registers for more
 _LONGEST_LAUNCH = 1 << 28  # steps times hidden ** 2: drivers reset a GPU that is busy for seconds
 
 
 @unrolled
-def _run_total(gates: Pointer, column: Pointer, first: int, s: Sizes) -> Vec:
+def _run_total(gates: Pointer, column: Pointer, first: int, run: int, s: Sizes) -> Vec:
     total = splat(0.0)
-    for row in (first + i for i in range(_RUN)):
+    for row in (first + i for i in range(run)):
         nearest = minimum(row, 4 * s.hidden - 1)
         total = where(row == nearest, fma(gates[nearest], column[nearest * s.hidden], total), total)
     return total
 
 
 @functools.cache
-def _sequence_kernel(cell: Cell, items: int) -> Kernel:
+def _sequence_kernel(cell: Cell, items: int, run: int) -> Kernel:
     step_back = gradient_function(cell, 1)
 
     @kernel
@@ -72,11 +72,11 @@ def _sequence_kernel(cell: Cell, items: int) -> Kernel:
             barrier(True)
             for unit in range(item.get_local_id(0), s.hidden, items):
                 total = empty_sum()
-                for first in range(0, 4 * s.hidden, _RUN):
+                for first in range(0, 4 * s.hidden, run):
                     total = add(
                         total,
                         _run_total(
-                            o.gates.at(sequence, time, direction), weight.at(direction) + unit, first, s
+                            o.gates.at(sequence, time, direction), weight.at(direction) + unit, first, run, s
                         ),
                     )
                 o.h.at(direction, sequence)[unit] = total[0]
@@ -87,7 +87,8 @@ def _sequence_kernel(cell: Cell, items: int) -> Kernel:
 def plan_by_sequence(plan: Plan, cell: Cell, operands: Operands, weight: Tensor, sizes: Sizes) -> None:
     """A work-group for each sequence and direction. With one item each, it is the reference."""
     items, groups = plan.group_size if plan.for_gpu else 1, sizes.directions * sizes.batch
-    run, weights = _sequence_kernel(cell, items), packed(plan, weight).array()
+    run = _sequence_kernel(cell, items, _LONG_RUN if plan.device.tensor_cores else _RUN)
+    weights = packed(plan, weight).array()
     waves = ceil_div(groups * items, 64 * plan.device.compute_units)
     count = max(_LONGEST_LAUNCH // (waves * max(sizes.hidden, items) * sizes.hidden or 1), 1)
     for first in reversed(range(0, sizes.steps, count)):

@@ -173,10 +173,8 @@ def _step_function(team: _Team, cell: Cell) -> Callable[..., None]:
         for at in range(4 * me.member, team.local_sizes[1], 4 * team.items):
             store(local + team.local_sizes[0] + at, load(h + at, 4))
         for index in range(me.rank, team.hidden // team.units, team.size):
-            unit, (old_h, panel) = (
-                index * team.units + me.unit,
-                sources(local, h, m.panels + index * team.panel_size),
-            )
+            unit = index * team.units + me.unit
+            old_h, panel = sources(local, h, m.panels + index * team.panel_size)
             position, own = (me.sequence, time, me.direction, unit), unit * _WAYS + me.way
             running, given, old_c = step < me.length and unit < s.hidden, no_gates(), c[own]
             if running:  # fetched before the product, which hides the wait
@@ -208,10 +206,8 @@ def _end_functions(team: _Team) -> tuple[Callable[..., None], Callable[..., None
     def store_last_state(steps: int, me: _Role, states: Pointer, o: Operands, s: Sizes) -> None:
         stop = s.hidden if me.sequence < s.batch else 0
         for unit in range(me.rank * team.units + me.unit, stop, team.size * team.units):
-            last, own = (
-                (me.direction * s.batch + me.sequence) * s.hidden + unit,
-                states + unit * _WAYS + me.way,
-            )
+            last = (me.direction * s.batch + me.sequence) * s.hidden + unit
+            own = states + unit * _WAYS + me.way
             o.last_h[last], o.last_c[last] = own[(steps & 1) * team.state_size], own[2 * team.state_size]
             for time in range(me.length, s.steps):
                 o.y[offset((me.sequence, time, me.direction, unit), s.y)] = 0

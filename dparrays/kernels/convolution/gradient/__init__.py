@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ....activations import IDENTITY
-from ....layout import Tensor
+from ....layout import CHANNELS_LAST, Tensor
 from ....plan import Plan
 from ....problems import Convolution, ConvolutionBackward, Elementwise, WeightGradient
 from ....selector import Implementation, by_family, plan_part
 from ... import convolution
-from ...blocks.copy import elementwise, image_order, plan_copy
+from ...blocks.copy import elementwise, image_order, packed, plan_copy
 from ...blocks.gemm.splits import plan_total
 from ...blocks.reduce.axes import plan_sums
 from ...blocks.resample import plan_resampling
@@ -76,6 +76,8 @@ def _plan_weight_gradient(
 
 def _plan(family: str, problem: ConvolutionBackward, plan: Plan) -> None:
     grad = _before_activation(problem, plan, family)
+    if family == "gpu" and problem.x_grad and problem.weight_grad and problem.forward.group_outputs >= 8:
+        grad = grad if grad.strides[1] == 1 else packed(plan, grad, CHANNELS_LAST)  # once, for both products
     forward = replace(problem.forward, y=grad)
     if problem.residual_grad:
         plan_copy(plan, grad, problem.residual_grad)

@@ -103,10 +103,8 @@ def _item_function(tile: Tile, order: Shape) -> Callable[..., None]:
                 sums, x, grad, Axes(n, channel, d, high.first(h), wide.first(w)), tuple(looped), s
             )
 
-        count, empty = (
-            minimum(blocks_in(s.tiles - first, s.tile_pitch), s.split),
-            (splat(0.0, lanes),) * len(taps),
-        )
+        count = minimum(blocks_in(s.tiles - first, s.tile_pitch), s.split)
+        empty = (splat(0.0, lanes),) * len(taps)
         sums = fold(0, count, empty, add_next, lambda a, b: tuple(map(operator.add, a, b)), levels=2)
         for (kh, kw), total in zip(taps, sums, strict=True):
             store(partials.at(split, channel, looped[0], looped[1] + kh, looped[2] + kw), total)

@@ -15,6 +15,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ....lang import (
@@ -42,8 +43,19 @@ from ....problems import WeightGradient
 from ...blocks.copy import image_order, packed
 from ...blocks.gemm.gpu.splits import plan_total
 from ...blocks.gemm.gpu.tiles import longest_sum
-from .. import gpu_depthwise
-from ..gpu_depthwise import ITEMS, Cell, Strips, Walk, as_cells, cut_strips, locate, read_step, refuse_window
+from ..gpu_depthwise import (
+    ITEMS,
+    Cell,
+    Strips,
+    Walk,
+    as_cells,
+    choose_walk,
+    cut_strips,
+    locate,
+    read_step,
+    refuse_window,
+    upright,
+)
 
 Vectors = tuple[Vec, ...]
 
@@ -81,10 +93,8 @@ def _kernel(walk: Walk, ragged: bool) -> Kernel:
     def include(
         sums: Sequence[Vec], rows: Sequence[Vec], x: Array, y: Array, at: Cell, step: int, s: _Sizes
     ) -> Vectors:
-        inputs, height = (
-            read_step(x, at, step, walk, s.strips),
-            minimum(s.strips.height, s.strips.rows - at.h),
-        )
+        inputs = read_step(x, at, step, walk, s.strips)
+        height = minimum(s.strips.height, s.strips.rows - at.h)
 
         def add_row(totals: Vectors, age: int, row: int) -> Vectors:
             for i, grad in enumerate(rows[age * width : (age + 1) * width]):
@@ -129,14 +139,13 @@ def _kernel(walk: Walk, ragged: bool) -> Kernel:
 
 
 def plan_depthwise(problem: WeightGradient, plan: Plan) -> None:
-    conv = problem.conv
-    images = (
-        t if image_order(t) == CHANNELS_LAST else packed(plan, t, CHANNELS_LAST) for t in (conv.x, conv.y)
+    x, y = (
+        t if image_order(t) == CHANNELS_LAST else packed(plan, t, CHANNELS_LAST)
+        for t in (problem.conv.x, problem.conv.y)
     )
-    x, y = (as_cells(conv, image) for image in images)
-    walk = gpu_depthwise.choose_walk(
-        conv, next((n for n in (4, 2) if x.has_vectors(3, n) and y.has_vectors(3, n)), 1)
-    )
+    conv = upright(replace(problem.conv, x=x, y=y))
+    x, y = as_cells(conv.x), as_cells(conv.y)
+    walk = choose_walk(conv, next((n for n in (4, 2) if x.has_vectors(3, n) and y.has_vectors(3, n)), 1))
     assert walk is not None
     strips, vectors = cut_strips(plan, conv, walk), y.shape[3] // walk.lanes
     at_once, each = plan.device.compute_units * walk.resident * ITEMS, strips.count // vectors

@@ -2,7 +2,7 @@
 
 `pipeline.py` is the loop over k, and `tiles.py` its arithmetic. `gathered.py` gives it a loader and an
 epilogue for the product itself, and `outer_products.py` for its weight's gradient. `hopper/` is a second
-back end.
+back end for both. `unfolding.py` and `ragged.py` prepare x, and `splits.py` adds up a gradient's parts.
 """
 
 from .....plan import Plan

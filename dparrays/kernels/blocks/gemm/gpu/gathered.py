@@ -52,7 +52,7 @@ from ...epilogue import Epilogue, Output, finisher
 from ...work import moved
 from .pipeline import Fetch, pipeline
 from .product import NO_PADDING, Phase, Product, in_chunks, operand_type, with_alike_strides, with_margins
-from .ragged import list_rows
+from .ragged import list_rows, plan_clearing
 from .tiles import Tile, choose_tile
 
 
@@ -305,10 +305,8 @@ def _plan(plan: Plan, product: Product) -> None:
     lanes = math.gcd(CHUNK_BYTES // y.itemsize, adjacent, 8)
     lanes = lanes if all(t.has_vectors(axis, lanes) for t in (y, product.residual or y)) else 1
     run = tile.columns if axis == 5 else math.gcd(adjacent, tile.columns)
-    positions, long = (
-        (y.shape[1], *product.positions),
-        max(job.taps for job in jobs) * x.shape[5] > tile.longest_sum,
-    )
+    positions = (y.shape[1], *product.positions)
+    long = max(job.taps for job in jobs) * x.shape[5] > tile.longest_sum
     grid = y.shape[0], ceil_div(math.prod(positions), tile.rows), len(jobs)
     sizes = _Sizes(
         grid=tuple(map(divisor, grid)),
@@ -327,10 +325,8 @@ def _plan(plan: Plan, product: Product) -> None:
     listed = (
         list_rows(plan, replace(product, x=x), copies=False)[:2] if product.lengths else [plan.table([])] * 2
     )
-    x, bias = (
-        with_margins(x, product.windows, product.padding, product.positions),
-        parameter(plan, product.bias, y.shape[0] * channels),
-    )
+    x = with_margins(x, product.windows, product.padding, product.positions)
+    bias = parameter(plan, product.bias, y.shape[0] * channels)
     operands = _Operands._make(
         (
             x,
@@ -352,3 +348,5 @@ def _plan(plan: Plan, product: Product) -> None:
 def plan_gathered(plan: Plan, product: Product) -> None:
     with with_alike_strides(plan, product) as alike:
         _plan(plan, alike)
+    if product.lengths and product.zero_fill:
+        plan_clearing(plan, product)

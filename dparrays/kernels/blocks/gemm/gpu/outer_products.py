@@ -151,10 +151,8 @@ def _kernel(tile: Tile, ragged: bool, long: bool) -> Kernel:
 
 def _share(plan: Plan, tile: Tile, tiles: int, pixels: int, most_splits: int) -> int:
     """Pixels for each split: the last wave of work-groups should be nearly full, and no sum long."""
-    at_once, fewest = (
-        plan.device.compute_units * tile.resident,
-        min(ceil_div(pixels, tile.longest_sum), most_splits),
-    )
+    at_once = plan.device.compute_units * tile.resident
+    fewest = min(ceil_div(pixels, tile.longest_sum), most_splits)
     counts = range(fewest, min(fewest + 4 * at_once // tiles + 1, most_splits) + 1)
     shares = [round_up(ceil_div(pixels, splits), tile.depth) for splits in counts]
     overhead = 8 * tile.depth  # storing a tile and adding it up take about as long as so many pixels
@@ -193,10 +191,8 @@ def _plan_partials(plan: Plan, product: Product, dtype: str) -> Tensor:
         partial_strides=partials.pick([0, 1, 5]).strides,
     )
     x = with_margins(x, product.windows, product.padding, Space(*pixel_grid[1:]))
-    multiply, work_groups = (
-        _kernel(tile, lengths is not None, share > tile.longest_sum),
-        partials.shape[0] * math.prod(tiles),
-    )
+    multiply = _kernel(tile, lengths is not None, share > tile.longest_sum)
+    work_groups = partials.shape[0] * math.prod(tiles)
     plan.launch_groups(
         multiply,
         work_groups,

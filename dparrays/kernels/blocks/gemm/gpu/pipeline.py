@@ -32,11 +32,9 @@ def carry_over(kept: Totals, totals: Totals) -> tuple[Totals, Totals]:
 
 def pipeline(tile: Tile, fetch: Fetch, long: bool) -> Callable[[int, Pointer, int, Any, Any], None]:
     """If the sum is `long`, it is taken in short runs."""
-    ahead, stage_size, ring_size = (
-        tile.stages - tile.stages_in_use,
-        tile.stage_size,
-        tile.stages * tile.stage_size,
-    )
+    ahead = tile.stages - tile.stages_in_use
+    stage_size = tile.stage_size
+    ring_size = tile.stages * tile.stage_size
     run = tile.longest_sum // 2 // tile.depth if long else 1 << 30
 
     @unrolled

@@ -1,36 +1,41 @@
 """Sequences of many lengths as a product's rows: it takes only those that exist, in the order of a list.
 
-for each sequence, a few work-groups:
-    add up the lengths before it, which is where its rows start in the list
-    list its steps, and copy those of x in that order if the product cannot gather them
-    fill its absent steps of y with zeros
+    for each sequence, a few work-groups:
+        add up the lengths before it, which is where its rows start in the list
+        list its steps, and copy those of x in that order if the product cannot gather them
+
+Absent steps of y become zeros apart from that: by a launch of their own, or by Hopper's idle warps.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from typing import NamedTuple
 
+from .....dtypes import itemsize
 from .....lang import (
     Divisor,
-    Kernel,
     NdItem,
     Pointer,
-    barrier,
-    carve,
-    device_func,
+    blocks_in,
     div_mod,
     divisor,
     kernel,
     load,
-    local_memory,
+    maximum,
     minimum,
     offset,
+    repeat,
     splat,
     store,
+    sub_group_rank,
+    sub_group_size,
+    sub_group_sum,
     unravel,
     unrolled,
     when,
+    where,
 )
 from .....lang._hardware import CHUNK_BYTES
 from .....layout import Shape, Tensor
@@ -39,6 +44,7 @@ from ...work import Address, length_of, vector_lanes
 from .product import Product
 
 _LOADS, _RESIDENT = 4, 4  # that an item has under way; work-groups on a compute unit
+_CLEARERS = 32  # items that share an absent step
 
 
 class Listing(NamedTuple):
@@ -47,107 +53,130 @@ class Listing(NamedTuple):
     x: Tensor  # as one sequence in that order, if it was copied. Its spare rows hold anything.
 
 
-class _Steps(NamedTuple):
-    """An array of sequences, as vectors."""
-
-    data: Address
-    vectors: int  # of a step, or zero if there is nothing to do
-    grid: tuple[Divisor, ...]  # steps, groups, and vectors of a row
-    strides: Shape  # of sequences, and of those three
-
-
 class _Sizes(NamedTuple):
     batch: int
     steps: int
     lengths: int  # stride
     share: int  # sequences for each work-group
     parts: Divisor  # or else work-groups for each sequence
-    x: _Steps
-    copy: _Steps
-    y: _Steps
+    chunks: int  # that are copied for each step
+    copy_stride: int  # of steps
+    grid: tuple[Divisor, ...]  # steps, groups, and chunks of a row
+    x_strides: Shape  # of sequences, steps and groups
+
+
+class Absent(NamedTuple):
+    y: Address
+    given_lengths: Address
+    lengths: int  # stride
+    steps: int
+    rows: int
+    grid: tuple[Divisor, ...]  # of the rows: sequences, steps and groups
+    vectors: int  # of a row
+    strides: Shape  # of those four
+    zeros: tuple[float, ...]  # a vector
 
 
 @unrolled
-def _find(array: _Steps, sequence: int, index: int) -> Pointer:
-    found: Pointer = array.data + offset((sequence, *unravel(index, array.grid)), array.strides)
-    return found
+def _copy_chunks(x: Pointer, copy: Pointer, first: int, ranks: int, stop: int, s: _Sizes) -> None:
+    indices, lanes, values = [first + i * ranks for i in range(_LOADS)], CHUNK_BYTES // itemsize(x.dtype), []
+    for index in indices:
+        *row, chunk = unravel(minimum(index, stop - 1), s.grid)
+        values.append(load(x + (offset(row, s.x_strides[1:]) + chunk * lanes), lanes))
+    for index, value in zip(indices, values, strict=True):
+        when(index < stop, functools.partial(store, copy + index * lanes, value))
 
 
-@functools.cache
-def _kernel(items: int, x_lanes: int, y_lanes: int) -> Kernel:
-    local_bytes = 8 * items
-
-    @device_func
-    def count_rows_before(first: int, lengths: Pointer, member: int, s: _Sizes) -> int:
-        counts, before = carve(local_memory(local_bytes), 0, "int64"), 0
-        for sequence in range(member, first, items):
-            before += length_of(lengths, sequence, s)
-        counts[member], before = before, 0
-        barrier()
-        for other in range(min(first, items)):
-            before += counts[other]
-        return before
-
-    @unrolled
-    def copy_vectors(sequence: int, before: int, first: int, stop: int, s: _Sizes) -> None:
-        indices = [minimum(first + i * items, stop - 1) for i in range(_LOADS)]
-        values = [load(_find(s.x, sequence, index), x_lanes) for index in indices]
-        for i, (index, value) in enumerate(zip(indices, values, strict=True)):
-            when(
-                first + i * items < stop,
-                functools.partial(store, _find(s.copy, 0, before * s.x.vectors + index), value),
-            )
-
-    @kernel
-    def list_steps(item: NdItem, lengths: Pointer, rows: Pointer, present: Pointer, s: _Sizes) -> None:
-        member, (block, part) = item.get_local_id(0), div_mod(item.get_group().get_group_id(0), s.parts)
-        first, rank, ranks = block * s.share, part * items + member, s.parts.value * items
-        before = count_rows_before(first, lengths, member, s)
-        for sequence in range(first, min(first + s.share, s.batch)):
-            length = length_of(lengths, sequence, s)
-            for time in range(rank, length, ranks):
-                rows[before + time] = sequence * s.steps + time
-            for index in range(part * _LOADS * items + member, length * s.x.vectors, _LOADS * ranks):
-                copy_vectors(sequence, before, index, length * s.x.vectors, s)
-            for index in range(length * s.y.vectors + rank, s.steps * s.y.vectors, ranks):
-                store(_find(s.y, sequence, index), splat(0.0, y_lanes))
-            before += length
-        if rank == 0 and first + s.share >= s.batch:
-            present[0] = before
-
-    return list_steps
-
-
-def _steps(tensor: Tensor, lanes: int, wanted: bool) -> _Steps:
-    """From (sequence, step, group, feature)."""
-    groups, features = tensor.shape[2:]
-    grid, strides = (1, groups, features // lanes), (*tensor.strides[:3], tensor.strides[3] * lanes)
-    return _Steps(tensor, wanted * groups * features // lanes, tuple(map(divisor, grid)), strides)
+@kernel
+def list_steps(
+    item: NdItem, lengths: Pointer, rows: Pointer, present: Pointer, x: Pointer, copy: Pointer, s: _Sizes
+) -> None:
+    (block, part), items = div_mod(item.get_group().get_group_id(0), s.parts), item.get_local_range(0)
+    rank = part * items + item.get_local_id(0)
+    ranks = s.parts.value * items
+    first = block * s.share
+    before = 0
+    for sequence in range(sub_group_rank(), first, sub_group_size()):
+        before += length_of(lengths, sequence, s)
+    before = sub_group_sum(before)
+    for sequence in range(first, min(first + s.share, s.batch)):
+        length = length_of(lengths, sequence, s)
+        source, target = x + sequence * s.x_strides[0], copy + before * s.copy_stride
+        for index in range(rank, length * s.chunks, _LOADS * ranks):
+            _copy_chunks(source, target, index, ranks, length * s.chunks, s)
+        for time in range(rank, length, ranks):
+            rows[before + time] = sequence * s.steps + time
+        before += length
+    if rank == 0 and first + s.share >= s.batch:
+        present[0] = before
 
 
 def list_rows(plan: Plan, product: Product, copies: bool) -> Listing:
     """The product's x is of whole chunks."""
     assert product.lengths is not None
-    x, y = (tensor.pick([1, 4, 0, 5]) for tensor in (product.x, product.y))
+    x, lanes = product.x.pick([1, 4, 0, 5]), CHUNK_BYTES // product.x.itemsize
     (batch, steps, groups, depth), shared = x.shape, not x.strides[2]
-    x, x_lanes, y_lanes = x.cut(2, 0, 1 if shared else groups), CHUNK_BYTES // x.itemsize, vector_lanes(3, y)
+    x, at_once = x.cut(2, 0, 1 if shared else groups), _RESIDENT * plan.device.compute_units
     rows, present = plan.scratch((batch * steps,), "int64"), plan.scratch((1,), "int64")
-    copy, at_once = (
-        plan.scratch((batch * steps * copies, *x.shape[2:]), x.dtype),
-        _RESIDENT * plan.device.compute_units,
-    )
-    share, parts = ceil_div(batch, at_once), min(at_once // batch, steps) or 1
+    copy = plan.scratch((batch * steps * copies, *x.shape[2:]), x.dtype)
+    share, parts = ceil_div(batch, at_once), min(at_once // batch, steps * copies) or 1
     sizes = _Sizes(
         batch=batch,
         steps=steps,
         lengths=product.lengths.strides[0],
         share=share,
         parts=divisor(parts),
-        x=_steps(x, x_lanes, copies),
-        copy=_steps(copy.pick([None, 0, 1, 2]), x_lanes, copies),
-        y=_steps(y, y_lanes, product.zero_fill),
+        chunks=copies * x.shape[2] * depth // lanes,
+        copy_stride=copy.strides[0],
+        grid=tuple(map(divisor, (steps, x.shape[2], depth // lanes))),
+        x_strides=x.strides[:3],
     )
-    run, count = _kernel(plan.group_size, x_lanes, y_lanes), ceil_div(batch, share) * parts
-    plan.launch_groups(run, count, product.lengths, rows, present, sizes=sizes, resident=_RESIDENT)
+    count = ceil_div(batch, share) * parts
+    plan.launch_groups(
+        list_steps, count, product.lengths, rows, present, x, copy, sizes=sizes, resident=_RESIDENT
+    )
     strides = 0 if shared else copy.strides[1], 0, 0, 0, copy.strides[0], 1
     return Listing(rows, present, copy.view((groups, 1, 1, 1, batch * steps, depth), strides))
+
+
+def absent_steps(product: Product) -> Absent:
+    assert product.lengths is not None
+    y, lengths = product.y.pick([1, 4, 0, 5]), product.lengths
+    lanes = vector_lanes(3, y)
+    return Absent(
+        y=y,
+        given_lengths=lengths,
+        lengths=lengths.strides[0],
+        steps=y.shape[1],
+        rows=math.prod(y.shape[:3]),
+        grid=tuple(map(divisor, y.shape[:3])),
+        vectors=y.shape[3] // lanes,
+        strides=(*y.strides[:3], y.strides[3] * lanes),
+        zeros=(0.0,) * lanes,
+    )
+
+
+@unrolled
+def clear_absent(rank: int, ranks: int, a: Absent) -> None:
+    """This item's share, if there are any. `ranks` is a multiple of `_CLEARERS`."""
+    (team, member), teams = div_mod(rank, _CLEARERS), ranks // _CLEARERS
+
+    def clear_row(turn: int) -> None:
+        sequence, step, group = unravel(team + turn * teams, a.grid)
+        target = a.y + offset((sequence, step, group, member), a.strides)
+        left = where(step < length_of(a.given_lengths, sequence, a), 0, maximum(a.vectors - member, 0))
+        zeros, pitch = splat(0.0, len(a.zeros)), _CLEARERS * a.strides[3]
+        repeat(0, blocks_in(left, _CLEARERS), lambda i: store(target + i * pitch, zeros))
+
+    if a:
+        repeat(0, blocks_in(maximum(a.rows - team, 0), teams), clear_row)
+
+
+@kernel
+def clear_steps(item: NdItem, absent: Absent) -> None:
+    clear_absent(item.get_global_id(0), item.get_global_range(0), absent)
+
+
+def plan_clearing(plan: Plan, product: Product) -> None:
+    absent = absent_steps(product)
+    plan.launch_groups(clear_steps, ceil_div(absent.rows * _CLEARERS, plan.group_size), sizes=absent)

@@ -156,11 +156,9 @@ class MmaTile(Tile):
         return down * height, across * width, range(0, height, 16), range(0, width, 8)
 
     def multiply(self, totals: Totals, stage: Pointer, member: int, memory: Pointer) -> Totals:
-        (top, left, rows, columns), sums, transposed = (
-            self.warp_part(member),
-            list(totals),
-            not self.k_adjacent,
-        )
+        top, left, rows, columns = self.warp_part(member)
+        sums = list(totals)
+        transposed = not self.k_adjacent
         _, second, first, line = unravel(
             member, (0, 2, 2, 8)
         )  # an item points to a line of one of four 8 x 8 blocks

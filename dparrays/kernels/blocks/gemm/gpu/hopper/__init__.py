@@ -7,6 +7,10 @@
     outer_products           a weight's gradient in half precision, whose tile `outer_tiling` chooses
     gathered                 `wgmma` for the gradients that that leaves, on the portable pipeline
 
+A warpgroup is 128 items, which multiply together. A strip is the 64 rows of one `wgmma`. A tile's rows are
+a box of positions. A patch is what x has for a box and some taps, and a panel is one tap's weights for a
+tile and a block of k. A stage is local memory for a patch and its panels.
+
 Products that would leave a tile empty change their form first: see `diagonal.py` (small groups),
 `../unfolding.py` (few inputs), `folding.py` (few outputs in many phases) and `../ragged.py` (sequences).
 """

@@ -1,11 +1,11 @@
 """The Hopper kernel: persistent work-groups, each with a producer and some consumers on a ring of stages.
 
     for each tile (a box of positions, a phase, some columns), taking turns with the other work-groups:
-        totals = bias + residual
+        totals = bias
         for each block of k, and each segment of the phase's taps:
             the producer has the TMA copy a patch of x, and a panel of weights for each tap, into a stage
             for each tap:  each consumer adds (its rows of the patch, moved down by the tap) x (the panel)
-        each consumer activates its totals, and stores them from its registers
+        each consumer applies the epilogue to its totals, and stores them from its registers
 
 A segment is taps along one axis, whose boxes overlap and so make one patch. The TMA fills in the padding.
 A tile of R rows and N columns takes 2 R N operations for each tap and k. For each k, a segment of T taps
@@ -16,7 +16,7 @@ good use of it as 128 x 256 with one. Device memory sees x, the weights and y ab
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ......lang import (
@@ -47,12 +47,14 @@ from ......lang._hopper import (
     wgmma,
 )
 from ......layout import Shape
+from ....loops import iterate
 from ....work import Address
+from ..ragged import Absent, clear_absent
 from ..tiles import Totals
 from .arithmetic import add_split_product
 from .diagonal import PlainSum, nan_finder, plain_finisher
 from .results import Place, Results, Storing, is_present, result_functions
-from .ring import Ring, Stages, advanced, await_filled, await_vacant, share_roles, vacate
+from .ring import ASSISTANTS, Ring, Stages, advanced, await_filled, await_vacant, share_roles, vacate
 from .tile import Tile
 
 
@@ -63,6 +65,8 @@ class Segment(NamedTuple):
 
 
 class PhaseEntry(NamedTuple):
+    """Where a `Phase` lies in the tables, and in y."""
+
     first_segment: int
     stop_segment: int
     first_tap: int
@@ -77,6 +81,7 @@ class Operands(NamedTuple):
     phases: Records[PhaseEntry]
     segments: Records[Segment]
     results: Results
+    absent: Absent  # empty unless rows are listed, and the others must become zeros
     plain: PlainSum  # empty unless the weights are block diagonal
 
 
@@ -117,9 +122,8 @@ def _producer(tile: Tile) -> Callable[[int, Ring, Operands, Sizes], None]:
     def fetch(ring: Ring, place: Place, block: int, segment: Segment, o: Operands, s: Sizes) -> None:
         axes = zip(place.corner, s.down_stride, segment.shift, strict=True)
         corner = *(at * stride + shift for at, stride, shift in axes), block * tile.depth
-        panels = o.panels + offset(
-            (place.group, place.column_tile, block, segment.first_tap), s.panel_strides
-        )
+        first = place.group, place.column_tile, block, segment.first_tap
+        panels = o.panels + offset(first, s.panel_strides)
         stage, filled = await_vacant(ring, s.patch_bytes + segment.taps * tile.panel_bytes)
         start_box_copy(stage, o.x, corner, filled)
         start_bulk_copy(stage + s.panels_start, panels, segment.taps * tile.panel_bytes, filled)
@@ -144,24 +148,20 @@ def _producer(tile: Tile) -> Callable[[int, Ring, Operands, Sizes], None]:
     return produce
 
 
-def _multiplier(tile: Tile) -> Callable[[Totals, Pointer, int, int, int, Sizes], Totals]:
+def _multiplier(tile: Tile) -> Callable[..., tuple[Totals, Ring]]:
     row_bytes, panel_bytes, each = tile.row_bytes, tile.panel_bytes, tile.columns // 8
     strip_bytes, steps = WGMMA_ROWS * row_bytes, range(0, row_bytes, WGMMA_BYTES)
 
-    @unrolled
     def start_tap(totals: Totals, stage: Pointer, rows: int, panel: Pointer, _member: int) -> Totals:
         sums = list(begin_wgmmas(totals))
         for k in steps:
             for strip in range(tile.strips):
-                a, own = (
-                    Matrix(stage + rows, strip * strip_bytes + k, row_bytes),
-                    slice(strip * each, (strip + 1) * each),
-                )
+                a = Matrix(stage + rows, strip * strip_bytes + k, row_bytes)
+                own = slice(strip * each, (strip + 1) * each)
                 sums[own] = wgmma(tile.dtype, a, Matrix(panel, k, row_bytes), sums[own])
         commit_wgmmas()
         return tuple(sums)
 
-    @unrolled
     def add_split_tap(totals: Totals, stage: Pointer, rows: int, panel: Pointer, member: int) -> Totals:
         warp, chunk, row = unravel(member, (0, 2, 16))  # each item points to 16 bytes of its warp's rows
         at = swizzled(rows + (warp * 16 + row) * row_bytes + chunk * CHUNK_BYTES, row_bytes)
@@ -171,20 +171,30 @@ def _multiplier(tile: Tile) -> Callable[[Totals, Pointer, int, int, int, Sizes],
             sums += add_split_product(totals[strip * each : (strip + 1) * each], fragments, panel, row_bytes)
         return tuple(sums)
 
-    @unrolled
-    def settle(totals: Sequence[Vec]) -> Totals:
-        return tuple(totals) if tile.split else await_wgmmas(totals)
-
     add_tap, consumer_bytes = add_split_tap if tile.split else start_tap, tile.strips * strip_bytes
 
-    @device_func
+    @unrolled
     def multiply(totals: Totals, stage: Pointer, taps: int, consumer: int, member: int, s: Sizes) -> Totals:
-        for tap in range(taps):
+        def step(totals: Totals, tap: int) -> Totals:
             rows = consumer * consumer_bytes + tap * s.tap_bytes
-            totals = add_tap(totals, stage, rows, stage + (s.panels_start + tap * panel_bytes), member)
-        return settle(totals)  # meanwhile, another consumer keeps the tensor cores busy
+            return add_tap(totals, stage, rows, stage + (s.panels_start + tap * panel_bytes), member)
 
-    return multiply
+        totals = iterate(0, taps, totals, step)
+        return totals if tile.split else await_wgmmas(totals)  # meanwhile, another consumer multiplies
+
+    @device_func
+    def multiply_tile(
+        totals: Totals, phase: PhaseEntry, consumer: int, member: int, ring: Ring, o: Operands, s: Sizes
+    ) -> tuple[Totals, Ring]:
+        entry, steps = phase.first_segment, s.blocks * (phase.stop_segment - phase.first_segment)
+        while steps:  # as one loop without `range`, whose upkeep would leave the tensor cores idle
+            taps = o.segments[entry].taps
+            totals = multiply(totals, await_filled(ring), taps, consumer, member, s)
+            ring, steps = vacate(ring, member), steps - 1
+            entry = entry + 1 if entry + 1 < phase.stop_segment else phase.first_segment
+        return totals, ring
+
+    return multiply_tile
 
 
 def _consumer(tile: Tile, storing: Storing) -> Callable[[int, int, int, Ring, Operands, Sizes], None]:
@@ -210,11 +220,7 @@ def _consumer(tile: Tile, storing: Storing) -> Callable[[int, int, int, Ring, Op
             place, phase = _locate(index, o, s)
             if is_present(place.corner, o.results):
                 totals = begin(place, consumer, member, o.results)
-                for _ in range(s.blocks):
-                    for entry in range(phase.first_segment, phase.stop_segment):
-                        taps = o.segments[entry].taps
-                        totals = multiply(totals, await_filled(ring), taps, consumer, member, s)
-                        ring = vacate(ring, member)
+                totals, ring = multiply(totals, phase, consumer, member, ring, o, s)
                 conclude(totals, _locate(index, o, s)[0], consumer, member, o)  # anew, to spare registers
             index += s.work_groups
 
@@ -223,7 +229,11 @@ def _consumer(tile: Tile, storing: Storing) -> Callable[[int, int, int, Ring, Op
 
 @functools.cache
 def product_kernel(tile: Tile, storing: Storing) -> Kernel:
-    take_role = share_roles(tile, _producer(tile), _consumer(tile, storing))
+    @device_func
+    def assist(work_group: int, rank: int, o: Operands, s: Sizes) -> None:
+        clear_absent(work_group * ASSISTANTS + rank, s.work_groups * ASSISTANTS, o.absent)
+
+    take_role = share_roles(tile, _producer(tile), _consumer(tile, storing), assist)
 
     @kernel
     def hopper_product(item: NdItem, o: Operands, s: Sizes) -> None:

@@ -15,7 +15,7 @@ from ......layout import Shape, Tensor
 from ......plan import DeviceInfo, Plan, ceil_div
 from ....copy import parameter, plan_copy
 from ..product import Phase, Product, Tap, in_chunks, merged_groups, operand_type, with_alike_strides
-from ..ragged import Listing, list_rows
+from ..ragged import Listing, absent_steps, list_rows
 from ..unfolding import gains_by_unfolding, unfolded
 from .boxes import Boxes, box_axes, refuse_maps, with_merged_rows
 from .diagonal import PlainSum, PlainTap
@@ -69,16 +69,8 @@ def _tables(
             taps += segment
         left = [size - first for size, first in zip(y.shape[2:5], phase.first, strict=True)]
         positions = boxes.along((*y.shape[:2], *map(ceil_div, left, product.up_stride)))
-        entries.append(
-            PhaseEntry(
-                first_segment,
-                len(found),
-                first_tap,
-                len(taps),
-                positions,
-                offset(phase.first, y.strides[2:5]),
-            )
-        )
+        start = offset(phase.first, y.strides[2:5])
+        entries.append(PhaseEntry(first_segment, len(found), first_tap, len(taps), positions, start))
     return entries, found, taps
 
 
@@ -161,10 +153,8 @@ def _formed(plan: Plan, product: Product, dtype: str) -> tuple[Product, _Form]:
 
     weight, (merged, count) = product.weight, merged_groups(product)
     if product.lengths:
-        listed, y = (
-            list_rows(plan, replace(product, x=in_chunks(plan, product.x, dtype)), copies=True),
-            product.y,
-        )
+        listed = list_rows(plan, replace(product, x=in_chunks(plan, product.x, dtype)), copies=True)
+        y = product.y
         y = y.view((*listed.x.shape[:5], y.shape[5]), (y.strides[0], 0, 0, 0, 0, y.strides[5]))
         return product, _Form(replace(product, x=listed.x, y=y), plain(weight), listed=listed)
     if count > 1:
@@ -191,6 +181,7 @@ def _plan(plan: Plan, given: Product) -> None:
         phases=tuple(phases),
         columns=product.y.shape[5],
         depth=product.x.shape[5],
+        row_stride=product.x.strides[4] * product.x.itemsize,
         dtype=dtype,
         split=split,
         result_bytes=product.y.itemsize,
@@ -201,9 +192,8 @@ def _plan(plan: Plan, given: Product) -> None:
     tile, boxes = tiling
     entries, found, taps = _tables(product, phases, boxes)
     results, storing = _results(plan, given, form, tiling)
-    panels = pack_weights(
-        plan, weight, form.folding and form.folding.weights, form.pitch, taps, tile, storing.run
-    )
+    starts = form.folding and form.folding.weights
+    panels = pack_weights(plan, weight, starts, form.pitch, taps, tile, storing.run)
     grid = *boxes.grid, len(phases), panels.shape[1]
     sizes = Sizes(
         tiles=math.prod(grid),
@@ -220,8 +210,9 @@ def _plan(plan: Plan, given: Product) -> None:
         tap_bytes=boxes.tap_rows * tile.row_bytes,
     )
     plain = _plain_sum(plan, product.x, weight, taps, boxes) if storing.diagonal else ()
+    absent = absent_steps(given) if form.listed and given.zero_fill else ()
     x = boxes.tensor_map(product.x, tile.depth, rounds_to_tf32=dtype == "float32" and not split)
-    operands = Operands._make((x, panels, plan.records(entries), plan.records(found), results, plain))
+    operands = Operands._make((x, panels, plan.records(entries), plan.records(found), results, absent, plain))
     run = product_kernel(tile, storing)
     plan.launch_groups(run, sizes.work_groups, operands, sizes=sizes, size=tile.items, resident=tile.resident)
 

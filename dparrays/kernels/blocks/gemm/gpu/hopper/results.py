@@ -164,9 +164,8 @@ def result_functions(
             row = find_row(place, len(rows) * consumer + index, member, r)
             for left in range(0, tile.columns, QUAD * _LINE):
                 column = place.column_tile * tile.columns + left + member % QUAD * min(_LINE, 2 * each)
-                prefetch(
-                    r.out.residual + where(row.stored & (column < r.columns), row.residual_start + column, 0)
-                )
+                wanted = row.stored & (column < r.columns)
+                prefetch(r.out.residual + where(wanted, row.residual_start + column, 0))
         for first in firsts:
             bias = r.bias + (place.group * r.channels + find_column(first, place, member, r)[0].channel)
             vector = splat(bias[0], lanes) if storing.lanes_are_phases else load(bias, lanes)
@@ -181,9 +180,8 @@ def result_functions(
         column_at = functools.cache(lambda first: find_column(first, place, member, r))
         for index, first in sorted(itertools.product(rows, firsts), key=lambda pair: pair[bool(r.folded)]):
             (strip, half), row, (column, exists) = divmod(index, 2), row_at(index), column_at(first)
-            value = join(
-                [totals[strip * each + i // 2][2 * half + i % 2] for i in range(first, first + lanes)]
-            )
+            own = totals[strip * each : (strip + 1) * each]
+            value = join([own[i // 2][2 * half + i % 2] for i in range(first, first + lanes)])
             stored = row.stored & exists & ((row.phases & column.phase) != 0)
             yield _Result(value, row.start + column.target, row.residual_start + column.target, stored)
 

@@ -38,6 +38,9 @@ from ......lang._hopper import (
 )
 from .tile import MOST_STAGES, Tile
 
+ASSISTANTS = WARPGROUP - WARP
+Role = Callable[..., None]
+
 
 class Stages(NamedTuple):
     count: int  # type: ignore[assignment]
@@ -81,12 +84,16 @@ def vacate(ring: Ring, member: int) -> Ring:
     return advanced(ring)
 
 
-def share_roles(
-    tile: Tile, produce: Callable[..., None], consume: Callable[..., None]
-) -> Callable[..., None]:
+@unrolled
+def _rest(*_: Any) -> None:
+    pass
+
+
+def share_roles(tile: Tile, produce: Role, consume: Role, assist: Role = _rest) -> Role:
     """One item runs `produce(work_group, ring, operands, sizes)`.
 
-    Each item of the other warpgroups runs `consume(work_group, consumer, member, ring, operands, sizes)`.
+    Each item of the other warpgroups runs `consume(work_group, consumer, member, ring, operands, sizes)`,
+    and each of the producer's spare warps `assist(work_group, rank, operands, sizes)`.
     """
     (producer_registers, consumer_registers), warps = tile.registers, tile.consumers * WARPGROUP // WARP
 
@@ -108,7 +115,9 @@ def share_roles(
         barrier()
         if warpgroup == 0:
             release_registers(producer_registers)
-            if member == 0:
+            if sub_group_shuffle(member, 0) >= WARP:
+                assist(work_group, member - WARP, operands, sizes)
+            elif member == 0:
                 produce(work_group, ring, operands, sizes)
         else:
             claim_registers(consumer_registers)

@@ -52,8 +52,9 @@ class Tile(NamedTuple):
     @property
     def registers(self) -> tuple[int, int]:
         """For each item of the producer, and of a consumer."""
-        at_launch, producer = _REGISTERS // (self.items * self.resident) // 8 * 8, 32
-        return producer, min((at_launch * (1 + self.consumers) - producer) // self.consumers // 8 * 8, 232)
+        each = _REGISTERS // (self.items * self.resident) // 8 * 8 * (1 + self.consumers)
+        consumer = min((each - 32) // self.consumers // 8 * 8, 232)
+        return min(each - self.consumers * consumer, 40), consumer
 
     @property
     def wgmma_cycles(self) -> float:

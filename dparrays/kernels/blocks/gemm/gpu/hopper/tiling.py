@@ -52,6 +52,7 @@ class Work(NamedTuple):
     phases: tuple[Phase, ...]
     columns: int
     depth: int
+    row_stride: int  # of x, in bytes
     dtype: str
     split: bool
     result_bytes: int  # for each element
@@ -138,9 +139,9 @@ def _cycles(tiling: Tiling, segment_count: int, work: Work) -> float:
     else:
         each_strip = wgmmas * tile.wgmma_cycles
     multiplying = taps * tile.consumers * tile.strips * each_strip + steps * 200 / resident
-    loading = steps * copy_cycles(math.prod(boxes.patch), tile.row_bytes) + taps * copy_cycles(
-        1, tile.panel_bytes
-    )
+    misaligned = work.row_stride % min(tile.row_bytes, 64) != 0  # then the TMA takes about thrice as long
+    patch = copy_cycles(math.prod(boxes.patch), tile.row_bytes) * (3 if misaligned else 1)
+    loading = steps * patch + taps * copy_cycles(1, tile.panel_bytes)
     waiting = steps * 950 / ((tiling.stages - 1) * resident)  # for the latency of copies
     busy = overlapped(multiplying, loading, waiting)
     storing = math.prod(boxes.box) * min(tile.columns, work.columns) * _stored_bytes(tiling, work) / 20 + 700
