@@ -3,15 +3,14 @@
     softmax       y = p                          dx = p * (grad - sum(grad * p))
     log_softmax   y = x - max(x) - log(sum(e))   dx = grad - p * sum(grad)
 
-Memory bounds them: each array is read or written once. Two exponentials cost less than storing the first.
+Each array is read or written once. A GPU takes each exponential twice, and a CPU keeps it in cache.
 """
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..lang import Vec, builtin, fast_exp, fma, maximum, where
 from ..plan import Plan
@@ -26,52 +25,58 @@ _LARGEST = each(maximum, -math.inf)  # it may pass over a NaN, which the sum the
 _TWO_SUMS, _THREE_SUMS = each(operator.add, 0.0, 0.0), each(operator.add, 0.0, 0.0, 0.0)
 
 
-def _forward(log: bool, row: Row, _scalars: Any) -> None:
-    def below_and_at_top(e: Elements) -> Values:
-        gap = e.x - top
-        return where(gap == 0.0, 0.0, fast_exp(gap)), where(gap == 0.0, 1.0, 0.0)
+class _Softmax(NamedTuple):
+    log: bool
+    stashes: bool  # whether the second pass leaves e in the result for the third
 
-    (top,) = row.reduce(_LARGEST, lambda e: (e.x,))
-    if log:  # the top's own 1 stays out of the sum, where it would swallow a log-probability near zero
-        below, ties = row.reduce(_TWO_SUMS, below_and_at_top)
-        term = builtin("log1p")(below + (ties - 1.0))
-        row.write(lambda e: {"y": e.x - top - term})
-    else:
-        inverse = 1.0 / row.reduce(SUM, lambda e: (fast_exp(e.x - top),))[0]
-        row.write(lambda e: {"y": fast_exp(e.x - top) * inverse})
-
-
-def _backward(log: bool, row: Row, _scalars: Any) -> None:
-    def summands(e: Elements) -> Values:
+    def power(self, e: Elements, top: Vec, again: bool = False) -> Vec:
+        if self.stashes and again:
+            return e.result
+        e.fetch_next_row()  # while the exponentials keep the core busy
         power = fast_exp(e.x - top)
-        weighted = e.grad if log else e.grad * power
-        return power, weighted, coarse(weighted)
+        if self.stashes:
+            e.store({"result": power})
+        return power
 
-    def gradient(e: Elements) -> dict[str, Vec]:
-        power = fast_exp(e.x - top)
-        if log:
-            return {"x_grad": fma(-power, level, e.grad)}
-        share = power * inverse
-        return {"x_grad": share * (e.grad * 0.5 - level * 0.5) * 2.0}  # halves, so that the difference fits
+    def forward(self, row: Row, _scalars: Any) -> None:
+        def below_and_at_top(e: Elements) -> Values:
+            return where(e.x - top == 0.0, 0.0, self.power(e, top)), where(e.x - top == 0.0, 1.0, 0.0)
 
-    (top,) = row.reduce(_LARGEST, lambda e: (e.x,))
-    total, *sums = row.reduce(_THREE_SUMS, summands)
-    (level,), inverse = quotients(tuple(sums), True, total), 1.0 / total
-    row.write(gradient)
+        (top,) = row.reduce(_LARGEST, lambda e: (e.x,))
+        if self.log:  # the top's own 1 stays out of the sum, where it would swallow a result near zero
+            below, ties = row.reduce(_TWO_SUMS, below_and_at_top)
+            term = builtin("log1p")(below + (ties - 1.0))
+            row.write(lambda e: {"result": e.x - top - term})
+        else:
+            inverse = 1.0 / row.reduce(SUM, lambda e: (self.power(e, top),))[0]
+            row.write(lambda e: {"result": self.power(e, top, again=True) * inverse})
+
+    def backward(self, row: Row, _scalars: Any) -> None:
+        def summands(e: Elements) -> Values:
+            power = self.power(e, top)
+            weighted = e.grad if self.log else e.grad * power
+            return power, weighted, coarse(weighted)
+
+        def gradient(e: Elements) -> dict[str, Vec]:
+            power = self.power(e, top, again=True)
+            if self.log:
+                return {"result": fma(-power, level, e.grad)}
+            # In halves, so that the difference fits.
+            return {"result": power * inverse * fma(e.grad, 0.5, level * -0.5) * 2.0}
+
+        (top,) = row.reduce(_LARGEST, lambda e: (e.x,))
+        total, *sums = row.reduce(_THREE_SUMS, summands)
+        (level,), inverse = quotients(tuple(sums), True, total), 1.0 / total
+        row.write(gradient)
 
 
-def _plan_forward(family: str, problem: Softmax, plan: Plan) -> None:
-    program, row = functools.partial(_forward, problem.log), range(problem.axis, problem.axis + 1)
-    if problem.x.size:
-        plan_rows(plan, family, program, row, {"x": problem.x}, {"y": problem.y})
+def _plan(family: str, problem: Softmax | SoftmaxBackward, plan: Plan) -> None:
+    call, result = (problem, problem.y) if isinstance(problem, Softmax) else (problem.forward, problem.x_grad)
+    stashes = family == "cpu" and result.dtype == plan.real and not (call.log and call is problem)
+    softmax, axis = _Softmax(call.log, stashes), range(call.axis, call.axis + 1)
+    program, grad = (softmax.forward, None) if call is problem else (softmax.backward, call.y)
+    if result.size:
+        plan_rows(plan, family, program, axis, {"x": call.x, "grad": grad}, {"result": result})
 
 
-def _plan_backward(family: str, problem: SoftmaxBackward, plan: Plan) -> None:
-    forward = problem.forward
-    program, row = functools.partial(_backward, forward.log), range(forward.axis, forward.axis + 1)
-    if forward.x.size:
-        plan_rows(plan, family, program, row, {"x": forward.x, "grad": forward.y}, {"x_grad": problem.x_grad})
-
-
-IMPLEMENTATIONS = by_family(_plan_forward, cpu="cpu_rows", gpu="gpu_rows")
-BACKWARD_IMPLEMENTATIONS = by_family(_plan_backward, cpu="cpu_rows", gpu="gpu_rows")
+IMPLEMENTATIONS = BACKWARD_IMPLEMENTATIONS = by_family(_plan, cpu="cpu_rows", gpu="gpu_rows")

@@ -58,7 +58,7 @@ def test_the_tiles_of_an_arc_card(check, arguments, pretend, monkeypatch):
 def test_group_norm_in_a_single_launch(pretend, monkeypatch):
     """Groups of one piece, since only NVIDIA's work-groups may wait for each other."""
     pretend(max_group_size=64)
-    monkeypatch.setattr("dparrays.kernels.blocks.reduce.resident._CACHED_BYTES", 0)
+    monkeypatch.setattr("dparrays.kernels.norm.passes.gpu_resident._CACHED_BYTES", 0)
     monkeypatch.setattr(launcher, "loaded", {})
     rng = np.random.default_rng(0)
     x, grad = support.normal(rng, (2, 2, 3, 8000)) + 3

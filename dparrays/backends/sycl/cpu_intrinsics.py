@@ -11,8 +11,8 @@ from typing import Any
 from llvmlite import ir
 
 from ...dtypes import itemsize
-from ...lang import Pointer, Vec
-from ..lowering.emitter import I32, STORAGE
+from ...lang import Number, Pointer, Vec
+from ..lowering.emitter import I32, I64, STORAGE
 from .emitter import SpirvEmitter, call_function
 
 _DISGUISE = "LLVM."
@@ -28,6 +28,16 @@ def restore_names(code: bytes) -> bytes:
 
 class CpuEmitter(SpirvEmitter):
     has_masks = True
+
+    def convert(self, value: Number, kind: str, lanes: int) -> Vec:
+        """The driver converts a 64-bit integer by a call, which spills every register. Halves need none."""
+        if not (isinstance(value, Vec) and kind == "real" and value.code.type == I64):
+            return super().convert(value, kind, lanes)
+        builder, double = self.builder, STORAGE["float64"]
+        halves = builder.ashr(value.code, I64(31)), builder.and_(value.code, I64(2**31 - 1))
+        high, low = (builder.sitofp(builder.trunc(half, I32), double) for half in halves)
+        whole = builder.fadd(builder.fmul(high, double(2.0**31)), low)
+        return super().convert(Vec(self.recast(whole, "float64", self.target.real, 1), kind, 1), kind, lanes)
 
     def _masked(self, pointer: Pointer, lanes: int) -> tuple[Any, str]:
         """The address of a vector of a type that needs no extension, and the intrinsic's suffix for it."""

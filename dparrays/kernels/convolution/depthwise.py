@@ -10,7 +10,7 @@ from ..blocks.epilogue import Epilogue
 from ..blocks.stencil import Stencil, cpu, gpu, summing
 
 
-def _as_stencil(problem: Convolution) -> Stencil:
+def as_stencil(problem: Convolution) -> Stencil:
     return Stencil(
         (problem.x,),
         problem.y,
@@ -53,11 +53,11 @@ def refuse_channels(problem: Convolution, _device: DeviceInfo) -> str | None:
 
 
 def plan_rows(problem: Convolution, plan: Plan) -> None:
-    cpu.plan_rows(_as_stencil(problem), plan)
+    cpu.plan_rows(as_stencil(problem), plan)
 
 
 def plan_channels(problem: Convolution, plan: Plan) -> None:
-    cpu.plan_channels(_as_stencil(problem), plan)
+    cpu.plan_channels(as_stencil(problem), plan)
 
 
 def refuse_columns(problem: Convolution, _device: DeviceInfo) -> str | None:
@@ -65,4 +65,4 @@ def refuse_columns(problem: Convolution, _device: DeviceInfo) -> str | None:
 
 
 def plan_columns(problem: Convolution, plan: Plan) -> None:
-    gpu.plan_columns(_as_stencil(as_column(problem)), plan)
+    gpu.plan_columns(as_stencil(as_column(problem)), plan)

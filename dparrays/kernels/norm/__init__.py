@@ -1,6 +1,8 @@
 """The kernels of the norms, forward and backward.
 
-stages, tables  group norm and batch norm, on every device
+stages          group norm and batch norm as passes over the images: start here
+tables          what the stages are given, and leave for each other
+passes/         how each device runs them
 gpu_small       group norm of small arrays, in one launch
 merging         the statistics of two tiles together
 rows            layer norm and RMS norm

@@ -26,9 +26,8 @@ from ...plan import SCRATCH, DeviceInfo, Plan
 from ...problems import GroupNorm
 from ..blocks.copy import parameter
 from ..blocks.epilogue import Epilogue, Output, apart, finisher, output
-from ..blocks.reduce import Values, start
+from ..blocks.reduce import Values, across_items, shared_reals, start
 from ..blocks.reduce.moments import Moments, Standardizer, pivot_of, share
-from ..blocks.reduce.totals import across_items, shared_reals
 
 _MOST_ELEMENTS, _LARGEST_GROUP = 1 << 19, 1 << 13
 

@@ -5,7 +5,7 @@
               a second launch sums g and g * z over the rows, for the bias and the weight
 
 The RMS norm has no pivot, mean or level. Each array is read or written once, and x and the gradient once more
-for the parameters.
+for the parameters. A CPU first tries a pivot of zero and plain sums, which nearly always will do.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from ...plan import Plan
 from ...problems import RowNorm, RowNormBackward
 from ..blocks.reduce import Values
 from ..blocks.reduce.axes import plan_reduction
-from ..blocks.reduce.moments import Moments, Standardizer
+from ..blocks.reduce.moments import Moments, Standardizer, Statistics
 from ..blocks.reduce.row import Elements, Row
 from ..blocks.reduce.rows import plan_rows
 from ..blocks.reduce.sums import SUM, can_overflow, factors, is_finite, quotients, sums_of_products
@@ -41,14 +41,22 @@ class _Norm(NamedTuple):
     wide: bool  # whether sums of gradients may overflow
 
     def measure(self, row: Row, s: _Scalars) -> Standardizer:
-        pivot = splat(0.0)
-        if self.centred:
-            (mean,) = row.reduce(SUM, lambda e: (e.x * s.share,))
-            pivot = where(is_finite(mean), mean, 0.0)
-        sums = row.reduce(self.moments.reduction, lambda e: self.moments.deviations(e.x, pivot))
-        if not self.centred:
-            sums = tuple(total if i % 2 else splat(0.0) for i, total in enumerate(sums))
-        return self.moments.statistics(sums, row.length, pivot).standardizer(s.eps)
+        def about(pivot: Vec, moments: Moments) -> Statistics:
+            sums = row.reduce(moments.reduction, lambda e: moments.deviations(e.x, pivot))
+            sums = tuple(total if self.centred or i % 2 else splat(0.0) for i, total in enumerate(sums))
+            return moments.statistics(sums, row.length, pivot)
+
+        def quickly() -> tuple[Values, Any]:
+            found = about(splat(0.0), Moments((1.0,)))
+            return tuple(found.standardizer(s.eps)), is_finite(found.var) & (
+                found.mean * found.mean <= 4.0 * found.var
+            )
+
+        def carefully() -> Values:
+            (mean,) = row.reduce(SUM, lambda e: (e.x * s.share,)) if self.centred else (splat(0.0),)
+            return tuple(about(where(is_finite(mean), mean, 0.0), self.moments).standardizer(s.eps))
+
+        return Standardizer(*row.attempt(quickly, carefully))
 
     def scaled(self, e: Elements, value: Vec) -> Vec:
         return value * e.weight if "weight" in self.given else value
@@ -74,9 +82,16 @@ class _Norm(NamedTuple):
         )
 
     def backward(self, row: Row, s: _Scalars) -> None:
-        def summands(e: Elements) -> Values:
-            g, z = self.g_and_z(e, standardizer, s)
-            return factors(self.scaled(e, g), z, self.wide)
+        def means(wide: bool) -> Values:
+            def summands(e: Elements) -> Values:
+                g, z = self.g_and_z(e, standardizer, s)
+                return factors(self.scaled(e, g), z, wide)
+
+            return quotients(row.reduce(sums_of_products(wide), summands), wide, splat(row.length))
+
+        def quickly() -> tuple[Values, Any]:
+            level, slope = means(False)
+            return (level, slope), is_finite(level) & is_finite(slope)
 
         def gradients(e: Elements) -> dict[str, Vec]:
             g, z = self.g_and_z(e, standardizer, s)
@@ -84,9 +99,7 @@ class _Norm(NamedTuple):
             return {"x_grad": dz * standardizer.scale, "residual_grad": g}
 
         standardizer = self.measure(row, s)
-        level, slope = quotients(
-            row.reduce(sums_of_products(self.wide), summands), self.wide, splat(row.length)
-        )
+        level, slope = row.attempt(quickly, lambda: means(self.wide))
         row.write(gradients)
         row.record(standardizer._asdict())
 

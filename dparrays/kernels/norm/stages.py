@@ -1,4 +1,4 @@
-"""Group norm as stages of the reduction block. With a group's r = 1 / sqrt(var + eps) and z = (x - mean) * r:
+"""Group norm as a list of stages. With a group's r = 1 / sqrt(var + eps) and z = (x - mean) * r:
 
     forward   pass    reduce x - pivot and its square                     (not if statistics are given)
               total   each group's mean and r
@@ -11,7 +11,7 @@
               total   each channel's gradients of bias and weight
 
 Memory bounds it: the forward pass reads x twice and writes y, and the backward pass reads x and the gradient
-twice and writes dx. The second read comes from cache or registers where the block can arrange that.
+twice and writes dx. The second read comes from cache or registers where `passes` can arrange that.
 
 The mean is kept as a rounded value and a remainder, and is subtracted before anything is multiplied, so a
 small spread around a large mean survives. Batch norm is the same, with a channel of all samples as a group.
@@ -26,10 +26,11 @@ from ...dtypes import QUANTIZED_TYPES
 from ...lang import Vec, branch, div_mod, fma, maximum, splat, unrolled
 from ...plan import SCRATCH, Plan
 from ...problems import GroupNorm, GroupNormBackward
-from ..blocks.reduce import Pass, Stage, Total, Values, cpu, gpu, serial
-from ..blocks.reduce.lines import element_at, valid_pixels
+from ..blocks.reduce import Values
 from ..blocks.reduce.moments import Moments, Standardizer, pivot_of, share
 from ..blocks.reduce.sums import can_overflow, factors, quotients, sums_of_products
+from .passes import Pass, Stage, Total, cpu, gpu, reference
+from .passes.lines import element_at, valid_pixels
 from .tables import (
     Group,
     Images,
@@ -43,7 +44,7 @@ from .tables import (
     store_group,
 )
 
-_PLANNERS = {"cpu": cpu.plan_stages, "gpu": gpu.plan_stages, "reference": serial.plan_stages}
+_PLANNERS = {"cpu": cpu.plan_stages, "gpu": gpu.plan_stages, "reference": reference.plan_stages}
 
 
 @unrolled
@@ -86,8 +87,10 @@ def _statistics(plan: Plan, problem: GroupNorm) -> list[Stage]:
 
 @unrolled
 def _given_group(t: Tables, group: int) -> Group:
-    found, unknown = load_moments(t.given, div_mod(group, t.lines.groups)), splat(0.0)
-    return Group(unknown, found.mean, found.remainder, found.inverse_deviation(t.eps), unknown, unknown)
+    found = load_moments(t.given, div_mod(group, t.lines.groups))
+    return load_group(t, group)._replace(
+        mean=found.mean, remainder=found.remainder, scale=found.inverse_deviation(t.eps)
+    )
 
 
 @unrolled
@@ -132,6 +135,7 @@ def _gradient_terms(t: Tables, known: Group, channel: int) -> Values:
 
 def _gradients(problem: GroupNormBackward, stashes: bool) -> list[Stage]:
     """With `stashes`, the first pass leaves g where dx will go, which spares the second the activation."""
+    of_group = _given_group if problem.forward.given else load_group
     activation, has_residual = problem.forward.activation.function, problem.forward.residual is not None
     wide, constant_stats = can_overflow(problem.forward.x, problem.grad), problem.constant_stats
     reduction, inputs = sums_of_products(wide), 2 + has_residual
@@ -160,18 +164,22 @@ def _gradients(problem: GroupNormBackward, stashes: bool) -> list[Stage]:
     def record_parameters(t: Tables, channel: int, sums: Values) -> None:
         t.bias_grad[channel], t.weight_grad[channel] = quotients(sums, wide)
 
-    stages: list[Stage] = [
-        Pass(load_group, _summing_terms, 5, summands, inputs, ("result",) * stashes, reduction)
-    ]
-    if problem.x_grad:
-        results = ("result", "residual_grad") if has_residual else ("result",)
-        stages.append(
-            Total(reduction, record_correction, weight=lambda t, channel: load_parameters(t, channel)[0])
-        )
-        stages.append(Pass(load_group, _gradient_terms, 7, differentiate, inputs, results))
-    if problem.weight_grad or problem.bias_grad:
-        stages.append(Total(reduction, record_parameters, by_channel=not problem.forward.across_batch))
-    return stages
+    @unrolled
+    def record_both(t: Tables, channel: int, sums: Values) -> None:
+        level, slope = quotients(sums, wide, maximum(splat(count_of(t, channel)), 1.0))
+        store_group(t, channel, level=level * t.weight[channel], slope=slope * t.weight[channel])
+        record_parameters(t, channel, sums)
+
+    summing = Pass(of_group, _summing_terms, 5, summands, inputs, ("result",) * stashes, reduction)
+    results = ("result", "residual_grad") if has_residual else ("result",)
+    writing: list[Stage] = (
+        [Pass(of_group, _gradient_terms, 7, differentiate, inputs, results)] if problem.x_grad else []
+    )
+    if problem.forward.across_batch:
+        return [summing, Total(reduction, record_both), *writing]
+    correcting = Total(reduction, record_correction, weight=lambda t, channel: t.weight[channel])
+    by_channel = [Total(reduction, record_parameters, by_channel=True)]
+    return [summing, correcting, *writing, *(by_channel if problem.weight_grad or problem.bias_grad else ())]
 
 
 def plan_forward(family: str, problem: GroupNorm, plan: Plan) -> None:
@@ -186,5 +194,6 @@ def plan_forward(family: str, problem: GroupNorm, plan: Plan) -> None:
 def plan_backward(family: str, problem: GroupNormBackward, plan: Plan) -> None:
     forward, dx = problem.forward, problem.x_grad
     stashes = bool(family == "cpu" and dx and dx.dtype == plan.real and not forward.activation.is_identity)
+    stages = ([] if forward.given else _statistics(plan, forward)) + _gradients(problem, stashes)
     with plan_operands(plan, forward, problem) as (images, t):
-        _PLANNERS[family](plan, _statistics(plan, forward) + _gradients(problem, stashes), images, t, t.lines)
+        _PLANNERS[family](plan, stages, images, t, t.lines)

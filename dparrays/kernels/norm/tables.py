@@ -13,8 +13,8 @@ from ...plan import Plan
 from ...problems import GivenStats, GroupNorm, GroupNormBackward
 from ..blocks.copy import image_order, packed, packed_result, parameter
 from ..blocks.reduce import load_values
-from ..blocks.reduce.lines import Lines, parameter_of, valid_pixels
 from ..blocks.reduce.moments import Statistics
+from .passes.lines import Lines, parameter_of, valid_pixels
 
 
 class Images(NamedTuple):

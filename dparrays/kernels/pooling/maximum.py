@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ...lang import NdItem, Pointer, Vec, kernel, larger, splat, where
+from ...lang import NdItem, Pointer, Vec, kernel, larger, maximum, minimum, splat, where
 from ...layout import Space, Tensor
 from ...plan import DeviceInfo, Plan
 from ...problems import MaxPooling, MaxPoolingBackward
@@ -29,7 +29,7 @@ from ..blocks.reduce.rows import plan_rows
 from ..blocks.stencil import Combiner, Place, Stencil, cpu, gpu, summing
 from . import reference_maximum, whole
 
-_MOST_CELLS = 1 << 24  # of a channel, for float32 to number them
+_MOST_CELLS = (1 << 24) - 16  # of a channel, for float32 to number them
 Planner = Callable[[Stencil, Plan], None]
 
 
@@ -40,8 +40,9 @@ def _contender(value: Vec, cell: Vec) -> Values:
 
 
 def _better(best: Values, other: Values) -> Values:
-    wins = (other[0] > best[0]) | ((other[0] == best[0]) & (other[1] < best[1]))
-    return where(wins, other[0], best[0]), where(wins, other[1], best[1])
+    """Neither field waits for a comparison of the other."""
+    key = where(other[0] == best[0], minimum(best[1], other[1]), best[1])
+    return maximum(best[0], other[0]), where(other[0] > best[0], other[1], key)
 
 
 def _cell_of(best: Values) -> Vec:
@@ -51,7 +52,9 @@ def _cell_of(best: Values) -> Vec:
 
 
 def _cell(at: Place, size: Space) -> Vec:
-    return splat((at.d * size.h + at.h) * size.w) + (splat(at.w) + at.steps())
+    """The mask only makes the conversion cheap. A vector starts less than its lanes before a row."""
+    first = ((at.d * size.h + at.h) * size.w + at.w + at.lanes) & (2**31 - 1)
+    return splat(first) + (at.steps() - at.lanes)
 
 
 _CONTEST = Reduction((-math.inf, math.inf), _better, _better)
@@ -72,7 +75,7 @@ _WINNER = Combiner(
 @kernel
 def _to_integers(item: NdItem, winners: Pointer, indices: Pointer, size: tuple[int]) -> None:
     for index in range(item.get_global_id(0), size[0], item.get_global_range(0)):
-        indices[index] = int(winners[index])
+        indices[index] = np.int32(winners[index])
 
 
 def _plan_indices(plan: Plan, winners: Tensor, indices: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from ...lang import (
@@ -20,9 +21,8 @@ from ...lang import (
 from ...layout import Axes, Shape, Space
 from ...plan import Plan
 from ...problems import Pooling, Windows
-from ..blocks.reduce import Values
+from ..blocks.reduce import Values, combined
 from ..blocks.reduce.sums import PLAIN_AND_COARSE, coarse, quotients
-from ..blocks.reduce.totals import folder
 
 
 class _Sizes(NamedTuple):
@@ -61,27 +61,24 @@ def _inputs(at: Shape, s: _Sizes) -> tuple[Shape, Shape]:
 def plan_reference(problem: Pooling, plan: Plan) -> None:
     gathers, activation = problem.gathers, problem.activation.function
 
-    def entry(x: Pointer, at: Shape, corner: Shape, shape: Shape, s: _Sizes, index: int) -> Values:
-        source = tuple(first + step for first, step in zip(corner, unravel(index, shape), strict=True))
-        value = x[offset((*at[:2], *source), s.x_strides)]
-        value = value if gathers else activation.value(value / _cells(source, s), s.activation)
-        return value, coarse(value)
-
-    fold = folder(PLAIN_AND_COARSE, entry)
-
     @unrolled
-    def result(sums: Values, at: Shape, s: _Sizes) -> Vec:
-        return quotients(sums, True, _cells(at[2:], s) if gathers else 1.0)[0]
+    def pool_one(x: Pointer, y: Pointer, at: Shape, s: _Sizes) -> None:
+        corner, shape = _inputs(at, s)
+
+        def entry(index: int) -> Values:
+            source = tuple(first + step for first, step in zip(corner, unravel(index, shape), strict=True))
+            value = x[offset((*at[:2], *source), s.x_strides)]
+            value = value if gathers else activation.value(value / _cells(source, s), s.activation)
+            return value, coarse(value)
+
+        sums = combined(PLAIN_AND_COARSE, math.prod(shape), entry)
+        (y[offset(at, s.y_strides)],) = quotients(sums, True, _cells(at[2:], s) if gathers else 1.0)
 
     @kernel
     def pool(item: NdItem, x: Pointer, y: Pointer, s: _Sizes) -> None:
-        for index in range(
-            item.get_global_id(0), s.y.n * s.y.c * s.y.d * s.y.h * s.y.w, item.get_global_range(0)
-        ):
-            at = unravel(index, s.y)
-            corner, shape = _inputs(at, s)
-            sums = fold((x, at, corner, shape, s), 0, shape[0] * shape[1] * shape[2], 1)
-            y[offset(at, s.y_strides)] = result(sums, at, s)
+        size = s.y.n * s.y.c * s.y.d * s.y.h * s.y.w
+        for index in range(item.get_global_id(0), size, item.get_global_range(0)):
+            pool_one(x, y, unravel(index, s.y), s)
 
     x, y = problem.x, problem.y
     options = problem.windows, problem.padding, problem.counted or (), problem.activation.parameters

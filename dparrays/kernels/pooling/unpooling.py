@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...lang import (
@@ -32,10 +33,10 @@ from ...layout import CHANNELS_LAST, Shape, Tensor
 from ...plan import Plan, ceil_div
 from ...problems import MaxUnpooling
 from ...selector import by_family
-from ..blocks.copy import image_order, packed, packed_result
+from ..blocks.copy import image_order, packed, packed_result, plan_copy
 
 MOST_INPUTS = 2**31 - 2  # of a plane: a winner is an int32, counted from 1
-_CHANNEL_BLOCK = 32
+_CHANNEL_BLOCK, _CLEARED_AHEAD = 32, 2048  # elements
 
 
 class _Planes(NamedTuple):
@@ -45,12 +46,6 @@ class _Planes(NamedTuple):
     inputs: int
     outputs: int
     inner: int
-
-
-@kernel
-def clear_winners(item: NdItem, winners: Pointer, s: _Planes) -> None:
-    for index in range(item.get_global_id(0), s.outer * s.outputs * s.inner, item.get_global_range(0)):
-        winners[index] = 0
 
 
 @kernel
@@ -83,16 +78,25 @@ def _serial_kernel(lanes: int, block: int, backward: bool) -> Kernel:
     """An item goes through a plane's inputs in order, for a `block` of channels."""
 
     @device_func
-    def scatter(x: Pointer, indices: Pointer, y: Pointer, _won: Pointer, channels: int, s: _Planes) -> None:
-        runs, length = (1, s.outputs * s.inner) if channels == s.inner else (s.outputs, channels)
-        for run in range(runs):
+    def clear(y: Pointer, start: int, stop: int, channels: int, s: _Planes) -> None:
+        runs, length = (1, (stop - start) * s.inner) if channels == s.inner else (stop - start, channels)
+        for run in range(start, start + runs):
             for i in range(0, length, lanes):
                 store(y + run * s.inner + i, splat(0.0, lanes), length - i)
+
+    @device_func
+    def scatter(x: Pointer, indices: Pointer, y: Pointer, _won: Pointer, channels: int, s: _Planes) -> None:
+        """Cells are cleared just before they are needed, so that they are still in cache."""
+        cleared, ahead = 0, _CLEARED_AHEAD // s.inner + 1
         for j in range(s.inputs):
             for c in range(channels):
                 cell = indices[j * s.inner + c]
                 if inside(cell, s.outputs):
+                    if cell >= cleared:
+                        clear(y, cleared, min(cell + ahead, s.outputs), channels, s)
+                        cleared = min(cell + ahead, s.outputs)
                     y[cell * s.inner + c] = x[j * s.inner + c]
+        clear(y, cleared, s.outputs, channels, s)
 
     @device_func
     def gather(x: Pointer, indices: Pointer, y: Pointer, won: Pointer, channels: int, s: _Planes) -> None:
@@ -130,13 +134,14 @@ def _launch_serial(plan: Plan, arrays: tuple[Tensor, ...], s: _Planes, backward:
 
 def _launch_gpu(plan: Plan, arrays: tuple[Tensor, ...], s: _Planes, backward: bool) -> None:
     x, indices, y = arrays
-    winners = plan.scratch((y.size,), "int32")
-    plan.launch_items(clear_winners, y.size, winners, sizes=s)
-    plan.launch_items(claim_cells, x.size, indices, winners, sizes=s)
+    zeros = plan.scratch((y.size,), "float32")  # a real zero has the bits of an integer one
+    plan_copy(plan, plan.filled(zeros.shape), zeros)
+    winners, cells = replace(zeros, dtype="int32"), 8 * plan.group_size  # of a work-group
+    plan.launch_groups(claim_cells, ceil_div(x.size, cells), indices, winners, sizes=s)
     if backward:
-        plan.launch_items(gather_gradients, x.size, x, indices, winners, y, sizes=s)
+        plan.launch_groups(gather_gradients, ceil_div(x.size, cells), x, indices, winners, y, sizes=s)
     else:
-        plan.launch_items(gather_winners, y.size, x, winners, y, sizes=s)
+        plan.launch_groups(gather_winners, ceil_div(y.size, cells), x, winners, y, sizes=s)
 
 
 def _plan(family: str, problem: MaxUnpooling, plan: Plan) -> None:

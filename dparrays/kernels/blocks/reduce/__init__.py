@@ -1,21 +1,10 @@
-"""Reductions, and the element-wise passes around them.
+"""Reductions. Each combines its values in a fixed order, so results repeat.
 
-Over groups of channels, an operation is a list of stages. A `Pass` applies a function to every element of
-some dense images. It stores the results, or reduces them to a partial result for each piece of each line (one
-channel of one sample). A `Total` combines the last partials by group or by channel.
+This file has the `Reduction`, and combines states within a work item, across lanes, and across items.
 
-    lines             the images' geometry, and the partials
-    cpu, gpu, serial  `plan_stages` for each family of kernels
-
-Where the values to reduce lie along one axis, an operation is simply a program for one row.
-
-    row, rows         what such a program may do, and its launch
-    axes              reductions over any axes, made of those
-
-Both take a `Reduction`, and combine in a fixed order, so results repeat.
-
-    sums, moments     sums, means and variances that neither drift nor overflow
-    totals            combining many states: by one work item, or by the items of a work-group
+    sums, moments  sums, means and variances that neither drift nor overflow
+    row, rows      programs that reduce and write the rows of some arrays, and their launch
+    axes           reductions over any axes, made of those
 """
 
 from __future__ import annotations
@@ -23,11 +12,24 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ....lang import Pointer, Vec, load, shuffle, splat, store, unrolled, where
+from ....lang import (
+    Pointer,
+    Vec,
+    barrier,
+    branch,
+    load,
+    shuffle,
+    splat,
+    store,
+    sub_group_rank,
+    sub_group_shuffle,
+    sub_group_size,
+    unrolled,
+    when,
+    where,
+)
 from ..loops import Values as Values
-
-Images = Any  # a named tuple of pointers, into arrays with the same strides
-Context = Any  # an operation's own run-time values
+from ..loops import fold
 
 
 class Reduction(NamedTuple):
@@ -47,56 +49,15 @@ def each(function: Callable[[Vec, Vec], Vec], *identity: float) -> Reduction:
     return Reduction(identity, combine, combine)
 
 
-class Pass(NamedTuple):
-    """A function of the images' elements, and of terms that are the same along a line."""
-
-    of_group: Callable[[Context, int], Any]  # what the terms need to know of a group of the batch
-    terms: Callable[[Context, Any, int], Values]  # from that, for a channel
-    term_count: int
-    apply: Callable[[Images, Values, Context], Values]  # the elements are named as the images are
-    inputs: int = 1  # how many images it reads
-    writes: tuple[str, ...] = ()  # the images that its first results are stored in
-    reduction: Any = None
-    by_group: bool = False  # if set, it need not tell a group's lines apart
-
-
-class Total(NamedTuple):
-    reduction: Reduction
-    record: Callable[[Context, int, Values], None]  # of a group of the batch, or of a channel
-    weight: Callable[[Context, int], Vec] | None = None  # of a channel's sums in a group's
-    by_channel: bool = False
-
-
-Stage = Pass | Total
-
-
 @unrolled
 def start(reduction: Reduction, lanes: int = 1) -> Values:
     return tuple(splat(value, lanes) for value in reduction.identity)
 
 
-def read(images: Images, lanes: int, count: int | None = None) -> Images:
-    """The compiler drops the loads that a pass does not use."""
-    return images._make(load(image, lanes, count) for image in images)
-
-
-def write(step: Pass, results: Values, images: Images, count: int | None = None) -> Values:
-    for name, result in zip(step.writes, results, strict=False):
-        store(getattr(images, name), result, count)
-    return results
-
-
-@unrolled
-def visit(
-    step: Pass, images: Images, terms: Values, context: Context, lanes: int, count: int | None = None
-) -> Values:
-    """Apply a pass to a vector of elements, or to its first `count` lanes."""
-    return write(step, step.apply(read(images, lanes, count), terms, context), images, count)
-
-
-@unrolled
-def clear(step: Pass, images: Images, lanes: int, count: int | None = None) -> None:
-    write(step, (splat(0.0, lanes),) * len(step.writes), images, count)
+def combined(reduction: Reduction, count: int, entry: Callable[[int], Values], levels: int = 5) -> Values:
+    """Of `count` states, by one work item."""
+    combine = reduction.combine
+    return fold(0, count, start(reduction), lambda state, i: combine(state, entry(i)), combine, levels)
 
 
 @unrolled
@@ -127,3 +88,34 @@ def store_values(first: Pointer, pitch: int, values: Values) -> None:
 @unrolled
 def combine_stored(reduction: Reduction, state: Values, first: Pointer, pitch: int) -> Values:
     return reduction.combine(load_values(first, pitch, len(state), state[0].lanes), state)
+
+
+def shared_reals(reals: int, group_size: int) -> int:
+    """How many `across_items` needs: a state of so many reals for each sub-group, of at least 16 items."""
+    return reals * group_size // 16
+
+
+@unrolled
+def across_items(reduction: Reduction, state: Values, item: int, width: int, shared: Pointer) -> Values:
+    """Every item gets the states of its aligned run of `width` items, a power of two, combined.
+
+    Shuffles do it within a sub-group, and again over the sub-groups' results. The whole work-group must call.
+    """
+    size, fields, lanes = sub_group_size(), len(state), state[0].lanes
+
+    def butterfly(state: Values, width: int) -> Values:
+        for distance in (1 << bit for bit in range(size.bit_length() - 1)):
+            combined = reduction.combine(state, sub_group_shuffle(state, sub_group_rank() ^ distance))
+            state = tuple(where(distance < width, *pair) for pair in zip(combined, state, strict=True))
+        return state
+
+    def across_sub_groups() -> Values:
+        when(
+            sub_group_rank() == 0, lambda: store_values(shared + item // size * fields * lanes, lanes, within)
+        )
+        barrier()
+        source = (item & -width) // size + (sub_group_rank() & (width // size - 1))
+        return butterfly(load_values(shared + source * fields * lanes, lanes, fields, lanes), width // size)
+
+    within = butterfly(state, width)
+    return branch(width > size, across_sub_groups, lambda: within)

@@ -14,13 +14,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ....lang import (
     Divisor,
     Pointer,
     Vec,
     blocks_in,
+    branch,
     div_mod,
     lanes_between,
     load,
@@ -29,10 +30,11 @@ from ....lang import (
     store,
     when,
 )
+from ....lang._hardware import prefetch
 from ..loops import fold, iterate
-from . import Reduction, Values, across_lanes, include_if, start
-from .totals import across_items, shared_reals
+from . import Reduction, Values, across_items, across_lanes, include_if, shared_reals, start
 
+T = TypeVar("T")
 DEPTH = 4  # vectors that are read before any is needed
 MOST_FIELDS = 12  # of all of a program's reductions together
 
@@ -76,6 +78,12 @@ class Elements:
         if tiling.along:
             step = 0 if name in tiling.uniform else tiling.lanes
         return first + self._index * step
+
+    def fetch_next_row(self) -> None:
+        """On a CPU, if rows lie end to end."""
+        tiling = self._row.tiling
+        for name in tiling.names if tiling.along and not tiling.group_size else ():
+            prefetch(self._address(name) + self._row.length)
 
     def store(self, results: dict[str, Vec]) -> None:
         tiling = self._row.tiling
@@ -149,6 +157,13 @@ class Row:
             state = across_items(reduction, state, share.member, share.width.value, memory)
         return state
 
+    def attempt(self, quick: Callable[[], tuple[T, Any]], careful: Callable[[], T]) -> T:
+        """The result of `quick` if its flag says that it will do. Rows that run in step are all careful."""
+        if self._share or not self.tiling.along:
+            return careful()
+        result, will_do = quick()
+        return branch(will_do, lambda: result, careful)
+
     def write(self, results: Callable[[Elements], dict[str, Vec]]) -> None:
         share = self._share
 
@@ -159,15 +174,18 @@ class Row:
             return ()
 
         def write_block(_: Values, block: int) -> Values:
-            return write_some([(self._elements(block * DEPTH + k), True) for k in range(DEPTH)])
+            return write_some([(self._elements(block * depth + k), True) for k in range(depth)])
 
         if self._held:
             write_some(self._held)
             return
-        blocks = self._whole // DEPTH if share else 0  # a CPU reads ahead by itself
-        if share:
-            iterate(0, blocks, (), write_block)
-        iterate(blocks * DEPTH, self._mine, (), lambda _, k: write_some([(self._elements(k, False), True)]))
+        depth = DEPTH if share else 1  # a CPU reads ahead by itself
+        blocks = self._whole // depth
+        iterate(0, blocks, (), write_block)
+        if share or self.tiling.along:
+            iterate(
+                blocks * depth, self._mine, (), lambda _, k: write_some([(self._elements(k, False), True)])
+            )
 
     def record(self, results: dict[str, Vec]) -> None:
         """Write arrays that have one element for each row."""

@@ -32,8 +32,8 @@ from ....plan import Plan, ceil_div, round_up
 from ..copy import packed, packed_result
 from ..loops import RUN
 from ..work import Address, my_tasks, vector_lanes
+from . import shared_reals
 from .row import DEPTH, MOST_FIELDS, Row, Share, Tiling
-from .totals import shared_reals
 
 Program = Callable[[Row, Any], None]
 Arrays = Mapping[str, Tensor | None]
@@ -124,7 +124,8 @@ def piece_length(plan: Plan, family: str, x: Tensor, axis: int) -> int:
     busy = plan.device.compute_units * (_ITEMS_PER_UNIT if plan.for_gpu else 8) // items
     pieces = ceil_div(busy * (1 if along else lanes) * max(length, 1), max(x.size, 1))
     shortest = DEPTH * items * (lanes if along else 1) * (4 if family == "gpu" else 8 * RUN)
-    return round_up(max(ceil_div(length, pieces), 1), shortest)
+    span = round_up(max(ceil_div(length, pieces), 1), shortest)
+    return min(span, RUN * DEPTH * items) if family == "gpu" and not along else span  # for a plain loop
 
 
 def plan_rows(
@@ -207,7 +208,7 @@ def _launch(
         held = DEPTH if lanes > 1 else 2 * DEPTH
         width = _width(plan, along, vectors, tasks, held)
         held = held if 0 < vectors <= held * width else 0
-    levels = 1 if held or (family == "cpu" and vectors <= RUN * DEPTH) else 5
+    levels = 1 if family != "reference" and vectors <= RUN * DEPTH * width else 5
     tiling = Tiling(tuple(operands), uniform, lanes, along, plan.group_size * (family == "gpu"), held, levels)
     run = _kernel(family, program, tiling, bool(span), plan.real_bytes)
     arguments = tuple(a._replace(first=_unbroadcast(a.first)) for a in operands.values()), scalars

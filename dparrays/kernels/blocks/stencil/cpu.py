@@ -1,7 +1,10 @@
-"""Stencils on a CPU. Each worker takes a run of tiles, in the order of memory.
+"""Stencils on a CPU. A tile is a column of vectors: the taps along w loop, and those along h share loads.
 
-With channels first, the lanes run along a row, and a tile is a column of vectors: the taps along w loop, and
-those along h share their loads. With channels last, the lanes are channels, and a tile is part of a row.
+    for each of this worker's bands (a column's height of rows):
+        for each tile along the band, in the order of memory:  compute it
+
+So each line of input and of results is one plain stream, and what depends on the band is worked out once.
+The lanes are channels if those are last, and otherwise run along the row. A single row is its own column.
 """
 
 from __future__ import annotations
@@ -36,7 +39,7 @@ from ....lang import (
     where,
 )
 from ....lang._hardware import either, load_masked
-from ....layout import CHANNELS_FIRST, CHANNELS_LAST, Shape, Space, Tensor, dense_strides
+from ....layout import CHANNELS_FIRST, CHANNELS_LAST, Shape, Tensor, dense_strides
 from ....plan import Plan, ceil_div
 from ....problems import Window, Windows
 from ..copy import image_order, packed, packed_result
@@ -45,8 +48,7 @@ from ..work import my_tasks
 from . import Combiner, Place, Stencil
 from .tiles import Operands, Reader, Source, Span, Tile, operands_of, tile_function
 
-# Of results in a tile. Seven hide an addition's latency, and divide the sizes of ImageNet's networks.
-_VECTORS, _STRIDED_VECTORS = 7, 4
+_VECTORS = 7  # of a column: they hide an addition's latency, and divide the sizes of ImageNet's networks
 _BLOCK_WEIGHTS = 2048  # vectors, of the channels that go through the image together
 _WIDEST_STRIDE, _MOST_PHASE_TAPS = 8, 256  # along a row
 _FEWEST_CHANNELS = 8
@@ -176,39 +178,34 @@ def _without_first(run: Values, skip: int) -> Values:
     return tuple(shuffle(a, b, lanes) for a, b in zip(run, (*run[1:], run[-1]), strict=True)) if skip else run
 
 
-def _column(window: Window, padding: int, size: int, vectors: int) -> Span:
-    """A stride needs more lines of input, each a stream that the processor has to fetch ahead."""
-    strided = window.up_stride * window.down_stride > 1
-    span = Span.of(
-        window, padding, max((_STRIDED_VECTORS if strided else _VECTORS) // (window.up_stride * vectors), 1)
-    )
-    shares = not strided and size >= 4 * window.dilation and span.phases
+def _column(window: Window, padding: int, size: int, stencil: Stencil, phases: int = 1) -> Span:
+    """A stride needs more lines, each a stream for the processor to fetch ahead. Pooling waits for those."""
+    stride = window.up_stride * window.down_stride
+    vectors = _VECTORS if stride == 1 else 4 if stencil.weight else 2 if window.size > stride else 1
+    span = Span.of(window, padding, max(vectors // (window.up_stride * phases * len(stencil.inputs)), 1))
+    shares = stride == 1 and size >= 4 * window.dilation and span.phases
     return span._replace(spacing=window.dilation) if shares else span
 
 
-def row_tile(plan: Plan, images: tuple[Tensor, ...], y: Tensor, windows: Windows, padding: Space) -> Tile:
-    deep, high, wide = windows
-    vectors = wide.up_stride * len(images)
+def row_tile(plan: Plan, stencil: Stencil) -> Tile:
+    images, y, (deep, high, wide), padding = stencil[:4]
     is_small = high.size * wide.size <= 32 and high.up_stride * wide.up_stride <= 9
     if y.shape[3] == 1 or not (high.up_stride == 1 or is_small):
-        down, positions = Span(high), max((_VECTORS + 1) // (vectors * wide.down_stride), 1)
+        down, positions = Span(high), max(8 // (len(images) * wide.up_stride * wide.down_stride), 1)
     else:
-        down, positions = _column(high, padding.h, y.shape[3], vectors), 1
-    across = Span.of(
-        wide, padding.w, positions, plan.lanes, unroll=wide.size <= 3 + wide.down_stride and is_small
-    )
+        down, positions = _column(high, padding.h, y.shape[3], stencil, wide.up_stride), 1
+    across = Span.of(wide, padding.w, positions, plan.lanes, is_small and wide.size <= 3 + wide.down_stride)
     has_masks = plan.device.vector_bytes >= 64 or all(image.itemsize >= 4 for image in images)
-    return Tile(
-        (Span(deep), down, across), plan.lanes, CHANNELS_FIRST, functools.partial(_reading_rows, has_masks)
-    )
+    reading = functools.partial(_reading_rows, has_masks)
+    return Tile((Span(deep), down, across), plan.lanes, CHANNELS_FIRST, reading)
 
 
-def channel_tile(plan: Plan, images: tuple[Tensor, ...], y: Tensor, windows: Windows, padding: Space) -> Tile:
-    deep, high, wide = windows
+def channel_tile(plan: Plan, stencil: Stencil) -> Tile:
+    _, y, (deep, high, wide), padding = stencil[:4]
     if y.shape[3] == 1:
-        spans = Span(deep), Span(high), _column(wide, padding.w, y.shape[4], len(images))
+        spans = Span(deep), Span(high), _column(wide, padding.w, y.shape[4], stencil)
     else:
-        spans = Span(deep), _column(high, padding.h, y.shape[3], len(images)), Span(wide)
+        spans = Span(deep), _column(high, padding.h, y.shape[3], stencil), Span(wide)
     return Tile(spans, plan.lanes, CHANNELS_LAST, _reading_channels, y.shape[1] % plan.lanes > 0)
 
 
@@ -307,9 +304,9 @@ def _fold_batch(stencil: Stencil, plan: Plan) -> Stencil:
 
 
 def plan_rows(stencil: Stencil, plan: Plan) -> None:
-    _plan_tiles(plan, row_tile(plan, *stencil[:4]), stencil)
+    _plan_tiles(plan, row_tile(plan, stencil), stencil)
 
 
 def plan_channels(stencil: Stencil, plan: Plan) -> None:
     stencil = _fold_batch(stencil, plan) if _has_batch_last(stencil.y) else stencil
-    _plan_tiles(plan, channel_tile(plan, *stencil[:4]), stencil)
+    _plan_tiles(plan, channel_tile(plan, stencil), stencil)

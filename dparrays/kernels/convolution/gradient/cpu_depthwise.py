@@ -45,7 +45,7 @@ from ...blocks.reduce.axes import plan_sums
 from ...blocks.stencil import cpu, summing
 from ...blocks.stencil.tiles import Reader, Source, Tile
 from ...blocks.work import my_tasks
-from ..depthwise import refuse_mixing
+from ..depthwise import as_stencil, refuse_mixing
 
 _RUN = 256  # tiles that are added in a row, and runs of them, before float32 drifts
 _TASKS, _FEWEST_TILES = 16, 16  # that splitting aims at, and that a split should have
@@ -110,7 +110,7 @@ def _tile_adder(tile: Tile) -> Callable[..., None]:
 def plan_gradient(problem: WeightGradient, plan: Plan) -> None:
     conv, weight, lanes = problem.conv, problem.conv.weight.pick([None, 0, 3, 4, 5]), plan.lanes
     tiler = cpu.channel_tile if cpu.refuse_rows(conv.y, conv.windows) else cpu.row_tile
-    tile = tiler(plan, (conv.x,), conv.y, conv.windows, conv.padding)
+    tile = tiler(plan, as_stencil(conv))
     add_tile, along_row, channels = _tile_adder(tile), tile.along_row, tile.channels
 
     @device_func

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ....lang import device_func, unrolled
 from ....plan import Plan
-from ..work import moved
+from ...blocks.work import moved
 from . import Context, Images, Pass, clear
 from .lines import Lines, Partials
 

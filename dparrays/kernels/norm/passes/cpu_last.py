@@ -18,21 +18,11 @@ from collections.abc import Callable
 
 from ....lang import Pointer, clamp, device_func, lanes_between, minimum, unrolled
 from ....plan import Plan, ceil_div, round_up
-from ..work import moved
-from . import (
-    Context,
-    Images,
-    Pass,
-    Reduction,
-    combine_stored,
-    include_if,
-    load_values,
-    start,
-    store_values,
-    visit,
-)
+from ...blocks.reduce import Reduction, combine_stored, include_if, load_values, start, store_values
+from ...blocks.work import moved
+from . import Context, Images, Pass, visit
+from .cpu_units import LONGEST_CHAIN, Cut, Step, clearer, count_parts, portion
 from .lines import Lines, Partials, store_partial, valid_pixels
-from .units import LONGEST_CHAIN, Cut, Step, clearer, count_parts, portion
 
 _TABLE_ROWS = 12  # room for a pass's terms and its state
 _BLOCK = 8  # rows that are reduced in registers

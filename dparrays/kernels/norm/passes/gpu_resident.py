@@ -18,11 +18,12 @@ from typing import Any
 from ....lang import NdItem, Pointer, barrier, branch, div_mod, kernel, local_memory, unrolled, when
 from ....lang._hardware import grid_barrier
 from ....plan import TABLES, Plan
-from ..copy import plan_copy
-from . import Context, Images, Pass, Stage, Total, across_lanes, include_if, start
+from ...blocks.copy import plan_copy
+from ...blocks.reduce import across_items, across_lanes, include_if, shared_reals, start
+from . import Context, Images, Pass, Stage, Total
 from .gpu_pieces import Grid, Tiling, find_terms, locate, read_ahead, write_cell
 from .lines import Lines, store_partial
-from .totals import across_items, entry_of, shared_reals
+from .totals import entry_of
 
 _CACHED_BYTES = 64 << 20  # below this, a second pass finds much of the images in cache
 _HELD_BYTES = 512  # of each item's registers

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 
 from ....lang import branch, clamp, device_func, div_mod, lanes_between, minimum, unrolled
 from ....plan import Plan, ceil_div
-from ..work import moved
-from . import Context, Images, Pass, Reduction, Values, across_lanes, include_if, start, visit
+from ...blocks.reduce import Reduction, Values, across_lanes, include_if, start
+from ...blocks.work import moved
+from . import Context, Images, Pass, visit
+from .cpu_units import LONGEST_CHAIN, Cut, Step, clearer, count_parts, portion
 from .lines import Lines, Partials, line_start, store_partial, valid_pixels
-from .units import LONGEST_CHAIN, Cut, Step, clearer, count_parts, portion
 
 
 def _chains(lanes: int) -> int:

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple, cast
 
 from ....lang import NdItem, device_func, div_mod, kernel, unrolled
 from ....plan import Plan
-from ..work import my_tasks
+from ...blocks.work import my_tasks
 from . import Context, Images, Pass, Stage, Total, cpu_first, cpu_last
+from .cpu_units import Cut, Step
 from .lines import Lines, Partials
-from .totals import plan_total, total_folder
-from .units import Cut, Step
+from .totals import plan_total, total_recorder
 
 _BATCH_ELEMENTS = 1 << 13  # small units take each stage together, so that their waits overlap
 
@@ -32,7 +32,7 @@ class _Schedule(NamedTuple):
 
 
 def _totalling_step(total: Total) -> Step:
-    fold, record = total_folder(total), total.record
+    record = total_recorder(total)
 
     @device_func
     def total_groups(
@@ -41,7 +41,7 @@ def _totalling_step(total: Total) -> Step:
         """Every part records its unit's totals. They are the same for all, and it spares a launch."""
         groups = cut.lines.groups if cut.lines.channels_last else 1
         for group in range(unit * groups, (unit + 1) * groups):
-            record(context, group, fold((context, cut.partials, group), 0, cut.partials.of_group, 1))
+            record(context, cut.partials, group, cut.partials.of_group)
 
     return total_groups
 

@@ -1,4 +1,4 @@
-"""The stages on a GPU: a launch for each, unless `resident` can join a reduction to the pass after it.
+"""The stages on a GPU: a launch for each, unless `gpu_resident` can join a reduction to the pass after it.
 
     terms = those of the line (with channels last, worked out once and shared through local memory)
     for every `width`-th vector of the piece, `depth` at a time, all loads first:
@@ -14,26 +14,23 @@ from collections.abc import Callable, Sequence
 
 from ....lang import Kernel, NdItem, Pointer, barrier, device_func, kernel, local_memory, unrolled
 from ....plan import Plan
-from ..work import moved
-from . import (
-    Context,
-    Images,
-    Pass,
+from ...blocks.reduce import (
     Reduction,
-    Stage,
-    Total,
     Values,
+    across_items,
     across_lanes,
-    clear,
     combine_stored,
     include_if,
+    shared_reals,
     start,
     store_values,
 )
+from ...blocks.work import moved
+from . import Context, Images, Pass, Stage, Total, clear
 from .gpu_pieces import Grid, Piece, Tiling, cut_lines, find_terms, locate, read_ahead, tiling_for, write_cell
+from .gpu_resident import held_vectors, plan_resident
 from .lines import Lines, Partials, store_partial
-from .resident import held_vectors, plan_resident
-from .totals import across_items, plan_total, shared_reals
+from .totals import plan_total
 
 
 def _partial_storer(

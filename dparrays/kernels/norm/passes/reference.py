@@ -4,32 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ....lang import Kernel, NdItem, div_mod, kernel, unravel
+from ....lang import Kernel, NdItem, div_mod, kernel, unravel, unrolled
 from ....plan import Plan
-from ..work import moved
-from . import Context, Images, Pass, Stage, Total, Values, clear, start, visit
+from ...blocks.reduce import Reduction, Values, combined, start
+from ...blocks.work import moved
+from . import Context, Images, Pass, Stage, Total, clear, visit
 from .lines import Lines, Partials, element_at, store_partial, valid_pixels
-from .totals import folder, plan_total
+from .totals import plan_total
 
 
 def _reducing_kernel(step: Pass) -> Kernel:
-    def entry(images: Images, terms: Values, context: Context, lines: Lines, pixel: int) -> Values:
-        results = visit(step, moved(images, element_at(lines, 0, 0, 0, pixel)), terms, context, 1)
-        return step.reduction.include(start(step.reduction), results)  # type: ignore[no-any-return]
+    @unrolled
+    def reduce_line(images: Images, context: Context, partials: Partials, lines: Lines, line: int) -> None:
+        sample, channel = div_mod(line, lines.channels)
+        terms = step.terms(context, step.of_group(context, line // lines.per_group), channel)
 
-    of_group, terms_of, fold = step.of_group, step.terms, folder(step.reduction, entry)
+        def entry(pixel: int) -> Values:
+            cell = moved(images, element_at(lines, sample, *div_mod(channel, lines.per_group), pixel))
+            return reduction.include(start(reduction), visit(step, cell, terms, context, 1))
+
+        store_partial(partials, line, 0, combined(reduction, valid_pixels(lines, sample), entry))
 
     @kernel
     def reduce_lines(
         item: NdItem, images: Images, context: Context, partials: Partials, lines: Lines
     ) -> None:
         for line in range(item.get_global_id(0), lines.samples * lines.channels, item.get_global_range(0)):
-            sample, channel = div_mod(line, lines.channels)
-            terms = terms_of(context, of_group(context, line // lines.per_group), channel)
-            group, within = div_mod(channel, lines.per_group)
-            arguments = moved(images, element_at(lines, sample, group, within, 0)), terms, context, lines
-            store_partial(partials, line, 0, fold(arguments, 0, valid_pixels(lines, sample), 1))
+            reduce_line(images, context, partials, lines, line)
 
+    reduction: Reduction = step.reduction
     return reduce_lines
 
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from ....lang import Divisor, branch, clamp, div_mod, divisor, unrolled, where
 from ....layout import CHANNELS_LAST, Tensor
 from ....plan import Plan
-from ..copy import image_order
-from . import Reduction, Values, store_values
+from ...blocks.copy import image_order
+from ...blocks.reduce import Reduction, Values, store_values
 
 
 class Lines(NamedTuple):

@@ -23,11 +23,13 @@ from ....lang import (
 )
 from ....lang._hardware import last_use
 from ....plan import Plan, ceil_div
-from ..work import moved, vector_lanes
-from . import Context, Images, Pass, Reduction, Values, load_values, read, store_values, write
+from ...blocks.reduce import Reduction, Values, load_values, store_values
+from ...blocks.work import moved, vector_lanes
+from . import Context, Images, Pass, read, write
 from .lines import Lines, Partials, line_start, valid_pixels
 
 _FEWEST_VECTORS, _MOST_VECTORS = 4, 32  # for each item
+_FEWEST_ITEMS = 16
 _MOST_ABREAST = 16  # channels last: fewer pieces side by side are wider, and leave fewer partials
 _GROUPS_PER_UNIT = 2  # work-groups for each compute unit, before pieces grow
 
@@ -69,7 +71,11 @@ class Piece(NamedTuple):
 def tiling_for(plan: Plan, lines: Lines, images: Images, step: Pass) -> Tiling:
     last = bool(lines.channels_last)
     run = lines.channels if last else lines.step_pixels
-    lanes = vector_lanes(0, *(image.view((run,), (1,)) for image in images))
+    runs = [image.view((run,), (1,)) for image in images]
+    lanes = max(
+        vector_lanes(0, *runs),
+        4 if all(each.has_vectors(0, 4) for each in runs) and plan.real_bytes == 4 else 1,
+    )
     return Tiling(last, lanes, plan.group_size, depth=4 if step.inputs == 1 else 2)
 
 
@@ -81,15 +87,16 @@ def cut_lines(
     wanted = count * lines.pixels // (lanes * group_size * _GROUPS_PER_UNIT * plan.device.compute_units)
     vectors = vectors or min(max(1 << max(wanted.bit_length() - 1, 0), _FEWEST_VECTORS), _MOST_VECTORS)
     if tiling.last:
-        length, sides = (
-            lines.pixels,
-            ceil_div(lines.channels // lanes, min(_MOST_ABREAST, group_size // lanes)),
-        )
-        abreast = ceil_div(lines.channels // lanes, sides)
+        length, pixel = lines.pixels, lines.channels // lanes
+        most = pixel if pixel < 2 * _MOST_ABREAST else _MOST_ABREAST
+        sides = ceil_div(pixel, min(most, group_size // lanes))
+        abreast = ceil_div(pixel, sides)
         width = group_size // abreast
     else:
         length, sides = lines.pixels // lanes, 1
-        width = min(1 << (ceil_div(length, vectors) - 1).bit_length(), group_size)
+        # Short lines still get enough items to read whole cache lines.
+        needed = max(ceil_div(length, vectors), min(ceil_div(length, _FEWEST_VECTORS), _FEWEST_ITEMS))
+        width = min(1 << (needed - 1).bit_length(), group_size)
         abreast = group_size // width
     pieces = ceil_div(length, width * vectors)
     return Grid(

@@ -1,0 +1,88 @@
+"""The total of a group's or a channel's partials: by one work item, or on a GPU by several."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ....lang import Divisor, NdItem, div_mod, divisor, kernel, local_memory, unrolled, when, where
+from ....plan import Plan, ceil_div
+from ...blocks.reduce import Values, across_items, combined, load_values, shared_reals
+from ...blocks.work import my_tasks
+from . import Context, Total
+from .lines import Lines, Partials
+
+
+def entry_of(total: Total, context: Context, partials: Partials, which: int, index: int) -> Values:
+    """The `index`-th partial of a group or of a channel."""
+    fields = len(total.reduction.identity)
+    if total.by_channel:
+        sample, piece = div_mod(index, partials.pieces)
+        at = (sample * partials.channels.value + which) * partials.pieces.value + piece
+    else:
+        at = which * partials.of_group + index
+    state = load_values(partials.states + at * fields, 1, fields)
+    if not total.weight:
+        return state
+    weight = total.weight(context, div_mod(div_mod(at, partials.pieces)[0], partials.channels)[1])
+    return tuple(weight * field for field in state)
+
+
+@unrolled
+def total_of(
+    total: Total, context: Context, partials: Partials, which: int, entries: tuple[int, ...]
+) -> Values:
+    """Of a group or a channel. `entries` are the first of its partials to take, how many, and their step."""
+    first, count, step = entries
+    return combined(
+        total.reduction, count, lambda i: entry_of(total, context, partials, which, first + i * step), 3
+    )
+
+
+def total_recorder(total: Total) -> Callable[[Context, Partials, int, int], None]:
+    @unrolled
+    def record(context: Context, partials: Partials, which: int, entries: int) -> None:
+        total.record(context, which, total_of(total, context, partials, which, (0, entries, 1)))
+
+    return record
+
+
+class _Sizes(NamedTuple):
+    totals: int
+    entries: int  # of each
+    width: Divisor  # on a GPU, the items for each total
+
+
+def plan_total(plan: Plan, total: Total, context: Context, lines: Lines, partials: Partials) -> None:
+    """As a launch of its own."""
+    reduction, record = total.reduction, total_recorder(total)
+    shared_bytes = shared_reals(len(reduction.identity), plan.group_size) * plan.real_bytes
+
+    @kernel
+    def totals_by_worker(item: NdItem, context: Context, partials: Partials, s: _Sizes) -> None:
+        first, stop = my_tasks(item, s.totals)
+        for which in range(first, stop):
+            record(context, partials, which, s.entries)
+
+    @unrolled
+    def record_together(index: int, member: int, context: Context, partials: Partials, s: _Sizes) -> None:
+        (which, rank), width = div_mod(index, s.width), s.width.value
+        count = where(which < s.totals, div_mod(s.entries - rank + width - 1, s.width)[0], 0)
+        state = total_of(total, context, partials, which, (rank, count, width))
+        state = across_items(reduction, state, member, width, local_memory(shared_bytes))
+        when((which < s.totals) & (rank == 0), lambda: total.record(context, which, state))
+
+    @kernel
+    def totals_by_items(item: NdItem, context: Context, partials: Partials, s: _Sizes) -> None:
+        record_together(item.get_global_id(0), item.get_local_id(0), context, partials, s)
+
+    totals, entries = lines.samples * lines.groups, partials.of_group
+    if total.by_channel:
+        totals, entries = lines.channels, lines.samples * partials.pieces.value
+    width = min(1 << (max(entries, 1) - 1).bit_length(), plan.group_size)
+    sizes = _Sizes(totals, entries, divisor(width))
+    if plan.for_gpu:
+        groups = ceil_div(totals * width, plan.group_size)
+        plan.launch_groups(totals_by_items, groups, context, partials, sizes=sizes)
+    else:
+        plan.launch_workers(totals_by_worker, totals, context, partials, sizes=sizes)
