@@ -27,13 +27,14 @@ from ...problems import GroupNorm
 from ..blocks.copy import parameter
 from ..blocks.epilogue import Epilogue, Output, apart, finisher, output
 from ..blocks.reduce import Values, across_items, shared_reals, start
-from ..blocks.reduce.moments import Moments, Standardizer, pivot_of, share
+from ..blocks.reduce.moments import Moments, Standardizer, pivot_of, samples_among
 
 _MOST_ELEMENTS, _LARGEST_GROUP = 1 << 19, 1 << 13
 
 
 class _Sizes(NamedTuple):
     count: int  # type: ignore[assignment]  # of a group's values
+    samples: Shape
     eps: float
     shape: tuple[Divisor, ...]
     x_strides: Shape
@@ -64,7 +65,7 @@ def _kernel(items: int, real_bytes: int, moments: Moments, epilogue: Epilogue) -
 
     @unrolled
     def choose_pivot(x: Pointer, first: int, s: _Sizes) -> Vec:
-        return pivot_of(lambda number: _value(x, first + share(s.count, number), s))
+        return pivot_of([_value(x, first + sample, s) for sample in s.samples])
 
     @unrolled
     def include(sums: Values, value: Vec, pivot: Vec) -> Values:
@@ -102,7 +103,13 @@ def plan_forward(problem: GroupNorm, plan: Plan) -> None:
     x, y, groups, activation = problem.x, problem.y, problem.count.size, problem.activation
     weight, bias = parameter(plan, problem.weight, x.shape[1], 1.0), parameter(plan, problem.bias, x.shape[1])
     strides = x.strides, y.strides, (problem.residual or y).strides
-    sizes = _Sizes(x.size // groups, float(problem.eps), tuple(map(divisor, x.shape)), *strides)
+    sizes = _Sizes(
+        x.size // groups,
+        samples_among(x.size // groups),
+        float(problem.eps),
+        tuple(map(divisor, x.shape)),
+        *strides,
+    )
     epilogue = Epilogue(activation.function, problem.residual is not None)
     normalize = _kernel(plan.group_size, plan.real_bytes, Moments.of(x, plan.real), epilogue)
     out = output(y, problem.residual, activation.parameters)

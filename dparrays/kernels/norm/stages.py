@@ -27,7 +27,7 @@ from ...lang import Vec, branch, div_mod, fma, maximum, splat, unrolled
 from ...plan import SCRATCH, Plan
 from ...problems import GroupNorm, GroupNormBackward
 from ..blocks.reduce import Values
-from ..blocks.reduce.moments import Moments, Standardizer, pivot_of, share
+from ..blocks.reduce.moments import Moments, Standardizer, pivot_of, samples_among
 from ..blocks.reduce.sums import can_overflow, factors, quotients, sums_of_products
 from .passes import Pass, Stage, Total, cpu, gpu, reference
 from .passes.lines import element_at, valid_pixels
@@ -51,12 +51,19 @@ _PLANNERS = {"cpu": cpu.plan_stages, "gpu": gpu.plan_stages, "reference": refere
 def _choose_pivot(t: Tables, group: int) -> Vec:
     """Whoever calls it for a group records the same value."""
     lines, (sample, within) = t.lines, div_mod(group, t.lines.groups)
-    pixels = valid_pixels(lines, sample)
+    first, pixels = t.x + element_at(lines, sample, within, 0, 0), valid_pixels(lines, sample)
 
-    def value_of(number: int) -> Any:
-        return t.x[element_at(lines, sample, within, share(lines.per_group, number), share(pixels, number))]
+    def among_valid() -> Vec:
+        places = zip(samples_among(lines.per_group), samples_among(pixels), strict=True)
+        return pivot_of([first[element_at(lines, 0, 0, *place)] for place in places])
 
-    pivot = branch(pixels > 0, lambda: pivot_of(value_of), lambda: splat(0.0))
+    pivot = branch(
+        pixels > 0,
+        lambda: branch(
+            pixels == lines.pixels, lambda: pivot_of([first[at] for at in t.samples]), among_valid
+        ),
+        lambda: splat(0.0),
+    )
     store_group(t, group, pivot=pivot)
     return pivot
 
@@ -66,11 +73,12 @@ def _statistics(plan: Plan, problem: GroupNorm) -> list[Stage]:
 
     @unrolled
     def take_given(t: Tables, group: int, _sums: Values) -> None:
-        record_statistics(t, group, load_moments(t.given, div_mod(group, t.lines.groups)))
+        record_statistics(t, group, load_moments(t.given, div_mod(group, t.lines.groups)), count_of(t, group))
 
     @unrolled
     def record(t: Tables, group: int, sums: Values) -> None:
-        record_statistics(t, group, moments.statistics(sums, count_of(t, group), load_group(t, group).pivot))
+        count = count_of(t, group)
+        record_statistics(t, group, moments.statistics(sums, count, load_group(t, group).pivot), count)
 
     if problem.given:
         return [Total(moments.reduction, take_given)]

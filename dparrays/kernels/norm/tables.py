@@ -13,8 +13,8 @@ from ...plan import Plan
 from ...problems import GivenStats, GroupNorm, GroupNormBackward
 from ..blocks.copy import image_order, packed, packed_result, parameter
 from ..blocks.reduce import load_values
-from ..blocks.reduce.moments import Statistics
-from .passes.lines import Lines, parameter_of, valid_pixels
+from ..blocks.reduce.moments import Statistics, samples_among
+from .passes.lines import Lines, element_at, parameter_of, valid_pixels
 
 
 class Images(NamedTuple):
@@ -51,6 +51,7 @@ class Given(NamedTuple):
 class Tables(NamedTuple):
     lines: Lines
     x: Any  # for the pivots
+    samples: Shape  # where theirs lie, from a whole group's start
     weight: Any
     bias: Any
     eps: float
@@ -73,12 +74,15 @@ def plan_operands(
     inputs = problem.x, problem.residual, backward.grad if backward else None
     results = (backward.x_grad, backward.residual_grad) if backward else (problem.y, None)
     lines = Lines.of(plan, problem.x, problem.groups, problem.lengths, problem.steps)
+    lines = lines.across_batch() if problem.across_batch else lines
+    samples = zip(samples_among(lines.per_group), samples_among(lines.pixels), strict=True)
     with ExitStack() as stack:
         dense = [image and packed(plan, image, order) for image in inputs]
         dense += [image and stack.enter_context(packed_result(plan, image, order)) for image in results]
         tables = Tables(
-            lines=lines.across_batch() if problem.across_batch else lines,
+            lines=lines,
             x=dense[0],
+            samples=tuple(element_at(lines, 0, 0, *place) for place in samples),
             weight=parameter(plan, problem.weight, channels, default=1.0),
             bias=parameter(plan, problem.bias, channels),
             eps=float(problem.eps),
@@ -128,7 +132,7 @@ def load_moments(given: Given, at: tuple[int, int]) -> Statistics:
     return Statistics(mean, where(trusted, remainder, 0.0), var, deviation)
 
 
-def record_statistics(t: Tables, group: int, found: Statistics) -> None:
+def record_statistics(t: Tables, group: int, found: Statistics, count: int) -> None:
     store_group(t, group, mean=found.mean, remainder=found.remainder, scale=found.inverse_deviation(t.eps))
     store_moments(t.moments, t.lines.samples * t.lines.groups, group, found)
-    t.counts[group] = count_of(t, group)
+    t.counts[group] = count

@@ -37,7 +37,9 @@ class Reduction(NamedTuple):
 
     identity: tuple[float, ...]
     combine: Callable[[Values, Values], Values]  # two states; it is associative and commutative
-    include: Callable[[Values, Values], Values]  # a state, and a pass's results for an element
+    include: Callable[[Values, Values], Values]  # a state, and what an element brings
+    quick: Reduction | None = None  # a cheaper one, which will do wherever it stays finite
+    widen: Callable[[Values], Values] = tuple  # of such a one: makes a state of the full reduction
 
 
 def each(function: Callable[[Vec, Vec], Vec], *identity: float) -> Reduction:

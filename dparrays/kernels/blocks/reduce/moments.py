@@ -7,7 +7,7 @@ around a large mean survives, and since all pieces share it, their sums simply a
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....lang import Number, Vec, clamp, fabs, fma, maximum, minimum, splat, sqrt, where
@@ -16,7 +16,7 @@ from . import Reduction, Values
 from .sums import can_overflow, is_finite, sums_of_products
 
 # Where the pivot's samples lie, in 251ths: unevenly, so that no image's period meets many of them.
-_PRIME, _SAMPLES = 251, ((14, 97, 181), (43, 122, 211), (67, 153, 236))
+_PRIME, _SAMPLES = 251, (14, 97, 181, 43, 122, 211, 67, 153, 236)
 _COARSE_UNITS = {"float32": 2.0**86, "float64": 2.0**534}  # 2**40 squares of any difference fit
 
 
@@ -53,18 +53,18 @@ class Statistics(NamedTuple):
         return Standardizer.of(self.mean, self.remainder, self.inverse_deviation(eps))
 
 
-def share(size: int, sample: int) -> int:
-    """Where a sample of the pivot lies among `size` places."""
-    return size // _PRIME * sample + size % _PRIME * sample // _PRIME
+def samples_among(size: int) -> tuple[int, ...]:
+    """Where the nine samples of a pivot lie."""
+    return tuple(size // _PRIME * sample + size % _PRIME * sample // _PRIME for sample in _SAMPLES)
 
 
 def _median(a: Vec, b: Vec, c: Vec) -> Vec:
     return clamp(c, minimum(a, b), maximum(a, b))
 
 
-def pivot_of(value_of: Callable[[int], Vec]) -> Vec:
+def pivot_of(samples: Sequence[Vec]) -> Vec:
     """A median of nine samples, which a few outliers cannot move. Zero if that is about as typical."""
-    triples = [[value_of(sample) for sample in samples] for samples in _SAMPLES]
+    triples = samples[:3], samples[3:6], samples[6:]
     median = _median(*(_median(*triple) for triple in triples))
     spread = _median(*(maximum(maximum(a, b), c) - minimum(minimum(a, b), c) for a, b, c in triples))
     pivot: Vec = where((fabs(median) > spread) & is_finite(median), median, 0.0)
@@ -82,7 +82,7 @@ class Moments(NamedTuple):
 
     @property
     def reduction(self) -> Reduction:
-        return sums_of_products(len(self.units) > 1)
+        return sums_of_products(len(self.units) > 1, self.units[-1], self.units[-1])
 
     def deviations(self, x: Vec, pivot: Vec) -> Values:
         """What the reduction includes for an element."""

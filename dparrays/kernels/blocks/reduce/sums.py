@@ -53,9 +53,15 @@ def _add_products(state: Values, factors: Values) -> Values:
 SUM, PLAIN_AND_COARSE = each(operator.add, 0.0), each(operator.add, 0.0, 0.0)
 
 
-def sums_of_products(wide: bool) -> Reduction:
-    """The sums of a and of a * b, for an element's `factors`."""
-    return Reduction((0.0, 0.0, 0.0, _FLOOR) if wide else (0.0, 0.0), SUM.combine, _add_products)
+def sums_of_products(wide: bool, unit: float = COARSE_UNIT, other_unit: float = 1.0) -> Reduction:
+    """The sums of a and of a * b. If `wide`, an element also brings both again, in these units."""
+    plain = Reduction((0.0, 0.0), SUM.combine, _add_products)
+
+    def widen(sums: Values) -> Values:
+        return *sums, sums[0] * (1 / unit), sums[1] * (1 / unit) * (1 / other_unit)
+
+    quick = plain._replace(widen=widen)
+    return Reduction((0.0, 0.0, 0.0, _FLOOR), SUM.combine, _add_products, quick) if wide else plain
 
 
 def coarse(value: Vec) -> Vec:

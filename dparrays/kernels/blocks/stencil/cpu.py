@@ -190,7 +190,8 @@ def _column(window: Window, padding: int, size: int, stencil: Stencil, phases: i
 def row_tile(plan: Plan, stencil: Stencil) -> Tile:
     images, y, (deep, high, wide), padding = stencil[:4]
     is_small = high.size * wide.size <= 32 and high.up_stride * wide.up_stride <= 9
-    if y.shape[3] == 1 or not (high.up_stride == 1 or is_small):
+    repeats_rows = high.up_stride >= high.size > 1 and len(images) == 1  # which then have no load to share
+    if y.shape[3] == 1 or repeats_rows or not (high.up_stride == 1 or is_small):
         down, positions = Span(high), max(8 // (len(images) * wide.up_stride * wide.down_stride), 1)
     else:
         down, positions = _column(high, padding.h, y.shape[3], stencil, wide.up_stride), 1

@@ -46,6 +46,20 @@ def _totalling_step(total: Total) -> Step:
     return total_groups
 
 
+def _reducing_step(make: Callable[[int, Pass], Step], lanes: int, step: Pass) -> Step:
+    full = make(lanes, step)
+    if not step.reduction.quick:
+        return full
+    quick = make(lanes, step._replace(reduction=step.reduction.quick))
+
+    @device_func
+    def reduce_part(images: Images, context: Context, cut: Cut, worker: int, unit: int, part: int) -> None:
+        if not quick(images, context, cut, worker, unit, part):
+            full(images, context, cut, worker, unit, part)
+
+    return reduce_part
+
+
 def _then(before: Callable[..., None], number: int, step: Step, cut: int) -> Callable[..., None]:
     @device_func
     def run_stages(
@@ -70,7 +84,7 @@ def _plan_together(
         if isinstance(stage, Pass) and stage.reduction:
             cuts.append(order.cut_lines(plan, lines, stage.reduction, stage.by_group))
             grouped = stage.by_group
-            step = order.reducing_step(plan.lanes, stage)
+            step = _reducing_step(order.reducing_step, plan.lanes, stage)
             ends |= {number + 1} if cuts[0].parts > 1 else set()
         else:
             if not cuts or (isinstance(stage, Pass) and grouped):

@@ -18,8 +18,8 @@ from ....plan import Plan, ceil_div
 from ...blocks.reduce import Reduction, Values, across_lanes, include_if, start
 from ...blocks.work import moved
 from . import Context, Images, Pass, visit
-from .cpu_units import LONGEST_CHAIN, Cut, Step, clearer, count_parts, portion
-from .lines import Lines, Partials, line_start, store_partial, valid_pixels
+from .cpu_units import LONGEST_CHAIN, Cut, Step, clearer, count_parts, leave_partial, portion
+from .lines import Lines, Partials, line_start, valid_pixels
 
 
 def _chains(lanes: int) -> int:
@@ -45,17 +45,38 @@ class _Piece(NamedTuple):
     extent: int  # of all
 
 
+class _Group(NamedTuple):
+    line: int  # its first, like the channel and the element
+    channel: int
+    start: int
+    length: int  # of its lines' valid pixels
+
+
 @unrolled
-def _locate(cut: Cut, group: int, sample: int, index: int) -> _Piece:
+def _find(lines: Lines, group: int) -> _Group:
+    sample, within = div_mod(group, lines.groups)
+    return _Group(
+        group * lines.per_group,
+        within * lines.per_group,
+        line_start(lines, group, 0),
+        valid_pixels(lines, sample),
+    )
+
+
+@unrolled
+def _locate(cut: Cut, group: _Group, index: int) -> _Piece:
     """A group's `index`-th piece."""
     lines, pieces = cut.lines, cut.partials.pieces.value
-    within, number = branch(pieces == 1, lambda: (index, 0 * index), lambda: div_mod(index, pieces))
-    line, pixel = group * lines.per_group + within, number * cut.span
-    extent = minimum(lines.pixels - pixel, cut.span)
-    length = clamp(valid_pixels(lines, sample) - pixel, 0, extent)
-    return _Piece(
-        line, line - sample * lines.channels, number, line_start(lines, group, within) + pixel, length, extent
-    )
+
+    def of_several() -> tuple[int, ...]:
+        within, number = div_mod(index, pieces)
+        extent = minimum(lines.pixels - number * cut.span, cut.span)
+        return within, number, number * cut.span, clamp(group.length - number * cut.span, 0, extent), extent
+
+    whole = index, 0 * index, 0 * index, group.length, lines.pixels
+    within, number, pixel, length, extent = branch(pieces == 1, lambda: whole, of_several)
+    start = group.start + within * lines.line_pitch + pixel
+    return _Piece(group.line + within, group.channel + within, number, start, length, extent)
 
 
 def reducing_step(lanes: int, step: Pass) -> Step:
@@ -75,11 +96,11 @@ def reducing_step(lanes: int, step: Pass) -> Step:
         return functools.reduce(reduction.combine, states)
 
     @device_func
-    def reduce_group(images: Images, context: Context, cut: Cut, _worker: int, group: int, part: int) -> None:
-        (first, stop), sample = portion(cut.partials.of_group, part, cut), group // cut.lines.groups
-        known = of_group(context, group)
+    def reduce_group(images: Images, context: Context, cut: Cut, _worker: int, group: int, part: int) -> bool:
+        (first, stop), place = portion(cut.partials.of_group, part, cut), _find(cut.lines, group)
+        known, finite = of_group(context, group), True
         for index in range(first, stop):
-            piece = _locate(cut, group, sample, index)
+            piece = _locate(cut, place, index)
             run, terms = moved(images, piece.start), terms_of(context, known, piece.channel)
             states, in_blocks = begin(), piece.length - piece.length % (chains * lanes)
             for at in range(0, in_blocks, chains * lanes):
@@ -88,7 +109,8 @@ def reducing_step(lanes: int, step: Pass) -> Step:
             for at in range(in_blocks, piece.length, lanes):
                 results = visit(step, moved(run, at), terms, context, lanes, piece.length - at)
                 state = include_if(lanes_between(0, piece.length - at, lanes), reduction, state, results)
-            store_partial(cut.partials, piece.line, piece.number, across_lanes(reduction, state))
+            finite &= leave_partial(reduction, cut, piece.line, piece.number, across_lanes(reduction, state))
+        return finite
 
     return reduce_group
 
@@ -99,19 +121,19 @@ def writing_step(lanes: int, step: Pass) -> Step:
     @device_func
     def write_group(images: Images, context: Context, cut: Cut, _worker: int, group: int, part: int) -> None:
         first, stop = portion(cut.lines.per_group * cut.partials.pieces.value, part, cut)
-        sample, known = group // cut.lines.groups, of_group(context, group)
+        place, known = _find(cut.lines, group), of_group(context, group)
         for index in range(first, stop):
-            piece = _locate(cut, group, sample, index)
+            piece = _locate(cut, place, index)
             run, terms = moved(images, piece.start), terms_of(context, known, piece.channel)
             clear_between(run, piece.length, piece.extent)
             # Up to a vector's boundary, if the array starts on one: a store across two cache lines is slow.
-            head = min(-piece.start & (lanes - 1), piece.length)
+            head = -piece.start & (lanes - 1) if piece.length > 8 * lanes else 0
             tail = piece.length - (piece.length - head) % lanes
-            for end in range(2):
-                at, count = (tail, piece.length - tail) if end else (0, head)
-                if count:
-                    visit(step, moved(run, at), terms, context, lanes, count)
+            if head:
+                visit(step, run, terms, context, lanes, head)
             for at in range(head, tail, lanes):
                 visit(step, moved(run, at), terms, context, lanes)
+            if tail < piece.length:
+                visit(step, moved(run, tail), terms, context, lanes, piece.length - tail)
 
     return write_group

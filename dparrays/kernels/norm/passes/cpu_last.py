@@ -21,8 +21,8 @@ from ....plan import Plan, ceil_div, round_up
 from ...blocks.reduce import Reduction, combine_stored, include_if, load_values, start, store_values
 from ...blocks.work import moved
 from . import Context, Images, Pass, visit
-from .cpu_units import LONGEST_CHAIN, Cut, Step, clearer, count_parts, portion
-from .lines import Lines, Partials, store_partial, valid_pixels
+from .cpu_units import LONGEST_CHAIN, Cut, Step, clearer, count_parts, leave_partial, portion
+from .lines import Lines, Partials, valid_pixels
 
 _TABLE_ROWS = 12  # room for a pass's terms and its state
 _BLOCK = 8  # rows that are reduced in registers
@@ -86,8 +86,9 @@ def reducing_step(lanes: int, step: Pass) -> Step:
     @device_func
     def reduce_sample(
         images: Images, context: Context, cut: Cut, worker: int, sample: int, part: int
-    ) -> None:
+    ) -> bool:
         table, width, channels = fill_table(context, cut, worker, sample), cut.width, cut.lines.channels
+        finite = True
         (first, stop), states = portion(cut.partials.pieces.value, part, cut), table + term_count * width
         for piece in range(first, stop):
             skipped, length, _ = _locate(cut, sample, piece)
@@ -108,7 +109,8 @@ def reducing_step(lanes: int, step: Pass) -> Step:
                 state = load_values(states + channel, width, fields)
                 for pixel in range(1, row_pixels):
                     state = combine_stored(reduction, state, states + pixel * channels + channel, width)
-                store_partial(cut.partials, sample * channels + channel, piece, state)
+                finite &= leave_partial(reduction, cut, sample * channels + channel, piece, state)
+        return finite
 
     return reduce_sample
 

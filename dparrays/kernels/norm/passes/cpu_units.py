@@ -6,15 +6,19 @@ if they are last. If there are too few units for the cores, each is cut into par
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ....lang import device_func, unrolled
+from ....lang import branch, device_func, unrolled
 from ....plan import Plan
+from ...blocks.reduce import Reduction, Values
+from ...blocks.reduce.sums import is_finite
 from ...blocks.work import moved
 from . import Context, Images, Pass, clear
-from .lines import Lines, Partials
+from .lines import Lines, Partials, store_partial
 
 LONGEST_CHAIN = 128  # additions in a row, before float32 drifts
 _SMALLEST_SHARED = 1 << 16  # elements: below this, the launches that parts need cost more than idle cores
@@ -30,7 +34,14 @@ class Cut(NamedTuple):
     tables: Any = 0  # channels last: [worker][term, or field of the state][column]
 
 
-Step = Callable[[Images, Context, Cut, int, int, int], None]  # also the worker, the unit and the part
+Step = Callable[[Images, Context, Cut, int, int, int], Any]  # also the worker, the unit and the part
+
+
+@unrolled
+def leave_partial(reduction: Reduction, cut: Cut, line: int, piece: int, state: Values) -> bool:
+    """Whether it is finite, which a reducing step reports of all its partials."""
+    store_partial(cut.partials, line, piece, reduction.widen(state))
+    return functools.reduce(operator.and_, map(is_finite, state))  # type: ignore[no-any-return]
 
 
 def count_parts(plan: Plan, lines: Lines, units: int) -> int:
@@ -40,7 +51,8 @@ def count_parts(plan: Plan, lines: Lines, units: int) -> int:
 
 @unrolled
 def portion(count: int, part: int, cut: Cut) -> tuple[int, int]:
-    return count * part // cut.parts, count * (part + 1) // cut.parts
+    ends = count * part, count * (part + 1)
+    return branch(cut.parts == 1, lambda: ends, lambda: (ends[0] // cut.parts, ends[1] // cut.parts))
 
 
 def clearer(lanes: int, step: Pass) -> Callable[[Images, int, int], None]:

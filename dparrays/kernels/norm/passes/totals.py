@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -42,7 +43,9 @@ def total_of(
 def total_recorder(total: Total) -> Callable[[Context, Partials, int, int], None]:
     @unrolled
     def record(context: Context, partials: Partials, which: int, entries: int) -> None:
-        total.record(context, which, total_of(total, context, partials, which, (0, entries, 1)))
+        only = functools.partial(entry_of, total, context, partials, which, 0)
+        state = branch(entries == 1, only, lambda: total_of(total, context, partials, which, (0, entries, 1)))
+        total.record(context, which, state)
 
     return record
 
