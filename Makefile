@@ -16,6 +16,8 @@ test-full: $(VENV)/.has-test $(VENV)/.has-models
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.cpu_table
 	$(BIN)/python -m benchmarks.peer_table
+	$(BIN)/python -m benchmarks.peer_table --depthwise
+	$(BIN)/python -m benchmarks.layer_table
 	$(BIN)/python -m benchmarks.costs
 
 lint: $(VENV)/.has-lint

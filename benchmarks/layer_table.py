@@ -18,19 +18,11 @@ from .timing import median_times
 
 def rivals(layer, order, dtype, gpu):
     """Our call and PyTorch's, once their results agree."""
-    arrays = operands(layer, layer.gpu if gpu else layer.cpu, order)
-    tensors = {name: torch.from_numpy(array).to("cuda" if gpu else "cpu") for name, array in arrays.items()}
-    tensors = {name: t.to(dtype) if t.is_floating_point() else t for name, t in tensors.items()}
-    grad = torch.randn_like(torch_call(layer, tensors)()) if layer.backward else None
-
-    def placed(tensor):
-        return tensor if gpu or tensor is None else dpa.asarray(tensor.numpy(), "cpu")
-
-    ours = dparrays_call(layer, {name: placed(t) for name, t in tensors.items()}, placed(grad))
-    theirs = torch_call(layer, tensors, grad)
+    arguments = layer, *operands(layer, order, dtype, "cuda" if gpu else "cpu")
+    ours, theirs = dparrays_call(*arguments), torch_call(*arguments)
     found, expected = ours() if gpu else torch.from_numpy(dpa.asnumpy(ours())), theirs()
     difference = float((found - expected).abs().max() / expected.abs().max())
-    if not difference < (1e-3 if dtype == torch.float32 else 2e-2):
+    if not difference < (1e-3 if dtype == "float32" else 2e-2):
         raise SystemExit(f"{layer}, {order}: the results differ by {difference:.2g}")
     return ours, theirs
 
@@ -69,13 +61,12 @@ def main():
     options, ratios = parser.parse_args(), {False: [], True: []}
     if unknown := set(options.cases) - LAYERS.keys():
         parser.error(f"unknown cases: {', '.join(unknown)}")
-    torch.backends.cudnn.benchmark = True
-    dtypes = {"float32": torch.float32} | ({"float16": torch.float16} if options.gpu else {})
+    dtypes = ["float32", "float16"] if options.gpu else ["float32"]
     print("| Case |" + "".join(f" {name}: dparrays, µs | PyTorch, µs | Speed-up |" for name in dtypes))
     print("|---|" + "--:|" * 3 * len(dtypes))
     for name in options.cases or LAYERS:
         layer, cells = LAYERS[name], [name]
-        for dtype in dtypes.values():
+        for dtype in dtypes:
             ours, theirs = measure(layer, dtype, options.gpu, options.rounds)
             speeds = [min(theirs) / mine for mine in ours]
             ratios[layer.backward] += speeds

@@ -7,10 +7,6 @@ the forward pass. The last cases are operations that those networks lack, at lik
 import functools
 from typing import NamedTuple
 
-import numpy as np
-
-from .cases import in_order
-
 
 class Layer(NamedTuple):
     op: str
@@ -59,27 +55,32 @@ _TRAINED += " ddpm-softmax ddpm-resize rms-norm bilinear"
 LAYERS = _FORWARD | {f"{name}-grad": _FORWARD[name]._replace(backward=True) for name in _TRAINED.split()}
 
 
-def operands(layer, shape, order):
-    """NumPy arrays by name, in the order of the arguments."""
-    rng = np.random.default_rng(0)
-    x = rng.random(shape, "float32")
-    arrays = {"x": in_order(x, order)}
+def operands(layer, order, dtype="float32", device="cpu"):
+    """Tensors by name, in the order of the arguments, and the result's gradient if the case needs one."""
+    import torch
+
+    torch.manual_seed(0)
+    shape, dtype = layer.cpu if device == "cpu" else layer.gpu, getattr(torch, dtype)
+    layout = torch.channels_last if order == "last" else torch.contiguous_format
+    tensors = {"x": torch.empty(shape, dtype=dtype, device=device, memory_format=layout).uniform_()}
     if layer.op == "max_unpool":  # the last cell of each window
-        rows, columns = np.ogrid[: shape[2], : shape[3]]
-        arrays["indices"] = in_order(
-            np.broadcast_to((2 * rows + 1) * 2 * shape[3] + 2 * columns + 1, shape), order
-        )
+        rows, columns = (2 * torch.arange(size, device=device) + 1 for size in shape[2:])
+        cells = rows[:, None] * 2 * shape[3] + columns
+        tensors["indices"] = cells.expand(shape).contiguous(memory_format=layout)
     names = {"batch_norm": ["weight", "bias"], "layer_norm": ["weight", "bias"], "rms_norm": ["weight"]}
-    names = names.get(layer.op, []) + ["mean", "var"] * (("frozen", True) in layer.options)
-    return arrays | {
-        name: 1 + rng.random(shape[1 if layer.op == "batch_norm" else -1], "float32") for name in names
-    }
+    for name in names.get(layer.op, []) + ["mean", "var"] * (("frozen", True) in layer.options):
+        tensors[name] = tensors["x"].new_empty(shape[1 if layer.op == "batch_norm" else -1]).uniform_(1, 2)
+    return tensors, torch.randn_like(torch_call(layer, tensors)()) if layer.backward else None
 
 
-def dparrays_call(layer, arrays, grad=None):
+def dparrays_call(layer, tensors, grad=None):
+    """On the CPU it takes dpnp arrays."""
     import dparrays as dpa
 
-    arrays, options = dict(arrays), dict(layer.options)
+    def placed(tensor):
+        return dpa.asarray(tensor.numpy(), "cpu") if getattr(tensor, "is_cpu", False) else tensor
+
+    arrays, options = {name: placed(tensor) for name, tensor in tensors.items()}, dict(layer.options)
     if options.pop("frozen", False):
         options["stats"] = arrays.pop("mean"), arrays.pop("var")
     forward = functools.partial(getattr(dpa, layer.op), *arrays.values(), **options)
@@ -87,7 +88,9 @@ def dparrays_call(layer, arrays, grad=None):
         return forward
     if layer.op == "batch_norm":
         options["saved"] = forward(return_stats=True)[1]
-    backward = functools.partial(getattr(dpa, f"{layer.op}_backward"), grad, *arrays.values(), **options)
+    backward = functools.partial(
+        getattr(dpa, f"{layer.op}_backward"), placed(grad), *arrays.values(), **options
+    )
     return lambda: backward().x
 
 

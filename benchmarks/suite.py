@@ -4,10 +4,17 @@ import numpy as np
 
 import dparrays as dpa
 
+from . import layers
 from .cases import CASES, operands, orders
 from .engines import dparrays_call, torch_call
 
-_TIMED = CASES["cpu"] | CASES["training"] | CASES["convolutions"] | CASES["convolution training"]
+_TIMED = (
+    CASES["cpu"]
+    | CASES["training"]
+    | CASES["convolutions"]
+    | CASES["convolution training"]
+    | CASES["depthwise"]
+)
 
 
 def _on_cpu(arrays):
@@ -39,6 +46,20 @@ class Operations(_Timed):
             import torch
 
             self.call = torch_call(case, {k: torch.from_numpy(a) for k, a in arrays.items()}, order)
+        self.call()
+
+
+class Layers(_Timed):
+    param_names = ("case", "engine")
+    params = (
+        [f"{name} {order}" for name, layer in layers.LAYERS.items() for order in layer.orders],
+        ["dparrays", "pytorch"],
+    )
+
+    def setup(self, title, engine):
+        name, order = title.split()
+        layer, make = layers.LAYERS[name], layers.dparrays_call if engine == "dparrays" else layers.torch_call
+        self.call = make(layer, *layers.operands(layer, order))
         self.call()
 
 

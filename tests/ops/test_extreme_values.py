@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 
 import dparrays as dpa
+from dparrays.plan import DeviceInfo
 from tests import oracles
 from tests.backends.imagined import H100, ImaginedPlace, run_on
 from tests.support import DRAWS, assert_close, kernels_for, normal, on_device, results_of, viewed
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the oracles', about NaN
 ORDERS = ("first", "last")
+TWO_CORES = DeviceInfo("CPU", "cpu", 2, 64, 1 << 20, True, 8192, 32 << 10, 16)
 
 
 def norm_gradients(grad, x, groups, weight, stats=None):
@@ -211,20 +213,21 @@ def test_a_depthwise_gradient_neither_drifts_nor_spreads_infinity(view):
         assert_same_specials(gradients.weight, expected[:, None], "weight")
 
 
-def test_scalars_and_the_size_of_a_global_window_compile_nothing(monkeypatch):
-    place, counts = run_on(ImaginedPlace(H100), monkeypatch), []
+@pytest.mark.parametrize("device", [H100, TWO_CORES], ids=lambda device: device.kind)
+def test_scalars_and_the_size_of_a_global_window_compile_nothing(device, monkeypatch):
+    place, counts = run_on(ImaginedPlace(device), monkeypatch), []
     for step in range(1, 30):
+        x = np.ones((2, 8, 4 * step + 4, 12 if device.kind == "gpu" else 3 * step), "float32")
+        dpa.avg_pool(x, x.shape[2:]), dpa.max_pool(x, x.shape[2:])
         x = np.ones((2, 8, 4 * step + 4, 12), "float32")
-        dpa.avg_unpool(dpa.avg_pool(x, x.shape[2:]), x.shape[2:], activation=("leaky_relu", 1 / step))
+        dpa.avg_unpool(x[..., :1, :1], x.shape[2:], activation=("leaky_relu", 1 / step))
         dpa.avg_unpool(x, 2, activation=lambda v, gain=step / 7: v * gain)
         dpa.group_norm(x, 2, eps=1 / step, activation=("elu", step))
         dpa.group_norm(x, 2, eps=1 / step, dtype="int8", out_scale=step + 1)
         dpa.group_norm_backward(x, x, 2, eps=1 / step)
-        dpa.max_pool_backward(dpa.max_pool(x, x.shape[2:]), x, x.shape[2:])
-        dpa.batch_norm(x, eps=1 / step, activation=("leaky_relu", 1 / step))
-        for norm in dpa.layer_norm, dpa.rms_norm:
-            norm(x, eps=1 / step, activation=("clamp", 0, step))
-        dpa.linear(x[0, 0, :8], x[0, 0, :8], activation=("elu", step))
-        dpa.resize(x[:, :, :8], scale=2 + step / 1000, mode="linear")
+        for norm in ("batch_norm", "layer_norm", "rms_norm"):
+            getattr(dpa, norm)(x, eps=1 / step, activation=("leaky_relu", step))
+            getattr(dpa, f"{norm}_backward")(x, x, eps=1 / step, activation=("elu", step))
+        dpa.resize(x, (7, 20 + 4 * step), mode="linear")
         counts.append(len({launch.signature for launch in place.launches}))
     assert len(set(counts)) == 1

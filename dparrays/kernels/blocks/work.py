@@ -10,6 +10,7 @@ from ...layout import Tensor
 
 Address: TypeAlias = Any  # a field that is a `Tensor` on the host, and a `Pointer` in a kernel
 Pointers = TypeVar("Pointers", bound=tuple[Any, ...])
+_WAKING_ELEMENTS = 40_000  # that a core streams in the time that another takes to wake
 
 
 @device_func
@@ -32,6 +33,11 @@ def claim_task(item: NdItem, claimed: Pointer, tasks: int) -> int:
         if task < tasks * (owner + 1) // workers:
             return task
     return tasks
+
+
+def worth_waking(tasks: int, elements: int) -> int:
+    """At most how many CPU workers should share tasks that stream so many elements."""
+    return min(tasks, 1 + elements // _WAKING_ELEMENTS)
 
 
 def vector_lanes(axis: int, *tensors: Tensor | None) -> int:

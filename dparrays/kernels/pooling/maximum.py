@@ -75,7 +75,7 @@ _WINNER = Combiner(
 @kernel
 def _to_integers(item: NdItem, winners: Pointer, indices: Pointer, size: tuple[int]) -> None:
     for index in range(item.get_global_id(0), size[0], item.get_global_range(0)):
-        indices[index] = np.int32(winners[index])
+        indices[index] = np.int32(winners[index])  # type: ignore[assignment]
 
 
 def _plan_indices(plan: Plan, winners: Tensor, indices: Tensor) -> None:

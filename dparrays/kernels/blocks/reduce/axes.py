@@ -58,7 +58,7 @@ def plan_reduction(
         return tuple(getattr(elements, name) for name in fields)
 
     if pieces == 1 and len(reduced) <= 1:
-        plan_rows(plan, family, finish, row, inputs, results, scalars)
+        plan_rows(plan, family, finish, row, inputs, results, scalars, span=0)
         return
     left, order = (*x.shape[:axis], pieces, *x.shape[axis + 1 :]), memory_order(x)
     states = {name: plan.scratch(left, order=order) for name in fields}

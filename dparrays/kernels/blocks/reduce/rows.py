@@ -31,7 +31,7 @@ from ....layout import Shape, Tensor, memory_order, merge_axes
 from ....plan import Plan, ceil_div, round_up
 from ..copy import packed, packed_result
 from ..loops import RUN
-from ..work import Address, my_tasks, vector_lanes
+from ..work import Address, my_tasks, vector_lanes, worth_waking
 from . import shared_reals
 from .row import DEPTH, MOST_FIELDS, Row, Share, Tiling
 
@@ -136,9 +136,12 @@ def plan_rows(
     inputs: Arrays,
     outputs: Arrays,
     scalars: Any = (),
-    span: int = 0,
+    span: int | None = None,
 ) -> None:
-    """A row lies along these `axes`. A `span` cuts it into pieces, with a cell of the outputs for each."""
+    """A row lies along these `axes`.
+
+    A reduction gives a `span`. If not zero, it cuts a row into pieces, each with a cell of the outputs.
+    """
     first = next(filter(None, inputs.values()))
     shape, (order, inside) = first.shape, _order(first, axes)
     others = [axis for axis in order if axis not in axes]
@@ -189,7 +192,7 @@ def _launch(
     scalars: Any,
     grid: Shape,
     length: int,
-    span: int,
+    span: int | None,
     along: bool,
 ) -> None:
     uniform = tuple(name for name, a in operands.items() if not (a.step if along else a.strides[-1]))
@@ -208,12 +211,16 @@ def _launch(
         held = DEPTH if lanes > 1 else 2 * DEPTH
         width = _width(plan, along, vectors, tasks, held)
         held = held if 0 < vectors <= held * width else 0
-    levels = 1 if family != "reference" and vectors <= RUN * DEPTH * width else 5
+    # Plain loops for short rows. A CPU's reductions along a row gain too little to compile both kinds.
+    one_kind = family == "reference" or (family == "cpu" and along and span is not None)
+    levels = 5 if one_kind or vectors > RUN * DEPTH * width else 1
     tiling = Tiling(tuple(operands), uniform, lanes, along, plan.group_size * (family == "gpu"), held, levels)
     run = _kernel(family, program, tiling, bool(span), plan.real_bytes)
     arguments = tuple(a._replace(first=_unbroadcast(a.first)) for a in operands.values()), scalars
-    sizes = _Sizes(tasks, tuple(map(divisor, counts)), grid[-1], length, span, divisor(width))
+    sizes = _Sizes(tasks, tuple(map(divisor, counts)), grid[-1], length, span or 0, divisor(width))
     if family == "gpu":
         plan.launch_groups(run, ceil_div(tasks * width, plan.group_size), *arguments, sizes=sizes)
+    elif family == "cpu":
+        plan.launch_workers(run, worth_waking(tasks, math.prod(grid) * longest), *arguments, sizes=sizes)
     else:
-        (plan.launch_workers if family == "cpu" else plan.launch_items)(run, tasks, *arguments, sizes=sizes)
+        plan.launch_items(run, tasks, *arguments, sizes=sizes)

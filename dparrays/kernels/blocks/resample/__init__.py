@@ -19,7 +19,7 @@ from ....lang import Array, Divisor, Kernel, NdItem, Pointer, device_func, divis
 from ....layout import CHANNELS_LAST, Axes, Space, Tensor
 from ....plan import Plan, ceil_div
 from ..copy import image_order, packed, packed_result
-from ..work import my_tasks, vector_lanes
+from ..work import my_tasks, vector_lanes, worth_waking
 from .taps import Form, Table, Taps, along_row, loader, summed, tabulate
 
 __all__ = ["Taps", "plan_resampling"]
@@ -132,7 +132,14 @@ def _plan_cpu(plan: Plan, x: Tensor, y: Tensor, forms: Forms, reading: _Reading,
     blends = not (forms[0].copies and forms[1].copies)
     lines = plan.scratch((plan.workers(bands.tasks), x.shape[4] * pixel * blends + 4 * plan.lanes))
     resample = _cpu_kernel(forms, plan.lanes, channels_last)
-    plan.launch_workers(resample, bands.tasks, x.array(Axes), y.array(Axes), lines.array(), sizes=bands)
+    plan.launch_workers(
+        resample,
+        worth_waking(bands.tasks, x.size + y.size),
+        x.array(Axes),
+        y.array(Axes),
+        lines.array(),
+        sizes=bands,
+    )
 
 
 def _plan_gpu(plan: Plan, x: Tensor, y: Tensor, forms: Forms, reading: _Reading, channels_last: bool) -> None:

@@ -44,7 +44,7 @@ from ....plan import Plan, ceil_div
 from ....problems import Window, Windows
 from ..copy import image_order, packed, packed_result
 from ..loops import Values
-from ..work import my_tasks
+from ..work import my_tasks, worth_waking
 from . import Combiner, Place, Stencil
 from .tiles import Operands, Reader, Source, Span, Tile, operands_of, tile_function
 
@@ -263,11 +263,11 @@ def _plan_tiles(plan: Plan, tile: Tile, stencil: Stencil) -> None:
             line, first, start = _next_line(line, s.grid), 0, start + count
 
     y, (*others, tiles) = stencil.y, tile.grid(stencil.y.shape)
+    taps = math.prod(ceil_div(window.size, window.up_stride) for window in stencil.windows)
     blocks = ceil_div(8 * plan.device.compute_units, math.prod(others))
-    if not tile.along_row:
-        blocks = max(blocks, ceil_div(tiles * math.prod(w.size for w in stencil.windows), _BLOCK_WEIGHTS))
-    block = ceil_div(tiles, blocks)
+    block = ceil_div(tiles, blocks if tile.along_row else max(blocks, ceil_div(tiles * taps, _BLOCK_WEIGHTS)))
     grid = (ceil_div(tiles, block), *others)
+    sizes = _Sizes(math.prod(grid), grid, block, tiles)
     stencil = stencil._replace(
         inputs=tuple(with_lanes(plan, tile, image) for image in stencil.inputs),
         residual=stencil.residual and with_lanes(plan, tile, stencil.residual),
@@ -276,9 +276,8 @@ def _plan_tiles(plan: Plan, tile: Tile, stencil: Stencil) -> None:
         y = y if has_lanes(tile, y) else stack.enter_context(packed_result(plan, y, tile.order))
         operands = operands_of(plan, tile, stencil._replace(y=y))
         operands = operands._replace(zeros=zero_line(plan, tile, stencil.inputs, stencil.combiner))
-        plan.launch_workers(
-            stencil_tiles, math.prod(grid), operands, sizes=_Sizes(math.prod(grid), grid, block, tiles)
-        )
+        work = y.size * ceil_div(taps, 4)
+        plan.launch_workers(stencil_tiles, worth_waking(sizes.tasks, work), operands, sizes=sizes)
 
 
 def _fold_batch(stencil: Stencil, plan: Plan) -> Stencil:

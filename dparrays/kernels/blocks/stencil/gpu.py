@@ -11,13 +11,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ....lang import Divisor, NdItem, clamp, divisor, inside, kernel, load, splat, unravel, where
-from ....layout import CHANNELS_LAST, Space, Tensor
+from ....layout import CHANNELS_LAST, Space
 from ....plan import Plan, ceil_div
 from ....problems import Windows
 from ..copy import image_order
 from ..loops import Values
 from ..work import vector_lanes
-from . import Place, Stencil
+from . import Place, Stencil, unchanged
 from .tiles import Operands, Reader, Source, Span, Tile, operands_of, tile_function
 
 _LONGEST_STRIDE, _LONGEST_REACH = 1 << 15, 1 << 28  # for positions of 32 bits
@@ -58,27 +58,23 @@ def _reading(tile: Tile, source: Source, use: Callable[[Reader], Values]) -> Val
     return use(read)
 
 
-def tile_for(
-    images: tuple[Tensor, ...], y: Tensor, windows: Windows, padding: Space, *others: Tensor | None
-) -> Tile:
-    """`others` must allow the same vectors."""
-    deep, high, wide = windows
-    order = image_order(y)
-    axis = (
-        1 if y.shape[3] > 1 or high.size > 1 else 2
-    )  # a single row is a tile's column, if channels are last
-    window = windows[axis]
-    lanes = vector_lanes(1, *images, y, *others) if window.up_stride <= 8 else 1
+def tile_for(stencil: Stencil) -> Tile:
+    images, y, (deep, high, wide), padding = stencil[:4]
+    order, is_row = image_order(y), y.shape[3] == 1 == high.size  # which is a column if channels are last
+    window, bias = wide if is_row else high, stencil.bias and stencil.bias.pick([None, 0])
+    lanes = vector_lanes(1, *images, y, stencil.residual, bias) if window.up_stride <= 8 else 1
     states = _STATES * min(lanes, 2) // (lanes * len(images))
     positions = max(min(states // (window.up_stride * window.down_stride), 8), 1)
-    if axis == 1:
+    if window.down_stride > 1 and not stencil.weight:  # pooling shares few inputs, and gains by more items
+        positions = min(positions, 2 if lanes > 1 or stencil.combiner.prepare is unchanged else 4)
+    if not is_row:
         return Tile((Span(deep), Span.of(high, padding.h, positions), Span(wide)), lanes, order, _reading)
     across = Span.of(wide, padding.w, positions) if order == CHANNELS_LAST else Span(wide)
     return Tile((Span(deep), Span(high), across), lanes, order, _reading)
 
 
 def plan_columns(stencil: Stencil, plan: Plan) -> None:
-    tile = tile_for(*stencil[:4], stencil.residual, stencil.bias and stencil.bias.pick([None, 0]))
+    tile = tile_for(stencil)
     compute, grid = tile_function(tile, stencil), tile.grid(stencil.y.shape)
 
     @kernel

@@ -81,7 +81,7 @@ def _tile_adder(tile: Tile) -> Callable[..., None]:
         counts = [size.w - w if tile.along_row else tile.channels_left(at.c, size.c) for _, w in places]
         inner = (grad.at(*at[:3], minimum(h, size.h - 1), minimum(w, size.w - 1)) for h, w in places)
         grads = list(map(load, inner, itertools.repeat(lanes), counts))
-        masks = [not tile.along_row or lanes_between(0, count, lanes) for count in counts]
+        masks = [not tile.along_row or lanes_between(0, size.w - w, lanes) for _, w in places]
 
         def products(read: Reader, k: int = 0, totals: Values = ()) -> Values:
             """It stops at the result's end, where an infinite input times a zero would make NaN."""

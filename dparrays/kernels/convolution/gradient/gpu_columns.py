@@ -43,7 +43,7 @@ from ...blocks.loops import Values, fold
 from ...blocks.reduce.axes import plan_sums
 from ...blocks.stencil import gpu, summing
 from ...blocks.stencil.tiles import Reader, Source, Tile
-from ..depthwise import as_column, refuse_mixing
+from ..depthwise import as_column, as_stencil, refuse_mixing
 
 _ITEMS, _MOST_PARTIALS = 1 << 18, 1 << 21
 
@@ -115,7 +115,7 @@ def _item_function(tile: Tile, order: Shape) -> Callable[..., None]:
 def plan_gradient(problem: WeightGradient, plan: Plan) -> None:
     conv = as_column(problem.conv)
     x, grad, weight = conv.x, conv.y, conv.weight.pick([None, 0, 3, 4, 5])
-    tile = gpu.tile_for((x,), grad, conv.windows, conv.padding)
+    tile = gpu.tile_for(as_stencil(conv))
     (n, vectors, *others), last = tile.counts(grad.shape), tile.order[-1] == 1
     looped, tiles = [1 if span.phases else span.window.size for span in tile.spans], n * math.prod(others)
     split = ceil_div(

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, cast
 
 from ....lang import NdItem, device_func, div_mod, kernel, unrolled
 from ....plan import Plan
-from ...blocks.work import my_tasks
+from ...blocks.work import my_tasks, worth_waking
 from . import Context, Images, Pass, Stage, Total, cpu_first, cpu_last
 from .cpu_units import Cut, Step
 from .lines import Lines, Partials
@@ -105,7 +105,11 @@ def _plan_together(
     batch = max(_BATCH_ELEMENTS * units // images[0].size, 1) if parts == 1 else 1
     for launch in itertools.pairwise(sorted(ends)):
         plan.launch_workers(
-            run_units, units * parts, images, context, sizes=_Schedule(*launch, batch, tuple(cuts))
+            run_units,
+            worth_waking(units * parts, images[0].size),
+            images,
+            context,
+            sizes=_Schedule(*launch, batch, tuple(cuts)),
         )
     return cuts[-1]
 
