@@ -5,6 +5,7 @@ Images are (n, c, d, h, w) and sequences (batch, step, direction, feature), with
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,6 +33,11 @@ class Window(NamedTuple):
     @property
     def reach(self) -> int:
         return (self.size - 1) * self.dilation + 1
+
+    @property
+    def phase_size(self) -> int:
+        """The most taps that reach one output."""
+        return -(-self.size * math.gcd(self.up_stride, self.dilation) // self.up_stride)
 
     def adjoint(self) -> Window:
         return self._replace(up_stride=self.down_stride, down_stride=self.up_stride)
@@ -103,7 +109,6 @@ class WeightGradient:
     """The gradient of a weight, written to `conv.weight`, where `conv.y` is that of the result."""
 
     conv: Convolution  # without an up_stride
-    lengths: Tensor  # of each sample along w of y: pixels beyond are left out
 
     @property
     def geometry(self) -> tuple[Space, Space, Space]:

@@ -5,7 +5,7 @@ import pytest
 
 import dparrays as dpa
 from dparrays import backends, cli
-from dparrays.backends import diagnosis
+from dparrays.backends import cache, diagnosis
 from tests import oracles
 from tests.support import FULL, assert_close, finish, python, start_python
 from tests.test_processes import FIRST_CALL
@@ -23,7 +23,7 @@ def test_four_processes_share_an_empty_cache(tmp_path):
     script, folder = f"import dparrays, numpy; {FIRST_CALL}", tmp_path / "cache"
     processes = [start_python("-c", script, DPARRAYS_CACHE_DIR=str(folder)) for _ in range(4)]
     assert [finish(process).stdout for process in processes] == ["[0. 2.]\n"] * 4
-    assert len(list(folder.iterdir())) == 1
+    assert cache.count_kernels(folder.iterdir()) == 1
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
     softmax       y = p                          dx = p * (grad - sum(grad * p))
     log_softmax   y = x - max(x) - log(sum(e))   dx = grad - p * sum(grad)
 
-Each array is read or written once. A GPU takes each exponential twice, and a CPU keeps it in cache.
+Each array is read or written once. Each exponential is taken twice, unless a CPU can keep it in the result.
 """
 
 from __future__ import annotations

@@ -21,7 +21,8 @@ from .emitter import SUB_GROUP_SIZE, SpirvEmitter
 _ENTRY = "dparrays_kernel"
 _TRIPLE = "spirv64v1.4-unknown-unknown"
 _HEADER_WORDS, _OP_TYPES, _OP_LABEL = 5, range(19, 39), 248  # of SPIR-V
-_ATTEMPTS = 8
+_ATTEMPTS = 32
+_HOLE_SIZES = range(2048, 768, -16)  # around that of an llvm::MachineFunction
 # The driver optimises what it gets. These only clear away what Numba leaves, which it is slow to read.
 _PASSES = (
     "always_inliner global_dead_code_eliminate sroa instruction_combine simplify_cfg sroa aggressive_dce"
@@ -86,13 +87,16 @@ def _linked(module: Any, description: Any) -> Any:
     return module
 
 
-def _has_distinct_labels(code: bytes) -> bool:
-    """Whether no block has the id of another, or of a type, which would crash the driver."""
-    words, at, ids = memoryview(code).cast("I"), _HEADER_WORDS, []
+def _has_distinct_ids(code: bytes) -> bool:
+    """Whether no two blocks, types or values share an id, which would crash the driver."""
+    words, at, ids, types = memoryview(code).cast("I"), _HEADER_WORDS, [], set()
     while at < len(words):
         length, opcode = divmod(words[at], 1 << 16)
         if opcode == _OP_LABEL or opcode in _OP_TYPES:
             ids.append(words[at + 1])
+            types.update(ids[-1:] * (opcode != _OP_LABEL))
+        elif length > 2 and words[at + 1] in types:  # a value's id follows its type's
+            ids.append(words[at + 2])
         at += length
     return len(set(ids)) == len(ids)
 
@@ -100,9 +104,10 @@ def _has_distinct_labels(code: bytes) -> bool:
 def _to_spirv(module: Any, description: Any) -> bytes:
     """LLVM remembers the ids of blocks by their function's address, even after the function is gone.
 
-    One kernel in thousands lands on an old address and gets stale ids. It is then made again, elsewhere.
+    One kernel in thousands lands on an old address and gets stale ids. It is then made again, once the
+    holes in the heap that a function would fit are plugged.
     """
-    spoiled = []  # kept, so that the next attempt cannot have the same memory
+    plugs: list[bytes] = []
     for _ in range(_ATTEMPTS):
         linked = _linked(module, description)
         # A machine that has been used before crashes.
@@ -111,9 +116,9 @@ def _to_spirv(module: Any, description: Any) -> bytes:
         for name in _PASSES.split():
             getattr(passes, f"add_{name}_pass")()
         passes.run(linked, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(0)))
-        if _has_distinct_labels(code := machine.emit_object(linked)):
+        if _has_distinct_ids(code := machine.emit_object(linked)):
             return restore_names(code)
-        spoiled.append((linked, machine))
+        plugs.extend(bytes(size) for size in _HOLE_SIZES for _ in range(8))
     raise RuntimeError(f"LLVM wrote invalid SPIR-V for {description.qualname}, {_ATTEMPTS} times")
 
 

@@ -5,7 +5,8 @@
         strip = the cells that those windows read, picked as numpy.pad would
         y[that end] = conv(strip)
 
-The extra work is that of the outputs at the ends, and a strip is about one window thick.
+The extra work is that of the outputs at the ends, and a strip is about one window thick. Before a product
+of channels, a small image is one strip: a padded copy then costs less than the launches for its ends.
 """
 
 from __future__ import annotations
@@ -153,7 +154,7 @@ def _plan(kernel: Implementation, kernels: Sequence[Implementation], conv: Convo
         x = conv.x if "depthwise" in kernel.name else as_floats(conv.x, plan)
         kernel.plan(replace(conv, x=x, border="zeros"), plan)
     for end in _ends(conv, plan, family) if bordered else ():
-        plan_part(kernels, end, plan, family)
+        plan_part(kernels if _has_inner_part(conv, plan) else [kernel, *kernels], end, plan, family)
 
 
 def with_borders(kernels: Sequence[Implementation]) -> list[Implementation]:

@@ -1,6 +1,12 @@
 """Convolution on a GPU for few output channels, which would leave a matrix tile empty.
 
 An item computes every phase and channel of a short column of positions, all in registers.
+
+    for each slab of input channels, whose weights the work-group first copies to local memory:
+        for each channel:  totals[position, phase, output] += sum over taps of input * weight    # unrolled
+
+It takes 2 operations for each result, tap and input channel. An item loads each input that its column reads
+once, and neighbours share those through the cache: device memory sees x and y about once.
 """
 
 from __future__ import annotations

@@ -58,7 +58,7 @@ class AxisFootprint(NamedTuple):
 def _axis_footprint(shifts: tuple[int, ...], step: int, positions: int, tolerance: int) -> AxisFootprint:
     run = (positions - 1) * step + 1
     lengths = [*(min(b - a, run) for a, b in itertools.pairwise(shifts)), run]
-    if sum(lengths) <= tolerance * positions * len(shifts):
+    if sum(lengths) == _staged_cells(shifts, step, positions, tolerance):
         cells = dict(zip(shifts, itertools.accumulate(lengths, initial=0), strict=False))
         return AxisFootprint(list(zip(shifts, lengths, strict=True)), cells, step, sum(lengths))
     pieces = [(position * step + shift, 1) for position in range(positions) for shift in shifts]
@@ -113,7 +113,7 @@ def cut_tiles(
 
 
 def _staged_cells(shifts: tuple[int, ...], step: int, positions: int, tolerance: int) -> int:
-    """`AxisFootprint.size`, without listing the pieces."""
+    """All that the taps span, or if that has too many gaps, a cell for each position and tap."""
     run = (positions - 1) * step + 1
     union = run + sum(min(b - a, run) for a, b in itertools.pairwise(shifts))
     return union if union <= tolerance * positions * len(shifts) else positions * len(shifts)

@@ -7,10 +7,9 @@ from dataclasses import replace
 from ...activations import IDENTITY
 from ...layout import Tensor
 from ...plan import Plan
-from ...problems import Linear, LinearBackward
+from ...problems import Elementwise, Linear, LinearBackward
 from ...selector import by_family, plan_part
-from ..blocks.copy import cpu, gpu, packed, plan_copy, reference
-from ..blocks.epilogue import Epilogue
+from ..blocks.copy import elementwise, plan_copy
 from ..blocks.reduce.axes import plan_sums
 from . import IMPLEMENTATIONS as FORWARD_IMPLEMENTATIONS
 
@@ -28,9 +27,8 @@ def _before_activation(forward: Linear, plan: Plan, family: str) -> Tensor:
         return grad
     values = plan.scratch(grad.shape)
     _plan_product(replace(forward, y=values, activation=IDENTITY), plan, family)
-    plan_rows = {"cpu": cpu.plan_rows, "gpu": gpu.plan_rows}.get(family, reference.plan_elements)
-    slope = Epilogue(activation.function, has_residual=True, slope=True)
-    plan_rows(plan, values, values, packed(plan, grad), slope, activation.parameters)
+    slope = Elementwise(values, grad, values, activation, slope=True)
+    plan_part(elementwise.IMPLEMENTATIONS, slope, plan, family)
     return values
 
 

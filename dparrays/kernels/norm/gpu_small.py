@@ -1,6 +1,10 @@
 """Group norm of small arrays on a GPU, where launches cost more than the work.
 
-It is one launch without scratch memory, over any strides. A work-group measures a group, and normalizes it.
+It is one launch without scratch memory, over any strides. A work-group runs the stages for one group:
+
+    each item sums a share of the deviations; the items combine their sums; each normalizes its share
+
+That is about 7 operations for each element. x is read twice, the second time from cache, and y written once.
 """
 
 from __future__ import annotations

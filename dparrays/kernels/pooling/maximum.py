@@ -4,6 +4,7 @@
     winners   where it lies, as a real: the best pair of a value and a key
     dx        for each cell, the sum of the gradients of the windows that it wins
 
+An output takes one comparison for each tap. x is read once for y, and once more for the winners.
 The backward pass finds the winners again, which moves fewer bytes than reading int64 indices would.
 """
 

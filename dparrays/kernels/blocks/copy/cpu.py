@@ -1,4 +1,4 @@
-"""Copies on the CPU: along rows, or by transposing squares."""
+"""Copies on the CPU: along rows, or by transposing squares. Each element is read and written once."""
 
 from __future__ import annotations
 

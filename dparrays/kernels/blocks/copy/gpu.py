@@ -1,4 +1,4 @@
-"""Copies on a GPU: along rows, or by transposing squares in local memory."""
+"""Copies on a GPU: along rows, or by transposing squares in local memory. Each element moves once."""
 
 from __future__ import annotations
 

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 
 from ....lang import Vec, fma, join, splat
 from ....layout import Space, Tensor
-from ....plan import ceil_div
 from ....problems import Windows
 from ..epilogue import PLAIN, Epilogue
 from ..loops import Values
@@ -67,7 +66,7 @@ def summing(windows: Windows, term: Callable[[Values, Values, Any], Vec] | None 
     def include(state: Values, values: Values, weight: Vec) -> Values:
         return (term(state, values, weight) if term else fma(values[0], weight, state[0]), *state[1:])
 
-    taps = math.prod(ceil_div(w.size * math.gcd(w.up_stride, w.dilation), w.up_stride) for w in windows)
+    taps = math.prod(window.phase_size for window in windows)
     if taps <= _LONGEST_PLAIN_SUM:
         return Combiner((0.0,), lambda bias, _place, _context: (bias,), include)
     return Combiner(  # the state goes on with the compensated sum of the runs before

@@ -65,8 +65,7 @@ def _plan_weight_gradient(
             part, weight=partials.cut(0, index, index + 1).pick(range(1, 7)) if partials else weight_grad
         )
         learning = learning.adjoint() if transposed else learning
-        lengths = plan.full_lengths(learning.y.shape[0], learning.y.shape[4])
-        plan_part(WEIGHT_GRADIENTS, WeightGradient(learning, lengths), plan, family)
+        plan_part(WEIGHT_GRADIENTS, WeightGradient(learning), plan, family)
     if partials and partials.size:
         target = weight_grad.cut(0, 0, 1) if is_filter else weight_grad
         plan_copy(

@@ -1,4 +1,10 @@
-"""V = B^T x B for each Winograd tile of a spatial tile, for the convolution and for its weight gradient."""
+"""V = B^T x B for each Winograd tile of a spatial tile, for the convolution and for its weight gradient.
+
+    stage the spatial tile's inputs as [pixel][channel]
+    for each Winograd tile and vector of channels:  load its points, transform each axis in turn, store them
+
+A point takes two or three operations for each axis. x comes from memory once, and V stays in cache.
+"""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ by group or by channel.
 
     lines, totals   the images' geometry and the partials; combining those
     reference       a work item for each line or element
-    cpu*            one launch, in which a worker takes a group or a sample through all stages
+    cpu*            one kernel, in which a worker takes a group or a sample through all stages
     gpu*            a launch for each stage, or one that keeps large groups in registers
 """
 

@@ -3,8 +3,9 @@
     for each of this worker's units:
         for each stage:  run the pass over the unit, or record the totals of its groups
 
-The later passes find the unit in cache, so the images come from memory once. With too few units for the
-cores, workers take parts of them, and then need each other's partials: a launch ends at each reduction.
+If a unit fits the cache, the later passes find it there, and the images come from memory once. A reduction
+tries plain sums first, and is redone with care if they are not finite. With too few units for the cores,
+workers take parts of them, and then need each other's partials: a launch ends at each reduction.
 """
 
 from __future__ import annotations

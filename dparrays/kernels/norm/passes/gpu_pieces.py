@@ -149,7 +149,7 @@ def find_terms(
         known = step.of_group(context, div_mod(line, grid.per_group)[0])
         return step.terms(context, known, div_mod(line, grid.partials.channels)[1])
 
-    if not tiling.last or not step.term_count:
+    if not tiling.last:
         return of_line(piece.line)
     when(
         item < piece.lines, lambda: store_values(table + item, tiling.group_size, of_line(piece.line + item))

@@ -5,8 +5,8 @@
         runs `pipeline` over the job's taps, and within each over k; a row that a tap moves outside x is zeros
         adds the bias, and hands the tile to the epilogue in vectors of adjacent results
 
-It takes 2 operations for each result, tap and k. x is read once for each job, and the weights once for each
-tile of rows, mostly from the L2 cache.
+It takes 2 operations for each result, tap and k. x is read once for each job and tap, and the weights once
+for each tile of rows, mostly from the L2 cache. An x without channels last is copied into that order first.
 """
 
 from __future__ import annotations

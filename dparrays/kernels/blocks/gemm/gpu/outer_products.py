@@ -224,6 +224,7 @@ def plan_outer_products(plan: Plan, product: Product) -> None:
     partials = hopper.plan_partials(plan, product, tiling) if tiling else _plan_partials(plan, product, dtype)
     split, group, d, h, w, k, column = partials.strides
     *_, columns, depth = weight.shape
+    # Both as (group, member, column, k, d, h, w). Merged members lie on the partials' diagonal.
     total = weight.split(0, weight.shape[0] // merged).pick([0, 1, 5, 6, 2, 3, 4])
     strides = split, group, depth * k + columns * column, column, k, d, h, pitch * k or w
     plan_total(plan, partials.view((partials.shape[0], *total.shape), strides), total)

@@ -10,7 +10,8 @@
 A segment is taps along one axis, whose boxes overlap and so make one patch. The TMA fills in the padding.
 A tile of R rows and N columns takes 2 R N operations for each tap and k. For each k, a segment of T taps
 reads R elements of x with their halo, and T N weights, from the L2 cache: 256 x 64 with three taps makes as
-good use of it as 128 x 256 with one. Device memory sees x, the weights and y about once.
+good use of it as 128 x 256 with one. Device memory sees x, the weights and y about once. An x without
+channels last is copied into that order first. Split float32 doubles the `wgmma`s and the panels' bytes.
 """
 
 from __future__ import annotations

@@ -208,7 +208,7 @@ def _kernel(tile: Tile) -> Kernel:
 
 
 def find_tiling(plan: Plan, product: Product, dtype: str) -> Tiling | None:
-    """None if this kernel cannot take the product, or only with boxes that would make it slow."""
+    """None if this kernel cannot take the product."""
     if dtype not in HALF_TYPES or product.lengths or refuse_maps(product, plan.device):
         return None
     product = with_merged_rows(product)

@@ -1,4 +1,7 @@
-"""Weights as the Hopper kernel wants them: in panels, each just what a stage holds for one tap."""
+"""Weights as the Hopper kernel wants them: in panels, each just what a stage holds for one tap.
+
+Each weight is read once and written once, or as two parts if products are split.
+"""
 
 from __future__ import annotations
 

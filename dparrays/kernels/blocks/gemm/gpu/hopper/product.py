@@ -33,7 +33,7 @@ class _Form(NamedTuple):
     """A product as the kernel takes it."""
 
     product: Product
-    weight: Tensor  # as `pack_weights` takes it
+    weight: Tensor  # (group, outer and inner column, outer and inner k, d, h, w), for `pack_weights`
     folding: Folding | None = None
     listed: Listing | None = None
     pitch: int = 0  # of the weight's outer k, if x has spare channels between
@@ -47,9 +47,7 @@ def refuse(product: Product, device: DeviceInfo) -> str | None:
         return "tensor cores take no float64"
     if product.precision == "direct" and not x.dtype == weight.dtype in HALF_TYPES:
         return "it splits float32, which precision='direct' rules out"
-    taps = math.prod(
-        ceil_div(w.size, w.up_stride // math.gcd(w.up_stride, w.dilation)) for w in product.windows
-    )
+    taps = math.prod(window.phase_size for window in product.windows)
     if taps * ceil_div(x.shape[5], 32) > _LONGEST_SUM:
         return "its sums would be long enough to drift"
     return None
@@ -157,12 +155,12 @@ def _formed(plan: Plan, product: Product, dtype: str) -> tuple[Product, _Form]:
         y = product.y
         y = y.view((*listed.x.shape[:5], y.shape[5]), (y.strides[0], 0, 0, 0, 0, y.strides[5]))
         return product, _Form(replace(product, x=listed.x, y=y), plain(weight), listed=listed)
-    if count > 1:
+    if count > 1:  # the outer column and k are both a group's number among the merged ones
         weight = weight.split(0, weight.shape[0] // count).pick([0, 1, 5, None, 6, 2, 3, 4])
         return merged, _Form(merged, replace(weight, shape=(*weight.shape[:3], count, *weight.shape[4:])))
     if folding := folded(product):
         return product, _Form(folding.product, plain(folding.product.weight), folding)
-    if gains_by_unfolding(product, dtype):
+    if gains_by_unfolding(product, dtype):  # the taps along w become the outer k
         weight = weight.flipped([3]).pick([0, None, 4, 3, 5, 1, 2, None])
         unfolding, pitch = unfolded(plan, product, dtype, whole=False)
         return product, _Form(unfolding, weight, pitch=pitch)
