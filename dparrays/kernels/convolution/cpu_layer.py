@@ -16,6 +16,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -129,6 +130,10 @@ class LayerPlanner:
     def sums_shape(self, tiling: Tiling) -> tuple[int, ...]:
         return *map(math.prod, zip(tiling.size, self.held, strict=True)), self.kind.shape.nr
 
+    def sum_strides(self, tiling: Tiling) -> Extent:
+        """From one position to the next."""
+        return Extent(*map(operator.mul, dense_strides(self.sums_shape(tiling)), self.held))
+
     def _phase_records(self, sum_strides: Space) -> list[Phase]:
         phases, held = self.phases, self.held[1:]
         numbers = itertools.product(*map(range, phases.stride))
@@ -170,7 +175,7 @@ class LayerPlanner:
                 up_stride=phases.stride,
                 step=phases.step,
                 held_rows=self.held.h,
-                sum_strides=Extent(*map(math.prod, zip(strides[:4], self.held, strict=True))),
+                sum_strides=self.sum_strides(tiling),
                 sums=plan.scratch((workers, nr + math.prod(shape))).array(),
                 parts=parts,
                 x_box=plan_inputs_lookahead(plan, self.x, self.inputs, footprint, parts * self.panels),

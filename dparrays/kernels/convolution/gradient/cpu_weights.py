@@ -33,7 +33,7 @@ from ..spatial_tiles import Extent, Footprint, Tiling, cut_tiles, locate
 from ..splits import plan_splits, plan_weights
 from ..staging import Staging, plan_staging, stager
 from ..winograd import weights as winograd
-from ..winograd.choice import choose_axes
+from ..winograd.choice import choose
 
 _BLOCK_ROWS = 768  # to aim for: enough to pay for staging each panel
 _MOST_POSITIONS = 256  # of a spatial tile
@@ -101,13 +101,13 @@ def _kernel(shape: Microkernel, x_last: bool, y_last: bool) -> Kernel:
 def plan_tiles(problem: WeightGradient, plan: Plan) -> None:
     """Winograd's algorithm if it pays, and plain sums if it does not or if it meets NaN or infinity."""
     conv, merged = problem.conv, merged_groups(problem.conv, plan.device)
-    axes = conv.precision != "direct" and choose_axes(conv, plan.device, "gradient")
+    choice = conv.precision != "direct" and choose(conv, plan.device, "gradient")
     groups, inputs, outputs, *window = conv.weight.shape
     shape = groups // merged, inputs * merged, outputs * merged, *window
     whole = replace(conv, weight=plan.filled(shape))  # only its shape counts
-    if axes:
+    if choice:
         failed = plan.counters(1)
-        partials = _plan_plain_sums(whole, plan, failed, winograd.plan_partials(whole, plan, axes, failed))
+        partials = _plan_plain_sums(whole, plan, failed, winograd.plan_partials(whole, plan, choice, failed))
     else:
         partials = _plan_plain_sums(whole, plan, plan.table([1], "int32"))
     plan_weights(plan, partials, conv.weight, merged)

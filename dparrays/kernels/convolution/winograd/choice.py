@@ -8,6 +8,9 @@ Every convolution is a sum of plain ones, whose taps are as far apart as their o
 
 A piece that has fewer taps than the transform is filled with zeros. That makes the weight of the point
 zero or infinity vanish, and its product is then left out.
+
+Whether a layer takes this way, and which transforms its kernel unrolls, is decided for a large image. The
+size at hand only chooses between those and the ones in `tables.py`.
 """
 
 from __future__ import annotations
@@ -17,6 +20,8 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
+
+import numpy as np
 
 from ....lang import offset
 from ....layout import CHANNELS_LAST, Space, dense_strides
@@ -28,25 +33,36 @@ from ...blocks.gemm.cpu.packing import Term
 from ...blocks.windows import phase_taps
 from ..cpu_layer import lanes_for, merged_groups, most_scratch
 from ..phases import Phases, common_lead
-from .transforms import POINTS, Transform, error_growth, weight_matrix
+from .transforms import (
+    POINTS,
+    Transform,
+    Transforms,
+    error_growth,
+    input_matrix,
+    output_matrix,
+    weight_matrix,
+)
 
 _MOST_ERROR_GROWTH = 16.0  # then the error is at most 8e-6 of the largest result
 _MOST_POINTS = 160
 _LONGEST_WINDOW = 256  # along an axis
+SHORT_PITCH = 48  # of V, if its rows fit: a constant spares the GEMM registers
+_LARGE = 64  # images, and positions along an axis: a power of two, as most sizes are multiples of one
 SHARED_CACHE_BYTES = 12 << 20  # that weights can count on
 
 # In units of one vector multiply-add of the GEMM, as measured on a Zen 4.
 _TRANSFORM_COST = 3.0  # for each vector of a tile's points, and each axis
+_TERM_COSTS = 2.5, 1.2  # for each term of a table, on the way in and out
 _MOVE_COSTS = 3.0, 18.0  # to store such a vector and load it again, within a core's cache and beyond
 _FETCH_COSTS = 11.0, 18.0  # for a vector of weights from the shared cache, and from memory
 _PACKING_COST = 20.0  # to make and store one
 _NARROW_COSTS = 1.2, 2.5  # of a multiply-add with positions in the lanes, and if whole images are transposed
-_LAUNCH_COST = 20_000  # a gain below the time of a launch is not worth compiling for
 _LEAST_GAIN = 1.25
 _LEAST_GAIN_OF_A_MIX = 1.06  # of different transforms, so that a network needs few kinds of kernel
 
 
 Purpose = Literal["frozen", "repacked", "gradient"]  # of the weights
+_Way = Literal["plain", "unrolled", "tabled"]  # the first is another kernel's
 
 
 class AxisPlan(NamedTuple):
@@ -71,6 +87,20 @@ class AxisPlan(NamedTuple):
     def tiles(self, positions: int) -> int:
         whole, rest = divmod(positions, self.unit)
         return whole * self.spacing + min(rest, self.spacing)
+
+
+class Choice(NamedTuple):
+    axes: tuple[AxisPlan, ...]
+    unrolled: Transforms  # that the kernel is compiled for, like the next
+    is_short: bool  # whether V has `SHORT_PITCH`
+
+    @property
+    def transforms(self) -> Transforms:
+        return _transforms(self.axes)
+
+
+def _transforms(axes: Sequence[AxisPlan]) -> Transforms:
+    return Transforms(*(axis.transform for axis in axes))
 
 
 def count_tiles(axes: Sequence[AxisPlan], size: Sequence[int]) -> int:
@@ -153,50 +183,83 @@ class _Shape(NamedTuple):
     purpose: Purpose
 
 
-def _cost(axes: tuple[AxisPlan, ...], positions: Space, s: _Shape) -> float:
+@functools.cache
+def _terms_for_a_point(transforms: Transforms) -> list[float]:
+    """Of its tables, on the way in and out."""
+    return [
+        math.prod(np.count_nonzero(matrix(t)) / t.points for t in transforms)
+        for matrix in (input_matrix, output_matrix)
+    ]
+
+
+def _cost(axes: tuple[AxisPlan, ...], positions: Space, s: _Shape, way: _Way) -> float:
     points = math.prod(axis.transform.points for axis in axes)
     pieces, phases = math.prod(len(a.starts) for a in axes), math.prod(len(a.weights) for a in axes)
     tiles, nr = count_tiles(axes, (s.batch, *positions)), choose_microkernel(s.device, s.lanes, s.outputs).nr
     columns = round_up(s.outputs, nr) // s.lanes
     weights = math.prod(axis.products for axis in axes) * s.inputs * columns
+    fetch = _FETCH_COSTS[weights * s.device.vector_bytes > SHARED_CACHE_BYTES]
+    products = (round_up(tiles, 2) ** 3 + fetch**3) ** (1 / 3)  # the two overlap, but not perfectly
+    multiplying: float = weights * (products + (s.purpose != "frozen") * _PACKING_COST)
+    if way == "plain":
+        return multiplying
     v, m = points * pieces * ceil_div(s.inputs, s.lanes), points * phases * columns
     smallest = math.prod(axis.spacing for axis in axes) * (v + m) * s.device.vector_bytes
     growth = math.prod(error_growth(axis.transform) for axis in axes)
-    if points > 1 and (
-        growth > _MOST_ERROR_GROWTH or points > _MOST_POINTS or 2 * smallest > most_scratch(s.device)
-    ):
+    if growth > _MOST_ERROR_GROWTH or points > _MOST_POINTS or 2 * smallest > most_scratch(s.device):
         return math.inf
     sums = math.prod(axis.transform.outputs for axis in axes) * min(phases, 8)
     held = min(tiles, 16) * (v + (points + sums) * nr // s.lanes) * s.device.vector_bytes
-    move = _MOVE_COSTS[held > s.device.cache_bytes]
     if s.purpose == "gradient":
         v, m = v * ceil_div(s.outputs, nr), m * ceil_div(weights // columns * nr * 8, s.device.cache_bytes)
-    fetch = _FETCH_COSTS[weights * s.device.vector_bytes > SHARED_CACHE_BYTES]
-    products = (round_up(tiles, 2) ** 3 + fetch**3) ** (1 / 3)  # the two overlap, but not perfectly
     transforms = [axis.transform for axis in axes if axis.transform.points > 1]
-    moves = tiles * (v + m) * (len(transforms) * _TRANSFORM_COST + move) if transforms else 0
-    cost: float = weights * (products + (s.purpose != "frozen") * _PACKING_COST) + moves
-    return cost * _LEAST_GAIN_OF_A_MIX ** (len(set(transforms)) > 1)
+    each = [len(transforms) * _TRANSFORM_COST] * 2
+    if way == "tabled":
+        each = [n * cost for n, cost in zip(_terms_for_a_point(_transforms(axes)), _TERM_COSTS, strict=True)]
+    moving = tiles * (v * each[0] + m * each[1] + (v + m) * _MOVE_COSTS[held > s.device.cache_bytes])
+    return (multiplying + moving) * _LEAST_GAIN_OF_A_MIX ** (len(set(transforms)) > 1)
+
+
+def _is_short(axes: Sequence[AxisPlan], s: _Shape) -> bool:
+    """A vector may be stored from a row's last column on."""
+    before_last = math.prod(len(axis.starts) for axis in axes) * s.inputs - (s.inputs - 1) % s.lanes - 1
+    return before_last + s.lanes <= SHORT_PITCH
+
+
+def _at_large(s: _Shape) -> _Shape:
+    """Beside a large image, packing the weights costs nothing."""
+    return s._replace(batch=_LARGE, purpose="frozen" if s.purpose == "repacked" else s.purpose)
 
 
 @functools.lru_cache(64)
-def _choose(
-    windows: Windows, padding: Space, positions: Space, s: _Shape
-) -> tuple[tuple[AxisPlan, ...], float]:
+def _for_large_images(windows: Windows, padding: Space, s: _Shape) -> tuple[tuple[AxisPlan, ...], float]:
     """The quickest transforms, and how many times quicker they are than plain sums on the same lanes."""
+    positions = Space(*(_LARGE * window.dilation for window in windows))
     direct, *others = itertools.product(*map(_shortlist, windows, padding, positions))
-    best = min(others, key=lambda axes: _cost(axes, positions, s), default=direct)
-    return best, _cost(direct, positions, s) / (_cost(best, positions, s) + _LAUNCH_COST)
+    best = min(others, key=lambda axes: _cost(axes, positions, s, "unrolled"), default=direct)
+    return best, _cost(direct, positions, s, "plain") / _cost(best, positions, s, "unrolled")
 
 
-def choose_axes(problem: Convolution, device: DeviceInfo, purpose: Purpose) -> tuple[AxisPlan, ...] | None:
-    """None if plain sums are about as quick. Positions count from `common_lead`."""
+@functools.lru_cache(64)
+def _for_size(windows: Windows, padding: Space, positions: Space, s: _Shape) -> Choice:
+    usual, _ = _for_large_images(windows, padding, _at_large(s))
+    is_short = _is_short(usual, s)
+    costs = {
+        axes: _cost(axes, positions, s, "tabled")
+        for axes in itertools.product(*map(_shortlist, windows, padding, positions))
+        if _is_short(axes, s) or not is_short
+    } | {usual: _cost(usual, positions, s, "unrolled")}
+    return Choice(min(costs, key=costs.__getitem__), _transforms(usual), is_short)
+
+
+def choose(problem: Convolution, device: DeviceInfo, purpose: Purpose) -> Choice | None:
+    """None if plain sums are about as quick at any size. Positions count from `common_lead`."""
     lanes = lanes_for(problem, device)
     phases, merged = Phases(problem, (0, 0, 0), common_lead(problem)), merged_groups(problem, device)
     inputs, outputs = problem.group_inputs * merged, problem.group_outputs * merged
     shape = _Shape(problem.x.shape[0], inputs, outputs, lanes, device, purpose)
-    axes, gain = _choose(problem.windows, phases.padding, phases.positions, shape)
+    _, gain = _for_large_images(problem.windows, phases.padding, _at_large(shape))
     if purpose != "gradient" and phases.step == (1, 1, 1):  # the narrow kernel leaves no lanes idle
         transposes = problem.groups > 1 and image_order(problem.y) == CHANNELS_LAST
         gain *= min(_NARROW_COSTS[transposes] * problem.group_outputs / lanes, 1)
-    return axes if gain > _LEAST_GAIN else None
+    return _for_size(problem.windows, phases.padding, phases.positions, shape) if gain > _LEAST_GAIN else None

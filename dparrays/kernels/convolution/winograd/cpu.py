@@ -21,17 +21,17 @@ from ....lang import Array, Pointer, Vec, device_func, load, offset, splat, stor
 from ....layout import Space, dense_strides
 from ....plan import DeviceInfo, Plan, ceil_div
 from ....problems import Convolution
-from ...blocks.gemm.cpu.kernel import A, B, C, Placement, Tile, multiplier, store_tile, tallest
+from ...blocks.gemm.cpu.kernel import A, B, C, Microkernel, Placement, Tile, multiplier, store_tile, tallest
 from ...blocks.gemm.cpu.packing import Term, pack_panels
 from ...blocks.gemm.cpu.schedule import Schedule, Segment, plan_schedule
-from .. import cpu_dense, cpu_narrow
 from ..cpu_layer import Algorithm, LayerPlanner, most_scratch
 from ..cpu_tasks import Ahead, Kind, Layer, Phase, Task, all_finite, look_ahead, prefetch_ahead
 from ..phases import common_lead, refuse_extremes
 from ..spatial_tiles import Tiling, cut_tiles
-from .choice import SHARED_CACHE_BYTES, AxisPlan, choose_axes, count_tiles, weight_blocks
-from .inputs import SHORT_PITCH, Inputs, input_transformer, origins_of, plan_inputs, plan_points, tile_lister
-from .transforms import Transforms, nested, transform_outputs
+from .choice import SHARED_CACHE_BYTES, SHORT_PITCH, AxisPlan, choose, count_tiles, weight_blocks
+from .inputs import Inputs, input_transformer, list_tiles, origins_of, plan_inputs, plan_points, point_strides
+from .tables import Table, plan_table, table_follower
+from .transforms import Transforms, nested, output_matrix, transform_outputs
 
 # How many tiles should share each fetch of U from a core's cache, from the shared one, and from memory.
 _TILES_FOR_A_FETCH = 12, 32, 64
@@ -42,12 +42,13 @@ def refuse(problem: Convolution, device: DeviceInfo) -> str | None:
         return "precision='direct' asks for plain sums"
     if reason := refuse_extremes(problem, device):
         return reason
-    return None if choose_axes(problem, device, "frozen") else "its transforms would cost what they save"
+    return None if choose(problem, device, "frozen") else "its transforms would cost what they save"
 
 
 class _Winograd(NamedTuple):
     inputs: Inputs
     m: Array  # (worker, point, tile, NR)
+    table: Table  # from m to the sums
     u: Array  # (group, panel, weight block, input channel, NR)
     schedule: Schedule  # with a product for each phase and point
 
@@ -57,8 +58,9 @@ class _C(NamedTuple):
     ahead: Ahead
 
 
-def _output_transformer(transforms: Transforms, lanes: int) -> Callable[..., Vec]:
-    numbers = dense_strides([transform.points for transform in transforms])
+def _output_transformer(transforms: Transforms, shape: Microkernel) -> Callable[..., Vec]:
+    numbers, lanes = dense_strides([transform.points for transform in transforms]), shape.lanes
+    follow = table_follower(shape.vectors, lanes, adds_bias=True)
 
     @unrolled
     def transform(m: Pointer, plane: int, bias: Pointer, sums: Pointer, strides: Space) -> Vec:
@@ -79,6 +81,9 @@ def _output_transformer(transforms: Transforms, lanes: int) -> Callable[..., Vec
         total = splat(0.0, lanes)
         for tile in range(tiles):
             m, sums = w.m.at(task.worker, 0, tile), task.sums + (phase.sums + offset(origins[tile], between))
+            if w.table.results:
+                total += follow(m, sums, w.table, task.bias)
+                continue
             for c in range(0, task.channels, lanes):
                 total += transform(m + c, w.m.strides[1], task.bias + c, sums + c, strides)
         return total
@@ -90,9 +95,8 @@ def _output_transformer(transforms: Transforms, lanes: int) -> Callable[..., Vec
 def _algorithm(kind: Kind, transforms: Transforms, is_short: bool) -> Algorithm:
     """V and M hold whole GEMM tiles, and a short V has a constant pitch: both spare index arithmetic."""
     mr, lowest, lanes = kind.shape.mr, kind.shape.heights[-1], kind.shape.lanes
-    nr, points = kind.shape.nr, math.prod(transform.points for transform in transforms)
-    list_tiles, fill_v = tile_lister(transforms), input_transformer(transforms, lanes, kind.from_last)
-    transform_tiles = _output_transformer(transforms, lanes)
+    nr, fill_v = kind.shape.nr, input_transformer(transforms, lanes, kind.from_last)
+    transform_tiles = _output_transformer(transforms, kind.shape)
 
     @unrolled
     def finish_tile(c: _C, tile: Tile, at: Placement) -> None:
@@ -105,7 +109,7 @@ def _algorithm(kind: Kind, transforms: Transforms, is_short: bool) -> Algorithm:
     def prepare(task: Task, layer: Layer, w: _Winograd) -> int:
         tiles, inputs, v = list_tiles(task.tile.size, task.worker, w.inputs), w.u.shape[3], w.inputs.v
         fill_v(layer.x, task.group * inputs, inputs, task.tile, tiles, task.worker, w.inputs)
-        for point in range(points):  # stale rows may hold subnormal numbers, which are slow
+        for point in range(v.shape[1]):  # stale rows may hold subnormal numbers, which are slow
             for at in range(tiles * v.strides[2], (tiles + -tiles % lowest) * v.strides[2], lanes):
                 store(v.at(task.worker, point) + at, splat(0.0, lanes))
         return tiles
@@ -113,7 +117,7 @@ def _algorithm(kind: Kind, transforms: Transforms, is_short: bool) -> Algorithm:
     @device_func
     def fill_sums(task: Task, phase: int, tiles: int, layer: Layer, w: _Winograd) -> bool:
         u = B(start=w.u.at(task.group, task.panel), pitch=lanes, step=nr)
-        pitch = SHORT_PITCH if is_short else w.inputs.v.strides[2]
+        pitch, points = SHORT_PITCH if is_short else w.inputs.v.strides[2], w.m.shape[1]
         for point in range(points):
             v = A(start=w.inputs.v.at(task.worker, point), rows=pitch, step=1)
             m, product = C(start=w.m.at(task.worker, point), rows=nr), phase * points + point
@@ -138,13 +142,10 @@ def _list_products(
 
 
 def plan_winograd(problem: Convolution, plan: Plan) -> None:
-    axes = choose_axes(problem, plan.device, "frozen" if problem.weight.buffer in plan.frozen else "repacked")
-    if not axes:  # too few tiles pay for transforming the weights in each call
-        is_narrow = cpu_dense.refuse(problem, plan.device)
-        (cpu_narrow.plan_narrow if is_narrow else cpu_dense.plan_dense)(problem, plan)
-        return
+    choice = choose(problem, plan.device, "frozen" if problem.weight.buffer in plan.frozen else "repacked")
+    assert choice
     layer, cache = LayerPlanner(problem, plan, common_lead(problem)), plan.device.cache_bytes
-    inputs, shape, transforms = layer.inputs, layer.kind.shape, Transforms(*(axis.transform for axis in axes))
+    inputs, shape, axes, transforms = layer.inputs, layer.kind.shape, choice.axes, choice.transforms
     products, blocks = _list_products(axes, Space(*problem.weight.shape[3:]), inputs, shape.nr)
     points, depth = math.prod(t.points for t in transforms), math.prod(len(a.starts) for a in axes) * inputs
     u_bytes = len(blocks) * inputs * layer.panels * shape.nr * plan.real_bytes
@@ -163,14 +164,16 @@ def plan_winograd(problem: Convolution, plan: Plan) -> None:
     tiling, footprint = cut_tiles(layer.positions, shifts, layer.phases.step, too_large, unit)
     tiles, workers = count_tiles(axes, tiling.size), layer.workers(tiling)
     rows = tiles + tallest(plan.device, shape).mr
-    transformed = plan_inputs(plan, axes, footprint, channels=inputs, tiles=rows, workers=workers)
-    if is_short := transformed.v.strides[2] == SHORT_PITCH:
+    if choice.is_short:
         layer.kind = layer.kind._replace(shape=tallest(plan.device, shape))
+    m, matrices = plan_points(plan, points, workers, rows, shape.nr), [output_matrix(t).T for t in transforms]
+    targets = [a.spacing * stride for a, stride in zip(axes, layer.sum_strides(tiling)[1:], strict=True)]
     winograd = _Winograd(
-        inputs=transformed,
-        m=plan_points(plan, points, workers, rows, shape.nr),
+        inputs=plan_inputs(plan, choice, footprint, channels=inputs, tiles=rows, workers=workers),
+        m=m,
+        table=plan_table(plan, matrices, point_strides(choice, m), targets, choice),
         u=pack_panels(plan, problem.weight, blocks, shape.vectors, layer.merged),
         schedule=plan_schedule(plan, products, a_step=1, b_step=shape.nr),
     )
     parts = len(products) * ceil_div(tiles, layer.kind.shape.mr)
-    layer.launch(_algorithm(layer.kind, transforms, is_short), winograd, tiling, footprint, parts)
+    layer.launch(_algorithm(layer.kind, choice.unrolled, choice.is_short), winograd, tiling, footprint, parts)

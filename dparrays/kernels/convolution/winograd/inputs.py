@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ....lang import Array, Pointer, Records, device_func, load, minimum, offset, store, unravel, unrolled
@@ -19,10 +19,9 @@ from ....plan import Plan, round_up
 from ...blocks.gemm.cpu.kernel import spread_pitch
 from ..spatial_tiles import Extent, Footprint, SpatialTile
 from ..staging import Staging, plan_staging, staged_pitch, stager
-from .choice import AxisPlan
-from .transforms import Transform, Transforms, nested, transform_inputs
-
-SHORT_PITCH = 48
+from .choice import SHORT_PITCH, Choice
+from .tables import Table, plan_table, table_follower
+from .transforms import Transforms, input_matrix, nested, transform_inputs
 
 
 class Column(NamedTuple):
@@ -38,6 +37,8 @@ class Inputs(NamedTuple):
     position_strides: Extent  # between the staged inputs of neighbouring positions
     input_strides: Space  # between those of one tile
     spacing: Space  # between the positions of one tile
+    outputs: Space  # of one tile
+    table: Table
     columns: Records[Column]
     column_count: int
     origins: Records[Extent]  # for each worker, each tile's first position within the spatial tile
@@ -45,15 +46,15 @@ class Inputs(NamedTuple):
 
 
 @unrolled
-def _count_along(positions: int, transform: Transform, spacing: int) -> int:
+def _count_along(positions: int, outputs: int, spacing: int) -> int:
     """As `AxisPlan.tiles`."""
-    unit = transform.outputs * spacing
+    unit = outputs * spacing
     return positions // unit * spacing + minimum(positions % unit, spacing)
 
 
 @unrolled
-def _origin_along(tile: int, transform: Transform, spacing: int) -> int:
-    return tile // spacing * spacing * transform.outputs + tile % spacing
+def _origin_along(tile: int, outputs: int, spacing: int) -> int:
+    return tile // spacing * spacing * outputs + tile % spacing
 
 
 @unrolled
@@ -62,33 +63,24 @@ def origins_of(worker: int, inputs: Inputs) -> Records[Extent]:
     return origins
 
 
-def tile_lister(transforms: Transforms) -> Callable[[Extent, int, Inputs], int]:
-    @device_func
-    def list_tiles(size: Extent, worker: int, inputs: Inputs) -> int:
-        """Fills in the origins for a spatial tile of this size, and counts them."""
-        apart, origins = inputs.spacing, origins_of(worker, inputs)
-        deep = _count_along(size.d, transforms.d, apart.d)
-        high = _count_along(size.h, transforms.h, apart.h)
-        wide = _count_along(size.w, transforms.w, apart.w)
-        for line in range(size.n * deep * high):
-            n, d, h = unravel(line, (size.n, deep, high))
-            for w in range(wide):
-                origins[line * wide + w] = Extent(
-                    n,
-                    _origin_along(d, transforms.d, apart.d),
-                    _origin_along(h, transforms.h, apart.h),
-                    _origin_along(w, transforms.w, apart.w),
-                )
-        return size.n * deep * high * wide
-
-    return list_tiles
+@device_func
+def list_tiles(size: Extent, worker: int, inputs: Inputs) -> int:
+    """Fills in the origins for a spatial tile of this size, and counts them."""
+    outputs, apart, origins = inputs.outputs, inputs.spacing, origins_of(worker, inputs)
+    deep = _count_along(size.d, outputs.d, apart.d)
+    high = _count_along(size.h, outputs.h, apart.h)
+    wide = _count_along(size.w, outputs.w, apart.w)
+    for line in range(size.n * deep * high):
+        n, d, h = unravel(line, (size.n, deep, high))
+        depth, row = _origin_along(d, outputs.d, apart.d), _origin_along(h, outputs.h, apart.h)
+        for w in range(wide):
+            origins[line * wide + w] = Extent(n, depth, row, _origin_along(w, outputs.w, apart.w))
+    return size.n * deep * high * wide
 
 
 def input_transformer(transforms: Transforms, lanes: int, from_last: bool) -> Callable[..., None]:
-    stage, numbers = (
-        stager(lanes, from_last=from_last, to_last=True),
-        dense_strides([t.points for t in transforms]),
-    )
+    stage, follow = stager(lanes, from_last=from_last, to_last=True), table_follower(1, lanes)
+    numbers = dense_strides([t.points for t in transforms])
 
     @unrolled
     def transform(staged: Pointer, strides: Space, v: Pointer, plane: int) -> None:
@@ -103,13 +95,14 @@ def input_transformer(transforms: Transforms, lanes: int, from_last: bool) -> Ca
     ) -> None:
         staged, origins = stage(x, first, channels, box, worker, inputs.staging), origins_of(worker, inputs)
         for tile in range(tiles):
-            source, row = (
-                staged + offset(origins[tile], inputs.position_strides),
-                inputs.v.at(worker, 0, tile),
-            )
+            source = staged + offset(origins[tile], inputs.position_strides)
+            row, plane = inputs.v.at(worker, 0, tile), inputs.v.strides[1]
             for index in range(inputs.column_count):
                 column = inputs.columns[index]
-                transform(source + column.staged, inputs.input_strides, row + column.v, inputs.v.strides[1])
+                if inputs.table.results:
+                    follow(source + column.staged, row + column.v, inputs.table, row)
+                else:
+                    transform(source + column.staged, inputs.input_strides, row + column.v, plane)
 
     return fill_v
 
@@ -120,38 +113,45 @@ def plan_points(plan: Plan, points: int, workers: int, tiles: int, pitch: int) -
     return memory.view((workers, points, tiles, pitch), (*memory.strides[:2], pitch, 1)).array()
 
 
-def plan_inputs(
-    plan: Plan, axes: Sequence[AxisPlan], footprint: Footprint, *, channels: int, tiles: int, workers: int
-) -> Inputs:
-    lanes = plan.lanes
-    pitch = channels if 2 * channels <= lanes else staged_pitch(round_up(channels, lanes), lanes)
+def point_strides(choice: Choice, points: Array) -> list[int]:
+    """Along each axis, in `plan_points`' memory."""
+    return [n * points.strides[1] for n in dense_strides([t.points for t in choice.transforms])]
+
+
+def _list_columns(
+    choice: Choice, footprint: Footprint, channels: int, pitch: int, lanes: int
+) -> list[Column]:
     columns: list[Column] = []
-    for piece, start in enumerate(itertools.product(*(axis.starts for axis in axes))):
+    for piece, start in enumerate(itertools.product(*(axis.starts for axis in choice.axes))):
         for c in range(0, channels, lanes):
-            new = Column(
-                staged=footprint.pixel(start) * pitch + c,
-                v=piece * channels + c,
-                lanes=min(channels - c, lanes),
-            )
-            if (
-                columns
-                and columns[-1].staged + columns[-1].lanes == new.staged
-                and columns[-1].lanes + new.lanes <= lanes
-            ):
-                new = columns[-1]._replace(
-                    lanes=columns.pop().lanes + new.lanes
-                )  # few channels share a vector
-            columns.append(new)
-    depth = columns[-1].v + lanes
-    v_pitch = SHORT_PITCH if depth <= SHORT_PITCH else staged_pitch(round_up(depth, lanes), lanes)
-    gaps = zip(axes, footprint.strides[1:], strict=True)
+            staged, count = footprint.pixel(start) * pitch + c, min(channels - c, lanes)
+            last = columns[-1] if columns else None
+            if last and last.staged + last.lanes == staged and last.lanes + count <= lanes:
+                columns[-1] = last._replace(lanes=last.lanes + count)  # few channels share a vector
+            else:
+                columns.append(Column(staged=staged, v=piece * channels + c, lanes=count))
+    return columns
+
+
+def plan_inputs(
+    plan: Plan, choice: Choice, footprint: Footprint, *, channels: int, tiles: int, workers: int
+) -> Inputs:
+    lanes, axes, transforms = plan.lanes, choice.axes, choice.transforms
+    pitch = channels if 2 * channels <= lanes else staged_pitch(round_up(channels, lanes), lanes)
+    columns = _list_columns(choice, footprint, channels, pitch, lanes)
+    v_pitch = SHORT_PITCH if choice.is_short else staged_pitch(round_up(columns[-1].v + lanes, lanes), lanes)
+    v = plan_points(plan, math.prod(t.points for t in transforms), workers, tiles, v_pitch)
+    strides = Space(*(a.gap * stride * pitch for a, stride in zip(axes, footprint.strides[1:], strict=True)))
+    matrices = list(map(input_matrix, transforms))
     return Inputs(
         staging=plan_staging(plan, footprint, pitch=pitch, lines=footprint.pixels, workers=workers),
         position_strides=footprint.position_strides(pitch),
-        input_strides=Space(*(axis.gap * stride * pitch for axis, stride in gaps)),
+        input_strides=strides,
         spacing=Space(*(axis.spacing for axis in axes)),
+        outputs=Space(*(t.outputs for t in transforms)),
+        table=plan_table(plan, matrices, strides, point_strides(choice, v), choice),
         columns=plan.records(columns),
         column_count=len(columns),
         origins=plan.scratch_records(workers * tiles, Extent(0, 0, 0, 0)),
-        v=plan_points(plan, math.prod(axis.transform.points for axis in axes), workers, tiles, v_pitch),
+        v=v,
     )

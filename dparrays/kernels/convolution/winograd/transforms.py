@@ -62,7 +62,8 @@ def weight_matrix(transform: Transform) -> NDArray[np.float64]:
     return _evaluation(finite, transform.taps) / np.array(denominators, np.float64)[:, None]
 
 
-def _input_matrix(transform: Transform) -> NDArray[np.float64]:
+@functools.cache
+def input_matrix(transform: Transform) -> NDArray[np.float64]:
     """B^T, as (point, input)."""
     finite = POINTS[transform.points]
     rows = [
@@ -72,12 +73,16 @@ def _input_matrix(transform: Transform) -> NDArray[np.float64]:
 
 
 @functools.cache
+def output_matrix(transform: Transform) -> NDArray[np.float64]:
+    """A, as (point, output)."""
+    return _evaluation(POINTS[transform.points], transform.outputs)
+
+
+@functools.cache
 def error_growth(transform: Transform) -> float:
     """The rounding error of its worst output over that of a plain sum, for independent values."""
-    sizes = np.square(weight_matrix(transform)).sum(1) * np.square(_input_matrix(transform)).sum(1)
-    return math.sqrt(
-        (sizes @ np.square(_evaluation(POINTS[transform.points], transform.outputs))).max() / transform.taps
-    )
+    sizes = np.square(weight_matrix(transform)).sum(1) * np.square(input_matrix(transform)).sum(1)
+    return math.sqrt((sizes @ np.square(output_matrix(transform))).max() / transform.taps)
 
 
 def _weighted_sum(terms: Sequence[tuple[float, Vec]]) -> Vec:
@@ -109,7 +114,7 @@ def _multiply(matrix: NDArray[np.float64], values: Sequence[Vec]) -> list[Vec]:
 
 def transform_inputs(transform: Transform, inputs: Sequence[Vec]) -> list[Vec]:
     """B^T x."""
-    return _multiply(_input_matrix(transform), inputs)
+    return _multiply(input_matrix(transform), inputs)
 
 
 def transform_outputs(transform: Transform, products: Sequence[Vec]) -> list[Vec]:
@@ -126,7 +131,7 @@ def transform_outputs(transform: Transform, products: Sequence[Vec]) -> list[Vec
 
 def transform_gradients(transform: Transform, gradients: Sequence[Vec]) -> list[Vec]:
     """A g, the transpose of `transform_outputs`."""
-    return _multiply(_evaluation(POINTS[transform.points], transform.outputs), gradients)
+    return _multiply(output_matrix(transform), gradients)
 
 
 def nested(

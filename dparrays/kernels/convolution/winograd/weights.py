@@ -55,9 +55,10 @@ from ..phases import Phases
 from ..spatial_tiles import Extent, Footprint, SpatialTile, Tiling, cut_tiles, locate
 from ..splits import plan_splits
 from ..staging import Staging, plan_staging, stager
-from .choice import AxisPlan, count_tiles, weight_blocks
-from .inputs import Inputs, input_transformer, origins_of, plan_inputs, plan_points, tile_lister
-from .transforms import Transforms, nested, transform_gradients
+from .choice import AxisPlan, Choice, count_tiles, weight_blocks
+from .inputs import Inputs, input_transformer, list_tiles, origins_of, plan_inputs, plan_points, point_strides
+from .tables import Table, plan_table, table_follower
+from .transforms import Transforms, nested, output_matrix, transform_gradients
 
 _MOST_TILES = 64  # of a spatial tile
 _LONGEST_RUN = 64  # spatial tiles that add to one dU, since the transform enlarges what a long sum drifts
@@ -69,6 +70,7 @@ class _Gradient(NamedTuple):
     position_strides: Extent
     tile_strides: Space  # between the staged gradients of one tile
     m: Array  # (worker, point, tile, NR)
+    table: Table  # from the staged gradients to m
     lookahead: Lookahead
 
 
@@ -101,7 +103,8 @@ class _Task(NamedTuple):
     partials: Pointer
 
 
-def _m_filler(transforms: Transforms, lanes: int, from_last: bool) -> Callable[..., None]:
+def _m_filler(transforms: Transforms, shape: Microkernel, from_last: bool) -> Callable[..., None]:
+    lanes, follow = shape.lanes, table_follower(shape.vectors, shape.lanes)
     stage = stager(lanes, from_last=from_last, to_last=True)
     numbers, sizes = dense_strides([t.points for t in transforms]), [t.outputs for t in transforms]
 
@@ -117,9 +120,12 @@ def _m_filler(transforms: Transforms, lanes: int, from_last: bool) -> Callable[.
     def fill_m(task: _Task, box: SpatialTile, origins: Records[Extent], tiles: int, g: _Gradient) -> None:
         staged = stage(g.y, task.y_channel, task.columns, box, task.worker, g.staging)
         for tile in range(tiles):
-            source = staged + offset(origins[tile], g.position_strides)
+            source, m = staged + offset(origins[tile], g.position_strides), g.m.at(task.worker, 0, tile)
+            if g.table.results:
+                follow(source, m, g.table, m)
+                continue
             for c in range(0, task.columns, lanes):
-                transform(source + c, g.m.at(task.worker, 0, tile, c), g)
+                transform(source + c, m + c, g)
 
     return fill_m
 
@@ -149,8 +155,8 @@ def _tap_summer(shape: Microkernel) -> Callable[..., None]:
 
 @functools.cache
 def _kernel(shape: Microkernel, transforms: Transforms, x_last: bool, y_last: bool) -> Kernel:
-    list_tiles, fill_v = tile_lister(transforms), input_transformer(transforms, shape.lanes, x_last)
-    fill_m, sum_taps = _m_filler(transforms, shape.lanes, y_last), _tap_summer(shape)
+    fill_v = input_transformer(transforms, shape.lanes, x_last)
+    fill_m, sum_taps = _m_filler(transforms, shape, y_last), _tap_summer(shape)
     multiply_block, nr = macro_kernel(shape), shape.nr
 
     @device_func
@@ -208,9 +214,9 @@ def _list_products(
     return products, taps[::-1]
 
 
-def plan_partials(conv: Convolution, plan: Plan, axes: tuple[AxisPlan, ...], failed: Tensor) -> Tensor:
+def plan_partials(conv: Convolution, plan: Plan, choice: Choice, failed: Tensor) -> Tensor:
     """Returns `plan_splits`' memory, and sets `failed` if its sums are void."""
-    groups, inputs, outputs = conv.weight.shape[:3]
+    (groups, inputs, outputs), axes = conv.weight.shape[:3], choice.axes
     (x, x_last), (y, y_last) = with_unit_stride(plan, conv.x), with_unit_stride(plan, conv.y)
     shape, phases = choose_microkernel(plan.device, plan.lanes, outputs), Phases(conv, (0, 0, 0))
     row_bytes = math.prod(axis.products for axis in axes) * shape.nr * plan.real_bytes  # of dU
@@ -231,20 +237,21 @@ def plan_partials(conv: Convolution, plan: Plan, axes: tuple[AxisPlan, ...], fai
     partials = plan_splits(plan, conv, math.prod(parts), tiling.count, shape.nr)
     splits, workers = partials.shape[0], plan.workers(partials.shape[0] * math.prod(parts))
     du = plan_points(plan, len(products), workers, block_size, shape.nr)
-    y_strides = y_footprint.position_strides(shape.nr)
+    y_strides, m = y_footprint.position_strides(shape.nr), plan_points(plan, points, workers, tiles, shape.nr)
+    tile_strides = Space(*(axis.spacing * stride for axis, stride in zip(axes, y_strides[1:], strict=True)))
+    matrices = list(map(output_matrix, choice.transforms))
     gradient = _Gradient(
         y=y.array(Axes),
         staging=plan_staging(plan, y_footprint, pitch=shape.nr, lines=y_footprint.pixels, workers=workers),
         position_strides=y_strides,
-        tile_strides=Space(
-            *(axis.spacing * stride for axis, stride in zip(axes, y_strides[1:], strict=True))
-        ),
-        m=plan_points(plan, points, workers, tiles, shape.nr),
+        tile_strides=tile_strides,
+        m=m,
+        table=plan_table(plan, matrices, tile_strides, point_strides(choice, m), choice),
         lookahead=plan_inputs_lookahead(plan, y, min(outputs, shape.nr), y_footprint, parts=len(products)),
     )
     work = _Work(
         x=x.array(Axes),
-        inputs=plan_inputs(plan, axes, footprint, channels=block_size, tiles=tiles, workers=workers),
+        inputs=plan_inputs(plan, choice, footprint, channels=block_size, tiles=tiles, workers=workers),
         step=phases.step,
         channels=(inputs, outputs),
         tasks=(splits, *parts),
@@ -256,6 +263,6 @@ def plan_partials(conv: Convolution, plan: Plan, axes: tuple[AxisPlan, ...], fai
         partials=partials.split(2, inputs).array(),
         failed=failed,
     )
-    gradients = _kernel(shape, Transforms(*(axis.transform for axis in axes)), x_last, y_last)
+    gradients = _kernel(shape, choice.unrolled, x_last, y_last)
     plan.launch_workers(gradients, math.prod(work.tasks), gradient, sizes=work)
     return partials
