@@ -181,6 +181,30 @@ def test_winograd_in_the_phases_of_a_transposed_convolution():
 
 
 @on_cpu
+@pytest.mark.parametrize("transposed", [False, True])
+def test_small_images_take_other_transforms_through_the_same_kernels(transposed, plan_of):
+    rng, (shape, filters, options, view) = np.random.default_rng(7), LAYERS[1]
+    if transposed:
+        shape, filters, options, view = (2, 64), (64, 32, 4, 4), {"stride": 2, "padding": 1}, "first"
+    ours, backward = (getattr(dpa, "conv" + "_transpose" * transposed + end) for end in ("", "_backward"))
+    weight, signatures, points = normal(rng, filters), set(), set()
+    for size in (5, 6, 9, 14, 40) + (1, 2) * transposed:
+        x = normal(rng, (*shape[:2], size, size + 1))
+        leaves = [torch.tensor(a, dtype=torch.float64, requires_grad=True) for a in (x, weight)]
+        y = (torch.conv_transpose2d if transposed else torch.conv2d)(*leaves, **options)
+        arguments, grad = (viewed(x, view), dpa.freeze(weight)), normal(rng, y.shape)
+        assert_close(ours(*arguments, **options), y.detach().numpy())
+        found = backward(viewed(grad, view), *arguments, **options)
+        expected = torch.autograd.grad(y, leaves, torch.tensor(grad).double())
+        for mine, right in zip((found.x, found.weight), expected, strict=True):
+            assert_close(mine, right.numpy())
+        (launch,) = plan_of(ours, *arguments, **options).launches
+        signatures.add(launch.signature), points.add(launch.sizes.m.shape[1])
+    assert len(signatures) == 1
+    assert min(points) <= 16 < 25 <= max(points)
+
+
+@on_cpu
 @pytest.mark.parametrize(("shape", "filters", "options", "view"), LAYERS if FULL else LAYERS[:1], ids=str)
 def test_the_tiles_for_avx2(shape, filters, options, view, pretend):
     pretend(vector_bytes=32, compute_units=3, cache_bytes=512 << 10)

@@ -76,7 +76,13 @@ def _transposing_mover(lanes: int, epilogue: Epilogue) -> Mover:
 
     @device_func
     def move(source: Pointer, source_pitch: Any, out: Output, pitch: Any, rows: int, columns: int) -> None:
-        if columns < _NARROWEST_SQUARE or rows < _NARROWEST_SQUARE:
+        if rows < _NARROWEST_SQUARE:
+            for row in range(rows):
+                start = _line(source_pitch, row)
+                for column in range(columns):
+                    finish(source[start + column], out, _line(pitch, column) + row)
+            return
+        if columns < _NARROWEST_SQUARE:
             for column in range(columns):
                 start = _line(pitch, column)
                 for row in range(rows):

@@ -47,18 +47,20 @@ _MOST_ERROR_GROWTH = 16.0  # then the error is at most 8e-6 of the largest resul
 _MOST_POINTS = 160
 _LONGEST_WINDOW = 256  # along an axis
 SHORT_PITCH = 48  # of V, if its rows fit: a constant spares the GEMM registers
-_LARGE = 64  # images, and positions along an axis: a power of two, as most sizes are multiples of one
+WIDE_COLUMNS = 4  # vectors of inputs that share a table's terms, if the channels allow
+_LARGE_SIZES = 32, 70  # along an axis: most sizes that occur suit the best tile for one of these
+_LARGE_BATCH = 64
 SHARED_CACHE_BYTES = 12 << 20  # that weights can count on
 
 # In units of one vector multiply-add of the GEMM, as measured on a Zen 4.
 _TRANSFORM_COST = 3.0  # for each vector of a tile's points, and each axis
-_TERM_COSTS = 2.5, 1.2  # for each term of a table, on the way in and out
+_TERM_COSTS = 3.0, 1.3  # for each term of a table: a vector at a time, and several
 _MOVE_COSTS = 3.0, 18.0  # to store such a vector and load it again, within a core's cache and beyond
 _FETCH_COSTS = 11.0, 18.0  # for a vector of weights from the shared cache, and from memory
 _PACKING_COST = 20.0  # to make and store one
 _NARROW_COSTS = 1.2, 2.5  # of a multiply-add with positions in the lanes, and if whole images are transposed
 _LEAST_GAIN = 1.25
-_LEAST_GAIN_OF_A_MIX = 1.06  # of different transforms, so that a network needs few kinds of kernel
+_LEAST_GAIN_OF_A_KIND = 1.04  # for which a second transform is worth compiling
 
 
 Purpose = Literal["frozen", "repacked", "gradient"]  # of the weights
@@ -89,9 +91,13 @@ class AxisPlan(NamedTuple):
         return whole * self.spacing + min(rest, self.spacing)
 
 
+AxisPlans = tuple[AxisPlan, ...]
+
+
 class Choice(NamedTuple):
-    axes: tuple[AxisPlan, ...]
-    unrolled: Transforms  # that the kernel is compiled for, like the next
+    axes: AxisPlans
+    lead: Space  # positions count from so many cells before the first output
+    unrolled: tuple[Transforms, ...]  # that the kernel is compiled for, like the next
     is_short: bool  # whether V has `SHORT_PITCH`
 
     @property
@@ -109,7 +115,7 @@ def count_tiles(axes: Sequence[AxisPlan], size: Sequence[int]) -> int:
 
 
 @functools.lru_cache(64)
-def weight_blocks(axes: tuple[AxisPlan, ...], window: Space) -> list[list[tuple[int, list[Term]]]]:
+def weight_blocks(axes: AxisPlans, window: Space) -> list[list[tuple[int, list[Term]]]]:
     """For each phase and point, the pieces whose weights are not zero, with the terms of those weights."""
     strides = dense_strides(window)
 
@@ -174,6 +180,12 @@ def _shortlist(window: Window, padding: int, positions: int) -> Iterator[AxisPla
         yield min(plans, key=lambda plan: plan.tiles(positions) * (plan.products + len(plan.starts) + 1))
 
 
+class _Frame(NamedTuple):
+    lead: Space
+    padding: Space
+    positions: Space
+
+
 class _Shape(NamedTuple):
     batch: int
     inputs: int  # of merged groups, like the outputs
@@ -192,7 +204,7 @@ def _terms_for_a_point(transforms: Transforms) -> list[float]:
     ]
 
 
-def _cost(axes: tuple[AxisPlan, ...], positions: Space, s: _Shape, way: _Way) -> float:
+def _cost(axes: AxisPlans, positions: Space, s: _Shape, way: _Way) -> float:
     points = math.prod(axis.transform.points for axis in axes)
     pieces, phases = math.prod(len(a.starts) for a in axes), math.prod(len(a.weights) for a in axes)
     tiles, nr = count_tiles(axes, (s.batch, *positions)), choose_microkernel(s.device, s.lanes, s.outputs).nr
@@ -212,12 +224,12 @@ def _cost(axes: tuple[AxisPlan, ...], positions: Space, s: _Shape, way: _Way) ->
     held = min(tiles, 16) * (v + (points + sums) * nr // s.lanes) * s.device.vector_bytes
     if s.purpose == "gradient":
         v, m = v * ceil_div(s.outputs, nr), m * ceil_div(weights // columns * nr * 8, s.device.cache_bytes)
-    transforms = [axis.transform for axis in axes if axis.transform.points > 1]
-    each = [len(transforms) * _TRANSFORM_COST] * 2
+    each = [sum(axis.transform.points > 1 for axis in axes) * _TRANSFORM_COST] * 2
     if way == "tabled":
-        each = [n * cost for n, cost in zip(_terms_for_a_point(_transforms(axes)), _TERM_COSTS, strict=True)]
+        inward, outward = _terms_for_a_point(_transforms(axes))
+        each = [inward * _TERM_COSTS[s.inputs % (WIDE_COLUMNS * s.lanes) == 0], outward * _TERM_COSTS[1]]
     moving = tiles * (v * each[0] + m * each[1] + (v + m) * _MOVE_COSTS[held > s.device.cache_bytes])
-    return (multiplying + moving) * _LEAST_GAIN_OF_A_MIX ** (len(set(transforms)) > 1)
+    return multiplying + moving
 
 
 def _is_short(axes: Sequence[AxisPlan], s: _Shape) -> bool:
@@ -226,40 +238,48 @@ def _is_short(axes: Sequence[AxisPlan], s: _Shape) -> bool:
     return before_last + s.lanes <= SHORT_PITCH
 
 
-def _at_large(s: _Shape) -> _Shape:
-    """Beside a large image, packing the weights costs nothing."""
-    return s._replace(batch=_LARGE, purpose="frozen" if s.purpose == "repacked" else s.purpose)
-
-
 @functools.lru_cache(64)
-def _for_large_images(windows: Windows, padding: Space, s: _Shape) -> tuple[tuple[AxisPlan, ...], float]:
+def _for_large_images(windows: Windows, padding: Space, s: _Shape) -> dict[AxisPlans, float]:
     """The quickest transforms, and how many times quicker they are than plain sums on the same lanes."""
-    positions = Space(*(_LARGE * window.dilation for window in windows))
-    direct, *others = itertools.product(*map(_shortlist, windows, padding, positions))
-    best = min(others, key=lambda axes: _cost(axes, positions, s, "unrolled"), default=direct)
-    return best, _cost(direct, positions, s, "plain") / _cost(best, positions, s, "unrolled")
+    gains: dict[AxisPlans, float] = {}
+    for size in _LARGE_SIZES:
+        positions = Space(*(size * window.dilation for window in windows))
+        direct, *others = itertools.product(*map(_shortlist, windows, padding, positions))
+        costs = {axes: _cost(axes, positions, s, "unrolled") for axes in others or [direct]}
+        best = min(costs, key=costs.__getitem__)
+        if all(costs.get(axes, math.inf) > costs[best] * _LEAST_GAIN_OF_A_KIND for axes in gains):
+            gains[best] = _cost(direct, positions, s, "plain") / costs[best]
+    return gains
 
 
 @functools.lru_cache(64)
-def _for_size(windows: Windows, padding: Space, positions: Space, s: _Shape) -> Choice:
-    usual, _ = _for_large_images(windows, padding, _at_large(s))
-    is_short = _is_short(usual, s)
-    costs = {
-        axes: _cost(axes, positions, s, "tabled")
-        for axes in itertools.product(*map(_shortlist, windows, padding, positions))
-        if _is_short(axes, s) or not is_short
-    } | {usual: _cost(usual, positions, s, "unrolled")}
-    return Choice(min(costs, key=costs.__getitem__), _transforms(usual), is_short)
+def _for_size(
+    windows: Windows, usual: tuple[AxisPlans, ...], frames: tuple[_Frame, ...], s: _Shape
+) -> Choice:
+    """Transforms need the phases aligned by a lead, which for plain sums would only add positions."""
+    (aligned, plain), is_short = frames, all(_is_short(axes, s) for axes in usual)
+    _, *others = itertools.product(*map(_shortlist, windows, aligned.padding, aligned.positions))
+    direct = tuple(_axis_plans(*axis)[0] for axis in zip(windows, plain.padding, strict=True))
+    ways: list[tuple[AxisPlans, _Frame, _Way]] = [(axes, aligned, "unrolled") for axes in usual]
+    ways += [(direct, plain, "tabled"), *((axes, aligned, "tabled") for axes in others)]
+    axes, frame, _ = min(
+        (way for way in ways if _is_short(way[0], s) or not is_short),
+        key=lambda way: _cost(way[0], way[1].positions, s, way[2]),
+    )
+    return Choice(axes, frame.lead, tuple(dict.fromkeys(map(_transforms, usual))), is_short)
 
 
 def choose(problem: Convolution, device: DeviceInfo, purpose: Purpose) -> Choice | None:
-    """None if plain sums are about as quick at any size. Positions count from `common_lead`."""
-    lanes = lanes_for(problem, device)
-    phases, merged = Phases(problem, (0, 0, 0), common_lead(problem)), merged_groups(problem, device)
+    """None if plain sums are about as quick at any size."""
+    lanes, merged = lanes_for(problem, device), merged_groups(problem, device)
+    aligned, plain = (Phases(problem, (0, 0, 0), lead) for lead in (common_lead(problem), (0, 0, 0)))
     inputs, outputs = problem.group_inputs * merged, problem.group_outputs * merged
     shape = _Shape(problem.x.shape[0], inputs, outputs, lanes, device, purpose)
-    _, gain = _for_large_images(problem.windows, phases.padding, _at_large(shape))
-    if purpose != "gradient" and phases.step == (1, 1, 1):  # the narrow kernel leaves no lanes idle
+    large = shape._replace(batch=_LARGE_BATCH, purpose="frozen" if purpose == "repacked" else purpose)
+    gains = _for_large_images(problem.windows, aligned.padding, large)
+    gain = max(gains.values())
+    if purpose != "gradient" and plain.step == (1, 1, 1):  # the narrow kernel leaves no lanes idle
         transposes = problem.groups > 1 and image_order(problem.y) == CHANNELS_LAST
         gain *= min(_NARROW_COSTS[transposes] * problem.group_outputs / lanes, 1)
-    return _for_size(problem.windows, phases.padding, phases.positions, shape) if gain > _LEAST_GAIN else None
+    frames = tuple(_Frame(phases.lead, phases.padding, phases.positions) for phases in (aligned, plain))
+    return _for_size(problem.windows, tuple(gains), frames, shape) if gain > _LEAST_GAIN else None

@@ -15,10 +15,10 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ....lang import Array, Pointer, Vec, device_func, load, offset, splat, store, unrolled
-from ....layout import Space, dense_strides
+from ....layout import Space
 from ....plan import DeviceInfo, Plan, ceil_div
 from ....problems import Convolution
 from ...blocks.gemm.cpu.kernel import A, B, C, Microkernel, Placement, Tile, multiplier, store_tile, tallest
@@ -26,11 +26,11 @@ from ...blocks.gemm.cpu.packing import Term, pack_panels
 from ...blocks.gemm.cpu.schedule import Schedule, Segment, plan_schedule
 from ..cpu_layer import Algorithm, LayerPlanner, most_scratch
 from ..cpu_tasks import Ahead, Kind, Layer, Phase, Task, all_finite, look_ahead, prefetch_ahead
-from ..phases import common_lead, refuse_extremes
+from ..phases import refuse_extremes
 from ..spatial_tiles import Tiling, cut_tiles
 from .choice import SHARED_CACHE_BYTES, SHORT_PITCH, AxisPlan, choose, count_tiles, weight_blocks
 from .inputs import Inputs, input_transformer, list_tiles, origins_of, plan_inputs, plan_points, point_strides
-from .tables import Table, plan_table, table_follower
+from .tables import Table, chosen, plan_table, table_follower
 from .transforms import Transforms, nested, output_matrix, transform_outputs
 
 # How many tiles should share each fetch of U from a core's cache, from the shared one, and from memory.
@@ -58,20 +58,22 @@ class _C(NamedTuple):
     ahead: Ahead
 
 
-def _output_transformer(transforms: Transforms, shape: Microkernel) -> Callable[..., Vec]:
-    numbers, lanes = dense_strides([transform.points for transform in transforms]), shape.lanes
-    follow = table_follower(shape.vectors, lanes, adds_bias=True)
+def _output_transformer(kinds: Sequence[Transforms], shape: Microkernel) -> Callable[..., Vec]:
+    lanes, follow = shape.lanes, table_follower(shape.vectors, shape.lanes, adds_bias=True)
 
     @unrolled
-    def transform(m: Pointer, plane: int, bias: Pointer, sums: Pointer, strides: Space) -> Vec:
-        def read(point: Sequence[int]) -> Vec:
-            return load(m + offset(point, numbers) * plane, lanes)
+    def transform(m: Pointer, bias: Pointer, sums: Pointer, strides: Space, w: _Winograd) -> Any:
+        def apply(transforms: Transforms) -> Vec:
+            def read(point: Sequence[int]) -> Vec:
+                return load(m + transforms.number(point) * w.m.strides[1], lanes)
 
-        level, total = load(bias, lanes), splat(0.0, lanes)
-        for at, value in nested(transform_outputs, transforms, read):
-            store(sums + offset(at, strides), value + level)
-            total += value
-        return total
+            level, total = load(bias, lanes), splat(0.0, lanes)
+            for at, value in nested(transform_outputs, transforms, read):
+                store(sums + offset(at, strides), value + level)
+                total += value
+            return total
+
+        return chosen(w.table, kinds, apply)
 
     @device_func
     def transform_tiles(task: Task, phase: Phase, tiles: int, layer: Layer, w: _Winograd) -> Vec:
@@ -85,18 +87,18 @@ def _output_transformer(transforms: Transforms, shape: Microkernel) -> Callable[
                 total += follow(m, sums, w.table, task.bias)
                 continue
             for c in range(0, task.channels, lanes):
-                total += transform(m + c, w.m.strides[1], task.bias + c, sums + c, strides)
+                total += transform(m + c, task.bias + c, sums + c, strides, w)
         return total
 
     return transform_tiles
 
 
 @functools.lru_cache(256)
-def _algorithm(kind: Kind, transforms: Transforms, is_short: bool) -> Algorithm:
+def _algorithm(kind: Kind, unrolled_kinds: tuple[Transforms, ...], is_short: bool) -> Algorithm:
     """V and M hold whole GEMM tiles, and a short V has a constant pitch: both spare index arithmetic."""
     mr, lowest, lanes = kind.shape.mr, kind.shape.heights[-1], kind.shape.lanes
-    nr, fill_v = kind.shape.nr, input_transformer(transforms, lanes, kind.from_last)
-    transform_tiles = _output_transformer(transforms, kind.shape)
+    nr, fill_v = kind.shape.nr, input_transformer(unrolled_kinds, lanes, kind.from_last)
+    transform_tiles = _output_transformer(unrolled_kinds, kind.shape)
 
     @unrolled
     def finish_tile(c: _C, tile: Tile, at: Placement) -> None:
@@ -144,7 +146,7 @@ def _list_products(
 def plan_winograd(problem: Convolution, plan: Plan) -> None:
     choice = choose(problem, plan.device, "frozen" if problem.weight.buffer in plan.frozen else "repacked")
     assert choice
-    layer, cache = LayerPlanner(problem, plan, common_lead(problem)), plan.device.cache_bytes
+    layer, cache = LayerPlanner(problem, plan, choice.lead), plan.device.cache_bytes
     inputs, shape, axes, transforms = layer.inputs, layer.kind.shape, choice.axes, choice.transforms
     products, blocks = _list_products(axes, Space(*problem.weight.shape[3:]), inputs, shape.nr)
     points, depth = math.prod(t.points for t in transforms), math.prod(len(a.starts) for a in axes) * inputs

@@ -10,17 +10,29 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ....lang import Array, Pointer, Records, device_func, load, minimum, offset, store, unravel, unrolled
+from ....lang import (
+    Array,
+    Pointer,
+    Records,
+    Vec,
+    device_func,
+    load,
+    minimum,
+    offset,
+    store,
+    unravel,
+    unrolled,
+)
 from ....layout import Space, dense_strides
 from ....plan import Plan, round_up
 from ...blocks.gemm.cpu.kernel import spread_pitch
 from ..spatial_tiles import Extent, Footprint, SpatialTile
 from ..staging import Staging, plan_staging, staged_pitch, stager
-from .choice import SHORT_PITCH, Choice
-from .tables import Table, plan_table, table_follower
+from .choice import SHORT_PITCH, WIDE_COLUMNS, Choice
+from .tables import Table, chosen, plan_table, table_follower
 from .transforms import Transforms, input_matrix, nested, transform_inputs
 
 
@@ -41,6 +53,7 @@ class Inputs(NamedTuple):
     table: Table
     columns: Records[Column]
     column_count: int
+    columns_at_once: int
     origins: Records[Extent]  # for each worker, each tile's first position within the spatial tile
     v: Array  # (worker, point, tile, piece and input channel)
 
@@ -78,16 +91,20 @@ def list_tiles(size: Extent, worker: int, inputs: Inputs) -> int:
     return size.n * deep * high * wide
 
 
-def input_transformer(transforms: Transforms, lanes: int, from_last: bool) -> Callable[..., None]:
-    stage, follow = stager(lanes, from_last=from_last, to_last=True), table_follower(1, lanes)
-    numbers = dense_strides([t.points for t in transforms])
+def input_transformer(kinds: Sequence[Transforms], lanes: int, from_last: bool) -> Callable[..., None]:
+    stage = stager(lanes, from_last=from_last, to_last=True)
+    follow, follow_wide = (table_follower(vectors, lanes) for vectors in (1, WIDE_COLUMNS))
 
     @unrolled
-    def transform(staged: Pointer, strides: Space, v: Pointer, plane: int) -> None:
-        for point, value in nested(
-            transform_inputs, transforms, lambda at: load(staged + offset(at, strides), lanes)
-        ):
-            store(v + offset(point, numbers) * plane, value)
+    def transform(staged: Pointer, v: Pointer, inputs: Inputs) -> None:
+        def read(at: Sequence[int]) -> Vec:
+            return load(staged + offset(at, inputs.input_strides), lanes)
+
+        def apply(transforms: Transforms) -> None:
+            for point, value in nested(transform_inputs, transforms, read):
+                store(v + transforms.number(point) * inputs.v.strides[1], value)
+
+        chosen(inputs.table, kinds, apply)
 
     @device_func
     def fill_v(
@@ -96,13 +113,15 @@ def input_transformer(transforms: Transforms, lanes: int, from_last: bool) -> Ca
         staged, origins = stage(x, first, channels, box, worker, inputs.staging), origins_of(worker, inputs)
         for tile in range(tiles):
             source = staged + offset(origins[tile], inputs.position_strides)
-            row, plane = inputs.v.at(worker, 0, tile), inputs.v.strides[1]
-            for index in range(inputs.column_count):
+            row = inputs.v.at(worker, 0, tile)
+            for index in range(0, inputs.column_count, inputs.columns_at_once):
                 column = inputs.columns[index]
-                if inputs.table.results:
-                    follow(source + column.staged, row + column.v, inputs.table, row)
+                if not inputs.table.results:
+                    transform(source + column.staged, row + column.v, inputs)
+                elif inputs.columns_at_once > 1:
+                    follow_wide(source + column.staged, row + column.v, inputs.table, row)
                 else:
-                    transform(source + column.staged, inputs.input_strides, row + column.v, plane)
+                    follow(source + column.staged, row + column.v, inputs.table, row)
 
     return fill_v
 
@@ -142,16 +161,17 @@ def plan_inputs(
     v_pitch = SHORT_PITCH if choice.is_short else staged_pitch(round_up(columns[-1].v + lanes, lanes), lanes)
     v = plan_points(plan, math.prod(t.points for t in transforms), workers, tiles, v_pitch)
     strides = Space(*(a.gap * stride * pitch for a, stride in zip(axes, footprint.strides[1:], strict=True)))
-    matrices = list(map(input_matrix, transforms))
+    table = plan_table(plan, list(map(input_matrix, transforms)), strides, point_strides(choice, v), choice)
     return Inputs(
         staging=plan_staging(plan, footprint, pitch=pitch, lines=footprint.pixels, workers=workers),
         position_strides=footprint.position_strides(pitch),
         input_strides=strides,
         spacing=Space(*(axis.spacing for axis in axes)),
         outputs=Space(*(t.outputs for t in transforms)),
-        table=plan_table(plan, matrices, strides, point_strides(choice, v), choice),
+        table=table,
         columns=plan.records(columns),
         column_count=len(columns),
+        columns_at_once=WIDE_COLUMNS if table.results and channels % (WIDE_COLUMNS * lanes) == 0 else 1,
         origins=plan.scratch_records(workers * tiles, Extent(0, 0, 0, 0)),
         v=v,
     )

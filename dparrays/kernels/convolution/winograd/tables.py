@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ....lang import Pointer, Vec, device_func, splat, unrolled
+from ....lang import Pointer, Vec, branch, device_func, splat, unrolled
 from ....plan import Plan
 from ...blocks.gemm.cpu.kernel import Row, added, store_row
 from ...blocks.gemm.cpu.packing import Term, Terms, plan_terms, row_combiner
 from ...blocks.work import Address
 from .choice import Choice
+from .transforms import Transforms
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -26,7 +27,8 @@ Matrices = Sequence["NDArray[np.float64]"]  # (result, value) for each axis
 
 
 class Table(NamedTuple):
-    results: int  # zero if the unrolled transform serves
+    unrolled: int  # which of the kernel's own transforms serves, if there are no results
+    results: int
     terms: Terms
     targets: Address  # where each result goes
 
@@ -41,15 +43,22 @@ def plan_table(
     plan: Plan, matrices: Matrices, sources: Sequence[int], targets: Sequence[int], choice: Choice
 ) -> Table:
     """`sources` and `targets` are the strides of a tile's values and of its results."""
-    if choice.transforms == choice.unrolled:
-        return Table(results=0, terms=plan_terms(plan, [[Term(0)]], np.zeros(1)), targets=plan.table([0]))
+    if choice.transforms in choice.unrolled:
+        index, nothing = choice.unrolled.index(choice.transforms), plan.table([0])
+        return Table(index, results=0, terms=plan_terms(plan, [[Term(0)]], np.zeros(1)), targets=nothing)
     results, values = np.array([matrix.shape for matrix in matrices]).T
     source, target = (
         np.dot(strides, np.indices(shape).reshape(len(shape), -1))
         for strides, shape in ((sources, values), (targets, results))
     )
     sums = _sums(tuple(tuple(map(tuple, matrix)) for matrix in matrices))
-    return Table(results=len(sums), terms=plan_terms(plan, sums, source), targets=plan.table(target))
+    return Table(0, results=len(sums), terms=plan_terms(plan, sums, source), targets=plan.table(target))
+
+
+def chosen(table: Table, kinds: Sequence[Transforms], apply: Callable[[Transforms], Any]) -> Any:
+    """`apply(transforms)` for those that serve. There are two at most."""
+    first, *other = (functools.partial(apply, transforms) for transforms in kinds)
+    return branch(table.unrolled == 0, first, *other) if other else first()
 
 
 def table_follower(vectors: int, lanes: int, adds_bias: bool = False) -> Callable[..., Vec]:

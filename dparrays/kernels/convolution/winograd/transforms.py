@@ -49,6 +49,10 @@ class Transforms(NamedTuple):
     h: Transform
     w: Transform
 
+    def number(self, point: Sequence[int]) -> int:
+        """In C order."""
+        return (point[0] * self.h.points + point[1]) * self.w.points + point[2]
+
 
 def _evaluation(finite: Sequence[float], coefficients: int) -> NDArray[np.float64]:
     return np.array([*([p**k for k in range(coefficients)] for p in finite), np.eye(coefficients)[-1]])

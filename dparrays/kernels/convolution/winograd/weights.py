@@ -40,7 +40,7 @@ from ....lang import (
     unrolled,
     where,
 )
-from ....layout import Axes, Space, Tensor, dense_strides
+from ....layout import Axes, Space, Tensor
 from ....plan import Plan, ceil_div, round_up
 from ....problems import Convolution
 from ...blocks.copy import with_unit_stride
@@ -57,7 +57,7 @@ from ..splits import plan_splits
 from ..staging import Staging, plan_staging, stager
 from .choice import AxisPlan, Choice, count_tiles, weight_blocks
 from .inputs import Inputs, input_transformer, list_tiles, origins_of, plan_inputs, plan_points, point_strides
-from .tables import Table, plan_table, table_follower
+from .tables import Table, chosen, plan_table, table_follower
 from .transforms import Transforms, nested, output_matrix, transform_gradients
 
 _MOST_TILES = 64  # of a spatial tile
@@ -103,18 +103,22 @@ class _Task(NamedTuple):
     partials: Pointer
 
 
-def _m_filler(transforms: Transforms, shape: Microkernel, from_last: bool) -> Callable[..., None]:
+def _m_filler(kinds: Sequence[Transforms], shape: Microkernel, from_last: bool) -> Callable[..., None]:
     lanes, follow = shape.lanes, table_follower(shape.vectors, shape.lanes)
     stage = stager(lanes, from_last=from_last, to_last=True)
-    numbers, sizes = dense_strides([t.points for t in transforms]), [t.outputs for t in transforms]
 
     @unrolled
     def transform(staged: Pointer, m: Pointer, g: _Gradient) -> None:
         def read(at: Sequence[int]) -> Vec:
             return load(staged + offset(at, g.tile_strides), lanes)
 
-        for point, value in nested(transform_gradients, transforms, read, sizes):
-            store(m + offset(point, numbers) * g.m.strides[1], value)
+        def apply(transforms: Transforms) -> None:
+            for point, value in nested(
+                transform_gradients, transforms, read, [t.outputs for t in transforms]
+            ):
+                store(m + transforms.number(point) * g.m.strides[1], value)
+
+        chosen(g.table, kinds, apply)
 
     @device_func
     def fill_m(task: _Task, box: SpatialTile, origins: Records[Extent], tiles: int, g: _Gradient) -> None:
@@ -154,9 +158,9 @@ def _tap_summer(shape: Microkernel) -> Callable[..., None]:
 
 
 @functools.cache
-def _kernel(shape: Microkernel, transforms: Transforms, x_last: bool, y_last: bool) -> Kernel:
-    fill_v = input_transformer(transforms, shape.lanes, x_last)
-    fill_m, sum_taps = _m_filler(transforms, shape, y_last), _tap_summer(shape)
+def _kernel(shape: Microkernel, kinds: tuple[Transforms, ...], x_last: bool, y_last: bool) -> Kernel:
+    fill_v = input_transformer(kinds, shape.lanes, x_last)
+    fill_m, sum_taps = _m_filler(kinds, shape, y_last), _tap_summer(shape)
     multiply_block, nr = macro_kernel(shape), shape.nr
 
     @device_func

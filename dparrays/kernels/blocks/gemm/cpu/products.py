@@ -44,7 +44,7 @@ from .kernel import A, B, C, Microkernel, choose_microkernel, macro_kernel, mult
 from .packing import pack_matrices
 from .schedule import KC, Schedule, Segment, plan_schedule
 
-_MOST_ROWS = 240  # of a block of `matmul`
+_FEWEST_ROWS, _MOST_ROWS = 24, 240  # of a block of `matmul`
 _OUTER_ROWS, _OUTER_DEPTH = 192, 256
 
 
@@ -167,6 +167,16 @@ def _plan_steps(plan: Plan, lengths: Tensor, longest: int, room: int) -> _Steps:
     return _Steps(lengths=lengths.array(), longest=longest, listed=plan.scratch_records(room, _Step(0, 0)))
 
 
+def _count_blocks(plan: Plan, rows: int, depth: int, columns: int, panels: int) -> int:
+    """Cores share the rows, unless those are few beside B and its panels divide evenly among the cores."""
+    cores = plan.device.compute_units
+    fitting = min(max(plan.device.cache_bytes // 3 // plan.real_bytes // depth, 48), _MOST_ROWS)
+    b_is_larger = depth * columns > rows * (depth + columns)
+    if rows <= fitting and b_is_larger and (panels % cores == 0 or panels >= 8 * cores):
+        return 1
+    return min(round_up(ceil_div(rows, fitting), cores), ceil_div(rows, _FEWEST_ROWS))
+
+
 def plan_matmul(
     plan: Plan,
     a: Tensor,
@@ -182,9 +192,7 @@ def plan_matmul(
     """`b` is (group, k, column), and c's columns are adjacent. `clears` zeroes c past the lengths."""
     (batch, longest, groups, depth), columns = a.shape, c.shape[3]
     shape, width = choose_microkernel(plan.device, plan.lanes, columns), round_up(depth, plan.lanes)
-    fitting = min(max(plan.device.cache_bytes // 3 // plan.real_bytes // width, 48), _MOST_ROWS)
-    blocks = ceil_div(batch * longest, fitting)
-    blocks = round_up(blocks, plan.device.compute_units) if blocks > 1 else 1
+    blocks = _count_blocks(plan, batch * longest, width, columns, groups * ceil_div(columns, shape.nr))
     height = round_up(ceil_div(batch * longest, blocks), shape.mr)
     tasks = groups * blocks * ceil_div(columns, shape.nr)
     workers, converts = plan.workers(tasks), a.dtype != plan.real
