@@ -28,6 +28,12 @@ def _channels_last(node: Node) -> Shape | None:
     return (n, *spatial, c) if max(image.shape[c] for image in images) >= _FEWEST_CHANNELS else None
 
 
+def _stages_few_channels(graph: Graph, conv: Operation, order: Shape) -> bool:
+    """Then a CPU's kernel transposes them on its way, which spares a launch."""
+    is_narrow = conv.operands["x"].shape[order[-1]] < _FEWEST_CHANNELS and conv.options["groups"] == 1
+    return is_narrow and conv.name in CONVOLUTIONS and graph.place.info.kind == "cpu"
+
+
 def choose_order(graph: Graph) -> None:
     pays = sum(_channels_last(node) is not None for node in graph.nodes) >= _FEWEST_LAYERS
     copies: dict[tuple[Value, Shape], Value] = {}
@@ -43,7 +49,7 @@ def choose_order(graph: Graph) -> None:
 
     def rule(node: Node) -> Sequence[Value] | None:
         if pays and isinstance(node, Operation) and (order := _channels_last(node)):
-            images = ("x", "residual", "grad")
+            images = ["residual", "grad"] + ["x"] * (not _stages_few_channels(graph, node, order))
             node.inputs = [ordered(x, order) if name in images else x for name, x in node.operands.items()]
             node.order = order if node.name in CONVOLUTIONS else None
         for value, layout in zip(node.outputs, node.layouts(), strict=True):

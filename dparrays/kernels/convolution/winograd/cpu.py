@@ -158,7 +158,8 @@ def plan_winograd(problem: Convolution, plan: Plan) -> None:
         size = (
             pixels * inputs + points * (tiles + shape.mr) * (max(depth, SHORT_PITCH) + shape.nr) + sums
         ) * plan.real_bytes
-        if size > most_scratch(plan.device) or (tiles > 4 * shape.mr and layer.is_uneven(tiling)):
+        fewest = shape.mr * (1 if layer.workers(tiling) < layer.cores else 4)
+        if size > most_scratch(plan.device) or (tiles > fewest and layer.is_uneven(tiling)):
             return True
         return size > cache * 3 // 4 and tiles > wanted
 
