@@ -14,8 +14,11 @@ test-full: $(VENV)/.has-test $(VENV)/.has-models
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --full
 
 bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.model_table
 	$(BIN)/python -m benchmarks.cpu_table
+	$(BIN)/python -m benchmarks.cpu_table --convolutions --training
 	$(BIN)/python -m benchmarks.peer_table
+	$(BIN)/python -m benchmarks.peer_table --convolutions
 	$(BIN)/python -m benchmarks.peer_table --depthwise
 	$(BIN)/python -m benchmarks.layer_table
 	$(BIN)/python -m benchmarks.costs

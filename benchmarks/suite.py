@@ -108,6 +108,20 @@ class LongWindow(_Timed):
         self.call()
 
 
+class NewLengths:
+    """Each call has a length that has not been planned yet."""
+
+    number, repeat, warmup_time = 1, 1, 0
+
+    def setup(self):
+        self.x, self.weight = np.ones((1, 514, 260), "float32"), np.ones((514, 1, 512), "float32")
+        dpa.conv_transpose(self.x, self.weight, stride=128)
+
+    def time_sixty_calls(self):
+        for length in range(200, 260):
+            dpa.conv_transpose(self.x[..., :length], self.weight, stride=128)
+
+
 class StartUp:
     """A new process, with its kernels in the cache."""
 

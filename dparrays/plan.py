@@ -78,6 +78,7 @@ class Launch:
     cpu_only: bool = False  # if set, it may use the CPU driver's own instructions and host memory
     public: bool = False  # a user's kernel
     checks_bounds: bool = False
+    over_range: bool = False  # if set, the user's kernel knows of no work-groups
     item: NdItem = field(default_factory=NdItem)
     group_limit: int = 0  # if set, the code suits work-groups of any size up to this
     most_groups: int = 0  # if set, a SYCL device starts only so many, which do the others' work in turn
@@ -100,9 +101,8 @@ class Launch:
         """Equal for launches that can share compiled code."""
         dtypes = ",".join(tensor.dtype for tensor in self.tensors)
         form = _digest(_form((self.item, self.arguments, self.sizes)))
-        flags = [
-            name for name in ("cpu_only", "public", "checks_bounds", "most_groups") if getattr(self, name)
-        ]
+        names = "cpu_only", "public", "checks_bounds", "over_range", "most_groups"
+        flags = [name for name in names if getattr(self, name)]
         shape = f"{self.group_limit or self.group_size}x{self.resident_groups}"
         return " ".join(
             [self.kernel.fingerprint, self.real, f"i{self.index_bits}", shape, f"({dtypes})", form, *flags]
@@ -161,7 +161,7 @@ class Plan:
         )  # also set for `gpu` kernels on a CPU, so that their helpers run too
         self.launches: list[Launch] = []
         self.packings: list[Packing] = []
-        self.scratch_bytes = self.counter_count = 0
+        self.scratch_bytes = self._scratch_used = self.counter_count = 0
         self.tables = bytearray()
 
     @property
@@ -183,9 +183,17 @@ class Plan:
     ) -> Tensor:
         """Dense memory that lasts for one call. It starts with any contents."""
         tensor = Tensor(SCRATCH, dtype or self.real, tuple(shape), dense_strides(shape, order))
-        start = self.scratch_bytes
-        self.scratch_bytes += round_up(max(tensor.size, 1) * tensor.itemsize, ALIGNMENT)
+        start = self._scratch_used
+        self._scratch_used += round_up(max(tensor.size, 1) * tensor.itemsize, ALIGNMENT)
+        self.scratch_bytes = max(self.scratch_bytes, self._scratch_used)
         return tensor.view(tensor.shape, tensor.strides, start // tensor.itemsize)
+
+    @contextmanager
+    def passing_scratch(self) -> Iterator[None]:
+        """Later launches may reuse the scratch that is taken inside the block."""
+        used = self._scratch_used
+        yield
+        self._scratch_used = used
 
     def table(self, values: ArrayLike, dtype: str = "int64") -> Tensor:
         """Constants worked out on the host, which stay on the device as long as the plan."""

@@ -179,5 +179,6 @@ def plan_launch(
         real=operands.real,
         public=True,
         checks_bounds=checks_bounds,
+        over_range=isinstance(space, Range),
         **geometry,
     )

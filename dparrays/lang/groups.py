@@ -57,15 +57,22 @@ def sub_group_size() -> int:
     return EMITTER.get().sub_group_size
 
 
+def _need_groups() -> None:
+    if EMITTER.get().target.over_range:
+        raise TypeError("sub-groups belong to a work-group: launch over an NdRange")
+
+
 @unrolled
 def sub_group_rank() -> int:
     """This item's place in its sub-group, which is a run of consecutive local linear ids."""
+    _need_groups()
     return cast("int", EMITTER.get().work_item("local_id") % sub_group_size())
 
 
 @unrolled
 def sub_group_shuffle(value: T, rank: int) -> T:
     """The `value` of the item of this rank: a number, a vector or a tuple. The whole sub-group must call."""
+    _need_groups()
     if isinstance(value, tuple):
         return cast("T", getattr(type(value), "_make", tuple)(sub_group_shuffle(v, rank) for v in value))
     emitter = EMITTER.get()

@@ -14,10 +14,14 @@ from .control import Divisor, unravel, unravel_narrow, where
 from .values import EMITTER, Struct
 
 
+class DimensionError(TypeError):
+    """A constant names a dimension that the launch lacks."""
+
+
 def _along(numbers: Sequence[int], dimension: Any) -> int:
     if isinstance(dimension, int):
         if not 0 <= dimension < len(numbers):
-            raise TypeError(f"there is no dimension {dimension}: the launch has {len(numbers)}")
+            raise DimensionError(f"there is no dimension {dimension}: the launch has {len(numbers)}")
         return numbers[dimension]
     chosen = numbers[0]
     for other in range(1, len(numbers)):

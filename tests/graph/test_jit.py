@@ -279,3 +279,44 @@ def test_host_arrays_travel_to_a_device_that_cannot_read_them(pretend):
     result = dpa.jit(lambda a: a * frozen)(x[::-1])
     assert isinstance(result, np.ndarray)
     assert_close(result, x[::-1] * x)
+
+
+def test_captured_settings_take_effect_wherever_they_lie():
+    settings, gains, mode, counts = {"rate": 1.0}, [1.0], None, np.ones(3, "int8")
+    function = dpa.jit(lambda x: x * settings["rate"] * gains[0] * (2 if mode else 1) * counts.astype("f"))
+    x = np.ones(3, "float32")
+    found = [function(x)[0]]
+    for container, key, value in ((settings, "rate", 2.0), (gains, 0, 3.0), (counts, 0, 5)):
+        container[key] = value
+        found.append(function(x)[0])
+    mode = "twice"
+    assert [*found, function(x)[0]] == [1, 2, 6, 30, 60]
+
+
+def test_writes_that_would_be_lost_are_refused_and_constant_results_are_new():
+    def into_a_local_array(x):
+        total = np.zeros(3, "float32")
+        total += x
+        return total * 2
+
+    def into_a_dict(state):
+        state["mean"] = state["mean"] + 1
+
+    x = np.ones(3, "float32")
+    with pytest.raises(TypeError, match="an array that it does not trace"):
+        dpa.jit(into_a_local_array)(x)
+    with pytest.raises(TypeError, match="assigns to a member"):
+        dpa.jit(into_a_dict)({"mean": x})
+    function = dpa.jit(lambda _: np.zeros(3, "float32"))
+    function(x)[...] = 1
+    assert not function(x).any()
+
+
+def test_copies_are_numpys_and_integers_compare_beyond_their_range():
+    def function(x, pixels):
+        column, turned = x[:, 0].ravel(), x.T.copy()
+        column += 1
+        turned.reshape(-1)[:3] = 0
+        return x * 1, column, turned, pixels < 256, pixels > -1, np.clip(pixels, -1, 300)
+
+    check(function, normal(rng, (4, 6)), np.uint8([0, 7, 255]))

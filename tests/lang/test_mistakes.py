@@ -42,6 +42,14 @@ def wrong_item(item, x):
     x[item.get_global_id(0)] = 1  # here
 
 
+def wrong_dimension(item, x):
+    x[item.get_id(1)] = 1  # here
+
+
+def without_groups(item, x):
+    x[item.get_id(0)] = dl.sub_group_sum(x[0])  # here
+
+
 def in_a_helper(item, x):
     x[0] = faulty_helper(x)
 
@@ -79,6 +87,8 @@ def compile_for_nvidia(kernel, monkeypatch):
         (float_index, "an index must be an integer"),
         (unmarked_helper, "mark it with @device_func"),
         (wrong_item, "'Item' object has no attribute 'get_global_id'"),
+        (wrong_dimension, "no dimension 1"),
+        (without_groups, "launch over an NdRange"),
         (in_a_helper, "no attribute 'shap'"),
         (returns, "cannot return a value"),
         (allocates, "PrivateArray"),

@@ -240,6 +240,8 @@ def test_one_tap_is_a_matrix_product(shape, stride, groups):
         ((10, 256, 33, 33), (256, 256, 3, 3), {"padding": 9, "dilation": 9}),
         ((40, 256, 28, 28), (256, 8, 3, 3), {"padding": 1, "groups": 32}),
         ((10, 128, 256, 256), (3, 128, 3, 3), {"padding": 1}),
+        ((640, 768, 7, 7), (768, 1, 7, 7), {"padding": 3, "groups": 768, "padding_mode": "reflect"}),
+        ((640, 256, 14, 14), (256, 256, 3, 3), {"padding": 1, "padding_mode": "wrap"}),
     ],
     ids=str,
 )
@@ -251,6 +253,18 @@ def test_scratch_does_not_follow_the_batch(shape, filters, options, layout, core
     x = x if layout == "first" else np.moveaxis(x.reshape(shape[0], *shape[2:], -1), -1, 1)
     plan = plan_of(dpa.conv, x, weight, **options)
     assert plan.scratch_bytes < 64 << 20
+
+
+@on_cpu
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+def test_batches_that_share_their_copies_scratch(dtype, monkeypatch, plan_of):
+    monkeypatch.setattr("dparrays.kernels.convolution.borders._COPY_BYTES", 50_000)
+    rng, filters = np.random.default_rng(8), LAYERS[0][1]
+    x, weight = rng.integers(0, 256, (5, 32, 9, 13)).astype(dtype), normal(rng, filters)
+    arguments, options = (viewed(x, "last"), dpa.freeze(weight)), {"padding": 1, "padding_mode": "reflect"}
+    assert kernel_names(plan_of(dpa.conv, *arguments, **options)).count("convolve_tiles") > 1
+    padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)], "reflect")
+    assert_close(dpa.conv(*arguments, **options), plain_sums(padded, weight))
 
 
 def test_a_stride_with_two_billion_phases():

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from dparrays.torch import serving
 
@@ -7,3 +8,10 @@ from dparrays.torch import serving
 def served(monkeypatch):
     """Converted layers take even the small calls of tests, which they would leave to PyTorch."""
     monkeypatch.setattr(serving, "_is_forced", lambda: True)
+
+
+@pytest.fixture
+def fresh_start(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    torch._dynamo.reset()
+    torch.manual_seed(0)

@@ -1,6 +1,5 @@
 """`torch.compile` with our backend, against eager PyTorch."""
 
-import copy
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -16,53 +15,11 @@ import dparrays as dpa
 from dparrays.backends import cache
 from dparrays.torch.backend import compile_graph
 from tests.graph.programs import Dialect, inputs, random_function
-from tests.support import DEVICE, FULL, ROOT
+from tests.pytorch.compiling import Block, Lambda, assert_same, compiled, randn, train_both
+from tests.pytorch.support import TORCH_DEVICE
+from tests.support import FULL, ROOT
 
-TORCH_DEVICE = DEVICE if (DEVICE or "").startswith("cuda") else "cpu"
-only_full = pytest.mark.skipif(not FULL, reason="long")
-
-
-@pytest.fixture(autouse=True)
-def fresh_start(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    torch._dynamo.reset()
-    torch.manual_seed(0)
-
-
-def compiled(model, **options):
-    return torch.compile(model, backend=compile_graph, options=options)
-
-
-def randn(*shape):
-    return torch.randn(shape, device=TORCH_DEVICE)
-
-
-def assert_same(result, expected, tolerance=2e-4):
-    if isinstance(expected, (tuple, list)):
-        for pair in zip(result, expected, strict=True):
-            assert_same(*pair, tolerance)
-        return
-    assert (result.dtype, result.shape, result.stride()) == (
-        expected.dtype,
-        expected.shape,
-        expected.stride(),
-    )
-    torch.testing.assert_close(
-        result, expected, rtol=0, atol=tolerance * float(expected.detach().abs().max())
-    )
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.second = (nn.Conv2d(16, 16, 3, padding=1, bias=False) for _ in range(2))
-        self.norm = nn.BatchNorm2d(16)
-        self.norm.running_mean.normal_()
-        self.norm.running_var.uniform_(0.5, 2)
-        self.to(TORCH_DEVICE).eval()
-
-    def forward(self, x):
-        return (self.second(self.norm(self.first(x)).relu_()) + x).relu()
+pytestmark = pytest.mark.usefixtures("fresh_start")
 
 
 def test_the_entry_point_names_the_backend():
@@ -135,21 +92,6 @@ def test_threads_share_a_model_and_no_result_is_overwritten():
     with ThreadPoolExecutor(4) as pool:
         assert_same(list(pool.map(fast, given)), [model(model(x).cumsum(2)) for x in given])
     assert dpa.explain(fast, given[0]).left == [("aten.cumsum.default", "dparrays lacks it")]
-
-
-def train_both(model, x, steps=3):
-    twin = copy.deepcopy(model)
-    losses = []
-    for net, run in ((model, model), (twin, compiled(twin))):
-        optimizer = torch.optim.SGD(net.parameters(), 0.05)
-        for _ in range(steps):
-            optimizer.zero_grad()
-            losses.append((run(x) - 0.5).square().mean())
-            losses[-1].backward()
-            optimizer.step()
-    assert_same(losses[steps:], losses[:steps])
-    for (name, ours), theirs in zip(twin.state_dict().items(), model.state_dict().values(), strict=True):
-        torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4, msg=name)
 
 
 def test_training_follows_eager_and_keeps_running_statistics():
@@ -225,6 +167,15 @@ def test_an_lstms_last_states_are_eagers_whoever_runs_it(options):
     assert_same(compiled(model)(x), model(x))
 
 
+def test_a_comparison_rounds_its_number_to_the_tensors_type():
+    def compare(x, wide):
+        return x == 0.1, x >= 0.1, x.float() == wide
+
+    x, wide = torch.tensor([0.1, 0.2], device=TORCH_DEVICE).half(), torch.tensor(0.1, dtype=torch.float64)
+    wide = (wide.half().double() + 1e-12).to(TORCH_DEVICE)
+    assert [y.tolist() for y in compiled(compare)(x, wide)] == [y.tolist() for y in compare(x, wide)]
+
+
 def test_an_unknown_option_is_refused():
     with pytest.raises(Exception, match="no option 'frozen': its options are freeze and precision"):
         compiled(torch.relu, frozen=True)(randn(3))
@@ -247,173 +198,3 @@ def test_a_random_function_matches_eager(seed):
     )  # the tracer cannot follow the draws
     given = x.clone(), y.clone()
     assert_same([*compiled(module, freeze=seed % 2)(*given), *given], [*module(x, y), x, y])
-
-
-class Lambda(nn.Module):
-    def __init__(self, function, *layers):
-        super().__init__()
-        self.function, self.layers = function, nn.ModuleList(layers)
-
-    def forward(self, x):
-        return self.function(x, *self.layers)
-
-
-def conv(inputs=16, outputs=16, size=3, kind=nn.Conv2d, **options):
-    return kind(inputs, outputs, size, **{"padding": size // 2} | options)
-
-
-def snake(x, first, second, alpha):
-    y, a = first(x), alpha.weight[:, None] + 1
-    return second(y + torch.sin(a * y) ** 2 / a)
-
-
-def attend(x, norm, project, back):
-    q, k, v = project(norm(x.flatten(2).mT)).unflatten(2, (3, 2, 8)).permute(2, 0, 3, 1, 4)
-    mixed = functional.scaled_dot_product_attention(q, k, v) + (q @ k.mT).softmax(-1) @ v
-    return x + functional.gelu(back(mixed.transpose(1, 2).flatten(2))).mT.reshape(x.shape)
-
-
-IMAGE = (2, 16, 8, 6)
-NETWORKS = {
-    "upsampling": lambda: (
-        nn.Sequential(conv(), nn.Upsample(scale_factor=2), conv(), nn.MaxPool2d(2)),
-        IMAGE,
-    ),
-    "recurrent": lambda: (
-        Lambda(
-            lambda x, c, r: r(c(x).mT)[0],
-            conv(kind=nn.Conv1d),
-            nn.LSTM(16, 8, 2, batch_first=True, bidirectional=True),
-        ),
-        (2, 16, 9),
-    ),
-    "leaky residuals": lambda: (
-        Lambda(
-            lambda x, a, b: (y := a(x)) + b(functional.leaky_relu(y, 0.1)),
-            conv(kind=nn.Conv1d),
-            conv(kind=nn.Conv1d),
-        ),
-        (2, 16, 9),
-    ),
-    "dense block": lambda: (
-        Lambda(
-            lambda x, a, b, n: torch.cat([x, y := a(x), b(n(torch.cat([x, y], 1)).relu())], 1),
-            conv(),
-            conv(32),
-            nn.BatchNorm2d(32),
-        ),
-        IMAGE,
-    ),
-    "style": lambda: (
-        nn.Sequential(
-            nn.ReflectionPad2d(1),
-            conv(padding=0),
-            nn.InstanceNorm2d(16, affine=True),
-            nn.ELU(),
-            conv(kind=nn.ConvTranspose2d, stride=2, groups=2),
-            nn.BatchNorm2d(16),
-            nn.Tanh(),
-        ),
-        IMAGE,
-    ),
-    "volume": lambda: (
-        nn.Sequential(
-            conv(kind=nn.Conv3d),
-            nn.GroupNorm(4, 16),
-            nn.SiLU(),
-            nn.AvgPool3d(2),
-            conv(kind=nn.Conv3d),
-            nn.LeakyReLU(0.2),
-            nn.Upsample(scale_factor=1.5, mode="trilinear"),
-        ),
-        (*IMAGE, 4),
-    ),
-    "excitation": lambda: (
-        Lambda(
-            lambda x, a, b, d: (
-                (y := functional.hardswish(d(a(x))))
-                * functional.hardsigmoid(b(functional.adaptive_avg_pool2d(y, 1)))
-            ),
-            conv(),
-            conv(size=1),
-            conv(groups=16, stride=2),
-        ),
-        IMAGE,
-    ),
-    "snake": lambda: (
-        Lambda(
-            snake,
-            *(nn.utils.parametrizations.weight_norm(conv(kind=nn.Conv1d)) for _ in range(2)),
-            nn.PReLU(16),
-        ),
-        (2, 16, 30),
-    ),
-    "attention": lambda: (Lambda(attend, nn.LayerNorm(16), nn.Linear(16, 48), nn.Linear(16, 16)), IMAGE),
-    "shuffle": lambda: (
-        nn.Sequential(
-            conv(outputs=32),
-            nn.GLU(1),
-            nn.PReLU(16),
-            nn.PixelShuffle(2),
-            nn.Softplus(2),
-            nn.AdaptiveAvgPool2d(2),
-            nn.LogSoftmax(1),
-        ),
-        IMAGE,
-    ),
-}
-
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[only_full] * (i > 2)) for i, n in enumerate(NETWORKS)]
-)
-@torch.no_grad()
-def test_networks_match_eager(name):
-    model, shape = NETWORKS[name]()
-    model, x = model.to(TORCH_DEVICE).eval(), randn(*shape)
-    fast = compiled(model, freeze=True)
-    assert_same(fast(x), model(x))
-    assert {
-        left.operation.split(".")[1]
-        for left in dpa.explain(fast, x).left
-        if "attention" not in left.operation
-    } <= {"bmm"}
-
-
-@only_full
-@pytest.mark.parametrize("name", NETWORKS)
-def test_networks_train_as_eager_does(name):
-    model, shape = NETWORKS[name]()
-    train_both(model.to(TORCH_DEVICE), randn(*shape))
-
-
-@only_full
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
-@torch.no_grad()
-def test_other_types_and_autocast(dtype):
-    model, x = Block(), randn(2, 16, 8, 8)
-    with torch.autocast(TORCH_DEVICE.split(":")[0], dtype, enabled=dtype != torch.float64):
-        assert_same(compiled(model)(x), model(x), 2e-2)
-    model, x = model.to(dtype), x.to(dtype)
-    assert_same(compiled(model, freeze=True)(x), model(x), 4 * torch.finfo(dtype).eps + 1e-12)
-
-
-@pytest.mark.skipif(not FULL or TORCH_DEVICE != "cpu", reason="downloads 480 MB: run `make test-full`")
-@pytest.mark.parametrize(
-    ("kind", "name", "shape"),
-    [
-        ("ResNetForImageClassification", "microsoft/resnet-50", (2, 3, 224, 224)),
-        ("Wav2Vec2ForCTC", "facebook/wav2vec2-base-960h", (1, 32000)),
-    ],
-)
-@torch.no_grad()
-def test_pretrained_models_give_the_same_answers(kind, name, shape):
-    import transformers
-
-    model, x = getattr(transformers, kind).from_pretrained(name).eval(), randn(*shape)
-    fast, expected = compiled(model, freeze=True), model(x).logits
-    logits = fast(x).logits
-    print("largest difference", float((logits - expected).abs().max() / expected.abs().max()))
-    assert_same(logits, expected)
-    assert torch.equal(logits.argmax(-1), expected.argmax(-1))
-    assert len(dpa.explain(fast, x).launches) > 50

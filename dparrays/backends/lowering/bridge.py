@@ -17,6 +17,7 @@ from numba.core.typing import templates
 from ...lang import builtin
 from ...lang.fingerprints import read_code
 from ...lang.functions import DeviceFunc, Function, Unrolled
+from ...lang.items import DimensionError
 from ...lang.values import EMITTER, Struct
 from ...plan import Launch
 from . import mistakes, narrowing
@@ -169,6 +170,8 @@ class Bridge:
     def _template(self, body: Callable[..., Any], name: str) -> Any:
         """Types and lowers calls of `body`. As a method's, it gets its object first."""
 
+        refused: dict[tuple[Any, ...], Exception] = {}  # Numba tries a wrong constant again as a variable
+
         def call_with(names: tuple[str, ...]) -> Callable[..., Any]:
             first = -len(names) or None
             return lambda *given: body(*given[:first], **dict(zip(names, given[first:], strict=False)))
@@ -179,7 +182,16 @@ class Bridge:
 
         def typer(template: Any, args: Any, kwargs: Any) -> Any:
             this, kinds = getattr(template, "this", None), (*args, *kwargs.values())
-            result = result_type((this, *kinds) if this is not None else kinds, tuple(kwargs), self.target)
+            given = (this, *kinds) if this is not None else kinds
+            if error := refused.pop(given, None):
+                raise error
+            try:
+                result = result_type(given, tuple(kwargs), self.target)
+            except errors.TypingError as mistake:
+                retried = tuple(map(types.unliteral, given))
+                if isinstance(mistake.__cause__, DimensionError) and retried != given:
+                    refused[retried] = mistake
+                raise
             names = [*(f"{_POSITIONAL}{i}" for i in range(len(args))), *kwargs]
             parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
             return _Signature(result, kinds, this, inspect.Signature(parameters))

@@ -40,12 +40,13 @@ class Target(NamedTuple):
     cpu_only: bool = False  # whether the code may use what only the CPU driver knows
     public: bool = False  # a user's kernel: its vectors may lie anywhere, and the CPU driver may vectorise it
     checks_bounds: bool = False
+    over_range: bool = False
     folded: bool = False  # whether each work-group that is started stands for several in turn
 
     @classmethod
     def of(cls, launch: Launch) -> Target:
-        flags = launch.cpu_only, launch.public, launch.checks_bounds, bool(launch.most_groups)
-        return cls(launch.real, launch.index_bits, *flags)
+        flags = launch.cpu_only, launch.public, launch.checks_bounds, launch.over_range
+        return cls(launch.real, launch.index_bits, *flags, bool(launch.most_groups))
 
 
 def vector_type(element: Any, lanes: int) -> Any:

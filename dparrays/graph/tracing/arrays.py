@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from .tracer import Tracer
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}  # NumPy's, by name. Each takes the tracer first.
-_METHODS = "sum mean var std max min any all clip astype copy ravel squeeze swapaxes round dot repeat"
+_METHODS = "sum mean var std max min any all clip astype ravel squeeze swapaxes round dot repeat"
 
 
 @dataclass
@@ -82,8 +82,13 @@ class Traced(NDArrayOperatorsMixin):
             raise ValueError(f"transpose needs each of the {self.ndim} axes once, not {given}")
         return self.seen(Permute(order))
 
-    def reshape(self, *shape: Any) -> Traced:
+    def reshape(self, *shape: Any, order: str = "C") -> Traced:
+        if order != "C":
+            raise refusal("reshape is supported in C order only")
         return self.seen(Reshape(self.hollow().reshape(*shape).shape))
+
+    def copy(self, order: str = "C") -> Any:
+        return FUNCTIONS["copy"](self.tracer, self, order)
 
     def flatten(self) -> Any:
         return np.copy(self.reshape(-1))
@@ -166,11 +171,14 @@ class Traced(NDArrayOperatorsMixin):
             *loop, dtype = tracer.resolve(
                 lambda kinds: ufunc.resolve_dtypes((*kinds, None), **wanted), operands
             )
-            given = [tracer.operand(x, kind) for x, kind in zip(operands, loop, strict=True)]
+            given = [  # an integer that is only compared may lie beyond the array's range
+                x if type(x) is int and "int" in kind and dtype == "bool" else tracer.operand(x, kind)
+                for x, kind in zip(operands, loop, strict=True)
+            ]
             if not (value := ufuncs.apply(tracer.graph, name, given, loop[0], dtype)):
                 raise refusal(f"numpy.{name} is not supported for {loop[0]}")
             result = Traced(tracer, value)
-        for target in map(tracer.traced, out):
+        for target in map(tracer.target, out):
             if "bfloat16" not in (result.layout.dtype, target.layout.dtype) and not np.can_cast(
                 result.dtype, target.dtype, "same_kind"
             ):
@@ -181,7 +189,8 @@ class Traced(NDArrayOperatorsMixin):
         return out[0] if out else result
 
     def __array_function__(self, function: Any, _types: Any, operands: Any, options: Any) -> Any:
-        return self._call(function.__name__, *operands, **options)
+        name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+        return self._call(name, *operands, **options)
 
     def _call(self, name: str, *operands: Any, **options: Any) -> Any:
         if name not in FUNCTIONS:

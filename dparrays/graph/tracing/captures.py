@@ -7,12 +7,15 @@ from __future__ import annotations
 
 import dis
 import functools
+import hashlib
 import sys
 from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
+
+from . import trees
 
 _ARRAY_LIBRARIES = ("dpnp", "cupy")  # their functions take no stand-ins, so NumPy's are called in their place
 _LIBRARIES = (*_ARRAY_LIBRARIES, "dparrays", "numpy", "scipy", "torch", *sys.stdlib_module_names)
@@ -38,6 +41,22 @@ def _variables(code: CodeType) -> tuple[tuple[str, ...], tuple[int, ...]]:
     )
 
 
+def _only_read_globals(code: CodeType) -> set[str]:
+    used = [(each.opname, each.argval) for each in _instructions(code) if each.opname.endswith("_GLOBAL")]
+    return {name for _, name in used} - {name for how, name in used if how != "LOAD_GLOBAL"}
+
+
+def snapshot(thing: Any) -> object:
+    """Equal as long as a trace that saw this setting holds."""
+    if isinstance(thing, (int, float, str, np.generic)):
+        return repr(thing)
+    if isinstance(thing, np.ndarray) and thing.dtype.kind in "iu":
+        return thing.shape, thing.dtype, hashlib.sha256(thing.tobytes()).digest()
+    leaves: list[Any] = []
+    outline = trees.flatten(thing, leaves)
+    return (outline, *map(snapshot, leaves)) if outline else id(thing)
+
+
 def _is_users(thing: object) -> bool:
     return isinstance(thing, FunctionType) and str(thing.__module__).split(".")[0] not in _LIBRARIES
 
@@ -52,9 +71,8 @@ class Captures:
     def __init__(self, function: Callable[..., Any], is_watched: Callable[[Any], bool]) -> None:
         self.function, self.is_watched = function, is_watched
         self.functions: dict[FunctionType, None] = {}
-        self.readers: dict[
-            tuple[FunctionType, str | int], Callable[[], Any]
-        ] = {}  # of those that are watched
+        self.readers: dict[tuple[FunctionType, str | int], Callable[[], Any]] = {}  # of the watched ones
+        self._settings: list[Callable[[], Any]] = []  # read the others, which the function sees as they are
         self._visit(getattr(function, "__func__", function))
 
     def _visit(self, function: Any) -> None:
@@ -65,8 +83,12 @@ class Captures:
         for where, read in self._sources(function):
             if self.is_watched(held := read()):
                 self.readers[function, where] = read
-            else:
+            elif callable(held) or isinstance(held, ModuleType):
                 self._visit(held)
+            else:
+                self._settings.append(read)
+        for name in sorted(_only_read_globals(function.__code__) - set(_variables(function.__code__)[0])):
+            self._settings.append(functools.partial(function.__globals__.get, name))
 
     def _sources(self, function: FunctionType) -> Iterator[tuple[str | int, Callable[[], Any]]]:
         names, cells = _variables(function.__code__)
@@ -79,6 +101,14 @@ class Captures:
 
     def read(self) -> list[Any]:
         return [read() for read in self.readers.values()]
+
+    def settings(self) -> list[object]:
+        return [snapshot(read()) for read in self._settings]
+
+    def forget_changed(self, before: list[object]) -> None:
+        """What the function itself changes, such as a log, is no setting."""
+        pairs = zip(self._settings, before, strict=True)
+        self._settings = [read for read, old in pairs if snapshot(read()) == old]
 
     def substituted(self, values: list[Any]) -> Callable[..., Any]:
         """A copy of the function that sees these values in place of those that `read` gives."""

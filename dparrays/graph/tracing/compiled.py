@@ -17,7 +17,7 @@ from ..program import Program
 from . import trees
 from .arrays import Traced
 from .scalars import TracedFloat
-from .tracer import Tracer
+from .tracer import Tracer, is_array
 from .transport import reachable
 
 
@@ -27,6 +27,10 @@ class Compiled:
         graph, leaves = tracer.graph, list[Any]()
         self.place, self.found, self.lock = graph.place, tracer.found, threading.Lock()
         self.outline = trees.flatten(result, leaves)
+        # An array that NumPy made while tracing would be shared by the results of all calls.
+        leaves = [
+            tracer.traced(x).copy("K") if is_array(x) and not isinstance(x, Frozen) else x for x in leaves
+        ]
         sources = {id(x): ("argument", i) for i, x in enumerate(tracer.arguments)}
         for leaf in leaves:
             if isinstance(leaf, Traced) and id(leaf) not in sources:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -18,8 +19,9 @@ from ...ops import arguments as checks
 from ...selector import thread_state
 from ..constants import Store
 from . import trees
-from .captures import Captures
+from .captures import Captures, snapshot
 from .compiled import Compiled
+from .mistakes import refusal
 from .scalars import TracedFloat
 from .tracer import Tracer, is_array
 
@@ -39,6 +41,16 @@ def _is_watched(thing: Any) -> bool:
     leaves: list[Any] = []
     trees.flatten(thing, leaves)
     return isinstance(thing, _NUMBERS) or any(map(_is_data, leaves))
+
+
+def _check_containers(tree: Any, outline: trees.Outline, given: list[Any]) -> None:
+    """The function got copies of them, so an assignment would be lost."""
+    leaves: list[Any] = []
+    if trees.flatten(tree, leaves) != outline or any(map(operator.is_not, leaves, given)):
+        raise refusal(
+            "it assigns to a member of a list, dict or dataclass that it was given; "
+            "write into the array with `[...] =`, or return the new value"
+        )
 
 
 class _Fixed(NamedTuple):
@@ -90,7 +102,7 @@ class Jitted:
                 specs.append(spec)
                 addresses.append(address)
             elif type(leaf) is _Fixed:
-                signature.append(repr(leaf.value) if isinstance(leaf.value, _NUMBERS) else None)
+                signature.append(snapshot(leaf.value))
             elif isinstance(leaf, _FLOATS):
                 signature.append(type(leaf))
                 floats.append(leaf)
@@ -113,7 +125,12 @@ class Jitted:
         return compiled(arrays, addresses, floats)
 
     def _with_pinned(self, key: object, floats: Sequence[float]) -> object:
-        return key, *[(i, repr(floats[i])) for i in self._pinned if i < len(floats)]
+        assert self._captures
+        return (
+            key,
+            *self._captures.settings(),
+            *[(i, repr(floats[i])) for i in self._pinned if i < len(floats)],
+        )
 
     def _trace(
         self,
@@ -134,15 +151,16 @@ class Jitted:
             TracedFloat.argument(tracer, next(count), x) if isinstance(x, _FLOATS) else traced.get(id(x), x)
             for x in leaves
         )
-        (args, kwargs), captured = trees.rebuild(
-            outline, (x.value if type(x) is _Fixed else x for x in stand_ins)
-        )
-        thread_state.tracer = tracer
+        given = [x.value if type(x) is _Fixed else x for x in stand_ins]
+        (args, kwargs), captured = tree = trees.rebuild(outline, iter(given))
+        thread_state.tracer, settings = tracer, self._captures.settings()
         try:
             result = self._captures.substituted(captured)(*args, **kwargs)
+            _check_containers(tree, outline, given)
             compiled = Compiled(tracer, result, arrays, is_placed=bool(placed))
         finally:
             thread_state.tracer, tracer.finished = None, True
+        self._captures.forget_changed(settings)
         frozen = tuple((i, x) for i, x in enumerate((*arrays, *tracer.found)) if isinstance(x, Frozen))
         compiled.store = self._stores.setdefault((place.device, frozen), compiled.store)
         self._pinned = tuple(sorted({*self._pinned, *tracer.pinned}))

@@ -12,11 +12,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from ...dtypes import FLOAT_TYPES, type_name
+from ...layout import memory_order
 from ...ops.linear import LINEAR
 from ...problems import BORDERS
 from ..nodes import Value, dense
 from ..reductions import reduced
-from ..views import Expand, Slice
+from ..views import Expand, Slice, same_layout
 from .arrays import FUNCTIONS, Traced
 from .mistakes import refusal
 
@@ -52,8 +53,20 @@ def _astype(t: Tracer, x: Any, dtype: Any, *, copy: bool = True) -> Traced:
 
 
 @_offered
-def _copy(t: Tracer, a: Any) -> Traced:
-    return Traced(t, t.graph.map("identity", t.traced(a).value))
+def _copy(t: Tracer, a: Any, order: str = "K") -> Traced:
+    if order not in ("C", "K"):
+        raise refusal("a copy is supported in the orders C and K")
+    x = t.traced(a)
+    y = Traced(t, t.graph.map("identity", x.value))
+    y.layout = dense(x.layout.dtype, x.shape, memory_order(x.layout) if order == "K" else None)
+    return y
+
+
+@_offered
+def _ravel(t: Tracer, a: Any, order: str = "C") -> Traced:
+    x = t.traced(a)
+    flat = x.reshape(-1, order=order)
+    return flat if same_layout(x.layout, dense(x.layout.dtype, x.shape).strides) else _copy(t, flat)
 
 
 @_offered
@@ -68,6 +81,9 @@ def _clip(
     t: Tracer, a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
 ) -> Any:
     x, low, high = t.traced(a), min if a_min is None else a_min, max if a_max is None else a_max
+    if "int" in x.layout.dtype:  # a limit beyond the type's range is none
+        low = None if type(low) is int and low <= np.iinfo(x.dtype).min else low
+        high = None if type(high) is int and high >= np.iinfo(x.dtype).max else high
     x = _copy(t, x) if low is None else np.maximum(x, low)
     return x if high is None else np.minimum(x, high)
 
@@ -210,7 +226,7 @@ def _flip(t: Tracer, m: Any, axis: Any = None) -> Traced:
 def _full_like(t: Tracer, a: Any, fill_value: Any, dtype: Any = None) -> Traced:
     x = t.traced(a)
     y = Traced(t, t.graph.full(x.shape, 0.0, x.layout.dtype if dtype is None else type_name(dtype)))
-    y.layout = dense(y.layout.dtype, x.shape)
+    y.layout = dense(y.layout.dtype, x.shape, memory_order(x.layout))
     y[...] = fill_value
     return y
 
@@ -241,7 +257,7 @@ def _asking(name: str, t: Tracer, a: Any, *operands: Any) -> Any:
 
 
 for _function, _names in (
-    (_reshaping, "reshape ravel squeeze expand_dims"),
+    (_reshaping, "reshape squeeze expand_dims"),
     (_transposing, "transpose swapaxes moveaxis matrix_transpose"),
     (_splitting, "split array_split"),
     (_asking, "shape ndim size"),

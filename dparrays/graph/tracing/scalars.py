@@ -40,6 +40,9 @@ class TracedFloat:
     def __int__(self) -> int:
         return int(float(self))
 
+    def __round__(self, digits: int | None = None) -> float:
+        return round(float(self), digits)
+
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
         if method == "__call__" and not options and all(map(_is_number, operands)):
             return _on_host(ufunc, operands)

@@ -65,6 +65,15 @@ class Tracer:
             self._known[id(thing)] = self.argument(thing)
         return self._known[id(thing)]
 
+    def target(self, thing: Any) -> Traced:
+        """Later reads of any other array would be NumPy's own, and would miss the write."""
+        if not isinstance(thing, Traced):
+            raise refusal(
+                "it writes to an array that it does not trace; pass that as an argument, "
+                "or make it with numpy.zeros_like"
+            )
+        return self.traced(thing)
+
     def _literal(self, host: Any) -> Traced:
         if host.dtype == object:
             raise refusal("a list of traced values is no array: use numpy.stack")
@@ -120,7 +129,7 @@ class Tracer:
         values = self._simpler(declaration.name, given, self.graph.results(declaration, given))
         results = {name: Traced(self, value) for name, value in values.items()}
         if out is not None:
-            target, result = self.traced(out, "out"), results.pop("out")
+            target, result = self.target(out), results.pop("out")
             if target.shape != result.shape:
                 raise ValueError(f"out must have shape {result.shape} (the result's), not {target.shape}")
             target[...] = result

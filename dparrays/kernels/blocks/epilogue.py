@@ -33,7 +33,8 @@ class Epilogue(NamedTuple):
     def apply(self, value: Vec, residual: Any, scalars: Sequence[Number]) -> Vec:
         """For unrolled functions. `residual` is a vector if it `has_residual`."""
         if self.slope:
-            return self.activation.slope(value, scalars) * residual
+            scaled: Vec = self.activation.slope(value, scalars) * residual
+            return scaled
         if ("input", 1) in self.activation.formula:
             return splat(self.activation.results([value, residual], scalars)[0], value.lanes)
         return self.activation.value(value + residual if self.has_residual else value, scalars)

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 Box = Sequence[range]  # of outputs along d, h and w
 _SMALL_IMAGE = 1 << 25  # elements
+_COPY_BYTES = 16 << 20
 _USES_FOR_A_COPY = 512  # products with each input, beside which a CPU hardly notices its copy
 
 
@@ -147,14 +148,53 @@ def as_floats(image: Tensor, plan: Plan) -> Tensor:
     return floats
 
 
-def _plan(kernel: Implementation, kernels: Sequence[Implementation], conv: Convolution, plan: Plan) -> None:
+def _converts(kernel: Implementation, conv: Convolution) -> bool:
+    """Products of channels move raw floats. Beside their arithmetic, converting x first costs little."""
+    return conv.x.dtype not in FLOAT_TYPES and "depthwise" not in kernel.name
+
+
+def _copied_cells(conv: Convolution, plan: Plan) -> int:
+    """Of one channel, in all strips."""
+    if conv.border == "zeros":
+        return 0
+    return sum(
+        math.prod(
+            min((len(outputs) - 1) * window.down_stride + window.reach, len(outputs) * window.size)
+            for outputs, window in zip(box, conv.windows, strict=True)
+        )
+        for box in (_end_boxes(conv) if _has_inner_part(conv, plan) else [whole(conv)])
+    )
+
+
+def _batches(kernel: Implementation, conv: Convolution, plan: Plan) -> Iterator[Convolution]:
+    """On a CPU, so few samples at a time that their copies stay small."""
+    cells = _copied_cells(conv, plan) + _converts(kernel, conv) * math.prod(conv.x.shape[2:])
+    batch, sample_bytes = conv.x.shape[0], cells * conv.x.shape[1] * plan.real_bytes
+    if plan.device.kind == "gpu" or batch * sample_bytes <= _COPY_BYTES or not conv.y.size:
+        yield conv
+        return
+    size = max(_COPY_BYTES // sample_bytes, 1)
+    for first in range(0, batch, size):
+        samples = 0, first, min(first + size, batch)
+        residual = conv.residual and conv.residual.cut(*samples)
+        yield replace(conv, x=conv.x.cut(*samples), y=conv.y.cut(*samples), residual=residual)
+
+
+def _plan_batch(
+    kernel: Implementation, kernels: Sequence[Implementation], conv: Convolution, plan: Plan
+) -> None:
     family, bordered = kernel.family, conv.border != "zeros" and conv.y.size
-    if not bordered or _has_inner_part(conv, plan):
-        # Products of channels move raw floats. Beside their arithmetic, converting x first costs little.
-        x = conv.x if "depthwise" in kernel.name else as_floats(conv.x, plan)
+    if has_inner_part := not bordered or _has_inner_part(conv, plan):
+        x = as_floats(conv.x, plan) if _converts(kernel, conv) else conv.x
         kernel.plan(replace(conv, x=x, border="zeros"), plan)
     for end in _ends(conv, plan, family) if bordered else ():
-        plan_part(kernels if _has_inner_part(conv, plan) else [kernel, *kernels], end, plan, family)
+        plan_part(kernels if has_inner_part else [kernel, *kernels], end, plan, family)
+
+
+def _plan(kernel: Implementation, kernels: Sequence[Implementation], conv: Convolution, plan: Plan) -> None:
+    for batch in _batches(kernel, conv, plan):
+        with plan.passing_scratch():
+            _plan_batch(kernel, kernels, batch, plan)
 
 
 def with_borders(kernels: Sequence[Implementation]) -> list[Implementation]:

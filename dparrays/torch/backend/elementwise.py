@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...dtypes import FLOAT_TYPES
+import torch
+
+from ...dtypes import FLOAT_TYPES, torch_type
 from ...graph.nodes import Value
 from ...graph.tracing.ufuncs import COMPOSED, power
 from .sizes import Unsupported
@@ -113,11 +115,28 @@ def _one_step(name: str) -> Callable[..., Any]:
     return lambda step, *operands: step(name, *operands)
 
 
+def _in_common_type(t: Translation, operands: Sequence[Any]) -> Sequence[Any]:
+    """PyTorch rounds a number, or a tensor without axes, to the type of what it is compared with."""
+    floats = [x for x in operands if isinstance(x, Value) and x.dtype in FLOAT_TYPES]
+    types = {x.dtype for x in floats if x.shape} or {x.dtype for x in floats}
+    if len(types) != 1:
+        return operands
+    (dtype,) = types
+
+    def rounded(x: Any) -> Any:
+        if isinstance(x, Value):
+            return t.graph.cast(x, dtype) if x.dtype in FLOAT_TYPES else x
+        return torch.tensor(x, dtype=torch.float64, device="cpu").to(torch_type(dtype)).item()
+
+    return list(map(rounded, operands))
+
+
 def _apply(formula: Callable[..., Any], gives_truths: bool, t: Translation, *args: Any, **kwargs: Any) -> Any:
     dtype = t.result.dtype
     if (dtype in FLOAT_TYPES) == gives_truths:
         raise Unsupported(f"dparrays lacks it for {dtype}")
-    return formula(functools.partial(t.graph.map, dtype=dtype), *args, **kwargs)
+    operands = _in_common_type(t, args) if gives_truths else args
+    return formula(functools.partial(t.graph.map, dtype=dtype), *operands, **kwargs)
 
 
 _FORMULAS |= {name: _one_step(step) for name, step in ({n: n for n in _SAME_NAME.split()} | _RENAMED).items()}

@@ -104,9 +104,8 @@ class Runner:
             if not found:
                 with self.lock:
                     model = self._model(frozen, inputs)
-                    found = model and (
-                        model.programs.get(key) or self._specialize(model, key, inputs, precisions)
-                    )
+                    if model:
+                        found = model.programs.get(key) or self._specialize(model, key, inputs, precisions)
             return self._run(found, inputs) if found else self(inputs)
 
     def _run(self, program: Specialized | Unchanged, inputs: list[Any]) -> Any:

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 from ....lang import (
     Array,
+    Kernel,
     NdItem,
     Pointer,
     branch,
@@ -107,11 +108,8 @@ def _tile_adder(tile: Tile) -> Callable[..., None]:
     return add_tile
 
 
-def plan_gradient(problem: WeightGradient, plan: Plan) -> None:
-    conv, weight, lanes = problem.conv, problem.conv.weight.pick([None, 0, 3, 4, 5]), plan.lanes
-    tiler = cpu.channel_tile if cpu.refuse_rows(conv.y, conv.windows) else cpu.row_tile
-    tile = tiler(plan, as_stencil(conv))
-    add_tile, along_row, channels = _tile_adder(tile), tile.along_row, tile.channels
+def _kernel(tile: Tile) -> Kernel:
+    add_tile, along_row, channels, lanes = _tile_adder(tile), tile.along_row, tile.channels, tile.lanes
 
     @device_func
     def add_run(x: Array, grad: Array, sums: Pointer, vectors: Shape, tiles: Shape, s: _Sizes) -> None:
@@ -147,6 +145,14 @@ def plan_gradient(problem: WeightGradient, plan: Plan) -> None:
                         partial = partials.at(split, c * channels) + tap * partials.strides[4]
                         carry(sums + ((c - first) * s.taps + tap) * lanes, partial, run == begin)
 
+    return depthwise_weights
+
+
+def plan_gradient(problem: WeightGradient, plan: Plan) -> None:
+    conv, weight, lanes = problem.conv, problem.conv.weight.pick([None, 0, 3, 4, 5]), plan.lanes
+    tiler = cpu.channel_tile if cpu.refuse_rows(conv.y, conv.windows) else cpu.row_tile
+    tile = tiler(plan, as_stencil(conv))
+    along_row, channels = tile.along_row, tile.channels
     x, grad = (cpu.with_lanes(plan, tile, image) for image in (conv.x, conv.y))
     (n, vectors, *others), taps = tile.counts(grad.shape), math.prod(weight.shape[2:])
     blocks, tiles = (
@@ -171,5 +177,5 @@ def plan_gradient(problem: WeightGradient, plan: Plan) -> None:
     order = None if along_row else (0, 2, 3, 4, 1)
     partials = plan.scratch((splits, vectors * channels, *weight.shape[2:]), order=order)
     arrays = x.array(Axes), grad.array(Axes), room.array(), partials.array()
-    plan.launch_workers(depthwise_weights, sizes.tasks, *arrays, sizes=sizes)
+    plan.launch_workers(_kernel(tile), sizes.tasks, *arrays, sizes=sizes)
     plan_sums(plan, "cpu", partials.cut(1, 0, weight.shape[1]), weight)
