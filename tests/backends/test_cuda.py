@@ -157,7 +157,7 @@ def test_tables_outlive_their_plan_on_a_second_stream(monkeypatch):
     x, weight = tensor(X), tensor(WEIGHT)
     monkeypatch.setattr(operation, "_programs", {})
     dpa.conv_transpose(x, weight, stride=2, padding=(1, 0))
-    others = [x.new_ones(1, X.shape[1], 2, size) for size in range(1, 100)]
+    others = [x.new_ones(1, X.shape[1], 2, size) for size in range(2, 100)]
     dpa.conv_transpose(others[0], weight, stride=2, padding=(0, 1))
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):

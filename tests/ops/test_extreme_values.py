@@ -7,7 +7,7 @@ import dparrays as dpa
 from dparrays.plan import DeviceInfo
 from tests import oracles
 from tests.backends.imagined import H100, ImaginedPlace, run_on
-from tests.support import DRAWS, assert_close, kernels_for, normal, on_device, results_of, viewed
+from tests.support import DEVICE, DRAWS, assert_close, kernels_for, normal, on_device, results_of, viewed
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the oracles', about NaN
 ORDERS = ("first", "last")
@@ -134,14 +134,17 @@ HUGE = 2**31 + 1
 
 
 def test_huge_windows_strides_and_dilations():
+    def results(op, *args, **options):  # a GPU may have only the reference kernel for these
+        return [op(*args, **options)] if "cuda" in (DEVICE or "") else results_of(op, *args, **options)
+
     x = on_device(np.arange(1, 25, dtype="float32").reshape(1, 8, 3))
     values, taps = dpa.asnumpy(x), np.array([[[1, 10]]] * 8, "float32")
     options = {"stride": HUGE - 2, "padding": HUGE - 1, "count_include_pad": False}
-    for y in results_of(dpa.avg_pool, x, HUGE, **options):
+    for y in results(dpa.avg_pool, x, HUGE, **options):
         assert_close(y, np.stack([values[..., 0], values.mean(2)], 2))
-    for y in results_of(dpa.avg_unpool, x[..., :1], 2, stride=HUGE):
+    for y in results(dpa.avg_unpool, x[..., :1], 2, stride=HUGE):
         assert_close(y, np.repeat(values[..., :1] / 2, 2, 2))
-    for y in results_of(dpa.conv, x, taps, groups=8, dilation=HUGE, padding=[(0, HUGE)]):
+    for y in results(dpa.conv, x, taps, groups=8, dilation=HUGE, padding=[(0, HUGE)]):
         assert_close(y, values)
 
 

@@ -8,7 +8,7 @@ import torch
 import dparrays as dpa
 from dparrays.dispatch import operation
 from tests.ops.autograd import assert_values, check_against_pytorch, finished, seeds, signal
-from tests.support import DRAWS, FULL, assert_close, normal, on_device, results_of
+from tests.support import DEVICE, DRAWS, FULL, assert_close, normal, on_device, results_of
 
 BORDERS = ("reflect", "symmetric", "edge", "wrap")
 
@@ -71,17 +71,15 @@ def test_a_border_takes_no_copy_of_x(monkeypatch):
         operation, "Program", lambda call, *_: plans.append(call.plan) or pytest.fail("planned")
     )
     x = on_device(np.zeros((1024, 1024), "float32"))
-    for padding, stride in (4, 1), (2**31, 2**31):
+    for padding, stride, mode in (4, 1, "wrap"), (2**31, 2**31, "wrap"), (2**31, 2**31, "zeros"):
         with pytest.raises(pytest.fail.Exception):
             dpa.conv(
-                x,
-                np.ones((9, 9), "float32"),
-                stride=stride,
-                padding=padding,
-                padding_mode="wrap",
-                layout="hw",
+                x, np.ones((9, 9), "float32"), stride=stride, padding=padding, padding_mode=mode, layout="hw"
             )
-    assert max(plan.scratch_bytes + len(plan.tables) for plan in plans) < x.nbytes / 4
+    near, far, without_border = (plan.scratch_bytes + len(plan.tables) for plan in plans)
+    assert near < x.nbytes / 4
+    # At such a stride a GPU takes its product, which copies x with any padding.
+    assert far < x.nbytes / 4 + without_border * ("cuda" in (DEVICE or ""))
 
 
 @pytest.mark.parametrize("dtype", ["int64", "uint8", "uint32"])

@@ -52,6 +52,17 @@ def test_an_index_out_of_range(index):
     assert_values([out], [7] * 4)
 
 
+def test_the_gpu_kernels_skip_an_unchecked_index_whose_low_half_is_in_range(monkeypatch):
+    monkeypatch.setattr(
+        "dparrays.ops.integers.indices", lambda call, *_: call.integers("indices", lambda _: None)
+    )
+    monkeypatch.setattr("dparrays.dispatch.operation._programs", {})
+    x, indices = signal([5, 8]), signal([2**32 + 1, 2], "int64")
+    with dpa.use_kernel("gpu"):
+        assert_values([dpa.max_unpool(x, indices, 2)], [0, 0, 8, 0])
+        assert_values([dpa.max_unpool_backward(signal([1, 2, 3, 4]), x, indices, 2).x], [0, 3])
+
+
 def test_the_default_size_and_other_integers():
     y = dpa.max_unpool(
         signal([5, 8], "uint8"), on_device(np.array([[[0, 2]]], "int16")), 3, stride=2, padding=1

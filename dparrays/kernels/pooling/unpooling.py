@@ -137,9 +137,10 @@ def _launch_gpu(plan: Plan, arrays: tuple[Tensor, ...], s: _Planes, backward: bo
     zeros = plan.scratch((y.size,), "float32")  # a real zero has the bits of an integer one
     plan_copy(plan, plan.filled(zeros.shape), zeros)
     winners, cells = replace(zeros, dtype="int32"), 8 * plan.group_size  # of a work-group
-    plan.launch_groups(claim_cells, ceil_div(x.size, cells), indices, winners, sizes=s)
+    # Unlike `launch_groups`, this keeps all 64 bits of an index, so one far out of range stays so.
+    plan.launch_items(claim_cells, ceil_div(x.size, 8), indices, winners, sizes=s)
     if backward:
-        plan.launch_groups(gather_gradients, ceil_div(x.size, cells), x, indices, winners, y, sizes=s)
+        plan.launch_items(gather_gradients, ceil_div(x.size, 8), x, indices, winners, y, sizes=s)
     else:
         plan.launch_groups(gather_winners, ceil_div(y.size, cells), x, winners, y, sizes=s)
 

@@ -108,8 +108,8 @@ def _tile_adder(tile: Tile) -> Callable[..., None]:
     return add_tile
 
 
-def _kernel(tile: Tile) -> Kernel:
-    add_tile, along_row, channels, lanes = _tile_adder(tile), tile.along_row, tile.channels, tile.lanes
+def _run_adder(tile: Tile) -> Callable[..., None]:
+    add_tile, along_row, lanes = _tile_adder(tile), tile.along_row, tile.lanes
 
     @device_func
     def add_run(x: Array, grad: Array, sums: Pointer, vectors: Shape, tiles: Shape, s: _Sizes) -> None:
@@ -123,6 +123,12 @@ def _kernel(tile: Tile) -> Kernel:
                 for c in range(vectors[0], vectors[0] + 1 if along_row else vectors[1]):
                     add_tile(x, grad, sums + (c - vectors[0]) * s.taps * lanes, (n, c, d, h, w), s)
             start += count
+
+    return add_run
+
+
+def _kernel(tile: Tile) -> Kernel:
+    add_run, along_row, channels, lanes = _run_adder(tile), tile.along_row, tile.channels, tile.lanes
 
     @unrolled
     def carry(sums: Pointer, partial: Pointer, is_first: bool) -> None:
