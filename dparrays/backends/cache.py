@@ -99,8 +99,8 @@ def find(launch: Launch, toolchain: str) -> Binary | None:
 
 def store(launch: Launch, toolchain: str, binary: Binary) -> None:
     with contextlib.suppress(OSError):
-        _write(_path(launch, toolchain), Entry(toolchain, launch.signature, binary))
-        _trim()
+        _write(path := _path(launch, toolchain), Entry(toolchain, launch.signature, binary))
+        _trimmer.after_writing(path.stat().st_size)
 
 
 def fetch(launch: Launch, toolchain: str, compile_kernel: Callable[[Launch], Binary]) -> Binary:
@@ -171,13 +171,25 @@ def _write(path: Path, entry: Entry) -> None:
         Path(temporary).unlink(missing_ok=True)
 
 
-def _trim() -> None:
-    kept = 0
-    found = [(path.stat(), path) for path in (*entries(), *folder().glob("*" + _UNFINISHED))]
-    for status, path in sorted(found, key=lambda pair: -pair[0].st_mtime):
-        kept += status.st_size
-        if kept > LIMIT_BYTES:
-            path.unlink(missing_ok=True)
+class _Trimmer:
+    """Listing a full cache takes as long as a small compile, so it leaves room for many entries."""
+
+    room = 0
+
+    def after_writing(self, size: int) -> None:
+        self.room = min(self.room, slack := LIMIT_BYTES // 16) - size
+        if self.room >= 0:
+            return
+        self.room, kept = slack, 0
+        with os.scandir(folder()) as files:
+            found = [(file.stat(), file.path) for file in files if file.name.endswith((SUFFIX, _UNFINISHED))]
+        for status, path in sorted(found, key=lambda pair: -pair[0].st_mtime):
+            kept += status.st_size
+            if kept > LIMIT_BYTES - slack:
+                Path(path).unlink(missing_ok=True)
+
+
+_trimmer = _Trimmer()
 
 
 @functools.cache

@@ -130,7 +130,10 @@ def test_nan_and_infinity_land_where_the_plain_sum_puts_them(shape, filters, opt
     grad = normal(rng, expected.shape)
     gradients = dpa.conv_backward(viewed(grad, view), x, weight, **options)
     found = gradients.weight if spoiled == "x" else gradients.x
-    assert_alike(found, plain_sums(*arrays.values(), grad, **options)[spoiled == "x"])
+    found, expected = dpa.asnumpy(found), plain_sums(*arrays.values(), grad, **options)[spoiled == "x"]
+    if spoiled == "weight" and shape[1] == 3:  # the documented exception: no Winograd, and NaN at the edges
+        found, expected = (gradient[..., 7:-7, 7:-7] for gradient in (found, expected))
+    assert_alike(found, expected)
 
 
 @on_cpu
@@ -202,6 +205,15 @@ def test_small_images_take_other_transforms_through_the_same_kernels(transposed,
         signatures.add(launch.signature), points.add(launch.sizes.m.shape[1])
     assert len(signatures) == 1
     assert min(points) <= 16 < 25 <= max(points)
+
+
+@on_cpu
+def test_a_stride_and_a_dilation_that_leave_gaps_within_a_tile():
+    rng, options = np.random.default_rng(9), {"stride": 2, "dilation": 2}
+    x, weight = normal(rng, (9, 32, 11, 40)), normal(rng, (32, 32, 5, 3))
+    with dpa.use_kernel("cpu_winograd"):
+        y = dpa.conv(viewed(x, "last"), dpa.freeze(weight), **options)
+    assert_close(y, plain_sums(x, weight, **options))
 
 
 @on_cpu

@@ -55,7 +55,7 @@ class AxisFootprint(NamedTuple):
 
 
 @functools.lru_cache(256)
-def _axis_footprint(shifts: tuple[int, ...], step: int, positions: int, tolerance: int) -> AxisFootprint:
+def _axis_footprint(shifts: tuple[int, ...], step: int, positions: int, tolerance: float) -> AxisFootprint:
     run = (positions - 1) * step + 1
     lengths = [*(min(b - a, run) for a, b in itertools.pairwise(shifts)), run]
     if sum(lengths) == _staged_cells(shifts, step, positions, tolerance):
@@ -68,8 +68,14 @@ def _axis_footprint(shifts: tuple[int, ...], step: int, positions: int, toleranc
 class Footprint:
     """The staged inputs of a whole tile, as a dense (n, d, h, w) array of pixels."""
 
-    def __init__(self, size: Extent, shifts: Sequence[tuple[int, ...]], step: Space) -> None:
-        self.axes = list(map(_axis_footprint, shifts, step, size[1:], _TOLERATED_GAPS))
+    def __init__(
+        self,
+        size: Extent,
+        shifts: Sequence[tuple[int, ...]],
+        step: Space,
+        gaps: Sequence[float] = _TOLERATED_GAPS,
+    ) -> None:
+        self.axes = list(map(_axis_footprint, shifts, step, size[1:], gaps))
         self.step = step
         self.shape = Extent(size.n, *(axis.size for axis in self.axes))
         self.strides = Extent(*dense_strides(self.shape))
@@ -96,14 +102,16 @@ def cut_tiles(
     """Split evenly into whole `unit`s, until `too_large(tiling, staged pixels)` is false or none is left."""
     units, parts = Extent(1, *unit), [1, 1, 1, 1]
     halo = Space(*((axis[-1] - axis[0]) / s for axis, s in zip(shifts, step, strict=True)))  # type: ignore[arg-type]
+    # A unit's transform reads its inputs at even distances, so no gap between them may be left out.
+    gaps = [math.inf if n > 1 else tolerated for n, tolerated in zip(unit, _TOLERATED_GAPS, strict=True)]
     while True:
         size = Extent(*map(round_up, map(ceil_div, positions, parts), units))
         grid = Extent(*map(ceil_div, positions, size))
         tiling = Tiling(count=math.prod(grid), grid=grid, size=size, positions=positions)
         divisible = [axis for axis in range(4) if size[axis] > units[axis]]
-        pixels = size.n * math.prod(map(_staged_cells, shifts, step, size[1:], _TOLERATED_GAPS))
+        pixels = size.n * math.prod(map(_staged_cells, shifts, step, size[1:], gaps))
         if not divisible or not too_large(tiling, pixels):
-            return tiling, Footprint(size, shifts, step)
+            return tiling, Footprint(size, shifts, step, gaps)
         # Cut where it adds the least halo, but keep rows long: they move as whole vectors.
         worth = [math.inf, size.d / (halo.d + 0.01), size.h / (halo.h + 0.01), size.w / (halo.w + 32)]
         axis = max(divisible, key=worth.__getitem__)
@@ -112,7 +120,7 @@ def cut_tiles(
         )
 
 
-def _staged_cells(shifts: tuple[int, ...], step: int, positions: int, tolerance: int) -> int:
+def _staged_cells(shifts: tuple[int, ...], step: int, positions: int, tolerance: float) -> int:
     """All that the taps span, or if that has too many gaps, a cell for each position and tap."""
     run = (positions - 1) * step + 1
     union = run + sum(min(b - a, run) for a, b in itertools.pairwise(shifts))

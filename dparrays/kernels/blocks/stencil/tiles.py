@@ -52,7 +52,9 @@ class Span(NamedTuple):
             return cls(
                 window, positions, tuple(map(tuple, phase_taps(window, padding % window.up_stride))), lanes
             )
-        return cls(window, positions if window.up_stride == 1 else 1, (), lanes)
+        # Positions share one loop, which runs through all the cells between their windows.
+        are_near = window.up_stride == 1 and window.down_stride <= _LONGEST_UNROLLED
+        return cls(window, positions if are_near else 1, (), lanes)
 
     @property
     def taps(self) -> int:
