@@ -1,7 +1,8 @@
-"""Builds every cached SPIR-V kernel with Intel's offline GPU compiler, `ocloc`.
+"""Builds every cached portable kernel with Intel's offline GPU compiler, `ocloc`.
 
 Arc has no float64, so one that strayed into a float32 kernel fails here. Kernels that were asked
-for float64 are built for Data Center GPU Max, which has it.
+for float64 are built for Data Center GPU Max, which has it. No GPU runs a `cpu` kernel, which is
+only searched for such a float64.
 """
 
 import os
@@ -11,19 +12,27 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+
 from dparrays.backends import cache
 
-QUICKEST = "-cl-opt-disable -cl-intel-256-GRF-per-thread -igc_opts 'VISAOptions=-linearScan'"
+FLOAT_TYPE = 3 << 16 | 22  # SPIR-V's OpTypeFloat, which its id and its width follow
+
+
+def has_float64(code):
+    words = np.frombuffer(code, np.uint32)
+    return bool(((words[:-2] == FLOAT_TYPE) & (words[2:] == 64)).any())
 
 
 def build(entry):
     """None, or what went wrong."""
     device = "pvc" if "float64" in entry.signature else "dg2"
+    if "cpu_only" in entry.signature:
+        strayed = device == "dg2" and has_float64(entry.binary.code)
+        return f"a float64 in {entry.signature}" if strayed else None
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.spv").write_bytes(entry.binary.code)
         command = ["ocloc", "compile", "-spirv_input", "-file", "kernel.spv", "-device", device]
-        if "cpu_only" in entry.signature:  # no GPU runs it, and optimising it takes long
-            command += ["-options", QUICKEST]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     if done.returncode:
         return f"{device}: {entry.signature}\n{done.stdout}{done.stderr}"
@@ -36,7 +45,7 @@ def main():
         sys.exit(f"no kernels in {cache.folder()}: run the tests first")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         failures = list(filter(None, pool.map(build, entries)))
-    print(*failures, f"{len(entries) - len(failures)} of {len(entries)} kernels build", sep="\n")
+    print(*failures, f"{len(entries) - len(failures)} of {len(entries)} kernels pass", sep="\n")
     sys.exit(bool(failures))
 
 

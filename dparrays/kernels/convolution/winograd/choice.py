@@ -240,7 +240,7 @@ def _is_short(axes: Sequence[AxisPlan], s: _Shape) -> bool:
 
 @functools.lru_cache(64)
 def _for_large_images(windows: Windows, padding: Space, s: _Shape) -> dict[AxisPlans, float]:
-    """The quickest transforms, and how many times quicker they are than plain sums on the same lanes."""
+    """The quickest transforms, and how many times quicker they are than plain sums, with x and y's traffic."""
     gains: dict[AxisPlans, float] = {}
     for size in _LARGE_SIZES:
         positions = Space(*(size * window.dilation for window in windows))
@@ -248,7 +248,9 @@ def _for_large_images(windows: Windows, padding: Space, s: _Shape) -> dict[AxisP
         costs = {axes: _cost(axes, positions, s, "unrolled") for axes in others or [direct]}
         best = min(costs, key=costs.__getitem__)
         if all(costs.get(axes, math.inf) > costs[best] * _LEAST_GAIN_OF_A_KIND for axes in gains):
-            gains[best] = _cost(direct, positions, s, "plain") / costs[best]
+            outputs = s.outputs * math.prod(window.up_stride for window in windows)
+            streaming = s.batch * math.prod(positions) * (s.inputs + outputs) / s.lanes * _MOVE_COSTS[1]
+            gains[best] = (_cost(direct, positions, s, "plain") + streaming) / (costs[best] + streaming)
     return gains
 
 
