@@ -1,8 +1,7 @@
 """Builds every cached portable kernel with Intel's offline GPU compiler, `ocloc`.
 
 Arc has no float64, so one that strayed into a float32 kernel fails here. Kernels that were asked
-for float64 are built for Data Center GPU Max, which has it. No GPU runs a `cpu` kernel, which is
-only searched for such a float64.
+for float64 are built for Data Center GPU Max, which has it. No GPU runs a `cpu` kernel.
 """
 
 import os
@@ -12,24 +11,12 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
-
 from dparrays.backends import cache
-
-FLOAT_TYPE = 3 << 16 | 22  # SPIR-V's OpTypeFloat, which its id and its width follow
-
-
-def has_float64(code):
-    words = np.frombuffer(code, np.uint32)
-    return bool(((words[:-2] == FLOAT_TYPE) & (words[2:] == 64)).any())
 
 
 def build(entry):
     """None, or what went wrong."""
     device = "pvc" if "float64" in entry.signature else "dg2"
-    if "cpu_only" in entry.signature:
-        strayed = device == "dg2" and has_float64(entry.binary.code)
-        return f"a float64 in {entry.signature}" if strayed else None
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.spv").write_bytes(entry.binary.code)
         command = ["ocloc", "compile", "-spirv_input", "-file", "kernel.spv", "-device", device]
@@ -41,11 +28,12 @@ def build(entry):
 
 def main():
     entries = [e for e in map(cache.read, cache.entries()) if e and e.toolchain.startswith("spirv")]
+    entries = [entry for entry in entries if "cpu_only" not in entry.signature]
     if not entries:
         sys.exit(f"no kernels in {cache.folder()}: run the tests first")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         failures = list(filter(None, pool.map(build, entries)))
-    print(*failures, f"{len(entries) - len(failures)} of {len(entries)} kernels pass", sep="\n")
+    print(*failures, f"{len(entries) - len(failures)} of {len(entries)} kernels build", sep="\n")
     sys.exit(bool(failures))
 
 

@@ -154,7 +154,7 @@ def draw_chart(comparison, measured, path):
     axes.set_xticks(np.arange(len(measured)) + 0.4 - width / 2, list(measured), fontsize="small")
     axes.set_ylabel("speed, with eager PyTorch as 1")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, ncols=2)
+    figure.legend(frameon=False, ncols=len(engines), loc="outside upper center")
     figure.savefig(path, dpi=100)
 
 

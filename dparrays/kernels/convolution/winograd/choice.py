@@ -240,7 +240,7 @@ def _is_short(axes: Sequence[AxisPlan], s: _Shape) -> bool:
 
 @functools.lru_cache(64)
 def _for_large_images(windows: Windows, padding: Space, s: _Shape) -> dict[AxisPlans, float]:
-    """The quickest transforms, and how many times quicker they are than plain sums, with x and y's traffic."""
+    """The quickest transforms, and how many times quicker than plain sums they make the whole layer."""
     gains: dict[AxisPlans, float] = {}
     for size in _LARGE_SIZES:
         positions = Space(*(size * window.dilation for window in windows))
