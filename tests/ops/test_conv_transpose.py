@@ -90,6 +90,19 @@ def test_every_kernel_matches_the_oracle(case):
         check_into_guarded_out(dpa.conv_transpose, args, options, expected, case.dtype, case.out_view)
 
 
+@pytest.mark.parametrize("view", ["first", "last", "yxfb"])
+def test_a_result_narrower_than_the_stride(view):
+    rng = np.random.default_rng(3)
+    x, weight = normal(rng, (1, 2, 3, 1), "float16"), normal(rng, (2, 8, 1, 4), "float16")
+    expected = np.einsum("nchw,co->nohw", x.astype("float64"), weight[:, :, 0, 0])
+    options = {"stride": (1, 4), "output_size": (3, 1)}
+    with dpa.use_kernel("gpu_dense"):
+        y = dpa.conv_transpose(
+            viewed(x, view), weight, out=viewed(np.zeros_like(expected, "float16"), view), **options
+        )
+    assert_close(y, expected, "float16")
+
+
 @pytest.mark.parametrize("view", ["first", "last"])
 @pytest.mark.parametrize(("inputs", "outputs", "groups"), [(128, 70, 1), (40, 3, 1), (1, 1, 70)])
 def test_images_that_span_many_tasks_match_pytorch(inputs, outputs, groups, view):

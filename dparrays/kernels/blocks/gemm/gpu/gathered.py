@@ -267,7 +267,8 @@ def _alike_phases(phases: list[Phase]) -> list[list[Phase]]:
 def _tables(
     runs: list[list[Phase]], x: Tensor, weight: Tensor, y: Tensor, width: int, up_stride: int
 ) -> tuple[list[Job], list[Column], list[Step]]:
-    """Columns go in the order of their results in memory."""
+    """Columns go in the order of their results in memory, whatever the stride of a w that phases outrun."""
+    channels_inner = y.strides[5] == 1 or (y.strides[4] != 1 and abs(y.strides[5]) < abs(y.strides[4]))
     jobs, columns, steps = list[Job](), list[Column](), list[Step]()
     for run in runs:
         firsts = [offset(phase.taps[0].cell, weight.strides[1:4]) if phase.taps else 0 for phase in run]
@@ -281,7 +282,8 @@ def _tables(
             for phase, first in zip(run, firsts, strict=True)
             for o in range(y.shape[5])
         ]
-        found.sort(key=lambda column: column.target)
+        if not channels_inner:
+            found.sort(key=lambda column: column.channel)
         columns += found + [found[0]._replace(phase=up_stride)] * (-len(found) % width)  # never stored
         jobs += [Job(len(steps), len(run[0].taps), run[0].first)] * ceil_div(len(found), width)
         for cell, shift in run[0].taps:
