@@ -46,6 +46,12 @@ def test_whole_factors(scale, view):
         )
 
 
+@pytest.mark.parametrize("shape", [(1, 1, 37), (2, 9, 37), (2, 9, 4100)], ids=["one", "many", "wide"])
+def test_rows_of_any_number_and_width(shape):
+    x, options = normal(np.random.default_rng(0), shape), {"scale": 2, "mode": "linear"}
+    check_against_pytorch(dpa.resize, lambda x: interpolate(x, **options), {"x": x}, options, "first")
+
+
 @pytest.mark.parametrize(
     ("options", "expected"),
     [

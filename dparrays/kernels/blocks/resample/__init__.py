@@ -4,50 +4,30 @@
         y = sum over d's taps of weight * (sum over h's taps of weight * (sum over w's taps of weight * x))
 
 It serves `resize`, convolution's borders, and by transposed tables their gradients. It reads x and writes
-y once, with one multiply-add for each tap, so memory is the limit. A CPU sums along d and h into one line
-of x's width, and then along w out of that. A GPU's item makes one vector of y.
+y once, with one multiply-add for each tap, so memory is the limit. A GPU's item makes one vector of y.
 """
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ....lang import Array, Divisor, Kernel, NdItem, Pointer, device_func, divisor, kernel, store, unravel
+from ....lang import Array, Divisor, Kernel, NdItem, Pointer, divisor, kernel, store, unravel
 from ....layout import CHANNELS_LAST, Axes, Space, Tensor
 from ....plan import Plan, ceil_div
 from ..copy import image_order, packed, packed_result
-from ..work import my_tasks, vector_lanes, worth_waking
-from .taps import Form, Table, Taps, along_row, loader, summed, tabulate
+from ..work import vector_lanes
+from . import cpu
+from .taps import Form, Forms, Reading, Taps, along_row, loader, summed, tabulate
 
 __all__ = ["Taps", "plan_resampling"]
-
-_TASK_ELEMENTS = 1 << 13
-
-Forms = tuple[Form, ...]
-
-
-class _Reading(NamedTuple):
-    tables: tuple[Table, ...]  # of d, h and w
-    steps: Space  # x's strides
-
-
-class _Bands(NamedTuple):
-    """A CPU's task is a band of rows of one plane."""
-
-    tasks: int
-    grid: tuple[int, ...]  # n, c (or 1 if channels are last), d, and bands
-    rows: int  # of a band
-    pixel: int  # adjacent elements with one place
-    reading: _Reading
 
 
 class _Vectors(NamedTuple):
     total: int
     shape: tuple[Divisor, ...]  # of y in memory order, with the last axis counted in vectors
-    reading: _Reading
+    reading: Reading
 
 
 @functools.cache
@@ -57,49 +37,12 @@ def _reference_kernel() -> Kernel:
         read = summed(axis, Form(0), 1, read)
 
     @kernel
-    def resample(item: NdItem, x: Array, y: Array, s: _Reading) -> None:
+    def resample(item: NdItem, x: Array, y: Array, s: Reading) -> None:
         for index in range(item.get_global_id(0), y.size, item.get_global_range(0)):
             n, c, d, h, w = unravel(index, y.shape)
             y.at(n, c, d, h, w)[0] = read(x.at(n, c), (d, h, w), None, s)
 
     return resample
-
-
-@functools.cache
-def _cpu_kernel(forms: Forms, lanes: int, channels_last: bool) -> Kernel:
-    deep, high, wide = forms
-    blends = not (deep.copies and high.copies)  # otherwise x's own row serves as the line
-    blend = summed(0, deep, lanes, summed(1, high, lanes, loader(lanes)))
-    step = lanes if wide.taps else 1
-    along_w = summed(2, wide, lanes, loader(lanes)) if channels_last else along_row(wide, step)
-
-    @device_func
-    def finish_row(line: Pointer, target: Pointer, width: int, s: _Bands) -> None:
-        if channels_last:
-            for w in range(width):
-                for c in range(0, s.pixel, lanes):
-                    value = along_w(line + c, (0, 0, w), s.pixel - c, s.reading)
-                    store(target + w * s.pixel + c, value, s.pixel - c)
-        else:
-            for w in range(0, width, step):
-                store(target + w, along_w(line, (0, 0, w), width - w, s.reading), width - w)
-
-    @kernel
-    def resample_rows(item: NdItem, x: Array, y: Array, lines: Array, s: _Bands) -> None:
-        line, length = lines.at(item.get_global_id(0)), x.shape.w * s.pixel
-        start, stop = my_tasks(item, s.tasks)
-        for task in range(start, stop):
-            n, c, d, band = unravel(task, s.grid)
-            for h in range(band * s.rows, min((band + 1) * s.rows, y.shape.h)):
-                if blends:
-                    for i in range(0, length, lanes):
-                        store(line + i, blend(x.at(n, c) + i, (d, h, 0), length - i, s.reading))
-                    finish_row(line, y.at(n, c, d, h), y.shape.w, s)
-                else:
-                    row = x.at(n, c, s.reading.tables[0].sources[d], s.reading.tables[1].sources[h])
-                    finish_row(row, y.at(n, c, d, h), y.shape.w, s)
-
-    return resample_rows
 
 
 @functools.cache
@@ -123,26 +66,7 @@ def _gpu_kernel(forms: Forms, lanes: int, channels_last: bool) -> Kernel:
     return resample_vectors
 
 
-def _plan_cpu(plan: Plan, x: Tensor, y: Tensor, forms: Forms, reading: _Reading, channels_last: bool) -> None:
-    n, c, d, h, w = y.shape
-    pixel = c if channels_last else 1
-    rows = ceil_div(_TASK_ELEMENTS, w * pixel)
-    grid = (n, c // pixel, d, ceil_div(h, rows))
-    bands = _Bands(tasks=math.prod(grid), grid=grid, rows=rows, pixel=pixel, reading=reading)
-    blends = not (forms[0].copies and forms[1].copies)
-    lines = plan.scratch((plan.workers(bands.tasks), x.shape[4] * pixel * blends + 4 * plan.lanes))
-    resample = _cpu_kernel(forms, plan.lanes, channels_last)
-    plan.launch_workers(
-        resample,
-        worth_waking(bands.tasks, x.size + y.size),
-        x.array(Axes),
-        y.array(Axes),
-        lines.array(),
-        sizes=bands,
-    )
-
-
-def _plan_gpu(plan: Plan, x: Tensor, y: Tensor, forms: Forms, reading: _Reading, channels_last: bool) -> None:
+def _plan_gpu(plan: Plan, x: Tensor, y: Tensor, forms: Forms, reading: Reading, channels_last: bool) -> None:
     wide = forms[2]
     lanes = vector_lanes(1, y, x) if channels_last else vector_lanes(4, y) if wide.taps else 1
     if not channels_last and wide.repeats and not x.has_vectors(4, max(lanes // wide.repeats, 1)):
@@ -164,12 +88,14 @@ def plan_resampling(
         *(tabulate(plan, *axis, transposed, family != "reference") for axis in axes), strict=True
     )
     if family == "reference":
-        reading = _Reading(tables, Space(*x.strides[2:]))
+        reading = Reading(tables, Space(*x.strides[2:]))
         plan.launch_items(_reference_kernel(), y.size, x.array(Axes), y.array(Axes), sizes=reading)
         return
     order = image_order(x if x.size > x.shape[0] * x.shape[1] else y)
     if not x.pick(order[3:] if order == CHANNELS_LAST else [4]).is_dense():
         x = packed(plan, x, order)
-    reading = _Reading(tables, Space(*x.strides[2:]))
+    reading = Reading(tables, Space(*x.strides[2:]))
     with packed_result(plan, y, order) as dense:
-        (_plan_cpu if family == "cpu" else _plan_gpu)(plan, x, dense, forms, reading, order == CHANNELS_LAST)
+        (cpu.plan_rows if family == "cpu" else _plan_gpu)(
+            plan, x, dense, forms, reading, order == CHANNELS_LAST
+        )

@@ -21,6 +21,7 @@ from ....lang import (
     store,
     unrolled,
 )
+from ....layout import Space
 from ....plan import Plan, round_up
 from ..reduce.sums import Sum, add
 from ..work import Address
@@ -60,6 +61,14 @@ class Table(NamedTuple):
     sources: Address
     weights: Address
     pitch: int
+
+
+Forms = tuple[Form, ...]  # of d, h and w
+
+
+class Reading(NamedTuple):
+    tables: tuple[Table, ...]  # of d, h and w
+    steps: Space  # x's strides
 
 
 def tabulate(plan: Plan, taps: Taps, inputs: int, transposed: bool, unrolls: bool) -> tuple[Form, Table]:
