@@ -8,6 +8,8 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from .. import threads
 from ..layout import Shape, Tensor
 from ..plan import DeviceInfo, Launch, Variable
@@ -33,6 +35,14 @@ class Spec(NamedTuple):
     regular: bool = True  # aligned to its elements, and in the machine's byte order
     frozen: bool = False
     host_tensor: bool = False  # PyTorch's, on the CPU
+
+
+def host_view(address: int, spec: Spec) -> NDArray[Any]:
+    """Shows NumPy an array on the CPU device, which must not be empty. It does not keep the array alive."""
+    kind = np.dtype(spec.dtype)
+    strides = tuple(stride * kind.itemsize for stride in spec.strides)
+    layout = {"shape": spec.shape, "strides": strides, "typestr": kind.str}
+    return np.asarray(SimpleNamespace(__array_interface__={"version": 3, "data": (address, True), **layout}))
 
 
 class Place(ABC):

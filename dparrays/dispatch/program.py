@@ -10,7 +10,7 @@ import numpy as np
 
 from ..arrays import Frozen, host_bits
 from ..backends import pool
-from ..backends.place import Memory, Runner
+from ..backends.place import Memory, Runner, host_view
 from ..dtypes import storage_type
 from ..plan import COUNTERS, SCRATCH, TABLES, Launch, Packing
 from .call import Call, Dense
@@ -36,6 +36,8 @@ class Program:
         self.places = list({spec.place for spec in call.specs.values() if spec.place})
         self.spare = [self.tables[1] if name == TABLES else 0 for name in self.slots][len(operands) :]
         self.staged = [(self.slots[n], dense) for n, dense in call.staged.items() if n != target]
+        on_cpu = call.specs.items() if self.place.reads_host_memory else ()
+        self.in_reach = {name: spec for name, spec in on_cpu if spec.place and 0 not in spec.shape}
         self.results = [
             (name, self.slots[name], d.tensor.shape, d.tensor.strides, d.tensor.dtype)
             for name, d in call.results.items()
@@ -91,7 +93,7 @@ class Program:
         addresses += self.spare
         results, held = {}, {}  # `held` has to outlive the launches
         for slot, dense in self.staged:
-            held[slot], addresses[slot] = self._stage(arrays[slot], dense)
+            held[slot], addresses[slot] = self._stage(arrays[slot], addresses[slot], dense)
         for name, slot, shape, strides, dtype in self.results:
             results[name], addresses[slot] = self.new_array(shape, strides, dtype)
         try:
@@ -117,11 +119,12 @@ class Program:
     def _new_workspace(self) -> _Workspace:
         return [(slot, self.place.allocate(size)) for slot, size in self.allocations]
 
-    def _stage(self, array: Any, dense: Dense) -> Memory:
+    def _stage(self, array: Any, address: int, dense: Dense) -> Memory:
         key = self.place.device, f"as {dense.tensor.dtype}"
         if isinstance(array, Frozen) and key in array._forms:
             return array._forms[key]
-        host = host_bits(array)
+        spec = self.in_reach.get(dense.tensor.buffer)
+        host = host_view(address, spec) if spec else host_bits(array)
         if check := self.checks.get(dense.tensor.buffer):
             check(host)
         host = np.require(host.transpose(dense.order), storage_type(dense.tensor.dtype), ["C", "A"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ..dispatch import Call
@@ -44,11 +45,10 @@ def indices(call: Call, shape: Sequence[int], cells: int) -> Tensor:
         raise ValueError(f"indices must have shape {tuple(shape)} (that of x), not {spec.shape}")
 
     def check(given: NDArray[Any]) -> None:
-        for index in (int(given.min()), int(given.max())) if given.size else ():
-            if not 0 <= index < cells:
-                raise ValueError(
-                    f"indices must lie within a channel's {cells} output cells, but one is {index}"
-                )
+        unsigned = given.view(given.dtype.str.replace("i", "u"))  # so that one pass meets negative ones too
+        if given.size and int(unsigned.max()) >= min(cells, np.iinfo(given.dtype).max + 1):
+            wrong = given.min() if given.min() < 0 else given.max()
+            raise ValueError(f"indices must lie within a channel's {cells} output cells, but one is {wrong}")
 
     return call.integers("indices", check)
 

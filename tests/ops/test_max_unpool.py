@@ -52,6 +52,12 @@ def test_an_index_out_of_range(index):
     assert_values([out], [7] * 4)
 
 
+def test_a_negative_index_of_a_narrow_type_among_many_cells():
+    x, indices = signal([5, 8]), np.array([[[-100, 2]]], "int8")
+    with pytest.raises(ValueError, match="300 output cells, but one is -100"):
+        dpa.max_unpool(x, indices, 2, output_size=300)
+
+
 def test_the_gpu_kernels_skip_an_unchecked_index_whose_low_half_is_in_range(monkeypatch):
     monkeypatch.setattr(
         "dparrays.ops.integers.indices", lambda call, *_: call.integers("indices", lambda _: None)

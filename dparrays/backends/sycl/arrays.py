@@ -20,7 +20,7 @@ from ...plan import ALIGNMENT, DeviceInfo, Launch
 from .. import pool
 from ..diagnosis import advice
 from ..interrupts import import_whole
-from ..place import Bound, Memory, Place, Runner, Spec
+from ..place import Bound, Memory, Place, Runner, Spec, host_view
 from ..shutdown import exit_deferred
 from .driver import is_inherited, note_use, refuse_if_forked
 from .launcher import Launcher
@@ -45,16 +45,6 @@ def describe_device(device: Any) -> DeviceInfo:
         local_bytes=device.local_mem_size,
         sub_group_size=16,
     )
-
-
-class _HostView:
-    """Shows NumPy an array on the CPU device."""
-
-    def __init__(self, array: Any) -> None:
-        address, spec = _describe(array)
-        strides = tuple(stride * array.itemsize for stride in spec.strides)
-        layout = {"shape": spec.shape, "strides": strides, "typestr": array.dtype.str}
-        self.__array_interface__ = {"version": 3, "data": (address, True), **layout}
 
 
 def _owner(memory: Memory) -> Any:
@@ -113,7 +103,7 @@ class SyclPlace(Place):
         if self.reads_host_memory and array.size:  # quicker than dpnp, and open to a forked child
             if not is_inherited():
                 self.synchronize()
-            return np.array(_HostView(array), order="K")
+            return np.array(host_view(*_describe(array)), order="K")
         refuse_if_forked()
         with _first_use:
             return np.asarray(dpnp.asnumpy(array, order="K"))
