@@ -36,7 +36,7 @@ from ...selector import by_family
 from ..blocks.copy import image_order, packed, packed_result, plan_copy
 
 MOST_INPUTS = 2**31 - 2  # of a plane: a winner is an int32, counted from 1
-_CHANNEL_BLOCK, _CLEARED_AHEAD = 32, 2048  # elements
+_CHANNEL_BLOCK, _CLEARED_AHEAD = 32, 256  # elements
 
 
 class _Planes(NamedTuple):
@@ -91,11 +91,12 @@ def _serial_kernel(lanes: int, block: int, backward: bool) -> Kernel:
         for j in range(s.inputs):
             for c in range(channels):
                 cell = indices[j * s.inner + c]
-                if inside(cell, s.outputs):
-                    if cell >= cleared:
-                        clear(y, cleared, min(cell + ahead, s.outputs), channels, s)
-                        cleared = min(cell + ahead, s.outputs)
-                    y[cell * s.inner + c] = x[j * s.inner + c]
+                if not inside(cell, cleared):
+                    if not inside(cell, s.outputs):
+                        continue
+                    clear(y, cleared, min(cell + ahead, s.outputs), channels, s)
+                    cleared = min(cell + ahead, s.outputs)
+                y[cell * s.inner + c] = x[j * s.inner + c]
         clear(y, cleared, s.outputs, channels, s)
 
     @device_func
@@ -119,13 +120,14 @@ def _serial_kernel(lanes: int, block: int, backward: bool) -> Kernel:
         for task in range(me, s.outer * blocks, item.get_global_range(0)):
             plane, first = task // blocks, task % blocks * block
             near, far = plane * s.inputs * s.inner + first, plane * s.outputs * s.inner + first
-            move(x + near, indices + near, y + far, winners.at(me), min(block, s.inner - first), s)
+            channels = 1 if block == 1 else min(block, s.inner - first)  # a constant spares a loop
+            move(x + near, indices + near, y + far, winners.at(me), channels, s)
 
     return unpool
 
 
 def _launch_serial(plan: Plan, arrays: tuple[Tensor, ...], s: _Planes, backward: bool, tuned: bool) -> None:
-    lanes, block = (plan.lanes, _CHANNEL_BLOCK) if tuned else (1, 1)
+    lanes, block = (plan.lanes, 1 if s.inner == 1 else _CHANNEL_BLOCK) if tuned else (1, 1)
     tasks = s.outer * ceil_div(s.inner, block)
     launch, items = (plan.launch_workers, plan.workers(tasks)) if tuned else (plan.launch_items, tasks)
     winners = plan.scratch((items, s.outputs * min(s.inner, block) * backward), "int32")
