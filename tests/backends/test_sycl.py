@@ -1,6 +1,8 @@
 """dpnp's kinds of array and its asynchronous work, and devices unlike the one at hand."""
 
+import subprocess
 import threading
+from types import SimpleNamespace
 
 import dpctl
 import dpnp
@@ -10,7 +12,7 @@ import torch
 
 import dparrays as dpa
 import dparrays.lang as dl
-from dparrays.backends.sycl import launcher
+from dparrays.backends.sycl import arrays, launcher
 from tests import oracles
 from tests.lang.test_arrays import relax
 from tests.ops import test_avg_unpool, test_conv_transpose, test_group_norm, test_lstm
@@ -110,6 +112,12 @@ def test_a_cpu_with_other_vectors_and_more_cores(check, case, pretend, monkeypat
     narrower = dpctl.SyclDevice().native_vector_width_float == 16
     pretend(vector_bytes=32 if narrower else 64, compute_units=7, cache_bytes=256 << 10)
     check(case)
+
+
+def test_the_cache_is_the_systems_where_the_driver_reports_less():
+    known = int(subprocess.check_output(["getconf", "LEVEL2_CACHE_SIZE"]))
+    assert arrays._cache_bytes(SimpleNamespace(is_cpu=True, global_mem_cache_size=1)) >= min(known, 2 << 20)
+    assert arrays._cache_bytes(SimpleNamespace(is_cpu=False, global_mem_cache_size=1)) == 256 << 10
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])

@@ -185,7 +185,8 @@ def test_winograd_in_the_phases_of_a_transposed_convolution():
 
 @on_cpu
 @pytest.mark.parametrize("transposed", [False, True])
-def test_small_images_take_other_transforms_through_the_same_kernels(transposed, plan_of):
+def test_small_images_take_other_transforms_through_the_same_kernels(transposed, plan_of, pretend):
+    pretend(cache_bytes=1 << 20)  # a smaller cache rules out the large transforms
     rng, (shape, filters, options, view) = np.random.default_rng(7), LAYERS[1]
     if transposed:
         shape, filters, options, view = (2, 64), (64, 32, 4, 4), {"stride": 2, "padding": 1}, "first"

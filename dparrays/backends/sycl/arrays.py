@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -31,6 +32,13 @@ if TYPE_CHECKING:
 
 # dpnp can deadlock when two threads first use a function, and dpctl can make two default queues.
 _first_use = threading.Lock()
+_SC_LEVEL2_CACHE_SIZE = 191  # glibc's, for which Python has no name
+
+
+def _cache_bytes(device: Any) -> int:
+    """On some Xeons the driver reports a quarter of the second-level cache, so the C library is asked too."""
+    known = os.sysconf(_SC_LEVEL2_CACHE_SIZE) if device.is_cpu else 0
+    return int(min(max(known, device.global_mem_cache_size, 256 << 10), 2 << 20))
 
 
 def describe_device(device: Any) -> DeviceInfo:
@@ -39,7 +47,7 @@ def describe_device(device: Any) -> DeviceInfo:
         kind="cpu" if device.is_cpu else "gpu",
         compute_units=device.max_compute_units,
         vector_bytes=4 * min(max(device.native_vector_width_float, 4), 16),
-        cache_bytes=min(max(device.global_mem_cache_size, 256 << 10), 2 << 20),
+        cache_bytes=_cache_bytes(device),
         has_float64=device.has_aspect_fp64,
         max_group_size=device.max_work_group_size,
         local_bytes=device.local_mem_size,
