@@ -18,6 +18,16 @@ def interpolate(x, size=None, scale=None, mode="nearest", align_corners=None):
     return functional.interpolate(x, size, scale, name, align_corners)
 
 
+def by_matrix(x, mode, **options):
+    """PyTorch's forward pass as a matrix, whose transpose is the true gradient where PyTorch's own is not.
+
+    Nearest cells are those of float32, which its backward pass takes in float64 too.
+    """
+    cells, dtype = x[0, 0].numel(), torch.float32 if mode.startswith("nearest") else torch.float64
+    matrix = interpolate(torch.eye(cells, dtype=dtype).view(1, cells, *x.shape[2:]), mode=mode, **options)
+    return torch.tensordot(x.flatten(2), matrix[0].double(), 1)
+
+
 @seeds("first", "last", "stepped float16", more=60)
 def test_every_kernel_matches_pytorch(seed, view, dtype):
     rng, mode = np.random.default_rng(seed), MODES[seed // 6 % 4 if seed > 9 else seed]
@@ -33,7 +43,7 @@ def test_every_kernel_matches_pytorch(seed, view, dtype):
         if mode == "nearest" and draw % 2 == 0:  # just above 1 and 2, PyTorch's own two passes disagree
             options["scale"] = [scale + 1.3 * (scale >= 1) for scale in options["scale"]]
         x = normal(rng, (rng.integers(1, 3), rng.choice([3, 8, 20]), *inputs), dtype)
-        check_against_pytorch(dpa.resize, lambda x, o=options: interpolate(x, **o), {"x": x}, options, view)
+        check_against_pytorch(dpa.resize, lambda x, o=options: by_matrix(x, **o), {"x": x}, options, view)
 
 
 @pytest.mark.parametrize("view", ["first", "last"])
@@ -70,6 +80,17 @@ def test_nearest_breaks_ties_as_pytorchs_float32_does():
     for size in range(1, 60):
         with dpa.use_kernel("reference"):
             assert_values([dpa.resize(on_device(x.numpy()), (1, size))], interpolate(x, (1, size)))
+
+
+def test_nearest_picks_the_same_cells_in_float64():
+    cells = torch.arange(183.0).view(1, 1, -1)
+    assert_values([dpa.resize(cells.double().numpy(), 78)], interpolate(cells, 78))
+
+
+def test_a_cubic_scale_that_keeps_the_size_still_has_its_gradient():
+    basis, options = torch.eye(5, dtype=torch.float64)[None], {"scale": [1.1], "mode": "cubic"}
+    found = results_of(dpa.resize_backward, signal([0, 0, 0, 1, 0]), signal([0] * 5), **options)
+    assert_values([each.x for each in found], interpolate(basis, **options)[0, :, 3])
 
 
 def test_the_cubic_coefficient():
