@@ -51,6 +51,10 @@ def test_one_window_over_the_whole_image(view):
     check_indices(x, options, view)
 
 
+def test_indices_in_neither_of_the_kernels_orders():
+    check_indices(normal(np.random.default_rng(0), (2, 3, 9, 8)).round(), RESNET, "yxfb")
+
+
 def test_it_does_not_start_from_a_finite_number():
     x = signal([-np.inf, -np.inf, 5, 5, np.nan, 2])
     values, indices = zip(*results_of(dpa.max_pool, x, 2, return_indices=True), strict=True)

@@ -29,7 +29,7 @@ from ...lang import (
     store,
     unravel,
 )
-from ...layout import CHANNELS_LAST, Shape, Tensor
+from ...layout import CHANNELS_LAST, Tensor
 from ...plan import Plan, ceil_div
 from ...problems import MaxUnpooling
 from ...selector import by_family
@@ -155,29 +155,13 @@ def _plan(family: str, problem: MaxUnpooling, plan: Plan) -> None:
     inputs, outputs = (math.prod(image.shape[2:]) for image in (problem.x, problem.y))
     planes = _Planes(outer=batch * channels // inner, inputs=inputs, outputs=outputs, inner=inner)
     source, target = (problem.y, problem.x) if problem.backward else (problem.x, problem.y)
-    source, indices = packed(plan, source, order), _packed_indices(plan, problem.indices, order)
+    source, indices = packed(plan, source, order), packed(plan, problem.indices, order)
     with packed_result(plan, target, order) as dense:
         arrays = (dense, indices, source) if problem.backward else (source, indices, dense)
         if family == "gpu":
             _launch_gpu(plan, arrays, planes, problem.backward)
         else:
             _launch_serial(plan, arrays, planes, problem.backward, tuned=family == "cpu")
-
-
-@kernel
-def copy_indices(item: NdItem, source: Array, target: Array) -> None:
-    for index in range(item.get_global_id(0), source.size, item.get_global_range(0)):
-        at = unravel(index, source.shape)
-        target[at] = source[at]
-
-
-def _packed_indices(plan: Plan, indices: Tensor, order: Shape) -> Tensor:
-    """The copy block moves only reals."""
-    if indices.is_dense(order):
-        return indices
-    copy = plan.scratch(indices.shape, indices.dtype, order)
-    plan.launch_items(copy_indices, copy.size, indices.pick(order).array(), sizes=copy.pick(order).array())
-    return copy
 
 
 IMPLEMENTATIONS = by_family(_plan, cpu="cpu_planes", gpu="gpu_winners")

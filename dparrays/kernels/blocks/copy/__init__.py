@@ -7,10 +7,11 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from ....dtypes import INDEX_TYPES
 from ....layout import CHANNELS_FIRST, CHANNELS_LAST, Shape, Tensor, memory_order, merge_axes
 from ....plan import Plan
 from ..epilogue import PLAIN
-from . import cpu, gpu
+from . import cpu, gpu, reference
 
 
 def plan_copy(plan: Plan, x: Tensor, y: Tensor) -> None:
@@ -19,7 +20,9 @@ def plan_copy(plan: Plan, x: Tensor, y: Tensor) -> None:
     backwards = [axis for axis, stride in enumerate(y.strides) if stride < 0]
     y, x = merge_axes(y.flipped(backwards), x.flipped(backwards))
     family = gpu if plan.for_gpu else cpu
-    if y.strides[-1:] == (1,) and x.strides[-1] != 1 and x.strides.count(1) == 1:
+    if y.dtype in INDEX_TYPES:
+        reference.plan_indices(plan, x, y)
+    elif y.strides[-1:] == (1,) and x.strides[-1] != 1 and x.strides.count(1) == 1:
         family.plan_transposition(plan, x, y)
     else:
         family.plan_rows(plan, x, y, None, PLAIN)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from ....lang import Kernel, NdItem, Pointer, kernel, offset, unravel
+from ....lang import Array, Kernel, NdItem, Pointer, kernel, offset, unravel
 from ....layout import Shape, Tensor, merge_axes
 from ....plan import Plan
 from ..epilogue import Epilogue, Output, apart, finisher, output
@@ -50,3 +50,15 @@ def plan_elements(
     y, x, addend = map(padded, merge_axes(y, x, residual or y))
     sizes = _Strided(y.size, y.shape, x.strides, addend.strides, y.strides)
     plan.launch_items(_element_kernel(epilogue), y.size, x, output(y, addend, scalars), sizes=sizes)
+
+
+@kernel
+def copy_indices(item: NdItem, source: Array, target: Array) -> None:
+    for index in range(item.get_global_id(0), source.size, item.get_global_range(0)):
+        at = unravel(index, source.shape)
+        target[at] = source[at]
+
+
+def plan_indices(plan: Plan, x: Tensor, y: Tensor) -> None:
+    """A copy of whole numbers, which an epilogue would take through reals."""
+    plan.launch_items(copy_indices, y.size, padded(x).array(), sizes=padded(y).array())
