@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the oracles
 each_order = pytest.mark.parametrize("view", ["first", "last"] if FULL else ["first"])
 
 
-def norm_formulas(name, x, grad, weight):
+def norm_formulas(name, x, grad, weight, eps):
     """The result and the gradients, written out, since PyTorch's own rearrange their infinities."""
     axes, others = ((0, 2), (0, 2)) if name == "batch_norm" else (2, (0, 1))
     weight, centred = weight[:, None] if name == "batch_norm" else weight, name != "rms_norm"
@@ -23,7 +23,7 @@ def norm_formulas(name, x, grad, weight):
         return a.mean(axes, keepdims=True)
 
     deviation = x - mean(x) if centred else x
-    scale = (mean(deviation**2) + 1e-5) ** -0.5
+    scale = (mean(deviation**2) + eps) ** -0.5
     z, dz = deviation * scale, grad * weight
     dx = ((dz - mean(dz) if centred else dz) - z * mean(dz * z)) * scale
     return z * weight, {"x": dx, "weight": (grad * z).sum(others)}
@@ -55,7 +55,9 @@ def check_statistics(name, x, grad, view):
         return check(name, [x], grad, {}, view, *softmax_formulas(name, *wide))
     weight = 1 + normal(np.random.default_rng(0), x.shape[1 if name == "batch_norm" else 2], scale=0.2)
     bias = [np.zeros_like(weight)] * (name != "rms_norm")
-    return check(name, [x, weight, *bias], grad, {"eps": 1e-5}, view, *norm_formulas(name, *wide, weight))
+    # Over one or two values all of the gradient cancels but eps's part, which float32 must be able to see.
+    eps = 0.1 if x.shape[2] == 1 else 1e-5
+    return check(name, [x, weight, *bias], grad, {"eps": eps}, view, *norm_formulas(name, *wide, weight, eps))
 
 
 @each_order
