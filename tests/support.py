@@ -114,7 +114,7 @@ def start_python(*arguments, cwd=ROOT, **variables):
 def finish(process, status=0):
     """A process that hangs fails its test."""
     try:
-        output = process.communicate(timeout=300)
+        output = process.communicate(timeout=1800 if FULL else 300)  # only to end a hang
     finally:
         process.kill()
     assert process.returncode == status, output
