@@ -98,14 +98,14 @@ class Declaration(Generic[Parameters, Returned]):
             arguments["activation"] = traced(arguments["activation"])
         if thread_state.tracer:
             return thread_state.tracer(self, arguments)  # type: ignore[no-any-return]
-        results = self.operation(self.split(arguments), *[arguments[name] for name in self.options])
+        results = self.operation(self.split(arguments), *map(arguments.get, self.options))
         if (out := arguments.get("out")) is not None:
             note_write(out)
         return self.collect(results, arguments)
 
     def split(self, arguments: Named) -> list[Any]:
         """The operands, in the order of their names."""
-        operands = [arguments[name] for name in self.arrays]
+        operands = [*map(arguments.get, self.arrays)]
         for name, bundle in self.bundles.items():
             operands += bundle.split(name, arguments[name])
         return operands

@@ -1,9 +1,13 @@
+import weakref
+
 import dpctl.memory
+import dpnp
 import numpy as np
 import pytest
 
 import dparrays as dpa
 from dparrays.backends.pool import Pool
+from dparrays.backends.sycl import recycling
 from tests.support import on_device
 
 MEGABYTE = 1 << 20
@@ -52,7 +56,47 @@ def test_a_memory_object_keeps_a_results_memory(keep):
     assert (memory.copy_to_host().view("float32")[:MEGABYTE] == 1).all()
 
 
-def test_a_dead_results_memory_is_used_again():
-    x = on_device(np.ones(MEGABYTE, "float32"))
+@pytest.mark.parametrize(
+    ("keep", "read"),
+    [
+        (lambda y: y, dpa.asnumpy),
+        (lambda y: y.get_array(), dpa.asnumpy),
+        (lambda y: y.T, dpa.asnumpy),
+        (dpnp.from_dlpack, dpa.asnumpy),
+        (lambda y: y.get_array().usm_data, lambda memory: memory.copy_to_host().view("float32")[:12]),
+        (
+            lambda y: dpctl.memory.MemoryUSMDevice(y.get_array().usm_data),
+            lambda memory: memory.copy_to_host().view("float32")[:12],
+        ),
+    ],
+)
+def test_a_small_result_is_not_handed_out_again_while_anything_has_it(keep, read):
+    x = on_device(np.ones((3, 4), "float32"))
+    kept = [keep(dpa.activate(x, "relu")) for _ in range(6)]
+    for _ in range(6):
+        dpa.activate(x, "neg")
+    assert all((read(each) == 1).all() for each in kept)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda y: setattr(y, "shape", (7, 5)), lambda y: setattr(y.flags, "writable", False)]
+)
+def test_what_was_done_to_a_dead_result_does_not_show_in_the_next(change):
+    x = on_device(np.ones((5, 7), "float32"))
+    for _ in range(6):
+        y = dpa.activate(x)
+        assert (y.shape, y.flags.writable) == ((5, 7), True)
+        change(y)
+
+
+def test_dead_results_are_kept_within_a_limit():
+    x = on_device(np.ones(recycling.LARGEST_BYTES // 4, "float32"))
+    results = [weakref.ref(dpa.activate(x[cut:]).get_array()) for cut in range(20)]
+    assert 0 < sum(result().nbytes for result in results if result() is not None) <= recycling.LIMIT_BYTES
+
+
+@pytest.mark.parametrize("size", [100, 2 * MEGABYTE])
+def test_a_dead_results_memory_is_used_again(size):
+    x = on_device(np.ones(size, "float32"))
     addresses = [dpa.activate(x, "relu").get_array()._pointer for _ in range(4)]
     assert len(set(addresses)) == 1

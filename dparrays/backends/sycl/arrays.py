@@ -26,12 +26,14 @@ from ..shutdown import exit_deferred
 from .driver import is_inherited, note_use, refuse_if_forked
 from .launcher import Launcher
 from .leases import MEMORY_TYPES, leased_memory
+from .recycling import Recycler
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 # dpnp can deadlock when two threads first use a function, and dpctl can make two default queues.
 _first_use = threading.Lock()
+_recycler = Recycler()
 _SC_LEVEL2_CACHE_SIZE = 191  # glibc's, for which Python has no name
 
 
@@ -90,11 +92,18 @@ class SyclPlace(Place):
         return memory, memory._pointer
 
     def empty(self, shape: Shape, strides: Shape, dtype: str) -> Memory:
-        dpnp = import_whole("dpnp")
-        size = math.prod(shape) * itemsize(dtype)
+        if self.bare:  # the caller gets this very object, and may have a weak reference to an old one
+            return self._new_array(shape, strides, dtype)
+        kind = self, shape, strides, dtype
+        if not (memory := _recycler.take(kind)):
+            memory = self._new_array(shape, strides, dtype)
+            _recycler.note(kind, *memory)
+        return import_whole("dpnp").ndarray._create_from_usm_ndarray(memory[0]), memory[1]
+
+    def _new_array(self, shape: Shape, strides: Shape, dtype: str) -> Memory:
+        size, tensor = math.prod(shape) * itemsize(dtype), import_whole("dpnp").tensor
         memory, address = leased_memory(self.queue, self.usm_type, size, self._new_memory, self.largest_array)
-        array = dpnp.tensor.usm_ndarray(shape, numpy_type(dtype), strides if size else None, memory)
-        return (array if self.bare else dpnp.ndarray._create_from_usm_ndarray(array)), address
+        return tensor.usm_ndarray(shape, numpy_type(dtype), strides if size else None, memory), address
 
     def asarray(self, array: Any, usm_type: str | None = None) -> Any:
         dpnp = import_whole("dpnp")
