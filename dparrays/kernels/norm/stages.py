@@ -179,12 +179,13 @@ def _gradients(problem: GroupNormBackward, stashes: bool) -> list[Stage]:
         store_group(t, channel, level=level * t.weight[channel], slope=slope * t.weight[channel])
         record_parameters(t, channel, sums)
 
-    summing = Pass(of_group, _summing_terms, 5, summands, inputs, ("result",) * stashes, reduction)
+    stashed, across_batch = ("result",) * stashes, problem.forward.across_batch
+    summing = Pass(of_group, _summing_terms, 5, summands, inputs, stashed, reduction, by_group=across_batch)
     results = ("result", "residual_grad") if has_residual else ("result",)
     writing: list[Stage] = (
         [Pass(of_group, _gradient_terms, 7, differentiate, inputs, results)] if problem.x_grad else []
     )
-    if problem.forward.across_batch:
+    if across_batch:
         return [summing, Total(reduction, record_both), *writing]
     correcting = Total(reduction, record_correction, weight=lambda t, channel: t.weight[channel])
     by_channel = [Total(reduction, record_parameters, by_channel=True)]

@@ -1,6 +1,6 @@
 """The CPU's passes with channels first: pixels in the lanes, and a line's terms in registers.
 
-    for each piece of each line of the group:
+    for each piece of each line of the group (or for several short lines, if they have the same terms):
         terms = those of the line
         for each vector of the piece:  store the results, or include them in one of a few states
         combine the states and their lanes into the piece's partial
@@ -27,13 +27,22 @@ def _chains(lanes: int) -> int:
     return 4 if lanes >= 16 else 2
 
 
+def _stack(lines: Lines, lanes: int) -> int:
+    """How many of a group's short lines share a partial, which takes longer to make than a line to read."""
+    most = LONGEST_CHAIN // max(ceil_div(lines.pixels, lanes), 1)
+    return next(count for count in range(max(most, 1), 0, -1) if lines.per_group % count == 0)
+
+
 def cut_lines(plan: Plan, lines: Lines, reduction: Reduction | None, by_group: bool) -> Cut:
+    span, units = _chains(plan.lanes) * LONGEST_CHAIN * plan.lanes, lines.samples * lines.groups
+    parts = count_parts(plan, lines, units)
     if by_group and lines.steps == 1 and lines.line_pitch == lines.pixels:  # a group is then one long line
         pixels = lines.per_group * lines.pixels
         lines = lines._replace(channels=lines.groups, per_group=1, pixels=pixels, step_pixels=pixels)
-    span, units = _chains(plan.lanes) * LONGEST_CHAIN * plan.lanes, lines.samples * lines.groups
+    stack = _stack(lines, plan.lanes) if by_group else 1
+    lines = lines._replace(channels=lines.channels // stack, per_group=lines.per_group // stack)
     partials = Partials.of(plan, lines, ceil_div(lines.pixels, span), reduction)
-    return Cut(lines, partials, units, count_parts(plan, lines, units), span)
+    return Cut(lines, partials, units, parts, span, stack=stack)
 
 
 class _Piece(NamedTuple):
@@ -75,8 +84,8 @@ def _locate(cut: Cut, group: _Group, index: int) -> _Piece:
 
     whole = index, 0 * index, 0 * index, group.length, lines.pixels
     within, number, pixel, length, extent = branch(pieces == 1, lambda: whole, of_several)
-    start = group.start + within * lines.line_pitch + pixel
-    return _Piece(group.line + within, group.channel + within, number, start, length, extent)
+    start = group.start + within * cut.stack * lines.line_pitch + pixel
+    return _Piece(group.line + within, (group.channel + within) * cut.stack, number, start, length, extent)
 
 
 def reducing_step(lanes: int, step: Pass) -> Step:
@@ -92,8 +101,8 @@ def reducing_step(lanes: int, step: Pass) -> Step:
         return (start(reduction, lanes),) * chains
 
     @unrolled
-    def join(states: tuple[Values, ...]) -> Values:
-        return functools.reduce(reduction.combine, states)
+    def join(states: tuple[Values, ...], rest: Values) -> Values:
+        return across_lanes(reduction, functools.reduce(reduction.combine, states, rest))
 
     @device_func
     def reduce_group(images: Images, context: Context, cut: Cut, _worker: int, group: int, part: int) -> bool:
@@ -101,15 +110,16 @@ def reducing_step(lanes: int, step: Pass) -> Step:
         known, finite = of_group(context, group), True
         for index in range(first, stop):
             piece = _locate(cut, place, index)
-            run, terms = moved(images, piece.start), terms_of(context, known, piece.channel)
-            states, in_blocks = begin(), piece.length - piece.length % (chains * lanes)
-            for at in range(0, in_blocks, chains * lanes):
-                states = include_block(states, moved(run, at), terms, context)
-            state = join(states)
-            for at in range(in_blocks, piece.length, lanes):
-                results = visit(step, moved(run, at), terms, context, lanes, piece.length - at)
-                state = include_if(lanes_between(0, piece.length - at, lanes), reduction, state, results)
-            finite &= leave_partial(reduction, cut, piece.line, piece.number, across_lanes(reduction, state))
+            terms, states, rest = terms_of(context, known, piece.channel), begin(), start(reduction, lanes)
+            in_blocks = piece.length - piece.length % (chains * lanes)
+            for line in range(cut.stack):
+                run = moved(images, piece.start + line * cut.lines.line_pitch)
+                for at in range(0, in_blocks, chains * lanes):
+                    states = include_block(states, moved(run, at), terms, context)
+                for at in range(in_blocks, piece.length, lanes):
+                    results = visit(step, moved(run, at), terms, context, lanes, piece.length - at)
+                    rest = include_if(lanes_between(0, piece.length - at, lanes), reduction, rest, results)
+            finite &= leave_partial(reduction, cut, piece.line, piece.number, join(states, rest))
         return finite
 
     return reduce_group

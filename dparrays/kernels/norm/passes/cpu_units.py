@@ -32,6 +32,7 @@ class Cut(NamedTuple):
     span: int  # elements of a piece
     width: int = 0  # channels last: elements of a row
     tables: Any = 0  # channels last: [worker][term, or field of the state][column]
+    stack: int = 1  # channels first: the images' lines that each of `lines` stands for
 
 
 Step = Callable[[Images, Context, Cut, int, int, int], Any]  # also the worker, the unit and the part
