@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..activations import IDENTITY
+from ..layout import Space
 from ..plan import Plan
-from ..problems import Resize
-from ..selector import by_family
+from ..problems import Pooling, Resize, Window
+from ..selector import by_family, plan_part
+from . import pooling
 from .blocks.resample import Taps, plan_resampling
 
 if TYPE_CHECKING:
@@ -51,11 +55,26 @@ def _taps(problem: Resize, inputs: int, outputs: int, scale: float | None) -> Ta
     )
 
 
+def _as_pooling(problem: Resize, taps: list[Taps]) -> Pooling | None:
+    """The gradient of repeating each cell is a sum over windows, which needs no table."""
+    factors = [
+        outputs // inputs for inputs, outputs in zip(problem.x.shape[2:], problem.y.shape[2:], strict=True)
+    ]
+    if not all(map(Taps.repeats, taps, factors)) or problem.y.size != problem.x.size * math.prod(factors):
+        return None
+    d, h, w = (Window(factor, down_stride=factor) for factor in factors)
+    padding = Space(*(factor - 1 for factor in factors))
+    return Pooling(problem.y, problem.x, (d, h, w), padding, gathers=True, counted=None, activation=IDENTITY)
+
+
 def _plan(family: str, problem: Resize, plan: Plan) -> None:
     x, y, scales = problem.x, problem.y, (None, None, *problem.scales)[-3:]
     if not y.size:
         return
     taps = [_taps(problem, *axis) for axis in zip(x.shape[2:], y.shape[2:], scales, strict=True)]
+    if problem.backward and family == "cpu" and (sums := _as_pooling(problem, taps)):
+        plan_part(pooling.IMPLEMENTATIONS, sums, plan, family)
+        return
     source, target = (y, x) if problem.backward else (x, y)
     plan_resampling(family, plan, source, target, taps, transposed=problem.backward)
 

@@ -54,8 +54,11 @@ def _rows_kernel(forms: Forms, lanes: int, channels_last: bool) -> Kernel:
                     value = along_w(line + c, (0, 0, w), s.pixel - c, s.reading)
                     store(target + w * s.pixel + c, value, s.pixel - c)
         else:
-            for w in range(0, width, step):
-                store(target + w, along_w(line, (0, 0, w), width - w, s.reading), width - w)
+            whole = width - width % step
+            for w in range(0, whole, step):
+                store(target + w, along_w(line, (0, 0, w), None, s.reading))
+            if whole < width:
+                store(target + whole, along_w(line, (0, 0, whole), width - whole, s.reading), width - whole)
 
     @kernel
     def resample_rows(item: NdItem, x: Array, y: Array, lines: Array, s: _Bands) -> None:

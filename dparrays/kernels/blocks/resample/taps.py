@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _UNROLLED = (1, 2, 4)  # numbers of taps
+_REPEATS = (1, 2, 4, 8)
 _WIDEST = 16  # lanes, to which tables are padded
 
 Reader = Callable[[Pointer, Any, Any, Any], Vec]  # (x, the output's (d, h, w), lanes to read, sizes)
@@ -44,6 +45,11 @@ class Taps(NamedTuple):
     @classmethod
     def picking(cls, sources: NDArray[Any]) -> Taps:
         return cls(sources.astype(np.int64)[:, None], np.ones((len(sources), 1)))
+
+    def repeats(self, times: int) -> bool:
+        """Whether it is a copy of each input in turn, so many times over."""
+        picks = self.sources.shape[1] == 1 and times in _REPEATS and (self.weights == 1).all()
+        return bool(picks and (self.sources[:, 0] == np.arange(len(self.sources)) // times).all())
 
 
 class Form(NamedTuple):
@@ -83,7 +89,7 @@ def tabulate(plan: Plan, taps: Taps, inputs: int, transposed: bool, unrolls: boo
         starts = plan.table(np.r_[0, counts.cumsum()])
         return Form(0), Table(starts, plan.table(sources), plan.table(weights, plan.real), pitch=1)
     copies = count == 1 and bool((weights == 1).all())
-    repeats = next((r for r in (1, 2, 4, 8) if copies and (sources == np.arange(outputs) // r).all()), 0)
+    repeats = next(filter(Taps.picking(sources).repeats, _REPEATS), 0) if copies else 0
     pitch = round_up(outputs, _WIDEST)
 
     def by_tap(values: NDArray[Any], dtype: str) -> Address:
