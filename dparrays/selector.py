@@ -107,10 +107,16 @@ def by_family(plan: Callable[[str, Any, Plan], None], *, cpu: str, gpu: str) -> 
     return [Implementation(name, family, functools.partial(plan, family)) for family, name in names.items()]
 
 
-def plan_part(implementations: Sequence[Implementation], problem: Any, plan: Plan, family: str) -> None:
-    """Plan one step of a larger operation, with the family's best kernel for it, or else the reference."""
+def best_for(
+    implementations: Sequence[Implementation], problem: Any, plan: Plan, family: str
+) -> Implementation:
+    """The family's best kernel for one step of a larger operation, or else the reference."""
     allowed = (i for i in implementations if i.family in (family, "reference"))
-    next(i for i in allowed if i.refusal(problem, plan.device) is None).plan(problem, plan)
+    return next(i for i in allowed if i.refusal(problem, plan.device) is None)
+
+
+def plan_part(implementations: Sequence[Implementation], problem: Any, plan: Plan, family: str) -> None:
+    best_for(implementations, problem, plan, family).plan(problem, plan)
 
 
 @contextmanager

@@ -8,6 +8,8 @@ import dparrays as dpa
 from dparrays.dispatch import operation
 from dparrays.kernels.convolution.winograd.transforms import POINTS, Transform, weight_matrix
 from tests import oracles
+from tests.ops.autograd import check_against_pytorch
+from tests.ops.test_filters import padded
 from tests.support import DEVICE, FULL, Guarded, assert_close, normal, on_device, results_of, viewed
 
 on_cpu = pytest.mark.skipif(bool(DEVICE) and "cpu" not in DEVICE, reason="these are the CPU's kernels")
@@ -269,15 +271,38 @@ def test_scratch_does_not_follow_the_batch(shape, filters, options, layout, core
 
 
 @on_cpu
-@pytest.mark.parametrize("dtype", ["float32", "uint8"])
-def test_batches_that_share_their_copies_scratch(dtype, monkeypatch, plan_of):
+@pytest.mark.parametrize(("dtype", "padding"), [("float32", 40), ("uint8", 1)])
+def test_batches_that_share_their_copies_scratch(dtype, padding, monkeypatch, plan_of):
     monkeypatch.setattr("dparrays.kernels.convolution.borders._COPY_BYTES", 50_000)
     rng, filters = np.random.default_rng(8), LAYERS[0][1]
     x, weight = rng.integers(0, 256, (5, 32, 9, 13)).astype(dtype), normal(rng, filters)
-    arguments, options = (viewed(x, "last"), dpa.freeze(weight)), {"padding": 1, "padding_mode": "reflect"}
-    assert kernel_names(plan_of(dpa.conv, *arguments, **options)).count("convolve_tiles") > 1
-    padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)], "reflect")
+    arguments = viewed(x, "last"), dpa.freeze(weight)
+    options = {"padding": (1, padding), "padding_mode": "reflect"}
+    launches = kernel_names(plan_of(dpa.conv, *arguments, **options)).count("convolve_tiles")
+    assert launches > (5 if padding > 1 else 1)  # a wide margin takes strips
+    padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (padding, padding)], "reflect")
     assert_close(dpa.conv(*arguments, **options), plain_sums(padded, weight))
+
+
+@on_cpu
+@pytest.mark.parametrize("view", ["first", "last"])
+@pytest.mark.parametrize("border", ["reflect", "symmetric", "edge", "wrap"])
+def test_products_of_channels_read_a_border_in_place(border, view, plan_of):
+    rng, options = np.random.default_rng(9), {"padding": [(2, 1), (1, 3)], "padding_mode": border}
+    x, weight = normal(rng, (2, 32, 45, 38)), normal(rng, LAYERS[0][1])
+    assert kernel_names(plan_of(dpa.conv, viewed(x, view), dpa.freeze(weight), **options)) == [
+        "convolve_tiles"
+    ]
+
+    def oracle(x, weight):
+        return torch.conv2d(padded(x, options["padding"], border), weight)
+
+    check_against_pytorch(dpa.conv, oracle, {"x": x, "weight": weight}, options, view)
+    x[0, 3, 1, -2], x[1, 5, -1, 0] = np.inf, np.nan  # which the plain sums take up
+    expected = plain_sums(np.pad(x, [(0, 0), (0, 0), *options["padding"]], border), weight)
+    for kernel in "cpu_dense", "cpu_winograd":
+        with dpa.use_kernel(kernel):
+            assert_alike(dpa.conv(viewed(x, view), weight, **options), expected)
 
 
 def test_a_stride_with_two_billion_phases():

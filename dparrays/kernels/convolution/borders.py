@@ -1,12 +1,12 @@
-"""Borders other than zeros, for kernels that know only zeros.
+"""Borders other than zeros, for the kernels that know only zeros.
 
     y = conv(x with zeros around it)                      x is read in place
     for each end of each axis whose windows reach outside x:
         strip = the cells that those windows read, picked as numpy.pad would
         y[that end] = conv(strip)
 
-The extra work is that of the outputs at the ends, and a strip is about one window thick. Before a product
-of channels, a small image is one strip: a padded copy then costs less than the launches for its ends.
+The extra work is that of the outputs at the ends, and a strip is about one window thick. Before a GPU's
+product of channels, a small image is one strip: a padded copy then costs less than the launches for its ends.
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -26,25 +25,12 @@ from ...problems import Convolution, Window
 from ...selector import Implementation, plan_part
 from ..blocks.copy import image_order, plan_copy
 from ..blocks.resample import Taps, plan_resampling
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
+from .margins import has_thin_margins, source_cells
 
 Box = Sequence[range]  # of outputs along d, h and w
 _SMALL_IMAGE = 1 << 25  # elements
 _COPY_BYTES = 16 << 20
-_USES_FOR_A_COPY = 512  # products with each input, beside which a CPU hardly notices its copy
-
-
-def _source_cells(places: NDArray[np.int64], size: int, border: str) -> NDArray[np.int64]:
-    """Which cell of an axis stands at each place, however far outside."""
-    if border == "wrap":
-        return places % size
-    if border == "edge":
-        return places.clip(0, size - 1)
-    period = 2 * size if border == "symmetric" else max(2 * size - 2, 1)
-    turned = places % period
-    return np.where(turned < size, turned, period - turned - (border == "symmetric"))
+_STAGING = "cpu_dense", "cpu_winograd", "cpu_tiles"  # these kernels pick a border's cells themselves
 
 
 def _cut(image: Tensor, box: Box) -> Tensor:
@@ -89,7 +75,7 @@ def on_strip(conv: Convolution, box: Box, plan: Plan, dtype: str) -> tuple[Convo
         else:
             places = starts[0] + np.arange(span)
         windows.append(window)
-        taps.append(Taps.picking(_source_cells(places, size, conv.border)))
+        taps.append(Taps.picking(source_cells(places, size, conv.border)))
     shape = (*conv.x.shape[:2], *(len(each.sources) for each in taps))
     part = replace(
         conv,
@@ -103,13 +89,14 @@ def on_strip(conv: Convolution, box: Box, plan: Plan, dtype: str) -> tuple[Convo
     return part, taps
 
 
+def _needs_strips(kernel: Implementation, conv: Convolution) -> bool:
+    reads_border = kernel.name in _STAGING and has_thin_margins(conv)
+    return conv.border != "zeros" and conv.y.size > 0 and not reads_border
+
+
 def _has_inner_part(conv: Convolution, plan: Plan) -> bool:
     """Before a product of channels, copying a small image is quicker than the launches for its ends."""
-    if plan.device.kind == "gpu":
-        small = conv.group_outputs > 1 and conv.x.size <= _SMALL_IMAGE
-    else:
-        uses = conv.group_outputs * math.prod(window.size for window in conv.windows)
-        small = uses >= _USES_FOR_A_COPY and conv.x.size <= _SMALL_IMAGE // 4
+    small = plan.device.kind == "gpu" and conv.group_outputs > 1 and conv.x.size <= _SMALL_IMAGE
     return all(_inner_box(conv)) and not small
 
 
@@ -120,10 +107,10 @@ def _ends(conv: Convolution, plan: Plan, family: str) -> Iterator[Convolution]:
         yield part
 
 
-def parts(conv: Convolution, plan: Plan, family: str) -> list[Convolution]:
-    """Convolutions with borders of zeros, among which each output lies once. Their strips are filled."""
-    if conv.border == "zeros" or not conv.y.size:
-        return [replace(conv, border="zeros")]
+def parts(kernel: Implementation, conv: Convolution, plan: Plan, family: str) -> list[Convolution]:
+    """Convolutions whose border the kernel knows, among which each output lies once. Strips are filled."""
+    if not _needs_strips(kernel, conv):
+        return [conv]
     box = _inner_box(conv)
     axes = zip(box, conv.windows, conv.padding, strict=True)
     starts = [
@@ -155,8 +142,6 @@ def _converts(kernel: Implementation, conv: Convolution) -> bool:
 
 def _copied_cells(conv: Convolution, plan: Plan) -> int:
     """Of one channel, in all strips."""
-    if conv.border == "zeros":
-        return 0
     return sum(
         math.prod(
             min((len(outputs) - 1) * window.down_stride + window.reach, len(outputs) * window.size)
@@ -168,7 +153,8 @@ def _copied_cells(conv: Convolution, plan: Plan) -> int:
 
 def _batches(kernel: Implementation, conv: Convolution, plan: Plan) -> Iterator[Convolution]:
     """On a CPU, so few samples at a time that their copies stay small."""
-    cells = _copied_cells(conv, plan) + _converts(kernel, conv) * math.prod(conv.x.shape[2:])
+    cells = _copied_cells(conv, plan) if _needs_strips(kernel, conv) else 0
+    cells += _converts(kernel, conv) * math.prod(conv.x.shape[2:])
     batch, sample_bytes = conv.x.shape[0], cells * conv.x.shape[1] * plan.real_bytes
     if plan.device.kind == "gpu" or batch * sample_bytes <= _COPY_BYTES or not conv.y.size:
         yield conv
@@ -183,10 +169,10 @@ def _batches(kernel: Implementation, conv: Convolution, plan: Plan) -> Iterator[
 def _plan_batch(
     kernel: Implementation, kernels: Sequence[Implementation], conv: Convolution, plan: Plan
 ) -> None:
-    family, bordered = kernel.family, conv.border != "zeros" and conv.y.size
+    family, bordered = kernel.family, _needs_strips(kernel, conv)
     if has_inner_part := not bordered or _has_inner_part(conv, plan):
         x = as_floats(conv.x, plan) if _converts(kernel, conv) else conv.x
-        kernel.plan(replace(conv, x=x, border="zeros"), plan)
+        kernel.plan(replace(conv, x=x, border="zeros" if bordered else conv.border), plan)
     for end in _ends(conv, plan, family) if bordered else ():
         plan_part(kernels if has_inner_part else [kernel, *kernels], end, plan, family)
 

@@ -1,6 +1,6 @@
 """Convolution on the CPU as an implicit GEMM: an algorithm for the loop in `cpu_layer`.
 
-    prepare:    stage the spatial tile's inputs as [pixel][channel], padded with zeros
+    prepare:    stage the spatial tile's inputs as [pixel][channel], with their border
     fill_sums:  sums[position, :NR] = bias + A B    # K runs over the phase's taps and the input channels
 
 A's row for a position starts at its staged pixel, and each tap is a K segment at a fixed offset from
@@ -117,7 +117,9 @@ def plan_dense(problem: Convolution, plan: Plan) -> None:
             blocks.append([Term(index)])
     workers, positions = layer.workers(tiling), math.prod(tiling.size)
     dense = _Dense(
-        staging=plan_staging(plan, footprint, pitch=pitch, lines=footprint.pixels, workers=workers),
+        staging=plan_staging(
+            plan, footprint, layer.cells, pitch=pitch, lines=footprint.pixels, workers=workers
+        ),
         pixel_strides=footprint.position_strides(pitch),
         pixel_rows=plan.scratch((workers, positions), "int64").array(),
         sum_rows=plan.scratch((workers, positions), "int64").array(),

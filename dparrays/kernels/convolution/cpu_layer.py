@@ -33,6 +33,7 @@ from ..blocks.work import claim_task
 from .cpu_plain import plain_summer
 from .cpu_tasks import Kind, Layer, Phase, open_task, sums_writer
 from .lookahead import plan_inputs_lookahead, plan_lookahead
+from .margins import stretches
 from .phases import Phases, Tap
 from .spatial_tiles import Extent, Footprint, Tiling
 
@@ -105,6 +106,7 @@ class LayerPlanner:
         self.groups = problem.groups // self.merged
         self.inputs, self.outputs = problem.group_inputs * self.merged, problem.group_outputs * self.merged
         self.x, from_last = with_unit_stride(plan, problem.x)
+        self.cells = stretches(problem)
         self.phases = phases = Phases(problem, dense_strides(problem.weight.shape[3:]), lead)
         self.positions = Extent(problem.x.shape[0], *phases.positions)
         rows = phases.stride.h if phases.stride.h * phases.stride.w <= _MOST_PHASES else 1
@@ -172,6 +174,8 @@ class LayerPlanner:
                 phases=plan.records(self._phase_records(Space(*strides[1:4]))),
                 phase_count=len(phases.taps),
                 taps=plan.records([Tap(offsets[i], shift) for i, shift in itertools.chain(*phases.taps)]),
+                stretches=plan.records([*itertools.chain(*self.cells)]),
+                stretch_counts=Space(*map(len, self.cells)),
                 up_stride=phases.stride,
                 step=phases.step,
                 held_rows=self.held.h,

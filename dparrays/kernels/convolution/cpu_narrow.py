@@ -59,6 +59,7 @@ from ..blocks.gemm.cpu.kernel import (
 from ..blocks.gemm.cpu.schedule import Schedule, Segment, Span, plan_schedule, spans
 from ..blocks.work import moved, my_tasks
 from .lookahead import Lookahead, plan_inputs_lookahead, prefetch_part
+from .margins import within
 from .phases import Phases, Tap, common_lead, refuse_extremes
 from .spatial_tiles import Extent, SpatialTile, Tiling, cut_tiles, locate
 from .staging import Staging, plan_staging, stager
@@ -312,7 +313,9 @@ def plan_narrow(problem: Convolution, plan: Plan) -> None:
             y=y.array(Axes),
             out=output(y, residual, problem.activation.parameters),
             tiling=tiling,
-            staging=plan_staging(plan, footprint, pitch=pitch, lines=inputs, workers=workers),
+            staging=plan_staging(
+                plan, footprint, within(problem.x), pitch=pitch, lines=inputs, workers=workers
+            ),
             jobs=plan.records(spans(job.rows for job in jobs)),
             job_count=len(jobs),
             rows=plan.records([job_row(*row) for job in jobs for row in job.rows]),

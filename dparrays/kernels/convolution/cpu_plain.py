@@ -52,22 +52,47 @@ def _add_to_columns(c: _Sums, tile: Tile, at: Placement) -> None:
 
 
 @unrolled
-def _reaching(task: Task, tap: Tap, layer: Layer) -> tuple[Extent, Extent]:
-    """The corner and size, within the tile, of the positions whose input at this tap lies within x."""
-    (corner, size), starts, counts = task.tile, [0], [task.tile.size.n]
-    for first, count, step, shift, cells in zip(
-        corner[1:], size[1:], layer.step, tap.shift, layer.x.shape[2:], strict=True
-    ):
-        start, stop = (blocks_in(maximum(end - first * step - shift, 0), step) for end in (0, cells))
+def _reaching(task: Task, tap: Tap, box: int, layer: Layer) -> tuple[Extent, Extent, int]:
+    """The positions whose input at this tap lies in a box of x, which is one stretch along each axis.
+
+    They are a corner and a size within the tile. With them comes the offset in x of the tap's inputs.
+    """
+    (corner, size), (d, h, w), (deep, high, _) = (
+        task.tile,
+        unravel(box, layer.stretch_counts),
+        layer.stretch_counts,
+    )
+    starts, counts, shifts = [0], [size.n], []
+    for axis, stretch in enumerate(layer.stretches[i] for i in (d, deep + h, deep + high + w)):
+        step, shift = layer.step[axis], tap.shift[axis] - stretch.shift
+        first = corner[1 + axis] * step + shift
+        start, stop = (blocks_in(maximum(end - first, 0), step) for end in (stretch.start, stretch.stop))
         starts.append(start)
-        counts.append(maximum(minimum(stop, count) - start, 0))
-    return Extent(*starts), Extent(*counts)
+        counts.append(maximum(minimum(stop, size[1 + axis]) - start, 0))
+        shifts.append(shift)
+    return Extent(*starts), Extent(*counts), offset(shifts, layer.x.strides[2:])
 
 
 @functools.cache
 def plain_summer(shape: Microkernel) -> Callable[[Task, Phase, Layer], None]:
     multiply_block = macro_kernel(shape._replace(heights=(1,)), _add_to_columns)
     vectors, lanes, nr, panel_size = shape.vectors, shape.lanes, shape.nr, _DEPTH * shape.nr
+
+    @device_func
+    def add_tap(
+        task: Task, tap: Tap, pixels: Pointer, panel: Pointer, segment: Segment, sums: _Sums, layer: Layer
+    ) -> None:
+        strides, step, counts = layer.x.strides, layer.step, layer.stretch_counts
+        steps = strides.n, strides.d * step.d, strides.h * step.h, strides.w * step.w
+        b = B(start=panel, pitch=lanes, step=nr)
+        for box in range(counts.d * counts.h * counts.w):
+            start, reached, shift = _reaching(task, tap, box, layer)
+            for line in range(reached.n * reached.d * reached.h):
+                n, d, h = unravel(line, reached[:3])
+                at = n, start.d + d, start.h + h, start.w
+                a = A(start=pixels + (shift + offset(at, steps)), rows=steps[3], step=strides.c)
+                c = _Sums(sums.start + offset(at, layer.sum_strides), sums.pitch, sums.columns)
+                multiply_block(a, b, c, reached.w, segment, 1, False, False)
 
     @device_func
     def sum_plainly(task: Task, phase: Phase, layer: Layer) -> None:
@@ -77,12 +102,6 @@ def plain_summer(shape: Microkernel) -> Callable[[Task, Phase, Layer], None]:
             store_row(
                 sums + offset(unravel(position, size), layer.sum_strides), load_row(task.bias, vectors, lanes)
             )
-        x_steps = (
-            x.strides.n,
-            x.strides.d * layer.step.d,
-            x.strides.h * layer.step.h,
-            x.strides.w * layer.step.w,
-        )
         grid = layer.merged, phase.taps.stop - phase.taps.start, blocks_in(inputs, _DEPTH)
         for part in range(grid[0] * grid[1] * grid[2]):
             member, index, block = unravel(part, grid)
@@ -97,17 +116,7 @@ def plain_summer(shape: Microkernel) -> Callable[[Task, Phase, Layer], None]:
                 source = weight.at(group, first, task.panel * nr + column - columns.start) + tap.weight_offset
                 for k in range(segment.depth):
                     panel[k * nr + column] = source[k * weight.strides[1]]
-            pixels = input_of(task.tile.corner, group * inputs + first, x, layer.step) + offset(
-                tap.shift, x.strides[2:]
-            )
-            start, reached = _reaching(task, tap, layer)
-            for line in range(reached.n * reached.d * reached.h):
-                n, d, h = unravel(line, reached[:3])
-                at = n, start.d + d, start.h + h, start.w
-                a = A(start=pixels + offset(at, x_steps), rows=x_steps[3], step=x.strides.c)
-                c = _Sums(sums + offset(at, layer.sum_strides), pitch=layer.sum_strides.w, columns=columns)
-                multiply_block(
-                    a, B(start=panel, pitch=lanes, step=nr), c, reached.w, segment, 1, False, False
-                )
+            pixels = input_of(task.tile.corner, group * inputs + first, x, layer.step)
+            add_tap(task, tap, pixels, panel, segment, _Sums(sums, layer.sum_strides.w, columns), layer)
 
     return sum_plainly

@@ -33,6 +33,7 @@ from ..blocks.gemm.cpu.kernel import Microkernel, Placement
 from ..blocks.gemm.cpu.schedule import Span
 from ..blocks.work import Address, moved
 from .lookahead import Lookahead, prefetch_part
+from .margins import Stretch
 from .phases import Tap
 from .spatial_tiles import Extent, SpatialTile, Tiling, locate
 
@@ -66,6 +67,8 @@ class Layer(NamedTuple):
     phases: Records[Phase]
     phase_count: int
     taps: Records[Tap]
+    stretches: Records[Stretch]  # of x, along d, then h, then w
+    stretch_counts: Space
     up_stride: Space
     step: Space
     held_rows: int  # phases along h whose sums are held at once: all or one

@@ -1,4 +1,4 @@
-"""Copies a spatial tile's inputs into a core's own memory: as reals, padded with zeros, in either order."""
+"""Copies a spatial tile's inputs into a core's own memory: as reals, with their border, in either order."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from ...layout import Space
 from ...plan import Plan, round_up
 from ..blocks.copy.movers import mover
 from ..blocks.epilogue import plain
+from .margins import Stretch, Stretches
 from .spatial_tiles import AxisFootprint, Extent, Footprint, SpatialTile
 
 _LINE = 16  # counters in a cache line
@@ -35,8 +36,18 @@ class Run(NamedTuple):
     length: int
 
 
+class Cut(NamedTuple):
+    """What a run takes from one stretch of x."""
+
+    source: int  # counted from the tile's first position times `step`
+    target: int
+    length: int
+    start: int  # of the stretch
+    stop: int
+
+
 class StagedAxis(NamedTuple):
-    runs: Records[Run]  # with sources counted from the tile's first position times `step`
+    cuts: Records[Cut]
     count: int  # type: ignore[assignment]
     step: int
     lowest: int  # of the sources
@@ -57,7 +68,7 @@ def staged_pitch(channels: int, lanes: int) -> int:
     return channels + lanes * (channels % 128 == 0)  # keeps neighbouring pixels in different cache sets
 
 
-def _staged_axis(plan: Plan, footprint: AxisFootprint, step: int) -> StagedAxis:
+def _staged_axis(plan: Plan, footprint: AxisFootprint, step: int, stretches: list[Stretch]) -> StagedAxis:
     runs = [Run(source=footprint.pieces[0][0], target=0, length=0)]
     for source, length in footprint.pieces:
         last = runs[-1]
@@ -66,12 +77,18 @@ def _staged_axis(plan: Plan, footprint: AxisFootprint, step: int) -> StagedAxis:
         else:
             runs.append(Run(source=source, target=last.target + last.length, length=length))
     highest = runs[-1].source + runs[-1].length - 1
-    return StagedAxis(plan.records(runs), count=len(runs), step=step, lowest=runs[0].source, highest=highest)
+    cuts = [Cut(r.source - s.shift, r.target, r.length, s.start, s.stop) for s in stretches for r in runs]
+    return StagedAxis(plan.records(cuts), count=len(cuts), step=step, lowest=runs[0].source, highest=highest)
 
 
-def plan_staging(plan: Plan, footprint: Footprint, *, pitch: int, lines: int, workers: int) -> Staging:
-    """For `lines` pixels or channels. A vector may be read from any of their elements."""
-    d, h, w = (_staged_axis(plan, *axis) for axis in zip(footprint.axes, footprint.step, strict=True))
+def plan_staging(
+    plan: Plan, footprint: Footprint, cells: Stretches, *, pitch: int, lines: int, workers: int
+) -> Staging:
+    """For `lines` pixels or channels, from any of whose elements a vector may be read.
+
+    Where none of the `cells` stands, there are zeros.
+    """
+    d, h, w = (_staged_axis(plan, *axis) for axis in zip(footprint.axes, footprint.step, cells, strict=True))
     memory = plan.scratch((workers, round_up(lines * pitch, plan.lanes) + plan.lanes))
     zeroed = plan.counters(workers * _LINE).reshaped((workers, _LINE))
     return Staging(
@@ -80,13 +97,13 @@ def plan_staging(plan: Plan, footprint: Footprint, *, pitch: int, lines: int, wo
 
 
 @unrolled
-def _existing(axis: StagedAxis, index: int, position: int, size: int) -> Run:
-    """The part of a run that is not padding, with its source counted from the start of x."""
-    run = axis.runs[index]
-    source = position * axis.step + run.source
-    skipped = maximum(-source, 0)
-    length = minimum(run.length, size - source) - skipped
-    return Run(source=source + skipped, target=run.target + skipped, length=maximum(length, 0))
+def _existing(axis: StagedAxis, index: int, position: int) -> Run:
+    """The part of a cut that lies within its stretch, with its source counted from the start of x."""
+    cut = axis.cuts[index]
+    source = position * axis.step + cut.source
+    skipped = maximum(cut.start - source, 0)
+    length = minimum(cut.length, cut.stop - source) - skipped
+    return Run(source=source + skipped, target=cut.target + skipped, length=maximum(length, 0))
 
 
 @unrolled
@@ -108,11 +125,11 @@ def stager(lanes: int, *, from_last: bool, to_last: bool) -> Callable[..., Point
     def stage_plane(
         plane: Pointer, x: Array, channels: int, corner: Extent, staged: Pointer, s: Staging
     ) -> None:
-        size, strides, pixel = x.shape, x.strides, s.pitch if to_last else 1
+        strides, pixel = x.strides, s.pitch if to_last else 1
         for j in range(s.h.count):
-            rows = _existing(s.h, j, corner.h, size.h)
-            for k in range(s.w.count):
-                columns = _existing(s.w, k, corner.w, size.w)
+            rows = _existing(s.h, j, corner.h)
+            for k in range(s.w.count if rows.length else 0):
+                columns = _existing(s.w, k, corner.w)
                 # Rows that follow on without padding move as one line.
                 follow = columns.length == s.strides.h and strides.h == columns.length * (
                     strides.w if from_last else 1
@@ -143,7 +160,7 @@ def stager(lanes: int, *, from_last: bool, to_last: bool) -> Callable[..., Point
         for c in range(0, channels, block):
             for n in range(tile.size.n):
                 for i in range(s.d.count):
-                    planes = _existing(s.d, i, tile.corner.d, x.shape.d)
+                    planes = _existing(s.d, i, tile.corner.d)
                     for d in range(planes.length):
                         source = x.at(tile.corner.n + n, first_channel + c, planes.source + d)
                         pixel = offset((n, planes.target + d), s.strides[:2])

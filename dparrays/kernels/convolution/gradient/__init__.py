@@ -8,7 +8,7 @@ from ....activations import IDENTITY
 from ....layout import CHANNELS_LAST, Tensor
 from ....plan import Plan
 from ....problems import Convolution, ConvolutionBackward, Elementwise, WeightGradient
-from ....selector import Implementation, by_family, plan_part
+from ....selector import Implementation, best_for, by_family, plan_part
 from ... import convolution
 from ...blocks.copy import elementwise, image_order, packed, plan_copy
 from ...blocks.gemm.splits import plan_total
@@ -57,7 +57,10 @@ def _plan_weight_gradient(
     forward: Convolution, weight_grad: Tensor, transposed: bool, plan: Plan, family: str
 ) -> None:
     """It is the sum of those of a border's parts, and for a plain filter of every channel's."""
-    parts = borders.parts(replace(forward, x=borders.as_floats(forward.x, plan)), plan, family)
+    parts = [forward := replace(forward, x=borders.as_floats(forward.x, plan))]
+    if forward.border != "zeros":
+        kernel = best_for(WEIGHT_GRADIENTS, WeightGradient(forward), plan, family)
+        parts = borders.parts(kernel, forward, plan, family)
     is_filter = forward.groups > 1 and not weight_grad.strides[0] and weight_grad.size
     partials = plan.scratch((len(parts), *weight_grad.shape)) if is_filter or len(parts) > 1 else None
     for index, part in enumerate(parts):

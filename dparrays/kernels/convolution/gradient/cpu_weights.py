@@ -2,7 +2,7 @@
 
     for each split of the spatial tiles, group, and block of input channels:  # a task
         for each of the split's spatial tiles:
-            stage the block's x as [channel][pixel]                           # padded with zeros
+            stage the block's x as [channel][pixel]                           # with its border
             for each panel of NR output channels:
                 stage its gradient as [pixel][NR]
                 partials[split, (input channel, tap), panel] += A B           # each line is a K segment
@@ -28,6 +28,7 @@ from ...blocks.gemm.cpu.kernel import A, B, C, Microkernel, choose_microkernel, 
 from ...blocks.gemm.cpu.schedule import Segment
 from ...blocks.work import Address, my_tasks
 from ..cpu_layer import merged_groups
+from ..margins import stretches, within
 from ..phases import Phases
 from ..spatial_tiles import Extent, Footprint, Tiling, cut_tiles, locate
 from ..splits import plan_splits, plan_weights
@@ -143,13 +144,17 @@ def _plan_plain_sums(conv: Convolution, plan: Plan, wanted: Tensor, partials: Te
     x_side = _Side(
         image=x.array(Axes),
         channels=inputs,
-        staging=plan_staging(plan, x_footprint, pitch=pitch, lines=block_size, workers=workers),
+        staging=plan_staging(
+            plan, x_footprint, stretches(conv), pitch=pitch, lines=block_size, workers=workers
+        ),
         staged_strides=x_footprint.position_strides(),
     )
     y_side = _Side(
         image=y.array(Axes),
         channels=outputs,
-        staging=plan_staging(plan, y_footprint, pitch=shape.nr, lines=y_footprint.pixels, workers=workers),
+        staging=plan_staging(
+            plan, y_footprint, within(y), pitch=shape.nr, lines=y_footprint.pixels, workers=workers
+        ),
         staged_strides=y_footprint.position_strides(shape.nr),
     )
     taps = [x_footprint.pixel(shift) for shift in shifts]

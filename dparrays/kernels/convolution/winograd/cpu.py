@@ -172,7 +172,9 @@ def plan_winograd(problem: Convolution, plan: Plan) -> None:
     m, matrices = plan_points(plan, points, workers, rows, shape.nr), [output_matrix(t).T for t in transforms]
     targets = [a.spacing * stride for a, stride in zip(axes, layer.sum_strides(tiling)[1:], strict=True)]
     winograd = _Winograd(
-        inputs=plan_inputs(plan, choice, footprint, channels=inputs, tiles=rows, workers=workers),
+        inputs=plan_inputs(
+            plan, choice, footprint, layer.cells, channels=inputs, tiles=rows, workers=workers
+        ),
         m=m,
         table=plan_table(plan, matrices, point_strides(choice, m), targets, choice),
         u=pack_panels(plan, problem.weight, blocks, shape.vectors, layer.merged),

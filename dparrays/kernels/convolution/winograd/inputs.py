@@ -29,6 +29,7 @@ from ....lang import (
 from ....layout import Space, dense_strides
 from ....plan import Plan, round_up
 from ...blocks.gemm.cpu.kernel import spread_pitch
+from ..margins import Stretches
 from ..spatial_tiles import Extent, Footprint, SpatialTile
 from ..staging import Staging, plan_staging, staged_pitch, stager
 from .choice import SHORT_PITCH, WIDE_COLUMNS, Choice
@@ -153,7 +154,14 @@ def _list_columns(
 
 
 def plan_inputs(
-    plan: Plan, choice: Choice, footprint: Footprint, *, channels: int, tiles: int, workers: int
+    plan: Plan,
+    choice: Choice,
+    footprint: Footprint,
+    cells: Stretches,
+    *,
+    channels: int,
+    tiles: int,
+    workers: int,
 ) -> Inputs:
     lanes, axes, transforms = plan.lanes, choice.axes, choice.transforms
     pitch = channels if 2 * channels <= lanes else staged_pitch(round_up(channels, lanes), lanes)
@@ -163,7 +171,7 @@ def plan_inputs(
     strides = Space(*(a.gap * stride * pitch for a, stride in zip(axes, footprint.strides[1:], strict=True)))
     table = plan_table(plan, list(map(input_matrix, transforms)), strides, point_strides(choice, v), choice)
     return Inputs(
-        staging=plan_staging(plan, footprint, pitch=pitch, lines=footprint.pixels, workers=workers),
+        staging=plan_staging(plan, footprint, cells, pitch=pitch, lines=footprint.pixels, workers=workers),
         position_strides=footprint.position_strides(pitch),
         input_strides=strides,
         spacing=Space(*(axis.spacing for axis in axes)),

@@ -51,6 +51,7 @@ from ...blocks.work import Address, my_tasks
 from ..cpu_layer import most_scratch
 from ..cpu_tasks import all_finite, input_of
 from ..lookahead import Lookahead, plan_inputs_lookahead, prefetch_part
+from ..margins import stretches, within
 from ..phases import Phases
 from ..spatial_tiles import Extent, Footprint, SpatialTile, Tiling, cut_tiles, locate
 from ..splits import plan_splits
@@ -246,7 +247,9 @@ def plan_partials(conv: Convolution, plan: Plan, choice: Choice, failed: Tensor)
     matrices = list(map(output_matrix, choice.transforms))
     gradient = _Gradient(
         y=y.array(Axes),
-        staging=plan_staging(plan, y_footprint, pitch=shape.nr, lines=y_footprint.pixels, workers=workers),
+        staging=plan_staging(
+            plan, y_footprint, within(y), pitch=shape.nr, lines=y_footprint.pixels, workers=workers
+        ),
         position_strides=y_strides,
         tile_strides=tile_strides,
         m=m,
@@ -255,7 +258,9 @@ def plan_partials(conv: Convolution, plan: Plan, choice: Choice, failed: Tensor)
     )
     work = _Work(
         x=x.array(Axes),
-        inputs=plan_inputs(plan, choice, footprint, channels=block_size, tiles=tiles, workers=workers),
+        inputs=plan_inputs(
+            plan, choice, footprint, stretches(conv), channels=block_size, tiles=tiles, workers=workers
+        ),
         step=phases.step,
         channels=(inputs, outputs),
         tasks=(splits, *parts),

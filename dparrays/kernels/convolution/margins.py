@@ -1,0 +1,62 @@
+"""Which cells of x stand at the places that a convolution's windows read, inside x and around it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from ...layout import Tensor
+from ...problems import Convolution
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_MOST_PLACES = 64  # around x along one axis, since every spatial tile looks at each
+
+
+class Stretch(NamedTuple):
+    """Adjacent cells along an axis of x. Each stands at the place of its own index plus `shift`."""
+
+    start: int
+    stop: int
+    shift: int = 0
+
+
+Stretches = tuple[list[Stretch], ...]  # along d, h and w
+
+
+def source_cells(places: NDArray[np.int64], size: int, border: str) -> NDArray[np.int64]:
+    """Which cell of an axis stands at each place, however far outside."""
+    if border == "wrap":
+        return places % size
+    if border == "edge":
+        return places.clip(0, size - 1)
+    period = 2 * size if border == "symmetric" else max(2 * size - 2, 1)
+    turned = places % period
+    return np.where(turned < size, turned, period - turned - (border == "symmetric"))
+
+
+def _margins(conv: Convolution, axis: int) -> tuple[range, range]:
+    """The places before and after x."""
+    window, size, outputs = conv.windows[axis], conv.x.shape[2 + axis], conv.y.shape[2 + axis]
+    first = conv.padding[axis] - (window.reach - 1)
+    return range(first, 0), range(size, first + (outputs - 1) * window.down_stride + window.reach)
+
+
+def has_thin_margins(conv: Convolution) -> bool:
+    return all(sum(map(len, _margins(conv, axis))) <= _MOST_PLACES for axis in range(3))
+
+
+def within(image: Tensor) -> Stretches:
+    return tuple([Stretch(0, size)] for size in image.shape[2:])
+
+
+def stretches(conv: Convolution) -> Stretches:
+    """x itself, and unless the border is zeros, one cell for each place around it."""
+    axes = within(conv.x)
+    for axis, found in enumerate(axes if conv.border != "zeros" else ()):
+        places = np.array([place for margin in _margins(conv, axis) for place in margin], np.int64)
+        cells = source_cells(places, conv.x.shape[2 + axis], conv.border)
+        found += map(Stretch, cells.tolist(), (cells + 1).tolist(), (places - cells).tolist())
+    return axes
