@@ -5,7 +5,7 @@ from torch.nn import functional
 
 import dparrays as dpa
 from tests.ops.autograd import assert_values, check_against_pytorch, finished, seeds, signal
-from tests.support import DRAWS, assert_close, normal, on_device, results_of, viewed
+from tests.support import DRAWS, FULL, assert_close, normal, on_device, results_of, viewed
 
 
 @seeds("first", "last", "last", more=30)
@@ -32,6 +32,19 @@ def test_every_kernel_matches_pytorch(seed, view, dtype):
         arrays |= {"residual": normal(rng, shape, dtype)} if activation else {}
         options = {"eps": 0.01, "activation": activation, "stats": None if training else stats}
         check_against_pytorch(dpa.batch_norm, oracle, arrays, options, view)
+
+
+@pytest.mark.parametrize("shape", [(37, 140, 7, 7), (3, 140, 4, 4)] if FULL else [(37, 140, 7, 7)], ids=str)
+def test_many_channels_of_small_maps(shape):
+    """A CPU joins their lines, and a GPU gives each channel a work-group."""
+    rng = np.random.default_rng(0)
+    weight, bias = normal(rng, (2, shape[1]))
+    arrays = {"x": normal(rng, shape) + 10 * normal(rng, (shape[1], 1, 1)), "weight": weight, "bias": bias}
+
+    def oracle(x, weight, bias):
+        return functional.batch_norm(x, None, None, weight, bias, training=True)
+
+    check_against_pytorch(dpa.batch_norm, oracle, arrays, {}, "first")
 
 
 def test_the_variance_is_biased_and_the_count_gives_the_other():

@@ -1,4 +1,4 @@
-"""The stages on a GPU: a launch for each, unless `gpu_resident` can join a reduction to the pass after it.
+"""The stages on a GPU: a launch for each, unless `gpu_resident` or `gpu_channels` can join some.
 
     terms = those of the line (with channels last, worked out once and shared through local memory)
     for every `width`-th vector of the piece, `depth` at a time, all loads first:
@@ -26,7 +26,7 @@ from ...blocks.reduce import (
     store_values,
 )
 from ...blocks.work import moved
-from . import Context, Images, Pass, Stage, Total, clear
+from . import Context, Images, Pass, Stage, Total, clear, gpu_channels
 from .gpu_pieces import Grid, Piece, Tiling, cut_lines, find_terms, locate, read_ahead, tiling_for, write_cell
 from .gpu_resident import held_vectors, plan_resident
 from .lines import Lines, Partials, store_partial
@@ -120,6 +120,9 @@ def _writing_kernel(tiling: Tiling, step: Pass, real_bytes: int) -> Kernel:
 
 
 def plan_stages(plan: Plan, stages: Sequence[Stage], images: Images, context: Context, lines: Lines) -> None:
+    if gpu_channels.suits(plan, stages, lines):
+        gpu_channels.plan_stages(plan, stages, images, context, lines)
+        return
     partials, left = Partials.of(plan, lines, 1, None), list(stages)
     while left:
         stage = left.pop(0)
