@@ -115,6 +115,12 @@ def test_a_step_moves_in_front_of_views(g):
     assert g.outputs[0].shape == (2, 64, 16)
 
 
+def test_a_sum_moves_though_its_other_term_has_yet_to_get_its_order(g):
+    rows = g.map("relu", g.array(128, 16))
+    y = g.map("add", g.permute(g.reshape(rows, (2, 8, 8, 16)), (0, 3, 1, 2)), g.conv(g.x))
+    assert g.after(hoist_over_views, y)[-1].inputs[0] is rows
+
+
 def test_an_epilogue_takes_steps_until_they_need_a_second_operand(g):
     y = g.map("mul", g.map("relu", g.map("add", g.x, g.conv(g.x))), g.array(2, 16, 8, 8))
     conv, rest = g.after(fuse_epilogues, y)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ..builder import Graph
 from ..nodes import Elementwise, Node, Operation, Value, View
-from ..views import Permute, Reshape
+from ..views import Permute, Reshape, is_broadcast
 
 Path = list[tuple[Permute | Reshape, Permute | Reshape]]  # each view and its inverse, the last view first
 
@@ -24,8 +24,13 @@ def _path_to_producer(value: Value) -> tuple[Path, Value]:
 
 
 def _can_follow(value: Value, path: Path) -> bool:
-    """Whether it takes the way back without a copy."""
+    """Whether it takes the way back at no further cost.
+
+    What the graph makes has its order chosen later. If that differs, the step would have to copy it too.
+    """
     layout = value.layout
+    if value.node and not is_broadcast(layout) and not value.constant:
+        return True
     for _, inverse in path:
         if not (back := inverse.of(layout)):
             return False
