@@ -230,7 +230,8 @@ def test_the_tiles_for_avx2(shape, filters, options, view, pretend):
 
 @on_cpu
 @pytest.mark.parametrize(
-    ("shape", "stride", "groups"), [((3, 700, 9, 31), 1, 1), ((2, 38, 10, 13), 2, 2), ((1, 5, 1, 2), 1, 1)]
+    ("shape", "stride", "groups"),
+    [((3, 700, 9, 31), 1, 1), ((2, 38, 10, 13), 2, 2), ((3, 38, 9, 13), 2, 2), ((1, 5, 1, 2), 1, 1)],
 )
 def test_one_tap_is_a_matrix_product(shape, stride, groups):
     rng, options = np.random.default_rng(5), {"stride": stride, "groups": groups}

@@ -109,7 +109,8 @@ def plan_linear(problem: Linear, plan: Plan) -> None:
     residual, scalars = problem.residual and packed(plan, problem.residual), problem.activation.parameters
     with packed_result(plan, problem.y) as y:
         out = output(y, residual, scalars)
-        if weight.strides[1] == 1 and rows <= _FEW_ROWS:
+        is_packed = weight.buffer in plan.frozen and weight.dtype == plan.real  # halves would double in size
+        if weight.strides[1] == 1 and rows <= _FEW_ROWS and not is_packed:
             dots = _Dots(packed(plan, x).array(), weight.array(), parameter(plan, problem.bias, outputs))
             plan.launch_workers(
                 _dot_kernel(plan.lanes, epilogue), ceil_div(outputs, _OUTPUTS), out, sizes=dots

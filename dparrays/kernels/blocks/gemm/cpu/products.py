@@ -92,8 +92,16 @@ def _step_packer(lanes: int) -> Callable[..., None]:
     return pack_steps
 
 
+class Gaps(NamedTuple):
+    """Further elements that lie in a after every so many sequences."""
+
+    every: int = 1
+    elements: int = 0
+
+
 class _Matmul(NamedTuple):
     a: Array
+    gaps: Gaps
     b: Array  # (group, panel, 1, k, NR)
     bias: Address
     c: Array
@@ -141,6 +149,8 @@ def _matmul_kernel(shape: Microkernel, epilogue: Epilogue, has_spare_columns: bo
                 for row in range(rows + room - _MOST_ROWS):
                     step = listed[min(row, rows - 1)]
                     sources[row], places[row] = offset(step, m.a.strides[:2]), offset(step, m.c.strides[:2])
+                    if m.gaps.elements:
+                        sources[row] += step.sequence // m.gaps.every * m.gaps.elements
             columns = m.c.shape[3] - panel * nr
             copy_bias(m.bias + (group * m.c.shape[3] + panel * nr), columns, sums.start + sums.bias, shape)
             b = B(start=m.b.at(group, panel), pitch=lanes, step=nr)
@@ -188,8 +198,12 @@ def plan_matmul(
     clears: bool,
     epilogue: Epilogue = PLAIN,
     out: Output | None = None,
+    gaps: Gaps = Gaps(),  # noqa: B008
 ) -> None:
-    """`b` is (group, k, column), and c's columns are adjacent. `clears` zeroes c past the lengths."""
+    """`b` is (group, k, column), and c's columns are adjacent. `clears` zeroes c past the lengths.
+
+    With `gaps`, a must hold reals, and have adjacent features.
+    """
     (batch, longest, groups, depth), columns = a.shape, c.shape[3]
     shape, width = choose_microkernel(plan.device, plan.lanes, columns), round_up(depth, plan.lanes)
     blocks = _count_blocks(plan, batch * longest, width, columns, groups * ceil_div(columns, shape.nr))
@@ -199,6 +213,7 @@ def plan_matmul(
     block = plan.scratch((workers, height * converts, spread_pitch(width, plan.lanes))).cut(2, 0, width)
     operands = _Matmul(
         a=with_adjacent_features(plan, a).array(),
+        gaps=gaps,
         b=pack_matrices(plan, b, shape.vectors),
         bias=parameter(plan, bias, groups * columns),
         c=c.array(),
