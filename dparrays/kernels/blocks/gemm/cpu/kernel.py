@@ -26,6 +26,7 @@ from .schedule import Schedule, Segment
 
 Row = tuple[Vec, ...]
 Tile = tuple[Row, ...]
+_ALIASING_PITCH = 512  # reals: such rows share two cache sets, where the next tile's would evict this one's
 
 
 class Microkernel(NamedTuple):
@@ -34,6 +35,7 @@ class Microkernel(NamedTuple):
     heights: tuple[int, ...]  # MR, then up to two lower ones for A's last rows
     vectors: int
     lanes: int
+    unroll: int = 1  # how many k the full-height loop takes in a turn
 
     @property
     def mr(self) -> int:
@@ -54,6 +56,9 @@ def choose_microkernel(device: DeviceInfo, lanes: int, columns: int) -> Microker
     widest, needed = widest_panel(device), ceil_div(columns, lanes)
     if widest == 4 and needed == 5:
         return Microkernel((5, 3, 1), needed, lanes)
+    if widest == 2 and needed > 1:  # a single vector would take a load for each multiply-add
+        is_odd = round_up(needed, 3) < round_up(needed, 2)
+        return Microkernel((4, 2), 3, lanes) if is_odd else Microkernel((6, 4, 2), 2, lanes)
     vectors = min(range(widest, 0, -1), key=lambda v: round_up(needed, v) * (1.25 if v == 1 else 1 + 0.1 / v))
     return Microkernel((6, 4, 2) if vectors == widest else (8, 4), vectors, lanes)
 
@@ -140,7 +145,7 @@ def store_tile(c: C, tile: Tile, at: Placement) -> None:
 
 
 class _Stream(NamedTuple):
-    """What a tile prefetches of B: one cache line for each k."""
+    """What a tile prefetches of B: one cache line in each turn. The step is for each k."""
 
     start: Pointer
     step: int
@@ -148,6 +153,7 @@ class _Stream(NamedTuple):
 
 def _microkernel(shape: Microkernel, height: int, prefetches: str, is_padded: bool) -> Callable[..., Tile]:
     fetches_a, fetches_b = "a" in prefetches, "b" in prefetches
+    unroll = shape.unroll if height == shape.mr else 1
 
     def zeros(rows: int) -> Tile:
         return ((splat(0.0, shape.lanes),) * shape.vectors,) * rows
@@ -161,13 +167,18 @@ def _microkernel(shape: Microkernel, height: int, prefetches: str, is_padded: bo
         return zeros(height), tuple(a.start + start for start in starts)
 
     @unrolled
-    def add_outer_product(tile: Tile, a_rows: Sequence[Pointer], at: int, b_row: Pointer, pitch: int) -> Tile:
-        columns = [load(b_row + j * pitch, shape.lanes) for j in range(shape.vectors)]
-        factors = (splat(row[at], shape.lanes) for row in a_rows)
-        return tuple(
-            tuple(map(functools.partial(fma, factor), columns, totals))
-            for factor, totals in zip(factors, tile, strict=True)
-        )
+    def add_outer_products(
+        tile: Tile, a_rows: Sequence[Pointer], a: A, b: B, segment: Segment, first: int, count: int
+    ) -> Tile:
+        for k in (first + i for i in range(count)):
+            b_row = b.start + (segment.b + k * b.step)
+            columns = [load(b_row + j * b.pitch, shape.lanes) for j in range(shape.vectors)]
+            factors = (splat(row[segment.a + k * a.step], shape.lanes) for row in a_rows)
+            tile = tuple(
+                tuple(map(functools.partial(fma, factor), columns, totals))
+                for factor, totals in zip(factors, tile, strict=True)
+            )
+        return tile
 
     @unrolled
     def padded(tile: Tile) -> Tile:
@@ -177,16 +188,21 @@ def _microkernel(shape: Microkernel, height: int, prefetches: str, is_padded: bo
     def microkernel(a: A, b: B, top: int, rows: int, segments: Any, count: int, stream: _Stream) -> Tile:
         (tile, a_rows), wanted = begin(a, top, rows), stream.start
         spacing = row_start(a.rows, min(top + 1, rows - 1)) - row_start(a.rows, top)
+        if spacing % _ALIASING_PITCH == 0:
+            spacing = 0
         for index in range(count):
             segment = _segment(segments, index)
-            for k in range(segment.depth):
+            for turn in range(segment.depth // unroll):
+                k = turn * unroll
                 if fetches_a:  # the next tile's rows in turn, if they are spaced like these
-                    prefetch(a_rows[0] + (segment.a + k * a.step + (height + (k & 7)) * spacing))
+                    prefetch(a_rows[0] + (segment.a + k * a.step + (height + (turn & 7)) * spacing))
                 if fetches_b:
                     prefetch(wanted)
-                    wanted += stream.step
-                b_row = b.start + (segment.b + k * b.step)
-                tile = add_outer_product(tile, a_rows, segment.a + k * a.step, b_row, b.pitch)
+                    wanted += stream.step * unroll
+                tile = add_outer_products(tile, a_rows, a, b, segment, k, unroll)
+            if unroll > 1:
+                for k in range(segment.depth // unroll * unroll, segment.depth):
+                    tile = add_outer_products(tile, a_rows, a, b, segment, k, 1)
         return padded(tile)
 
     return microkernel

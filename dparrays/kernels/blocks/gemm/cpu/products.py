@@ -115,7 +115,8 @@ class _Matmul(NamedTuple):
 
 @functools.lru_cache(256)
 def _matmul_kernel(shape: Microkernel, epilogue: Epilogue, has_spare_columns: bool, converts: bool) -> Kernel:
-    multiply = multiplier(shape, tile_finisher(epilogue, has_spare_columns), "b" if converts else "ab")
+    prefetches = "b" if converts or shape.unroll > 1 else "ab"
+    multiply = multiplier(shape, tile_finisher(epilogue, has_spare_columns), prefetches)
     pack_steps, lanes, nr, room = _step_packer(shape.lanes), shape.lanes, shape.nr, _MOST_ROWS + shape.mr
 
     @unrolled
@@ -206,6 +207,8 @@ def plan_matmul(
     """
     (batch, longest, groups, depth), columns = a.shape, c.shape[3]
     shape, width = choose_microkernel(plan.device, plan.lanes, columns), round_up(depth, plan.lanes)
+    if plan.device.vector_bytes < 64:  # one k has too few multiply-adds to hide a loop and its prefetches
+        shape = shape._replace(unroll=4)
     blocks = _count_blocks(plan, batch * longest, width, columns, groups * ceil_div(columns, shape.nr))
     height = round_up(ceil_div(batch * longest, blocks), shape.mr)
     tasks = groups * blocks * ceil_div(columns, shape.nr)
