@@ -217,18 +217,23 @@ class _Job(NamedTuple):
     shifts: Sequence[Space]
 
 
+def _vectors(mr: int, widest: int) -> int:
+    """With AVX2, a low tile needs a third vector to hide the multiply-adds' latency."""
+    return 3 if widest == 2 and mr <= 4 else widest
+
+
 @functools.lru_cache(16)
 def _cut_jobs(
-    taps: Sequence[Sequence[Tap]], outputs: int, output_stride: int, vectors: int
+    taps: Sequence[Sequence[Tap]], outputs: int, output_stride: int, widest: int
 ) -> tuple[list[_Job], np.ndarray]:
     """With the MR that wastes least. Also, for each job's taps, where the MR rows' weights lie."""
     alike: dict[tuple[Space, ...], list[tuple[int, int]]] = {}
     for phase, own in enumerate(taps):
         alike.setdefault(tuple(tap.shift for tap in own), []).extend((phase, o) for o in range(outputs))
 
-    def cycles(mr: int) -> int:  # an unaligned vector load costs two
+    def cycles(mr: int) -> float:  # an unaligned vector load costs two
         steps = sum(ceil_div(len(rows), mr) * len(shifts) for shifts, rows in alike.items())
-        return steps * max(mr * vectors, 2 * vectors + mr)
+        return steps * max(mr, 2 + mr / _vectors(mr, widest))
 
     mr = min(range(_MOST_ROWS, 0, -1), key=cycles)
     jobs = [_Job(rows[i : i + mr], shifts) for shifts, rows in alike.items() for i in range(0, len(rows), mr)]
@@ -251,7 +256,7 @@ def _pack_weights(plan: Plan, weight: Tensor, offsets: np.ndarray) -> Array:
 
 
 def plan_narrow(problem: Convolution, plan: Plan) -> None:
-    (groups, inputs, outputs), weight, vectors = (
+    (groups, inputs, outputs), weight, widest = (
         problem.weight.shape[:3],
         problem.weight,
         widest_panel(plan.device),
@@ -261,9 +266,9 @@ def plan_narrow(problem: Convolution, plan: Plan) -> None:
         p * (w.size % w.up_stride == 0) for w, p in zip(problem.windows, common_lead(problem), strict=True)
     )
     phases = Phases(problem, weight.strides[3:], lead=Space(d, h, 0))
-    jobs, offsets = _cut_jobs(phases.taps, outputs, weight.strides[2], vectors)
+    jobs, offsets = _cut_jobs(phases.taps, outputs, weight.strides[2], widest)
     shape, plane_count, up = (
-        Microkernel(offsets.shape[1:], vectors, plan.lanes),
+        Microkernel(offsets.shape[1:], _vectors(offsets.shape[1], widest), plan.lanes),
         len(phases.taps) * outputs,
         phases.stride.w,
     )
