@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ....dtypes import itemsize
 from ....lang import (
     Array,
     NdItem,
@@ -51,7 +52,7 @@ from .tiles import Operands, Reader, Source, Span, Tile, operands_of, tile_funct
 _VECTORS = 7  # of a column: they hide an addition's latency, and divide the sizes of ImageNet's networks
 _BLOCK_WEIGHTS = 2048  # vectors, of the channels that go through the image together
 _WIDEST_STRIDE, _MOST_PHASE_TAPS = 8, 256  # along a row
-_FEWEST_CHANNELS = 8
+_FEWEST_CHANNELS, _FEW_TAPS = 8, 4
 _LONGEST_ZERO_LINE = 1 << 18  # elements, which the plan keeps
 _BATCH_LAST = (2, 3, 4, 1, 0)  # clDNN's yxfb: the batch then counts as further channels
 
@@ -126,10 +127,13 @@ def _load_edge(image: Array, at: int, lanes: int, start: int, stop: int) -> Vec:
     )
 
 
-def _reading_rows(has_masks: bool, tile: Tile, source: Source, use: Callable[[Reader], Values]) -> Values:
+def _reading_rows(
+    has_mask_registers: bool, tile: Tile, source: Source, use: Callable[[Reader], Values]
+) -> Values:
     (_, high, wide), at, size, lanes = tile.spans, source.corner, source.images[0].shape, tile.lanes
     combiner, stride, columns = source.combiner, wide.window.down_stride, [j for j, _, _ in wide.links]
-    source = source if has_masks else source._replace(zeros=())
+    has_masks = has_mask_registers or all(itemsize(image.data.dtype) >= 4 for image in source.images)
+    source, is_column = source if has_masks else source._replace(zeros=()), wide.positions == 1
 
     @functools.cache
     def mask(j: int) -> Vec:
@@ -153,7 +157,8 @@ def _reading_rows(has_masks: bool, tile: Tile, source: Source, use: Callable[[Re
                 return values
             return tuple(where(wanted, *pair) for pair in zip(values, combiner.border, strict=True))
 
-        return _read_line(source, not high.overhangs or _inside(at.h + i, size.h), starts, prepared, lanes)
+        exists = (is_whole and is_column) or not high.overhangs or _inside(at.h + i, size.h)
+        return _read_line(source, exists, starts, prepared, lanes)
 
     def reader(is_whole: bool) -> Reader:
         cached = functools.cache(functools.partial(adjacent, is_whole))
@@ -166,9 +171,14 @@ def _reading_rows(has_masks: bool, tile: Tile, source: Source, use: Callable[[Re
 
         return read
 
-    if wide.positions == 1:  # a column's vectors share their masks
+    # A column's vectors share their masks. It has a version without any where they cost more than the taps.
+    if is_column and combiner.has_zero_border and (has_mask_registers or wide.taps > _FEW_TAPS):
         return use(reader(False))
-    is_whole = (at.w + min(columns) >= 0) & (at.w + max(columns) + lanes * stride <= size.w)
+    last = max(j - (j - min(columns)) % stride for j in columns)
+    is_whole = (at.w + min(columns) >= 0) & (at.w + last + lanes * stride <= size.w)
+    if is_column and high.overhangs:
+        rows = [i for i, _, _ in high.links]
+        is_whole &= (at.h + min(rows) >= 0) & (at.h + max(rows) < size.h)
     return branch(is_whole, lambda: use(reader(True)), lambda: use(reader(False)))
 
 
@@ -196,8 +206,7 @@ def row_tile(plan: Plan, stencil: Stencil) -> Tile:
     else:
         down, positions = _column(high, padding.h, y.shape[3], stencil, wide.up_stride), 1
     across = Span.of(wide, padding.w, positions, plan.lanes, is_small and wide.size <= 3 + wide.down_stride)
-    has_masks = plan.device.vector_bytes >= 64 or all(image.itemsize >= 4 for image in images)
-    reading = functools.partial(_reading_rows, has_masks)
+    reading = functools.partial(_reading_rows, plan.device.vector_bytes >= 64)
     return Tile((Span(deep), down, across), plan.lanes, CHANNELS_FIRST, reading)
 
 
