@@ -22,6 +22,7 @@ from dparrays.graph.passes import (
     fuse_epilogues,
     gather_foreign,
     hoist_over_views,
+    optimize,
     recover_from_activations,
     simplify,
 )
@@ -129,6 +130,15 @@ def test_an_epilogue_takes_steps_until_they_need_a_second_operand(g):
         g.x,
         "mul",
     )
+
+
+@pytest.mark.parametrize(("is_shifted", "steps"), [(False, ["mul, relu"]), (True, ["", "mul, add, relu"])])
+def test_an_epilogue_takes_a_broadcast_only_if_no_step_is_left(g, is_shifted, steps):
+    y = g.map("mul", g.conv(g.x), g.array(2, 16, 1, 1))
+    y = g.map("add", y, g.array(2, 16, 1, 1)) if is_shifted else y
+    nodes = [node for node in g.after(optimize, g.map("relu", y)) if not isinstance(node, View)]
+    formulas = [node.epilogue if isinstance(node, Operation) else node.formula for node in nodes]
+    assert [describe(formula) if formula else "" for formula in formulas[-len(steps) :]] == steps
 
 
 def test_an_epilogue_works_out_a_mask_for_itself(g):

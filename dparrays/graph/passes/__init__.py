@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from ..builder import Graph
 from .epilogues import fuse_epilogues
 from .fusion import fuse_elementwise
@@ -22,9 +24,9 @@ PASSES = (
     fold_upsampling,
     expand_padding,
     recover_from_activations,
-    fuse_epilogues,  # step by step, as far as a producer's one further operand allows
+    partial(fuse_epilogues, broadcasts=False),  # step by step, as far as one further operand allows
     fuse_elementwise,
-    fuse_epilogues,  # what reads the producer's value more than once
+    fuse_epilogues,  # whole chains, which may read the producer's value more than once
     choose_order,
     gather_foreign,
 )

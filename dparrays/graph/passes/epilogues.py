@@ -11,6 +11,7 @@ from ...formulas import Formula
 from ..builder import Graph
 from ..expressions import Steps, of_the_sum, operations
 from ..nodes import Elementwise, Node, Operation, Value, real_type
+from ..views import is_broadcast
 from .common import PRODUCTS, changed
 
 MOST_STEPS = 12  # a longer formula would take the registers that the producer needs
@@ -103,9 +104,13 @@ def _absorb_in_place(
     return [y]
 
 
-def fuse_epilogues(graph: Graph) -> None:
+def fuse_epilogues(graph: Graph, *, broadcasts: bool = True) -> None:
+    """A producer may have to copy a broadcast operand out, which only pays if no step is left after it."""
+
     def rule(node: Node) -> Sequence[Value] | None:
         if not isinstance(node, Elementwise) or len(node.outputs) > 1:
+            return None
+        if not broadcasts and any(is_broadcast(x.layout) for x in node.inputs):
             return None
         return next(filter(None, (_absorb(graph, node, y) for y in node.inputs)), None)
 
