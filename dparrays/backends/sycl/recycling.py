@@ -36,7 +36,7 @@ class Recycler:
 
     def take(self, kind: Hashable) -> tuple[Any, int] | None:
         """A `usm_ndarray` that nobody else has, and its address."""
-        alike = self._results.get(kind, ())
+        alike = self._results.get(kind) or deque()
         for _ in range(len(alike)):
             try:
                 result = alike.pop()
