@@ -56,6 +56,12 @@ def test_a_memory_object_keeps_a_results_memory(keep):
     assert (memory.copy_to_host().view("float32")[:MEGABYTE] == 1).all()
 
 
+@pytest.mark.parametrize("usm_type", ["device", "shared", "host"])
+def test_a_result_tells_its_address_as_dpnps_own_arrays_do(usm_type):
+    y = dpa.activate(dpnp.asarray(on_device(np.ones(4, "float32")), usm_type=usm_type), "relu")
+    assert (y[1:].data.ptr, y.data.get_usm_type()) == (y.get_array()._pointer + 4, usm_type)
+
+
 @pytest.mark.parametrize(
     ("keep", "read"),
     [
@@ -63,6 +69,7 @@ def test_a_memory_object_keeps_a_results_memory(keep):
         (lambda y: y.get_array(), dpa.asnumpy),
         (lambda y: y.T, dpa.asnumpy),
         (dpnp.from_dlpack, dpa.asnumpy),
+        (lambda y: y.data, lambda memory: memory.copy_to_host().view("float32")[:12]),
         (lambda y: y.get_array().usm_data, lambda memory: memory.copy_to_host().view("float32")[:12]),
         (
             lambda y: dpctl.memory.MemoryUSMDevice(y.get_array().usm_data),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Hashable
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ from typing import Any
 import dpctl.memory
 
 from .. import pool
+from ..interrupts import import_whole
 from ..place import Memory
 
 MEMORY_TYPES = {
@@ -17,9 +19,13 @@ MEMORY_TYPES = {
     "shared": dpctl.memory.MemoryUSMShared,
     "host": dpctl.memory.MemoryUSMHost,
 }
-_LEASED_TYPES = {
-    name: type(kind.__name__, (kind,), {"__slots__": ["lease"]}) for name, kind in MEMORY_TYPES.items()
-}
+
+
+@functools.cache
+def _leased_type(usm_type: str) -> type:
+    """Derived from dpnp's own class, since an array's `data` refuses any other heir of dpctl's."""
+    name = MEMORY_TYPES[usm_type].__name__
+    return type(name, (getattr(import_whole("dpnp").memory, name),), {"__slots__": ["lease"]})
 
 
 class _Template:
@@ -48,6 +54,6 @@ def leased_memory(
     elif block.template.has_copies():  # a caller's own, which has no lease: the block is theirs for good
         block.retired = True
         return leased_memory(queue, usm_type, size, allocate, largest)
-    memory = _LEASED_TYPES[usm_type](block.template.memory)
+    memory = _leased_type(usm_type)(block.template.memory)
     memory.lease = lease
     return memory, block.address
