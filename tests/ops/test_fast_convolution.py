@@ -211,6 +211,15 @@ def test_small_images_take_other_transforms_through_the_same_kernels(transposed,
 
 
 @on_cpu
+def test_a_strided_pointwise_layer_on_a_cut_integer_image():
+    rng = np.random.default_rng(0)
+    x, weight = rng.integers(0, 9, (2, 6, 6, 18), "uint8")[:, :5], rng.integers(-3, 4, (20, 18))
+    out = np.zeros((2, 3, 3, 20), "float16")
+    dpa.conv(x, weight.astype("float32")[..., None, None], stride=2, layout="nhwc", out=out)
+    assert (out == x[:, ::2, ::2] @ weight.T).all()
+
+
+@on_cpu
 def test_a_stride_and_a_dilation_that_leave_gaps_within_a_tile():
     rng, options = np.random.default_rng(9), {"stride": 2, "dilation": 2}
     x, weight = normal(rng, (9, 32, 11, 40)), normal(rng, (32, 32, 5, 3))

@@ -63,7 +63,10 @@ def refuse(problem: Convolution, device: DeviceInfo) -> str | None:
 
 
 def plan_pointwise(problem: Convolution, plan: Plan) -> None:
-    (a, c, *residual), gaps = _as_steps(problem) or ([], Gaps())
+    if not (steps := _as_steps(problem)):  # the floats of an integer x may be spaced otherwise than it was
+        cpu_dense.plan_dense(problem, plan)
+        return
+    (a, c, *residual), gaps = steps
     epilogue = Epilogue(problem.activation.function, bool(residual))
     out = output(c, problem.residual, problem.activation.parameters)
     weight, lengths = problem.weight.pick([0, 1, 2]), plan.full_lengths(*a.shape[:2])

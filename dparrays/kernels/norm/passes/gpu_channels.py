@@ -36,7 +36,7 @@ from . import Context, Images, Pass, Stage, Total, read
 from .gpu_pieces import Cell, Tiling, tiling_for, write_cell
 from .lines import Lines, line_start
 
-_MOST_VECTORS = 64  # for each item
+_MOST_ELEMENTS = 64  # for each item
 _DEPTH = 4
 
 
@@ -49,7 +49,7 @@ class _Sizes(NamedTuple):
 def suits(plan: Plan, stages: Sequence[Stage], lines: Lines) -> bool:
     """A channel's lines are those of all samples, and there are channels enough to fill the device."""
     reduces = any(isinstance(stage, Pass) and stage.reduction for stage in stages)
-    is_small = lines.per_group * lines.pixels <= _MOST_VECTORS * plan.group_size
+    is_small = lines.per_group * lines.pixels <= _MOST_ELEMENTS * plan.group_size
     return reduces and is_small and lines.repeats.value > 1 and lines.groups >= plan.device.compute_units
 
 
