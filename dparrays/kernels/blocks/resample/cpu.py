@@ -50,9 +50,12 @@ def _rows_kernel(forms: Forms, lanes: int, channels_last: bool) -> Kernel:
     def finish_row(line: Pointer, target: Pointer, width: int, s: _Bands) -> None:
         if channels_last:
             for w in range(width):
-                for c in range(0, s.pixel, lanes):
-                    value = along_w(line + c, (0, 0, w), s.pixel - c, s.reading)
-                    store(target + w * s.pixel + c, value, s.pixel - c)
+                pixel, whole = target + w * s.pixel, s.pixel - s.pixel % lanes
+                for c in range(0, whole, lanes):
+                    store(pixel + c, along_w(line + c, (0, 0, w), None, s.reading))
+                if whole < s.pixel:
+                    rest = s.pixel - whole
+                    store(pixel + whole, along_w(line + whole, (0, 0, w), rest, s.reading), rest)
         else:
             whole = width - width % step
             for w in range(0, whole, step):

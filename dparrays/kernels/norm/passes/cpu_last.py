@@ -129,8 +129,12 @@ def writing_step(lanes: int, step: Pass) -> Step:
             clear_between(moved(images, skipped), length, extent)
             for at in range(0, length, cut.width):
                 columns = min(cut.width, length - at)
-                for column in range(0, columns, lanes):
+                whole, row = columns - columns % lanes, moved(images, skipped + at)
+                for column in range(0, whole, lanes):
                     terms = load_values(table + column, cut.width, term_count, lanes)
-                    visit(step, moved(images, skipped + at + column), terms, context, lanes, columns - column)
+                    visit(step, moved(row, column), terms, context, lanes)
+                if whole < columns:
+                    terms = load_values(table + whole, cut.width, term_count, lanes)
+                    visit(step, moved(row, whole), terms, context, lanes, columns - whole)
 
     return write_sample
