@@ -28,7 +28,7 @@ from ..blocks.resample import Taps, plan_resampling
 from .margins import has_thin_margins, source_cells
 
 Box = Sequence[range]  # of outputs along d, h and w
-_SMALL_IMAGE = 1 << 25  # elements
+_COPIED_IN_AN_END = 1 << 23  # elements that a GPU copies in the time of one end's launches
 _COPY_BYTES = 16 << 20
 _STAGING = "cpu_dense", "cpu_winograd", "cpu_tiles"  # these kernels pick a border's cells themselves
 
@@ -96,8 +96,8 @@ def _needs_strips(kernel: Implementation, conv: Convolution) -> bool:
 
 def _has_inner_part(conv: Convolution, plan: Plan) -> bool:
     """Before a product of channels, copying a small image is quicker than the launches for its ends."""
-    small = plan.device.kind == "gpu" and conv.group_outputs > 1 and conv.x.size <= _SMALL_IMAGE
-    return all(_inner_box(conv)) and not small
+    is_small = conv.x.size <= _COPIED_IN_AN_END * len(list(_end_boxes(conv)))
+    return all(_inner_box(conv)) and not (plan.device.kind == "gpu" and conv.group_outputs > 1 and is_small)
 
 
 def _ends(conv: Convolution, plan: Plan, family: str) -> Iterator[Convolution]:
