@@ -166,6 +166,7 @@ class MaxUnpooling:
     x: Tensor
     indices: Tensor  # places in y's flattened (d, h, w), with the shape of x
     y: Tensor
+    overlaps: bool  # whether the pooling's windows did: only a hint
     backward: bool = False  # if set, y is the gradient of the result, and x receives its own
 
 

@@ -58,8 +58,8 @@ def max_unpool_backward(
     return MAX_UNPOOL_BACKWARD(locals())
 
 
-def _operands(call: Call, options: Options) -> tuple[Layout, Tensor, Tensor, Shape]:
-    """The layout, x, the indices and the result's shape."""
+def _operands(call: Call, options: Options) -> tuple[Layout, Tensor, Tensor, Shape, bool]:
+    """The layout, x, the indices, the result's shape, and whether the windows overlap."""
     layout = arguments.image_layout(call, options.layout)
     x = layout.canonical(call.required("x"))
     inputs = arguments.spatial_sizes(x, layout)
@@ -69,18 +69,19 @@ def _operands(call: Call, options: Options) -> tuple[Layout, Tensor, Tensor, Sha
     axes = extents.spreading_axes(inputs, windows, options.padding, 0, options.output_size)
     sizes = extents.space([axis.outputs for axis in axes], 1)
     indices = integers.indices(call, call.given("x").shape, math.prod(sizes))
-    return layout, x, layout.canonical(indices), (*x.shape[:2], *sizes)
+    overlaps = any(window.size > window.up_stride for window in windows)
+    return layout, x, layout.canonical(indices), (*x.shape[:2], *sizes), overlaps
 
 
 def _state_forward(call: Call, options: Options) -> MaxUnpooling:
-    layout, x, indices, shape = _operands(call, options)
-    return MaxUnpooling(x, indices, arguments.image_result(call, layout, shape))
+    layout, x, indices, shape, overlaps = _operands(call, options)
+    return MaxUnpooling(x, indices, arguments.image_result(call, layout, shape), overlaps)
 
 
 def _state_backward(call: Call, options: Options) -> MaxUnpooling:
-    layout, _, indices, shape = _operands(call, options)
+    layout, _, indices, shape, overlaps = _operands(call, options)
     grad = arguments.image_gradient(call, layout, shape)
-    return MaxUnpooling(arguments.x_gradient(call, layout), indices, grad, backward=True)
+    return MaxUnpooling(arguments.x_gradient(call, layout), indices, grad, overlaps, backward=True)
 
 
 MAX_UNPOOL = Declaration(

@@ -39,6 +39,31 @@ def test_the_last_of_a_repeated_index_wins():
     )
 
 
+@pytest.mark.parametrize(
+    ("cells", "values", "gradient"),
+    [([1, 2, 5], [0, 5, 8, 0, 0, 3], [2, 3, 6]), ([1, 5, 5], [0, 5, 0, 0, 0, 3], [2, 0, 6])],
+)
+def test_an_index_may_stray_from_its_own_window(cells, values, gradient):
+    x, indices = signal([5, 8, 3]), signal(cells, "int64")
+    assert_values(results_of(dpa.max_unpool, x, indices, 2), values)
+    found = results_of(dpa.max_unpool_backward, signal(range(1, 7)), x, indices, 2)
+    assert_values([each.x for each in found], gradient)
+
+
+@pytest.mark.parametrize("view", ["first", "last"])
+def test_windows_that_tile_a_volume(view):
+    image, window = torch.tensor(normal(np.random.default_rng(0), (2, 5, 4, 9, 14))), (2, 3, 2)
+    x, indices = functional.max_pool3d(image, window, return_indices=True)
+    check_against_pytorch(
+        dpa.max_unpool,
+        lambda x: functional.max_unpool3d(x, indices, window),
+        {"x": x.numpy()},
+        {"window": window},
+        view,
+        constants={"indices": indices.numpy()},
+    )
+
+
 @pytest.mark.parametrize("index", [-1, 4, 2**32 + 1])
 def test_an_index_out_of_range(index):
     x, indices, out = signal([5, 8]), signal([index, 2], "int64"), signal([7] * 4)

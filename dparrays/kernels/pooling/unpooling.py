@@ -4,73 +4,25 @@
     forward,  for each cell:      y[cell] = x[winner[cell]], or 0 without one
     backward, for each input j:   x[j] = y[indices[j]] if j won there, else 0
 
-There is no arithmetic. A GPU settles winners by an atomic maximum, at 12 more bytes for each cell. On a
-CPU one worker has a whole plane, or a block of channels, and goes through it in order.
+There is no arithmetic. On a CPU one worker has a whole plane, or a block of channels, and goes through it
+in order. `gpu_unpooling` has a GPU's way.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from dataclasses import replace
-from typing import NamedTuple
 
-from ...lang import (
-    Array,
-    Kernel,
-    NdItem,
-    Pointer,
-    atomic_max,
-    blocks_in,
-    device_func,
-    inside,
-    kernel,
-    splat,
-    store,
-    unravel,
-)
+from ...lang import Array, Kernel, NdItem, Pointer, blocks_in, device_func, inside, kernel, splat, store
 from ...layout import CHANNELS_LAST, Tensor
 from ...plan import Plan, ceil_div
 from ...problems import MaxUnpooling
 from ...selector import by_family
-from ..blocks.copy import image_order, packed, packed_result, plan_copy
+from ..blocks.copy import image_order, packed, packed_result
+from .gpu_unpooling import Planes, plan_unpooling
 
 MOST_INPUTS = 2**31 - 2  # of a plane: a winner is an int32, counted from 1
 _CHANNEL_BLOCK, _CLEARED_AHEAD = 32, 256  # elements
-
-
-class _Planes(NamedTuple):
-    """Dense arrays as (outer, cell, inner), where inner is the channels if they are last."""
-
-    outer: int
-    inputs: int
-    outputs: int
-    inner: int
-
-
-@kernel
-def claim_cells(item: NdItem, indices: Pointer, winners: Pointer, s: _Planes) -> None:
-    for index in range(item.get_global_id(0), s.outer * s.inputs * s.inner, item.get_global_range(0)):
-        plane, j, c = unravel(index, (s.outer, s.inputs, s.inner))
-        if inside(indices[index], s.outputs):
-            atomic_max(winners + (plane * s.outputs + indices[index]) * s.inner + c, j + 1)
-
-
-@kernel
-def gather_winners(item: NdItem, x: Pointer, winners: Pointer, y: Pointer, s: _Planes) -> None:
-    for index in range(item.get_global_id(0), s.outer * s.outputs * s.inner, item.get_global_range(0)):
-        plane, _, c = unravel(index, (s.outer, s.outputs, s.inner))
-        y[index] = x[(plane * s.inputs + winners[index] - 1) * s.inner + c] if winners[index] else 0.0
-
-
-@kernel
-def gather_gradients(
-    item: NdItem, x: Pointer, indices: Pointer, winners: Pointer, y: Pointer, s: _Planes
-) -> None:
-    for index in range(item.get_global_id(0), s.outer * s.inputs * s.inner, item.get_global_range(0)):
-        plane, j, c = unravel(index, (s.outer, s.inputs, s.inner))
-        cell = (plane * s.outputs + indices[index]) * s.inner + c
-        x[index] = y[cell] if inside(indices[index], s.outputs) and winners[cell] == j + 1 else 0.0
 
 
 @functools.cache
@@ -78,14 +30,14 @@ def _serial_kernel(lanes: int, block: int, backward: bool) -> Kernel:
     """An item goes through a plane's inputs in order, for a `block` of channels."""
 
     @device_func
-    def clear(y: Pointer, start: int, stop: int, channels: int, s: _Planes) -> None:
+    def clear(y: Pointer, start: int, stop: int, channels: int, s: Planes) -> None:
         runs, length = (1, (stop - start) * s.inner) if channels == s.inner else (stop - start, channels)
         for run in range(start, start + runs):
             for i in range(0, length, lanes):
                 store(y + run * s.inner + i, splat(0.0, lanes), length - i)
 
     @device_func
-    def scatter(x: Pointer, indices: Pointer, y: Pointer, _won: Pointer, channels: int, s: _Planes) -> None:
+    def scatter(x: Pointer, indices: Pointer, y: Pointer, _won: Pointer, channels: int, s: Planes) -> None:
         """Cells are cleared just before they are needed, so that they are still in cache."""
         cleared, ahead = 0, _CLEARED_AHEAD // s.inner + 1
         for j in range(s.inputs):
@@ -100,7 +52,7 @@ def _serial_kernel(lanes: int, block: int, backward: bool) -> Kernel:
         clear(y, cleared, s.outputs, channels, s)
 
     @device_func
-    def gather(x: Pointer, indices: Pointer, y: Pointer, won: Pointer, channels: int, s: _Planes) -> None:
+    def gather(x: Pointer, indices: Pointer, y: Pointer, won: Pointer, channels: int, s: Planes) -> None:
         for j in range(s.inputs):
             for c in range(channels):
                 cell = indices[j * s.inner + c]
@@ -115,7 +67,7 @@ def _serial_kernel(lanes: int, block: int, backward: bool) -> Kernel:
     move = gather if backward else scatter
 
     @kernel
-    def unpool(item: NdItem, x: Pointer, indices: Pointer, y: Pointer, winners: Array, s: _Planes) -> None:
+    def unpool(item: NdItem, x: Pointer, indices: Pointer, y: Pointer, winners: Array, s: Planes) -> None:
         blocks, me = blocks_in(s.inner, block), item.get_global_id(0)
         for task in range(me, s.outer * blocks, item.get_global_range(0)):
             plane, first = task // blocks, task % blocks * block
@@ -126,25 +78,12 @@ def _serial_kernel(lanes: int, block: int, backward: bool) -> Kernel:
     return unpool
 
 
-def _launch_serial(plan: Plan, arrays: tuple[Tensor, ...], s: _Planes, backward: bool, tuned: bool) -> None:
+def _launch_serial(plan: Plan, arrays: tuple[Tensor, ...], s: Planes, backward: bool, tuned: bool) -> None:
     lanes, block = (plan.lanes, 1 if s.inner == 1 else _CHANNEL_BLOCK) if tuned else (1, 1)
     tasks = s.outer * ceil_div(s.inner, block)
     launch, items = (plan.launch_workers, plan.workers(tasks)) if tuned else (plan.launch_items, tasks)
     winners = plan.scratch((items, s.outputs * min(s.inner, block) * backward), "int32")
     launch(_serial_kernel(lanes, block, backward), tasks, *arrays, winners.array(), sizes=s)
-
-
-def _launch_gpu(plan: Plan, arrays: tuple[Tensor, ...], s: _Planes, backward: bool) -> None:
-    x, indices, y = arrays
-    zeros = plan.scratch((y.size,), "float32")  # a real zero has the bits of an integer one
-    plan_copy(plan, plan.filled(zeros.shape), zeros)
-    winners, cells = replace(zeros, dtype="int32"), 8 * plan.group_size  # of a work-group
-    # Unlike `launch_groups`, this keeps all 64 bits of an index, so one far out of range stays so.
-    plan.launch_items(claim_cells, ceil_div(x.size, 8), indices, winners, sizes=s)
-    if backward:
-        plan.launch_items(gather_gradients, ceil_div(x.size, 8), x, indices, winners, y, sizes=s)
-    else:
-        plan.launch_groups(gather_winners, ceil_div(y.size, cells), x, winners, y, sizes=s)
 
 
 def _plan(family: str, problem: MaxUnpooling, plan: Plan) -> None:
@@ -153,13 +92,13 @@ def _plan(family: str, problem: MaxUnpooling, plan: Plan) -> None:
     order, (batch, channels) = image_order(problem.y), problem.y.shape[:2]
     inner = channels if order == CHANNELS_LAST else 1
     inputs, outputs = (math.prod(image.shape[2:]) for image in (problem.x, problem.y))
-    planes = _Planes(outer=batch * channels // inner, inputs=inputs, outputs=outputs, inner=inner)
+    planes = Planes(outer=batch * channels // inner, inputs=inputs, outputs=outputs, inner=inner)
     source, target = (problem.y, problem.x) if problem.backward else (problem.x, problem.y)
     source, indices = packed(plan, source, order), packed(plan, problem.indices, order)
     with packed_result(plan, target, order) as dense:
         arrays = (dense, indices, source) if problem.backward else (source, indices, dense)
         if family == "gpu":
-            _launch_gpu(plan, arrays, planes, problem.backward)
+            plan_unpooling(plan, arrays, planes, problem.backward, problem.overlaps)
         else:
             _launch_serial(plan, arrays, planes, problem.backward, tuned=family == "cpu")
 
