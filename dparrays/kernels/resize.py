@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..activations import IDENTITY
 from ..layout import Space
 from ..plan import Plan
-from ..problems import Pooling, Resize, Window
-from ..selector import by_family, plan_part
-from . import pooling
+from ..problems import Resize, Window
+from ..selector import by_family
 from .blocks.resample import Taps, plan_resampling
+from .blocks.stencil import Stencil, cpu, summing
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -55,7 +54,7 @@ def _taps(problem: Resize, inputs: int, outputs: int, scale: float | None) -> Ta
     )
 
 
-def _as_pooling(problem: Resize, taps: list[Taps]) -> Pooling | None:
+def _window_sums(problem: Resize, taps: list[Taps]) -> Stencil | None:
     """The gradient of repeating each cell is a sum over windows, which needs no table."""
     factors = [
         outputs // inputs for inputs, outputs in zip(problem.x.shape[2:], problem.y.shape[2:], strict=True)
@@ -63,8 +62,8 @@ def _as_pooling(problem: Resize, taps: list[Taps]) -> Pooling | None:
     if not all(map(Taps.repeats, taps, factors)) or problem.y.size != problem.x.size * math.prod(factors):
         return None
     d, h, w = (Window(factor, down_stride=factor) for factor in factors)
-    padding = Space(*(factor - 1 for factor in factors))
-    return Pooling(problem.y, problem.x, (d, h, w), padding, gathers=True, counted=None, activation=IDENTITY)
+    combiner = summing((d, h, w), lambda state, values, _: state[0] + values[0])
+    return Stencil((problem.y,), problem.x, (d, h, w), Space(*(factor - 1 for factor in factors)), combiner)
 
 
 def _plan(family: str, problem: Resize, plan: Plan) -> None:
@@ -72,8 +71,8 @@ def _plan(family: str, problem: Resize, plan: Plan) -> None:
     if not y.size:
         return
     taps = [_taps(problem, *axis) for axis in zip(x.shape[2:], y.shape[2:], scales, strict=True)]
-    if problem.backward and family == "cpu" and (sums := _as_pooling(problem, taps)):
-        plan_part(pooling.IMPLEMENTATIONS, sums, plan, family)
+    if problem.backward and family == "cpu" and (sums := _window_sums(problem, taps)):
+        (cpu.plan_channels if cpu.refuse_rows(x, sums.windows) else cpu.plan_rows)(sums, plan)
         return
     source, target = (y, x) if problem.backward else (x, y)
     plan_resampling(family, plan, source, target, taps, transposed=problem.backward)
