@@ -75,6 +75,13 @@ def plan_of(monkeypatch):
     return plan
 
 
+@pytest.fixture
+def merging(options, pretend):
+    """Groups of eight share a vector only with AVX-512. Otherwise they take the narrow kernel."""
+    if "groups" in options:
+        pretend(vector_bytes=64)
+
+
 def kernel_names(plan):
     return [launch.kernel.origin.__name__ for launch in plan.launches]
 
@@ -95,6 +102,7 @@ def test_the_points_give_a_correlation(points):
 @on_cpu
 @pytest.mark.parametrize("mean", [0, 1000])
 @pytest.mark.parametrize(("shape", "filters", "options", "view"), LAYERS, ids=str)
+@pytest.mark.usefixtures("merging")
 def test_winograd_and_its_gradients_match_pytorch_and_repeat(shape, filters, options, view, mean, plan_of):
     rng = np.random.default_rng(0)
     x, weight = normal(rng, shape) + np.float32(mean), normal(rng, filters)
@@ -119,6 +127,7 @@ def test_winograd_and_its_gradients_match_pytorch_and_repeat(shape, filters, opt
 @on_cpu
 @pytest.mark.parametrize("spoiled", ["x", "weight"])
 @pytest.mark.parametrize(("shape", "filters", "options", "view"), LAYERS, ids=str)
+@pytest.mark.usefixtures("merging")
 def test_nan_and_infinity_land_where_the_plain_sum_puts_them(shape, filters, options, view, spoiled):
     rng = np.random.default_rng(1)
     arrays = {"x": normal(rng, shape), "weight": normal(rng, filters)}
@@ -264,6 +273,7 @@ def test_one_tap_is_a_matrix_product(shape, stride, groups):
         ((10, 64, 20, 28, 24), (64, 64, 3, 3, 3), {"padding": 1}),
         ((10, 256, 33, 33), (256, 256, 3, 3), {"padding": 9, "dilation": 9}),
         ((40, 256, 28, 28), (256, 8, 3, 3), {"padding": 1, "groups": 32}),
+        ((200, 96, 28, 28), (96, 3, 3, 3), {"padding": 1, "groups": 32}),
         ((10, 128, 256, 256), (3, 128, 3, 3), {"padding": 1}),
         ((640, 768, 7, 7), (768, 1, 7, 7), {"padding": 3, "groups": 768, "padding_mode": "reflect"}),
         ((640, 256, 14, 14), (256, 256, 3, 3), {"padding": 1, "padding_mode": "wrap"}),
@@ -283,7 +293,7 @@ def test_scratch_does_not_follow_the_batch(shape, filters, options, layout, core
 @on_cpu
 @pytest.mark.parametrize(("dtype", "padding"), [("float32", 40), ("uint8", 1)])
 def test_batches_that_share_their_copies_scratch(dtype, padding, monkeypatch, plan_of):
-    monkeypatch.setattr("dparrays.kernels.convolution.borders._COPY_BYTES", 50_000)
+    monkeypatch.setattr("dparrays.kernels.convolution.batches._COPY_BYTES", 50_000)
     rng, filters = np.random.default_rng(8), LAYERS[0][1]
     x, weight = rng.integers(0, 256, (5, 32, 9, 13)).astype(dtype), normal(rng, filters)
     arguments = viewed(x, "last"), dpa.freeze(weight)
@@ -292,6 +302,18 @@ def test_batches_that_share_their_copies_scratch(dtype, padding, monkeypatch, pl
     assert launches > (5 if padding > 1 else 1)  # a wide margin takes strips
     padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (padding, padding)], "reflect")
     assert_close(dpa.conv(*arguments, **options), plain_sums(padded, weight))
+
+
+@on_cpu
+def test_narrow_groups_are_transposed_a_few_samples_at_a_time(monkeypatch, plan_of):
+    monkeypatch.setattr("dparrays.kernels.convolution.batches._COPY_BYTES", 20_000)
+    rng, options = np.random.default_rng(8), {"padding": 1, "groups": 2}
+    x, weight, residual = (normal(rng, shape) for shape in [(5, 6, 9, 13), (6, 3, 3, 3), (5, 6, 9, 13)])
+    arguments, expected = (viewed(x, "last"), weight), plain_sums(x, weight, **options) + residual
+    options |= {"residual": viewed(residual, "last")}
+    with dpa.use_kernel("cpu_narrow"):
+        assert kernel_names(plan_of(dpa.conv, *arguments, **options)).count("convolve_narrow") == 3
+        assert_close(dpa.conv(*arguments, **options), expected)
 
 
 @on_cpu

@@ -25,11 +25,11 @@ from ...problems import Convolution, Window
 from ...selector import Implementation, plan_part
 from ..blocks.copy import image_order, plan_copy
 from ..blocks.resample import Taps, plan_resampling
+from .batches import plan_in_batches
 from .margins import has_thin_margins, source_cells
 
 Box = Sequence[range]  # of outputs along d, h and w
 _COPIED_IN_AN_END = 1 << 23  # elements that a GPU copies in the time of one end's launches
-_COPY_BYTES = 16 << 20
 _STAGING = "cpu_dense", "cpu_winograd", "cpu_tiles"  # these kernels pick a border's cells themselves
 
 
@@ -151,21 +151,6 @@ def _copied_cells(conv: Convolution, plan: Plan) -> int:
     )
 
 
-def _batches(kernel: Implementation, conv: Convolution, plan: Plan) -> Iterator[Convolution]:
-    """On a CPU, so few samples at a time that their copies stay small."""
-    cells = _copied_cells(conv, plan) if _needs_strips(kernel, conv) else 0
-    cells += _converts(kernel, conv) * math.prod(conv.x.shape[2:])
-    batch, sample_bytes = conv.x.shape[0], cells * conv.x.shape[1] * plan.real_bytes
-    if plan.device.kind == "gpu" or batch * sample_bytes <= _COPY_BYTES or not conv.y.size:
-        yield conv
-        return
-    size = max(_COPY_BYTES // sample_bytes, 1)
-    for first in range(0, batch, size):
-        samples = 0, first, min(first + size, batch)
-        residual = conv.residual and conv.residual.cut(*samples)
-        yield replace(conv, x=conv.x.cut(*samples), y=conv.y.cut(*samples), residual=residual)
-
-
 def _plan_batch(
     kernel: Implementation, kernels: Sequence[Implementation], conv: Convolution, plan: Plan
 ) -> None:
@@ -178,9 +163,9 @@ def _plan_batch(
 
 
 def _plan(kernel: Implementation, kernels: Sequence[Implementation], conv: Convolution, plan: Plan) -> None:
-    for batch in _batches(kernel, conv, plan):
-        with plan.passing_scratch():
-            _plan_batch(kernel, kernels, batch, plan)
+    cells = _copied_cells(conv, plan) if _needs_strips(kernel, conv) else 0
+    cells += _converts(kernel, conv) * math.prod(conv.x.shape[2:])
+    plan_in_batches(functools.partial(_plan_batch, kernel, kernels), conv, plan, cells * conv.x.shape[1])
 
 
 def with_borders(kernels: Sequence[Implementation]) -> list[Implementation]:

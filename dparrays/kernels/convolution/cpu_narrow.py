@@ -36,7 +36,7 @@ from ...lang import (
     unravel,
     unrolled,
 )
-from ...layout import CHANNELS_FIRST, CHANNELS_LAST, Axes, Space, Tensor
+from ...layout import CHANNELS_FIRST, CHANNELS_LAST, Axes, Shape, Space, Tensor
 from ...plan import DeviceInfo, Plan, ceil_div
 from ...problems import Convolution
 from ..blocks.copy import image_order, packed, packed_result, parameter
@@ -58,6 +58,7 @@ from ..blocks.gemm.cpu.kernel import (
 )
 from ..blocks.gemm.cpu.schedule import Schedule, Segment, Span, plan_schedule, spans
 from ..blocks.work import moved, my_tasks
+from .batches import plan_in_batches
 from .lookahead import Lookahead, plan_inputs_lookahead, prefetch_part
 from .margins import within
 from .phases import Phases, Tap, common_lead, refuse_extremes
@@ -255,7 +256,23 @@ def _pack_weights(plan: Plan, weight: Tensor, offsets: np.ndarray) -> Array:
     return weights
 
 
+def _orders(problem: Convolution, plan: Plan) -> tuple[Shape, Shape]:
+    """Of x and y. A group's few channels would be read or written across the grain with channels last."""
+    groups, inputs = problem.weight.shape[:2]
+    return (
+        image_order(problem.x) if groups == 1 or inputs >= plan.lanes else CHANNELS_FIRST,
+        image_order(problem.y) if groups == 1 else CHANNELS_FIRST,
+    )
+
+
 def plan_narrow(problem: Convolution, plan: Plan) -> None:
+    from_order, to_order = _orders(problem, plan)
+    images = (problem.x, from_order), (problem.y, to_order), (problem.residual, to_order)
+    copied = sum(math.prod(image.shape[1:]) for image, order in images if image and not image.is_dense(order))
+    plan_in_batches(_plan_batch, problem, plan, copied)
+
+
+def _plan_batch(problem: Convolution, plan: Plan) -> None:
     (groups, inputs, outputs), weight, widest = (
         problem.weight.shape[:3],
         problem.weight,
@@ -272,9 +289,7 @@ def plan_narrow(problem: Convolution, plan: Plan) -> None:
         len(phases.taps) * outputs,
         phases.stride.w,
     )
-    # A group's few channels would be read or written across the grain of a channels-last array.
-    from_order = image_order(problem.x) if groups == 1 or inputs >= plan.lanes else CHANNELS_FIRST
-    to_order = image_order(problem.y) if groups == 1 else CHANNELS_FIRST
+    from_order, to_order = _orders(problem, plan)
     to_last, budget = to_order == CHANNELS_LAST, plan.device.cache_bytes // 3 // plan.real_bytes
 
     def too_large(tiling: Tiling, pixels: int) -> bool:

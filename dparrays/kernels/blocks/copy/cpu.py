@@ -158,5 +158,6 @@ def plan_transposition(plan: Plan, x: Tensor, y: Tensor) -> None:
     sizes = _Transposition(
         math.prod(grid), grid, rows, columns, x.strides, y.strides, pitch, side_length * pitch
     )
-    workspace = plan.scratch((plan.workers(sizes.tasks), 2 * sizes.block_size))
-    plan.launch_workers(_transposing_kernel(plan.lanes), sizes.tasks, x, y, workspace, sizes=sizes)
+    with plan.passing_scratch():
+        workspace = plan.scratch((plan.workers(sizes.tasks), 2 * sizes.block_size))
+        plan.launch_workers(_transposing_kernel(plan.lanes), sizes.tasks, x, y, workspace, sizes=sizes)
