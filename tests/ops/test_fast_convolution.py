@@ -220,12 +220,16 @@ def test_small_images_take_other_transforms_through_the_same_kernels(transposed,
 
 
 @on_cpu
-def test_a_strided_pointwise_layer_on_a_cut_integer_image():
+@pytest.mark.parametrize(("columns", "stride", "dtype"), [(6, 2, "float16"), (1, 1, "float32")])
+def test_a_pointwise_layer_on_integers_whose_floats_lie_otherwise(columns, stride, dtype):
     rng = np.random.default_rng(0)
-    x, weight = rng.integers(0, 9, (2, 6, 6, 18), "uint8")[:, :5], rng.integers(-3, 4, (20, 18))
-    out = np.zeros((2, 3, 3, 20), "float16")
-    dpa.conv(x, weight.astype("float32")[..., None, None], stride=2, layout="nhwc", out=out)
-    assert (out == x[:, ::2, ::2] @ weight.T).all()
+    x = np.broadcast_to(rng.integers(0, 9, (2, 6, columns, 18), "uint8")[:, :5], (2, 5, 6, 18))
+    weight = rng.integers(-3, 4, (20, 18))
+    expected = x[:, ::stride, ::stride] @ weight.T
+    out = np.zeros(expected.shape, dtype)
+    with dpa.use_kernel("cpu_pointwise"):
+        dpa.conv(x, weight.astype("float32")[..., None, None], stride=stride, layout="nhwc", out=out)
+    assert (out == expected).all()
 
 
 @on_cpu

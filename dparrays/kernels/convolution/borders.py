@@ -156,8 +156,11 @@ def _plan_batch(
 ) -> None:
     family, bordered = kernel.family, _needs_strips(kernel, conv)
     if has_inner_part := not bordered or _has_inner_part(conv, plan):
-        x = as_floats(conv.x, plan) if _converts(kernel, conv) else conv.x
-        kernel.plan(replace(conv, x=x, border="zeros" if bordered else conv.border), plan)
+        inner = replace(conv, border="zeros") if bordered else conv
+        if _converts(kernel, conv):  # the floats lie otherwise than x, so the kernel may refuse them
+            plan_part([kernel, *kernels], replace(inner, x=as_floats(conv.x, plan)), plan, family)
+        else:
+            kernel.plan(inner, plan)
     for end in _ends(conv, plan, family) if bordered else ():
         plan_part(kernels if has_inner_part else [kernel, *kernels], end, plan, family)
 

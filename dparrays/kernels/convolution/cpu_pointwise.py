@@ -63,9 +63,8 @@ def refuse(problem: Convolution, device: DeviceInfo) -> str | None:
 
 
 def plan_pointwise(problem: Convolution, plan: Plan) -> None:
-    if not (steps := _as_steps(problem)):  # the floats of an integer x may be spaced otherwise than it was
-        cpu_dense.plan_dense(problem, plan)
-        return
+    steps = _as_steps(problem)
+    assert steps
     (a, c, *residual), gaps = steps
     epilogue = Epilogue(problem.activation.function, bool(residual))
     out = output(c, problem.residual, problem.activation.parameters)
