@@ -4,6 +4,8 @@ import torch
 from torch.nn import functional
 
 import dparrays as dpa
+from dparrays.kernels.pooling import gpu_unpooling
+from dparrays.lang import kernel
 from tests.ops.autograd import assert_values, check_against_pytorch, seeds, signal
 from tests.support import DEVICE, DRAWS, normal, on_device, results_of
 
@@ -41,7 +43,7 @@ def test_the_last_of_a_repeated_index_wins():
 
 @pytest.mark.parametrize(
     ("cells", "values", "gradient"),
-    [([1, 2, 5], [0, 5, 8, 0, 0, 3], [2, 3, 6]), ([1, 5, 5], [0, 5, 0, 0, 0, 3], [2, 0, 6])],
+    [([2, 1, 5], [0, 8, 5, 0, 0, 3], [3, 2, 6]), ([1, 5, 5], [0, 5, 0, 0, 0, 3], [2, 0, 6])],
 )
 def test_an_index_may_stray_from_its_own_window(cells, values, gradient):
     x, indices = signal([5, 8, 3]), signal(cells, "int64")
@@ -62,6 +64,30 @@ def test_windows_that_tile_a_volume(view):
         view,
         constants={"indices": indices.numpy()},
     )
+
+
+def test_a_gpus_tiles_need_no_winners_for_poolings_own_indices(monkeypatch):
+    """Without claims, settling winners would leave only zeros."""
+    monkeypatch.setattr(gpu_unpooling, "claim_cells", _claim_nothing)
+    monkeypatch.setattr("dparrays.dispatch.operation._programs", {})
+    x = signal([5, 8, 3])
+    with dpa.use_kernel("gpu"):
+        for cells, expected in ([2, 1, 5], [0] * 6), ([1, 2, 5], [0, 5, 8, 0, 0, 3]):
+            assert_values([dpa.max_unpool(x, signal(cells, "int64"), 2)], expected)
+
+
+@kernel
+def _claim_nothing(item, indices, winners):
+    pass
+
+
+def test_each_run_of_a_program_looks_for_strays_afresh():
+    image = torch.tensor(normal(np.random.default_rng(0), (2, 40, 64, 64)))
+    x, own = functional.max_pool2d(image, 2, return_indices=True)
+    unpool = dpa.jit(lambda x, indices: dpa.max_unpool(x, indices, 2))
+    for indices in (own, own.flip(3), own, own.flip(2), own):
+        found = unpool(on_device(x.numpy()), on_device(indices.numpy()))
+        np.testing.assert_array_equal(dpa.asnumpy(found), functional.max_unpool2d(x, indices, 2))
 
 
 @pytest.mark.parametrize("index", [-1, 4, 2**32 + 1])

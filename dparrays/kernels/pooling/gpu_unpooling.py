@@ -4,7 +4,7 @@
     only if one did, or there are no tiles:
         clear the winners, claim each cell by an atomic maximum, and gather
 
-Tiles move each array once. Winners take 12 more bytes for each cell.
+Tiles move each array once. Winners move 12 more bytes for each cell, and always have 4 of scratch.
 """
 
 from __future__ import annotations
@@ -139,14 +139,16 @@ def _try_tiles(plan: Plan, arrays: tuple[Tensor, ...], inner: int, backward: boo
 
 
 def plan_unpooling(plan: Plan, arrays: tuple[Tensor, ...], s: Planes, backward: bool, overlaps: bool) -> None:
-    """Unlike `launch_groups`, `launch_items` keeps all 64 bits of an index, so one out of range stays so."""
-    (x, indices, y), strays = arrays, None if overlaps else _try_tiles(plan, arrays, s.inner, backward)
-    winners = _Winners(s, plan.scratch((y.size,), "int32"), strays or plan.table([1], "int32"))
+    x, indices, y = arrays
+    strays = None if overlaps else _try_tiles(plan, arrays, s.inner, backward)
+    always = plan.table([1], "int32")
+    winners = _Winners(s, plan.scratch((y.size,), "int32"), strays or always)
     items, groups = ceil_div(x.size, 8), ceil_div(y.size, 8 * plan.group_size)
     if strays:
         groups = min(groups, _STANDBY_GROUPS * plan.device.compute_units)
         items = min(items, groups * plan.group_size)
     plan.launch_groups(clear_winners, groups, sizes=winners)
+    # Indices are read by `launch_items`, which keeps all 64 bits, so that one out of range stays so.
     plan.launch_items(claim_cells, items, indices, sizes=winners)
     if backward:
         plan.launch_items(gather_gradients, items, x, indices, y, sizes=winners)
