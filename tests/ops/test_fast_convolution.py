@@ -220,10 +220,10 @@ def test_small_images_take_other_transforms_through_the_same_kernels(transposed,
 
 
 @on_cpu
-@pytest.mark.parametrize(("columns", "stride", "dtype"), [(6, 2, "float16"), (1, 1, "float32")])
-def test_a_pointwise_layer_on_integers_whose_floats_lie_otherwise(columns, stride, dtype):
+@pytest.mark.parametrize(("size", "stride", "dtype"), [((6, 6), 2, "float16"), ((5, 1), 1, "float32")])
+def test_a_pointwise_layer_on_integers_whose_floats_lie_otherwise(size, stride, dtype):
     rng = np.random.default_rng(0)
-    x = np.broadcast_to(rng.integers(0, 9, (2, 6, columns, 18), "uint8")[:, :5], (2, 5, 6, 18))
+    x = np.broadcast_to(rng.integers(0, 9, (2, *size, 18), "uint8")[:, :5], (2, 5, 6, 18))
     weight = rng.integers(-3, 4, (20, 18))
     expected = x[:, ::stride, ::stride] @ weight.T
     out = np.zeros(expected.shape, dtype)
