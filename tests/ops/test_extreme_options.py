@@ -1,5 +1,6 @@
 """Below the limits on windows, strides, dilations and paddings, cost follows the arrays' sizes."""
 
+import gc
 import time
 
 import numpy as np
@@ -21,12 +22,14 @@ class PlannedError(Exception):
 
 
 @pytest.mark.parametrize("device", [CPU, HOPPER, ARC], ids=lambda device: device.name)
-def test_every_kernel_plans_quickly_and_with_little_scratch(device, monkeypatch):
+def test_every_kernel_plans_quickly_and_with_little_scratch(device, monkeypatch, request):
     def check(call, *_):
         assert time.process_time() - start < MOST_SECONDS, f"{kernel} for {case}"
         assert call.plan.scratch_bytes + len(call.plan.tables) < MOST_BYTES, f"{kernel} for {case}"
         raise PlannedError
 
+    gc.freeze()  # collecting among earlier tests' objects would count as planning
+    request.addfinalizer(gc.unfreeze)
     run_on(ImaginedPlace(device), monkeypatch)
     monkeypatch.setattr(operation, "Program", check)
     for case in cases(0, 2000 if FULL else 150):
