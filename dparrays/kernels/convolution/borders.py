@@ -96,8 +96,10 @@ def _needs_strips(kernel: Implementation, conv: Convolution) -> bool:
 
 def _has_inner_part(conv: Convolution, plan: Plan) -> bool:
     """Before a product of channels, copying a small image is quicker than the launches for its ends."""
-    is_small = conv.x.size <= _COPIED_IN_AN_END * len(list(_end_boxes(conv)))
-    return all(_inner_box(conv)) and not (plan.device.kind == "gpu" and conv.group_outputs > 1 and is_small)
+    is_gpu_product = plan.device.kind == "gpu" and conv.group_outputs > 1
+    if is_gpu_product and conv.x.size <= _COPIED_IN_AN_END * len(list(_end_boxes(conv))):
+        return False
+    return all(_inner_box(conv))
 
 
 def _ends(conv: Convolution, plan: Plan, family: str) -> Iterator[Convolution]:

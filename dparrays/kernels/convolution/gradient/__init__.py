@@ -57,7 +57,8 @@ def _plan_weight_gradient(
     forward: Convolution, weight_grad: Tensor, transposed: bool, plan: Plan, family: str
 ) -> None:
     """It is the sum of those of a border's parts, and for a plain filter of every channel's."""
-    parts = [forward := replace(forward, x=borders.as_floats(forward.x, plan))]
+    forward = replace(forward, x=borders.as_floats(forward.x, plan))
+    parts = [forward]
     if forward.border != "zeros":
         kernel = best_for(WEIGHT_GRADIENTS, WeightGradient(forward), plan, family)
         parts = borders.parts(kernel, forward, plan, family)
