@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import dparrays as dpa
+from dparrays.kernels.blocks.reduce.moments import samples_among
 from dparrays.plan import DeviceInfo
 from tests import oracles
 from tests.backends.imagined import H100, ImaginedPlace, run_on
@@ -69,6 +70,16 @@ def test_statistics_of_large_values_are_merged_and_saved(size):
     gradients = dpa.group_norm_backward(on_device(grad), on_device(x), 1, ones, ones, saved=stats)
     for name, expected in norm_gradients(grad, x, 1, ones).items():
         assert_close(getattr(gradients, name), expected, context=name)
+
+
+@pytest.mark.parametrize("view", ORDERS)
+def test_a_mean_near_zero_keeps_its_digits_when_most_values_lie_to_one_side(view):
+    rng = np.random.default_rng(0)
+    x = np.where(rng.random((1, 2, 9000)) < 0.6, 1.0, -1.5) + rng.uniform(-0.3, 0.3, (1, 2, 9000))
+    x[0, samples_among(2), samples_among(9000)] = [1, 1.3, 0.7, 1, 1.3, 0.7, 1, -1.5, 0.7]
+    x = (x - x.mean() + 1e-3).astype("float32")
+    for stats in results_of(dpa.group_stats, viewed(x, view), 1):
+        assert_close(stats.mean, oracles.group_stats(x, 1)[0])
 
 
 @pytest.mark.parametrize("view", ORDERS)

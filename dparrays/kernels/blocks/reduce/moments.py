@@ -6,6 +6,7 @@ around a large mean survives, and since all pieces share it, their sums simply a
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -63,11 +64,17 @@ def _median(a: Vec, b: Vec, c: Vec) -> Vec:
 
 
 def pivot_of(samples: Sequence[Vec]) -> Vec:
-    """A median of nine samples, which a few outliers cannot move. Zero if that is about as typical."""
+    """A median of nine samples, which a few outliers cannot move. Zero if that is about as typical.
+
+    Samples of both signs favour zero: a mean near it would lose its digits to the pivot's rounding.
+    """
     triples = samples[:3], samples[3:6], samples[6:]
     median = _median(*(_median(*triple) for triple in triples))
-    spread = _median(*(maximum(maximum(a, b), c) - minimum(minimum(a, b), c) for a, b, c in triples))
-    pivot: Vec = where((fabs(median) > spread) & is_finite(median), median, 0.0)
+    lows, highs = ([functools.reduce(pick, triple) for triple in triples] for pick in (minimum, maximum))
+    spread = _median(*(high - low for low, high in zip(lows, highs, strict=True)))
+    has_both_signs = (functools.reduce(minimum, lows) < 0.0) & (functools.reduce(maximum, highs) > 0.0)
+    is_far = fabs(median) > where(has_both_signs, 3.0 * spread, spread)
+    pivot: Vec = where(is_far & is_finite(median), median, 0.0)
     return pivot
 
 
