@@ -56,10 +56,36 @@ def test_whole_factors(scale, view):
         )
 
 
+def test_equal_rows_of_any_width():
+    for width in 5, 32, 45:
+        x = normal(np.random.default_rng(0), (1, 2, 3, width))
+        for y in results_of(dpa.resize, on_device(x), scale=2):
+            np.testing.assert_array_equal(dpa.asnumpy(y), x.repeat(2, 2).repeat(2, 3))
+
+
+@pytest.mark.parametrize(
+    ("mode", "scale", "view"),
+    [("linear", 2, "first"), ("cubic", 2, "first"), ("cubic", 8, "first"), ("cubic", 2, "last")]
+    + FULL * [("linear", 4, "first"), ("linear", 8, "first"), ("cubic", 4, "first")],
+)
+def test_enlarging_by_a_whole_factor_up_to_the_borders(mode, scale, view):
+    """An infinity shows which inputs an output reads, even with a weight of zero."""
+    for width in 4, 5, 8, 13, 28:
+        x = normal(np.random.default_rng(width), (2, 3, 4, width))
+        x[1, 0, 0, 0] = x[1, 1, 3, 1] = x[1, 2, 2, -1] = np.inf
+        expected = interpolate(torch.tensor(x.astype(float)), scale=scale, mode=mode).numpy()
+        for y in map(dpa.asnumpy, results_of(dpa.resize, viewed(x, view), scale=scale, mode=mode)):
+            np.testing.assert_array_equal(np.isfinite(y), np.isfinite(expected))
+            assert_close(y[np.isfinite(y)], expected[np.isfinite(y)])
+
+
 @pytest.mark.parametrize("shape", [(1, 1, 37), (2, 9, 37), (2, 9, 4100)], ids=["one", "many", "wide"])
 def test_rows_of_any_number_and_width(shape):
-    x, options = normal(np.random.default_rng(0), shape), {"scale": 2, "mode": "linear"}
-    check_against_pytorch(dpa.resize, lambda x: interpolate(x, **options), {"x": x}, options, "first")
+    for scale in 2, 3:
+        x, options = normal(np.random.default_rng(0), shape), {"scale": scale, "mode": "linear"}
+        check_against_pytorch(
+            dpa.resize, lambda x, o=options: interpolate(x, **o), {"x": x}, options, "first"
+        )
 
 
 @pytest.mark.parametrize(

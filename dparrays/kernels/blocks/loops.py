@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ...lang import Vec, blocks_in, load, minimum, private_array, repeat, splat, store
+from ...lang import Vec, blocks_in, load, minimum, private_array, repeat, splat, store, when
 
 Values = tuple[Vec, ...]
 RUN = 32  # additions in a row, before a sum starts afresh
@@ -24,6 +24,13 @@ def iterate(start: int, stop: int, state: Values, step: Callable[[Values, int], 
     save(state)
     repeat(start, stop, lambda index: save(step(restore(), index)))
     return restore()
+
+
+def over_vectors(length: int, lanes: int, step: Callable[[int, int | None], None]) -> None:
+    """`step(start, None)` for each whole vector, and then `step(start, count)` for a partial one."""
+    whole = length // lanes
+    repeat(0, whole, lambda vector: step(vector * lanes, None))
+    when(whole * lanes < length, lambda: step(whole * lanes, length - whole * lanes))
 
 
 def fold(

@@ -13,15 +13,17 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ....lang import Array, Divisor, Kernel, NdItem, Pointer, divisor, kernel, store, unravel
-from ....layout import CHANNELS_LAST, Axes, Space, Tensor
+from ....lang import Array, Divisor, Kernel, NdItem, Pointer, divisor, kernel, store, unravel, unrolled
+from ....layout import CHANNELS_LAST, Axes, Shape, Space, Tensor
 from ....plan import Plan, ceil_div
 from ..copy import image_order, packed, packed_result
 from ..work import vector_lanes
-from . import cpu
-from .taps import Form, Forms, Reading, Taps, along_row, loader, summed, tabulate
+from . import cpu, enlarging
+from .taps import Form, Forms, Reading, Taps, along_row, at_once, loader, over_planes, summed, tabulate
 
 __all__ = ["Taps", "plan_resampling"]
+
+_FEW_CHANNELS = 4
 
 
 class _Vectors(NamedTuple):
@@ -32,24 +34,32 @@ class _Vectors(NamedTuple):
 
 @functools.cache
 def _reference_kernel() -> Kernel:
-    read = loader(1)
-    for axis in (2, 1, 0):
-        read = summed(axis, Form(0), 1, read)
+    read = at_once(over_planes((Form(0), Form(0)), 1, summed(2, Form(0), 1, loader(1))))
 
     @kernel
     def resample(item: NdItem, x: Array, y: Array, s: Reading) -> None:
         for index in range(item.get_global_id(0), y.size, item.get_global_range(0)):
             n, c, d, h, w = unravel(index, y.shape)
-            y.at(n, c, d, h, w)[0] = read(x.at(n, c), (d, h, w), None, s)
+            y.at(n, c, d, h, w)[0] = read(x.at(n, c), (d, h, w), s)
 
     return resample
 
 
 @functools.cache
-def _gpu_kernel(forms: Forms, lanes: int, channels_last: bool) -> Kernel:
-    deep, high, wide = forms
-    along_w = summed(2, wide, lanes, loader(lanes)) if channels_last else along_row(wide, lanes)
-    read = summed(0, deep, lanes, summed(1, high, lanes, along_w))
+def _gpu_kernel(forms: Forms, lanes: int, channels_last: bool, together: int) -> Kernel:
+    """An item makes so many vectors of a pixel `together`, which share the reading of the tables."""
+    along_w = summed(2, forms[2], lanes, loader(lanes)) if channels_last else along_row(forms[2], lanes)
+    reader, enlarges = over_planes(forms, lanes, along_w), not channels_last and enlarging.suits(forms, lanes)
+    enlarger = enlarging.enlarger(forms, lanes, by_element=True) if enlarges else None
+
+    @unrolled
+    def write(target: Pointer, x: Pointer, at: Shape, s: Reading) -> None:
+        if enlarger:
+            store(target, enlarger(at, s)(x, at[2]))
+            return
+        read = reader(at, s)
+        for i, value in enumerate([read(x + i * lanes, None) for i in range(together)]):
+            store(target + i * lanes, value)
 
     @kernel
     def resample_vectors(item: NdItem, x: Array, y: Pointer, s: _Vectors) -> None:
@@ -57,11 +67,11 @@ def _gpu_kernel(forms: Forms, lanes: int, channels_last: bool) -> Kernel:
         if index < s.total:
             if channels_last:
                 n, d, h, w, c = unravel(index, s.shape)
-                c *= lanes
+                c *= lanes * together
             else:
                 n, c, d, h, w = unravel(index, s.shape)
                 w *= lanes
-            store(y + index * lanes, read(x.at(n, c), (d, h, w), None, s.reading))
+            write(y + index * lanes * together, x.at(n, c), (d, h, w), s.reading)
 
     return resample_vectors
 
@@ -72,9 +82,11 @@ def _plan_gpu(plan: Plan, x: Tensor, y: Tensor, forms: Forms, reading: Reading, 
     if not channels_last and wide.repeats and not x.has_vectors(4, max(lanes // wide.repeats, 1)):
         forms = (*forms[:2], wide._replace(repeats=0))
     *outer, inner = (y.shape[axis] for axis in (CHANNELS_LAST if channels_last else range(5)))
-    vectors = _Vectors(y.size // lanes, tuple(map(divisor, (*outer, inner // lanes))), reading)
-    groups = ceil_div(vectors.total, plan.group_size)
-    plan.launch_groups(_gpu_kernel(forms, lanes, channels_last), groups, x.array(Axes), y, sizes=vectors)
+    together = inner if channels_last and lanes == 1 and inner <= _FEW_CHANNELS and not wide.copies else 1
+    shape = tuple(map(divisor, (*outer, inner // (lanes * together))))
+    vectors = _Vectors(y.size // (lanes * together), shape, reading)
+    run = _gpu_kernel(forms, lanes, channels_last, together)
+    plan.launch_groups(run, ceil_div(vectors.total, plan.group_size), x.array(Axes), y, sizes=vectors)
 
 
 def plan_resampling(

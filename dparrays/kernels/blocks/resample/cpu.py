@@ -7,24 +7,41 @@
 With channels last, the lanes are channels throughout. With channels first, each lane would need its own
 column of the line. So a vector's worth of lines is transposed, which gives each a lane, and the results are
 transposed back: eight shuffles for a vector, in place of a load for each lane and tap. x is read and y
-written once, and the lines stay in the cache.
+written once, and the lines stay in the cache. Whole factors need no lines: see `enlarging`.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ....lang import Array, Kernel, NdItem, Pointer, blocks_in, device_func, kernel, store, unravel
-from ....layout import Axes, Tensor
+from ....lang import (
+    Array,
+    Kernel,
+    NdItem,
+    Pointer,
+    Vec,
+    blocks_in,
+    branch,
+    kernel,
+    repeat,
+    store,
+    unravel,
+    unrolled,
+)
+from ....layout import Axes, Shape, Tensor
 from ....plan import Plan, ceil_div, round_up
 from ..copy.movers import mover
 from ..epilogue import plain
+from ..loops import over_vectors
 from ..work import my_tasks, worth_waking
-from .taps import Forms, Reading, along_row, loader, summed
+from . import enlarging
+from .taps import Forms, Reading, along_row, at_once, loader, over_planes, summed
 
 _TASK_ELEMENTS = 1 << 13
+_WIDEST_INTERLEAVED = 64  # columns: longer streams side by side in a page mislead the prefetcher
 _WIDEST_TRANSPOSED = 1 << 12  # columns, of which a second-level cache holds all lanes three times over
 
 
@@ -38,54 +55,100 @@ class _Bands(NamedTuple):
     reading: Reading
 
 
-@functools.cache
-def _rows_kernel(forms: Forms, lanes: int, channels_last: bool) -> Kernel:
-    deep, high, wide = forms
-    blends = not (deep.copies and high.copies)  # otherwise x's own row serves as the line
-    blend = summed(0, deep, lanes, summed(1, high, lanes, loader(lanes)))
-    step = lanes if wide.taps else 1
-    along_w = summed(2, wide, lanes, loader(lanes)) if channels_last else along_row(wide, step)
+class _Rows(NamedTuple):
+    """What the kernel is compiled for."""
 
-    @device_func
-    def finish_row(line: Pointer, target: Pointer, width: int, s: _Bands) -> None:
-        if channels_last:
-            for w in range(width):
-                pixel, whole = target + w * s.pixel, s.pixel - s.pixel % lanes
-                for c in range(0, whole, lanes):
-                    store(pixel + c, along_w(line + c, (0, 0, w), None, s.reading))
-                if whole < s.pixel:
-                    rest = s.pixel - whole
-                    store(pixel + whole, along_w(line + whole, (0, 0, w), rest, s.reading), rest)
+    forms: Forms
+    lanes: int
+    channels_last: bool
+    copies: int  # equal rows that are written together
+
+    @property
+    def enlarges(self) -> bool:
+        return not self.channels_last and enlarging.suits(self.forms, self.lanes)
+
+    @property
+    def needs_line(self) -> bool:
+        return not (self.enlarges or (self.forms[0].copies and self.forms[1].copies))
+
+
+def _line_writer(forms: Forms, lanes: int) -> Callable[..., None]:
+    """The line has room for a whole last vector."""
+    blender = over_planes(forms, lanes, loader(lanes))
+
+    @unrolled
+    def write_line(plane: Pointer, line: Pointer, row: Shape, length: int, s: Reading) -> None:
+        blend = blender(row, s)
+        over_vectors(length, lanes, lambda at, count: store(line + at, blend(plane + at, count)))
+
+    return write_line
+
+
+def _row_writer(rows: _Rows) -> Callable[..., None]:
+    """Its source is a line, or if it enlarges, a plane of x."""
+    wide, lanes = rows.forms[2], rows.lanes if rows.channels_last or rows.forms[2].taps else 1
+    along_w = summed(2, wide, lanes, loader(lanes)) if rows.channels_last else along_row(wide, lanes)
+    enlarger = enlarging.enlarger(rows.forms, lanes) if rows.enlarges else None
+    every = range(rows.copies)
+
+    @unrolled
+    def write_row(source: Pointer, target: Pointer, row: Shape, width: int, s: _Bands) -> None:
+        def write(copies: Sequence[int], at: int, value: Vec, count: int | None) -> None:
+            for copy in copies:
+                store(target + copy * width * s.pixel + at, value, count)
+
+        def write_pixel(w: int) -> None:
+            read = along_w((*row, w), s.reading)
+            over_vectors(s.pixel, lanes, lambda c, n: write(every, w * s.pixel + c, read(source + c, n), n))
+
+        def write_along(copies: Sequence[int]) -> None:
+            over_vectors(
+                width, lanes, lambda w, n: write(copies, w, along_w((*row, w), s.reading)(source, n), n)
+            )
+
+        if rows.channels_last:
+            repeat(0, width, write_pixel)
+        elif enlarger:
+            read = enlarger(row, s.reading)
+            over_vectors(width, lanes, lambda w, n: write(every, w, read(source, w), n))
         else:
-            whole = width - width % step
-            for w in range(0, whole, step):
-                store(target + w, along_w(line, (0, 0, w), None, s.reading))
-            if whole < width:
-                store(target + whole, along_w(line, (0, 0, whole), width - whole, s.reading), width - whole)
+            branch(
+                rows.copies == 1 or width <= _WIDEST_INTERLEAVED,
+                lambda: write_along(every),
+                lambda: repeat(0, rows.copies, lambda copy: write_along([copy])),
+            )
+
+    return write_row
+
+
+@functools.cache
+def _rows_kernel(rows: _Rows) -> Kernel:
+    write_line, write_row = _line_writer(rows.forms, rows.lanes), _row_writer(rows)
+    needs_line, enlarges, copies = rows.needs_line, rows.enlarges, rows.copies
 
     @kernel
     def resample_rows(item: NdItem, x: Array, y: Array, lines: Array, s: _Bands) -> None:
-        line, length = lines.at(item.get_global_id(0)), x.shape.w * s.pixel
-        start, stop = my_tasks(item, s.tasks)
+        (start, stop), tables = my_tasks(item, s.tasks), s.reading.tables
         for task in range(start, stop):
             n, c, d, band = unravel(task, s.grid)
-            for h in range(band * s.rows, min((band + 1) * s.rows, y.shape.h)):
-                if blends:
-                    for i in range(0, length, lanes):
-                        store(line + i, blend(x.at(n, c) + i, (d, h, 0), length - i, s.reading))
-                    finish_row(line, y.at(n, c, d, h), y.shape.w, s)
+            for h in range(band * s.rows, min((band + 1) * s.rows, y.shape.h), copies):
+                source = x.at(n, c)
+                if needs_line:
+                    line = lines.at(item.get_global_id(0))
+                    write_line(source, line, (d, h), x.shape.w * s.pixel, s.reading)
+                    write_row(line, y.at(n, c, d, h), (d, h), y.shape.w, s)
                 else:
-                    row = x.at(n, c, s.reading.tables[0].sources[d], s.reading.tables[1].sources[h])
-                    finish_row(row, y.at(n, c, d, h), y.shape.w, s)
+                    source = source if enlarges else x.at(n, c, tables[0].sources[d], tables[1].sources[h])
+                    write_row(source, y.at(n, c, d, h), (d, h), y.shape.w, s)
 
     return resample_rows
 
 
 @functools.cache
 def _transposing_kernel(forms: Forms, lanes: int) -> Kernel:
-    deep, high, wide = forms
-    blend = summed(0, deep, lanes, summed(1, high, lanes, loader(lanes)))
-    along_w, turn = summed(2, wide, lanes, loader(lanes)), mover(lanes, transposed=True)
+    write_line, turn = _line_writer(forms, lanes), mover(lanes, transposed=True)
+    along_w = summed(2, forms[2], lanes, loader(lanes))
+    column_of = at_once(along_w)
 
     @kernel
     def resample_transposed(item: NdItem, x: Array, y: Array, workspace: Array, s: Reading) -> None:
@@ -97,11 +160,10 @@ def _transposing_kernel(forms: Forms, lanes: int) -> Kernel:
             count = min(lanes, rows - first)
             for row in range(count):
                 n, c, d, h = unravel(first + row, y.shape[:4])
-                for i in range(0, inputs, lanes):
-                    store(lines + row * pitch + i, blend(x.at(n, c) + i, (d, h, 0), inputs - i, s))
+                write_line(x.at(n, c), lines + row * pitch, (d, h), inputs, s)
             turn(lines, pitch, plain(columns), lanes, count, inputs)
             for w in range(outputs):
-                store(results + w * lanes, along_w(columns, (0, 0, w), None, s))
+                store(results + w * lanes, column_of(columns, (0, 0, w), s))
             turn(results, lanes, plain(y.data + first * outputs), outputs, outputs, count)
 
     return resample_transposed
@@ -123,18 +185,18 @@ def _plan_transposing(plan: Plan, x: Tensor, y: Tensor, forms: Forms, reading: R
 def plan_rows(plan: Plan, x: Tensor, y: Tensor, forms: Forms, reading: Reading, channels_last: bool) -> None:
     """y is dense, and so are the rows of x."""
     n, c, d, h, w = y.shape
+    rows = _Rows(forms, plan.lanes, channels_last, copies=2 if forms[1].repeats > 1 and h % 2 == 0 else 1)
     fills_lanes = 2 * n * c * d * h >= plan.lanes and max(w, x.shape[4]) <= _WIDEST_TRANSPOSED
-    if fills_lanes and not (channels_last or forms[2].copies):
+    if fills_lanes and not (channels_last or forms[2].copies or rows.enlarges):
         _plan_transposing(plan, x, y, forms, reading)
         return
     pixel = c if channels_last else 1
-    rows = ceil_div(_TASK_ELEMENTS, w * pixel)
-    grid = (n, c // pixel, d, ceil_div(h, rows))
-    bands = _Bands(tasks=math.prod(grid), grid=grid, rows=rows, pixel=pixel, reading=reading)
-    blends = not (forms[0].copies and forms[1].copies)
-    lines = plan.scratch((plan.workers(bands.tasks), x.shape[4] * pixel * blends + 4 * plan.lanes))
+    height = round_up(ceil_div(_TASK_ELEMENTS, w * pixel), rows.copies)
+    grid = (n, c // pixel, d, ceil_div(h, height))
+    bands = _Bands(tasks=math.prod(grid), grid=grid, rows=height, pixel=pixel, reading=reading)
+    lines = plan.scratch((plan.workers(bands.tasks), x.shape[4] * pixel * rows.needs_line + 4 * plan.lanes))
     plan.launch_workers(
-        _rows_kernel(forms, plan.lanes, channels_last),
+        _rows_kernel(rows),
         worth_waking(bands.tasks, x.size + y.size),
         x.array(Axes),
         y.array(Axes),

@@ -2,28 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ....lang import (
-    Pointer,
-    Vec,
-    blocks_in,
-    fma,
-    join,
-    load,
-    private_array,
-    repeat,
-    shuffle,
-    splat,
-    store,
-    unrolled,
-)
+from ....lang import Pointer, Vec, blocks_in, fma, join, load, shuffle, splat, unrolled
 from ....layout import Space
 from ....plan import Plan, round_up
-from ..reduce.sums import Sum, add
+from ..loops import Values, iterate
+from ..reduce.sums import add
 from ..work import Address
 
 if TYPE_CHECKING:
@@ -33,7 +22,8 @@ _UNROLLED = (1, 2, 4)  # numbers of taps
 _REPEATS = (1, 2, 4, 8)
 _WIDEST = 16  # lanes, to which tables are padded
 
-Reader = Callable[[Pointer, Any, Any, Any], Vec]  # (x, the output's (d, h, w), lanes to read, sizes)
+Read = Callable[[Pointer, Any], Vec]  # from x, and the lanes to read or None for all
+Reader = Callable[[Any, "Reading"], Read]  # looks up the taps of an output (d, h, w), which many reads share
 
 
 class Taps(NamedTuple):
@@ -58,6 +48,7 @@ class Form(NamedTuple):
     taps: int  # of every output, or 0 if the table says
     copies: bool = False  # whether there is one tap, of weight 1
     repeats: int = 0  # if set, output i copies input i // repeats
+    enlarges: int = 0  # if set, the sources are `enlarged_sources` for this factor
 
 
 class Table(NamedTuple):
@@ -67,6 +58,7 @@ class Table(NamedTuple):
     sources: Address
     weights: Address
     pitch: int
+    cells: int  # up to the last source
 
 
 Forms = tuple[Form, ...]  # of d, h and w
@@ -77,6 +69,21 @@ class Reading(NamedTuple):
     steps: Space  # x's strides
 
 
+def enlarged_sources(outputs: NDArray[np.int64], taps: int, factor: int) -> NDArray[np.int64]:
+    """Of two or four taps around the centres of cells, before they are clipped at the far end."""
+    cells = (outputs[:, None] - factor // 2) // factor
+    return np.maximum(cells, 0) + np.arange(2) if taps == 2 else np.maximum(cells + np.arange(-1, 3), 0)
+
+
+def _enlargement(taps: Taps) -> int:
+    (outputs, count), last = taps.sources.shape, taps.sources.max()
+    for factor in _REPEATS[1:] if count in (2, 4) else ():
+        if outputs == factor * (last + 1):
+            regular = np.minimum(enlarged_sources(np.arange(outputs), count, factor), last)
+            return factor if (taps.sources == regular).all() else 0
+    return 0
+
+
 def tabulate(plan: Plan, taps: Taps, inputs: int, transposed: bool, unrolls: bool) -> tuple[Form, Table]:
     """With `transposed`, of the sums that lead from the outputs back to the `inputs`."""
     sources, weights = taps.sources.ravel(), taps.weights.ravel()
@@ -84,10 +91,10 @@ def tabulate(plan: Plan, taps: Taps, inputs: int, transposed: bool, unrolls: boo
     if transposed:
         order, counts = np.argsort(sources, kind="stable"), np.bincount(sources, minlength=inputs)
         sources, weights = order // taps.sources.shape[1], weights[order]
-    count, outputs = int(counts[0]), len(counts)
+    count, outputs, cells = int(counts[0]), len(counts), int(sources.max()) + 1
     if not (unrolls and count in _UNROLLED and (counts == count).all()):
         starts = plan.table(np.r_[0, counts.cumsum()])
-        return Form(0), Table(starts, plan.table(sources), plan.table(weights, plan.real), pitch=1)
+        return Form(0), Table(starts, plan.table(sources), plan.table(weights, plan.real), 1, cells)
     copies = count == 1 and bool((weights == 1).all())
     repeats = next(filter(Taps.picking(sources).repeats, _REPEATS), 0) if copies else 0
     pitch = round_up(outputs, _WIDEST)
@@ -95,50 +102,51 @@ def tabulate(plan: Plan, taps: Taps, inputs: int, transposed: bool, unrolls: boo
     def by_tap(values: NDArray[Any], dtype: str) -> Address:
         return plan.table(np.pad(values.reshape(outputs, count).T, [(0, 0), (0, pitch - outputs)]), dtype)
 
-    places = by_tap(sources, "int32" if sources.max() < 2**31 else "int64")
-    return Form(count, copies, repeats), Table(places, places, by_tap(weights, plan.real), pitch)
+    places = by_tap(sources, "int32" if cells <= 2**31 else "int64")
+    form = Form(count, copies, repeats, 0 if transposed else _enlargement(taps))
+    return form, Table(places, places, by_tap(weights, plan.real), pitch, cells)
 
 
 def loader(lanes: int) -> Reader:
-    @unrolled
-    def read(x: Pointer, _at: Any, count: int | None, _s: Any) -> Vec:
-        return load(x, lanes, count)
+    return lambda _at, _s: lambda x, count: load(x, lanes, count)
 
-    return read
+
+def at_once(reader: Reader) -> Callable[[Pointer, Any, Reading], Vec]:
+    """For a kernel's own body, which cannot hold a `Read`."""
+    return unrolled(lambda x, at, s: reader(at, s)(x, None))
 
 
 def summed(axis: int, form: Form, lanes: int, inner: Reader) -> Reader:
-    """The weighted sum of what `inner` reads at each tap along an axis. Sizes have `tables` and `steps`."""
+    """The weighted sum of what `inner` reads at each tap along an axis."""
 
-    @unrolled
-    def tap(x: Pointer, entry: int, at: Any, count: int | None, s: Any) -> tuple[Vec, Vec]:
-        table = s.tables[axis]
-        return table.weights[entry], inner(x + table.sources[entry] * s.steps[axis], at, count, s)
+    def tap(entry: int, s: Reading) -> tuple[Vec, int]:
+        return s.tables[axis].weights[entry], s.tables[axis].sources[entry] * s.steps[axis]
 
-    @unrolled
-    def fixed_sum(x: Pointer, at: Any, count: int | None, s: Any) -> Vec:
+    def fixed_sum(at: Any, s: Reading) -> Read:
+        read = inner(at, s)
         if form.repeats:
-            return inner(x + at[axis] // form.repeats * s.steps[axis], at, count, s)
-        taps = [tap(x, at[axis] + k * s.tables[axis].pitch, at, count, s) for k in range(form.taps)]
-        return _dot(form, taps)
+            return lambda x, count: read(x + at[axis] // form.repeats * s.steps[axis], count)
+        taps = [tap(at[axis] + k * s.tables[axis].pitch, s) for k in range(form.taps)]
+        return lambda x, count: dot(form, [(weight, read(x + place, count)) for weight, place in taps])
 
-    @unrolled
-    def varying_sum(x: Pointer, at: Any, count: int | None, s: Any) -> Vec:
-        starts, total, excess = s.tables[axis].starts, private_array(lanes), private_array(lanes)
+    def varying_sum(at: Any, s: Reading) -> Read:
+        read, (first, stop) = inner(at, s), (s.tables[axis].starts[at[axis] + i] for i in (0, 1))
 
-        def keep(sum_so_far: Sum) -> None:
-            store(total, sum_so_far[0])
-            store(excess, sum_so_far[1])
+        def total(x: Pointer, count: int | None) -> Vec:
+            def add_tap(so_far: Values, entry: int) -> Values:
+                weight, place = tap(entry, s)
+                return add((so_far[0], so_far[1]), weight * read(x + place, count))
 
-        def add_tap(entry: int) -> None:
-            weight, value = tap(x, entry, at, count, s)
-            keep(add((load(total, lanes), load(excess, lanes)), weight * value))
+            return iterate(first, stop, (splat(0.0, lanes),) * 2, add_tap)[0]
 
-        keep((splat(0.0, lanes), splat(0.0, lanes)))
-        repeat(starts[at[axis]], starts[at[axis] + 1], add_tap)
-        return load(total, lanes)
+        return total
 
     return fixed_sum if form.taps else varying_sum
+
+
+def over_planes(forms: Forms, lanes: int, inner: Reader) -> Reader:
+    """The sums along d and h."""
+    return summed(0, forms[0], lanes, summed(1, forms[1], lanes, inner))
 
 
 def along_row(form: Form, lanes: int) -> Reader:
@@ -146,21 +154,22 @@ def along_row(form: Form, lanes: int) -> Reader:
     if lanes == 1:
         return summed(2, form, 1, loader(1))
 
-    @unrolled
-    def read(x: Pointer, at: Any, count: int | None, s: Any) -> Vec:
-        table, column = s.tables[2], at[2]
-        if 0 < form.repeats <= lanes:
-            needed = None if count is None else blocks_in(count, form.repeats)
-            inputs = load(x + column // form.repeats, lanes // form.repeats, needed)
-            return shuffle(inputs, inputs, [lane // form.repeats for lane in range(lanes)])
+    def repeated(column: int, x: Pointer, count: int | None) -> Vec:
+        needed = None if count is None else blocks_in(count, form.repeats)
+        inputs = load(x + column // form.repeats, lanes // form.repeats, needed)
+        return shuffle(inputs, inputs, [lane // form.repeats for lane in range(lanes)])
+
+    def gathered(column: int, table: Table, x: Pointer, _count: int | None) -> Vec:
         entries = [column + k * table.pitch for k in range(form.taps)]
         values = [join([x[table.sources[entry + lane]] for lane in range(lanes)]) for entry in entries]
-        return _dot(form, [(load(table.weights + e, lanes), v) for e, v in zip(entries, values, strict=True)])
+        return dot(form, [(load(table.weights + e, lanes), v) for e, v in zip(entries, values, strict=True)])
 
-    return read
+    if 0 < form.repeats <= lanes:
+        return lambda at, _s: functools.partial(repeated, at[2])
+    return lambda at, s: functools.partial(gathered, at[2], s.tables[2])
 
 
-def _dot(form: Form, taps: list[tuple[Vec, Vec]]) -> Vec:
+def dot(form: Form, taps: list[tuple[Vec, Vec]]) -> Vec:
     (weight, value), *others = taps
     total = value if form.copies else weight * value
     for weight, value in others:
