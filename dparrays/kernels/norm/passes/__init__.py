@@ -50,6 +50,14 @@ def read(images: Images, lanes: int, count: int | None = None) -> Images:
     return images._make(load(image, lanes, count) for image in images)
 
 
+@unrolled
+def results_at(
+    step: Pass, images: Images, terms: Values, context: Context, lanes: int, count: int | None = None
+) -> Values:
+    return step.apply(read(images, lanes, count), terms, context)
+
+
+@unrolled
 def write(step: Pass, results: Values, images: Images, count: int | None = None) -> Values:
     for name, result in zip(step.writes, results, strict=False):
         store(getattr(images, name), result, count)
@@ -61,7 +69,7 @@ def visit(
     step: Pass, images: Images, terms: Values, context: Context, lanes: int, count: int | None = None
 ) -> Values:
     """Apply a pass to a vector of elements, or to its first `count` lanes."""
-    return write(step, step.apply(read(images, lanes, count), terms, context), images, count)
+    return write(step, results_at(step, images, terms, context, lanes, count), images, count)
 
 
 @unrolled

@@ -17,7 +17,7 @@ from ....lang import branch, clamp, device_func, div_mod, lanes_between, minimum
 from ....plan import Plan, ceil_div
 from ...blocks.reduce import Reduction, Values, across_lanes, include_if, start
 from ...blocks.work import moved
-from . import Context, Images, Pass, visit
+from . import Context, Images, Pass, results_at, visit, write
 from .cpu_units import LONGEST_CHAIN, Cut, Step, clearer, count_parts, leave_partial, portion
 from .lines import Lines, Partials, line_start, valid_pixels
 
@@ -28,7 +28,7 @@ def _chains(lanes: int) -> int:
 
 
 def _stack(lines: Lines, lanes: int) -> int:
-    """How many of a group's short lines share a partial, which takes longer to make than a line to read."""
+    """How many of a group's short lines share their terms and partial, which take longer than a line."""
     most = LONGEST_CHAIN // max(ceil_div(lines.pixels, lanes), 1)
     return next(count for count in range(max(most, 1), 0, -1) if lines.per_group % count == 0)
 
@@ -39,7 +39,7 @@ def cut_lines(plan: Plan, lines: Lines, reduction: Reduction | None, by_group: b
     if by_group and lines.steps == 1 and lines.line_pitch == lines.pixels:  # a group is then one long line
         pixels = lines.per_group * lines.pixels
         lines = lines._replace(channels=lines.groups, per_group=1, pixels=pixels, step_pixels=pixels)
-    stack = _stack(lines, plan.lanes) if by_group else 1
+    stack = _stack(lines, plan.lanes) if by_group or (lines.repeats.value > 1 and not reduction) else 1
     lines = lines._replace(channels=lines.channels // stack, per_group=lines.per_group // stack)
     partials = Partials.of(plan, lines, ceil_div(lines.pixels, span), reduction)
     return Cut(lines, partials, units, parts, span, stack=stack)
@@ -129,21 +129,33 @@ def writing_step(lanes: int, step: Pass) -> Step:
     of_group, terms_of, clear_between = step.of_group, step.terms, clearer(lanes, step)
 
     @device_func
+    def write_line(run: Images, terms: Values, context: Context, start: int, length: int) -> None:
+        """The last vector overlaps the one before, since AMD's masked stores are slow.
+
+        It is worked out first, as the results may replace the inputs.
+        """
+        if length < lanes:
+            visit(step, run, terms, context, lanes, length)
+            return
+        last = results_at(step, moved(run, length - lanes), terms, context, lanes)
+        # Up to a vector's boundary, if the array starts on one: a store across two cache lines is slow.
+        head = -start & (lanes - 1) if length > 8 * lanes else 0
+        if head:
+            visit(step, run, terms, context, lanes, head)
+        for at in range(head, length - lanes, lanes):
+            visit(step, moved(run, at), terms, context, lanes)
+        write(step, last, moved(run, length - lanes))
+
+    @device_func
     def write_group(images: Images, context: Context, cut: Cut, _worker: int, group: int, part: int) -> None:
         first, stop = portion(cut.lines.per_group * cut.partials.pieces.value, part, cut)
         place, known = _find(cut.lines, group), of_group(context, group)
         for index in range(first, stop):
             piece = _locate(cut, place, index)
-            run, terms = moved(images, piece.start), terms_of(context, known, piece.channel)
-            clear_between(run, piece.length, piece.extent)
-            # Up to a vector's boundary, if the array starts on one: a store across two cache lines is slow.
-            head = -piece.start & (lanes - 1) if piece.length > 8 * lanes else 0
-            tail = piece.length - (piece.length - head) % lanes
-            if head:
-                visit(step, run, terms, context, lanes, head)
-            for at in range(head, tail, lanes):
-                visit(step, moved(run, at), terms, context, lanes)
-            if tail < piece.length:
-                visit(step, moved(run, tail), terms, context, lanes, piece.length - tail)
+            terms = terms_of(context, known, piece.channel)
+            for line in range(cut.stack):
+                start = piece.start + line * cut.lines.line_pitch
+                clear_between(moved(images, start), piece.length, piece.extent)
+                write_line(moved(images, start), terms, context, start, piece.length)
 
     return write_group

@@ -18,9 +18,9 @@ from collections.abc import Callable
 
 from ....lang import Pointer, clamp, device_func, lanes_between, minimum, unrolled
 from ....plan import Plan, ceil_div, round_up
-from ...blocks.reduce import Reduction, combine_stored, include_if, load_values, start, store_values
+from ...blocks.reduce import Reduction, Values, combine_stored, include_if, load_values, start, store_values
 from ...blocks.work import moved
-from . import Context, Images, Pass, visit
+from . import Context, Images, Pass, results_at, visit, write
 from .cpu_units import LONGEST_CHAIN, Cut, Step, clearer, count_parts, leave_partial, portion
 from .lines import Lines, Partials, valid_pixels
 
@@ -118,6 +118,14 @@ def reducing_step(lanes: int, step: Pass) -> Step:
 def writing_step(lanes: int, step: Pass) -> Step:
     fill_table, clear_between, term_count = _table_filler(step), clearer(lanes, step), step.term_count
 
+    @unrolled
+    def write_pair(images: Images, apart: int, terms: Values, context: Context) -> None:
+        """Two rows share their terms, and two streams come from memory sooner than one."""
+        rows = images, moved(images, apart)
+        results = [results_at(step, row, terms, context, lanes) for row in rows]
+        for row, values in zip(rows, results, strict=True):
+            write(step, values, row)
+
     @device_func
     def write_sample(images: Images, context: Context, cut: Cut, worker: int, sample: int, part: int) -> None:
         table, (first, stop) = (
@@ -127,14 +135,17 @@ def writing_step(lanes: int, step: Pass) -> Step:
         for piece in range(stop - 1, first - 1, -1):  # backwards: the cache has what the last pass read last
             skipped, length, extent = _locate(cut, sample, piece)
             clear_between(moved(images, skipped), length, extent)
-            for at in range(0, length, cut.width):
-                columns = min(cut.width, length - at)
-                whole, row = columns - columns % lanes, moved(images, skipped + at)
-                for column in range(0, whole, lanes):
+            apart = length // (2 * cut.width) * cut.width
+            for at in range(0, apart, cut.width):
+                for column in range(0, cut.width, lanes):
                     terms = load_values(table + column, cut.width, term_count, lanes)
-                    visit(step, moved(row, column), terms, context, lanes)
-                if whole < columns:
-                    terms = load_values(table + whole, cut.width, term_count, lanes)
-                    visit(step, moved(row, whole), terms, context, lanes, columns - whole)
+                    write_pair(moved(images, skipped + at + column), apart, terms, context)
+            for at in range(2 * apart, length, cut.width):
+                for column in range(0, min(cut.width, length - at), lanes):
+                    terms, left = (
+                        load_values(table + column, cut.width, term_count, lanes),
+                        length - at - column,
+                    )
+                    visit(step, moved(images, skipped + at + column), terms, context, lanes, left)
 
     return write_sample
