@@ -22,7 +22,8 @@ from ..blocks.copy import image_order, packed, packed_result
 from .gpu_unpooling import Planes, plan_unpooling
 
 MOST_INPUTS = 2**31 - 2  # of a plane: a winner is an int32, counted from 1
-_CHANNEL_BLOCK, _CLEARED_AHEAD = 32, 256  # elements
+_CHANNEL_BLOCK = 64  # with fewer, each core's prefetcher takes the other's lines
+_CLEARED_AHEAD = 256  # elements
 
 
 @functools.cache

@@ -39,7 +39,7 @@ from ....lang import (
     unrolled,
     where,
 )
-from ....lang._hardware import either, load_masked
+from ....lang._hardware import either, load_masked, prefetch
 from ....layout import CHANNELS_FIRST, CHANNELS_LAST, Shape, Tensor, dense_strides
 from ....plan import Plan, ceil_div
 from ....problems import Window, Windows
@@ -53,6 +53,7 @@ _VECTORS = 7  # of a column: they hide an addition's latency, and divide the siz
 _BLOCK_WEIGHTS = 2048  # vectors, of the channels that go through the image together
 _WIDEST_STRIDE, _MOST_PHASE_TAPS = 8, 256  # along a row
 _FEWEST_CHANNELS, _FEW_TAPS = 8, 4
+_FETCHED_AHEAD = 1024  # elements
 _LONGEST_ZERO_LINE = 1 << 18  # elements, which the plan keeps
 _BATCH_LAST = (2, 3, 4, 1, 0)  # clDNN's yxfb: the batch then counts as further channels
 
@@ -144,6 +145,8 @@ def _reading_rows(
         wanted = None if is_whole else mask(j)
 
         def load_one(line: Pointer, image: Array, start: int) -> Vec:
+            if high.window.down_stride > 1 and j == min(columns):  # the processor foresees these lines badly
+                prefetch(line + (at.w + j + _FETCHED_AHEAD))
             if wanted is None:
                 return load(line + (at.w + j), lanes)
             if has_masks:
@@ -160,22 +163,23 @@ def _reading_rows(
         exists = (is_whole and is_column) or not high.overhangs or _inside(at.h + i, size.h)
         return _read_line(source, exists, starts, prepared, lanes)
 
+    def run_start(j: int) -> int:
+        """With a stride, neighbouring taps pick their lanes from one run of vectors. None ends too late."""
+        return min(j - (j - min(columns)) % stride, max(max(columns) - stride + 1, min(columns)))
+
     def reader(is_whole: bool) -> Reader:
         cached = functools.cache(functools.partial(adjacent, is_whole))
 
         def read(i: int, j: int) -> Values:
-            """With a stride, neighbouring taps pick their lanes from the same vectors."""
-            skip = (j - min(columns)) % stride
-            runs = zip(*(cached(i, j - skip + k * lanes) for k in range(stride)), strict=True)
-            return tuple(every_nth(_without_first(run, skip)) for run in runs)
+            runs = zip(*(cached(i, run_start(j) + k * lanes) for k in range(stride)), strict=True)
+            return tuple(every_nth(_without_first(run, j - run_start(j))) for run in runs)
 
         return read
 
     # A column's vectors share their masks. It has a version without any where they cost more than the taps.
     if is_column and combiner.has_zero_border and (has_mask_registers or wide.taps > _FEW_TAPS):
         return use(reader(False))
-    last = max(j - (j - min(columns)) % stride for j in columns)
-    is_whole = (at.w + min(columns) >= 0) & (at.w + last + lanes * stride <= size.w)
+    is_whole = (at.w + min(columns) >= 0) & (at.w + run_start(max(columns)) + lanes * stride <= size.w)
     if is_column and high.overhangs:
         rows = [i for i, _, _ in high.links]
         is_whole &= (at.h + min(rows) >= 0) & (at.h + max(rows) < size.h)
@@ -188,10 +192,12 @@ def _without_first(run: Values, skip: int) -> Values:
     return tuple(shuffle(a, b, lanes) for a, b in zip(run, (*run[1:], run[-1]), strict=True)) if skip else run
 
 
-def _column(window: Window, padding: int, size: int, stencil: Stencil, phases: int = 1) -> Span:
+def _column(
+    window: Window, padding: int, size: int, stencil: Stencil, phases: int = 1, fewest: int = 1
+) -> Span:
     """A stride needs more lines, each a stream for the processor to fetch ahead. Pooling waits for those."""
     stride = window.up_stride * window.down_stride
-    vectors = _VECTORS if stride == 1 else 4 if stencil.weight else 2 if window.size > stride else 1
+    vectors = _VECTORS if stride == 1 else 4 if stencil.weight else 2 if window.size > stride else fewest
     span = Span.of(window, padding, max(vectors // (window.up_stride * phases * len(stencil.inputs)), 1))
     shares = stride == 1 and size >= 4 * window.dilation and span.phases
     return span._replace(spacing=window.dilation) if shares else span
@@ -204,7 +210,8 @@ def row_tile(plan: Plan, stencil: Stencil) -> Tile:
     if y.shape[3] == 1 or repeats_rows or not (high.up_stride == 1 or is_small):
         down, positions = Span(high), max(8 // (len(images) * wide.up_stride * wide.down_stride), 1)
     else:
-        down, positions = _column(high, padding.h, y.shape[3], stencil, wide.up_stride), 1
+        fewest = 2 if high.down_stride == 2 else 1  # to repay the work of finding a tile
+        down, positions = _column(high, padding.h, y.shape[3], stencil, wide.up_stride, fewest), 1
     across = Span.of(wide, padding.w, positions, plan.lanes, is_small and wide.size <= 3 + wide.down_stride)
     reading = functools.partial(_reading_rows, plan.device.vector_bytes >= 64)
     return Tile((Span(deep), down, across), plan.lanes, CHANNELS_FIRST, reading)
@@ -215,7 +222,9 @@ def channel_tile(plan: Plan, stencil: Stencil) -> Tile:
     if y.shape[3] == 1:
         spans = Span(deep), Span(high), _column(wide, padding.w, y.shape[4], stencil)
     else:
-        spans = Span(deep), _column(high, padding.h, y.shape[3], stencil), Span(wide)
+        is_small_tiling = not stencil.weight and 1 < wide.size <= min(wide.down_stride, 3)
+        across = Span.of(wide, padding.w, unroll=is_small_tiling)
+        spans = Span(deep), _column(high, padding.h, y.shape[3], stencil), across
     return Tile(spans, plan.lanes, CHANNELS_LAST, _reading_channels, y.shape[1] % plan.lanes > 0)
 
 
