@@ -9,14 +9,20 @@ from typing import Any
 import numpy as np
 
 _THEMSELVES = {int, str, type(None)}
+_SCALARS = _THEMSELVES | {bool, float}  # no option of its own tells the zeros apart, or may be NaN
 
 
-def option_key(options: Iterable[Any]) -> tuple[Any, ...]:
+def option_key(options: tuple[Any, ...]) -> tuple[Any, ...]:
     """Equal only for equal values of the same types, since the checks tell 2 from 2.0 and True.
 
     It never relies on how an array prints, which a user may shorten or round.
     """
-    return tuple([value if type(value) in _THEMSELVES else _key(value) for value in options])
+    kinds = (*map(type, options),)
+    return kinds, options if _SCALARS.issuperset(kinds) else _keys(options)
+
+
+def _keys(values: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple([value if type(value) in _THEMSELVES else _key(value) for value in values])
 
 
 def _key(value: Any) -> tuple[Any, ...]:
@@ -26,13 +32,13 @@ def _key(value: Any) -> tuple[Any, ...]:
     if isinstance(value, float):
         return kind, value.hex()  # tells the zeros apart, and finds NaN again
     if isinstance(value, (tuple, list)):
-        return kind, *option_key(value)
+        return kind, *_keys(value)
     if isinstance(value, (type, np.dtype)):  # these have some of the methods that are tested below
         return kind, value
     if isinstance(value, np.longdouble):  # its `tolist` gives itself
         return kind, float(value).hex()
     if hasattr(value, "tolist"):
-        return kind, getattr(value, "dtype", None), *option_key([value.tolist()])
+        return kind, getattr(value, "dtype", None), *_keys([value.tolist()])
     if hasattr(value, "__index__"):
         return kind, operator.index(value)
     if (
@@ -40,5 +46,5 @@ def _key(value: Any) -> tuple[Any, ...]:
         and hasattr(value, "__getitem__")
         and not isinstance(value, (str, bytes, dict, range))
     ):
-        return kind, *option_key(value)
+        return kind, *_keys(value)
     return kind, value if isinstance(value, Hashable) else repr(value)

@@ -86,6 +86,7 @@ class SyclPlace(Place):
         try:
             memory = MEMORY_TYPES[usm_type or self.usm_type](size, alignment=ALIGNMENT, queue=self.queue)
         except (dpctl.memory.USMAllocationError, OverflowError):
+            _recycler.clear()  # the pool then tries once more
             raise MemoryError(f"{self.label} has no room for {size:,} bytes") from None
         if self.info.kind == "cpu":
             pool.prefer_huge_pages(memory._pointer, size)

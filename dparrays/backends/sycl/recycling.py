@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from sys import getrefcount
 from typing import Any
 
-LARGEST_BYTES, LIMIT_BYTES, LIMIT_RESULTS = 4 << 20, 32 << 20, 128
+LARGEST_BYTES, LIMIT_BYTES, LIMIT_RESULTS = 8 << 20, 32 << 20, 128
 _ALIKE = 4  # results of one kind: a loop still holds the last call's, and a call may make two
 
 
@@ -49,11 +49,14 @@ class Recycler:
             alike.appendleft(result)
         return None
 
+    def clear(self) -> None:
+        self._results, self._bytes, self._count = {}, 0, 0
+
     def note(self, kind: Hashable, array: Any, address: int) -> None:
         """`array` is new, and lies in leased memory."""
         if (size := array.nbytes) > LARGEST_BYTES:
             return
         if self._bytes + size > LIMIT_BYTES or self._count >= LIMIT_RESULTS:
-            self._results, self._bytes, self._count = {}, 0, 0
+            self.clear()
         self._bytes, self._count = self._bytes + size, self._count + 1
         self._results.setdefault(kind, deque(maxlen=_ALIKE)).appendleft(_Result(array, address))
