@@ -7,7 +7,7 @@ import dparrays as dpa
 from dparrays.kernels.pooling import gpu_unpooling
 from dparrays.lang import kernel
 from tests.ops.autograd import assert_values, check_against_pytorch, seeds, signal
-from tests.support import DEVICE, DRAWS, normal, on_device, results_of
+from tests.support import DEVICE, DRAWS, normal, on_device, results_of, viewed
 
 
 @seeds("first", "last", "reversed", more=12)
@@ -50,6 +50,17 @@ def test_an_index_may_stray_from_its_own_window(cells, values, gradient):
     assert_values(results_of(dpa.max_unpool, x, indices, 2), values)
     found = results_of(dpa.max_unpool_backward, signal(range(1, 7)), x, indices, 2)
     assert_values([each.x for each in found], gradient)
+
+
+def test_scattered_and_repeated_indices_of_one_image_with_channels_last():
+    """A CPU's cores then each write a range of the cells."""
+    rng = np.random.default_rng(0)
+    x, indices = normal(rng, (1, 5, 300)), rng.integers(0, 601, (1, 5, 300))
+    expected = np.zeros((1, 5, 601), "float32")
+    for (n, c, j), cell in np.ndenumerate(indices):
+        expected[n, c, cell] = x[n, c, j]
+    for y in results_of(dpa.max_unpool, viewed(x, "last"), on_device(indices), 2, output_size=601):
+        np.testing.assert_array_equal(dpa.asnumpy(y), expected)
 
 
 @pytest.mark.parametrize("view", ["first", "last"])

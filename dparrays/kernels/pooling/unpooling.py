@@ -4,8 +4,8 @@
     forward,  for each cell:      y[cell] = x[winner[cell]], or 0 without one
     backward, for each input j:   x[j] = y[indices[j]] if j won there, else 0
 
-There is no arithmetic. On a CPU one worker has a whole plane, or a block of channels, and goes through it
-in order. `gpu_unpooling` has a GPU's way.
+There is no arithmetic. A CPU's worker goes through all of a plane's inputs in order. With too few planes, it only
+writes a range of the cells, or backward a block of the channels. `gpu_unpooling` has a GPU's way.
 """
 
 from __future__ import annotations
@@ -13,45 +13,67 @@ from __future__ import annotations
 import functools
 import math
 
-from ...lang import Array, Kernel, NdItem, Pointer, blocks_in, device_func, inside, kernel, splat, store
+from ...lang import (
+    Array,
+    Kernel,
+    NdItem,
+    Pointer,
+    blocks_in,
+    device_func,
+    inside,
+    kernel,
+    splat,
+    store,
+    unrolled,
+)
 from ...layout import CHANNELS_LAST, Tensor
 from ...plan import Plan, ceil_div
 from ...problems import MaxUnpooling
 from ...selector import by_family
 from ..blocks.copy import image_order, packed, packed_result
+from ..blocks.loops import over_vectors
 from .gpu_unpooling import Planes, plan_unpooling
 
 MOST_INPUTS = 2**31 - 2  # of a plane: a winner is an int32, counted from 1
-_CHANNEL_BLOCK = 64  # with fewer, each core's prefetcher takes the other's lines
-_CLEARED_AHEAD = 256  # elements
+_CHANNEL_BLOCK, _CLEARED_AHEAD = 32, 256  # elements
 
 
 @functools.cache
-def _serial_kernel(lanes: int, block: int, backward: bool) -> Kernel:
-    """An item goes through a plane's inputs in order, for a `block` of channels."""
+def _scattering_kernel(lanes: int, has_inner: bool) -> Kernel:
+    @unrolled
+    def clear(y: Pointer, start: int, stop: int) -> None:
+        over_vectors(stop - start, lanes, lambda at, count: store(y + start + at, splat(0.0, lanes), count))
 
     @device_func
-    def clear(y: Pointer, start: int, stop: int, channels: int, s: Planes) -> None:
-        runs, length = (1, (stop - start) * s.inner) if channels == s.inner else (stop - start, channels)
-        for run in range(start, start + runs):
-            for i in range(0, length, lanes):
-                store(y + run * s.inner + i, splat(0.0, lanes), length - i)
-
-    @device_func
-    def scatter(x: Pointer, indices: Pointer, y: Pointer, _won: Pointer, channels: int, s: Planes) -> None:
+    def scatter(x: Pointer, indices: Pointer, y: Pointer, first: int, stop: int, s: Planes) -> None:
         """Cells are cleared just before they are needed, so that they are still in cache."""
-        cleared, ahead = 0, _CLEARED_AHEAD // s.inner + 1
+        inner = s.inner if has_inner else 1  # a constant spares a loop
+        cleared, ahead = first, _CLEARED_AHEAD // inner + 1
         for j in range(s.inputs):
-            for c in range(channels):
-                cell = indices[j * s.inner + c]
-                if not inside(cell, cleared):
-                    if not inside(cell, s.outputs):
+            for c in range(inner):
+                cell = indices[j * inner + c]
+                if cell < first or cell >= cleared:
+                    if cell < first or cell >= stop:
                         continue
-                    clear(y, cleared, min(cell + ahead, s.outputs), channels, s)
-                    cleared = min(cell + ahead, s.outputs)
-                y[cell * s.inner + c] = x[j * s.inner + c]
-        clear(y, cleared, s.outputs, channels, s)
+                    clear(y, cleared * inner, min(cell + ahead, stop) * inner)
+                    cleared = min(cell + ahead, stop)
+                y[cell * inner + c] = x[j * inner + c]
+        clear(y, cleared * inner, stop * inner)
 
+    @kernel
+    def unpool(item: NdItem, x: Pointer, indices: Pointer, y: Pointer, sizes: tuple[Planes, int]) -> None:
+        s, parts = sizes
+        for task in range(item.get_global_id(0), s.outer * parts, item.get_global_range(0)):
+            plane, part = task // parts, task % parts
+            near, far = plane * s.inputs * s.inner, plane * s.outputs * s.inner
+            first, stop = s.outputs * part // parts, s.outputs * (part + 1) // parts
+            scatter(x + near, indices + near, y + far, first, stop, s)
+
+    return unpool
+
+
+@functools.cache
+def _gathering_kernel(block: int) -> Kernel:
     @device_func
     def gather(x: Pointer, indices: Pointer, y: Pointer, won: Pointer, channels: int, s: Planes) -> None:
         for j in range(s.inputs):
@@ -65,26 +87,32 @@ def _serial_kernel(lanes: int, block: int, backward: bool) -> Kernel:
                 wins = inside(cell, s.outputs) and won[cell * channels + c] == j
                 x[j * s.inner + c] = y[cell * s.inner + c] if wins else 0.0
 
-    move = gather if backward else scatter
-
     @kernel
-    def unpool(item: NdItem, x: Pointer, indices: Pointer, y: Pointer, winners: Array, s: Planes) -> None:
+    def unpool_gradient(
+        item: NdItem, x: Pointer, indices: Pointer, y: Pointer, winners: Array, s: Planes
+    ) -> None:
         blocks, me = blocks_in(s.inner, block), item.get_global_id(0)
         for task in range(me, s.outer * blocks, item.get_global_range(0)):
             plane, first = task // blocks, task % blocks * block
             near, far = plane * s.inputs * s.inner + first, plane * s.outputs * s.inner + first
             channels = 1 if block == 1 else min(block, s.inner - first)  # a constant spares a loop
-            move(x + near, indices + near, y + far, winners.at(me), channels, s)
+            gather(x + near, indices + near, y + far, winners.at(me), channels, s)
 
-    return unpool
+    return unpool_gradient
 
 
 def _launch_serial(plan: Plan, arrays: tuple[Tensor, ...], s: Planes, backward: bool, tuned: bool) -> None:
-    lanes, block = (plan.lanes, 1 if s.inner == 1 else _CHANNEL_BLOCK) if tuned else (1, 1)
-    tasks = s.outer * ceil_div(s.inner, block)
-    launch, items = (plan.launch_workers, plan.workers(tasks)) if tuned else (plan.launch_items, tasks)
-    winners = plan.scratch((items, s.outputs * min(s.inner, block) * backward), "int32")
-    launch(_serial_kernel(lanes, block, backward), tasks, *arrays, winners.array(), sizes=s)
+    launch, cores = plan.launch_workers if tuned else plan.launch_items, plan.device.compute_units
+    if backward:
+        block = _CHANNEL_BLOCK if tuned and s.inner > 1 else 1
+        tasks = s.outer * ceil_div(s.inner, block)
+        items = plan.workers(tasks) if tuned else tasks
+        winners = plan.scratch((items, s.outputs * min(s.inner, block)), "int32")
+        launch(_gathering_kernel(block), tasks, *arrays, winners.array(), sizes=s)
+    else:
+        parts = max(cores // s.outer, 1) if tuned else 1
+        run = _scattering_kernel(plan.lanes if tuned else 1, s.inner > 1)
+        launch(run, s.outer * parts, *arrays, sizes=(s, parts))
 
 
 def _plan(family: str, problem: MaxUnpooling, plan: Plan) -> None:
