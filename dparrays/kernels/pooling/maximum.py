@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from ...lang import NdItem, Pointer, Vec, kernel, maximum, minimum, splat, where
+from ...lang import NdItem, Pointer, Vec, kernel, larger, maximum, minimum, splat, where
 from ...layout import Space, Tensor
 from ...plan import DeviceInfo, Plan
 from ...problems import MaxPooling, MaxPoolingBackward
@@ -32,12 +32,6 @@ from . import reference_maximum, whole
 
 _MOST_CELLS = (1 << 24) - 16  # of a channel, for float32 to number them
 Planner = Callable[[Stencil, Plan], None]
-
-
-def _larger(best: Vec, value: Vec) -> Vec:
-    """As `larger`, but the taps that share a value share its test for NaN."""
-    found: Vec = where(value != value, value, maximum(best, value))
-    return found
 
 
 def _contender(value: Vec, cell: Vec) -> Values:
@@ -68,7 +62,7 @@ _CONTEST = Reduction((-math.inf, math.inf), _better, _better)
 _LARGEST = Combiner(
     border=(-math.inf,),
     start=lambda *_: (splat(-math.inf),),
-    include=lambda state, values, _: (_larger(state[0], values[0]),),
+    include=lambda state, values, _: (larger(state[0], values[0]),),
 )
 _WINNER = Combiner(
     border=_CONTEST.identity,
@@ -126,7 +120,7 @@ def _cells(plan: Plan, x: Tensor) -> Tensor:
 def _plan_whole(family: str, problem: MaxPooling, plan: Plan) -> None:
     x, reduce = problem.x, functools.partial(plan_reduction, plan, family)
     reduce(
-        each(_larger, -math.inf),
+        each(larger, -math.inf),
         lambda e, _: (e.x,),
         lambda state, _: {"y": state[0]},
         {"x": x},
