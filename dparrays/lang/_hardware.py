@@ -13,7 +13,7 @@ CHUNK_BYTES = 16  # the widest access that every GPU makes at once
 
 @unrolled
 def prefetch(pointer: Pointer) -> None:
-    """Start to fetch a cache line. On a CPU it pays only for scattered lines, not for streams."""
+    """Start to fetch a cache line. On a CPU it seldom pays for one plain stream of reads."""
     EMITTER.get().prefetch(pointer)
 
 

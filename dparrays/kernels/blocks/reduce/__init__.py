@@ -101,7 +101,8 @@ def shared_reals(reals: int, group_size: int) -> int:
 def across_items(reduction: Reduction, state: Values, item: int, width: int, shared: Pointer) -> Values:
     """Every item gets the states of its aligned run of `width` items, a power of two, combined.
 
-    Shuffles do it within a sub-group, and again over the sub-groups' results. The whole work-group must call.
+    Shuffles do it within a sub-group, and again over the sub-groups' results. The whole work-group must call,
+    and `width` is at most the square of a sub-group's size.
     """
     size, fields, lanes = sub_group_size(), len(state), state[0].lanes
 

@@ -31,6 +31,7 @@ from ....lang import (
     unravel,
     unrolled,
 )
+from ....lang._hardware import prefetch
 from ....layout import Axes, Shape, Tensor
 from ....plan import Plan, ceil_div, round_up
 from ..copy.movers import mover
@@ -42,6 +43,7 @@ from .taps import Forms, Reading, along_row, at_once, loader, over_planes, summe
 
 _TASK_ELEMENTS = 1 << 13
 _WIDEST_INTERLEAVED = 64  # columns: longer streams side by side in a page mislead the prefetcher
+_FETCHED_AHEAD = 1024  # elements
 _WIDEST_TRANSPOSED = 1 << 12  # columns, of which a second-level cache holds all lanes three times over
 
 
@@ -101,10 +103,13 @@ def _row_writer(rows: _Rows) -> Callable[..., None]:
             read = along_w((*row, w), s.reading)
             over_vectors(s.pixel, lanes, lambda c, n: write(every, w * s.pixel + c, read(source + c, n), n))
 
-        def write_along(copies: Sequence[int]) -> None:
-            over_vectors(
-                width, lanes, lambda w, n: write(copies, w, along_w((*row, w), s.reading)(source, n), n)
-            )
+        def write_along(copies: Sequence[int], fetches: bool = False) -> None:
+            def write_vector(w: int, count: int | None) -> None:
+                if fetches:
+                    prefetch(target + copies[0] * width + w + _FETCHED_AHEAD)
+                write(copies, w, along_w((*row, w), s.reading)(source, count), count)
+
+            over_vectors(width, lanes, write_vector)
 
         if rows.channels_last:
             repeat(0, width, write_pixel)
@@ -115,7 +120,7 @@ def _row_writer(rows: _Rows) -> Callable[..., None]:
             branch(
                 rows.copies == 1 or width <= _WIDEST_INTERLEAVED,
                 lambda: write_along(every),
-                lambda: repeat(0, rows.copies, lambda copy: write_along([copy])),
+                lambda: repeat(0, rows.copies, lambda copy: write_along([copy], fetches=True)),
             )
 
     return write_row
