@@ -4,8 +4,8 @@
     forward,  for each cell:      y[cell] = x[winner[cell]], or 0 without one
     backward, for each input j:   x[j] = y[indices[j]] if j won there, else 0
 
-There is no arithmetic. A CPU's worker goes through all of a plane's inputs in order. With too few planes, it only
-writes a range of the cells, or backward a block of the channels. `gpu_unpooling` has a GPU's way.
+There is no arithmetic. A CPU's worker goes through all of a plane's inputs in order. With too few planes, it
+only writes a range of the cells, or backward a block of the channels. `gpu_unpooling` has a GPU's way.
 """
 
 from __future__ import annotations
