@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +16,7 @@ CGROUPS, MY_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 class _Limits(threading.local):
     shared = 0  # set on the class, for all threads; zero until it is first needed
-    own = math.inf
+    own = sys.maxsize
 
 
 limits = _Limits()
@@ -86,7 +87,8 @@ def set_num_threads(n: int) -> None:
 
 def allowed() -> int:
     """For a call from this thread."""
-    return int(min(_Limits.shared or get_num_threads(), limits.own))
+    shared, own = _Limits.shared or get_num_threads(), limits.own
+    return shared if shared < own else own
 
 
 @contextmanager

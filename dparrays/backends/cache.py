@@ -19,7 +19,7 @@ from typing import NamedTuple
 from ..lang.fingerprints import COMPILER_PARTS
 from ..plan import Launch
 from .interrupts import uninterrupted
-from .shutdown import exit_deferred
+from .shutdown import this_thread
 
 SUFFIX = ".kernel"
 _UNFINISHED = SUFFIX + "-part"  # left behind only by a process that was killed
@@ -107,7 +107,7 @@ def fetch(launch: Launch, toolchain: str, compile_kernel: Callable[[Launch], Bin
     """The code for a launch: from the cache, or else compiled and then stored."""
     if binary := find(launch, toolchain):
         return binary
-    with exit_deferred, compile_lock, uninterrupted(), _short_turns(), _no_collections():
+    with this_thread.exit_deferred, compile_lock, uninterrupted(), _short_turns(), _no_collections():
         binary = compile_kernel(launch)
     activity.compiled += 1
     store(launch, toolchain, binary)

@@ -1,37 +1,41 @@
-"""Delays the process's end while a daemon thread is inside a driver or a compiler, or it would abort."""
+"""Delays the process's end while a daemon thread is inside a driver or a compiler, or it would abort.
+
+A thread holds a lock of its own meanwhile. The one that ends the process takes all the others' for good, so
+that they stop at their next entry, as Python itself stops a daemon thread.
+"""
 
 from __future__ import annotations
 
 import atexit
 import os
 import threading
-import time
+import weakref
 
-_inside: list[int] = []  # threads, once for each block that they are in
-_closer = 0  # the thread that is ending the process
-
-
-class _Deferred:
-    def __enter__(self) -> None:
-        me = threading.get_ident()
-        _inside.append(me)
-        if _closer and _closer != me and _inside.count(me) == 1:
-            _inside.remove(me)
-            threading.Event().wait()  # as Python itself stops a daemon thread
-
-    def __exit__(self, *_: object) -> None:
-        _inside.remove(threading.get_ident())
+_locks: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
+_joining = threading.RLock()
 
 
-exit_deferred = _Deferred()
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.exit_deferred = threading.RLock()
+        with _joining:
+            _locks.add(self.exit_deferred)
+
+
+this_thread = _Thread()
 
 
 @atexit.register
 def _close() -> None:
-    global _closer
-    _closer = threading.get_ident()
-    while set(_inside) - {_closer}:
-        time.sleep(0.001)
+    _joining.acquire()
+    for lock in list(_locks):
+        lock.acquire()
 
 
-os.register_at_fork(after_in_child=_inside.clear)
+def _forget_other_threads() -> None:
+    global _joining, _locks
+    _joining = threading.RLock()
+    _locks = weakref.WeakSet([this_thread.exit_deferred])
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)

@@ -27,6 +27,8 @@ _programs: dict[tuple[Any, ...], Any] = {}
 _programs_lock = threading.Lock()
 
 P = TypeVar("P")
+Specs = Sequence[Spec | None]
+_ABSENT = 0, None  # its address and spec
 
 
 def is_set(variable: bytes) -> bool:
@@ -59,52 +61,55 @@ class Operation:
         `operands` names the array arguments, the lead first. The keywords are the other `Roles`.
         """
         self.name, self.operands, self.roles = name, operands, Roles(operands[0], **roles)
-        self._no_specs: list[Spec | None] = [None] * len(operands)
         self.state_problem, self.implementations = state_problem, implementations
 
     def __call__(self, arrays: list[Any], *options: Any) -> dict[str, Any]:
-        """Run on these operands, of which absent ones are None, and return the new arrays."""
-        addresses, specs = self._describe(arrays)
+        """Run on these operands, of which absent ones are None, and return the new arrays.
+
+        Every step here shows in the time of a short call.
+        """
+        try:
+            found = [_ABSENT if a is None else DESCRIBERS[type(a)](a) for a in arrays]  # type: ignore[misc]
+        except TypeError:
+            found = [_ABSENT]
+        if found[0] is _ABSENT:
+            found = [self._convert_and_describe(arrays, slot) for slot in range(len(arrays))]
+        addresses, specs = zip(*found)  # noqa: B905
         if thread_state.explaining:
             raise selector.Explained(self._state(specs, options, detour=False)[2])
-        if is_set(b"DPARRAYS_VERBOSE"):
+        if _getenv(b"DPARRAYS_VERBOSE") and is_set(b"DPARRAYS_VERBOSE"):
             return self._run_and_report(arrays, addresses, specs, options)
         return self._program(addresses, specs, options).run(arrays, addresses)
 
-    def _describe(self, arrays: list[Any]) -> tuple[list[int], list[Spec | None]]:
-        addresses, specs = [0] * len(arrays), self._no_specs.copy()
-        for slot, array in enumerate(arrays):
-            if array is None and slot:
-                continue
-            if describe := DESCRIBERS[type(array)]:
-                try:
-                    addresses[slot], specs[slot] = describe(array)
-                except LazyTensorError:
-                    if self.operands[slot] == self.roles.target:
-                        raise TypeError(
-                            f"{self.roles.target} must not be a lazily negated or zero tensor"
-                        ) from None
-                    arrays[slot] = array.clone()
-                    return self._describe(arrays)
-            else:
-                name = self.operands[slot]
-                if name in (self.roles.lead, self.roles.target):
-                    raise TypeError(f"{name} must be an array, not {type(array).__name__}")
-                arrays[slot] = from_list(name, array, integers=name in self.roles.integers)
-                return self._describe(arrays)
-        return addresses, specs
+    def _convert_and_describe(self, arrays: list[Any], slot: int) -> tuple[int, Spec | None]:
+        """Replaces a list or a lazy tensor by an array."""
+        array, name, roles = arrays[slot], self.operands[slot], self.roles
+        if array is None and slot:
+            return _ABSENT
+        if describe := DESCRIBERS[type(array)]:
+            try:
+                return describe(array)
+            except LazyTensorError:
+                if name == roles.target:
+                    raise TypeError(f"{name} must not be a lazily negated or zero tensor") from None
+                arrays[slot] = array.clone()
+        elif name in (roles.lead, roles.target):
+            raise TypeError(f"{name} must be an array, not {type(array).__name__}")
+        else:
+            arrays[slot] = from_list(name, array, integers=name in roles.integers)
+        return self._convert_and_describe(arrays, slot)
 
     def _program(
-        self, addresses: list[int], specs: list[Spec | None], options: tuple[Any, ...], detour: bool = False
+        self, addresses: Sequence[int], specs: Specs, options: tuple[Any, ...], detour: bool = False
     ) -> Program:
-        key = (self, option_key(options), thread_state.forced, threads.allowed(), detour, *specs)
+        key = self, option_key(options), thread_state.forced, threads.allowed(), detour, specs
         program: Program = _programs.get(key) or keep_program(key, self._prepare(specs, options, detour))
         if program.hazards and program.needs_detour(addresses):
             return self._program(addresses, specs, options, detour=True)
         return program
 
     def _state(
-        self, specs: list[Spec | None], options: tuple[Any, ...], detour: bool
+        self, specs: Specs, options: tuple[Any, ...], detour: bool
     ) -> tuple[Call, Any, selector.Explanation]:
         call = Call(
             {n: spec for n, spec in zip(self.operands, specs, strict=True) if spec}, detour, self.roles
@@ -116,13 +121,11 @@ class Operation:
             selector.choose(self.name, self.implementations, problem, place.info, place.label),
         )
 
-    def _prepare(self, specs: list[Spec | None], options: tuple[Any, ...], detour: bool) -> Program:
+    def _prepare(self, specs: Specs, options: tuple[Any, ...], detour: bool) -> Program:
         call, kernel = self.plan(specs, options, detour)
         return Program(call, self.operands, kernel)
 
-    def plan(
-        self, specs: list[Spec | None], options: tuple[Any, ...], detour: bool = False
-    ) -> tuple[Call, str]:
+    def plan(self, specs: Specs, options: tuple[Any, ...], detour: bool = False) -> tuple[Call, str]:
         """The checked call with its launches, and the name of their kernel."""
         call, problem, choice = self._state(specs, options, detour)
         call.check_room()
@@ -134,7 +137,7 @@ class Operation:
         return call, name
 
     def _run_and_report(
-        self, arrays: list[Any], addresses: list[int], specs: list[Spec | None], options: tuple[Any, ...]
+        self, arrays: list[Any], addresses: Sequence[int], specs: Specs, options: tuple[Any, ...]
     ) -> dict[str, Any]:
         start, compiled = time.perf_counter(), cache.activity.compiled
         program = self._program(addresses, specs, options)

@@ -12,12 +12,12 @@ from ..arrays import Frozen, host_bits
 from ..backends import pool
 from ..backends.place import Memory, Runner, host_view
 from ..dtypes import storage_type
-from ..plan import COUNTERS, SCRATCH, TABLES, Launch, Packing
+from ..plan import ALIGNMENT, COUNTERS, SCRATCH, TABLES, Launch, Packing, round_up
 from .call import Call, Dense
 
-_KEPT_BYTES = 16 << 10
-
-_Workspace = list[tuple[int, Memory]]  # by slot
+_BLOCK_BYTES = 256 << 10
+# For scratch and counters on the CPU, since asking the pool takes a fifth as long as a small call.
+_idle_blocks: deque[Memory] = deque(maxlen=16)
 
 
 class Program:
@@ -51,10 +51,11 @@ class Program:
             sizes[SCRATCH] = plan.scratch_bytes
         if plan.counter_count:
             sizes[COUNTERS] = self.counter_bytes
-        self.allocations = [(self.slots[name], size) for name, size in sizes.items()]
-        # A little scratch stays with the program: asking the pool takes a tenth as long as a small call.
-        keeps = self.place.reads_host_memory and plan.scratch_bytes <= _KEPT_BYTES and not self.fetched
-        self.idle: deque[_Workspace] = deque(maxlen=int(keeps))
+        self.counters_start = round_up(plan.scratch_bytes, ALIGNMENT)
+        fits = self.counters_start + self.counter_bytes <= _BLOCK_BYTES
+        self.takes_block = bool(sizes) and fits and self.place.reads_host_memory and not self.fetched
+        self.allocations = [(self.slots[name], size) for name, size in sizes.items() if not self.takes_block]
+        self.needs_memory = bool(self.staged or self.allocations or plan.packings)
         on_host = pool.host_tensor if call.lead.host_tensor else pool.host_array
         self.new_array: Callable[..., Memory] = on_host if self.on_host else self.place.empty
         self.target_slot = self.slots[target] if target else 0
@@ -87,37 +88,51 @@ class Program:
                 return True
         return False
 
-    def run(self, arrays: Sequence[Any], addresses: list[int]) -> dict[str, Any]:
-        """The new arrays, by name."""
+    def run(self, arrays: Sequence[Any], operands: Sequence[int]) -> dict[str, Any]:
+        """The new arrays, by name, from the operands and their addresses."""
         self.place.await_operands(self.on_device)
-        addresses += self.spare
-        results, held = {}, {}  # `held` has to outlive the launches
-        for slot, dense in self.staged:
-            held[slot], addresses[slot] = self._stage(arrays[slot], addresses[slot], dense)
+        addresses, results = [*operands, *self.spare], {}
         for name, slot, shape, strides, dtype in self.results:
             results[name], addresses[slot] = self.new_array(shape, strides, dtype)
+        block = self._take_block(addresses) if self.takes_block else None
+        if self.needs_memory:
+            self._launch_with_memory(arrays, addresses, results)
+        else:
+            self.launch(addresses)
+        if block:
+            _idle_blocks.append(block)
+        return results
+
+    def _take_block(self, addresses: list[int]) -> Memory:
         try:
-            workspace = self.idle.pop() if self.idle else self._new_workspace()
-        except IndexError:  # another thread was quicker
-            workspace = self._new_workspace()
-        for slot, memory in workspace:
-            held[slot], addresses[slot] = memory
+            block = _idle_blocks.pop()
+        except IndexError:
+            block = pool.host_memory(_BLOCK_BYTES)
+        addresses[self.slots[SCRATCH]] = block[1]
         if self.counter_bytes:
+            addresses[self.slots[COUNTERS]] = counters = block[1] + self.counters_start
+            self.place.clear((block[0], counters), self.counter_bytes)
+        return block
+
+    def _launch_with_memory(
+        self, arrays: Sequence[Any], addresses: list[int], results: dict[str, Any]
+    ) -> None:
+        held = {}  # it has to outlive the launches
+        for slot, dense in self.staged:
+            held[slot], addresses[slot] = self._stage(arrays[slot], addresses[slot], dense)
+        for slot, size in self.allocations:
+            held[slot], addresses[slot] = self.place.allocate(size)
+        if self.counter_bytes and not self.takes_block:
             slot = self.slots[COUNTERS]
             self.place.clear((held[slot], addresses[slot]), self.counter_bytes)
         for packing, launch in self.packings:
             self._pack(arrays[self.slots[packing.source]], packing, launch, addresses)
         self.launch(addresses)
-        self.idle.append(workspace)
         for name, dense in self.fetched.items():
             slot = self.slots[name]
             self._download(
                 (held[slot], addresses[slot]), dense, results[name] if name in results else arrays[slot]
             )
-        return results
-
-    def _new_workspace(self) -> _Workspace:
-        return [(slot, self.place.allocate(size)) for slot, size in self.allocations]
 
     def _stage(self, array: Any, address: int, dense: Dense) -> Memory:
         key = self.place.device, f"as {dense.tensor.dtype}"

@@ -94,12 +94,14 @@ class Declaration(Generic[Parameters, Returned]):
         self.operation = Operation(self.name, self.operands, self._state, kernels, **dispatch)
 
     def __call__(self, arguments: Named) -> Returned:
-        if self._traces:
+        if self._traces and callable(arguments["activation"]):
             arguments["activation"] = traced(arguments["activation"])
         if thread_state.tracer:
             return thread_state.tracer(self, arguments)  # type: ignore[no-any-return]
-        results = self.operation(self.split(arguments), *map(arguments.get, self.options))
-        if (out := arguments.get("out")) is not None:
+        get = arguments.get
+        operands = self.split(arguments) if self.bundles else [*map(get, self.arrays)]
+        results = self.operation(operands, *map(get, self.options))
+        if (out := get("out")) is not None:
             note_write(out)
         return self.collect(results, arguments)
 

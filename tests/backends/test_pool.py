@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import dparrays as dpa
-from dparrays.backends.pool import Pool
-from dparrays.backends.sycl import recycling
+from dparrays.backends.pool import Pool, release_idle
+from dparrays.backends.sycl import leases, recycling
 from tests.support import on_device
 
 MEGABYTE = 1 << 20
@@ -100,6 +100,22 @@ def test_dead_results_are_kept_within_a_limit():
     x = on_device(np.ones(recycling.LARGEST_BYTES // 4, "float32"))
     results = [weakref.ref(dpa.activate(x[cut:]).get_array()) for cut in range(20)]
     assert 0 < sum(result().nbytes for result in results if result() is not None) <= recycling.LIMIT_BYTES
+
+
+def test_dead_results_make_room_when_memory_runs_out(monkeypatch):
+    x = on_device(np.ones(12345, "float32"))
+    dead, usual = weakref.ref(dpa.activate(x).get_array()), leases.MEMORY_TYPES["device"]
+
+    def allocate_if_room(*args, **kwargs):
+        if dead() is not None:
+            raise dpctl.memory.USMAllocationError
+        return usual(*args, **kwargs)
+
+    assert dead() is not None
+    release_idle()
+    monkeypatch.setitem(leases.MEMORY_TYPES, "device", allocate_if_room)
+    assert dpa.resize(x.reshape(1, 1, -1), scale=8).size == 8 * x.size
+    assert dead() is None
 
 
 @pytest.mark.parametrize("size", [100, 2 * MEGABYTE])

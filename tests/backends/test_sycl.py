@@ -62,11 +62,14 @@ def test_work_is_in_order_with_dpnps_and_queued_work_keeps_its_memory():
     assert [np.unique(dpa.asnumpy(total)).tolist() for total in totals] == [[2 * i] for i in range(1, 21)]
 
 
-def test_threads_share_one_program():
+@pytest.mark.parametrize("move", [np.asarray, dpa.asarray])
+def test_threads_share_one_program(move):
+    """Each result dies at once, so that all threads compete for the dead ones."""
     inputs, results = [X * np.float32(i) + X[::-1] for i in range(6)], {}
+    arrays = list(map(move, inputs))
 
     def work(i):
-        results[i] = [dpa.group_norm(inputs[i], 4) for _ in range(100)]
+        results[i] = [dpa.asnumpy(dpa.group_norm(arrays[i], 4)).copy() for _ in range(100)]
 
     threads = [threading.Thread(target=work, args=(i,)) for i in range(6)]
     for thread in threads:

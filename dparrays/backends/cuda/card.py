@@ -14,7 +14,7 @@ from cuda.bindings import driver
 from ...plan import DeviceInfo, Launch
 from ..loaded import find_or_load
 from ..place import Memory
-from ..shutdown import exit_deferred
+from ..shutdown import this_thread
 from .binaries import fetch_cubin
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ class Card:
     def _outside_capture(self) -> Iterator[None]:
         """While a CUDA graph is being captured, the driver refuses to allocate unless it is asked so."""
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        with exit_deferred, self.current():
+        with this_thread.exit_deferred, self.current():
             mode = check(driver.cuThreadExchangeStreamCaptureMode(mode))
             try:
                 yield

@@ -22,7 +22,7 @@ from .. import pool
 from ..diagnosis import advice
 from ..interrupts import import_whole
 from ..place import Bound, Memory, Place, Runner, Spec, host_view
-from ..shutdown import exit_deferred
+from ..shutdown import this_thread
 from .driver import is_inherited, note_use, refuse_if_forked
 from .launcher import Launcher
 from .leases import MEMORY_TYPES, leased_memory
@@ -99,7 +99,11 @@ class SyclPlace(Place):
         if not (memory := _recycler.take(kind)):
             memory = self._new_array(shape, strides, dtype)
             _recycler.note(kind, *memory)
-        return import_whole("dpnp").ndarray._create_from_usm_ndarray(memory[0]), memory[1]
+        return self._wrap(memory[0]), memory[1]
+
+    @functools.cached_property
+    def _wrap(self) -> Any:
+        return import_whole("dpnp").ndarray._create_from_usm_ndarray
 
     def _new_array(self, shape: Shape, strides: Shape, dtype: str) -> Memory:
         size, tensor = math.prod(shape) * itemsize(dtype), import_whole("dpnp").tensor
@@ -121,7 +125,7 @@ class SyclPlace(Place):
         if self.reads_host_memory and array.size:  # quicker than dpnp, and open to a forked child
             if not is_inherited():
                 self.synchronize()
-            return np.array(host_view(*_describe(array)), order="K")
+            return np.array(host_view(*_describe_bare(dpnp.get_usm_ndarray(array))), order="K")
         refuse_if_forked()
         with _first_use:
             return np.asarray(dpnp.asnumpy(array, order="K"))
@@ -174,7 +178,7 @@ class SyclPlace(Place):
         return self.reads_host_memory and self.queue.backend.name == "opencl"
 
     def synchronize(self) -> None:
-        with exit_deferred:
+        with this_thread.exit_deferred:
             self.queue.wait()
 
     def event(self) -> Any:
@@ -183,36 +187,48 @@ class SyclPlace(Place):
     def await_operands(self, on_device: bool) -> None:
         refuse_if_forked()
         if on_device:
-            self.synchronize()
+            with this_thread.exit_deferred:
+                self.queue.wait()
 
 
 _place = functools.lru_cache(maxsize=256)(SyclPlace)
 
 
-# By `id`, while the array lives. Asking it again takes a tenth as long as a small call.
-_described: dict[int, tuple[Any, bool, tuple[int, Spec]]] = {}
+def _describer(bare: bool) -> Callable[[Any], tuple[int, Spec]]:
+    """For `usm_ndarray`s if they are `bare`, or else for dpnp's arrays, which each have one inside."""
+    known: dict[int, tuple[Shape, bool, tuple[int, Spec], Any]] = {}  # by `id`, while the array lives
 
-
-def _describe(given: Any) -> tuple[int, Spec]:
-    array = getattr(given, "_array_obj", given)  # the usm_ndarray inside dpnp's array
-    bare, key = array is given, id(array)
-    shape, writable = array.shape, array.flags.writable  # these two can be assigned to
-    if known := _described.get(key):
-        _, was_bare, description = known
-        if was_bare is bare and description[1].shape == shape and description[1].writable is writable:
+    def describe(given: Any) -> tuple[int, Spec]:
+        array = given if bare else given._array_obj
+        shape, writable, description, _ = known.get(id(array), _UNKNOWN)
+        if shape == array.shape and writable is array.flags.writable:  # these two can be assigned to
             return description
-    place, address = _place(array.sycl_queue, array.usm_type, bare), array._pointer
-    description = (
-        address,
-        Spec(type_name(array.dtype), shape, array.strides, place, not address & 15, writable),
-    )
-    _described[key] = weakref.ref(array, functools.partial(_described.pop, key)), bare, description
-    return description
+        shape, writable, address = array.shape, array.flags.writable, array._pointer
+        place = _place(array.sycl_queue, array.usm_type, bare)
+        description = (
+            address,
+            Spec(type_name(array.dtype), shape, array.strides, place, not address & 15, writable),
+        )
+        known[id(array)] = (
+            shape,
+            writable,
+            description,
+            weakref.ref(array, functools.partial(known.pop, id(array))),
+        )
+        return description
+
+    return describe
+
+
+_UNKNOWN: Any = (None,) * 4
+_describe_dpnp, _describe_bare = _describer(bare=False), _describer(bare=True)
 
 
 def find_describer(kind: type) -> Callable[[Any], tuple[int, Spec]] | None:
     dpnp = import_whole("dpnp")
-    return _describe if issubclass(kind, (dpnp.ndarray, dpnp.tensor.usm_ndarray)) else None
+    if issubclass(kind, dpnp.tensor.usm_ndarray):
+        return _describe_bare
+    return _describe_dpnp if issubclass(kind, dpnp.ndarray) else None
 
 
 def find_place(device: object) -> SyclPlace:

@@ -27,7 +27,8 @@ class _Step:
         leaves = [] if launch.cpu_only else list(enumerate(launch.leaves))
         self.pointers = [i for i, leaf in leaves if isinstance(leaf, Tensor)]
         self.variables = [i for i, leaf in leaves if isinstance(leaf, Variable)]
-        if launch.cpu_only:  # it reads its arguments from host memory
+        self.reads_in_place = launch.cpu_only
+        if self.reads_in_place:
             opencl.set_pointer(self.kernel, 0, self.given.address)
         self._set_numbers([i for i, leaf in leaves if not isinstance(leaf, Tensor)])
         items, group = (ctypes.c_size_t(n * launch.group_size) for n in (launch.started_groups, 1))
@@ -38,8 +39,7 @@ class _Step:
         for i in indices:
             opencl.set_argument(self.kernel, i, 8, self.given.address + 8 * i)
 
-    def fill(self, addresses: Sequence[int]) -> None:
-        self.given.fill(addresses)
+    def pass_on(self) -> None:
         for i in self.pointers:
             opencl.set_pointer(self.kernel, i, self.given.words[i])
         if self.variables:

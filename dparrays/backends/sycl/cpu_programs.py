@@ -9,7 +9,7 @@ from contextlib import suppress
 from ...plan import Launch
 from .. import cache
 from ..loaded import find_or_load
-from ..shutdown import exit_deferred
+from ..shutdown import this_thread
 from . import launcher, opencl
 
 
@@ -19,7 +19,7 @@ class Program:
         self.toolchain = f"{device.compiler} from {launcher.spirv_toolchain()}"
         self.handle: int | None = None
         if stored := cache.find(launch, self.toolchain):
-            with exit_deferred:
+            with this_thread.exit_deferred:
                 self._own(device.load(stored.code))
         self.binary = stored if stored and self.handle else launcher.fetch_spirv(launch)
         self.entry = self.binary.entry.encode()
@@ -31,7 +31,7 @@ class Program:
 
     def build(self) -> None:
         """Sets `handle`, unless the driver fails."""
-        with exit_deferred, self.lock:
+        with this_thread.exit_deferred, self.lock:
             if not self.handle:
                 self._own(self.device.compile(self.binary.code))
                 if self.handle and (code := opencl.machine_code(self.handle)):

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import operator
 import threading
 import weakref
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import compress, count
 from typing import Any
 
 from ...layout import Tensor
@@ -15,7 +18,7 @@ from .. import cache
 from ..arguments import Arguments
 from ..loaded import find_or_load
 from ..place import Bound, Slot
-from ..shutdown import exit_deferred
+from ..shutdown import this_thread
 from . import library
 
 _LARGE_BUFFERS = {
@@ -47,7 +50,7 @@ class LoadedKernel:
     def __init__(self, queue: Any, launch: Launch) -> None:
         binary, context, device = fetch_spirv(launch), queue.sycl_context, queue.sycl_device
         where, options = (context.addressof_ref(), device.addressof_ref()), build_options(device).encode()
-        with exit_deferred:
+        with this_thread.exit_deferred:
             bundle = library.build(*where, binary.code, len(binary.code), options)
             self.handle = bundle and library.find_kernel(bundle, binary.entry.encode())
             library.release_bundle(bundle)
@@ -68,23 +71,22 @@ class _Step:
         self.name, self.given = launch.kernel.origin.__name__, Arguments(launch, slots, packed=False)
         # The driver takes a microsecond for each pointer, so `cpu` kernels read theirs from host memory.
         is_pointer = [True] if launch.cpu_only else [isinstance(leaf, Tensor) for leaf in launch.leaves]
-        count, first = len(is_pointer), self.given.address
+        self.reads_in_place, size, first = launch.cpu_only, len(is_pointer), self.given.address
         # It wants a pointer's value, but an integer's address.
-        self.values = (ctypes.c_uint64 * count)(*range(first, first + 8 * count, 8))
-        self.pointers = [] if launch.cpu_only else [i for i in range(count) if is_pointer[i]]
+        self.values = (ctypes.c_uint64 * size)(*range(first, first + 8 * size, 8))
+        self.pointers = [] if launch.cpu_only else [i for i in range(size) if is_pointer[i]]
         self.arguments = (
             ctypes.c_void_p(self.kernel.handle),
             ctypes.c_void_p(queue.addressof_ref()),
             self.values,
-            (ctypes.c_int * count)(*(library.POINTER if p else library.INT64 for p in is_pointer)),
-            ctypes.c_size_t(count),
+            (ctypes.c_int * size)(*(library.POINTER if p else library.INT64 for p in is_pointer)),
+            ctypes.c_size_t(size),
             (ctypes.c_size_t * 3)(launch.started_groups * launch.group_size, 1, 1),
             (ctypes.c_size_t * 3)(launch.group_size, 1, 1),
             ctypes.c_size_t(1),
         )
 
-    def fill(self, addresses: Sequence[int]) -> None:
-        self.given.fill(addresses)
+    def pass_on(self) -> None:
         for i in self.pointers:
             self.values[i] = self.given.words[i]
 
@@ -100,17 +102,30 @@ class BaseLauncher(ABC):
     """
 
     def __init__(self, steps: Sequence[Any]) -> None:
+        """Each step has its `given` arguments. Unless it reads them in place, it has to `pass_on` changes."""
         self.steps, self.lock = steps, threading.Lock()
+        self.passing_on = [step for step in steps if not step.reads_in_place]
         self.filled: list[int] = []
+        self.users: defaultdict[int, list[tuple[Any, int, int]]] = defaultdict(list)  # of each slot
+        for step in steps:
+            for word, slot, skip in step.given.places:
+                self.users[slot].append((step.given.words, word, skip))
 
     def __call__(self, addresses: Sequence[int]) -> None:
-        with exit_deferred, self.lock:
+        with this_thread.exit_deferred, self.lock:
             if addresses != self.filled:
-                self.filled = []  # in case of an interrupt
-                for step in self.steps:
-                    step.fill(addresses)
-                self.filled = list(addresses)
+                self._fill(addresses)
             self.run()
+
+    def _fill(self, addresses: Sequence[int]) -> None:
+        """Only those that have changed, which of a whole model's are few."""
+        before, self.filled = self.filled, []  # in case of an interrupt
+        for slot in compress(count(), map(operator.ne, addresses, before)) if before else list(self.users):
+            for words, word, skip in self.users[slot]:
+                words[word] = addresses[slot] + skip
+        for step in self.passing_on:
+            step.pass_on()
+        self.filled = list(addresses)
 
     @abstractmethod
     def run(self) -> None:

@@ -40,8 +40,8 @@ class _Template:
         self.memory = dpctl.memory.as_usm_memory(self.keeper)
         self.references = sys.getrefcount(self.keeper)
 
-    def has_copies(self, beyond: int = 0) -> bool:
-        return sys.getrefcount(self.keeper) > self.references + beyond
+    def has_copies(self) -> bool:
+        return sys.getrefcount(self.keeper) > self.references
 
 
 def leased_memory(

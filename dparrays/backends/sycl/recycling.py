@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Hashable
 from sys import getrefcount
 from typing import Any
@@ -14,39 +13,33 @@ _ALIKE = 4  # results of one kind: a loop still holds the last call's, and a cal
 class _Result:
     def __init__(self, array: Any, address: int) -> None:
         self.array, self.address, self.memory = array, address, array.usm_data
-        self.template, self.layout = self.memory.lease.block.template, (array.shape, array.strides)
-
-    def is_as_new(self) -> bool:
-        """Views hold the memory, and dpnp's queued work the array. Each count includes the one asking."""
-        return (
-            getrefcount(self.array) == 2
-            and getrefcount(self.memory) == 3  # the array's too
-            and not self.template.has_copies(beyond=1)
-            and (self.array.shape, self.array.strides) == self.layout
-            and self.array.flags.writable
-        )
+        template, self.shape, self.strides = self.memory.lease.block.template, array.shape, array.strides
+        self.keeper, self.references = template.keeper, template.references + 2  # its own, and `memory`'s
 
 
 class Recycler:
-    """Takes no lock: a result is out of its queue while a thread looks at it."""
+    """Takes no lock: a thread holds a result before it counts who does, so two never take the same."""
 
     def __init__(self) -> None:
-        self._results: dict[Hashable, deque[_Result]] = {}
+        self._results: dict[Hashable, tuple[_Result, ...]] = {}
         self._bytes = self._count = 0  # of all that were noted since the last clearing
 
     def take(self, kind: Hashable) -> tuple[Any, int] | None:
-        """A `usm_ndarray` that nobody else has, and its address."""
-        alike = self._results.get(kind) or deque()
-        for _ in range(len(alike)):
-            try:
-                result = alike.pop()
-            except IndexError:  # another thread was quicker
-                break
-            if result.is_as_new():
-                taken = result.array, result.address
-                alike.append(result)
-                return taken
-            alike.appendleft(result)
+        """A `usm_ndarray` that nobody else has, and its address.
+
+        Views hold its memory, dpnp's queued work the array, and copies of the memory object their keeper.
+        """
+        for result in self._results.get(kind, ()):
+            array = result.array
+            if (
+                getrefcount(result.array) == 3  # the result's, this thread's and the question's
+                and getrefcount(result.memory) == 3  # the result's, the array's and the question's
+                and getrefcount(result.keeper) <= result.references
+                and array.shape == result.shape
+                and array.strides == result.strides
+                and array.flags.writable
+            ):
+                return array, result.address
         return None
 
     def clear(self) -> None:
@@ -59,4 +52,4 @@ class Recycler:
         if self._bytes + size > LIMIT_BYTES or self._count >= LIMIT_RESULTS:
             self.clear()
         self._bytes, self._count = self._bytes + size, self._count + 1
-        self._results.setdefault(kind, deque(maxlen=_ALIKE)).appendleft(_Result(array, address))
+        self._results[kind] = *self._results.get(kind, ())[1 - _ALIKE :], _Result(array, address)
