@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 _THEMSELVES = {int, str, type(None)}
-_SCALARS = _THEMSELVES | {bool, float}  # no option of its own tells the zeros apart, or may be NaN
+_SCALARS = _THEMSELVES | {bool, float}
 
 
 def option_key(options: tuple[Any, ...]) -> tuple[Any, ...]:
     """Equal only for equal values of the same types, since the checks tell 2 from 2.0 and True.
 
+    Of a lone float, such as `eps`, -0.0 counts as 0.0. Inside a tuple the sign is kept.
     It never relies on how an array prints, which a user may shorten or round.
     """
     kinds = (*map(type, options),)

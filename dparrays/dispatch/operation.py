@@ -70,9 +70,9 @@ class Operation:
         """
         try:
             found = [_ABSENT if a is None else DESCRIBERS[type(a)](a) for a in arrays]  # type: ignore[misc]
-        except TypeError:
-            found = [_ABSENT]
-        if found[0] is _ABSENT:
+        except TypeError:  # as for a list, which has no describer, or a lazy tensor
+            found = []
+        if not found or arrays[0] is None:
             found = [self._convert_and_describe(arrays, slot) for slot in range(len(arrays))]
         addresses, specs = zip(*found)  # noqa: B905
         if thread_state.explaining:

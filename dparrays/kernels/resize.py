@@ -25,7 +25,7 @@ _EXACT_IN_FLOAT32 = 1 << 23
 def _nearest(problem: Resize, inputs: int, outputs: int, ratio: float) -> Taps:
     """PyTorch rounds the products to float32, which decides those that lie on the edge of a cell."""
     if problem.mode == "nearest" and len(problem.scales) == 2 and outputs in (inputs, 2 * inputs):
-        ratio = inputs / outputs  # as in PyTorch, which in 2-D then disregards the scale
+        ratio = inputs / outputs  # as in PyTorch for small images, or with channels last
     real: Any = np.float32 if max(inputs, outputs) <= _EXACT_IN_FLOAT32 else np.float64
     positions = np.arange(outputs) + 0.5 * (problem.mode == "nearest-exact")
     return Taps.picking(np.minimum(np.floor(positions.astype(real) * real(ratio)), inputs - 1))
@@ -49,9 +49,8 @@ def _taps(problem: Resize, inputs: int, outputs: int, scale: float | None) -> Ta
     positions = (positions if cubic else np.maximum(positions, 0))[:, None]
     cells = np.floor(positions) + (np.arange(-1, 3) if cubic else np.arange(2))
     distance = np.abs(positions - cells)
-    return Taps(
-        cells.clip(0, inputs - 1).astype(np.int64), _cubic_weights(distance) if cubic else 1 - distance
-    )
+    weights = _cubic_weights(distance) if cubic else 1 - distance
+    return Taps(cells.clip(0, inputs - 1).astype(np.int64), weights, None if problem.align_corners else scale)
 
 
 def _window_sums(problem: Resize, taps: list[Taps]) -> Stencil | None:

@@ -101,18 +101,18 @@ def _gathering_kernel(block: int) -> Kernel:
     return unpool_gradient
 
 
-def _launch_serial(plan: Plan, arrays: tuple[Tensor, ...], s: Planes, backward: bool, tuned: bool) -> None:
-    launch, cores = plan.launch_workers if tuned else plan.launch_items, plan.device.compute_units
-    if backward:
-        block = _CHANNEL_BLOCK if tuned and s.inner > 1 else 1
-        tasks = s.outer * ceil_div(s.inner, block)
-        items = plan.workers(tasks) if tuned else tasks
-        winners = plan.scratch((items, s.outputs * min(s.inner, block)), "int32")
-        launch(_gathering_kernel(block), tasks, *arrays, winners.array(), sizes=s)
-    else:
-        parts = max(cores // s.outer, 1) if tuned else 1
-        run = _scattering_kernel(plan.lanes if tuned else 1, s.inner > 1)
-        launch(run, s.outer * parts, *arrays, sizes=(s, parts))
+def _plan_scattering(plan: Plan, arrays: tuple[Tensor, ...], s: Planes, tuned: bool) -> None:
+    lanes, parts = (plan.lanes, max(plan.device.compute_units // s.outer, 1)) if tuned else (1, 1)
+    launch = plan.launch_workers if tuned else plan.launch_items
+    launch(_scattering_kernel(lanes, s.inner > 1), s.outer * parts, *arrays, sizes=(s, parts))
+
+
+def _plan_gathering(plan: Plan, arrays: tuple[Tensor, ...], s: Planes, tuned: bool) -> None:
+    block = _CHANNEL_BLOCK if tuned and s.inner > 1 else 1
+    tasks = s.outer * ceil_div(s.inner, block)
+    launch, items = (plan.launch_workers, plan.workers(tasks)) if tuned else (plan.launch_items, tasks)
+    winners = plan.scratch((items, s.outputs * min(s.inner, block)), "int32")
+    launch(_gathering_kernel(block), tasks, *arrays, winners.array(), sizes=s)
 
 
 def _plan(family: str, problem: MaxUnpooling, plan: Plan) -> None:
@@ -129,7 +129,7 @@ def _plan(family: str, problem: MaxUnpooling, plan: Plan) -> None:
         if family == "gpu":
             plan_unpooling(plan, arrays, planes, problem.backward, problem.overlaps)
         else:
-            _launch_serial(plan, arrays, planes, problem.backward, tuned=family == "cpu")
+            (_plan_gathering if problem.backward else _plan_scattering)(plan, arrays, planes, family == "cpu")
 
 
 IMPLEMENTATIONS = by_family(_plan, cpu="cpu_planes", gpu="gpu_winners")

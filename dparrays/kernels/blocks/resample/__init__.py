@@ -4,7 +4,8 @@
         y = sum over d's taps of weight * (sum over h's taps of weight * (sum over w's taps of weight * x))
 
 It serves `resize`, convolution's borders, and by transposed tables their gradients. It reads x and writes
-y once, with one multiply-add for each tap, so memory is the limit. A GPU's item makes one vector of y.
+y once, with one multiply-add for each tap, so memory is the limit. A GPU's item makes one vector of y,
+or a pixel of a few channels.
 """
 
 from __future__ import annotations

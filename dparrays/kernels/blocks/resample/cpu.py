@@ -7,7 +7,7 @@
 With channels last, the lanes are channels throughout. With channels first, each lane would need its own
 column of the line. So a vector's worth of lines is transposed, which gives each a lane, and the results are
 transposed back: eight shuffles for a vector, in place of a load for each lane and tap. x is read and y
-written once, and the lines stay in the cache. Whole factors need no lines: see `enlarging`.
+written once, and the lines stay in the cache. Scales of 2, 4 and 8 need no lines: see `enlarging`.
 """
 
 from __future__ import annotations
@@ -57,13 +57,13 @@ class _Bands(NamedTuple):
     reading: Reading
 
 
-class _Rows(NamedTuple):
+class _Variant(NamedTuple):
     """What the kernel is compiled for."""
 
     forms: Forms
     lanes: int
     channels_last: bool
-    copies: int  # equal rows that are written together
+    equal_rows: int  # that are written together
 
     @property
     def enlarges(self) -> bool:
@@ -86,57 +86,57 @@ def _line_writer(forms: Forms, lanes: int) -> Callable[..., None]:
     return write_line
 
 
-def _row_writer(rows: _Rows) -> Callable[..., None]:
+def _row_writer(variant: _Variant) -> Callable[..., None]:
     """Its source is a line, or if it enlarges, a plane of x."""
-    wide, lanes = rows.forms[2], rows.lanes if rows.channels_last or rows.forms[2].taps else 1
-    along_w = summed(2, wide, lanes, loader(lanes)) if rows.channels_last else along_row(wide, lanes)
-    enlarger = enlarging.enlarger(rows.forms, lanes) if rows.enlarges else None
-    every = range(rows.copies)
+    wide, lanes = variant.forms[2], variant.lanes if variant.channels_last or variant.forms[2].taps else 1
+    along_w = summed(2, wide, lanes, loader(lanes)) if variant.channels_last else along_row(wide, lanes)
+    enlarger = enlarging.enlarger(variant.forms, lanes) if variant.enlarges else None
+    every = range(variant.equal_rows)
 
     @unrolled
     def write_row(source: Pointer, target: Pointer, row: Shape, width: int, s: _Bands) -> None:
-        def write(copies: Sequence[int], at: int, value: Vec, count: int | None) -> None:
-            for copy in copies:
-                store(target + copy * width * s.pixel + at, value, count)
+        def write(rows: Sequence[int], at: int, value: Vec, count: int | None) -> None:
+            for i in rows:
+                store(target + i * width * s.pixel + at, value, count)
 
         def write_pixel(w: int) -> None:
             read = along_w((*row, w), s.reading)
             over_vectors(s.pixel, lanes, lambda c, n: write(every, w * s.pixel + c, read(source + c, n), n))
 
-        def write_along(copies: Sequence[int], fetches: bool = False) -> None:
+        def write_along(rows: Sequence[int], fetches: bool = False) -> None:
             def write_vector(w: int, count: int | None) -> None:
                 if fetches:
-                    prefetch(target + copies[0] * width + w + _FETCHED_AHEAD)
-                write(copies, w, along_w((*row, w), s.reading)(source, count), count)
+                    prefetch(target + rows[0] * width + w + _FETCHED_AHEAD)
+                write(rows, w, along_w((*row, w), s.reading)(source, count), count)
 
             over_vectors(width, lanes, write_vector)
 
-        if rows.channels_last:
+        if variant.channels_last:
             repeat(0, width, write_pixel)
         elif enlarger:
             read = enlarger(row, s.reading)
             over_vectors(width, lanes, lambda w, n: write(every, w, read(source, w), n))
         else:
             branch(
-                rows.copies == 1 or width <= _WIDEST_INTERLEAVED,
+                variant.equal_rows == 1 or width <= _WIDEST_INTERLEAVED,
                 lambda: write_along(every),
-                lambda: repeat(0, rows.copies, lambda copy: write_along([copy], fetches=True)),
+                lambda: repeat(0, variant.equal_rows, lambda i: write_along([i], fetches=True)),
             )
 
     return write_row
 
 
 @functools.cache
-def _rows_kernel(rows: _Rows) -> Kernel:
-    write_line, write_row = _line_writer(rows.forms, rows.lanes), _row_writer(rows)
-    needs_line, enlarges, copies = rows.needs_line, rows.enlarges, rows.copies
+def _rows_kernel(variant: _Variant) -> Kernel:
+    write_line, write_row = _line_writer(variant.forms, variant.lanes), _row_writer(variant)
+    needs_line, enlarges, step = variant.needs_line, variant.enlarges, variant.equal_rows
 
     @kernel
     def resample_rows(item: NdItem, x: Array, y: Array, lines: Array, s: _Bands) -> None:
         (start, stop), tables = my_tasks(item, s.tasks), s.reading.tables
         for task in range(start, stop):
             n, c, d, band = unravel(task, s.grid)
-            for h in range(band * s.rows, min((band + 1) * s.rows, y.shape.h), copies):
+            for h in range(band * s.rows, min((band + 1) * s.rows, y.shape.h), step):
                 source = x.at(n, c)
                 if needs_line:
                     line = lines.at(item.get_global_id(0))
@@ -190,18 +190,22 @@ def _plan_transposing(plan: Plan, x: Tensor, y: Tensor, forms: Forms, reading: R
 def plan_rows(plan: Plan, x: Tensor, y: Tensor, forms: Forms, reading: Reading, channels_last: bool) -> None:
     """y is dense, and so are the rows of x."""
     n, c, d, h, w = y.shape
-    rows = _Rows(forms, plan.lanes, channels_last, copies=2 if forms[1].repeats > 1 and h % 2 == 0 else 1)
+    variant = _Variant(
+        forms, plan.lanes, channels_last, equal_rows=2 if forms[1].repeats > 1 and h % 2 == 0 else 1
+    )
     fills_lanes = 2 * n * c * d * h >= plan.lanes and max(w, x.shape[4]) <= _WIDEST_TRANSPOSED
-    if fills_lanes and not (channels_last or forms[2].copies or rows.enlarges):
+    if fills_lanes and not (channels_last or forms[2].copies or variant.enlarges):
         _plan_transposing(plan, x, y, forms, reading)
         return
     pixel = c if channels_last else 1
-    height = round_up(ceil_div(_TASK_ELEMENTS, w * pixel), rows.copies)
+    height = round_up(ceil_div(_TASK_ELEMENTS, w * pixel), variant.equal_rows)
     grid = (n, c // pixel, d, ceil_div(h, height))
     bands = _Bands(tasks=math.prod(grid), grid=grid, rows=height, pixel=pixel, reading=reading)
-    lines = plan.scratch((plan.workers(bands.tasks), x.shape[4] * pixel * rows.needs_line + 4 * plan.lanes))
+    lines = plan.scratch(
+        (plan.workers(bands.tasks), x.shape[4] * pixel * variant.needs_line + 4 * plan.lanes)
+    )
     plan.launch_workers(
-        _rows_kernel(rows),
+        _rows_kernel(variant),
         worth_waking(bands.tasks, x.size + y.size),
         x.array(Axes),
         y.array(Axes),

@@ -1,4 +1,4 @@
-"""Interpolation along a row by a whole factor, where adjacent outputs share a few adjacent inputs.
+"""Interpolation along a row by a scale of 2, 4 or 8, where adjacent outputs share a few adjacent inputs.
 
     for each vector of outputs:
         window = the sums along d and h, for those inputs
@@ -53,6 +53,7 @@ def enlarger(forms: Forms, lanes: int, by_element: bool = False) -> Callable[[An
     lead = wide.taps // 2  # inputs that an output needs on either side of its own
     width = 1 << (lanes // wide.enlarges + 2 * lead - 1).bit_length()
     blender = over_planes(forms, width, _window_loader(width, by_element))
+    # A row's first two vectors may be clipped at its start. The third is like all the others.
     sources = enlarged_sources(np.arange(3 * lanes), wide.taps, wide.enlarges).reshape(3, lanes, -1)
     patterns = tuple(dict.fromkeys(tuple(map(tuple, (v - v.min()).T.tolist())) for v in sources))
 

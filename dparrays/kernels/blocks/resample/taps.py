@@ -31,6 +31,7 @@ class Taps(NamedTuple):
 
     sources: NDArray[np.int64]
     weights: NDArray[np.float64]
+    scale: float | None = None  # if it is the same at every size, a kernel may be compiled for it
 
     @classmethod
     def picking(cls, sources: NDArray[Any]) -> Taps:
@@ -76,12 +77,12 @@ def enlarged_sources(outputs: NDArray[np.int64], taps: int, factor: int) -> NDAr
 
 
 def _enlargement(taps: Taps) -> int:
-    (outputs, count), last = taps.sources.shape, taps.sources.max()
-    for factor in _REPEATS[1:] if count in (2, 4) else ():
-        if outputs == factor * (last + 1):
-            regular = np.minimum(enlarged_sources(np.arange(outputs), count, factor), last)
-            return factor if (taps.sources == regular).all() else 0
-    return 0
+    outputs, count = taps.sources.shape
+    if taps.scale not in _REPEATS[1:] or count not in (2, 4):
+        return 0
+    factor = int(taps.scale)
+    regular = np.minimum(enlarged_sources(np.arange(outputs), count, factor), outputs // factor - 1)
+    return factor if (taps.sources == regular).all() else 0
 
 
 def tabulate(plan: Plan, taps: Taps, inputs: int, transposed: bool, unrolls: bool) -> tuple[Form, Table]:

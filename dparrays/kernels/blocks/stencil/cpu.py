@@ -164,7 +164,7 @@ def _reading_rows(
         return _read_line(source, exists, starts, prepared, lanes)
 
     def run_start(j: int) -> int:
-        """With a stride, neighbouring taps pick their lanes from one run of vectors. None ends too late."""
+        """With a stride, neighbouring taps share a run of vectors. The last run ends with the last tap."""
         return min(j - (j - min(columns)) % stride, max(max(columns) - stride + 1, min(columns)))
 
     def reader(is_whole: bool) -> Reader:
@@ -197,7 +197,8 @@ def _column(
 ) -> Span:
     """A stride needs more lines, each a stream for the processor to fetch ahead. Pooling waits for those."""
     stride = window.up_stride * window.down_stride
-    vectors = _VECTORS if stride == 1 else 4 if stencil.weight else 2 if window.size > stride else fewest
+    pooled = 2 if window.size > stride else fewest
+    vectors = _VECTORS if stride == 1 else 4 if stencil.weight else pooled
     span = Span.of(window, padding, max(vectors // (window.up_stride * phases * len(stencil.inputs)), 1))
     shares = stride == 1 and size >= 4 * window.dilation and span.phases
     return span._replace(spacing=window.dilation) if shares else span

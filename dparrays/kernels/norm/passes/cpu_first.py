@@ -39,7 +39,8 @@ def cut_lines(plan: Plan, lines: Lines, reduction: Reduction | None, by_group: b
     if by_group and lines.steps == 1 and lines.line_pitch == lines.pixels:  # a group is then one long line
         pixels = lines.per_group * lines.pixels
         lines = lines._replace(channels=lines.groups, per_group=1, pixels=pixels, step_pixels=pixels)
-    stack = _stack(lines, plan.lanes) if by_group or (lines.repeats.value > 1 and not reduction) else 1
+    writes_one_channel = lines.repeats.value > 1 and not reduction  # batch norm: the lines share their terms
+    stack = _stack(lines, plan.lanes) if by_group or writes_one_channel else 1
     lines = lines._replace(channels=lines.channels // stack, per_group=lines.per_group // stack)
     partials = Partials.of(plan, lines, ceil_div(lines.pixels, span), reduction)
     return Cut(lines, partials, units, parts, span, stack=stack)

@@ -4,7 +4,7 @@ A row is as many whole pixels as make whole vectors, so any channel count fills 
 
     fill the table with each column's terms
     for each piece (some rows) of the sample:
-        for each block of rows, for each vector of columns:
+        for each block of rows (far apart, each in a stream of its own), for each vector of columns:
             store the results, or include the block's in the table's states
         combine the states of each channel's columns into the piece's partial
 
