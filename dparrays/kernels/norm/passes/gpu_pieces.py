@@ -31,6 +31,7 @@ from .lines import Lines, Partials, line_start, valid_pixels
 _FEWEST_VECTORS, _MOST_VECTORS = 4, 32  # for each item
 _FEWEST_ITEMS = 16
 _MOST_ABREAST = 16  # channels last: fewer pieces side by side are wider, and leave fewer partials
+_SHORT_PASS = 16  # vectors for each item, below which the partials count for more than long reads
 _GROUPS_PER_UNIT = 2  # work-groups for each compute unit, before pieces grow
 
 
@@ -88,7 +89,8 @@ def cut_lines(
     vectors = vectors or min(max(1 << max(wanted.bit_length() - 1, 0), _FEWEST_VECTORS), _MOST_VECTORS)
     if tiling.last:
         length, pixel = lines.pixels, lines.channels // lanes
-        most = pixel if pixel < 2 * _MOST_ABREAST else _MOST_ABREAST
+        limit = _MOST_ABREAST // 2 if wanted < _SHORT_PASS else _MOST_ABREAST
+        most = pixel if pixel < 2 * limit else limit
         sides = ceil_div(pixel, min(most, group_size // lanes))
         abreast = ceil_div(pixel, sides)
         width = group_size // abreast
