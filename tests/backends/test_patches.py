@@ -108,19 +108,19 @@ def test_a_cubin_is_linked_for_each_card_and_compiler(monkeypatch, tmp_path):
 
 
 def test_spirv_with_a_stale_block_id_is_made_again(monkeypatch, tmp_path):
+    """Even if this process gets it wrong every time, as an old one can."""
     emit, emitted = llvmlite.binding.TargetMachine.emit_object, []
 
-    def emit_stale_once(machine, module):
+    def emit_stale(machine, module):
         words = np.frombuffer(emit(machine, module), np.uint32).copy()
-        if not emitted:
-            first, second = np.flatnonzero(words == (2 << 16 | 248))[:2]  # OpLabel
-            words[second + 1] = words[first + 1]
+        first, second = np.flatnonzero(words == (2 << 16 | 248))[:2]  # OpLabel
+        words[second + 1] = words[first + 1]
         emitted.append(words)
         return words.tobytes()
 
-    monkeypatch.setattr(llvmlite.binding.TargetMachine, "emit_object", emit_stale_once)
+    monkeypatch.setattr(llvmlite.binding.TargetMachine, "emit_object", emit_stale)
     monkeypatch.setenv("DPARRAYS_CACHE_DIR", str(tmp_path))
     with dpa.use_kernel("reference"):
         y = dpa.activate(np.array([2.0, 3.0]), lambda v: v * v * v - v + abs(v))
     assert y.tolist() == [8, 27]
-    assert len(emitted) > 1
+    assert emitted

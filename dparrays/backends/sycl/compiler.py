@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import re
+import subprocess
+import sys
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -21,8 +23,15 @@ from .emitter import SUB_GROUP_SIZE, SpirvEmitter
 _ENTRY = "dparrays_kernel"
 _TRIPLE = "spirv64v1.4-unknown-unknown"
 _HEADER_WORDS, _OP_TYPES, _OP_LABEL = 5, range(19, 39), 248  # of SPIR-V
-_ATTEMPTS = 32
-_HOLE_SIZES = range(2048, 768, -16)  # around that of an llvm::MachineFunction
+_EMIT_ELSEWHERE = f"""
+import sys
+sys.path[:] = sys.argv[1:]
+import llvmlite.binding as llvm
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+machine = llvm.Target.from_triple("{_TRIPLE}").create_target_machine(opt=0, codemodel="default")
+sys.stdout.buffer.write(machine.emit_object(llvm.parse_bitcode(sys.stdin.buffer.read())))
+"""
 # The driver optimises what it gets. These only clear away what Numba leaves, which it is slow to read.
 _PASSES = (
     "always_inliner global_dead_code_eliminate sroa instruction_combine simplify_cfg sroa aggressive_dce"
@@ -101,25 +110,31 @@ def _has_distinct_ids(code: bytes) -> bool:
     return len(set(ids)) == len(ids)
 
 
+def _simplified(module: Any, description: Any) -> tuple[Any, Any]:
+    """With its entry point, and a new machine for it: one that has been used before crashes."""
+    linked, passes = _linked(module, description), llvm.create_new_module_pass_manager()
+    machine = llvm.Target.from_triple(_TRIPLE).create_target_machine(opt=0, codemodel="default")
+    for name in _PASSES.split():
+        getattr(passes, f"add_{name}_pass")()
+    passes.run(linked, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(0)))
+    return linked, machine
+
+
 def _to_spirv(module: Any, description: Any) -> bytes:
     """LLVM remembers the ids of blocks by their function's address, even after the function is gone.
 
-    One kernel in thousands lands on an old address and gets stale ids. It is then made again, once the
-    holes in the heap that a function would fit are plugged.
+    One kernel in thousands lands on an old address and gets stale ids. A new process, which has no old
+    addresses, then makes it again.
     """
-    plugs: list[bytes] = []
-    for _ in range(_ATTEMPTS):
-        linked = _linked(module, description)
-        # A machine that has been used before crashes.
-        machine = llvm.Target.from_triple(_TRIPLE).create_target_machine(opt=0, codemodel="default")
-        passes = llvm.create_new_module_pass_manager()
-        for name in _PASSES.split():
-            getattr(passes, f"add_{name}_pass")()
-        passes.run(linked, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(0)))
-        if _has_distinct_ids(code := machine.emit_object(linked)):
-            return restore_names(code)
-        plugs.extend(bytes(size) for size in _HOLE_SIZES for _ in range(8))
-    raise RuntimeError(f"LLVM wrote invalid SPIR-V for {description.qualname}, {_ATTEMPTS} times")
+    linked, machine = _simplified(module, description)
+    code = machine.emit_object(linked)
+    if not _has_distinct_ids(code):
+        bitcode = _simplified(module, description)[0].as_bitcode()
+        command = [sys.executable, "-c", _EMIT_ELSEWHERE, *sys.path]
+        code = subprocess.run(command, input=bitcode, stdout=subprocess.PIPE, check=True).stdout
+        if not _has_distinct_ids(code):
+            raise RuntimeError(f"LLVM wrote invalid SPIR-V for {description.qualname}, in a new process too")
+    return restore_names(code)
 
 
 llvm.initialize_all_targets()
