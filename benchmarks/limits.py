@@ -8,11 +8,12 @@ import numpy as np
 
 import dparrays as dpa
 from dparrays.backends.sycl.launcher import fetch_spirv
-from dparrays.dispatch import Operation
-from dparrays.lang import fma, kernel, load, splat, store, unrolled
+from dparrays.lang import fma, kernel, splat
+from dparrays.language import load, store, unrolled
 from dparrays.layout import Tensor
-from dparrays.plan import Launch
-from dparrays.selector import Implementation
+from dparrays.planning.plan import Launch
+from dparrays.planning.selector import Implementation
+from dparrays.runtime import Operation
 
 CHAINS, ROUNDS = 12, 1_000_000
 

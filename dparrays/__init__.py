@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from .arrays import asarray, asnumpy, devices, freeze
-from .graph.tracing import jit
+from .numpy import jit
 from .ops.batch_norm import batch_norm, batch_norm_backward
 from .ops.convolution import conv, conv_backward, conv_transpose, conv_transpose_backward
 from .ops.elementwise import activate, reorder
@@ -21,8 +21,8 @@ from .ops.results import Gradients
 from .ops.softmax import log_softmax, log_softmax_backward, softmax, softmax_backward
 from .ops.statistics import GroupStats
 from .ops.streams import ConvStream, ConvTransposeStream
-from .selector import explain, use_kernel
-from .threads import get_num_threads, set_num_threads
+from .planning.selector import explain, use_kernel
+from .planning.threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .dtypes import itemsize
-from .lang import Array
+from .language import Array
 
 Shape = tuple[int, ...]
 
@@ -117,6 +117,18 @@ class Tensor:
             return True
         addresses = sum(np.ix_(*(np.arange(size) * stride for stride, size in axes)))
         return np.unique(addresses).size < self.size
+
+
+@dataclass(frozen=True)
+class TensorMap(Tensor):
+    """A launch's argument from which the TMA copies boxes. It has five axes, and the last is dense.
+
+    A box arrives as swizzled rows of its last axis, which must take 32, 64 or 128 bytes.
+    """
+
+    box: Shape = ()
+    steps: Shape = ()  # between the elements of a box
+    rounds_to_tf32: bool = False
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> Shape:

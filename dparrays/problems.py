@@ -9,8 +9,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .activations import IDENTITY, Activation
 from .layout import Space, Tensor
+from .scalars.activations import IDENTITY, Activation
 
 # Which algorithms may form a sum of products: any within the tolerance, plain sums only, or also those
 # that round float32 operands to TF32.

@@ -45,7 +45,7 @@ def pretend(monkeypatch):
     """`pretend(vector_bytes=32)` makes the SYCL device describe itself differently for one test."""
     from dparrays import backends
     from dparrays.backends.sycl import arrays
-    from dparrays.dispatch import operation
+    from dparrays.runtime import operation
 
     def change(reads_host_memory=True, **description):
         place = backends.default_place()

@@ -24,7 +24,7 @@ def imports_of(path):
 
 
 def strays(room, is_allowed):
-    paths = sorted((PACKAGE / room).rglob("*.py"))
+    paths = [*PACKAGE.glob(f"{room}.py"), *PACKAGE.glob(f"{room}/**/*.py")]
     assert paths
     pairs = (
         (path.relative_to(PACKAGE).with_suffix("").parts, name) for path in paths for name in imports_of(path)
@@ -38,10 +38,34 @@ def test_operations_share_code_only_through_blocks():
     )
 
 
-@pytest.mark.parametrize("room", ["kernels", "lang"])
-def test_kernels_know_nothing_of_their_callers_or_compilers(room):
-    above = {"backends", "dispatch", "graph", "ops", "torch"}
+FLOORS = [
+    "dtypes",
+    "language",
+    "layout",
+    "scalars",
+    "planning problems",
+    "backends kernels",
+    "arrays",
+    "runtime",
+    "lang ops",
+    "graph",
+    "numpy torch",
+]
+
+
+@pytest.mark.parametrize("room", " ".join(FLOORS).split())
+def test_a_room_imports_only_from_the_floors_below_it(room):
+    floor = next(at for at, rooms in enumerate(FLOORS) if room in rooms.split())
+    allowed = {room, *" ".join(FLOORS[:floor]).split()}
+    assert not strays(room, lambda _, name: name[0] != "dparrays" or name[1] in allowed)
+
+
+def test_every_room_has_a_floor():
+    rooms = {path.stem for path in PACKAGE.iterdir() if not path.name.startswith(("_", "py.typed"))}
+    assert rooms - {"cli", "demo"} == set(" ".join(FLOORS).split())
+
+
+@pytest.mark.parametrize("room", ["kernels", "language", "scalars"])
+def test_kernels_know_nothing_of_their_compilers(room):
     compilers = {"cuda", "dpctl", "dpnp", "llvmlite", "numba", "numba_dpex"}
-    assert not strays(
-        room, lambda _, name: name[1] not in above if name[0] == "dparrays" else name[0] not in compilers
-    )
+    assert not strays(room, lambda _, name: name[0] not in compilers)

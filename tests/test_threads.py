@@ -7,10 +7,10 @@ import pytest
 
 import dparrays as dpa
 import dparrays.lang as dl
-from dparrays import threads
 from dparrays.backends import cache, loaded
 from dparrays.backends.sycl import launcher, opencl
-from dparrays.dispatch import operation
+from dparrays.planning import threads
+from dparrays.runtime import operation
 from tests import oracles
 from tests.support import assert_close, kernels_for, normal
 

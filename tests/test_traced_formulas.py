@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from dparrays.python_activations import trace_formula
+from dparrays.scalars.python_activations import trace_formula
 from tests.expressions import INPUTS, draw_expression, function_of, values_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about constant operands

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Sequence
 
 from ..layout import Tensor
-from ..plan import Launch, Variable
+from ..planning.plan import Launch, Variable
 from .place import Slot
 
 

@@ -16,8 +16,8 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import NamedTuple
 
-from ..lang.fingerprints import COMPILER_PARTS
-from ..plan import Launch
+from ..language.fingerprints import COMPILER_PARTS
+from ..planning.plan import Launch
 from .interrupts import uninterrupted
 from .shutdown import this_thread
 

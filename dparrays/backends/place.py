@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .. import threads
 from ..layout import Shape, Tensor
-from ..plan import DeviceInfo, Launch, Variable
+from ..planning import threads
+from ..planning.plan import DeviceInfo, Launch, Variable
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -16,7 +16,7 @@ import numpy as np
 
 from ..dtypes import address_of, numpy_type, storage_type, torch_type
 from ..layout import Shape
-from ..plan import ALIGNMENT, round_up
+from ..planning.plan import ALIGNMENT, round_up
 from .place import Memory
 
 IDLE_LIMIT_BYTES = 512 << 20

@@ -14,8 +14,8 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from .. import threads
-from ..plan import Launch
+from ..planning import threads
+from ..planning.plan import Launch
 from . import cache
 from .place import Place
 

@@ -13,7 +13,7 @@ import numpy as np
 from .. import backends
 from ..arrays import asarray, asnumpy
 from ..backends.place import Place
-from ..selector import explain
+from ..planning.selector import explain
 from .layers import LAYERS, Layer
 
 TOLERANCE = 2e-5

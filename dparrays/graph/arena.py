@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 from collections.abc import Collection, Mapping, Sequence
 
-from ..plan import ALIGNMENT, round_up
+from ..planning.plan import ALIGNMENT, round_up
 
 
 def plan_arena(steps: Sequence[Collection[str]], sizes: Mapping[str, int]) -> tuple[dict[str, int], int]:

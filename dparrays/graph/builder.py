@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from ..activations import parse_activation
 from ..backends.place import Place
 from ..dtypes import FLOAT_TYPES, itemsize
 from ..layout import Shape
+from ..scalars.activations import parse_activation
 from .expressions import Scalar, Steps
 from .nodes import Assembly, Elementwise, Foreign, Node, Operation, Pad, Value, View
 from .views import Expand, Look, Permute, Reshape, Slice

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..backends.place import Place
-from ..plan import COUNTERS
+from ..planning.plan import COUNTERS
 from .steps import Lowered
 
 _KEPT_BYTES = 64 << 10  # of what only leads to other constants, so that it is made once for all of them

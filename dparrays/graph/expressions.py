@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..activations import DEFINITIONS, Activation
-from ..formulas import LEAVES, Formula, Step
+from ..scalars.activations import DEFINITIONS, Activation
+from ..scalars.formulas import LEAVES, Formula, Step
 
 COPY: Formula = (("input", 0), ("result", 0))
 

@@ -6,13 +6,13 @@ import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from .. import selector
 from ..backends.place import Place, Spec
 from ..dtypes import FLOAT_TYPES
 from ..kernels.blocks.copy import plan_copy
 from ..kernels.elementwise import fused
 from ..layout import Shape, Tensor, memory_order
-from ..plan import ALIGNMENT, COUNTERS, SCRATCH, TABLES, Plan, Variable, round_up
+from ..planning import selector
+from ..planning.plan import ALIGNMENT, COUNTERS, SCRATCH, TABLES, Plan, Variable, round_up
 from .builder import Graph
 from .expressions import COPY, Scalar, as_activation, describe, parametrized
 from .nodes import Assembly, Elementwise, Foreign, Node, Operation, Value, View, dense, real_type

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..backends.place import Spec
-from ..formulas import Formula
 from ..layout import Shape, Tensor, dense_strides, memory_order
+from ..scalars.formulas import Formula
 from .expressions import Scalar
 from .views import Look, Slice, is_broadcast, seen
 

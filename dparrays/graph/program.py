@@ -13,7 +13,7 @@ import numpy as np
 from ..backends import pool
 from ..backends.place import Memory, Runner, Slot
 from ..layout import Shape
-from ..plan import COUNTERS, TABLES
+from ..planning.plan import COUNTERS, TABLES
 from .arena import plan_arena
 from .builder import Graph
 from .constants import Constant, Store, make_constants

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from ..dispatch import Call
 from ..kernels.reductions import IMPLEMENTATIONS
 from ..layout import Shape, memory_order
 from ..ops.arguments import Array
 from ..ops.declaration import Declaration, Options
 from ..problems import Reduce
+from ..runtime import Call
 from .builder import Graph
 from .nodes import Value
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..layout import Tensor
-from ..plan import Launch, Variable
+from ..planning.plan import Launch, Variable
 from .expressions import Scalar
 from .nodes import Foreign
 

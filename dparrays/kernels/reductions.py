@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..lang import Vec, larger, smaller, splat, where
+from ..language import Vec, larger, smaller, splat, where
 from ..layout import memory_order
-from ..plan import Plan
+from ..planning.plan import Plan
+from ..planning.selector import by_family
 from ..problems import Reduce
-from ..selector import by_family
 from .blocks.reduce import Values, each
 from .blocks.reduce.axes import plan_reduction, plan_sums
 from .blocks.reduce.moments import Moments

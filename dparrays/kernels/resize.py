@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..layout import Space
-from ..plan import Plan
+from ..planning.plan import Plan
+from ..planning.selector import by_family
 from ..problems import Resize, Window
-from ..selector import by_family
 from .blocks.resample import Taps, plan_resampling
 from .blocks.stencil import Stencil, cpu, summing
 

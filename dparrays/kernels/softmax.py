@@ -12,10 +12,10 @@ import math
 import operator
 from typing import Any, NamedTuple
 
-from ..lang import Vec, builtin, fast_exp, fma, maximum, where
-from ..plan import Plan
+from ..language import Vec, builtin, fast_exp, fma, maximum, where
+from ..planning.plan import Plan
+from ..planning.selector import by_family
 from ..problems import Softmax, SoftmaxBackward
-from ..selector import by_family
 from .blocks.reduce import Values, each
 from .blocks.reduce.row import Elements, Row
 from .blocks.reduce.rows import plan_rows

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from ..language.atomics import AtomicRef, atomic_fence
+from ..language.functions import Kernel
+from ..language.groups import group_barrier
+from ..language.items import Group, Item, NdItem
+from ..language.orders import AddressSpace, MemoryOrder, MemoryScope
+from ..language.ranges import NdRange, Range
+from ..language.storage import LocalAccessor, PrivateArray
 from . import launching
-from .atomics import AtomicRef, atomic_fence
-from .functions import Kernel
-from .groups import group_barrier
-from .items import Group, Item, NdItem
-from .orders import AddressSpace, MemoryOrder, MemoryScope
-from .ranges import NdRange, Range
-from .storage import LocalAccessor, PrivateArray
 
 __all__ = [
     "AddressSpace",

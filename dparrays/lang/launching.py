@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
 from collections.abc import Sequence
 from typing import Any
 
-from .functions import Kernel
-from .ranges import NdRange, Range
-
-
-@functools.cache
-def _dispatch() -> Any:
-    return importlib.import_module("dparrays.dispatch.user_calls")  # which is built on this package
+from ..language.functions import Kernel
+from ..language.ranges import NdRange, Range
+from ..runtime import user_calls
 
 
 def call_kernel(kernel_fn: Kernel, index_space: Range | NdRange, *kernel_args: Any) -> None:
@@ -33,7 +27,7 @@ def call_kernel(kernel_fn: Kernel, index_space: Range | NdRange, *kernel_args: A
     >>> x
     array([0. , 0.5, 1. ], dtype=float32)
     """
-    _dispatch().call(kernel_fn, index_space, kernel_args)
+    user_calls.call(kernel_fn, index_space, kernel_args)
 
 
 def call_kernel_async(
@@ -49,5 +43,5 @@ def call_kernel_async(
         raise TypeError("dependent_events must be a list of events, which may be empty")
     for earlier in dependent_events:
         earlier.wait()
-    event = _dispatch().call(kernel_fn, index_space, kernel_args).event()
+    event = user_calls.call(kernel_fn, index_space, kernel_args).event()
     return event, event

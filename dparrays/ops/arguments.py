@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..dispatch import Call
 from ..layout import Layout, Shape, Tensor
 from ..problems import PRECISIONS
+from ..runtime import Call
 
 Array: TypeAlias = Any
 PerAxis: TypeAlias = "int | Sequence[int]"

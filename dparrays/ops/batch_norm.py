@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..activations import parse_activation
-from ..dispatch import Call
 from ..kernels.norm import BACKWARD_IMPLEMENTATIONS, IMPLEMENTATIONS
 from ..layout import Layout
 from ..problems import GroupNorm, GroupNormBackward
+from ..runtime import Call
+from ..scalars.activations import parse_activation
 from . import arguments, normalization
 from .arguments import ActivationLike, Array
 from .declaration import Declaration, Options

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from ..activations import Activation, parse_activation, parse_differentiable
-from ..dispatch import Call
 from ..dtypes import IMAGE_TYPES
 from ..kernels.convolution import IMPLEMENTATIONS
 from ..kernels.convolution.gradient import IMPLEMENTATIONS as BACKWARD_IMPLEMENTATIONS
 from ..layout import Layout, Shape, Tensor
 from ..problems import BORDERS, Convolution, ConvolutionBackward, Window, adjoint_weight
+from ..runtime import Call
+from ..scalars.activations import Activation, parse_activation, parse_differentiable
 from . import arguments, extents
 from .arguments import ActivationLike, Array, Padding, PerAxis
 from .declaration import Declaration, Options

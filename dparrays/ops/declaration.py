@@ -11,12 +11,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
-from ..activations import traced
 from ..arrays import note_write
 from ..backends.place import Spec
-from ..dispatch import Call, Operation
 from ..layout import Tensor
-from ..selector import Implementation, thread_state
+from ..planning.selector import Implementation, thread_state
+from ..runtime import Call, Operation
+from ..scalars.activations import traced
 from . import integers
 from .arguments import Array, spatial_rank
 from .outline import Outline

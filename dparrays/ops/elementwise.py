@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from ..activations import IDENTITY, parse_activation
-from ..dispatch import Call
 from ..dtypes import IMAGE_TYPES
 from ..kernels.elementwise import IMPLEMENTATIONS
 from ..layout import Layout, axis_letters, memory_order
 from ..problems import Elementwise
+from ..runtime import Call
+from ..scalars.activations import IDENTITY, parse_activation
 from .arguments import ActivationLike, Array, names_axes
 from .declaration import Declaration, Options
 

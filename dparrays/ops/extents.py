@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..layout import Space
-from ..plan import ceil_div
+from ..planning.plan import ceil_div
 from ..problems import Window, Windows
 from .arguments import WINDOW_LIMIT, as_list, flag, integer, one_per_axis, per_axis, sizes_per_axis
 

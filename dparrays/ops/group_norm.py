@@ -6,12 +6,12 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from ..activations import parse_activation
-from ..dispatch import Call
 from ..dtypes import FLOAT_TYPES, QUANTIZED_TYPES, type_name
 from ..kernels.norm import BACKWARD_IMPLEMENTATIONS, IMPLEMENTATIONS
 from ..layout import Layout
 from ..problems import GroupNorm, GroupNormBackward
+from ..runtime import Call
+from ..scalars.activations import parse_activation
 from . import arguments, integers, normalization
 from .arguments import ActivationLike, Array
 from .declaration import Declaration, Options

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..dispatch import Call
 from ..layout import Tensor
+from ..runtime import Call
 
 OPERANDS = ("lengths", "indices")
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from functools import partial
 
-from ..activations import Activation, parse_activation, parse_differentiable
-from ..dispatch import Call
 from ..kernels.norm import ROW_BACKWARD_IMPLEMENTATIONS, ROW_IMPLEMENTATIONS
 from ..layout import Tensor, memory_order
 from ..problems import RowNorm, RowNormBackward
+from ..runtime import Call
+from ..scalars.activations import Activation, parse_activation, parse_differentiable
 from . import arguments
 from .arguments import ActivationLike, Array, Axes
 from .declaration import Declaration, Options

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..activations import Activation, parse_activation, parse_differentiable
-from ..dispatch import Call
 from ..kernels.linear import IMPLEMENTATIONS
 from ..kernels.linear.backward import IMPLEMENTATIONS as BACKWARD_IMPLEMENTATIONS
 from ..layout import Shape, Tensor
 from ..problems import Linear, LinearBackward
+from ..runtime import Call
+from ..scalars.activations import Activation, parse_activation, parse_differentiable
 from . import arguments
 from .arguments import ActivationLike, Array
 from .declaration import Declaration, Options

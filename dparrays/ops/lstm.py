@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..dispatch import Call
 from ..kernels.lstm import IMPLEMENTATIONS, PROJECTION_IMPLEMENTATIONS
 from ..kernels.lstm.backward import IMPLEMENTATIONS as BACKWARD_IMPLEMENTATIONS
 from ..kernels.lstm.cell import RECORD_ROWS
 from ..layout import Tensor
 from ..problems import Cell, Lstm, LstmBackward, Projection
+from ..runtime import Call
 from . import arguments, integers
 from .arguments import Array
 from .declaration import Bundle, Declaration, Kept, Named, Options

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..dispatch import Call
 from ..dtypes import IMAGE_TYPES
 from ..kernels.pooling.maximum import BACKWARD_IMPLEMENTATIONS, IMPLEMENTATIONS
 from ..problems import MaxPooling, MaxPoolingBackward
+from ..runtime import Call
 from . import arguments, extents
 from .arguments import Array, Padding, PerAxis
 from .declaration import Declaration, Kept, Named, Options, only_result

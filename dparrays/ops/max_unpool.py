@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
-from ..dispatch import Call
 from ..dtypes import IMAGE_TYPES
 from ..kernels.pooling.unpooling import IMPLEMENTATIONS, MOST_INPUTS
 from ..layout import Layout, Shape, Tensor
 from ..problems import MaxUnpooling
+from ..runtime import Call
 from . import arguments, extents, integers
 from .arguments import Array, Padding, PerAxis
 from .declaration import Declaration, Options

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ..activations import Activation, parse_differentiable
-from ..dispatch import Call
 from ..layout import Layout, Shape, Tensor
 from ..problems import GivenStats, GroupNorm, GroupNormBackward
+from ..runtime import Call
+from ..scalars.activations import Activation, parse_differentiable
 from . import arguments
 from .declaration import Kept, Named, Options, only_result
 from .results import Wanted

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..backends.place import Spec
-from ..dispatch import Call, Roles
 from ..layout import Tensor, dense_strides
+from ..runtime import Call, Roles
 
 
 class _NoPlan:

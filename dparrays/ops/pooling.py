@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..activations import IDENTITY, Activation, parse_activation, parse_differentiable
-from ..dispatch import Call
 from ..dtypes import IMAGE_TYPES
 from ..kernels.pooling import IMPLEMENTATIONS
 from ..kernels.pooling.gradient import IMPLEMENTATIONS as UNPOOLING_BACKWARD_IMPLEMENTATIONS
 from ..layout import Space
 from ..problems import Pooling, UnpoolingBackward, Window
+from ..runtime import Call
+from ..scalars.activations import IDENTITY, Activation, parse_activation, parse_differentiable
 from . import arguments, extents
 from .arguments import ActivationLike, Array, Padding, PerAxis
 from .declaration import Declaration, Options

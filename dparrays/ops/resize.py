@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
-from ..dispatch import Call
 from ..dtypes import IMAGE_TYPES
 from ..kernels.resize import IMPLEMENTATIONS, MODES
 from ..layout import Layout, Tensor
 from ..problems import Resize
+from ..runtime import Call
 from . import arguments, extents
 from .arguments import Array, PerAxis, Scales
 from .declaration import Declaration, Options

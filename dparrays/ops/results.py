@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..dispatch import Call
 from ..dtypes import FLOAT_TYPES
 from ..layout import Tensor
+from ..runtime import Call
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

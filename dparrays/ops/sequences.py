@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..dispatch import Call
 from ..layout import Shape, Tensor
+from ..runtime import Call
 from . import arguments
 
 

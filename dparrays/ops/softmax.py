@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from functools import partial
 
-from ..dispatch import Call
 from ..kernels.softmax import BACKWARD_IMPLEMENTATIONS, IMPLEMENTATIONS
 from ..layout import memory_order
 from ..problems import Softmax, SoftmaxBackward
+from ..runtime import Call
 from . import arguments
 from .arguments import Array
 from .declaration import Declaration, Options

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..dispatch import Call, Operation
 from ..kernels.norm.merging import IMPLEMENTATIONS
 from ..layout import Shape, Tensor
 from ..problems import GivenStats, StatsMerge
+from ..runtime import Call, Operation
 from . import integers
 from .declaration import Bundle
 

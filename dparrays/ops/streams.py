@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ..activations import parse_activation, traced
 from ..arrays import freeze
-from ..dispatch import Call, Operation
 from ..kernels.blocks.copy import plan_copy
 from ..layout import Layout, Tensor
-from ..plan import Plan
-from ..selector import Implementation
+from ..planning.plan import Plan
+from ..planning.selector import Implementation
+from ..runtime import Call, Operation
+from ..scalars.activations import parse_activation, traced
 from . import arguments, extents
 from .arguments import ActivationLike, Array, Padding, PerAxis
 from .convolution import conv, conv_transpose, weight_windows

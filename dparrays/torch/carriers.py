@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..activations import parse_activation
 from ..ops import arguments, extents
+from ..scalars.activations import parse_activation
 
 
 class Carrier(NamedTuple):

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .. import threads
 from ..ops.declaration import Declaration, Named
+from ..planning import threads
 
 # After each of PyTorch's operations its OpenMP threads spin for milliseconds, on the cores that our driver
 # needs. Stopping them costs a fraction of a millisecond, which calls on this many elements win back.

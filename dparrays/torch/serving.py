@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from .. import backends
-from ..selector import thread_state
+from ..planning.selector import thread_state
 from .running import is_transformed
 
 _TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

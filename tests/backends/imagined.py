@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from dparrays.backends.place import Place
-from dparrays.plan import DeviceInfo
+from dparrays.planning.plan import DeviceInfo
 
 H100 = DeviceInfo(
     "H100", "gpu", 132, 16, 0, True, 1024, 227 << 10, 32, tensor_cores=True, cooperative_groups=True
@@ -35,5 +35,5 @@ class ImaginedPlace(Place):
 def run_on(place, monkeypatch):
     """Calls on NumPy arrays go to `place`, and return whatever their new memory held."""
     monkeypatch.setattr("dparrays.backends.default_place", lambda: place)
-    monkeypatch.setattr("dparrays.dispatch.operation._programs", {})
+    monkeypatch.setattr("dparrays.runtime.operation._programs", {})
     return place

@@ -7,9 +7,9 @@ import pytest
 import dparrays as dpa
 from dparrays.backends import cache
 from dparrays.backends.sycl import launcher, opencl
-from dparrays.dispatch import operation
 from dparrays.kernels.lstm.reference import lstm_project
-from dparrays.plan import Launch
+from dparrays.planning.plan import Launch
+from dparrays.runtime import operation
 from tests.support import viewed
 
 LAUNCH = Launch(lstm_project, 1, 1, (), (), "float32")

@@ -12,7 +12,7 @@ import torch
 import dparrays as dpa
 from dparrays import cli
 from dparrays.backends.cuda import arrays
-from dparrays.dispatch import operation
+from dparrays.runtime import operation
 from tests import oracles
 from tests.ops.test_conventions import EXPECTED, IMAGE_CALLS, WEIGHT, X
 from tests.support import DEVICE, assert_close, normal, on_device, results_of

@@ -36,7 +36,7 @@ CHECKS = [
 @pytest.mark.parametrize(("check", "case"), CHECKS)
 def test_small_work_groups_and_wide_indices(check, case, pretend, monkeypatch):
     pretend(max_group_size=64, local_bytes=64 << 10, compute_units=5)
-    monkeypatch.setattr("dparrays.plan.NARROW_INDEX_LIMIT", 0)
+    monkeypatch.setattr("dparrays.planning.plan.NARROW_INDEX_LIMIT", 0)
     monkeypatch.setattr(support, "FAMILY", "gpu")
     check(case)
 

@@ -153,7 +153,7 @@ def test_an_array_is_described_anew_once_it_is_reshaped_or_locked():
 def test_a_launch_that_the_cpu_driver_refuses_is_an_error(monkeypatch):
     for name in ("enqueue", "execute"):
         monkeypatch.setattr(f"dparrays.backends.sycl.opencl.{name}", lambda *_: -5)
-    monkeypatch.setattr("dparrays.dispatch.operation._programs", {})
+    monkeypatch.setattr("dparrays.runtime.operation._programs", {})
     with pytest.raises(RuntimeError, match=r"refused the kernel \w+ \(error -5\)"):
         dpa.activate(X)
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from dparrays import threads
 from dparrays.backends import cache, workers
+from dparrays.planning import threads
 from tests.backends.imagined import H100, ImaginedPlace
 
 LAUNCHES = [SimpleNamespace(signature=str(i)) for i in range(8)]

@@ -5,7 +5,7 @@ import pytest
 
 import dparrays as dpa
 import dparrays.lang as dl
-from dparrays import threads
+from dparrays.planning import threads
 from tests.support import on_device
 
 

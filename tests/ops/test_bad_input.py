@@ -253,7 +253,7 @@ def test_an_unknown_device(device, error):
 def test_no_room_is_found_before_anything_is_compiled(move, size, monkeypatch):
     x = move(ones(1, 1, 1, 1))
     with monkeypatch.context() as patch:
-        patch.setattr("dparrays.dispatch.operation.Program", None)
+        patch.setattr("dparrays.runtime.operation.Program", None)
         with pytest.raises(MemoryError, match="has no room for"):
             dpa.conv_transpose(x, ones(1, 1, 1, 1), output_size=size)
     assert dpa.asnumpy(dpa.activate(x)) == 1

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import dparrays as dpa
-from dparrays.activations import DEFINITIONS
+from dparrays.scalars.activations import DEFINITIONS
 from tests import oracles
 from tests.support import (
     FULL,

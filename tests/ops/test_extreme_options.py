@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import dparrays as dpa
-from dparrays.dispatch import operation
-from dparrays.plan import DeviceInfo
+from dparrays.planning.plan import DeviceInfo
+from dparrays.runtime import operation
 from tests.backends.imagined import ARC, HOPPER, ImaginedPlace, run_on
 from tests.ops.extreme_options import cases
 from tests.support import FULL, assert_close, on_device, python, results_of

@@ -5,7 +5,7 @@ import pytest
 
 import dparrays as dpa
 from dparrays.kernels.blocks.reduce.moments import samples_among
-from dparrays.plan import DeviceInfo
+from dparrays.planning.plan import DeviceInfo
 from tests import oracles
 from tests.backends.imagined import H100, ImaginedPlace, run_on
 from tests.support import DEVICE, DRAWS, assert_close, kernels_for, normal, on_device, results_of, viewed

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import dparrays as dpa
-from dparrays.dispatch import operation
 from dparrays.kernels.convolution.winograd.transforms import POINTS, Transform, weight_matrix
+from dparrays.runtime import operation
 from tests import oracles
 from tests.ops.autograd import check_against_pytorch
 from tests.ops.test_filters import padded

@@ -6,7 +6,7 @@ import scipy
 import torch
 
 import dparrays as dpa
-from dparrays.dispatch import operation
+from dparrays.runtime import operation
 from tests.ops.autograd import assert_values, check_against_pytorch, finished, seeds, signal
 from tests.support import DEVICE, DRAWS, FULL, assert_close, normal, on_device, results_of
 

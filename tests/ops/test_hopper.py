@@ -22,7 +22,7 @@ TYPES = {"float32": 2e-5, "tf32": 2e-3, "float16": 3e-3, "bfloat16": 2e-2}
 
 @pytest.fixture
 def plan_anew(monkeypatch):
-    return lambda: monkeypatch.setattr("dparrays.dispatch.operation._programs", {})
+    return lambda: monkeypatch.setattr("dparrays.runtime.operation._programs", {})
 
 
 def tensor(rng, shape, kind, scale=1.0):

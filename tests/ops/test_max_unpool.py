@@ -80,7 +80,7 @@ def test_windows_that_tile_a_volume(view):
 def test_a_gpus_tiles_need_no_winners_for_poolings_own_indices(monkeypatch):
     """Without claims, settling winners would leave only zeros."""
     monkeypatch.setattr(gpu_unpooling, "claim_cells", _claim_nothing)
-    monkeypatch.setattr("dparrays.dispatch.operation._programs", {})
+    monkeypatch.setattr("dparrays.runtime.operation._programs", {})
     x = signal([5, 8, 3])
     with dpa.use_kernel("gpu"):
         for cells, expected in ([2, 1, 5], [0] * 6), ([1, 2, 5], [0, 5, 8, 0, 0, 3]):
@@ -124,7 +124,7 @@ def test_the_gpu_kernels_skip_an_unchecked_index_whose_low_half_is_in_range(monk
     monkeypatch.setattr(
         "dparrays.ops.integers.indices", lambda call, *_: call.integers("indices", lambda _: None)
     )
-    monkeypatch.setattr("dparrays.dispatch.operation._programs", {})
+    monkeypatch.setattr("dparrays.runtime.operation._programs", {})
     x, indices = signal([5, 8]), signal([2**32 + 1, 2], "int64")
     with dpa.use_kernel("gpu"):
         assert_values([dpa.max_unpool(x, indices, 2)], [0, 0, 8, 0])

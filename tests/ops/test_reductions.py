@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import dparrays as dpa
-from dparrays.dispatch import Operation
 from dparrays.kernels.reductions import IMPLEMENTATIONS
 from dparrays.problems import Reduce
+from dparrays.runtime import Operation
 from tests.support import FULL, assert_close, normal, results_of, viewed
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about empty and infinite values

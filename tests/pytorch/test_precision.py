@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import dparrays as dpa
-from dparrays import selector
 from dparrays import torch as dpt
-from dparrays.dispatch import operation
+from dparrays.planning import selector
 from dparrays.problems import ConvolutionBackward
+from dparrays.runtime import operation
 from tests.pytorch.support import leaves
 
 

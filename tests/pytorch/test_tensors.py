@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 import dparrays as dpa
-from dparrays import threads
 from dparrays import torch as dpt
-from dparrays.dispatch import Operation
+from dparrays.planning import threads
+from dparrays.runtime import Operation
 from tests.pytorch.support import TORCH_DEVICE, flat, leaves
 
 

@@ -16,7 +16,7 @@ from cuda.bindings import driver
 
 from ...dtypes import itemsize, numpy_type, storage_type, tensor_bits, torch_type, type_name
 from ...layout import Shape
-from ...plan import Launch
+from ...planning.plan import Launch
 from ..place import Bound, Memory, Place, Runner, Spec
 from .binaries import fetch_cubin
 from .card import check, count_devices, find_card, is_capturing

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cuda.bindings import driver
 
-from ...plan import DeviceInfo, Launch
+from ...planning.plan import DeviceInfo, Launch
 from ..loaded import find_or_load
 from ..place import Memory
 from ..shutdown import this_thread

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import re
 
-from ...plan import Launch
+from ...planning.plan import Launch
 from ..cache import Binary
 from ..lowering.bridge import Bridge
 from . import patches, tensor_maps

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from ...dtypes import HALF_TYPES
-from ...lang import MemoryScope, Number, Pointer, Vec
+from ...language import MemoryScope, Number, Pointer, Vec
 from ..lowering.emitter import I32, I64, Emitter
 from .hopper import HopperInstructions
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from llvmlite import ir
 
-from ...lang import Number, Pointer, Vec
-from ...lang._hopper import Matrix, Split
+from ...language import Number, Pointer, Vec
+from ...language._hopper import Matrix, Split
 from ..lowering.emitter import I32, I64
 from .tensor_maps import PARAMETER
 

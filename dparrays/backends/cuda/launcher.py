@@ -10,7 +10,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from ...plan import Launch
+from ...planning.plan import Launch
 from ..arguments import Arguments
 from ..place import Bound, Slot
 from .binaries import starts_early

@@ -8,9 +8,8 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from ...lang._hopper import TensorMap
-from ...layout import Tensor
-from ...plan import Launch, Variable
+from ...layout import Tensor, TensorMap
+from ...planning.plan import Launch, Variable
 from ..arguments import Arguments
 
 PARAMETER = "tensor_maps"  # the kernel's last, which holds them all

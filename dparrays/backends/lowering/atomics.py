@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from llvmlite import ir
 
 from ...dtypes import itemsize
-from ...lang import Number, Pointer, Vec
+from ...language import Number, Pointer, Vec
 
 if TYPE_CHECKING:
     from .emitter import Emitter

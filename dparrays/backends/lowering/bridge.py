@@ -14,12 +14,12 @@ from typing import Any
 from numba.core import errors, imputils, types
 from numba.core.typing import templates
 
-from ...lang import builtin
-from ...lang.fingerprints import read_code
-from ...lang.functions import DeviceFunc, Function, Unrolled
-from ...lang.items import DimensionError
-from ...lang.values import EMITTER, Struct
-from ...plan import Launch
+from ...language import builtin
+from ...language.fingerprints import read_code
+from ...language.functions import DeviceFunc, Function, Unrolled
+from ...language.items import DimensionError
+from ...language.values import EMITTER, Struct
+from ...planning.plan import Launch
 from . import mistakes, narrowing
 from .emitter import Emitter, Target
 from .maths import meaning_of

@@ -9,8 +9,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from ...dtypes import HALF_TYPES, itemsize
-from ...lang import Number, Pointer, Vec, when
-from ...lang.values import check_writable
+from ...language import Number, Pointer, Vec, when
+from ...language.values import check_writable
 
 if TYPE_CHECKING:
     from .emitter import Emitter

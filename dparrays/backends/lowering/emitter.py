@@ -10,9 +10,9 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from ...dtypes import INDEX_TYPES, PIXEL_TYPES, itemsize
-from ...lang import Divisor, MemoryScope, Number, Pointer, Vec, clamp, where
-from ...lang._hardware import CHUNK_BYTES
-from ...plan import Launch
+from ...language import Divisor, MemoryScope, Number, Pointer, Vec, clamp, where
+from ...language._hardware import CHUNK_BYTES
+from ...planning.plan import Launch
 from .atomics import Atomics
 from .elements import Elements
 from .erfc import erfc

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...lang import Vec, fabs, fast_divide, fast_exp, fma, where
+from ...language import Vec, fabs, fast_divide, fast_exp, fma, where
 
 # erfc(z) * exp(z * z) in powers of 1 / (1 + scale * z), from the first on: within 4e-7 of it up to z = 10.
 _ERFC_SCALE = 0.35

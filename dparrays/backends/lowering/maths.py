@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ...lang import Vec, builtin, fabs, larger, smaller, unrolled, where
-from ...lang.values import EMITTER
+from ...language import Vec, builtin, fabs, larger, smaller, unrolled, where
+from ...language.values import EMITTER
 
 _IN_C = (
     "acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh erf erfc exp exp2 expm1 fabs floor "

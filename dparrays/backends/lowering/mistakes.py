@@ -15,7 +15,7 @@ import numba
 from numba.core import errors
 
 _COMPILERS = (
-    *(str(Path(__file__).parents[2] / part) for part in ("backends", "dispatch", "lang")),
+    *(str(Path(__file__).parents[2] / part) for part in ("backends", "runtime", "language")),
     *numba.__path__,
 )
 _PLACE = re.compile(r'File "([^"]+)", line (\d+)')

@@ -8,8 +8,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.datamodel import models
 
-from ...lang import Pointer, Vec
-from ...lang.values import Struct
+from ...language import Pointer, Vec
+from ...language.values import Struct
 from ...layout import Tensor
 from .emitter import Emitter, pointer_type, vector_type
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from ...dtypes import itemsize, numpy_type, type_name
 from ...layout import Shape
-from ...plan import ALIGNMENT, DeviceInfo, Launch
+from ...planning.plan import ALIGNMENT, DeviceInfo, Launch
 from .. import pool
 from ..diagnosis import advice
 from ..interrupts import import_whole

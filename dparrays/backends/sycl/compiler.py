@@ -12,7 +12,7 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 from numba.core import types
 
-from ...plan import Launch
+from ...planning.plan import Launch
 from ..cache import Binary
 from ..lowering.bridge import Bridge
 from ..lowering.emitter import ADDRESS_SPACES, I32, I64, Target

@@ -11,7 +11,7 @@ from typing import Any
 from llvmlite import ir
 
 from ...dtypes import itemsize
-from ...lang import Number, Pointer, Vec
+from ...language import Number, Pointer, Vec
 from ..lowering.emitter import I32, I64, STORAGE
 from .emitter import SpirvEmitter, call_function
 

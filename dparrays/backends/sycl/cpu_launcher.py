@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from ... import threads
 from ...layout import Tensor
-from ...plan import Launch, Variable
+from ...planning import threads
+from ...planning.plan import Launch, Variable
 from ..arguments import Arguments
 from ..place import Bound, Slot
 from . import launcher, opencl

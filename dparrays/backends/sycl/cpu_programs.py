@@ -6,7 +6,7 @@ import threading
 import weakref
 from contextlib import suppress
 
-from ...plan import Launch
+from ...planning.plan import Launch
 from .. import cache
 from ..loaded import find_or_load
 from ..shutdown import this_thread

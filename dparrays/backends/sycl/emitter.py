@@ -9,7 +9,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from ...lang import MemoryScope, Number, Pointer, Vec, clamp, fma
+from ...language import MemoryScope, Number, Pointer, Vec, clamp, fma
 from ..lowering.emitter import I32, I64, Emitter, vector_type
 
 SUB_GROUP_SIZE = 16  # the one that every Intel GPU offers, and the CPU driver too

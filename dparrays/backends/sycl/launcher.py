@@ -13,7 +13,7 @@ from itertools import compress, count
 from typing import Any
 
 from ...layout import Tensor
-from ...plan import Launch
+from ...planning.plan import Launch
 from .. import cache
 from ..arguments import Arguments
 from ..loaded import find_or_load

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ...activations import parse_activation
 from ...layout import Layout, Shape
+from ...scalars.activations import parse_activation
 from ..builder import Graph
 from ..nodes import Node, Operation, Value
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...activations import parse_activation
 from ...dtypes import FLOAT_TYPES
-from ...formulas import Formula
+from ...scalars.activations import parse_activation
+from ...scalars.formulas import Formula
 from ..builder import Graph
 from ..expressions import Steps, of_the_sum, operations
 from ..nodes import Elementwise, Node, Operation, Value, real_type

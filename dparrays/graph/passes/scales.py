@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...dtypes import FLOAT_TYPES
-from ...formulas import Formula
+from ...scalars.formulas import Formula
 from ..builder import Graph
 from ..nodes import Elementwise, Node, Operation, Value, real_type
 from ..views import Slice

@@ -10,9 +10,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ...activations import IDENTITY, ActivationFunction
-from ...lang import Number, Pointer, Vec, load, splat, store, unrolled
+from ...language import Number, Pointer, Vec, load, splat, store, unrolled
 from ...layout import Tensor
+from ...scalars.activations import IDENTITY, ActivationFunction
 
 
 class Output(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ...lang import Vec, blocks_in, load, minimum, private_array, repeat, splat, store, when
+from ...language import Vec, blocks_in, load, minimum, private_array, repeat, splat, store, when
 
 Values = tuple[Vec, ...]
 RUN = 32  # additions in a row, before a sum starts afresh

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ...lang import blocks_in, clamp, maximum, minimum, unrolled, where
+from ...language import blocks_in, clamp, maximum, minimum, unrolled, where
 from ...problems import Window
 
 

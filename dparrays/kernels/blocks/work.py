@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, TypeAlias, TypeVar, cast
 
-from ...lang import NdItem, Pointer, Records, atomic_add, clamp, device_func, unrolled
-from ...lang._hardware import CHUNK_BYTES
+from ...language import NdItem, Pointer, Records, atomic_add, clamp, device_func, unrolled
+from ...language._hardware import CHUNK_BYTES
 from ...layout import Tensor
 
 Address: TypeAlias = Any  # a field that is a `Tensor` on the host, and a `Pointer` in a kernel

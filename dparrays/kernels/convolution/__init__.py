@@ -1,6 +1,6 @@
 """The kernels of convolution, transposed or not."""
 
-from ...selector import Implementation
+from ...planning.selector import Implementation
 from . import cpu_dense, cpu_narrow, cpu_pointwise, depthwise, gpu_dense, gpu_depthwise, gpu_narrow
 from .borders import with_borders
 from .phases import refuse_extremes

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from ...plan import Plan
+from ...planning.plan import Plan
 from ...problems import Convolution
 
 _COPY_BYTES = 16 << 20

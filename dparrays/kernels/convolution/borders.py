@@ -20,9 +20,9 @@ import numpy as np
 
 from ...dtypes import FLOAT_TYPES
 from ...layout import Space, Tensor
-from ...plan import Plan, ceil_div
+from ...planning.plan import Plan, ceil_div
+from ...planning.selector import Implementation, plan_part
 from ...problems import Convolution, Window
-from ...selector import Implementation, plan_part
 from ..blocks.copy import image_order, plan_copy
 from ..blocks.resample import Taps, plan_resampling
 from .batches import plan_in_batches

@@ -14,9 +14,20 @@ import functools
 import math
 from typing import NamedTuple
 
-from ...lang import Array, Pointer, device_func, load, offset, private_array, splat, store, unravel, unrolled
+from ...language import (
+    Array,
+    Pointer,
+    device_func,
+    load,
+    offset,
+    private_array,
+    splat,
+    store,
+    unravel,
+    unrolled,
+)
 from ...layout import CHANNELS_LAST
-from ...plan import DeviceInfo, Plan, ceil_div
+from ...planning.plan import DeviceInfo, Plan, ceil_div
 from ...problems import Convolution
 from ..blocks.copy import image_order
 from ..blocks.gemm.cpu.epilogue import Sums, add_to_sums

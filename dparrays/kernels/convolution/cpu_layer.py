@@ -21,9 +21,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from ...lang import Kernel, NdItem, kernel, offset
+from ...language import Kernel, NdItem, kernel, offset
 from ...layout import CHANNELS_LAST, Axes, Space, Tensor, dense_strides
-from ...plan import DeviceInfo, Plan, ceil_div
+from ...planning.plan import DeviceInfo, Plan, ceil_div
 from ...problems import Convolution
 from ..blocks.copy import image_order, packed, packed_result, parameter, with_unit_stride
 from ..blocks.epilogue import Epilogue, output

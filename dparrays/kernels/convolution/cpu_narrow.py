@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...lang import (
+from ...language import (
     Array,
     Kernel,
     NdItem,
@@ -37,7 +37,7 @@ from ...lang import (
     unrolled,
 )
 from ...layout import CHANNELS_FIRST, CHANNELS_LAST, Axes, Shape, Space, Tensor
-from ...plan import DeviceInfo, Plan, ceil_div
+from ...planning.plan import DeviceInfo, Plan, ceil_div
 from ...problems import Convolution
 from ..blocks.copy import image_order, packed, packed_result, parameter
 from ..blocks.copy.movers import mover

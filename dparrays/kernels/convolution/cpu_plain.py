@@ -11,7 +11,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...lang import (
+from ...language import (
     Pointer,
     blocks_in,
     device_func,

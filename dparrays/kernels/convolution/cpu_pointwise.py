@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...dtypes import HALF_TYPES
 from ...layout import Tensor
-from ...plan import DeviceInfo, Plan
+from ...planning.plan import DeviceInfo, Plan
 from ...problems import Convolution
 from ..blocks.epilogue import Epilogue, output
 from ..blocks.gemm.cpu.products import Gaps, plan_matmul

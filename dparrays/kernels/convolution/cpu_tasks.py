@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
-from ...lang import (
+from ...language import (
     Array,
     Pointer,
     Records,

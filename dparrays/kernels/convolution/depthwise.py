@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...plan import DeviceInfo, Plan
+from ...planning.plan import DeviceInfo, Plan
 from ...problems import Convolution, Window
 from ..blocks.epilogue import Epilogue
 from ..blocks.stencil import Stencil, cpu, gpu, summing

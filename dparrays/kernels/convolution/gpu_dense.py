@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...layout import CHANNELS_FIRST, Tensor
-from ...plan import DeviceInfo, Plan
+from ...planning.plan import DeviceInfo, Plan
 from ...problems import Convolution, WeightGradient
 from ..blocks.copy import image_order
 from ..blocks.gemm import gpu

@@ -20,7 +20,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...lang import (
+from ...language import (
     Array,
     Divisor,
     Kernel,
@@ -39,9 +39,9 @@ from ...lang import (
     when,
     where,
 )
-from ...lang._hardware import CHUNK_BYTES, prefetch
+from ...language._hardware import CHUNK_BYTES, prefetch
 from ...layout import CHANNELS_LAST, Shape, Space, Tensor
-from ...plan import DeviceInfo, Plan, ceil_div
+from ...planning.plan import DeviceInfo, Plan, ceil_div
 from ...problems import Convolution, Window
 from ..blocks.copy import image_order, parameter, plan_copy
 from ..blocks.epilogue import Epilogue, Output, apart, finisher, output

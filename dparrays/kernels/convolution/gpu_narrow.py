@@ -17,7 +17,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
-from ...lang import (
+from ...language import (
     Divisor,
     Kernel,
     NdItem,
@@ -39,7 +39,7 @@ from ...lang import (
     where,
 )
 from ...layout import CHANNELS_FIRST, Axes, Shape, Space, dense_strides
-from ...plan import NARROW_INDEX_LIMIT, DeviceInfo, Plan, ceil_div, round_up
+from ...planning.plan import NARROW_INDEX_LIMIT, DeviceInfo, Plan, ceil_div, round_up
 from ...problems import Convolution
 from ..blocks.copy import packed, parameter
 from ..blocks.epilogue import Epilogue, Output, apart, finisher, output

@@ -14,10 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ...dtypes import itemsize
-from ...lang import Pointer, minimum, repeat, unrolled
-from ...lang._hardware import prefetch
+from ...language import Pointer, minimum, repeat, unrolled
+from ...language._hardware import prefetch
 from ...layout import Tensor, merge_axes
-from ...plan import Plan, ceil_div
+from ...planning.plan import Plan, ceil_div
 from ..blocks.work import Address
 from .spatial_tiles import Footprint
 

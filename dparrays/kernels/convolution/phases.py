@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...layout import Space
-from ...plan import DeviceInfo, ceil_div
+from ...planning.plan import DeviceInfo, ceil_div
 from ...problems import Convolution, Windows
 from ..blocks.gemm.cpu.schedule import refuse_depth
 from ..blocks.windows import phase_taps

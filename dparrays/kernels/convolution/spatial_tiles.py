@@ -8,9 +8,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ...lang import minimum, unravel, unrolled
+from ...language import minimum, unravel, unrolled
 from ...layout import Space, dense_strides
-from ...plan import ceil_div, round_up
+from ...planning.plan import ceil_div, round_up
 
 # How many times larger the union of the taps' inputs may be than a copy for each tap, along each axis.
 # Rows move as whole vectors, so it pays to keep them in one piece.

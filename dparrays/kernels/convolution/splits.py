@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ...layout import Tensor
-from ...plan import Plan, ceil_div, round_up
+from ...planning.plan import Plan, ceil_div, round_up
 from ...problems import Convolution
 from ..blocks.copy import plan_copy
 from ..blocks.gemm.cpu.schedule import KC

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple, cast
 
-from ...lang import (
+from ...language import (
     Array,
     Pointer,
     Records,
@@ -19,7 +19,7 @@ from ...lang import (
     where,
 )
 from ...layout import Space
-from ...plan import Plan, round_up
+from ...planning.plan import Plan, round_up
 from ..blocks.copy.movers import mover
 from ..blocks.epilogue import plain
 from .margins import Stretch, Stretches

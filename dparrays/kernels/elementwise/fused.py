@@ -18,10 +18,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from ...activations import ActivationFunction
 from ...dtypes import FLOAT_TYPES
-from ...formulas import Formula, element
-from ...lang import (
+from ...language import (
     Divisor,
     Kernel,
     NdItem,
@@ -39,8 +37,10 @@ from ...lang import (
     when,
 )
 from ...layout import Shape, Tensor, memory_order, merge_axes
-from ...plan import DeviceInfo, Plan, ceil_div
-from ...selector import Implementation
+from ...planning.plan import DeviceInfo, Plan, ceil_div
+from ...planning.selector import Implementation
+from ...scalars.activations import ActivationFunction
+from ...scalars.formulas import Formula, element
 from ..blocks.copy import packed
 from ..blocks.work import my_tasks, vector_lanes
 

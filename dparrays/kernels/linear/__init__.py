@@ -1,6 +1,6 @@
 """The kernels of `linear`."""
 
-from ...selector import Implementation
+from ...planning.selector import Implementation
 from . import cpu, gpu, reference
 
 IMPLEMENTATIONS = (

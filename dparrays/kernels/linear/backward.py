@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...activations import IDENTITY
 from ...layout import Tensor
-from ...plan import Plan
+from ...planning.plan import Plan
+from ...planning.selector import by_family, plan_part
 from ...problems import Elementwise, Linear, LinearBackward
-from ...selector import by_family, plan_part
+from ...scalars.activations import IDENTITY
 from ..blocks.copy import elementwise, plan_copy
 from ..blocks.reduce.axes import plan_sums
 from . import IMPLEMENTATIONS as FORWARD_IMPLEMENTATIONS

@@ -13,7 +13,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...lang import (
+from ...language import (
     Array,
     Kernel,
     NdItem,
@@ -28,7 +28,7 @@ from ...lang import (
     splat,
     unrolled,
 )
-from ...plan import DeviceInfo, Plan, ceil_div
+from ...planning.plan import DeviceInfo, Plan, ceil_div
 from ...problems import Linear
 from ..blocks.copy import packed, packed_result, parameter
 from ..blocks.epilogue import PLAIN, Epilogue, Output, finisher, output

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...layout import Tensor
-from ...plan import DeviceInfo, Plan
+from ...planning.plan import DeviceInfo, Plan
 from ...problems import Linear
 from ..blocks.gemm import gpu
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from ...lang import Array, Kernel, NdItem, kernel, offset, unravel
+from ...language import Array, Kernel, NdItem, kernel, offset, unravel
 from ...layout import Shape
-from ...plan import Plan
+from ...planning.plan import Plan
 from ...problems import Linear
 from ..blocks.copy import parameter
 from ..blocks.epilogue import Epilogue, Output, apart, finisher, output

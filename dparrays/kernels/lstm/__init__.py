@@ -1,6 +1,6 @@
 """The kernels of the LSTM and its input projection."""
 
-from ...selector import Implementation
+from ...planning.selector import Implementation
 from . import cpu_products, cpu_recurrence, gpu_projection, gpu_recurrence, reference
 
 PROJECTION_IMPLEMENTATIONS = (

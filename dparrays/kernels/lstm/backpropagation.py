@@ -14,7 +14,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from ...lang import (
+from ...language import (
     Array,
     Kernel,
     NdItem,
@@ -32,7 +32,7 @@ from ...lang import (
     where,
 )
 from ...layout import Tensor
-from ...plan import Plan, ceil_div
+from ...planning.plan import Plan, ceil_div
 from ...problems import Cell
 from ..blocks.copy import packed
 from ..blocks.gemm.cpu.kernel import A, B, C, widest_panel

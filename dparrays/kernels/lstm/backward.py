@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ...activations import IDENTITY
 from ...layout import Tensor
-from ...plan import Plan, round_up
+from ...planning.plan import Plan, round_up
+from ...planning.selector import by_family, plan_part
 from ...problems import Elementwise, LstmBackward, Projection
-from ...selector import by_family, plan_part
+from ...scalars.activations import IDENTITY
 from ..blocks.copy import elementwise, packed, plan_copy
 from ..blocks.gemm.cpu.products import with_adjacent_features
 from ..blocks.gemm.outer_products import plan_outer_products

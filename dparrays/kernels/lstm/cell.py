@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ...activations import sigmoid, tanh
-from ...lang import Vec, clamp, fma, load, offset, store, unrolled, where
+from ...language import Vec, clamp, fma, load, offset, store, unrolled, where
 from ...layout import Shape
-from ...plan import Plan
+from ...planning.plan import Plan
 from ...problems import Cell, Lstm, Projection
+from ...scalars.activations import sigmoid, tanh
 from ..blocks.copy import packed, parameter
 from ..blocks.gemm.cpu.products import with_adjacent_features
 from ..blocks.work import Address

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...activations import sigmoid, tanh
-from ...lang import Array, Vec, clamp, fabs, fma, load, splat, store, unrolled, where
+from ...language import Array, Vec, clamp, fabs, fma, load, splat, store, unrolled, where
 from ...problems import Cell
+from ...scalars.activations import sigmoid, tanh
 from ..blocks.reduce.sums import add
 from ..blocks.work import Address
 from .cell import OLD_C, Position

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import nullcontext
 
-from ...lang import device_func
-from ...plan import Plan, ceil_div, round_up
+from ...language import device_func
+from ...planning.plan import Plan, ceil_div, round_up
 from ...problems import Projection
 from ..blocks.copy import packed_result
 from ..blocks.gemm.cpu.kernel import A, B, C, Microkernel, multiplier

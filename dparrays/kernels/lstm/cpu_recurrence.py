@@ -19,7 +19,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...lang import (
+from ...language import (
     Array,
     Kernel,
     NdItem,
@@ -36,8 +36,8 @@ from ...lang import (
     unravel,
     unrolled,
 )
-from ...lang._hardware import prefetch
-from ...plan import Plan, ceil_div
+from ...language._hardware import prefetch
+from ...planning.plan import Plan, ceil_div
 from ...problems import Cell, Lstm
 from ..blocks.copy import packed
 from ..blocks.gemm.cpu.kernel import A, B, C, load_row, spread_pitch, widest_panel

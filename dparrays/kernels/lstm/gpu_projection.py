@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...plan import Plan
+from ...planning.plan import Plan
 from ...problems import Projection
 from ..blocks.gemm import gpu
 

@@ -19,7 +19,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ...lang import (
+from ...language import (
     Kernel,
     NdItem,
     Pointer,
@@ -38,9 +38,9 @@ from ...lang import (
     unrolled,
     when,
 )
-from ...lang._hardware import grid_barrier
+from ...language._hardware import grid_barrier
 from ...layout import Shape, Tensor
-from ...plan import Plan, ceil_div
+from ...planning.plan import Plan, ceil_div
 from ...problems import Cell, Lstm
 from ..blocks.copy import plan_copy
 from ..blocks.work import Address, length_of

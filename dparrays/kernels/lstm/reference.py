@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...lang import Array, Kernel, NdItem, Pointer, kernel, offset, splat, unravel
+from ...language import Array, Kernel, NdItem, Pointer, kernel, offset, splat, unravel
 from ...layout import Shape
-from ...plan import Plan
+from ...planning.plan import Plan
 from ...problems import Cell, Lstm, Projection
 from ..blocks.copy import parameter
 from ..blocks.gemm.reference import dot

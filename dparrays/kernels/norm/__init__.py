@@ -8,7 +8,7 @@ merging         the statistics of two tiles together
 rows            layer norm and RMS norm
 """
 
-from ...selector import Implementation, by_family
+from ...planning.selector import Implementation, by_family
 from . import gpu_small, rows
 from .stages import plan_backward, plan_forward
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...lang import (
+from ...language import (
     Divisor,
     Kernel,
     NdItem,
@@ -26,7 +26,7 @@ from ...lang import (
     unrolled,
 )
 from ...layout import Shape
-from ...plan import SCRATCH, DeviceInfo, Plan
+from ...planning.plan import SCRATCH, DeviceInfo, Plan
 from ...problems import GroupNorm
 from ..blocks.copy import parameter
 from ..blocks.epilogue import Epilogue, Output, apart, finisher, output

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ...lang import NdItem, Pointer, div_mod, kernel, offset, splat, unrolled, where
+from ...language import NdItem, Pointer, div_mod, kernel, offset, splat, unrolled, where
 from ...layout import Shape
-from ...plan import Plan
+from ...planning.plan import Plan
+from ...planning.selector import Implementation
 from ...problems import StatsMerge
-from ...selector import Implementation
 from ..blocks.reduce.moments import Moments
 from ..blocks.reduce.sums import is_finite
 from .tables import Given, load_moments, store_moments

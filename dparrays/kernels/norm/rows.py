@@ -12,11 +12,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ...activations import ActivationFunction
-from ...lang import Vec, fma, splat, where
+from ...language import Vec, fma, splat, where
 from ...layout import Tensor, memory_order
-from ...plan import Plan
+from ...planning.plan import Plan
 from ...problems import RowNorm, RowNormBackward
+from ...scalars.activations import ActivationFunction
 from ..blocks.reduce import Values
 from ..blocks.reduce.axes import plan_reduction
 from ..blocks.reduce.moments import Moments, Standardizer, Statistics

@@ -24,8 +24,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...dtypes import QUANTIZED_TYPES
-from ...lang import Vec, branch, div_mod, fma, maximum, splat, unrolled
-from ...plan import SCRATCH, Plan
+from ...language import Vec, branch, div_mod, fma, maximum, splat, unrolled
+from ...planning.plan import SCRATCH, Plan
 from ...problems import GroupNorm, GroupNormBackward
 from ..blocks.reduce import Values
 from ..blocks.reduce.moments import Moments, Standardizer, pivot_of, samples_among

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from ...lang import Pointer, Vec, offset, sqrt, unrolled, where
+from ...language import Pointer, Vec, offset, sqrt, unrolled, where
 from ...layout import Shape
-from ...plan import Plan
+from ...planning.plan import Plan
 from ...problems import GivenStats, GroupNorm, GroupNormBackward
 from ..blocks.copy import image_order, packed, packed_result, parameter
 from ..blocks.reduce import load_values

@@ -1,6 +1,6 @@
 """The kernels of average pooling and unpooling."""
 
-from ...selector import Implementation, by_family
+from ...planning.selector import Implementation, by_family
 from ..blocks.stencil import cpu, gpu
 from . import whole
 from .reference import plan_reference

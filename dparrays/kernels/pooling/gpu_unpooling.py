@@ -15,7 +15,7 @@ import math
 import operator
 from typing import NamedTuple
 
-from ...lang import (
+from ...language import (
     Divisor,
     Kernel,
     NdItem,
@@ -30,9 +30,9 @@ from ...lang import (
     when,
     where,
 )
-from ...lang.control import unravel_narrow
+from ...language.control import unravel_narrow
 from ...layout import Space, Tensor
-from ...plan import NARROW_INDEX_LIMIT, Plan, ceil_div
+from ...planning.plan import NARROW_INDEX_LIMIT, Plan, ceil_div
 from ..blocks.work import Address
 
 _LARGEST_TILE = 27  # cells

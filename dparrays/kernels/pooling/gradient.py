@@ -5,12 +5,24 @@ from __future__ import annotations
 from functools import partial
 from typing import NamedTuple
 
-from ...activations import ActivationFunction
-from ...lang import Kernel, NdItem, Pointer, Vec, kernel, maximum, minimum, offset, splat, unravel, unrolled
+from ...language import (
+    Kernel,
+    NdItem,
+    Pointer,
+    Vec,
+    kernel,
+    maximum,
+    minimum,
+    offset,
+    splat,
+    unravel,
+    unrolled,
+)
 from ...layout import Axes, Shape, Space
-from ...plan import DeviceInfo, Plan
+from ...planning.plan import DeviceInfo, Plan
+from ...planning.selector import Implementation
 from ...problems import UnpoolingBackward
-from ...selector import Implementation
+from ...scalars.activations import ActivationFunction
 from . import IMPLEMENTATIONS as POOLINGS
 
 

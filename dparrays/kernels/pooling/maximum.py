@@ -17,11 +17,11 @@ from typing import Any
 
 import numpy as np
 
-from ...lang import NdItem, Pointer, Vec, kernel, larger, maximum, minimum, splat, where
+from ...language import NdItem, Pointer, Vec, kernel, larger, maximum, minimum, splat, where
 from ...layout import Space, Tensor
-from ...plan import DeviceInfo, Plan
+from ...planning.plan import DeviceInfo, Plan
+from ...planning.selector import Implementation
 from ...problems import MaxPooling, MaxPoolingBackward
-from ...selector import Implementation
 from ..blocks.copy import image_order, packed_result
 from ..blocks.reduce import Reduction, Values, each
 from ..blocks.reduce.axes import plan_reduction

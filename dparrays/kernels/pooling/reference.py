@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from ...lang import (
+from ...language import (
     NdItem,
     Pointer,
     Vec,
@@ -19,7 +19,7 @@ from ...lang import (
     unrolled,
 )
 from ...layout import Axes, Shape, Space
-from ...plan import Plan
+from ...planning.plan import Plan
 from ...problems import Pooling, Windows
 from ..blocks.reduce import Values, combined
 from ..blocks.reduce.sums import PLAIN_AND_COARSE, coarse, quotients

@@ -6,9 +6,9 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ...lang import NdItem, blocks_in, kernel, maximum, minimum, splat, unravel, unrolled
+from ...language import NdItem, blocks_in, kernel, maximum, minimum, splat, unravel, unrolled
 from ...layout import Axes, Shape, Space
-from ...plan import Plan
+from ...planning.plan import Plan
 from ...problems import MaxPooling, MaxPoolingBackward, Window, Windows
 from ..blocks.reduce.sums import add, empty_sum
 from .whole import cells_before

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from ...lang import Vec, fma, minimum, splat
+from ...language import Vec, fma, minimum, splat
 from ...problems import Pooling
 from ..blocks.loops import Values
 from ..blocks.stencil import Place, Stencil, summing

@@ -13,7 +13,7 @@ from __future__ import annotations
 import functools
 import math
 
-from ...lang import (
+from ...language import (
     Array,
     Kernel,
     NdItem,
@@ -27,9 +27,9 @@ from ...lang import (
     unrolled,
 )
 from ...layout import CHANNELS_LAST, Tensor
-from ...plan import Plan, ceil_div
+from ...planning.plan import Plan, ceil_div
+from ...planning.selector import by_family
 from ...problems import MaxUnpooling
-from ...selector import by_family
 from ..blocks.copy import image_order, packed, packed_result
 from ..blocks.loops import over_vectors
 from .gpu_unpooling import Planes, plan_unpooling

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from ...layout import Space, Tensor
-from ...plan import DeviceInfo, Plan
+from ...planning.plan import DeviceInfo, Plan
 from ...problems import Pooling, Windows
 from ..blocks.reduce.axes import plan_sums
 from ..blocks.reduce.row import Row

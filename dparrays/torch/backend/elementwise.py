@@ -10,7 +10,7 @@ import torch
 
 from ...dtypes import FLOAT_TYPES, torch_type
 from ...graph.nodes import Value
-from ...graph.tracing.ufuncs import COMPOSED, power
+from ...scalars.composed import COMPOSED, power
 from .sizes import Unsupported
 from .translation import Translation, aten, rule
 

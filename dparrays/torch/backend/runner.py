@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from ... import threads
 from ...graph.constants import Store
-from ...selector import thread_state
+from ...planning import threads
+from ...planning.selector import thread_state
 from .devices import default_precisions
 from .sizes import SYMBOLS, Unsupported
 from .specialized import Specialized, Unchanged

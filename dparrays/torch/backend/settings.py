@@ -17,7 +17,7 @@ from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch.fx import Node, map_arg
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...formulas import COMPARISONS
+from ...scalars.formulas import COMPARISONS
 from .sizes import Unsupported
 
 _NAMES = "add sub mul truediv floordiv div mod neg abs ceil floor round maximum minimum clamp"

@@ -9,7 +9,7 @@ import numpy as np
 
 from ....dtypes import INDEX_TYPES
 from ....layout import CHANNELS_FIRST, CHANNELS_LAST, Shape, Tensor, memory_order, merge_axes
-from ....plan import Plan
+from ....planning.plan import Plan
 from ..epilogue import PLAIN
 from . import cpu, gpu, reference
 

@@ -6,9 +6,9 @@ import functools
 import math
 from typing import NamedTuple
 
-from ....lang import Kernel, NdItem, Pointer, device_func, kernel, offset, private_array, unravel
+from ....language import Kernel, NdItem, Pointer, device_func, kernel, offset, private_array, unravel
 from ....layout import Shape, Tensor, merge_axes
-from ....plan import Plan, ceil_div, round_up
+from ....planning.plan import Plan, ceil_div, round_up
 from ..epilogue import Epilogue, Output, finisher, output, plain
 from ..work import moved, my_tasks
 from .movers import mover

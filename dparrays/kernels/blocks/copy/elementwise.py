@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from ....layout import memory_order
-from ....plan import Plan
+from ....planning.plan import Plan
+from ....planning.selector import Implementation
 from ....problems import Elementwise
-from ....selector import Implementation
 from ..epilogue import PLAIN, Epilogue
 from . import cpu, gpu, packed, packed_result, plan_copy, reference
 

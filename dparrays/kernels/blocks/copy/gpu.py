@@ -6,7 +6,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from ....lang import (
+from ....language import (
     Divisor,
     Kernel,
     NdItem,
@@ -25,7 +25,7 @@ from ....lang import (
     when,
 )
 from ....layout import Shape, Tensor, merge_axes
-from ....plan import Plan, ceil_div
+from ....planning.plan import Plan, ceil_div
 from ..epilogue import PLAIN, Epilogue, Output, finisher, output
 from ..work import vector_lanes
 from .reference import RANK, padded

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ....lang import (
+from ....language import (
     Pointer,
     branch,
     device_func,

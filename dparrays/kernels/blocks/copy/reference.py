@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from ....lang import Array, Kernel, NdItem, Pointer, kernel, offset, unravel
+from ....language import Array, Kernel, NdItem, Pointer, kernel, offset, unravel
 from ....layout import Shape, Tensor, merge_axes
-from ....plan import Plan
+from ....planning.plan import Plan
 from ..epilogue import Epilogue, Output, apart, finisher, output
 
 RANK = 5  # views are padded to this many axes, so that they share compiled code

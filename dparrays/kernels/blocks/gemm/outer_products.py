@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ....layout import Tensor
-from ....plan import Plan
+from ....planning.plan import Plan
 from . import gpu, reference
 from .cpu import products as cpu
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ....lang import Array, NdItem, Pointer, Vec, clamp, device_func, fma, kernel, splat, unravel
+from ....language import Array, NdItem, Pointer, Vec, clamp, device_func, fma, kernel, splat, unravel
 from ....layout import Tensor
-from ....plan import Plan
+from ....planning.plan import Plan
 from ..reduce.sums import add, empty_sum
 
 _RUN = 64  # terms that are added without compensation

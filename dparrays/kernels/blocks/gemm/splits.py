@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ....lang import Array, NdItem, kernel
+from ....language import Array, NdItem, kernel
 from ....layout import Tensor
-from ....plan import Plan
+from ....planning.plan import Plan
 from ..reduce.sums import add, empty_sum
 
 

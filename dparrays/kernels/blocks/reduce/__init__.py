@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ....lang import (
+from ....language import (
     Pointer,
     Vec,
     barrier,

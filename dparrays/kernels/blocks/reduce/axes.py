@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ....lang import Vec
+from ....language import Vec
 from ....layout import Tensor, memory_order, merge_axes
-from ....plan import Plan, ceil_div
+from ....planning.plan import Plan, ceil_div
 from . import Reduction, Values
 from .row import Elements, Row
 from .rows import Arrays, broadcast, piece_length, plan_rows

@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ....lang import Number, Vec, clamp, fabs, fma, maximum, minimum, splat, sqrt, where
+from ....language import Number, Vec, clamp, fabs, fma, maximum, minimum, splat, sqrt, where
 from ....layout import Tensor
 from . import Reduction, Values
 from .sums import can_overflow, is_finite, sums_of_products

@@ -16,7 +16,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from ....lang import (
+from ....language import (
     Divisor,
     Pointer,
     Vec,
@@ -30,7 +30,7 @@ from ....lang import (
     store,
     when,
 )
-from ....lang._hardware import prefetch
+from ....language._hardware import prefetch
 from ..loops import fold, iterate
 from . import Reduction, Values, across_items, across_lanes, include_if, shared_reals, start
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from ....lang import (
+from ....language import (
     Divisor,
     Kernel,
     NdItem,
@@ -28,7 +28,7 @@ from ....lang import (
     unrolled,
 )
 from ....layout import Shape, Tensor, memory_order, merge_axes
-from ....plan import Plan, ceil_div, round_up
+from ....planning.plan import Plan, ceil_div, round_up
 from ..copy import packed, packed_result
 from ..loops import RUN
 from ..work import Address, my_tasks, vector_lanes, worth_waking

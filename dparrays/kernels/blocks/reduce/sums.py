@@ -11,7 +11,7 @@ import operator
 from typing import Any
 
 from ....dtypes import QUANTIZED_TYPES
-from ....lang import Number, Vec, fabs, fma, splat, unrolled, where
+from ....language import Number, Vec, fabs, fma, splat, unrolled, where
 from ....layout import Tensor
 from . import Reduction, Values, each
 

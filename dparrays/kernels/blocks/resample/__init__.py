@@ -14,9 +14,9 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ....lang import Array, Divisor, Kernel, NdItem, Pointer, divisor, kernel, store, unravel, unrolled
+from ....language import Array, Divisor, Kernel, NdItem, Pointer, divisor, kernel, store, unravel, unrolled
 from ....layout import CHANNELS_LAST, Axes, Shape, Space, Tensor
-from ....plan import Plan, ceil_div
+from ....planning.plan import Plan, ceil_div
 from ..copy import image_order, packed, packed_result
 from ..work import vector_lanes
 from . import cpu, enlarging

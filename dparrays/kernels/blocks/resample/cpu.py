@@ -17,7 +17,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ....lang import (
+from ....language import (
     Array,
     Kernel,
     NdItem,
@@ -31,9 +31,9 @@ from ....lang import (
     unravel,
     unrolled,
 )
-from ....lang._hardware import prefetch
+from ....language._hardware import prefetch
 from ....layout import Axes, Shape, Tensor
-from ....plan import Plan, ceil_div, round_up
+from ....planning.plan import Plan, ceil_div, round_up
 from ..copy.movers import mover
 from ..epilogue import plain
 from ..loops import over_vectors

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ....lang import Pointer, Vec, branch, join, lanes_between, load, maximum, minimum, shuffle, where
+from ....language import Pointer, Vec, branch, join, lanes_between, load, maximum, minimum, shuffle, where
 from .taps import Forms, Reader, Reading, dot, enlarged_sources, over_planes
 
 Patterns = tuple[tuple[tuple[int, ...], ...], ...]  # [vector of a row][tap][lane]: a place in the window

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ....lang import Pointer, Vec, blocks_in, fma, join, load, shuffle, splat, unrolled
+from ....language import Pointer, Vec, blocks_in, fma, join, load, shuffle, splat, unrolled
 from ....layout import Space
-from ....plan import Plan, round_up
+from ....planning.plan import Plan, round_up
 from ..loops import Values, iterate
 from ..reduce.sums import add
 from ..work import Address

@@ -15,7 +15,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ....lang import Vec, fma, join, splat
+from ....language import Vec, fma, join, splat
 from ....layout import Space, Tensor
 from ....problems import Windows
 from ..epilogue import PLAIN, Epilogue

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ....dtypes import itemsize
-from ....lang import (
+from ....language import (
     Array,
     NdItem,
     Pointer,
@@ -39,9 +39,9 @@ from ....lang import (
     unrolled,
     where,
 )
-from ....lang._hardware import either, load_masked, prefetch
+from ....language._hardware import either, load_masked, prefetch
 from ....layout import CHANNELS_FIRST, CHANNELS_LAST, Shape, Tensor, dense_strides
-from ....plan import Plan, ceil_div
+from ....planning.plan import Plan, ceil_div
 from ....problems import Window, Windows
 from ..copy import image_order, packed, packed_result
 from ..loops import Values

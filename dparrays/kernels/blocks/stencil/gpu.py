@@ -10,9 +10,9 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ....lang import Divisor, NdItem, clamp, divisor, inside, kernel, load, splat, unravel, where
+from ....language import Divisor, NdItem, clamp, divisor, inside, kernel, load, splat, unravel, where
 from ....layout import CHANNELS_LAST, Space
-from ....plan import Plan, ceil_div
+from ....planning.plan import Plan, ceil_div
 from ....problems import Windows
 from ..copy import image_order
 from ..loops import Values

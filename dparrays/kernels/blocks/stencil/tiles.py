@@ -16,9 +16,9 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ....lang import Array, Pointer, Vec, branch, interleave, load, offset, splat, unrolled, when
+from ....language import Array, Pointer, Vec, branch, interleave, load, offset, splat, unrolled, when
 from ....layout import Axes, Shape, Space, Tensor
-from ....plan import Plan, ceil_div
+from ....planning.plan import Plan, ceil_div
 from ....problems import Window
 from ..copy import parameter, plan_copy
 from ..epilogue import Output, apart, finisher, output

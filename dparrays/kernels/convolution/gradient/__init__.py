@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ....activations import IDENTITY
 from ....layout import CHANNELS_LAST, Tensor
-from ....plan import Plan
+from ....planning.plan import Plan
+from ....planning.selector import Implementation, best_for, by_family, plan_part
 from ....problems import Convolution, ConvolutionBackward, Elementwise, WeightGradient
-from ....selector import Implementation, best_for, by_family, plan_part
+from ....scalars.activations import IDENTITY
 from ... import convolution
 from ...blocks.copy import elementwise, image_order, packed, plan_copy
 from ...blocks.gemm.splits import plan_total

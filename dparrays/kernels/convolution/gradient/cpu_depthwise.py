@@ -18,7 +18,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ....lang import (
+from ....language import (
     Array,
     Kernel,
     NdItem,
@@ -39,7 +39,7 @@ from ....lang import (
     where,
 )
 from ....layout import Axes, Shape, Space, dense_strides
-from ....plan import DeviceInfo, Plan, ceil_div
+from ....planning.plan import DeviceInfo, Plan, ceil_div
 from ....problems import WeightGradient, Window
 from ...blocks.loops import Values
 from ...blocks.reduce.axes import plan_sums

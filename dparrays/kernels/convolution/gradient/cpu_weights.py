@@ -19,9 +19,9 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from ....lang import Array, Kernel, NdItem, Records, device_func, kernel, offset, unravel
+from ....language import Array, Kernel, NdItem, Records, device_func, kernel, offset, unravel
 from ....layout import Axes, Space, Tensor
-from ....plan import Plan, ceil_div, round_up
+from ....planning.plan import Plan, ceil_div, round_up
 from ....problems import Convolution, WeightGradient
 from ...blocks.copy import with_unit_stride
 from ...blocks.gemm.cpu.kernel import A, B, C, Microkernel, choose_microkernel, macro_kernel, spread_pitch

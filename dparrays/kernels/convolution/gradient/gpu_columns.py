@@ -18,7 +18,7 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ....lang import (
+from ....language import (
     Array,
     Divisor,
     NdItem,
@@ -37,7 +37,7 @@ from ....lang import (
     where,
 )
 from ....layout import Axes, Shape, Space
-from ....plan import DeviceInfo, Plan, ceil_div
+from ....planning.plan import DeviceInfo, Plan, ceil_div
 from ....problems import WeightGradient, Window
 from ...blocks.loops import Values, fold
 from ...blocks.reduce.axes import plan_sums

@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ....lang import (
+from ....language import (
     Array,
     Kernel,
     NdItem,
@@ -36,9 +36,9 @@ from ....lang import (
     unrolled,
     where,
 )
-from ....lang._hardware import prefetch
+from ....language._hardware import prefetch
 from ....layout import CHANNELS_LAST
-from ....plan import DeviceInfo, Plan, ceil_div
+from ....planning.plan import DeviceInfo, Plan, ceil_div
 from ....problems import WeightGradient
 from ...blocks.copy import image_order, packed
 from ...blocks.gemm.gpu.splits import plan_total

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ....lang import NdItem, Pointer, blocks_in, fma, inside, kernel, offset, splat, unravel
+from ....language import NdItem, Pointer, blocks_in, fma, inside, kernel, offset, splat, unravel
 from ....layout import Axes, Shape, Space
-from ....plan import Plan, ceil_div
+from ....planning.plan import Plan, ceil_div
 from ....problems import WeightGradient
 from ...blocks.reduce.sums import add
 from ..splits import plan_weights

@@ -23,9 +23,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ....lang import offset
+from ....language import offset
 from ....layout import CHANNELS_LAST, Space, dense_strides
-from ....plan import DeviceInfo, ceil_div, round_up
+from ....planning.plan import DeviceInfo, ceil_div, round_up
 from ....problems import Convolution, Window, Windows
 from ...blocks.copy import image_order
 from ...blocks.gemm.cpu.kernel import choose_microkernel

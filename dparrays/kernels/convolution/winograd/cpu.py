@@ -17,9 +17,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ....lang import Array, Pointer, Vec, device_func, load, offset, splat, store, unrolled
+from ....language import Array, Pointer, Vec, device_func, load, offset, splat, store, unrolled
 from ....layout import Space
-from ....plan import DeviceInfo, Plan, ceil_div
+from ....planning.plan import DeviceInfo, Plan, ceil_div
 from ....problems import Convolution
 from ...blocks.gemm.cpu.kernel import A, B, C, Microkernel, Placement, Tile, multiplier, store_tile, tallest
 from ...blocks.gemm.cpu.packing import Term, pack_panels

@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ....lang import (
+from ....language import (
     Array,
     Pointer,
     Records,
@@ -27,7 +27,7 @@ from ....lang import (
     unrolled,
 )
 from ....layout import Space, dense_strides
-from ....plan import Plan, round_up
+from ....planning.plan import Plan, round_up
 from ...blocks.gemm.cpu.kernel import spread_pitch
 from ..margins import Stretches
 from ..spatial_tiles import Extent, Footprint, SpatialTile

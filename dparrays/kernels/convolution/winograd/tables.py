@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ....lang import Pointer, Vec, branch, device_func, splat, unrolled
-from ....plan import Plan
+from ....language import Pointer, Vec, branch, device_func, splat, unrolled
+from ....planning.plan import Plan
 from ...blocks.gemm.cpu.kernel import Row, added, store_row
 from ...blocks.gemm.cpu.packing import Term, Terms, plan_terms, row_combiner
 from ...blocks.work import Address

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ....lang import Vec, fma
+from ....language import Vec, fma
 
 # The finite points, by the count of all. Pairs of opposite sign share half of their additions. With few
 # binary digits, A and B are exact in float32, and these sizes keep the rounding errors lowest.

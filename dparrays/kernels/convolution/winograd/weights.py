@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....lang import (
+from ....language import (
     Array,
     Kernel,
     NdItem,
@@ -41,7 +41,7 @@ from ....lang import (
     where,
 )
 from ....layout import Axes, Space, Tensor
-from ....plan import Plan, ceil_div, round_up
+from ....planning.plan import Plan, ceil_div, round_up
 from ....problems import Convolution
 from ...blocks.copy import with_unit_stride
 from ...blocks.gemm.cpu.kernel import A, B, C, Microkernel, added, choose_microkernel, macro_kernel, store_row

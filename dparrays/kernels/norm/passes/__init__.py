@@ -15,7 +15,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ....lang import Vec, load, splat, store, unrolled
+from ....language import Vec, load, splat, store, unrolled
 from ...blocks.reduce import Reduction, Values
 
 Images = Any  # a `tables.Images`, of pointers or of the elements at them

@@ -14,8 +14,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
-from ....lang import NdItem, device_func, div_mod, kernel, unrolled
-from ....plan import Plan
+from ....language import NdItem, device_func, div_mod, kernel, unrolled
+from ....planning.plan import Plan
 from ...blocks.work import my_tasks, worth_waking
 from . import Context, Images, Pass, Stage, Total, cpu_first, cpu_last
 from .cpu_units import Cut, Step

@@ -13,8 +13,8 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
-from ....lang import branch, clamp, device_func, div_mod, lanes_between, minimum, unrolled
-from ....plan import Plan, ceil_div
+from ....language import branch, clamp, device_func, div_mod, lanes_between, minimum, unrolled
+from ....planning.plan import Plan, ceil_div
 from ...blocks.reduce import Reduction, Values, across_lanes, include_if, start
 from ...blocks.work import moved
 from . import Context, Images, Pass, results_at, visit, write

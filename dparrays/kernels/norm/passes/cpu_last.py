@@ -16,8 +16,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from ....lang import Pointer, clamp, device_func, lanes_between, minimum, unrolled
-from ....plan import Plan, ceil_div, round_up
+from ....language import Pointer, clamp, device_func, lanes_between, minimum, unrolled
+from ....planning.plan import Plan, ceil_div, round_up
 from ...blocks.reduce import Reduction, Values, combine_stored, include_if, load_values, start, store_values
 from ...blocks.work import moved
 from . import Context, Images, Pass, results_at, visit, write

@@ -12,8 +12,8 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ....lang import branch, device_func, unrolled
-from ....plan import Plan
+from ....language import branch, device_func, unrolled
+from ....planning.plan import Plan
 from ...blocks.reduce import Reduction, Values
 from ...blocks.reduce.sums import is_finite
 from ...blocks.work import moved

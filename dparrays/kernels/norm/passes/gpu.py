@@ -12,8 +12,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ....lang import Kernel, NdItem, Pointer, barrier, device_func, kernel, local_memory, unrolled
-from ....plan import Plan
+from ....language import Kernel, NdItem, Pointer, barrier, device_func, kernel, local_memory, unrolled
+from ....planning.plan import Plan
 from ...blocks.reduce import (
     Reduction,
     Values,

@@ -14,7 +14,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ....lang import (
+from ....language import (
     Divisor,
     NdItem,
     Pointer,
@@ -28,7 +28,7 @@ from ....lang import (
     unrolled,
     when,
 )
-from ....plan import Plan
+from ....planning.plan import Plan
 from ...blocks.loops import Values, iterate
 from ...blocks.reduce import across_items, across_lanes, include_if, shared_reals, start
 from ...blocks.work import moved

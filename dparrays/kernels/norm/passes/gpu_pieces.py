@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ....lang import (
+from ....language import (
     Divisor,
     Pointer,
     barrier,
@@ -21,8 +21,8 @@ from ....lang import (
     when,
     where,
 )
-from ....lang._hardware import last_use
-from ....plan import Plan, ceil_div
+from ....language._hardware import last_use
+from ....planning.plan import Plan, ceil_div
 from ...blocks.reduce import Reduction, Values, load_values, store_values
 from ...blocks.work import moved, vector_lanes
 from . import Context, Images, Pass, read, write

@@ -15,9 +15,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ....lang import NdItem, Pointer, barrier, branch, div_mod, kernel, local_memory, unrolled, when
-from ....lang._hardware import grid_barrier
-from ....plan import TABLES, Plan
+from ....language import NdItem, Pointer, barrier, branch, div_mod, kernel, local_memory, unrolled, when
+from ....language._hardware import grid_barrier
+from ....planning.plan import TABLES, Plan
 from ...blocks.copy import plan_copy
 from ...blocks.reduce import across_items, across_lanes, include_if, shared_reals, start
 from . import Context, Images, Pass, Stage, Total

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from ....lang import Divisor, branch, clamp, div_mod, divisor, unrolled, where
+from ....language import Divisor, branch, clamp, div_mod, divisor, unrolled, where
 from ....layout import CHANNELS_LAST, Tensor
-from ....plan import Plan
+from ....planning.plan import Plan
 from ...blocks.copy import image_order
 from ...blocks.reduce import Reduction, Values, store_values
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ....lang import Kernel, NdItem, div_mod, kernel, unravel, unrolled
-from ....plan import Plan
+from ....language import Kernel, NdItem, div_mod, kernel, unravel, unrolled
+from ....planning.plan import Plan
 from ...blocks.reduce import Reduction, Values, combined, start
 from ...blocks.work import moved
 from . import Context, Images, Pass, Stage, Total, clear, visit

@@ -6,8 +6,19 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ....lang import Divisor, NdItem, branch, div_mod, divisor, kernel, local_memory, unrolled, when, where
-from ....plan import Plan, ceil_div
+from ....language import (
+    Divisor,
+    NdItem,
+    branch,
+    div_mod,
+    divisor,
+    kernel,
+    local_memory,
+    unrolled,
+    when,
+    where,
+)
+from ....planning.plan import Plan, ceil_div
 from ...blocks.reduce import Values, across_items, combined, load_values, shared_reals
 from ...blocks.work import my_tasks
 from . import Context, Total

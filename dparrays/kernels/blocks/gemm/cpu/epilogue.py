@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .....lang import Pointer, branch, load, minimum, repeat, store, unrolled, when, where
-from .....lang._hardware import prefetch
+from .....language import Pointer, branch, load, minimum, repeat, store, unrolled, when, where
+from .....language._hardware import prefetch
 from ...epilogue import Epilogue, Output, finisher
 from ...work import moved
 from .kernel import Microkernel, Placement, Row, Tile, added, each_row, load_row, row_start, store_row

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .....lang import (
+from .....language import (
     Pointer,
     Vec,
     blocks_in,
@@ -20,8 +20,8 @@ from .....lang import (
     unrolled,
     when,
 )
-from .....lang._hardware import prefetch
-from .....plan import DeviceInfo, ceil_div, round_up
+from .....language._hardware import prefetch
+from .....planning.plan import DeviceInfo, ceil_div, round_up
 from .schedule import Schedule, Segment
 
 Row = tuple[Vec, ...]

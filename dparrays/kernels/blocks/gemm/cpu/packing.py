@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .....lang import (
+from .....language import (
     Array,
     Kernel,
     NdItem,
@@ -30,9 +30,9 @@ from .....lang import (
     unravel,
     unrolled,
 )
-from .....lang._hardware import prefetch
+from .....language._hardware import prefetch
 from .....layout import Tensor
-from .....plan import Plan, ceil_div
+from .....planning.plan import Plan, ceil_div
 from ...copy import packed, plan_copy
 from ...copy.movers import mover
 from ...epilogue import plain

@@ -15,7 +15,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .....lang import (
+from .....language import (
     Array,
     Kernel,
     NdItem,
@@ -34,7 +34,7 @@ from .....lang import (
     unrolled,
 )
 from .....layout import Tensor
-from .....plan import Plan, ceil_div, round_up
+from .....planning.plan import Plan, ceil_div, round_up
 from ...copy import packed, parameter, plan_copy
 from ...epilogue import PLAIN, Epilogue, Output, output
 from ...work import Address, claim_task, moved, my_tasks

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Iterable, Sequence, Sized
 from typing import NamedTuple
 
-from .....lang import Records
-from .....plan import Plan, ceil_div
+from .....language import Records
+from .....planning.plan import Plan, ceil_div
 
 KC = 576  # the deepest K block: a float32 sum of so many equal terms drifts by about 5e-6
 _DEEPEST = KC * KC  # the sum of the blocks must not drift either

@@ -5,7 +5,7 @@ epilogue for the product itself, and `outer_products.py` for its weight's gradie
 back end for both. `unfolding.py` and `ragged.py` prepare x, and `splits.py` adds up a gradient's parts.
 """
 
-from .....plan import Plan
+from .....planning.plan import Plan
 from . import hopper
 from .gathered import plan_gathered
 from .outer_products import plan_outer_products

@@ -19,7 +19,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .....dtypes import itemsize
-from .....lang import (
+from .....language import (
     Divisor,
     Kernel,
     NdItem,
@@ -43,10 +43,10 @@ from .....lang import (
     when,
     where,
 )
-from .....lang._hardware import CHUNK_BYTES, start_copy
-from .....lang.records import outline_of
+from .....language._hardware import CHUNK_BYTES, start_copy
+from .....language.records import outline_of
 from .....layout import Shape, Space, Tensor
-from .....plan import Plan, ceil_div, flatten
+from .....planning.plan import Plan, ceil_div, flatten
 from ...copy import parameter
 from ...epilogue import Epilogue, Output, finisher
 from ...work import moved

@@ -16,7 +16,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .....lang import (
+from .....language import (
     Divisor,
     Kernel,
     NdItem,
@@ -36,9 +36,9 @@ from .....lang import (
     when,
     where,
 )
-from .....lang._hardware import start_copy
+from .....language._hardware import start_copy
 from .....layout import Shape, Space, Tensor
-from .....plan import Plan, ceil_div, round_up
+from .....planning.plan import Plan, ceil_div, round_up
 from ...copy import plan_copy
 from ...work import length_of
 from .hopper import gathered as hopper_tiles

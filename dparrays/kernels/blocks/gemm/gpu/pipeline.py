@@ -14,8 +14,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .....lang import Pointer, barrier, carve, device_func, unrolled, where
-from .....lang._hardware import commit_copies
+from .....language import Pointer, barrier, carve, device_func, unrolled, where
+from .....language._hardware import commit_copies
 from .tiles import Tile, Totals
 
 # fetch(stage, cursor, member, source) starts this item's copies of one K block, and returns the next cursor.

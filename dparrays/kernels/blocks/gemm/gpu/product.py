@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from .....activations import IDENTITY, Activation
 from .....dtypes import HALF_TYPES, itemsize
-from .....lang._hardware import CHUNK_BYTES
+from .....language._hardware import CHUNK_BYTES
 from .....layout import Space, Tensor, memory_order
-from .....plan import TABLES, Plan, ceil_div, round_up
+from .....planning.plan import TABLES, Plan, ceil_div, round_up
 from .....problems import Window, Windows
+from .....scalars.activations import IDENTITY, Activation
 from ...copy import packed, packed_result, plan_copy
 from ...epilogue import Epilogue, Output, output
 from ...windows import phase_taps

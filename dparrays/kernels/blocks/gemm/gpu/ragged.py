@@ -14,7 +14,7 @@ import math
 from typing import NamedTuple
 
 from .....dtypes import itemsize
-from .....lang import (
+from .....language import (
     Divisor,
     NdItem,
     Pointer,
@@ -37,9 +37,9 @@ from .....lang import (
     when,
     where,
 )
-from .....lang._hardware import CHUNK_BYTES
+from .....language._hardware import CHUNK_BYTES
 from .....layout import Shape, Tensor
-from .....plan import Plan, ceil_div
+from .....planning.plan import Plan, ceil_div
 from ...work import Address, length_of, vector_lanes
 from .product import Product
 

@@ -9,7 +9,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from .....lang import (
+from .....language import (
     Divisor,
     Kernel,
     NdItem,
@@ -31,7 +31,7 @@ from .....lang import (
     where,
 )
 from .....layout import Shape, Tensor, memory_order
-from .....plan import Plan, ceil_div
+from .....planning.plan import Plan, ceil_div
 from .pipeline import carry_over
 
 _COLUMNS = 32

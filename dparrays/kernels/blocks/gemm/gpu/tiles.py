@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from .....dtypes import HALF_TYPES, itemsize
-from .....lang import Pointer, Vec, fma, join, load, shuffle, splat, store, unravel
-from .....lang._hardware import CHUNK_BYTES, await_copies, load_fragments, mma
-from .....plan import Plan
+from .....language import Pointer, Vec, fma, join, load, shuffle, splat, store, unravel
+from .....language._hardware import CHUNK_BYTES, await_copies, load_fragments, mma
+from .....planning.plan import Plan
 
 Totals = tuple[Vec, ...]
 _WARP = 32

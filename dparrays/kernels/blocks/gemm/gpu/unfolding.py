@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .....dtypes import itemsize
-from .....lang import (
+from .....language import (
     Divisor,
     Kernel,
     NdItem,
@@ -31,9 +31,9 @@ from .....lang import (
     unrolled,
     where,
 )
-from .....lang._hardware import CHUNK_BYTES
+from .....language._hardware import CHUNK_BYTES
 from .....layout import Shape
-from .....plan import Plan, ceil_div, round_up
+from .....planning.plan import Plan, ceil_div, round_up
 from .....problems import Window
 from .product import Product, with_margins
 

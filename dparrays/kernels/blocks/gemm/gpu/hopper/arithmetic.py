@@ -14,8 +14,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ......lang import Pointer, Vec, join
-from ......lang._hopper import (
+from ......language import Pointer, Vec, join
+from ......language._hopper import (
     WGMMA_BYTES,
     Matrix,
     await_wgmmas,

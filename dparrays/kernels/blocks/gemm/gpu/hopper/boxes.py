@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ......lang._hopper import LONGEST_BOX, LONGEST_BOX_STEP, TensorMap
-from ......layout import Shape, Tensor, merge_axes
-from ......plan import NARROW_INDEX_LIMIT, DeviceInfo, ceil_div
+from ......language._hopper import LONGEST_BOX, LONGEST_BOX_STEP
+from ......layout import Shape, Tensor, TensorMap, merge_axes
+from ......planning.plan import NARROW_INDEX_LIMIT, DeviceInfo, ceil_div
 from ..product import NO_PADDING, POINTWISE, Product, Tap
 
 GROUP, FIRST_SPATIAL, LAST_SPATIAL = 0, 2, 4  # among the axes of a product's x and y

@@ -11,7 +11,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ......lang import (
+from ......language import (
     Divisor,
     Records,
     Vec,

@@ -12,9 +12,9 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from ......lang import offset
+from ......language import offset
 from ......layout import Space, Tensor
-from ......plan import ceil_div
+from ......planning.plan import ceil_div
 from ......problems import Window
 from ..product import Product
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 from typing import ClassVar
 
 from ......dtypes import HALF_TYPES
-from ......lang import Pointer, barrier, div_mod, store, sub_group_shuffle, unravel
-from ......lang._hardware import CHUNK_BYTES
-from ......lang._hopper import (
+from ......language import Pointer, barrier, div_mod, store, sub_group_shuffle, unravel
+from ......language._hardware import CHUNK_BYTES
+from ......language._hopper import (
     WARP,
     WARPGROUP,
     WGMMA_BYTES,
@@ -23,7 +23,7 @@ from ......lang._hopper import (
     swizzled,
     wgmma,
 )
-from ......plan import Plan, round_up
+from ......planning.plan import Plan, round_up
 from ..tiles import MmaTile, Tile, Totals
 from .arithmetic import add_rounded_product, add_split_product, rounded, split_right
 

@@ -20,7 +20,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ......lang import (
+from ......language import (
     Divisor,
     Kernel,
     NdItem,
@@ -33,8 +33,8 @@ from ......lang import (
     unravel,
     unrolled,
 )
-from ......lang._hardware import CHUNK_BYTES, load_fragments, prefetch
-from ......lang._hopper import (
+from ......language._hardware import CHUNK_BYTES, load_fragments, prefetch
+from ......language._hopper import (
     WGMMA_BYTES,
     WGMMA_ROWS,
     Matrix,

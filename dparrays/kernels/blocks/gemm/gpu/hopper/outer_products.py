@@ -22,7 +22,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ......dtypes import HALF_TYPES
-from ......lang import (
+from ......language import (
     Divisor,
     Kernel,
     NdItem,
@@ -42,7 +42,7 @@ from ......lang import (
     when,
     where,
 )
-from ......lang._hopper import (
+from ......language._hopper import (
     WGMMA_ROWS,
     Matrix,
     await_wgmmas,
@@ -53,7 +53,7 @@ from ......lang._hopper import (
     wgmma,
 )
 from ......layout import Shape, Tensor, dense_strides
-from ......plan import Plan, ceil_div, round_up
+from ......planning.plan import Plan, ceil_div, round_up
 from ....work import Address
 from ..product import Product, in_chunks
 from ..tiles import Totals

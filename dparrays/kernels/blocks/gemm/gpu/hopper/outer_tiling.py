@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ......lang._hopper import SWIZZLE_BYTES, WGMMA_ROWS
+from ......language._hopper import SWIZZLE_BYTES, WGMMA_ROWS
 from ......layout import Shape
-from ......plan import ceil_div, round_up
+from ......planning.plan import ceil_div, round_up
 from ..product import Tap
 from ..tiles import longest_sum
 from .boxes import GROUP, Axis, Boxes, Halo, halos, lines, longest_side, sides

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ......dtypes import itemsize
-from ......lang import (
+from ......language import (
     Divisor,
     Kernel,
     NdItem,
@@ -30,10 +30,10 @@ from ......lang import (
     unrolled,
     where,
 )
-from ......lang._hardware import CHUNK_BYTES
-from ......lang._hopper import swizzled
+from ......language._hardware import CHUNK_BYTES
+from ......language._hopper import swizzled
 from ......layout import Shape, Tensor
-from ......plan import Plan, ceil_div
+from ......planning.plan import Plan, ceil_div
 from ....work import Address
 from ..product import Tap
 from .arithmetic import rounded, split_right

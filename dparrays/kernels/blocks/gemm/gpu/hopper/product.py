@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ......dtypes import HALF_TYPES
-from ......lang import divisor, offset
-from ......lang._hardware import CHUNK_BYTES
+from ......language import divisor, offset
+from ......language._hardware import CHUNK_BYTES
 from ......layout import Shape, Tensor
-from ......plan import DeviceInfo, Plan, ceil_div
+from ......planning.plan import DeviceInfo, Plan, ceil_div
 from ....copy import parameter, plan_copy
 from ..product import Phase, Product, Tap, in_chunks, merged_groups, operand_type, with_alike_strides
 from ..ragged import Listing, absent_steps, list_rows

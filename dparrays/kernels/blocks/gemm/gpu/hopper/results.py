@@ -13,7 +13,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from ......lang import (
+from ......language import (
     Divisor,
     Records,
     Vec,
@@ -29,8 +29,8 @@ from ......lang import (
     when,
     where,
 )
-from ......lang._hardware import prefetch
-from ......lang._hopper import WGMMA_ROWS, fresh
+from ......language._hardware import prefetch
+from ......language._hopper import WGMMA_ROWS, fresh
 from ......layout import Shape
 from ....epilogue import Epilogue, Output
 from ....work import Address

@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ......lang import (
+from ......language import (
     NdItem,
     Pointer,
     barrier,
@@ -25,7 +25,7 @@ from ......lang import (
     when,
     where,
 )
-from ......lang._hopper import (
+from ......language._hopper import (
     WARP,
     WARPGROUP,
     arrive,

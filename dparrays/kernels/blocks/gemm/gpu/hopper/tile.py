@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ......dtypes import itemsize
-from ......lang._hopper import WARPGROUP, WGMMA_ROWS
+from ......language._hopper import WARPGROUP, WGMMA_ROWS
 
 MOST_STAGES = 8
 _LOCAL_BYTES, _RESERVED_BYTES = 228 << 10, 1 << 10  # of a compute unit, and of that for each work-group

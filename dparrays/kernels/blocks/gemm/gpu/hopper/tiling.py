@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ......dtypes import itemsize
-from ......lang._hopper import SWIZZLE_BYTES, WGMMA_BYTES
+from ......language._hopper import SWIZZLE_BYTES, WGMMA_BYTES
 from ......layout import Shape
-from ......plan import ceil_div, round_up
+from ......planning.plan import ceil_div, round_up
 from ..product import Phase, Tap
 from .boxes import LAST_SPATIAL, Axis, Boxes, Halo, halos, lines, longest_side, sides
 from .tile import MOST_STAGES, Tile, copy_cycles, overlapped

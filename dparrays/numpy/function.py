@@ -12,12 +12,13 @@ from typing import Any, NamedTuple, TypeVar, cast, overload
 
 import numpy as np
 
-from ... import backends, selector, threads
-from ...arrays import DESCRIBERS, Frozen, LazyTensorError
-from ...backends.place import Spec
-from ...ops import arguments as checks
-from ...selector import thread_state
-from ..constants import Store
+from .. import backends
+from ..arrays import DESCRIBERS, Frozen, LazyTensorError
+from ..backends.place import Spec
+from ..graph.constants import Store
+from ..ops import arguments as checks
+from ..planning import selector, threads
+from ..planning.selector import thread_state
 from . import trees
 from .captures import Captures, snapshot
 from .compiled import Compiled

@@ -8,12 +8,12 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from ...arrays import DESCRIBERS, Frozen, asnumpy, note_write
-from ...backends import pool
-from ...layout import Tensor, memory_order
-from ..constants import Store
-from ..nodes import dense
-from ..program import Program
+from ..arrays import DESCRIBERS, Frozen, asnumpy, note_write
+from ..backends import pool
+from ..graph.constants import Store
+from ..graph.nodes import dense
+from ..graph.program import Program
+from ..layout import Tensor, memory_order
 from . import trees
 from .arrays import Traced
 from .scalars import TracedFloat

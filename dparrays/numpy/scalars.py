@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..expressions import Scalar
+from ..graph.expressions import Scalar
 from .mistakes import branch
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-_LIBRARIES = tuple(f"{path}/" for path in (Path(__file__).parents[2], Path(np.__file__).parent))
+_LIBRARIES = tuple(f"{path}/" for path in (Path(__file__).parents[1], Path(np.__file__).parent))
 
 
 def refusal(cause: str) -> TypeError:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ...arrays import DESCRIBERS, Frozen, host_bits
-from ...backends.place import Place, Spec
-from ...layout import Tensor, dense_strides, memory_order
+from ..arrays import DESCRIBERS, Frozen, host_bits
+from ..backends.place import Place, Spec
+from ..layout import Tensor, dense_strides, memory_order
 
 
 def reachable(array: Any, place: Place) -> tuple[Any, int, Spec]:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..lang import (
+from ..language import (
     Divisor,
     Item,
     Kernel,
@@ -20,12 +20,12 @@ from ..lang import (
     local_memory,
     unrolled,
 )
-from ..lang.control import unravel_narrow
-from ..lang.functions import DeviceFunc
-from ..lang.storage import dense_array
-from ..lang.values import EMITTER
+from ..language.control import unravel_narrow
+from ..language.functions import DeviceFunc
+from ..language.storage import dense_array
+from ..language.values import EMITTER
 from ..layout import Tensor
-from ..plan import DeviceInfo, Launch, ceil_div, round_up
+from ..planning.plan import DeviceInfo, Launch, ceil_div, round_up
 from .user_operands import LocalArray, Operands, Scalar
 
 REPORT = Tensor("report", "int64", (3,), (1,))  # a flag, the first index out of range, and its axis's size

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from .lang import Kernel, NdItem, Records
-from .lang.fingerprints import Fingerprint
-from .lang.records import outline_of
-from .lang.values import Struct
-from .layout import Tensor, dense_strides
+from ..language import Kernel, NdItem, Records
+from ..language.fingerprints import Fingerprint
+from ..language.records import outline_of
+from ..language.values import Struct
+from ..layout import Tensor, dense_strides
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike

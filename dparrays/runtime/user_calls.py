@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from .. import threads
 from ..arrays import host_bits
 from ..backends.interrupts import import_whole
 from ..backends.place import Place, Spec
 from ..dtypes import numpy_type, storage_type
-from ..lang import Kernel, NdRange, Range
-from ..lang.fingerprints import Fingerprint
-from ..lang.values import READ_ONLY
+from ..language import Kernel, NdRange, Range
+from ..language.fingerprints import Fingerprint
+from ..language.values import READ_ONLY
 from ..layout import Tensor
+from ..planning import threads
 from . import operation
 from .call import common_place
 from .user_launches import REPORT, plan_launch

@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from .. import selector, threads
 from ..arrays import DESCRIBERS, LazyTensorError, from_list
 from ..backends import cache
 from ..backends.place import Spec
-from ..selector import Implementation, thread_state
+from ..planning import selector, threads
+from ..planning.selector import Implementation, thread_state
 from .call import Call, Roles
 from .keys import option_key
 from .program import Program

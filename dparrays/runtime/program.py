@@ -12,7 +12,7 @@ from ..arrays import Frozen, host_bits
 from ..backends import pool
 from ..backends.place import Memory, Runner, host_view
 from ..dtypes import storage_type
-from ..plan import ALIGNMENT, COUNTERS, SCRATCH, TABLES, Launch, Packing, round_up
+from ..planning.plan import ALIGNMENT, COUNTERS, SCRATCH, TABLES, Launch, Packing, round_up
 from .call import Call, Dense
 
 _BLOCK_BYTES = 256 << 10

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from ...dtypes import numpy_type
-from ...layout import Shape, Tensor
-from ..nodes import Value
-from ..views import Expand, Look, Permute, Reshape, Slice
+from ..dtypes import numpy_type
+from ..graph.nodes import Value
+from ..graph.views import Expand, Look, Permute, Reshape, Slice
+from ..layout import Shape, Tensor
 from . import ufuncs
 from .mistakes import branch, refusal
 

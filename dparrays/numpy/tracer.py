@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...activations import parse_activation
-from ...arrays import DESCRIBERS, Frozen, from_list
-from ...backends.place import Place
-from ...dtypes import FLOAT_TYPES, type_name
-from ...ops import arguments as checks
-from ..builder import Graph, Operand
-from ..nodes import Value
-from ..passes.scales import normalize
+from ..arrays import DESCRIBERS, Frozen, from_list
+from ..backends.place import Place
+from ..dtypes import FLOAT_TYPES, type_name
+from ..graph.builder import Graph, Operand
+from ..graph.nodes import Value
+from ..graph.passes.scales import normalize
+from ..ops import arguments as checks
+from ..scalars.activations import parse_activation
 from .arrays import Traced
 from .mistakes import refusal
 from .scalars import TracedFloat
 from .transport import reachable
 
 if TYPE_CHECKING:
-    from ...ops.declaration import Declaration
+    from ..ops.declaration import Declaration
 
 
 def is_array(thing: object) -> bool:

@@ -7,8 +7,7 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .formulas import LEAVES, Formula, evaluate
-from .lang import (
+from ..language import (
     Number,
     Vec,
     builtin,
@@ -25,6 +24,7 @@ from .lang import (
     unrolled,
     where,
 )
+from .formulas import LEAVES, Formula, evaluate
 from .python_activations import trace_formula
 
 exp, expm1, log, log1p, erf = map(builtin, ("exp", "expm1", "log", "log1p", "erf"))

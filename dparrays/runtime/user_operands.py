@@ -11,10 +11,10 @@ import numpy as np
 from ..arrays import DESCRIBERS
 from ..backends.place import Place, Spec
 from ..dtypes import KERNEL_TYPES, itemsize, type_name
-from ..lang import Array, LocalAccessor, carve, private_array
-from ..lang.values import EMITTER, Struct
+from ..language import Array, LocalAccessor, carve, private_array
+from ..language.values import EMITTER, Struct
 from ..layout import Tensor, dense_strides
-from ..plan import Variable, ceil_div, round_up
+from ..planning.plan import Variable, ceil_div, round_up
 
 _PYTHON_NUMBERS = {bool: "bool", int: "int64", float: "float", np.float64: "float", complex: "complex"}
 _LOCAL_ALIGNMENT = 16

@@ -7,10 +7,8 @@ mbarrier there. A warpgroup, which is four warps in a row, multiplies with `wgmm
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, cast
 
-from ..layout import Shape, Tensor
 from .functions import unrolled
 from .values import EMITTER, Pointer, Vec
 
@@ -22,18 +20,6 @@ WARP, WARPGROUP = 32, 128
 WGMMA_ROWS, WGMMA_BYTES = 64, 32  # of its left operand
 SWIZZLE_BYTES = 1024  # a swizzled matrix starts on a multiple of this
 LONGEST_BOX, LONGEST_BOX_STEP = 256, 8  # along an axis; the first includes what the steps skip
-
-
-@dataclass(frozen=True)
-class TensorMap(Tensor):
-    """A launch's argument from which the TMA copies boxes. It has five axes, and the last is dense.
-
-    A box arrives as swizzled rows of its last axis, which must take 32, 64 or 128 bytes.
-    """
-
-    box: Shape = ()
-    steps: Shape = ()  # between the elements of a box
-    rounds_to_tf32: bool = False
 
 
 class Matrix(NamedTuple):

@@ -18,8 +18,8 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .dtypes import FLOAT_TYPES
-from .lang import (
+from ..dtypes import FLOAT_TYPES
+from ..language import (
     Array,
     Number,
     Pointer,

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from ...dtypes import FLOAT_TYPES, type_name
-from ...layout import memory_order
-from ...ops.linear import LINEAR
-from ...problems import BORDERS
-from ..nodes import Value, dense
-from ..reductions import reduced
-from ..views import Expand, Slice, same_layout
+from ..dtypes import FLOAT_TYPES, type_name
+from ..graph.nodes import Value, dense
+from ..graph.reductions import reduced
+from ..graph.views import Expand, Slice, same_layout
+from ..layout import memory_order
+from ..ops.linear import LINEAR
+from ..problems import BORDERS
 from .arrays import FUNCTIONS, Traced
 from .mistakes import refusal
 

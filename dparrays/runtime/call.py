@@ -16,7 +16,7 @@ from ..kernels.blocks.copy import packed, plan_copy
 from ..kernels.blocks.copy.reference import plan_elements
 from ..kernels.blocks.epilogue import PLAIN
 from ..layout import Shape, Tensor, dense_strides, memory_order
-from ..plan import Plan
+from ..planning.plan import Plan
 
 
 class Dense(NamedTuple):

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _PACKAGE = __name__.split(".")[0]
-COMPILER_PARTS = ("lang", "backends")  # their source is in every key of the cache
+COMPILER_PARTS = ("language", "backends")  # their source is in every key of the cache
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...), np.generic, np.dtype)
 _WIDE_NAMES = ("float64", "double", "complex128", "cdouble", "f8")
@@ -221,7 +221,7 @@ def _is_library(module: types.ModuleType | None) -> bool:
         return False
     package, part, *_ = [*module.__name__.split("."), ""]
     if package == _PACKAGE:
-        return part in COMPILER_PARTS
+        return part in ("lang", *COMPILER_PARTS)
     file = getattr(module, "__file__", None)
     return file.startswith(_LIBRARY_FOLDERS) if file else package in sys.builtin_module_names
 

@@ -1,0 +1,1 @@
+"""Plain data: a device's description, the choice of a kernel, its launches, and the cores it may use."""

@@ -1,0 +1,1 @@
+"""Element-wise arithmetic: the table of primitives, formulas over it, and the activations."""
