@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, NoReturn, cast
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _USM_TYPES = ("device", "shared", "host")
+serial_numbers = itertools.count()  # for naming constant contents
 
 
 class Frozen:
@@ -28,6 +30,7 @@ class Frozen:
         self._bits.flags.writeable = False
         address, spec = _describe_host(self._bits)
         self._description = address, spec._replace(dtype=dtype, frozen=True)
+        self._name = f"frozen {next(serial_numbers)}"
         self._forms: dict[tuple[Hashable, str], Memory] = {}  # by device and recipe
 
     @property

@@ -30,13 +30,16 @@ class Graph:
         self.place, self.on_host = place, on_host
         self.nodes: list[Node] = []
         self.inputs: list[Value] = []
+        self.contents: list[str | None] = []  # of each input, if it is constant
         self.outputs: list[Value] = []
         self.output_strides: list[Shape | None] = []  # None where any will do
         self.overwritten: dict[int, Value] = {}  # the inputs that outputs go to, by the output's index
         self.saved: set[int] = set()  # outputs that only a later program reads, which share one allocation
 
-    def input(self, dtype: str, shape: Shape, strides: Shape, constant: bool = False) -> Value:
-        self.inputs.append(Value(dtype, shape, strides, constant=constant))
+    def input(self, dtype: str, shape: Shape, strides: Shape, constant: str | None = None) -> Value:
+        """`constant` names contents that never change. Graphs that give the same name share packed forms."""
+        self.inputs.append(Value(dtype, shape, strides, constant=bool(constant)))
+        self.contents.append(constant)
         return self.inputs[-1]
 
     def output(self, value: Value, strides: Shape | None = None) -> int:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -22,17 +22,17 @@ class Constant:
     address: int
 
 
-# By name. Programs for the same frozen inputs share one, whatever the sizes of their other inputs.
-Store: TypeAlias = "weakref.WeakValueDictionary[str, Constant]"
+# By device and name, which says how it is made and from what. So all the graphs of a model share them.
+_shared: weakref.WeakValueDictionary[tuple[Hashable, str], Constant] = weakref.WeakValueDictionary()
 
 
 def make_constants(
-    names: Iterable[str], lowered: Lowered, place: Place, given: Mapping[str, int], store: Store
+    names: Iterable[str], lowered: Lowered, place: Place, given: Mapping[str, int]
 ) -> dict[str, Constant]:
     """`given` has the addresses of the inputs and the tables."""
 
     def make(name: str) -> Constant:
-        if known := store.get(name):
+        if known := _shared.get((place.device, name)):
             return known
         maker = lowered.makers[name]
         written = {other for other in (name, *maker.buffers) if lowered.makers.get(other) is maker}
@@ -47,7 +47,7 @@ def make_constants(
             place.bind([(each.launch, spots) for each, spots in zip(maker.placed, slots, strict=True)])([0])
         place.synchronize()  # before what it read is freed, and for runs on other streams
         small.extend(held[other] for other in written if lowered.sizes[other] <= _KEPT_BYTES)
-        store.update({other: held[other] for other in written})
+        _shared.update({(place.device, other): held[other] for other in written})
         return held[name]
 
     small: list[Constant] = []

@@ -12,11 +12,11 @@ from ..scalars.formulas import LEAVES, Formula, Step
 COPY: Formula = (("input", 0), ("result", 0))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Scalar:
-    """A real that the host works out for each run, from the floats that the run is given."""
+    """One of the numbers that each run is given."""
 
-    compute: Callable[[Sequence[float]], float]
+    index: int
 
 
 class Steps:

@@ -55,6 +55,7 @@ class _Lowering:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.place, self.lowered = graph, graph.place, Lowered()
         self.storage = Storage(graph, self.lowered.sizes)
+        self.contents = {f"input {i}": name for i, name in enumerate(graph.contents) if name}
 
     def run(self, unaligned: Collection[int]) -> Lowered:
         storage, lowered = self.storage, self.lowered
@@ -220,7 +221,7 @@ class _Lowering:
         lowered.counter_bytes += round_up(4 * plan.counter_count, ALIGNMENT)
         for packing in plan.packings:
             source = tensors[packing.source]
-            name = f"packed {digest((), [packing.key, spot(source), source.strides])}"
+            name = f"packed {digest((), [packing.key, self.contents.get(source.buffer, source.buffer), source.offset, source.strides])}"
             starts[packing.packed.buffer] = name, 0
             lowered.sizes[name] = packing.packed.size * packing.packed.itemsize
             lowered.makers[name] = Launches(
@@ -236,7 +237,7 @@ class _Lowering:
 
     def _name_constants(self, values: Sequence[Value], plan: Plan, starts: dict[str, Spot]) -> None:
         """By how they are made, so that the programs for other sizes find them again."""
-        own = {self.storage[value].buffer: f"result {i}" for i, value in enumerate(values)}
+        own = self.contents | {self.storage[value].buffer: f"result {i}" for i, value in enumerate(values)}
         spots = (
             Placed.of(each, starts | {n: (n, 0) for n in (SCRATCH, TABLES, COUNTERS)}).spots
             for each in plan.launches

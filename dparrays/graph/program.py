@@ -16,7 +16,7 @@ from ..layout import Shape
 from ..planning.plan import COUNTERS, TABLES
 from .arena import plan_arena
 from .builder import Graph
-from .constants import Constant, Store, make_constants
+from .constants import Constant, make_constants
 from .explanation import ProgramExplanation
 from .lowering import lower
 from .passes import optimize
@@ -65,7 +65,7 @@ class Program:
         self.slots = {name: slot for slot, name in enumerate([COUNTERS, *names], COUNTS)}
         self.results = [(self.slots[name], y.shape, y.strides, y.dtype) for name, y in returned.items()]
         self.scalars = [
-            (self.slots[v.name], scalar.compute, real) for v, (scalar, real) in lowered.variables.items()
+            (self.slots[v.name], scalar.index, real) for v, (scalar, real) in lowered.variables.items()
         ]
         self.outputs = [self.slots.get(y.buffer, SAVED) if y else ABSOLUTE for y in lowered.outputs]
         self.spare = [0] * (len(names) - len(self.read))
@@ -76,7 +76,7 @@ class Program:
         constant_bytes = sum(self.lowered.sizes[name] for name in self.constant_names)
         return ProgramExplanation.of(self.lowered, self.place.label, self.arena_bytes, constant_bytes)
 
-    def load(self, addresses: Sequence[int], store: Store) -> None:
+    def load(self, addresses: Sequence[int]) -> None:
         """Compiles the kernels and makes the constants, from the inputs at these addresses."""
         lowered, place = self.lowered, self.place
         steps = [*lowered.makers.values(), *(step for step in lowered.steps if isinstance(step, Launches))]
@@ -84,9 +84,7 @@ class Program:
         tables = Constant(*place.upload_lasting(np.frombuffer(lowered.tables or bytes(1), np.uint8).copy()))
         given = {x.buffer: address for x, address in zip(lowered.inputs, addresses, strict=True)}
         place.await_operands(True)
-        constants = make_constants(
-            self.constant_names, lowered, place, given | {TABLES: tables.address}, store
-        )
+        constants = make_constants(self.constant_names, lowered, place, given | {TABLES: tables.address})
         self.constants = constants | {TABLES: tables}
         place.synchronize()  # later runs may be on other streams
         if constants:
@@ -142,8 +140,8 @@ class Program:
             self.place.clear(counters, size)
         for slot, shape, strides, dtype in self.results:
             arrays[slot], addresses[slot] = self.new_array(shape, strides, dtype)
-        for slot, compute, real in self.scalars:
-            addresses[slot] = _bits(compute(floats), real)
+        for slot, index, real in self.scalars:
+            addresses[slot] = _bits(floats[index], real)
         for stage, finished in self.stages:
             stage(addresses, arrays)
             for slot in finished:

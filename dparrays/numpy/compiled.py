@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import sys
 import threading
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from ..arrays import DESCRIBERS, Frozen, asnumpy, note_write
 from ..backends import pool
-from ..graph.constants import Store
 from ..graph.nodes import dense
 from ..graph.program import Program
 from ..layout import Tensor, memory_order
@@ -38,7 +36,7 @@ class Compiled:
                 strides = dense(layout.dtype, layout.shape, memory_order(layout)).strides
                 sources[id(leaf)] = "output", graph.output(leaf.value, strides)
         self.leaves: list[tuple[str, Any]] = [
-            ("float", x.scalar.compute) if isinstance(x, TracedFloat) else sources.get(id(x), ("constant", x))
+            ("float", x.scalar.index) if isinstance(x, TracedFloat) else sources.get(id(x), ("constant", x))
             for x in leaves
         ]
         self.written = self._write_back(tracer)
@@ -55,7 +53,7 @@ class Compiled:
         on_host = pool.host_tensor if self.as_tensors else pool.host_array
         unaligned = [i for i, (_, _, spec) in enumerate(reached) if not spec.aligned or i in self.moved]
         self.program = Program(graph, on_host if graph.on_host else self.place.empty, unaligned)
-        self.store: Store = weakref.WeakValueDictionary()
+        self.tape = tracer.tape
 
     @staticmethod
     def _write_back(tracer: Tracer) -> list[int]:
@@ -84,19 +82,15 @@ class Compiled:
         if self.program.stages is None:
             with self.lock:
                 if self.program.stages is None:
-                    self.program.load(addresses, self.store)
+                    self.program.load(addresses)
         self.place.await_operands(self.on_device)
-        read = self.program.read
+        read, floats = self.program.read, self.tape.replay(floats)
         outputs = self.program.run([held[i] for i in read], [addresses[i] for i in read], floats)
         for i in self.written:
             note_write(given[i])
         if self.fetches:
             outputs = [y if y is None else self._fetched(y) for y in outputs]
-        sources = {
-            "output": outputs.__getitem__,
-            "argument": given.__getitem__,
-            "float": lambda compute: compute(floats),
-        }
+        sources = {"output": outputs.__getitem__, "argument": given.__getitem__, "float": floats.__getitem__}
         return trees.rebuild(
             self.outline, (sources[kind](x) if kind in sources else x for kind, x in self.leaves)
         )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import operator
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, NamedTuple, TypeVar, cast, overload
@@ -13,9 +12,8 @@ from typing import Any, NamedTuple, TypeVar, cast, overload
 import numpy as np
 
 from .. import backends
-from ..arrays import DESCRIBERS, Frozen, LazyTensorError
+from ..arrays import DESCRIBERS, LazyTensorError
 from ..backends.place import Spec
-from ..graph.constants import Store
 from ..ops import arguments as checks
 from ..planning import selector, threads
 from ..planning.selector import thread_state
@@ -67,7 +65,6 @@ class Jitted:
         self._captures: Captures | None = None
         self._compiled: dict[object, Compiled] = {}
         self._pinned: tuple[int, ...] = ()  # the floats whose values are part of the signature
-        self._stores: weakref.WeakValueDictionary[object, Store] = weakref.WeakValueDictionary()
         self._lock = threading.RLock()
 
     def __get__(self, instance: object, _owner: object = None) -> Any:
@@ -162,8 +159,6 @@ class Jitted:
         finally:
             thread_state.tracer, tracer.finished = None, True
         self._captures.forget_changed(settings)
-        frozen = tuple((i, x) for i, x in enumerate((*arrays, *tracer.found)) if isinstance(x, Frozen))
-        compiled.store = self._stores.setdefault((place.device, frozen), compiled.store)
         self._pinned = tuple(sorted({*self._pinned, *tracer.pinned}))
         if len(self._compiled) >= PROGRAM_LIMIT:
             del self._compiled[next(iter(self._compiled))]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +15,24 @@ if TYPE_CHECKING:
     from .tracer import Tracer
 
 
+class Tape:
+    """The host's arithmetic on a call's floats. Each step appends a number to them."""
+
+    def __init__(self) -> None:
+        self.arguments = 0
+        self.steps: list[tuple[Callable[..., Any], list[Any]]] = []  # with numbers and `Scalar`s for operands
+
+    def record(self, function: Callable[..., Any], operands: list[Any]) -> Scalar:
+        self.steps.append((function, operands))
+        return Scalar(self.arguments + len(self.steps) - 1)
+
+    def replay(self, floats: Sequence[float]) -> list[Any]:
+        numbers = list(floats)
+        for function, operands in self.steps:
+            numbers.append(function(*[numbers[x.index] if type(x) is Scalar else x for x in operands]))
+        return numbers
+
+
 class TracedFloat:
     def __init__(self, tracer: Tracer, scalar: Scalar, example: Any, sources: frozenset[int]) -> None:
         """`example` is its value in the traced call, and `sources` are the floats that it comes from."""
@@ -22,7 +40,8 @@ class TracedFloat:
 
     @classmethod
     def argument(cls, tracer: Tracer, index: int, example: Any) -> TracedFloat:
-        return cls(tracer, Scalar(operator.itemgetter(index)), example, frozenset([index]))
+        tracer.tape.arguments += 1
+        return cls(tracer, Scalar(index), example, frozenset([index]))
 
     @property
     def dtype(self) -> str | None:
@@ -63,8 +82,8 @@ def _is_number(thing: object) -> bool:
 
 def _on_host(function: Callable[..., Any], operands: Any) -> TracedFloat:
     traced = [x for x in operands if isinstance(x, TracedFloat)]
-    parts = [x.scalar.compute if isinstance(x, TracedFloat) else lambda _, x=x: x for x in operands]
-    scalar = Scalar(lambda floats: function(*[part(floats) for part in parts]))
+    parts = [x.scalar if isinstance(x, TracedFloat) else x for x in operands]
+    scalar = traced[0].tracer.tape.record(function, parts)
     example = function(*[x.example if isinstance(x, TracedFloat) else x for x in operands])
     return TracedFloat(traced[0].tracer, scalar, example, frozenset().union(*(x.sources for x in traced)))
 

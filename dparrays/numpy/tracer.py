@@ -18,7 +18,7 @@ from ..ops import arguments as checks
 from ..scalars.activations import parse_activation
 from .arrays import Traced
 from .mistakes import refusal
-from .scalars import TracedFloat
+from .scalars import Tape, TracedFloat
 from .transport import reachable
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ class Tracer:
         self.arguments: list[Traced] = []  # one for each of the graph's inputs
         self.found: list[Any] = []  # the arrays that it met without being given them, which follow the others
         self.pinned: set[int] = set()  # the floats whose values the graph depends on
+        self.tape = Tape()
         self._known: dict[int, Traced] = {}
 
     def argument(self, array: Any, writable: bool = True) -> Traced:
@@ -42,7 +43,7 @@ class Tracer:
         spec = DESCRIBERS[type(array)](array)[1] if frozen else reachable(array, self.graph.place)[2]  # type: ignore[misc]
         if spec.dtype not in (*FLOAT_TYPES, "bool") and "int" not in spec.dtype:
             raise refusal(f"it cannot compute with {spec.dtype}")
-        value = self.graph.input(spec.dtype, spec.shape, spec.strides, constant=frozen)
+        value = self.graph.input(spec.dtype, spec.shape, spec.strides, array._name if frozen else None)
         self.arguments.append(Traced(self, value, writable=writable and spec.writable and not frozen))
         return self.arguments[-1]
 

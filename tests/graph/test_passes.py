@@ -39,7 +39,7 @@ class Sketch(Graph):
         self.x = self.array(2, 16, 8, 8)
 
     def array(self, *shape, constant=False):
-        return self.input("float32", shape, dense_strides(shape), constant)
+        return self.input("float32", shape, dense_strides(shape), f"weight {len(self.inputs)}" * constant)
 
     def conv(self, x, constant=True, **options):
         return self.call(

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from ...graph.constants import Store
 from ...planning import threads
 from ...planning.selector import thread_state
+from .contents import name_contents
 from .devices import default_precisions
 from .sizes import SYMBOLS, Unsupported
 from .specialized import Specialized, Unchanged
@@ -32,7 +32,7 @@ class _Model:
         self.counted = [i for i in frozen if not inputs[i].is_inference()]
         self.versions = self.versions_of(inputs)
         self.programs: dict[object, Specialized | Unchanged] = {}
-        self.store: Store = weakref.WeakValueDictionary()
+        self.contents = {i: name_contents(inputs[i]) for i in frozen}
 
     def versions_of(self, inputs: Sequence[Any]) -> list[int]:
         return [inputs[i]._version for i in self.counted]
@@ -128,9 +128,7 @@ class Runner:
     def _specialize(self, model: _Model, key: object, inputs: list[Any], precisions: dict[str, str]) -> Any:
         program: Specialized | Unchanged
         try:
-            program = Specialized(
-                self.module, inputs, precisions, set(model.frozen), model.store, self.visible
-            )
+            program = Specialized(self.module, inputs, precisions, model.contents, self.visible)
         except Unsupported as reason:
             program = Unchanged(self.module, str(reason))
         except (TypeError, ValueError) as error:  # of a kernel, after its operation's checks

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,6 @@ from torch.fx import GraphModule, Node
 
 from ... import backends
 from ...graph.builder import Graph
-from ...graph.constants import Store
 from ...graph.explanation import Left, ProgramExplanation
 from ...graph.nodes import Foreign, Value
 from .calls import TorchProgram
@@ -38,8 +37,7 @@ class Specialized:
         module: GraphModule,
         inputs: Sequence[Any],
         precisions: dict[str, str],
-        frozen: Collection[int],
-        store: Store,
+        frozen: Mapping[int, str],
         visible: int | None,
     ) -> None:
         """Outputs after the `visible` ones are only saved for the backward pass."""
@@ -51,7 +49,7 @@ class Specialized:
         )
         if device.type == "cpu" and not place.reads_host_memory:
             raise Unsupported("the CPU's driver cannot read PyTorch's memory")
-        graph, self.store = Graph(place, device.type == "cpu"), store
+        graph = Graph(place, device.type == "cpu")
         self.positions = {node: i for i, node in enumerate(placeholders)}
         self.passed: dict[Node, int] = {}  # the inputs that are outputs too, or viewed by them
         translation = Translation(module, graph, device, Sizes(placeholders, inputs), precisions)
@@ -67,7 +65,7 @@ class Specialized:
         tensors = [*(inputs[i] for i in self.given), *self.held]
         unaligned = [i for i, tensor in enumerate(tensors) if tensor.data_ptr() & 15]
         self.program = TorchProgram(graph, device, unaligned)
-        self.program.load([tensor.data_ptr() for tensor in tensors], store)
+        self.program.load([tensor.data_ptr() for tensor in tensors])
         count, read = len(self.given), self.program.read
         self.held = [tensors[i] for i in read if i >= count]
         self.given = [self.given[i] for i in read if i < count]

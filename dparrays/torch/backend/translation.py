@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from ...dtypes import FLOAT_TYPES
 from ...graph.builder import Graph
 from ...graph.nodes import Foreign, Value, dense
 from ...layout import Tensor, memory_order
+from .contents import name_contents
 from .sizes import SYMBOLS, Sizes, Unsupported
 
 aten = torch.ops.aten
@@ -77,13 +78,13 @@ class Translation:
         self.held: list[torch.Tensor] = []  # its further inputs: the module's own, and what PyTorch folded
         self.constants: dict[Node, Callable[[], Any]] = {}  # how PyTorch would work each out
 
-    def translate(self, inputs: Sequence[Any], frozen: Collection[int]) -> None:
+    def translate(self, inputs: Sequence[Any], frozen: Mapping[int, str]) -> None:
         nodes = list(self.module.graph.nodes)
         for i, (node, given) in enumerate(zip(nodes, inputs, strict=False)):
             self.values[node] = given
             if isinstance(given, torch.Tensor):
                 self.given.append(i)
-                self.values[node] = self._input(given, i in frozen)
+                self.values[node] = self._input(given, frozen.get(i))
                 self.constants |= {node: lambda given=given: given} if i in frozen else {}
         for self.node in nodes[len(inputs) : -1]:
             self.values[self.node] = self._translate(self.node)
@@ -100,17 +101,17 @@ class Translation:
         """Whether anything reads one of these results of the present node."""
         return any(user.args[1] in indices and user.users for user in self.node.users)
 
-    def _input(self, tensor: torch.Tensor, constant: bool) -> Value:
+    def _input(self, tensor: torch.Tensor, contents: str | None) -> Value:
         if tensor.is_neg() or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             raise Unsupported("a tensor is not a plain strided one")
         layout = self.sizes.noted(tensor).layout
         return self.graph.input(
-            layout.dtype, layout.shape, layout.strides, constant and layout.dtype in _OWN_TYPES
+            layout.dtype, layout.shape, layout.strides, contents if layout.dtype in _OWN_TYPES else None
         )
 
     def _hold(self, tensor: torch.Tensor) -> Value:
         self.held.append(tensor)
-        return self._input(tensor, constant=True)
+        return self._input(tensor, name_contents(tensor))
 
     def _translate(self, node: Node) -> Any:
         target, noted = node.target, node.meta.get("val")

@@ -1,0 +1,28 @@
+"""Names for what frozen tensors hold, by which all the graphs of a model find the same packed weights."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ...arrays import serial_numbers
+
+_serials: Any = WeakIdKeyDictionary()
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    """PyTorch does not count a write through `.data`, which may have come since an earlier graph was made."""
+    if not tensor.is_floating_point() or not tensor.numel() or tensor.is_meta:
+        return 0
+    words = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
+    return int(
+        tensor.detach().resolve_neg().view(words).sum(dtype=words if words.itemsize > 2 else torch.int32)
+    )
+
+
+def name_contents(tensor: torch.Tensor) -> str:
+    serial = _serials.setdefault(tensor, next(serial_numbers))
+    version = 0 if tensor.is_inference() else tensor._version
+    return f"tensor {serial} {version} {tensor.data_ptr()} {_checksum(tensor)}"
