@@ -88,8 +88,8 @@ class Elements:
     def store(self, results: dict[str, Vec]) -> None:
         tiling = self._row.tiling
         for name, value in results.items():
-            if name in tiling.uniform:
-                store(self._address(name), value)
+            if name in tiling.uniform:  # one element, even if the value was worked out in every lane
+                store(self._address(name), value[0])
             elif name in tiling.names:
                 store(self._address(name), splat(value, tiling.lanes), self._count)
 
