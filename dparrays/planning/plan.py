@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -24,6 +24,7 @@ R = TypeVar("R")
 
 SCRATCH, TABLES, COUNTERS = "scratch", "tables", "counters"
 ALIGNMENT = 256  # bytes: a whole number of cache lines on every device
+COUNTERS_IN_A_LINE = 16  # of a CPU's cache
 NARROW_INDEX_LIMIT = 1 << 30  # leaves room for the overshoot of a last, partial tile
 _MOST_GROUPS = 1 << 20  # kernels of one item per result loop, so that ranges stay below 2**31
 
@@ -62,6 +63,15 @@ class Variable:
     name: str
 
 
+class Tasks(NamedTuple):
+    """The work of a CPU launch, as its kernel claims it (`kernels/blocks/work.py`)."""
+
+    count: int  # type: ignore[assignment]
+    parts: int  # runs of consecutive tasks, each claimed at once. There are no more of them than tasks.
+    workers: int
+    claimed: Any  # a cache line of counters for each worker, if there are more parts than workers
+
+
 @dataclass(frozen=True)
 class Launch:
     """Arguments are integers, floats and tensors (which become pointers), in any tuples and structs."""
@@ -82,6 +92,7 @@ class Launch:
     item: NdItem = field(default_factory=NdItem)
     group_limit: int = 0  # if set, the code suits work-groups of any size up to this
     most_groups: int = 0  # if set, a SYCL device starts only so many, which do the others' work in turn
+    tasks: int = 0  # that a CPU's workers share
 
     @property
     def started_groups(self) -> int:
@@ -253,9 +264,18 @@ class Plan:
         """How many CPU work items share this many tasks: one for each core, at most."""
         return min(tasks, self.device.compute_units)
 
-    def launch_workers(self, kernel: Kernel, tasks: int, *tensors: Any, sizes: Any) -> None:
-        """Run `workers(tasks)` large work items."""
-        self._add(Launch(kernel, self.workers(tasks), 1, tensors, sizes, self.real, cpu_only=True))
+    def tasks(self, count: int, most_workers: int | None = None, parts: int | None = None) -> Tasks:
+        """For one launch. They are claimed one by one, or in so many `parts`."""
+        workers = self.workers(min(count, most_workers or count))
+        parts = workers if workers == 1 else min(count, parts or count)
+        return Tasks(count, parts, workers, self.counters(workers * COUNTERS_IN_A_LINE * (parts > workers)))
+
+    def launch_workers(self, kernel: Kernel, tasks: Tasks | int, *tensors: Any, sizes: Any) -> None:
+        """Run one large work item for each worker. The kernel finds `tasks` among its own arguments."""
+        count, workers = (
+            (tasks.count, tasks.workers) if isinstance(tasks, Tasks) else (tasks, self.workers(tasks))
+        )
+        self._add(Launch(kernel, workers, 1, tensors, sizes, self.real, cpu_only=True, tasks=count))
 
     def launch_items(self, kernel: Kernel, items: int, *tensors: Any, sizes: Any) -> None:
         """Run up to `items` small work items, which stride over whatever is left."""

@@ -1,43 +1,88 @@
-"""How work items find their part of a launch."""
+"""How work items find their part of a launch.
+
+A CPU kernel claims its tasks, so that a quick core takes over from a slow or busy one:
+
+    start, stop = first_tasks(item, tasks)      # `tasks` is `plan.tasks` or `streaming_tasks`
+    while start < stop:
+        ...                                     # the tasks from `start` up to `stop`
+        start, stop = next_tasks(item, tasks, start)
+
+The tasks are cut into parts, and each worker owns a run of consecutive parts. It counts them off in a cache
+line of its own, which nobody else touches before running out of work. Then it helps the workers 1, 2, 4, ...
+places on, so that ending a launch takes log2(workers) reads. With one part for each worker nothing is counted.
+"""
 
 from __future__ import annotations
 
 from typing import Any, TypeAlias, TypeVar, cast
 
-from ...language import NdItem, Pointer, Records, atomic_add, clamp, device_func, unrolled
+from ...language import NdItem, Pointer, Records, atomic_add, atomic_load, clamp, device_func, unrolled
 from ...language._hardware import CHUNK_BYTES
 from ...layout import Tensor
+from ...planning.plan import COUNTERS_IN_A_LINE, Plan, Tasks
 
 Address: TypeAlias = Any  # a field that is a `Tensor` on the host, and a `Pointer` in a kernel
 Pointers = TypeVar("Pointers", bound=tuple[Any, ...])
 _WAKING_ELEMENTS = 40_000  # that a core streams in the time that another takes to wake
+_MOST_PARTS = 16  # for each worker of a streaming kernel: the last ones then end within a sixteenth
+
+
+@unrolled
+def _share(index: int, shares: int, count: int) -> tuple[int, int]:
+    """The start and stop of one of so many even shares of `range(count)`."""
+    return count * index // shares, count * (index + 1) // shares
+
+
+@unrolled
+def _share_holding(member: int, shares: int, count: int) -> int:
+    return ((member + 1) * shares - 1) // count
 
 
 @device_func
 def my_tasks(item: NdItem, tasks: int) -> tuple[int, int]:
-    """The start and stop of this worker's run of consecutive tasks."""
-    worker, workers = item.get_global_id(0), item.get_global_range(0)
-    return tasks * worker // workers, tasks * (worker + 1) // workers
+    """The start and stop of this worker's even share, for kernels that cannot claim their tasks."""
+    return _share(item.get_global_id(0), item.get_global_range(0), tasks)
 
 
 @device_func
-def claim_task(item: NdItem, claimed: Pointer, tasks: int) -> int:
-    """The next of `my_tasks`, then of another worker's, and at last `tasks`: cores differ in speed.
+def first_tasks(item: NdItem, tasks: Tasks) -> tuple[int, int]:
+    """The start and stop of this worker's first part, which no other worker takes."""
+    part, stop = _share(item.get_global_id(0), tasks.workers, tasks.parts)
+    return _share(part, tasks.parts, tasks.count) if part < stop else (0, 0)
 
-    `claimed` is `plan.counters`, one for each worker.
-    """
-    worker, workers = item.get_global_id(0), item.get_global_range(0)
-    for turn in range(workers):
-        owner = (worker + turn) % workers
-        task = tasks * owner // workers + atomic_add(claimed + owner)
-        if task < tasks * (owner + 1) // workers:
-            return task
-    return tasks
+
+@device_func
+def next_tasks(item: NdItem, tasks: Tasks, last_start: int) -> tuple[int, int]:
+    """The start and stop of another part, or an empty range at the end."""
+    worker, workers = item.get_global_id(0), tasks.workers
+    if tasks.parts <= workers:
+        return 0, 0
+    last_part = _share_holding(last_start, tasks.parts, tasks.count)
+    distance = (_share_holding(last_part, workers, tasks.parts) + workers - worker) % workers
+    while distance < workers:
+        owner = (worker + distance) % workers
+        (first, stop), claimed = (
+            _share(owner, workers, tasks.parts),
+            tasks.claimed + owner * COUNTERS_IN_A_LINE,
+        )
+        if first + 1 + atomic_load(claimed) < stop:  # to look leaves the line in its owner's cache
+            part = first + 1 + atomic_add(claimed)
+            if part < stop:
+                return _share(part, tasks.parts, tasks.count)
+        distance = max(2 * distance, 1)
+    return 0, 0
 
 
 def worth_waking(tasks: int, elements: int) -> int:
     """At most how many CPU workers should share tasks that stream so many elements."""
     return min(tasks, 1 + elements // _WAKING_ELEMENTS)
+
+
+def streaming_tasks(plan: Plan, count: int, elements: int) -> Tasks:
+    """For tasks of any size that stream so many elements in all. A small launch needs no counters."""
+    workers = plan.workers(worth_waking(count, elements))
+    each = min(elements // _WAKING_ELEMENTS // max(workers, 1), _MOST_PARTS)
+    return plan.tasks(count, workers, parts=workers * max(each, 1))
 
 
 def vector_lanes(axis: int, *tensors: Tensor | None) -> int:

@@ -29,7 +29,7 @@ from ..blocks.copy import image_order, packed, packed_result, parameter, with_un
 from ..blocks.epilogue import Epilogue, output
 from ..blocks.gemm.cpu.kernel import choose_microkernel
 from ..blocks.gemm.cpu.schedule import spans
-from ..blocks.work import claim_task
+from ..blocks.work import first_tasks, next_tasks
 from .cpu_plain import plain_summer
 from .cpu_tasks import Kind, Layer, Phase, open_task, sums_writer
 from .lookahead import plan_inputs_lookahead, plan_lookahead
@@ -55,18 +55,18 @@ def layer_kernel(kind: Kind, algorithm: Algorithm) -> Kernel:
 
     @kernel
     def convolve_tiles(item: NdItem, layer: Layer, own: Any) -> None:
-        groups, tiles, panels = layer.tasks
-        index, prepared, rows = claim_task(item, layer.claimed, groups * tiles * panels), -1, 0
-        while index < groups * tiles * panels:
-            task = open_task(index, item.get_global_id(0), shape, layer)
-            if index // panels != prepared:
-                prepared, rows = index // panels, prepare(task, layer, own)
-            for number in range(layer.phase_count):
-                if not fill_sums(task, number, rows, layer, own):
-                    sum_plainly(task, layer.phases[number], layer)
-                if layer.phases[number].is_last_held:
-                    write_sums(task, layer.phases[number], layer)
-            index = claim_task(item, layer.claimed, groups * tiles * panels)
+        (start, stop), prepared, rows = first_tasks(item, layer.tasks), -1, 0
+        while start < stop:
+            for index in range(start, stop):
+                task = open_task(index, item.get_global_id(0), shape, layer)
+                if index // layer.grid[2] != prepared:
+                    prepared, rows = index // layer.grid[2], prepare(task, layer, own)
+                for number in range(layer.phase_count):
+                    if not fill_sums(task, number, rows, layer, own):
+                        sum_plainly(task, layer.phases[number], layer)
+                    if layer.phases[number].is_last_held:
+                        write_sums(task, layer.phases[number], layer)
+            start, stop = next_tasks(item, layer.tasks, start)
 
     return convolve_tiles
 
@@ -168,8 +168,8 @@ class LayerPlanner:
                 y=y.array(Axes),
                 out=output(y, residual, problem.activation.parameters),
                 merged=self.merged,
-                tasks=(self.groups, tiling.count, self.panels),
-                claimed=plan.counters(workers),
+                grid=(self.groups, tiling.count, self.panels),
+                tasks=plan.tasks(self.groups * tiling.count * self.panels, workers),
                 tiling=tiling,
                 phases=plan.records(self._phase_records(Space(*strides[1:4]))),
                 phase_count=len(phases.taps),
@@ -185,4 +185,4 @@ class LayerPlanner:
                 x_box=plan_inputs_lookahead(plan, self.x, self.inputs, footprint, parts * self.panels),
                 y_box=plan_lookahead(plan, y, (tiling.size.n, min(self.outputs, nr), *cells), 0, parts),
             )
-            plan.launch_workers(layer_kernel(self.kind, algorithm), workers, layer, sizes=own)
+            plan.launch_workers(layer_kernel(self.kind, algorithm), layer.tasks, layer, sizes=own)

@@ -26,6 +26,7 @@ from ...language import (
     when,
 )
 from ...layout import Axes, Space
+from ...planning.plan import Tasks
 from ..blocks.copy.movers import mover
 from ..blocks.epilogue import Epilogue, Output
 from ..blocks.gemm.cpu.epilogue import copy_bias
@@ -61,8 +62,8 @@ class Layer(NamedTuple):
     y: Array
     out: Output
     merged: int  # how many of the weight's groups the kernel takes as one
-    tasks: tuple[int, int, int]  # groups, spatial tiles and panels
-    claimed: Address
+    grid: tuple[int, int, int]  # of tasks: groups, spatial tiles and panels
+    tasks: Tasks
     tiling: Tiling
     phases: Records[Phase]
     phase_count: int
@@ -93,11 +94,11 @@ class Task(NamedTuple):
 
 @unrolled
 def open_task(index: int, worker: int, shape: Microkernel, layer: Layer) -> Task:
-    group, tile_index, panel = unravel(index, layer.tasks)
+    group, tile_index, panel = unravel(index, layer.grid)
     outputs, bias = layer.weight.shape[2] * layer.merged, layer.sums.at(worker)
     first, channels = group * outputs + panel * shape.nr, minimum(outputs - panel * shape.nr, shape.nr)
     copy_bias(layer.bias + first, channels, bias, shape)
-    next_group, following = unravel(index // layer.tasks[2] + 1, layer.tasks[:2])
+    next_group, following = unravel(index // layer.grid[2] + 1, layer.grid[:2])
     corner, channel = (
         locate(following, layer.tiling).corner,
         next_group * layer.weight.shape[1] * layer.merged,

@@ -34,10 +34,10 @@ from .....language import (
     unrolled,
 )
 from .....layout import Tensor
-from .....planning.plan import Plan, ceil_div, round_up
+from .....planning.plan import Plan, Tasks, ceil_div, round_up
 from ...copy import packed, parameter, plan_copy
 from ...epilogue import PLAIN, Epilogue, Output, output
-from ...work import Address, claim_task, moved, my_tasks
+from ...work import Address, first_tasks, moved, my_tasks, next_tasks
 from ..splits import plan_total
 from .epilogue import Result, Sums, copy_bias, tile_finisher
 from .kernel import A, B, C, Microkernel, choose_microkernel, macro_kernel, multiplier, spread_pitch
@@ -108,7 +108,7 @@ class _Matmul(NamedTuple):
     out: Output
     schedule: Schedule
     blocks: Array  # (worker, row, k), if a has to be converted to reals
-    claimed: Address
+    tasks: Tasks  # if every sequence has all its steps
     sums: Array  # (worker, row, NR), and after them the panel's bias
     clears: int  # whether c is zeroed past the lengths
 
@@ -139,25 +139,33 @@ def _matmul_kernel(shape: Microkernel, epilogue: Epilogue, has_spare_columns: bo
         sources, places = private_array(room, "int64"), private_array(room, "int64")
         listed, sums = steps.listed + worker * height, Sums(m.sums.at(worker), rows=nr, bias=height * nr)
         groups, blocks, panels = m.b.shape[0], blocks_in(existing, height), m.b.shape[1]
-        task, current, rows = claim_task(item, m.claimed, groups * blocks * panels), -1, 0
-        while task < groups * blocks * panels:
-            group, index, panel = unravel(task, (groups, blocks, panels))
-            if task // panels != current:
-                current, rows = task // panels, min(height, existing - index * height)
-                _list_steps(steps, index * height, rows, listed)
-                if converts:
-                    pack_steps(m.a, listed, rows, group, 0, m.blocks[worker])
-                for row in range(rows + room - _MOST_ROWS):
-                    step = listed[min(row, rows - 1)]
-                    sources[row], places[row] = offset(step, m.a.strides[:2]), offset(step, m.c.strides[:2])
-                    if m.gaps.elements:
-                        sources[row] += step.sequence // m.gaps.every * m.gaps.elements
-            columns = m.c.shape[3] - panel * nr
-            copy_bias(m.bias + (group * m.c.shape[3] + panel * nr), columns, sums.start + sums.bias, shape)
-            b = B(start=m.b.at(group, panel), pitch=lanes, step=nr)
-            c = Result(sums, moved(m.out, group * m.c.strides[2] + panel * nr), places, columns)
-            multiply(rows_of_a(m, worker, group, sources), b, c, rows, m.schedule, 0)
-            task = claim_task(item, m.claimed, groups * blocks * panels)
+        count = groups * blocks * panels
+        tasks = Tasks(count, min(m.tasks.parts, count), m.tasks.workers, m.tasks.claimed)
+        (start, stop), current, rows = first_tasks(item, tasks), -1, 0
+        while start < stop:
+            for task in range(start, stop):
+                group, index, panel = unravel(task, (groups, blocks, panels))
+                if task // panels != current:
+                    current, rows = task // panels, min(height, existing - index * height)
+                    _list_steps(steps, index * height, rows, listed)
+                    if converts:
+                        pack_steps(m.a, listed, rows, group, 0, m.blocks[worker])
+                    for row in range(rows + room - _MOST_ROWS):
+                        step = listed[min(row, rows - 1)]
+                        sources[row], places[row] = (
+                            offset(step, m.a.strides[:2]),
+                            offset(step, m.c.strides[:2]),
+                        )
+                        if m.gaps.elements:
+                            sources[row] += step.sequence // m.gaps.every * m.gaps.elements
+                columns = m.c.shape[3] - panel * nr
+                copy_bias(
+                    m.bias + (group * m.c.shape[3] + panel * nr), columns, sums.start + sums.bias, shape
+                )
+                b = B(start=m.b.at(group, panel), pitch=lanes, step=nr)
+                c = Result(sums, moved(m.out, group * m.c.strides[2] + panel * nr), places, columns)
+                multiply(rows_of_a(m, worker, group, sources), b, c, rows, m.schedule, 0)
+            start, stop = next_tasks(item, tasks, start)
         if m.clears:
             clear_past_lengths(item, steps, m.c)
 
@@ -211,8 +219,8 @@ def plan_matmul(
         shape = shape._replace(unroll=4)
     blocks = _count_blocks(plan, batch * longest, width, columns, groups * ceil_div(columns, shape.nr))
     height = round_up(ceil_div(batch * longest, blocks), shape.mr)
-    tasks = groups * blocks * ceil_div(columns, shape.nr)
-    workers, converts = plan.workers(tasks), a.dtype != plan.real
+    tasks = plan.tasks(groups * blocks * ceil_div(columns, shape.nr))
+    workers, converts = tasks.workers, a.dtype != plan.real
     block = plan.scratch((workers, height * converts, spread_pitch(width, plan.lanes))).cut(2, 0, width)
     operands = _Matmul(
         a=with_adjacent_features(plan, a).array(),
@@ -223,7 +231,7 @@ def plan_matmul(
         out=out or output(c),
         schedule=plan_schedule(plan, [[Segment(a=0, b=0, depth=depth)]], a_step=1, b_step=shape.nr),
         blocks=block.array(),
-        claimed=plan.counters(workers),
+        tasks=tasks,
         sums=plan.scratch((workers, height + 1, shape.nr)).array(),
         clears=int(clears),
     )
