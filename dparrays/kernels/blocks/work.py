@@ -9,7 +9,7 @@ A CPU kernel claims its tasks, so that a quick core takes over from a slow or bu
 
 The tasks are cut into parts, and each worker owns a run of consecutive parts. It counts them off in a cache
 line of its own, which nobody else touches before running out of work. Then it helps the workers 1, 2, 4, ...
-places on, so that ending a launch takes log2(workers) reads. With one part for each worker nothing is counted.
+places on, so that ending a launch takes log2(workers) reads. With one part each, nothing is counted.
 """
 
 from __future__ import annotations
