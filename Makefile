@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-full bench lint
+.PHONY: demo test test-full test-pocl bench lint
 
 demo: $(VENV)/.has-examples
 	$(BIN)/dparrays demo
@@ -13,15 +13,11 @@ test: $(VENV)/.has-test
 test-full: $(VENV)/.has-test $(VENV)/.has-models
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --full
 
+test-pocl: $(VENV)/.has-test
+	PYTHON=$(BIN)/python .ci/test_on_pocl
+
 bench: $(VENV)/.has-bench
-	$(BIN)/python -m benchmarks.model_table
-	$(BIN)/python -m benchmarks.cpu_table
-	$(BIN)/python -m benchmarks.cpu_table --convolutions --training
-	$(BIN)/python -m benchmarks.peer_table
-	$(BIN)/python -m benchmarks.peer_table --convolutions
-	$(BIN)/python -m benchmarks.peer_table --depthwise
-	$(BIN)/python -m benchmarks.layer_table
-	$(BIN)/python -m benchmarks.costs
+	$(BIN)/python -m benchmarks
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -152,11 +152,3 @@ def _torch_lstm(case, tensors, leaves):
         return rnn.pad_packed_sequence(layer(packed)[0], batch_first=True)[0]
 
     return run
-
-
-def disagreement(case, ours, theirs, lengths=None):
-    """The largest difference over the largest value, of two NumPy results."""
-    theirs = theirs.astype(np.float32).reshape(ours.shape)
-    if case["op"] == "lstm_project":
-        theirs[np.arange(case["steps"]) >= lengths[:, None]] = 0
-    return float(np.abs(ours.astype(np.float32) - theirs).max() / np.abs(theirs).max())

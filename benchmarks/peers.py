@@ -1,18 +1,27 @@
 """The cases as ONNX graphs, for ONNX Runtime and OpenVINO, and as ncnn layers. All pack weights once."""
 
+import functools
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+
+from .cases import axes_in_memory, operands, orders
+from .timing import as_tensor, on_cpu, timed
 
 _ONNX_GATES = [0, 3, 1, 2]  # the blocks i, o, f, g among PyTorch's i, f, g, o
 
 
+def node(*arguments, **attributes):
+    from onnx import helper
+
+    return helper.make_node(*arguments, **attributes)
+
+
 def _graph(case, arrays):
     """The nodes and constants that lead from "x" to "y", or None if ONNX has no such operation."""
-    op, node = case["op"], helper.make_node
+    op = case["op"]
     if op.startswith("conv"):
         rank = arrays["x"].ndim - 2
         options = {
@@ -65,35 +74,70 @@ def _lstm_graph(case, arrays):
         "hidden_size": case["hidden"],
         "direction": "bidirectional" if case["directions"] == 2 else "forward",
     }
-    return [helper.make_node("LSTM", ["x", *constants], ["y"], **options)], constants
+    return [node("LSTM", ["x", *constants], ["y"], **options)], constants
 
 
-def peer_call(engine, case, arrays, threads):
-    """The call, and what turns its result into dparrays' axes; or None if the engine lacks the operation."""
-    if engine == "ncnn":
-        return _ncnn(case, arrays, threads) if case["op"] == "conv" else None
-    if not (found := _graph(case, arrays)):
-        return None
-    (nodes, constants), is_lstm = found, case["op"] == "lstm"
-    x = np.ascontiguousarray(arrays["x"].swapaxes(0, 1) if is_lstm else arrays["x"])
+def _model(nodes, constants, x, order):
+    """Serialized. With channels last it has a transpose at each end, which the engine may fuse or drop."""
+    from onnx import TensorProto, helper, numpy_helper
+
+    if order == "last":
+        axes = axes_in_memory(x.ndim, order)
+        for each in nodes:
+            for names in (each.input, each.output):
+                names[:] = [f"{name} first" if name in ("x", "y") else name for name in names]
+        entry = node("Transpose", ["x"], ["x first"], perm=np.argsort(axes).tolist())
+        nodes = [entry, *nodes, node("Transpose", ["y first"], ["y"], perm=axes)]
     ends = (
-        [helper.make_tensor_value_info(n, TensorProto.FLOAT, shape)]
-        for n, shape in (("x", x.shape), ("y", None))
+        [helper.make_tensor_value_info(n, TensorProto.FLOAT, s)] for n, s in (("x", x.shape), ("y", None))
     )
     graph = helper.make_graph(
-        nodes, case["name"], *ends, [numpy_helper.from_array(a, n) for n, a in constants.items()]
+        nodes, "layer", *ends, [numpy_helper.from_array(a, n) for n, a in constants.items()]
     )
-    model = helper.make_model(
+    return helper.make_model(
         graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10
     ).SerializeToString()
-    return RUNTIMES[engine](model, x, threads), lambda y: y.transpose(2, 0, 1, 3) if is_lstm else y
+
+
+def without_padding(case, y):
+    """The peers project every step, and we only those within a sequence's length."""
+    if case["op"] != "lstm_project":
+        return y
+    y = as_tensor(y).reshape(case["batch"], case["steps"], -1)
+    return y * y.new_tensor(np.arange(case["steps"]) < operands(case)["lengths"][:, None])[..., None]
+
+
+def trial(job, case):
+    """It has no variant if the engine lacks the operation."""
+    arrays, calls = operands(case), {}
+    if job.engine == "ncnn":
+        call, unpack = _ncnn(case, arrays, job.threads)
+        return timed({"first": call}, on_cpu, lambda results: np.array(unpack(results)))
+    for order in orders(case) if _graph(case, arrays) else ():
+        axes = [1, 0, 2] if case["op"] == "lstm" else axes_in_memory(arrays["x"].ndim, order)
+        x, back = (
+            arrays["x"].transpose(axes).copy(),
+            [2, 0, 1, 3] if case["op"] == "lstm" else np.argsort(axes),
+        )
+        run = RUNTIMES[job.engine](_model(*_graph(case, arrays), x, order), x, job.threads)
+        calls[order] = lambda run=run, back=tuple(back): run().transpose(back)
+    return timed(calls, on_cpu, lambda y: without_padding(case, y))
+
+
+@functools.cache
+def _share_one_pool(threads):
+    """With a pool for each memory order, the idle one's threads would spin through the other's turn."""
+    import onnxruntime
+
+    onnxruntime.set_global_thread_pool_sizes(threads, 1)
 
 
 def _onnx_runtime(model, x, threads):
     import onnxruntime
 
+    _share_one_pool(threads)
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.use_per_session_threads, options.log_severity_level = False, 3
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     return lambda: session.run(None, {"x": x})[0]
 
@@ -108,7 +152,7 @@ def _openvino(model, x, threads):
     return lambda: request.infer([x], share_inputs=True, share_outputs=True)[0]
 
 
-RUNTIMES = {"ONNX Runtime": _onnx_runtime, "OpenVINO": _openvino}  # each takes a serialized ONNX model
+RUNTIMES = {"ONNX Runtime": _onnx_runtime, "OpenVINO": _openvino}  # each takes an ONNX model or its path
 
 
 def _ncnn(case, arrays, threads):

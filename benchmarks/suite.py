@@ -6,7 +6,7 @@ import dparrays as dpa
 
 from . import layers
 from .cases import CASES, operands, orders
-from .engines import dparrays_call, torch_call
+from .engines import dparrays_call, placed, torch_call
 
 _TIMED = (
     CASES["cpu"]
@@ -15,10 +15,6 @@ _TIMED = (
     | CASES["convolution training"]
     | CASES["depthwise"]
 )
-
-
-def _on_cpu(arrays):
-    return {name: dpa.asarray(array, "cpu") for name, array in arrays.items()}
 
 
 class _Timed:
@@ -41,7 +37,7 @@ class Operations(_Timed):
         case = _TIMED[name]
         arrays = operands(case, order)
         if engine == "dparrays":
-            self.call = dparrays_call(case, _on_cpu(arrays))
+            self.call = dparrays_call(case, placed(arrays, frozen=False))
         else:
             import torch
 
@@ -74,7 +70,7 @@ class AwkwardViews(_Timed):
 
     def setup(self, name, view):
         case = CASES["cpu"][name]
-        arrays = _on_cpu(operands(case))
+        arrays = placed(operands(case), frozen=False)
         x, dense = arrays["x"], dparrays_call(case, arrays)
         y, options = dense(), {}
         if view == "yxfb":

@@ -1,0 +1,115 @@
+"""Every table of a device: its cases, its peers, and what prepares an engine for a case."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from . import single, sizes, whole
+from .cases import CASES
+from .layers import LAYERS
+from .models import CONVOLUTIONAL, MODELS, TRANSFORMERS
+from .peers import RUNTIMES
+from .timing import EAGER
+
+
+class Table(NamedTuple):
+    name: str
+    title: str
+    prepare: Callable
+    inputs: dict[str, str]  # by case
+    peers: tuple[str, ...]
+    dtype: str
+    tolerance: float  # for the difference from eager's result, over its largest value
+    is_race: bool = True  # else its figures are measured once, and have no speed-up
+    is_light: bool = False  # whether one process may serve case after case
+    on_request: bool = False  # whether it runs only if `--only` names it
+    at_once: int = 1000  # how many of its cases fit in memory together
+
+
+def _shape(sizes):
+    return "\N{MULTIPLICATION SIGN}".join(map(str, sizes))
+
+
+def _described(case):
+    if "x" not in case:
+        return f"{_shape([case['batch'], case['steps'], case['inputs']])}, hidden {case['hidden']}"
+    options = [f"{name} {case[name]}" for name in ("stride", "dilation", "groups") if case.get(name, 1) > 1]
+    return ", ".join(
+        [_shape(case["x"]), *[f"w {_shape(case.get('weight', ()))}"] * ("weight" in case), *options]
+    )
+
+
+def _model_tables(on_gpu, with_inductor):
+    def inputs(models, share=1):
+        shapes = {name: model.gpu_input if on_gpu else model.cpu_input for name, model in models.items()}
+        return {name: _shape([batch // share, *rest]) for name, (batch, *rest) in shapes.items()}
+
+    trainers = (EAGER, "Inductor") if on_gpu or with_inductor else (EAGER,)
+    peers, dtype, tolerance = (
+        (trainers, "float16", 5e-2) if on_gpu else ((*trainers, *RUNTIMES), "float32", 2e-4)
+    )
+    trained = inputs({name: model for name, model in MODELS.items() if model.trained}, 1 + on_gpu)
+    training = Table("training", "Training", whole.training, trained, trainers, "float32", 1e-2, at_once=4)
+    yield training._replace(dtype="bfloat16", tolerance=0.3) if on_gpu else training
+    for name, title, models in [
+        ("convolutional", "Convolutional models", CONVOLUTIONAL),
+        ("transformers", "Transformers", TRANSFORMERS),
+    ]:
+        yield Table(name, title, whole.inference, inputs(models), peers, dtype, tolerance)
+    changing = {name: text for name, text in sizes.CASES.items() if name in MODELS or not on_gpu}
+    yield Table("sizes", "Changing sizes", sizes.prepare, changing, (EAGER,), dtype, tolerance, is_race=False)
+    if on_gpu:  # PyTorch's default flags allow TF32 in convolutions
+        models = inputs(CONVOLUTIONAL)
+        yield Table("float32", "Convolutional models", whole.inference, models, peers, "float32", 2e-2)
+    else:
+        models = inputs({name: MODELS[name] for name in ("resnet50", "unet", "bert-base")})
+        yield Table(
+            "many-cores", "Simulated efficiency", sizes.many_cores, models, (), dtype, 0, is_race=False
+        )
+
+
+def _layer_tables(on_gpu):
+    dtype, tolerance = ("float16", 2e-2) if on_gpu else ("float32", 1e-3)
+    table = functools.partial(Table, dtype=dtype, tolerance=tolerance, is_light=True)
+
+    def operations(name, title, cases, peers=(), **more):
+        if on_gpu and not name.startswith("upsampling"):  # those have a list for each device
+            cases = {
+                n: c | {"x": [c["x"][0] * c.get("gpu_batch", 32), *c["x"][1:]]} for n, c in cases.items()
+            }
+        inputs, prepare = (
+            {n: _described(c) for n, c in cases.items()},
+            functools.partial(single.operation, cases),
+        )
+        return table(name, title, prepare, inputs, (EAGER,) if on_gpu else (EAGER, *peers), **more)
+
+    everyone, mixed = (*RUNTIMES, "ncnn"), "Transposed convolution, group norm, unpooling and the LSTM"
+    forward, pairs = (CASES["gpu"], CASES["gpu training"]) if on_gpu else (CASES["cpu"], CASES["training"])
+    both = ", forward and backward"
+    yield operations("convolutions", "Convolutions", CASES["convolutions"], everyone)
+    yield operations("convolutions-training", "Convolutions" + both, CASES["convolution training"])
+    yield operations("upsampling", mixed, forward, RUNTIMES)
+    yield operations(
+        "upsampling-training", mixed + both, {n: c for n, c in pairs.items() if c["op"] != "conv"}
+    )
+    for name, title in [
+        ("rows", "Pooling, norms, softmax and resizing"),
+        ("rows-backward", "Their backward passes"),
+    ]:
+        chosen = {n: layer for n, layer in LAYERS.items() if layer.backward == name.endswith("backward")}
+        inputs = {n: _shape(layer.gpu if on_gpu else layer.cpu) for n, layer in chosen.items()}
+        yield table(name, title, single.layer, inputs, (EAGER,))
+    yield operations("irregular", "Less regular convolutions", CASES["other convolutions"], everyone)
+    inputs = {"tutorial": "4096² float32 values, or 2²⁴ pixels"}
+    yield Table("kernels", "The tutorial's kernels", single.tutorial, inputs, (), "float32", 0, is_race=False)
+    yield operations("depthwise", "Depthwise convolutions", CASES["depthwise"], everyone, on_request=True)
+    yield operations(
+        "upsampling-irregular", mixed + ", less regular", CASES["other"], RUNTIMES, on_request=True
+    )
+    inputs = {name: _shape(shape) for name, (_, shape) in single.CONVERTED.items()}
+    yield table("convert", "Layers after `convert`", single.converted, inputs, (EAGER,), on_request=True)
+
+
+def tables(device, with_inductor=False):
+    """In the order of the run: what takes longest to prepare comes first."""
+    return [*_model_tables(device == "cuda", with_inductor), *_layer_tables(device == "cuda")]
