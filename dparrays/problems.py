@@ -201,8 +201,9 @@ class UnpoolingBackward:
 
 class GivenStats(NamedTuple):
     mean: Tensor
-    remainder: Tensor | None
+    remainder: Tensor | None  # what rounding took from the mean
     var: Tensor
+    deviation: Tensor | None  # the root of a variance that its type cannot hold
 
 
 @dataclass(frozen=True)
@@ -219,7 +220,7 @@ class GroupNorm:
 
     x: Tensor
     groups: int
-    moments: Tensor  # (3, n, groups): the mean, what rounding left of it, and the variance
+    moments: Tensor  # (the four fields of `GivenStats`, n, groups)
     count: Tensor  # (n, groups)
     lengths: Tensor | None = None  # along the first of the caller's spatial axes
     steps: int = 1  # that axis's size
@@ -229,7 +230,7 @@ class GroupNorm:
     bias: Tensor | None = None
     residual: Tensor | None = None
     given: GivenStats | None = None
-    eps: float = 0.0
+    eps: float = 1.0
     activation: Activation = IDENTITY
     across_batch: bool = False  # batch norm: a group is one channel of all samples, and statistics have n = 1
 

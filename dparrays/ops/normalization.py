@@ -29,12 +29,10 @@ def image(call: Call, layout: Layout) -> Tensor:
 
 def statistics(call: Call, shape: Shape, returned: bool) -> tuple[Tensor, Tensor]:
     """Room for the moments and the counts of groups of this shape."""
-    plan = call.plan
+    plan, rows = call.plan, (len(GivenStats._fields), *shape)
     if returned:
-        return call.result("moments", (3, *shape), dtype=plan.real), call.result(
-            "count", shape, dtype="int64"
-        )
-    return plan.scratch((3, *shape)), plan.scratch(shape, "int64")
+        return call.result("moments", rows, dtype=plan.real), call.result("count", shape, dtype="int64")
+    return plan.scratch(rows), plan.scratch(shape, "int64")
 
 
 def _given(call: Call, groups: GroupNorm) -> GivenStats | None:

@@ -29,6 +29,8 @@ class GroupStats:
     count: Any = None
     # What rounding took from the mean. It matters when the spread is tiny beside the mean.
     _remainder: Any = field(default=None, repr=False, kw_only=True)
+    # The root of the variance. It matters when the variance is too large or small for its type.
+    _deviation: Any = field(default=None, repr=False, kw_only=True)
 
     def merge(self, other: GroupStats) -> GroupStats:
         """The statistics of two tiles together. Both need their `count`.
@@ -42,12 +44,12 @@ class GroupStats:
         for name, stats in (("self", self), ("other", other)):
             if stats is None:
                 raise TypeError("other must be a GroupStats, not None")
-            mean, remainder, var = stats_operands(name, stats)
+            mean, *others = stats_operands(name, stats)
             if stats.count is None:
                 raise ValueError(f"merging needs the count of each group, but {name}.count is None")
             mean = np.asarray(mean, float) if isinstance(mean, (list, tuple)) else mean
             count = np.full(mean.shape, stats.count) if np.isscalar(stats.count) else stats.count
-            operands += [mean, remainder, var, count]
+            operands += [mean, *others, count]
         return collect_stats(_merge(operands))
 
 
@@ -55,26 +57,24 @@ def stats_names(name: str) -> list[str]:
     return [f"{name}.{member}" for member in GivenStats._fields]
 
 
-def stats_operands(name: str, stats: object) -> tuple[Any, Any, Any]:
+def stats_operands(name: str, stats: object) -> tuple[Any, ...]:
     if stats is None:
-        return None, None, None
+        return (None,) * len(GivenStats._fields)
     if not isinstance(stats, GroupStats):
         raise TypeError(f"{name} must be a GroupStats, not {type(stats).__name__}")
-    # A remainder is dropped if the mean has since been replaced by another kind of array.
-    mean, rest = stats.mean, stats._remainder
-    kept = rest is not None and type(rest) is type(mean) and rest.shape == mean.shape
-    return _checked(name, mean, rest if kept else None, stats.var)
-
-
-def _checked(name: str, mean: Any, remainder: Any, var: Any) -> tuple[Any, Any, Any]:
-    if mean is None or var is None:
+    if stats.mean is None or stats.var is None:
         raise TypeError(f"{name} must hold arrays as its mean and var, not None")
-    return mean, remainder, var
+
+    def beside(array: Any, hidden: Any) -> Any:
+        """A hidden field is dropped if its array has since been replaced by another kind."""
+        return hidden if type(hidden) is type(array) and hidden.shape == array.shape else None
+
+    return stats.mean, beside(stats.mean, stats._remainder), stats.var, beside(stats.var, stats._deviation)
 
 
-def _stats_or_pair(name: str, stats: object) -> tuple[Any, Any, Any]:
+def _stats_or_pair(name: str, stats: object) -> tuple[Any, ...]:
     if isinstance(stats, (tuple, list)) and len(stats) == 2:
-        return _checked(name, stats[0], None, stats[1])
+        stats = GroupStats(*stats)
     if not (stats is None or isinstance(stats, GroupStats)):
         raise TypeError(f"{name} must be a (mean, var) pair or a GroupStats, not {_described(stats)}")
     return stats_operands(name, stats)
@@ -94,24 +94,17 @@ def _as_table(tensor: Tensor) -> Tensor:
 
 
 def given_stats(call: Call, names: list[str], shape: Shape) -> GivenStats:
-    (mean, remainder, var), meaning = names, _EACH[len(shape)]
-    rest = call.optional(remainder, shape, meaning)
-    return GivenStats(
-        _as_table(call.shaped(mean, shape, meaning)),
-        rest and _as_table(rest),
-        _as_table(call.shaped(var, shape, meaning)),
-    )
+    found = (call.optional(name, shape, _EACH[len(shape)]) for name in names)
+    return GivenStats._make(tensor and _as_table(tensor) for tensor in found)
 
 
 def collect_stats(results: dict[str, Any]) -> GroupStats:
-    moments = results["moments"]
-    return GroupStats(moments[0], moments[2], results["count"], _remainder=moments[1])
+    mean, remainder, var, deviation = (results["moments"][row] for row in range(len(GivenStats._fields)))
+    return GroupStats(mean, var, results["count"], _remainder=remainder, _deviation=deviation)
 
 
-_SELF, _OTHER = (
-    ["x", *stats_names("self")[1:]],
-    stats_names("other"),
-)  # the first mean decides the result's kind
+_SELF = ["x", *stats_names("self")[1:]]  # the first mean decides the result's kind
+_OTHER = stats_names("other")
 
 
 def _state_merge(call: Call) -> StatsMerge:
@@ -122,7 +115,8 @@ def _state_merge(call: Call) -> StatsMerge:
         _as_table(integers.counts(call, f"{n}.count", shape, _EACH[len(shape)])) for n in ("self", "other")
     )
     tiles = given_stats(call, _SELF, shape), given_stats(call, _OTHER, shape)
-    moments = call.result("moments", (3, *shape), dtype=call.plan.real).reshaped((3, *first.shape))
+    rows = len(GivenStats._fields)
+    moments = call.result("moments", (rows, *shape), dtype=call.plan.real).reshaped((rows, *first.shape))
     return StatsMerge(tiles, (first, second), moments, _as_table(call.result("count", shape, dtype="int64")))
 
 

@@ -7,8 +7,18 @@ import dparrays as dpa
 from dparrays.kernels.blocks.reduce.moments import samples_among
 from dparrays.planning.plan import DeviceInfo
 from tests import oracles
-from tests.backends.imagined import H100, ImaginedPlace, run_on
-from tests.support import DEVICE, DRAWS, assert_close, kernels_for, normal, on_device, results_of, viewed
+from tests.backends.imagined import ARC, H100, ImaginedPlace, run_on
+from tests.support import (
+    DEVICE,
+    DRAWS,
+    FULL,
+    assert_close,
+    kernels_for,
+    normal,
+    on_device,
+    results_of,
+    viewed,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the oracles', about NaN
 ORDERS = ("first", "last")
@@ -70,6 +80,49 @@ def test_statistics_of_large_values_are_merged_and_saved(size):
     gradients = dpa.group_norm_backward(on_device(grad), on_device(x), 1, ones, ones, saved=stats)
     for name, expected in norm_gradients(grad, x, 1, ones).items():
         assert_close(getattr(gradients, name), expected, context=name)
+
+
+def standardized_rows(x, grad, eps, centred=True):
+    """The result and the gradient of x."""
+    x, grad = oracles.wide(x), oracles.wide(grad)
+    x = x - x.mean(-1, keepdims=True) * centred
+    scale = ((x * x).mean(-1, keepdims=True) + eps) ** -0.5
+    z = x * scale
+    return z, scale * (grad - grad.mean(-1, keepdims=True) * centred - z * (grad * z).mean(-1, keepdims=True))
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "group_norm", *FULL * ["rms_norm", "batch_norm"]])
+def test_a_variance_below_the_range_of_float32(name):
+    rng, op, backward = np.random.default_rng(7), getattr(dpa, name), getattr(dpa, f"{name}_backward")
+    for mean, spread, eps in (0, 1e-21, 0), (1e-26, 1e-30, 0), (0, 1e-42, 0), (0, 1e-25, 1e-50), (0, 1e30, 0):
+        x, grad = (mean + spread * rng.standard_normal((1, 3, 40))).astype("float32"), normal(rng, (1, 3, 40))
+        grad, groups = grad * np.float32(spread**0.5), [3] * (name == "group_norm")
+        y, dx = standardized_rows(x, grad, eps, centred=name != "rms_norm")
+        for found in results_of(op, viewed(x), *groups, eps=eps):
+            assert_close(found, y, context=f"for a spread of {spread}")
+        for found in results_of(backward, viewed(grad), viewed(x), *groups, eps=eps):
+            assert_close(found.x, dx, context=f"for a spread of {spread}")
+
+
+@pytest.mark.parametrize(("mean", "spread", "eps"), [(1e-26, 1e-30, 0), (1e30, 1e25, 1e-5)])
+def test_returned_statistics_hold_a_variance_that_float32_cannot(mean, spread, eps):
+    rng = np.random.default_rng(8)
+    x, grad = (mean + spread * rng.standard_normal((1, 3, 40))).astype("float32"), normal(rng, (1, 3, 40))
+    (y, dx), x = standardized_rows(x, grad, eps), on_device(x)
+    stats = dpa.group_norm(x, 3, eps=eps, return_stats=True)[1]
+    assert stats.var.dtype == "float32"
+    assert_close(dpa.group_norm(x, 3, eps=eps, stats=stats), y)
+    assert_close(dpa.group_norm_backward(on_device(grad), x, 3, eps=eps, saved=stats).x, dx)
+    stats.mean[...], stats.var[...] = 0, 4  # what they remember must not outlive an edit
+    assert_close(dpa.group_norm(x, 3, eps=eps, stats=stats), dpa.asnumpy(x) / np.sqrt(4.0 + eps))
+
+
+def test_a_device_without_float64_refuses_an_eps_that_could_lose_digits(monkeypatch):
+    run_on(ImaginedPlace(ARC), monkeypatch)
+    x = np.ones((2, 4), "float32")
+    with pytest.raises(ValueError, match="eps must be at least 1e-36 on a device without float64"):
+        dpa.layer_norm(x, eps=0)
+    dpa.layer_norm(x.astype("float16"), eps=0), dpa.batch_norm(x, eps=0, stats=(x[0], x[0]))
 
 
 @pytest.mark.parametrize("view", ORDERS)

@@ -9,7 +9,7 @@ That is about 7 operations for each element. x is read twice, the second time fr
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...language import (
     Divisor,
@@ -31,7 +31,7 @@ from ...problems import GroupNorm
 from ..blocks.copy import parameter
 from ..blocks.epilogue import Epilogue, Output, apart, finisher, output
 from ..blocks.reduce import Values, across_items, shared_reals, start
-from ..blocks.reduce.moments import Moments, Standardizer, pivot_of, samples_among
+from ..blocks.reduce.moments import Moments, Standardizer, pivot_of, range_for, samples_among
 
 _MOST_ELEMENTS, _LARGEST_GROUP = 1 << 19, 1 << 13
 
@@ -39,7 +39,7 @@ _MOST_ELEMENTS, _LARGEST_GROUP = 1 << 19, 1 << 13
 class _Sizes(NamedTuple):
     count: int  # type: ignore[assignment]  # of a group's values
     samples: Shape
-    eps: float
+    eps: Any
     shape: tuple[Divisor, ...]
     x_strides: Shape
     y_strides: Shape
@@ -115,6 +115,7 @@ def plan_forward(problem: GroupNorm, plan: Plan) -> None:
         *strides,
     )
     epilogue = Epilogue(activation.function, problem.residual is not None)
-    normalize = _kernel(plan.group_size, plan.real_bytes, Moments.of(x, plan.real), epilogue)
     out = output(y, problem.residual, activation.parameters)
-    plan.launch_groups(normalize, groups, x, weight, bias, out, sizes=sizes)
+    with range_for(plan, x, problem.eps):
+        normalize = _kernel(plan.group_size, plan.real_bytes, Moments.of(x, plan.real), epilogue)
+        plan.launch_groups(normalize, groups, x, weight, bias, out, sizes=sizes)

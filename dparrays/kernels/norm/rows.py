@@ -19,7 +19,7 @@ from ...problems import RowNorm, RowNormBackward
 from ...scalars.activations import ActivationFunction
 from ..blocks.reduce import Values
 from ..blocks.reduce.axes import plan_reduction
-from ..blocks.reduce.moments import Moments, Standardizer, Statistics
+from ..blocks.reduce.moments import Moments, Standardizer, Statistics, range_for
 from ..blocks.reduce.row import Elements, Row
 from ..blocks.reduce.rows import plan_rows
 from ..blocks.reduce.sums import SUM, can_overflow, factors, is_finite, quotients, sums_of_products
@@ -135,21 +135,24 @@ def _prepare(problem: RowNorm, plan: Plan) -> tuple[_Norm, dict[str, Tensor | No
 
 
 def plan_forward(family: str, problem: RowNorm, plan: Plan) -> None:
-    norm, inputs, scalars = _prepare(problem, plan)
-    if problem.x.size:
+    if not problem.x.size:
+        return
+    with range_for(plan, problem.x, problem.eps):
+        norm, inputs, scalars = _prepare(problem, plan)
         plan_rows(plan, family, norm.forward, problem.axes, inputs, {"y": problem.y}, scalars)
 
 
 def plan_backward(family: str, problem: RowNormBackward, plan: Plan) -> None:
     forward, x = problem.forward, problem.forward.x
-    norm, inputs, scalars = _prepare(forward, plan)
-    inputs["grad"], each_row = forward.y, [1 if a in forward.axes else n for a, n in enumerate(x.shape)]
+    each_row = [1 if axis in forward.axes else size for axis, size in enumerate(x.shape)]
     gradients = {name: _along_rows(forward, getattr(problem, name)) for name in ("weight_grad", "bias_grad")}
-    names = Standardizer._fields if any(gradients.values()) else ()
-    statistics = {name: plan.scratch(each_row, order=memory_order(x)) for name in names}
-    if x.size:
-        outputs = {"x_grad": problem.x_grad, "residual_grad": problem.residual_grad, **statistics}
-        plan_rows(plan, family, norm.backward, forward.axes, inputs, outputs, scalars)
-    if statistics:
-        steps = sums_of_products(norm.wide), norm.parameter_summands, norm.parameter_gradients
-        plan_reduction(plan, family, *steps, inputs | statistics, gradients, scalars)
+    with range_for(plan, x, forward.eps):
+        norm, inputs, scalars = _prepare(forward, plan)
+        inputs["grad"], names = forward.y, Standardizer._fields if any(gradients.values()) else ()
+        statistics = {name: plan.scratch(each_row, order=memory_order(x)) for name in names}
+        if x.size:
+            outputs = {"x_grad": problem.x_grad, "residual_grad": problem.residual_grad, **statistics}
+            plan_rows(plan, family, norm.backward, forward.axes, inputs, outputs, scalars)
+        if statistics:
+            steps = sums_of_products(norm.wide), norm.parameter_summands, norm.parameter_gradients
+            plan_reduction(plan, family, *steps, inputs | statistics, gradients, scalars)

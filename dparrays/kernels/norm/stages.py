@@ -21,6 +21,7 @@ small spread around a large mean survives. Batch norm is the same, with a channe
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from ...dtypes import QUANTIZED_TYPES
@@ -28,7 +29,7 @@ from ...language import Vec, branch, div_mod, fma, maximum, splat, unrolled
 from ...planning.plan import SCRATCH, Plan
 from ...problems import GroupNorm, GroupNormBackward
 from ..blocks.reduce import Values
-from ..blocks.reduce.moments import Moments, Standardizer, pivot_of, samples_among
+from ..blocks.reduce.moments import Moments, Standardizer, pivot_of, range_for, samples_among
 from ..blocks.reduce.sums import can_overflow, factors, quotients, sums_of_products
 from .passes import Pass, Stage, Total, cpu, gpu, reference
 from .passes.lines import element_at, valid_pixels
@@ -192,18 +193,27 @@ def _gradients(problem: GroupNormBackward, stashes: bool) -> list[Stage]:
     return [summing, correcting, *writing, *(by_channel if problem.weight_grad or problem.bias_grad else ())]
 
 
+def _range_for(plan: Plan, problem: GroupNorm) -> AbstractContextManager[None]:
+    """Nothing is squared for a caller's own mean and variance, so an eps of zero loses nothing."""
+    given = problem.given
+    fits = given and not given.remainder and given.var.dtype != "float64" and problem.eps == 0
+    return nullcontext() if fits else range_for(plan, problem.x, problem.eps)
+
+
 def plan_forward(family: str, problem: GroupNorm, plan: Plan) -> None:
-    if problem.given and problem.moments.buffer == SCRATCH:  # nothing to record, so one stage does
-        stages: list[Stage] = [_normalization(problem, _given_group)]
-    else:
-        stages = _statistics(plan, problem) + ([_normalization(problem, load_group)] if problem.y else [])
-    with plan_operands(plan, problem, None) as (images, t):
+    with _range_for(plan, problem), plan_operands(plan, problem, None) as (images, t):
+        if problem.given and problem.moments.buffer == SCRATCH:  # nothing to record, so one stage does
+            stages: list[Stage] = [_normalization(problem, _given_group)]
+        else:
+            stages = _statistics(plan, problem) + ([_normalization(problem, load_group)] if problem.y else [])
         _PLANNERS[family](plan, stages, images, t, t.lines)
 
 
 def plan_backward(family: str, problem: GroupNormBackward, plan: Plan) -> None:
     forward, dx = problem.forward, problem.x_grad
-    stashes = bool(family == "cpu" and dx and dx.dtype == plan.real and not forward.activation.is_identity)
-    stages = ([] if forward.given else _statistics(plan, forward)) + _gradients(problem, stashes)
-    with plan_operands(plan, forward, problem) as (images, t):
+    with _range_for(plan, forward), plan_operands(plan, forward, problem) as (images, t):
+        stashes = bool(
+            family == "cpu" and dx and dx.dtype == plan.real and not forward.activation.is_identity
+        )
+        stages = ([] if forward.given else _statistics(plan, forward)) + _gradients(problem, stashes)
         _PLANNERS[family](plan, stages, images, t, t.lines)

@@ -7,14 +7,19 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from ...language import Pointer, Vec, offset, sqrt, unrolled, where
+import numpy as np
+
+from ...language import Pointer, Vec, fabs, offset, sqrt, unrolled, where
 from ...layout import Shape
 from ...planning.plan import Plan
 from ...problems import GivenStats, GroupNorm, GroupNormBackward
 from ..blocks.copy import image_order, packed, packed_result, parameter
-from ..blocks.reduce import load_values
+from ..blocks.reduce import load_values, store_values
 from ..blocks.reduce.moments import Statistics, samples_among
+from ..blocks.reduce.sums import is_finite
 from .passes.lines import Lines, element_at, parameter_of, valid_pixels
+
+_LARGEST_ROOT = 1.8e19  # of a finite float32
 
 
 class Images(NamedTuple):
@@ -37,7 +42,7 @@ class Group(NamedTuple):
 
 
 class Given(NamedTuple):
-    """A caller's mean, remainder and variance."""
+    """A caller's `GivenStats`, with zeros for those that it lacks."""
 
     arrays: tuple[Any, ...]
     strides: tuple[Shape, ...]
@@ -54,12 +59,12 @@ class Tables(NamedTuple):
     samples: Shape  # where theirs lie, from a whole group's start
     weight: Any
     bias: Any
-    eps: float
+    eps: Any
     out_scale: float
     activation: tuple[float, ...]  # its parameters
     given: Given
     groups: Any  # a `Group` for each of the batch's
-    moments: Any  # [mean, remainder, variance][group of the batch]
+    moments: Any  # [field of `Statistics`][group of the batch]
     counts: Any
     weight_grad: Any
     bias_grad: Any
@@ -120,16 +125,23 @@ def count_of(t: Tables, group: int) -> int:
 
 
 def store_moments(moments: Pointer, groups: int, group: int, found: Statistics) -> None:
-    """A variance that is too large for its type has its root in place of the remainder."""
-    remainder = where(found.var == math.inf, found.deviation, found.remainder)
-    moments[group], moments[groups + group], moments[2 * groups + group] = found.mean, remainder, found.var
+    """If they are narrower than the launch's reals, the remainder takes what that rounds off the mean."""
+    moments[group] = found.mean
+    lost = where(is_finite(found.mean), found.mean - moments[group], 0.0)
+    store_values(moments + group, groups, found._replace(remainder=found.remainder + lost))
 
 
 def load_moments(given: Given, at: tuple[int, int]) -> Statistics:
-    mean, remainder, var = (array[offset(at, strides)] for array, strides in zip(*given, strict=True))
-    deviation = where((var == math.inf) & (remainder > 0.0), remainder, sqrt(var))
-    trusted = (var < math.inf) & (mean + remainder == mean)  # or else the caller has edited the mean
-    return Statistics(mean, where(trusted, remainder, 0.0), var, deviation)
+    """The remainder and the deviation count only while they agree with what the caller may have edited."""
+    mean, remainder, var, deviation = (
+        array[offset(at, strides)] for array, strides in zip(*given, strict=True)
+    )
+    limits = np.finfo("float64" if given.arrays[2].dtype == "float64" else "float32")
+    square, step = deviation * deviation, float(limits.smallest_subnormal)
+    overflowed = (var == math.inf) & (deviation > _LARGEST_ROOT)
+    is_root = overflowed | ((deviation > 0.0) & (fabs(square - var) <= 2 * step))
+    remainder = where(fabs(remainder) <= fabs(mean) * float(limits.epsneg), remainder, 0.0)
+    return Statistics(mean, remainder, where(is_root, square, var), where(is_root, deviation, sqrt(var)))
 
 
 def record_statistics(t: Tables, group: int, found: Statistics, count: int) -> None:

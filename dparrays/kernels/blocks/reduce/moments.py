@@ -8,17 +8,20 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from ....language import Number, Vec, clamp, fabs, fma, maximum, minimum, splat, sqrt, where
 from ....layout import Tensor
+from ....planning.plan import Plan
 from . import Reduction, Values
 from .sums import can_overflow, is_finite, sums_of_products
 
 # Where the pivot's samples lie, in 251ths: unevenly, so that no image's period meets many of them.
 _PRIME, _SAMPLES = 251, (14, 97, 181, 43, 122, 211, 67, 153, 236)
 _COARSE_UNITS = {"float32": 2.0**86, "float64": 2.0**534}  # 2**40 squares of any difference fit
+_LEAST_EPS = 1e-36  # that hides what float32 loses of a variance below its normal numbers
 
 
 class Standardizer(NamedTuple):
@@ -44,14 +47,28 @@ class Statistics(NamedTuple):
     mean: Vec
     remainder: Vec  # what rounding took from the mean
     var: Vec
-    deviation: Vec  # its root, which is finite even where the variance is too large for its type
+    deviation: Vec  # its root, which is in range even where the variance is too large or small for its type
 
-    def inverse_deviation(self, eps: Number) -> Vec:
-        scale: Vec = 1.0 / where(self.var == math.inf, self.deviation, sqrt(self.var + eps))
+    def inverse_deviation(self, eps: Vec) -> Vec:
+        scale: Vec = 1.0 / where((self.var == math.inf) | (eps == 0.0), self.deviation, sqrt(self.var + eps))
         return scale
 
-    def standardizer(self, eps: Number) -> Standardizer:
+    def standardizer(self, eps: Vec) -> Standardizer:
         return Standardizer.of(self.mean, self.remainder, self.inverse_deviation(eps))
+
+
+@contextmanager
+def range_for(plan: Plan, x: Tensor, eps: float) -> Iterator[None]:
+    """Launches inside the block compute in float64 if `eps` is too small to hide that squares underflow."""
+    real = plan.real
+    if eps < _LEAST_EPS and can_overflow(x):
+        if not plan.device.has_float64:
+            raise ValueError(f"eps must be at least {_LEAST_EPS} on a device without float64, not {eps}")
+        plan.real = "float64"
+    try:
+        yield
+    finally:
+        plan.real = real
 
 
 def samples_among(size: int) -> tuple[int, ...]:
