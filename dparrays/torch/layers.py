@@ -10,12 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from ..ops.arguments import ActivationLike
 from . import dynamo, serving
 from .custom import offer_substitute
 from .functions import conv_transpose, group_norm, lstm
-
-_OWN = ("activation", "absorbed", "_twins", "_compiled_call_impl")  # of each twin of a fused layer
 
 
 def _is_mismatch(x: Tensor, weight: Tensor) -> bool:
@@ -30,7 +27,7 @@ def _memory_format(*tensors: Tensor) -> torch.memory_format:
     return last if asks else torch.contiguous_format
 
 
-def _autocast(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def autocast(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """As PyTorch's own layer would receive it: in this type, or by default the lower precision."""
     if x.dtype == torch.float64 or not torch.is_autocast_enabled(x.device.type):
         return x
@@ -61,82 +58,53 @@ def _without_numpy(setting: Any) -> Any:
 
 
 class _Converted(nn.Module):
+    # Stored models may have the next activation here, and `Fused` in its place. In a tuple it is no child.
+    absorbed: tuple[nn.Module, ...] = ()
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        kept = {name: value for name, value in state.items() if name not in ("activation", "_twins")}
+        super().__setstate__(kept)  # type: ignore[no-untyped-call]
         make_traceable(self)
 
-
-class Fused(nn.Identity):
-    """Holds the place of an activation that the layer before it now applies."""
-
-
-class Fusing(_Converted):
-    """A layer that may have taken over the activation after it."""
-
-    activation: ActivationLike = None
-    absorbed: tuple[nn.Module, ...] = ()  # that activation's module, in a tuple so that it is no child
-    _twins: Sequence[Fusing] = ()  # the objects that stand for this layer, itself included
-
-    def with_activation(self, activation: ActivationLike, module: nn.Module) -> Fusing:
-        """Another object for the same layer, which may also be held somewhere without this activation."""
-        twins, twin = vars(self).setdefault("_twins", [self]), object.__new__(type(self))
-        vars(twin).update(vars(self), activation=activation, absorbed=(module,), _compiled_call_impl=None)
-        twins.append(twin)
-        return twin
-
-    def _sharing(self, name: str) -> Sequence[Fusing]:
-        """Twins share their parameters, buffers and hooks, and keep their other attributes in step."""
-        # A shallow copy, such as DataParallel's replica, has the list but is not in it.
-        return self._twins if name not in _OWN and self in self._twins else [self]
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        for layer in self._sharing(name):
-            nn.Module.__setattr__(layer, name, value)
-
-    def __delattr__(self, name: str) -> None:
-        super().__delattr__(name)
-        for layer in self._sharing(name):
-            vars(layer).pop(name, None)
-
-    def _activate_apart(self, y: Tensor) -> Tensor:
+    def _activate(self, y: Tensor) -> Tensor:
         for module in self.absorbed:
             y = module.forward(y)  # torch.fx refuses a call of a module that is no child
         return y
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + (f", activation={self.activation!r}" if self.activation else "")
+        return ", then ".join([super().extra_repr(), *map(repr, self.absorbed)])
 
 
-class _ConvTranspose(Fusing):
-    def forward(self: Any, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+class Fused(nn.Identity):
+    """In a stored model, holds the place of an activation that the layer before it applies."""
+
+
+class _ConvTranspose(_Converted):
+    def forward(self: Any, input: Tensor, output_size: Sequence[int] | None = None) -> Any:
         rank = len(self.kernel_size)
         # A parametrization runs each time that the weight is read.
         if not serving.takes_conv_transpose(self, input) or _is_mismatch(input, weight := self.weight):
-            return self._activate_apart(super().forward(input, output_size))  # type: ignore[no-any-return]
+            return self._activate(super().forward(input, output_size))
         extra = self._output_padding(
             input, output_size, self.stride, self.padding, self.kernel_size, rank, self.dilation
         )
         x = input if input.ndim == rank + 2 else input[None]
-        # The backward pass of a fused activation would have to convolve again.
-        training = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
         order = _memory_format(x, weight)
         y: Tensor = conv_transpose(
-            _autocast(x).contiguous(memory_format=order),
-            _autocast(weight),
+            autocast(x).contiguous(memory_format=order),
+            autocast(weight),
             self.bias,
             stride=_per_axis(self.stride),
             padding=_per_axis(self.padding),
             output_padding=_per_axis(extra),
             dilation=_per_axis(self.dilation),
             groups=self.groups,
-            activation=None if training else self.activation,
         )
-        if training and not torch.compiler.is_compiling():
+        if y.requires_grad and not torch.compiler.is_compiling():
             settings = self.stride, self.padding, extra, self.groups, self.dilation
             plain = getattr(torch, f"conv_transpose{rank}d")
             offer_substitute(y, lambda x, weight, bias, _: plain(x, weight, _like(bias, x), *settings))
-        y = y.contiguous(memory_format=order)
-        y = self._activate_apart(y) if training else y
+        y = self._activate(y.contiguous(memory_format=order))
         return y if input.ndim == rank + 2 else y[0]
 
 
@@ -152,23 +120,19 @@ class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
     pass
 
 
-class GroupNorm(Fusing, nn.GroupNorm):
+class GroupNorm(_Converted, nn.GroupNorm):
     def forward(self, input: Tensor) -> Tensor:
         if not serving.takes_group_norm(self, input):
-            return self._activate_apart(super().forward(input))
-        x = _autocast(input, torch.float32) if input.is_cuda else input
+            return self._activate(super().forward(input))
+        x = autocast(input, torch.float32) if input.is_cuda else input
         x = x.contiguous(memory_format=_memory_format(x))
-        y: Tensor = group_norm(
-            x, self.num_groups, self.weight, self.bias, eps=self.eps, activation=self.activation
-        )
+        y: Tensor = group_norm(x, self.num_groups, self.weight, self.bias, eps=self.eps)
         if y.requires_grad and not torch.compiler.is_compiling():
             offer_substitute(y, self._in_pytorch)
-        return y
+        return self._activate(y)
 
     def _in_pytorch(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, _residual: None) -> Tensor:
-        return self._activate_apart(
-            torch.group_norm(x, self.num_groups, _like(weight, x), _like(bias, x), self.eps)
-        )
+        return torch.group_norm(x, self.num_groups, _like(weight, x), _like(bias, x), self.eps)
 
 
 class LSTM(_Converted, nn.LSTM):
@@ -218,34 +182,41 @@ class LSTM(_Converted, nn.LSTM):
     def _run(
         self, x: Tensor, hx: tuple[Tensor, Tensor] | None, lengths: Tensor | None, time_major: bool
     ) -> Any:
-        x, directions, states = _autocast(x), 2 if self.bidirectional else 1, []
-        for depth in range(self.num_layers):
-            if depth:
-                x = nn.functional.dropout(x, self.dropout, self.training)
-            weights = [
-                _autocast(_stacked(self._by_direction(name, depth))) for name in ("weight_ih", "weight_hh")
-            ]
-            bias = None
-            if self.bias:  # added before they are stacked, or their two gradients would share memory
-                pairs = zip(
-                    self._by_direction("bias_ih", depth), self._by_direction("bias_hh", depth), strict=True
-                )
-                bias = _stacked([first + second for first, second in pairs])
-            first = hx and [part[depth * directions : (depth + 1) * directions] for part in hx]
-            y, last = lstm(
-                x, weights[0], weights[1], bias, lengths=lengths, state=first, time_major=time_major
-            )
-            x = y.flatten(2)
-            states.append(last)
-        return x, (torch.cat([h for h, _ in states]), torch.cat([c for _, c in states]))
-
-    def _by_direction(self, name: str, depth: int) -> list[Tensor]:
-        return [
-            getattr(self, f"{name}_l{depth}{suffix}") for suffix in ("", "_reverse")[: 1 + self.bidirectional]
-        ]
+        weights = [getattr(self, name) for name in self._flat_weights_names]
+        dropout = self.dropout if self.training else 0.0
+        return stacked_lstm(
+            autocast(x), hx, weights, self.num_layers, self.bias, dropout, lengths, time_major
+        )
 
 
 dynamo.admit_recurrent(LSTM)
+
+
+def stacked_lstm(
+    x: Tensor,
+    state: Sequence[Tensor] | None,
+    weights: Sequence[Tensor],
+    layers: int,
+    has_bias: bool,
+    dropout: float,
+    lengths: Tensor | None = None,
+    time_major: bool = True,
+) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """All layers of an LSTM, whose `weights` are listed as in `nn.LSTM`: by layer, direction and kind."""
+    kinds, states = 4 if has_bias else 2, []
+    directions = len(weights) // (layers * kinds)
+    for depth in range(layers):
+        rows = range(depth * directions, (depth + 1) * directions)
+        own = [weights[row * kinds : (row + 1) * kinds] for row in rows]
+        weight_ih, weight_hh = [autocast(_stacked([each[kind] for each in own])) for kind in range(2)]
+        # Added before they are stacked, or their two gradients would share memory.
+        bias = _stacked([each[2] + each[3] for each in own]) if has_bias else None
+        first = state and [part[rows.start : rows.stop] for part in state]
+        x = nn.functional.dropout(x, dropout) if depth and dropout else x
+        y, last = lstm(x, weight_ih, weight_hh, bias, lengths=lengths, state=first, time_major=time_major)
+        x = y.flatten(2)
+        states.append(last)
+    return x, (torch.cat([h for h, _ in states]), torch.cat([c for _, c in states]))
 
 
 def _stacked(directions: list[Tensor]) -> Tensor:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .. import backends
 from ..planning.selector import thread_state
@@ -95,10 +96,11 @@ def _is_training(layer: Any, x: Tensor) -> bool:
 
 
 def _is_plain(x: Any) -> bool:
-    """Not so are other devices, tracers, `torch.func`, and mistakes that PyTorch reports."""
+    """Not so are other devices, tracers, `torch.func`, wrappers such as DTensor, and mistakes."""
     if not isinstance(x, Tensor) or is_transformed() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
         return False
-    return (x.is_cpu or x.is_cuda) and x.dtype in _TYPES and x.layout == torch.strided and not x.is_nested
+    is_strided = x.layout == torch.strided and not x.is_nested and not is_traceable_wrapper_subclass(x)
+    return (x.is_cpu or x.is_cuda) and x.dtype in _TYPES and is_strided
 
 
 def _suits_products(x: Tensor) -> bool:

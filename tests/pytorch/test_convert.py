@@ -8,8 +8,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, rnn
 
-import dparrays as dpa
-from dparrays.torch import conversion, convert, layers
+from dparrays.torch import convert, layers
 from tests.pytorch.support import TORCH_DEVICE, leaves, with_gradients
 from tests.support import FULL
 
@@ -35,7 +34,7 @@ def assert_alike(models, run, *shapes):
 
 
 def is_ours(module):
-    return isinstance(module, (layers.Fusing, layers.LSTM))
+    return isinstance(module, layers._Converted)
 
 
 class UNet(nn.Module):
@@ -90,16 +89,17 @@ def test_parameters_and_keys_are_kept():
     restored = pickle.loads(pickle.dumps(model))
     torch.testing.assert_close(restored.state_dict(), state)
     assert repr(restored) == repr(model)
-    assert "activation='silu'" in repr(model)
 
 
-@pytest.mark.parametrize("kind", conversion._ACTIVATIONS)
-def test_each_activation_is_fused_as_what_it_is(kind):
-    settings = {nn.ELU: (0.3,), nn.GELU: ("tanh",), nn.Hardtanh: (-0.5, 2.0), nn.LeakyReLU: (0.2,)}
-    activation, x = kind(*settings.get(kind, ())), torch.linspace(-8, 8, 101, device=TORCH_DEVICE)
-    fused, placeholder = convert(nn.Sequential(nn.GroupNorm(1, 1), activation))
-    assert type(placeholder) is layers.Fused
-    torch.testing.assert_close(dpa.activate(x, fused.activation), activation(x))
+@pytest.mark.parametrize("options", [{}, {"fuse": False}])
+def test_an_activation_stays_where_it_is(options):
+    model = nn.Sequential(nn.ConvTranspose1d(4, 4, 4, 2), nn.Sigmoid(), nn.GroupNorm(2, 4), nn.Sigmoid())
+    models = model.to(TORCH_DEVICE), convert(copy.deepcopy(model), **options)
+    assert [is_ours(layer) for layer in models[1]] == [True, False, True, False]
+    assert_alike(models, lambda m, x: [m[:-1](x), m[0](x)], (2, 4, 5))
+    for each in models:
+        each[1], each[3] = nn.Identity(), nn.Tanh()
+    assert_alike(models, lambda m, x: m(x), (2, 4, 5))
 
 
 def test_a_transposed_convolution_takes_output_size_and_no_batch():
@@ -114,7 +114,7 @@ def test_one_value_in_a_tuple_serves_every_axis():
 
 def test_weight_norm_is_kept():
     models = both(nn.Sequential(parametrizations.weight_norm(nn.ConvTranspose1d(4, 4, 4, 2)), nn.ReLU()))
-    assert models[1][0].activation == "relu"
+    assert is_ours(models[1][0])
     assert_alike(models, lambda m, x: m(x), (2, 4, 5))
     for model in models:
         parametrize.remove_parametrizations(model[0], "weight")
@@ -127,41 +127,20 @@ def test_results_may_be_changed_in_place():
     assert_alike(models, lambda m, x: m[1](m[0](x).mul_(2)).relu_(), (2, 4, 5))
 
 
-def test_a_fused_convolution_in_inference():
+def test_a_convolution_in_inference_mode():
     models = both(nn.Sequential(nn.ConvTranspose1d(4, 4, 4, 2), nn.ReLU(inplace=True)))
     with torch.inference_mode():
         x = torch.randn(2, 4, 5, device=TORCH_DEVICE)
         torch.testing.assert_close(models[1](x), models[0](x))
 
 
-def test_a_layer_in_two_places_is_fused_in_one():
-    norm = nn.GroupNorm(2, 4)
-    assert_alike(both(nn.Sequential(norm, nn.SiLU(), norm)), lambda m, x: m(x), (2, 4, 5))
-
-
-def test_what_cannot_be_served_or_fused_is_left():
+def test_what_cannot_be_served_is_left():
     class Doubled(nn.GroupNorm):
         def forward(self, x):
             return 2 * super().forward(x)
 
-    class Branches(nn.Sequential):
-        def forward(self, x):
-            return self[0](x) + self[1](x)
-
     left = [Doubled(1, 2), nn.ReLU(), nn.LSTM(2, 3, proj_size=1), nn.Conv1d(1, 1, 1), nn.ReLU()]
-    assert list(convert(nn.Sequential(*left))) == left
-    watched, seen = nn.GroupNorm(2, 4), []
-    watched.register_forward_hook(lambda _module, _inputs, y: seen.append(y.min() < 0))
-    for model in (
-        nn.Sequential(nn.GroupNorm(2, 4), nn.Softplus(2)),
-        Branches(nn.GroupNorm(2, 4), nn.ReLU()),
-        nn.Sequential(watched, nn.ReLU()),
-    ):
-        following = model[1]
-        assert is_ours(convert(model)[0])
-        assert model[1] is following
-    model.to(TORCH_DEVICE)(torch.randn(2, 4, 5, device=TORCH_DEVICE))
-    assert seen == [True]
+    assert not any(map(is_ours, convert(nn.Sequential(*left))))
 
 
 def test_inputs_that_cannot_be_served_go_to_pytorch():
@@ -243,10 +222,6 @@ def test_pytorchs_errors_remain():
         layer(x, output_size=[20])
     with pytest.raises(RuntimeError, match=r"(?i)double"):
         layer(x.double())
-
-
-def test_fusion_can_be_switched_off():
-    assert type(convert(nn.Sequential(nn.GroupNorm(2, 4), nn.ReLU()), fuse=False)[1]) is nn.ReLU
 
 
 def test_dropout_acts_between_layers_in_training_only():

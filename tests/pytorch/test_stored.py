@@ -1,4 +1,4 @@
-"""Objects that users saved with release 51097d4 load, and give the results that were saved with them."""
+"""Objects that users saved with earlier releases load, and give the results that were saved with them."""
 
 import pickle
 
@@ -7,21 +7,28 @@ import pytest
 import torch
 
 import dparrays as dpa
+from dparrays.torch import convert
 from tests.pytorch.support import TORCH_DEVICE, ops_run_by
 from tests.support import ROOT, assert_close, on_device
 
 STORED = ROOT / "tests" / "stored"
 
 
-@pytest.fixture
-def objects():
-    return pickle.loads((STORED / "51097d4-objects.pickle").read_bytes())
+@pytest.fixture(params=["51097d4", "97bd4e0"])
+def release(request):
+    return request.param
 
 
 @pytest.fixture
-def models(monkeypatch):
+def objects(release):
+    return pickle.loads((STORED / f"{release}-objects.pickle").read_bytes())
+
+
+@pytest.fixture
+def models(release, monkeypatch):
+    """Their decoders have activations that were fused into the layers before them."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    return torch.load(STORED / "51097d4-models.pt", TORCH_DEVICE, weights_only=False)
+    return torch.load(STORED / f"{release}-models.pt", TORCH_DEVICE, weights_only=False)
 
 
 def test_a_frozen_weight(objects):
@@ -41,7 +48,11 @@ def test_a_stream_goes_on_where_it_stopped(objects):
 
 
 @pytest.mark.usefixtures("served")
-@pytest.mark.parametrize("prepare", [lambda model: model, torch.fx.symbolic_trace], ids=["plain", "traced"])
+@pytest.mark.parametrize(
+    "prepare",
+    [lambda model: model, torch.fx.symbolic_trace, convert, lambda model: pickle.loads(pickle.dumps(model))],
+    ids=["plain", "traced", "converted again", "stored again"],
+)
 def test_converted_layers(models, prepare):
     decoder = prepare(models["decoder"])
     assert ops_run_by(decoder, models["image"]) == ["convolution", "group_norm", "convolution"]
@@ -51,7 +62,7 @@ def test_converted_layers(models, prepare):
 @pytest.mark.usefixtures("served")
 def test_a_converted_lstm(models):
     assert isinstance(models["lstm"], torch.nn.LSTM)
-    assert ops_run_by(models["lstm"], models["steps"]) == ["lstm", "lstm"]
+    assert ops_run_by(models["lstm"], models["steps"]) == ["lstm"] * models["lstm"].num_layers
     torch.testing.assert_close(models["lstm"](models["steps"])[0], models["states"])
 
 

@@ -1,13 +1,12 @@
 """A converted model behaves as before towards the program around it."""
 
 import copy
-import pickle
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, parametrize
+from torch.nn.utils import parametrizations
 
 import dparrays as dpa
 from dparrays.torch import convert, layers
@@ -53,22 +52,8 @@ def test_a_layer_that_a_list_also_holds_stays_one_layer(layer):
     assert not held[0].training
 
 
-@pytest.mark.parametrize(
-    "restore", [lambda pair: pair, copy.deepcopy, lambda p: pickle.loads(pickle.dumps(p))]
-)
-def test_a_fused_layer_that_is_also_held_elsewhere_follows_every_change(restore):
-    held, x = nn.GroupNorm(2, 4, device=TORCH_DEVICE), randn(2, 4, 5)
-    model, held = restore((convert(nn.Sequential(held, nn.SiLU())), held))
-    model.eval()
-    assert not held.training
-    held.eps, held.bias = 0.5, nn.Parameter(randn(4))
-    parametrize.register_parametrization(held, "weight", nn.Tanh())
-    expected = torch.group_norm(x, 2, torch.ones_like(held.bias).tanh(), held.bias, 0.5)
-    torch.testing.assert_close((held(x), model(x)), (expected, nn.functional.silu(expected)))
-
-
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-def test_a_fused_layers_weight_may_be_replaced_through_another_reference():
+def test_a_layers_weight_may_be_replaced_through_another_reference():
     def edited(model, prepare):
         layer = nn.utils.weight_norm(model[0])
         prepare(model)
@@ -93,12 +78,6 @@ def test_a_gradient_penalty_and_a_vectorized_jacobian():
     model, x = decoder().double(), randn(2, 4, 5).double().requires_grad_()
     with dpa.use_kernel("reference"):
         torch.testing.assert_close(derivatives(convert(copy.deepcopy(model))), derivatives(model))
-
-
-def test_a_shallow_copy_of_a_fused_layer_is_on_its_own():
-    model = convert(decoder())
-    copy.copy(model[2]).eval()
-    assert model[2].training
 
 
 def test_a_type_test_holds_with_and_without_compiling():
@@ -126,15 +105,9 @@ def test_symbolic_trace_records_each_layer_and_runs_its_hooks_once(make, shape):
     torch.testing.assert_close(traced(x), expected)
 
 
-def test_symbolic_trace_of_a_fused_layer_itself():
-    model, x = decoder(), randn(2, 4, 5)
-    expected = model[2:](x)
-    torch.testing.assert_close(torch.fx.symbolic_trace(convert(model)[2])(x), expected)
-
-
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("normalize", [nn.utils.weight_norm, parametrizations.weight_norm])
-def test_a_fused_layer_with_weight_norm_compiles(normalize):
+def test_a_layer_with_weight_norm_compiles(normalize):
     model, x = decoder(), randn(2, 4, 5)
     normalize(model[0])
     expected = model(x)
