@@ -72,14 +72,17 @@ class CustomOp:
         name: str | None = None,
         untransposed: Declaration[..., Any] | None = None,
         settle: Callable[[Named, Named], None] | None = None,
+        saves_x: bool = True,
     ) -> None:
         """Options that it is `without` keep their defaults.
 
         With `untransposed` the op serves that operation too, and has a flag to choose. `settle(results,
-        operands)` overwrites what kernels leave undefined, since an op's results must repeat.
+        operands)` overwrites what kernels leave undefined, since an op's results must repeat. Unless it
+        `saves_x`, the backward pass gets a stand-in of that shape.
         """
         assert declaration.gradient
         self.declaration, self.untransposed, self.settle = declaration, untransposed, settle
+        self.saves_x = saves_x
         self.name, self.kept, self.without = name or declaration.name, declaration.kept, without
         self.differentiable, self.seeded = declaration.gradient.operands, tuple(declaration.gradient.seeds)
         self.results = (*self.seeded, *(self.kept.results if self.kept else ()))
@@ -168,7 +171,8 @@ class CustomOp:
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         kept = output[len(self.seeded) :] if self.kept else ()
-        ctx.save_for_backward(*kept, *inputs[: len(self.tensors)])
+        ctx.save_for_backward(*kept, *inputs[not self.saves_x : len(self.tensors)])
+        ctx.shape = inputs[0].shape
         ctx.mark_non_differentiable(*kept)
         ctx.set_materialize_grads(False)
         ctx.options = inputs[len(self.tensors) :]
@@ -185,7 +189,12 @@ class CustomOp:
         if _needs_substitute(ctx, grads[0]):
             operands = ctx.saved_tensors[-len(self.tensors) :][: len(wanted)]
             return _by_substitute(ctx, operands, wanted, grads[0])
-        tensors = *grads, *ctx.saved_tensors
+        stand_ins = (
+            ()
+            if self.saves_x
+            else (grad.new_empty(()).expand(ctx.shape) for grad in grads if grad is not None)
+        )
+        tensors = *grads, *stand_ins, *ctx.saved_tensors
         # Only the op records, and so can refuse a second derivative.
         direct = not (torch.compiler.is_compiling() or torch.is_grad_enabled()) and is_plain_eager(tensors)
         backward = functools.partial(self._backward, run) if direct else self.backward_op

@@ -180,6 +180,7 @@ resize = twin(
     >>> x.grad
     tensor([[[2., 1.]]])
     """,
+    CustomOp(RESIZE, saves_x=False),
 )
 
 linear = twin(

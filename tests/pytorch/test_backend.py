@@ -157,6 +157,16 @@ def test_integer_buffers_break_no_graph_and_their_changes_take_effect():
 
 
 @torch.no_grad()
+def test_integer_buffers_may_change_through_data():
+    model, x = nn.Sequential(Padded(0), Padded(0)), randn(4)
+    fast = torch.compile(model, backend=compile_graph, fullgraph=True)
+    for layer in (*model, model[1]):
+        assert_same(fast(x), model(x))
+        layer.width.data.add_(1)
+        assert_same(fast(x), model(x))
+
+
+@torch.no_grad()
 @pytest.mark.parametrize("options", [{}, {"proj_size": 4}])
 def test_an_lstms_last_states_are_eagers_whoever_runs_it(options):
     def last(x, layer):

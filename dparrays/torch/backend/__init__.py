@@ -6,6 +6,8 @@ training         the joint graph of both passes, and its parting
 runner           from a graph's inputs to the program for their sizes
 specialized      that program, and the views that PyTorch makes of its results
 translation      an ATen graph as one of ours, by the rules in elementwise, shapes and layers
+operators        what is asked of a node of an ATen graph
+contents         how graphs recognize a frozen tensor
 calls            what stays with PyTorch, between our launches
 """
 
@@ -21,6 +23,7 @@ from torch.fx import GraphModule
 
 from ...ops import arguments
 from . import elementwise, layers, shapes  # noqa: F401  (they file their rules)
+from .contents import watch_optimizers
 from .devices import is_served
 from .hooks import install_hooks
 from .runner import Runner
@@ -28,12 +31,23 @@ from .substitutes import substitute
 from .training import partition
 
 _OPTIONS = ("freeze", "precision")
+# Inductor's. They change nothing here, where launches are always replayed and kernels are chosen by rule.
+_MODES = (None, "default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+def _limit_promise(module: GraphModule) -> None:
+    """`freeze` is about parameters and buffers. PyTorch also calls other tensors static, such as caches."""
+    for node in module.graph.find_nodes(op="placeholder"):
+        is_buffer = "_buffers" in repr(getattr(node, "_dynamo_source", None))
+        if not is_buffer and not isinstance(node.meta.get("example_value"), torch.nn.Parameter):
+            node.meta.get("tensor_dict", {}).pop("_dynamo_static_input_type", None)
 
 
 def _frozen_inputs() -> list[int]:
-    """The model's own tensors that the graph itself does not change."""
+    """Those that the graph itself does not change. With effects, their numbers depend on the version."""
     facts: Any = TracingContext.get().fw_metadata
-    return [i for i in facts.static_input_indices if not facts.input_info[i].mutates_data]
+    static = () if facts.tokens else facts.static_input_indices
+    return [i for i in static if not facts.input_info[i].mutates_data]
 
 
 def compile_graph(
@@ -45,31 +59,34 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """`options` may have "freeze", a promise that weights do not change, and "precision"."""
     options = options or {}
-    if unknown := [
-        *(f"option {name!r}" for name in options if name not in _OPTIONS),
-        *[f"mode {mode!r}"] * bool(mode),
-    ]:
+    if unknown := [name for name in options if name not in _OPTIONS]:
         raise ValueError(
-            f"the dparrays backend has no {unknown[0]}: its options are {' and '.join(_OPTIONS)}"
+            f"the dparrays backend has no option {unknown[0]!r}: its options are {' and '.join(_OPTIONS)}"
         )
+    if mode not in _MODES:
+        raise ValueError(f"mode must be one of {', '.join(map(repr, _MODES))}, not {mode!r}")
     freeze = arguments.flag("freeze", options.get("freeze", False))
     precision = None if options.get("precision") is None else arguments.precision(options["precision"])
     values = (node.meta.get("example_value") for node in module.graph.nodes)
     if not any(isinstance(value, torch.Tensor) and is_served(value) for value in values):
         return module.forward  # another device's, or the arithmetic on sizes between two graph breaks
     substitute(module)
-    visible: list[int] = []  # how many of the forward pass's outputs are more than saved
+    if freeze:
+        _limit_promise(module)
+        watch_optimizers()
+    visible: int | None = None
 
     def parting(joint: GraphModule, given: Any, *, num_fwd_outputs: int, **rest: Any) -> Any:
-        visible.append(num_fwd_outputs)
-        return partition(joint, given, num_fwd_outputs=num_fwd_outputs, **rest)
+        nonlocal visible
+        forward, backward, visible = partition(joint, given, num_fwd_outputs, **rest)
+        return forward, backward
 
     return aot_autograd(
         inference_compiler=lambda graph, _: Runner(
             graph, precision, frozen=_frozen_inputs() if freeze else ()
         ),
-        fw_compiler=lambda graph, _: Runner(graph, precision, visible=visible[0] if visible else None),
-        bw_compiler=lambda graph, _: Runner(graph, precision, is_guarded=False),
+        fw_compiler=lambda graph, _: Runner(graph, precision, visible=visible),
+        bw_compiler=lambda graph, _: Runner(graph, precision, is_backward=True),
         partition_fn=parting,
     )(module, inputs)
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...arrays import serial_numbers
@@ -26,3 +28,15 @@ def name_contents(tensor: torch.Tensor) -> str:
     serial = _serials.setdefault(tensor, next(serial_numbers))
     version = 0 if tensor.is_inference() else tensor._version
     return f"tensor {serial} {version} {tensor.data_ptr()} {_checksum(tensor)}"
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    """Counts their writes to frozen tensors, as PyTorch does not if they are fused or go through `.data`."""
+
+    def count_writes(optimizer: torch.optim.Optimizer, *_arguments: Any) -> None:
+        if not torch.compiler.is_compiling():
+            stepped = (p for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
+            torch.autograd.graph.increment_version([p for p in stepped if p in _serials])
+
+    register_optimizer_step_post_hook(count_writes)

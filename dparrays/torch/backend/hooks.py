@@ -19,13 +19,13 @@ from .substitutes import lstm, takes_lstm
 Call = tuple[Any, Sequence[Any]]  # the tracer's variables for a function and its arguments
 
 
-def _padding(function: Any, args: Sequence[Any]) -> Call:
+def _padding(tracer: Any, function: Any, args: Sequence[Any]) -> Call:
     if len(args) > 1 and isinstance(args[1], (TupleVariable, ListVariable)):
-        args = [args[0], TupleVariable([as_number(width) for width in args[1].items]), *args[2:]]
+        args = [args[0], TupleVariable([as_number(tracer, width) for width in args[1].items]), *args[2:]]
     return function, args
 
 
-def _recurrence(_function: Any, args: Sequence[Any]) -> Call:
+def _recurrence(_tracer: Any, _function: Any, args: Sequence[Any]) -> Call:
     """PyTorch would unroll every step, and may give the last states an axis too many."""
     proxies = [argument.as_proxy() for argument in args[:2]]
     fakes = tree_map_only(torch.fx.Proxy, lambda proxy: proxy.node.meta["example_value"], proxies)
@@ -34,7 +34,7 @@ def _recurrence(_function: Any, args: Sequence[Any]) -> Call:
     return TorchInGraphFunctionVariable(lstm), args
 
 
-_CHANGES: dict[int, Callable[[Any, Sequence[Any]], Call]] = {
+_CHANGES: dict[int, Callable[[Any, Any, Sequence[Any]], Call]] = {
     id(torch.nn.functional.pad): _padding,
     id(torch._C._nn.pad): _padding,
     id(torch.lstm): _recurrence,
@@ -47,12 +47,12 @@ def install_hooks(backend: object) -> None:
     @functools.wraps(call_function)
     def call_changed(function: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
         if (change := _CHANGES.get(id(function.value))) and backend_of(tracer) is backend:
-            function, args = change(function, args)
+            function, args = change(tracer, function, args)
         return call_function(function, tracer, args, kwargs)
 
     def before_jump(jump: Any, tracer: Any, instruction: Any) -> None:
         if backend_of(tracer) is backend:
-            tracer.stack[-1] = as_number(tracer.stack[-1])
+            tracer.stack[-1] = as_number(tracer, tracer.stack[-1])
         jump(tracer, instruction)
 
     admit_recurrent(torch.nn.LSTM, backend)

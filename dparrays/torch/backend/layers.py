@@ -19,7 +19,6 @@ from ...ops.max_pool import MAX_POOL, MAX_POOL_BACKWARD
 from ...ops.pooling import AVG_POOL, AVG_POOL_BACKWARD
 from ...ops.softmax import LOG_SOFTMAX, SOFTMAX
 from ..custom import CUSTOM_OPS
-from .shapes import reduce
 from .sizes import Unsupported
 from .translation import Translation, aten, rule
 
@@ -131,8 +130,9 @@ def _bmm(t: Translation, x: Value, matrix: Value) -> Any:
 def _mean_and_rstd(t: Translation, moments: Value, eps: float) -> tuple[Value, Value, Value]:
     """And the variance."""
     graph = t.graph
-    mean, var = (graph.reshape(graph.cut(moments, 0, range(i, i + 1)), moments.shape[1:]) for i in (0, 2))
-    return mean, graph.map("reciprocal", graph.map("sqrt", graph.map("add", var, eps))), var
+    rows = (graph.reshape(graph.cut(moments, 0, range(i, i + 1)), moments.shape[1:]) for i in (0, 2, 3))
+    mean, var, deviation = rows  # the last is in range even where the variance is not
+    return mean, graph.map("reciprocal", graph.map("hypot", deviation, math.sqrt(eps))), var
 
 
 def _norm_backward(
@@ -146,9 +146,9 @@ def _norm_backward(
 
 def _saved(t: Translation, mean: Value, rstd: Value) -> Named:
     """PyTorch keeps eps inside its reciprocal deviation."""
-    real = real_type(rstd.dtype)
-    var = t.graph.map("reciprocal", t.graph.map("square", rstd, dtype=real))
-    return {"saved.mean": mean, "saved.var": var, "eps": 0.0}
+    deviation = t.graph.map("reciprocal", rstd, dtype=real_type(rstd.dtype))
+    var = t.graph.map("square", deviation)
+    return {"saved.mean": mean, "saved.var": var, "saved.deviation": deviation, "eps": 0.0}
 
 
 @rule(aten._native_batch_norm_legit_no_training)
@@ -230,39 +230,12 @@ def _group_norm_backward(
 
 @rule(aten.native_layer_norm)
 def _layer_norm(t: Translation, x: Value, shape: Sizes, weight: Any, bias: Any, eps: float) -> list[Value]:
-    graph, axes = t.graph, tuple(range(-len(shape), 0))
-    y, wide = (
-        graph.call(LAYER_NORM, x=x, weight=weight, bias=bias, axis=axes, eps=eps),
-        graph.cast(x, real_type(x.dtype)),
-    )
-    if not t.is_used(1, 2):
-        return [y] * 3
-    deviation = graph.map("sqrt", graph.map("add", reduce("var", t, wide, axes, True), eps))
-    return [y, reduce("mean", t, wide, axes, True), graph.map("reciprocal", deviation)]
-
-
-@rule(aten.native_layer_norm_backward)
-def _layer_norm_backward(
-    t: Translation,
-    grad: Value,
-    x: Value,
-    shape: Sizes,
-    mean: Value,
-    rstd: Value,
-    weight: Any,
-    _bias: Any,
-    wanted: Any,
-) -> list[Value]:
-    """PyTorch does not pass eps on, so this is the formula in its saved statistics."""
-    graph, axes = t.graph, range(-len(shape), 0)
-    step, rows = functools.partial(graph.map, dtype=real_type(x.dtype)), range(len(x.shape) - len(shape))
-    if not rows:
-        raise Unsupported("it has a single row")
-    unit = step("mul", step("sub", x, mean), rstd)
-    scaled = step("mul", grad, weight or 1.0)
-    along = step("mul", unit, reduce("mean", t, step("mul", scaled, unit), axes, True))
-    x_grad = step("mul", step("sub", step("sub", scaled, reduce("mean", t, scaled, axes, True)), along), rstd)
-    return [x_grad, reduce("sum", t, step("mul", grad, unit), rows), reduce("sum", t, grad, rows)]
+    """Where a gradient is wanted, `substitutes` has put our own op in its place."""
+    if t.is_used(1, 2):
+        raise Unsupported("dparrays does not give its statistics")
+    return [
+        t.graph.call(LAYER_NORM, x=x, weight=weight, bias=bias, axis=tuple(range(-len(shape), 0)), eps=eps)
+    ] * 3
 
 
 def _softmax(

@@ -12,13 +12,15 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...planning import threads
 from ...planning.selector import thread_state
+from .calls import has_memory
 from .contents import name_contents
 from .devices import default_precisions
 from .sizes import SYMBOLS, Unsupported
-from .specialized import Specialized, Unchanged
+from .specialized import Specialized, Unchanged, find_device
 
 PROGRAM_LIMIT = 64  # of one graph and model
 
@@ -26,24 +28,37 @@ PROGRAM_LIMIT = 64  # of one graph and model
 class _Model:
     """One set of frozen inputs. There may be several, since models of one class share their graphs."""
 
-    def __init__(self, frozen: Sequence[int], inputs: Sequence[Any], forget: Any) -> None:
-        self.frozen = frozen
-        self.tensors = {i: weakref.ref(inputs[i], forget) for i in frozen}
-        self.counted = [i for i in frozen if not inputs[i].is_inference()]
-        self.versions = self.versions_of(inputs)
+    def __init__(self, frozen: Sequence[int], tensors: Sequence[torch.Tensor], forget: Any) -> None:
+        self.tensors = [weakref.ref(x, forget) for x in tensors]
+        self.storages = [
+            weakref.ref(x.untyped_storage(), forget) for x in tensors
+        ]  # addresses are used again
+        self.counted = [not x.is_inference() for x in tensors]
+        self.state = self.state_of(tensors)
         self.programs: dict[object, Specialized | Unchanged] = {}
-        self.contents = {i: name_contents(inputs[i]) for i in frozen}
+        self.contents = dict(zip(frozen, map(name_contents, tensors), strict=True))
 
-    def versions_of(self, inputs: Sequence[Any]) -> list[int]:
-        return [inputs[i]._version for i in self.counted]
+    def state_of(self, tensors: Sequence[torch.Tensor]) -> tuple[list[int], list[int]]:
+        versions = [x._version if counts else 0 for x, counts in zip(tensors, self.counted, strict=True)]
+        return versions, list(map(torch.Tensor.data_ptr, tensors))
 
-    def changed(self, inputs: Sequence[Any]) -> set[int]:
-        """Which of them have been replaced or written to, unless these are another model's altogether."""
-        replaced = {i for i, tensor in self.tensors.items() if tensor() is not inputs[i]}
-        if len(replaced) == len(self.frozen):
-            return set()
-        pairs = zip(self.counted, self.versions, strict=True)
-        return replaced | {i for i, version in pairs if i not in replaced and inputs[i]._version != version}
+    def changes(self, tensors: Sequence[torch.Tensor]) -> tuple[set[int], set[int]]:
+        """The inputs that were replaced or written to, and those that only have other memory."""
+        changed, moved, trains = set[int](), set[int](), False
+        known = zip(self.contents, tensors, self.tensors, self.storages, *self.state, strict=True)
+        for i, x, tensor, storage, version, address in known:
+            if x is not tensor():
+                changed.add(i)
+            elif not x.is_inference() and x._version != version:
+                changed.add(i)
+                trains |= isinstance(x, torch.nn.Parameter)
+            elif x.data_ptr() != address or storage() is None:
+                moved.add(i)
+        if trains:  # PyTorch counts no write to running statistics
+            pairs = zip(self.contents, tensors, strict=True)
+            changed |= {i for i, x in pairs if not isinstance(x, torch.nn.Parameter)}
+        is_other_model = all(x is not tensor() for x, tensor in zip(tensors, self.tensors, strict=True))
+        return (set(), set()) if is_other_model else (changed, moved)
 
 
 def _explained(program: Any, inputs: Sequence[Any]) -> Any:
@@ -65,19 +80,27 @@ class Runner:
         *,
         frozen: Collection[int] = (),
         visible: int | None = None,
-        is_guarded: bool = True,
+        is_backward: bool = False,
     ) -> None:
-        """Outputs after the `visible` ones may have any strides, as may inputs unless it `is_guarded`."""
-        self.module, self.precision, self.visible = module, precision, visible
+        """Outputs after the `visible` ones may have any strides, as may a backward pass's inputs."""
+        self.module, self.precision, self.visible, self.is_backward = module, precision, visible, is_backward
         self._boxed_call = True  # it takes its inputs as one list; wrappers copy this from the instance
-        noted = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-        self.tensors = [i for i, x in enumerate(noted) if isinstance(x, torch.Tensor)]
+        placeholders = module.graph.find_nodes(op="placeholder")
+        noted = [node.meta.get("val") for node in placeholders]
+        tensors = {i: x for i, x in enumerate(noted) if isinstance(x, torch.Tensor)}
+        self.is_plain = all(x.layout == torch.strided and not x.is_nested for x in tensors.values())
+        # The tokens that order effects are traced as empty vectors, and come as None.
+        tokens = [i for i, x in tensors.items() if x.ndim == 1 and statically_known_true(x.shape[0] == 0)]
+        self.tensors = [i for i, x in tensors.items() if not x.is_meta and i not in tokens]
+        self.tangents = [i for i in self.tensors if is_backward and "tangents" in placeholders[i].name]
         self.numbers = [i for i, x in enumerate(noted) if isinstance(x, SYMBOLS)]
-        self.varying = [i for i in self.tensors if not is_guarded or noted[i]._has_symbolic_sizes_strides]
-        self.on_gpu = any(noted[i].is_cuda for i in self.tensors)
-        self.is_plain = all(noted[i].layout == torch.strided and not noted[i].is_nested for i in self.tensors)
+        self.varying = [i for i in self.tensors if is_backward or noted[i]._has_symbolic_sizes_strides]
+        self.device = find_device(module)
         self.models: dict[tuple[int, ...], _Model] = {}  # by the identity of the frozen inputs
         self.latest: _Model | None = None
+        self.moved: set[tuple[int, int]] = (
+            set()
+        )  # frozen inputs that have had other memory, with their identity
         self.lock = threading.Lock()
         self._freeze(set(frozen))
 
@@ -85,57 +108,74 @@ class Runner:
         self.parts = [i for i in self.tensors if i in chosen], [i for i in self.tensors if i not in chosen]
 
     def __call__(self, inputs: list[Any]) -> Any:
-        if not self.is_plain:
-            return self._run(Unchanged(self.module, "a tensor is not a plain strided one"), inputs)
-        precisions, (frozen, others) = default_precisions(self.precision, self.on_gpu), self.parts
-        with threads.at_most(torch.get_num_threads()):
-            addresses = [inputs[i].data_ptr() for i in others]
-            key = (
-                thread_state.forced,
-                threads.allowed(),
-                functools.reduce(operator.or_, addresses, 0) & 15
-                and tuple([address & 15 == 0 for address in addresses]),
-                *precisions.values(),
-                *[inputs[i] for i in self.numbers],
-                *[(inputs[i].shape, inputs[i].stride()) for i in self.varying],
-            )
-            model = self.models.get(tuple(map(id, map(inputs.__getitem__, frozen))))
-            found = model.programs.get(key) if model and model.versions == model.versions_of(inputs) else None
-            if not found:
-                with self.lock:
-                    model = self._model(frozen, inputs)
-                    if model:
-                        found = model.programs.get(key) or self._specialize(model, key, inputs, precisions)
-            return self._run(found, inputs) if found else self(inputs)
+        # The graph spells out the casts of the autocast that it was traced under.
+        with torch._C._DisableAutocast(), threads.at_most(torch.get_num_threads()):
+            program = None
+            while not program:
+                program = self._find(inputs)
+            return program(inputs) if thread_state.explained is None else _explained(program, inputs)
 
-    def _run(self, program: Specialized | Unchanged, inputs: list[Any]) -> Any:
-        return program(inputs) if thread_state.explained is None else _explained(program, inputs)
+    def _find(self, inputs: list[Any]) -> Specialized | Unchanged | None:
+        """None if fewer inputs are frozen from now on."""
+        if not self.is_plain or not all(has_memory(inputs[i]) for i in self.tangents):
+            return self._unchanged("a tensor is not a plain strided one", inputs)
+        frozen, others = self.parts
+        addresses = [inputs[i].data_ptr() for i in others]
+        if 0 in addresses and not all(has_memory(inputs[i]) for i in others):
+            return self._unchanged("a tensor has no memory", inputs)
+        precisions = default_precisions(self.precision, bool(self.device and self.device.type == "cuda"))
+        key = (
+            thread_state.forced,
+            threads.allowed(),
+            functools.reduce(operator.or_, addresses, 0) & 15
+            and tuple([address & 15 == 0 for address in addresses]),
+            *precisions.values(),
+            *[inputs[i] for i in self.numbers],
+            *[(inputs[i].shape, inputs[i].stride(), inputs[i].dtype) for i in self.varying],
+        )
+        tensors = list(map(inputs.__getitem__, frozen))
+        model = self.models.get(tuple(map(id, tensors)))
+        if model and model.state == model.state_of(tensors) and (found := model.programs.get(key)):
+            return found
+        with self.lock:
+            model = self._model(frozen, tensors) if frozen is self.parts[0] else None
+            if not model:
+                return None
+            return model.programs.get(key) or self._specialize(model, key, inputs, precisions)
 
-    def _model(self, frozen: list[int], inputs: list[Any]) -> _Model | None:
-        """None if fewer inputs are frozen from now on: those that are seen to change, as a cache does."""
-        identity, models = tuple(id(inputs[i]) for i in frozen), self.models
-        if frozen is not self.parts[0]:
-            return None
-        if (known := models.get(identity) or self.latest) and (changed := known.changed(inputs)):
+    def _model(self, frozen: list[int], tensors: list[torch.Tensor]) -> _Model | None:
+        """Inputs that are seen to change thaw. One that moves, as by `share_memory`, may do so once."""
+        identity, models = tuple(map(id, tensors)), self.models
+        known = models.get(identity) or self.latest
+        changed, moved = known.changes(tensors) if known else (set(), set())
+        moves = {pair for pair in zip(frozen, identity, strict=True) if pair[0] in moved}
+        if changed := changed | {i for i, _ in moves & self.moved}:
             self._freeze(set(frozen) - changed)
             self.models, self.latest = {}, None
             return None
-        if identity not in models:
-            models[identity] = _Model(frozen, inputs, functools.partial(_forget, models, identity))
+        if moved or identity not in models:
+            self.moved |= moves
+            models[identity] = _Model(frozen, tensors, functools.partial(_forget, models, identity))
         self.latest = models[identity]
         return self.latest
 
-    def _specialize(self, model: _Model, key: object, inputs: list[Any], precisions: dict[str, str]) -> Any:
+    def _unchanged(self, reason: str, inputs: list[Any]) -> Unchanged:
+        return Unchanged(self.module, reason, inputs if self.is_backward else ())
+
+    def _specialize(
+        self, model: _Model, key: object, inputs: list[Any], precisions: dict[str, str]
+    ) -> Specialized | Unchanged:
         program: Specialized | Unchanged
         try:
             program = Specialized(self.module, inputs, precisions, model.contents, self.visible)
-        except Unsupported as reason:
-            program = Unchanged(self.module, str(reason))
-        except (TypeError, ValueError) as error:  # of a kernel, after its operation's checks
-            if thread_state.forced:
+        except (Unsupported, TypeError, ValueError) as error:  # the last two of a kernel
+            is_expected = isinstance(error, Unsupported)
+            if thread_state.forced and not is_expected:
                 raise
-            warnings.warn(f"dparrays leaves a whole graph to PyTorch: {error}", stacklevel=2)
-            program = Unchanged(self.module, str(error))
+            if not is_expected or (self.is_backward and self.device):  # `explain` shows no backward pass
+                whole = "backward pass" if self.is_backward else "graph"
+                warnings.warn(f"dparrays leaves a whole {whole} to PyTorch: {error}", stacklevel=2)
+            program = self._unchanged(str(error), inputs)
         if len(model.programs) >= PROGRAM_LIMIT:
             del model.programs[next(iter(model.programs))]
         model.programs[key] = program

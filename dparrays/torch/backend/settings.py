@@ -7,12 +7,12 @@ since it was first seen, as a counter has, is no setting.
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
 import torch
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource, CallMethodItemSource
+from torch._dynamo.guards import install_guard
 from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch.fx import Node, map_arg
 from torch.utils.weak import WeakIdKeyDictionary
@@ -51,7 +51,13 @@ def _evaluate(node: Node, known: dict[Node, torch.Tensor]) -> torch.Tensor:
     return known[node]
 
 
-def as_number(variable: Any) -> Any:
+def _guard_values(values: dict[str, int], builder: Any, _guard: Any) -> None:
+    """By value, since no write through `.data` is counted, and all at once, since a card is waited for."""
+    code = [f"torch.stack([{', '.join(values)}]).tolist() == {list(values.values())}"]
+    builder.add_python_lambda_leaf_guard_to_root(code, code)
+
+
+def as_number(tracer: Any, variable: Any) -> Any:
     """A constant in place of a tensor that follows from settings alone."""
     if not isinstance(variable.realize(), TensorVariable):
         return variable
@@ -60,13 +66,12 @@ def as_number(variable: Any) -> Any:
         number = _evaluate(variable.as_proxy().node, known).item()
     except Unsupported:
         return variable
+    guarded = vars(tracer.output).setdefault("dparrays_settings", {})  # the graph's, by device and expression
     for node, buffer in known.items():
-        if node.op != "placeholder":
-            continue
-        source = node.meta["grapharg"].source
-        if buffer.is_cpu:
-            install_guard(CallMethodItemSource(source).make_guard(GuardBuilder.EQUALS_MATCH))
-        else:  # reading it would wait for the device
-            version = AttrSource(source, "_version").make_guard(GuardBuilder.EQUALS_MATCH)
-            install_guard(source.make_guard(GuardBuilder.ID_MATCH), version)
+        if node.op == "placeholder":
+            values = guarded.setdefault(buffer.device, {})
+            guard = node.meta["grapharg"].source.make_guard(functools.partial(_guard_values, values))
+            if not values:
+                install_guard(guard)
+            values[guard.name] = buffer.item()
     return ConstantVariable.create(number)

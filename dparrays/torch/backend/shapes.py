@@ -7,16 +7,19 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from torch.fx import Node
+
 from ...dtypes import FLOAT_TYPES
 from ...graph.nodes import Value, real_type
 from ...graph.reductions import reduced
 from ...graph.views import Slice, Strided
-from ...layout import Shape, memory_order
+from ...layout import Shape, Tensor, memory_order
+from .operators import base_of
 from .sizes import Unsupported
-from .translation import Translation, aten, is_view, rule
+from .translation import Translation, aten, rule
 
 
-@rule(aten.view.default, aten._unsafe_view, aten.squeeze, aten.unsqueeze, aten.alias, aten.detach)
+@rule(aten.view.default, aten._unsafe_view, aten.squeeze, aten.unsqueeze)
 def _reshape(t: Translation, x: Value, *_sizes: Any) -> Value:
     return t.graph.reshape(x, t.result.shape)
 
@@ -90,17 +93,35 @@ def _flip(t: Translation, x: Value, dims: Sequence[int]) -> Value:
     )
 
 
-@rule(aten.as_strided)
-def _as_strided(
-    t: Translation, x: Value, size: Shape, stride: Shape, storage_offset: int | None = None
-) -> Value:
-    """Of a dense tensor that has its storage to itself, as adaptive pooling's result does."""
-    source = t.node.all_input_nodes[0]
-    order = memory_order(eager := t.eager(source))
-    if is_view(source) or source.op == "placeholder" or not eager.is_dense(order):
+def _storage_of(t: Translation, source: Node) -> Value:
+    """As a vector."""
+    base = base_of(source)
+    if not t.has_whole_storage(base) or base.meta["val"].dtype != source.meta["val"].dtype:
         raise Unsupported("its operand may be part of a larger tensor")
-    flat = t.graph.reshape(t.graph.permute(x, order), [x.size])
-    return t.graph.view(flat, Strided(tuple(size), tuple(stride), storage_offset or 0))
+    x = t.values[base]
+    return t.graph.reshape(t.graph.permute(x, memory_order(t.eager(base))), [x.size])
+
+
+@rule(aten.as_strided)
+def _as_strided(t: Translation, _x: Value, size: Shape, stride: Shape, *_offset: Any) -> Value:
+    storage = _storage_of(t, t.node.all_input_nodes[0])
+    look = Strided(tuple(size), tuple(stride), t.start_of(t.node))
+    if look.start + t.result.span()[1] > storage.size:
+        raise Unsupported("it reaches past its storage")
+    return t.graph.view(storage, look)
+
+
+@rule(aten.as_strided_scatter)
+def _as_strided_scatter(
+    t: Translation, x: Value, part: Value, size: Shape, stride: Shape, storage_offset: int | None = None
+) -> Value:
+    """One that replaces every element, as in the gradient of an `as_strided` that only changes strides."""
+    region = Tensor("", x.dtype, tuple(size), tuple(stride))
+    covers = region.size == x.size and region.is_dense(memory_order(region)) and not storage_offset
+    if not covers or not t.has_whole_storage(t.node.all_input_nodes[0]):
+        raise Unsupported("it replaces only part of a storage")
+    storage = t.graph.reshape(t.graph.permute(part, memory_order(region)), [x.size])
+    return t.graph.view(storage, Strided(x.shape, t.result.strides, 0))
 
 
 @rule(aten.repeat)

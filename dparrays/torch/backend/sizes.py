@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -18,23 +18,22 @@ class Unsupported(Exception):
     """Something has to stay with PyTorch, for this reason."""
 
 
-class Noted(NamedTuple):
-    layout: Tensor
-    device: torch.device
-
-
 class Sizes:
     def __init__(self, placeholders: Sequence[Node], inputs: Sequence[Any]) -> None:
-        self.known: dict[Any, Any] = {}
+        sizes: list[Any] = []
+        strides: list[Any] = []  # the last resort, since a saved tensor may have others than were traced
         for node, given in zip(placeholders, inputs, strict=True):
             noted = node.meta.get("val")
-            if isinstance(noted, torch.Tensor):
-                pairs = zip((*noted.shape, *noted.stride()), (*given.shape, *given.stride()), strict=True)
-            else:
-                pairs = zip([noted], [given], strict=True)
-            for symbol, number in pairs:
-                if isinstance(symbol, SYMBOLS) and symbol.node.expr.is_Symbol:
-                    self.known.setdefault(symbol.node.expr, number)
+            if not isinstance(noted, torch.Tensor):
+                sizes.append((noted, given))
+            elif given is not None and given.layout == torch.strided and not given.is_nested:
+                sizes += zip(noted.shape, given.shape, strict=False)
+                strides += zip(noted.stride(), given.stride(), strict=False)
+                strides.append((noted.storage_offset(), given.storage_offset()))
+        self.known: dict[Any, Any] = {}
+        for symbol, number in sizes + strides:
+            if isinstance(symbol, SYMBOLS) and symbol.node.expr.is_Symbol:
+                self.known.setdefault(symbol.node.expr, number)
         self.symbols = dict(self.known)
 
     def number(self, size: Any) -> Any:
@@ -48,8 +47,8 @@ class Sizes:
             self.known[expression] = size.node.pytype(value)
         return self.known[expression]
 
-    def noted(self, tensor: torch.Tensor) -> Noted:
+    def layout(self, tensor: torch.Tensor) -> Tensor:
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             raise Unsupported("a tensor is not a plain strided one")
         shape, strides = (tuple(map(self.number, sizes)) for sizes in (tensor.shape, tensor.stride()))
-        return Noted(Tensor("", type_name(tensor.dtype), shape, strides), tensor.device)
+        return Tensor("", type_name(tensor.dtype), shape, strides)

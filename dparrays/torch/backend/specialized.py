@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,22 +12,22 @@ from torch.fx import GraphModule, Node
 from ... import backends
 from ...graph.builder import Graph
 from ...graph.explanation import Left, ProgramExplanation
-from ...graph.nodes import Foreign, Value
-from .calls import TorchProgram
+from ...graph.nodes import Value
+from ...layout import Shape
+from .calls import TorchProgram, has_memory, with_strides
 from .devices import is_served
+from .operators import aten, is_view, run_node
 from .sizes import Sizes, Unsupported
-from .translation import Translation, aten, is_view, run_node
+from .translation import Translation, is_opaque
 
 _NEED_STRIDES = (aten.as_strided.default, aten.view.dtype, aten.view_as_complex.default)
 
 
-def _find_device(module: GraphModule) -> torch.device:
+def find_device(module: GraphModule) -> torch.device | None:
+    """That of its floats: a card, if it has floats on the CPU too."""
     noted = (node.meta.get("val") for node in module.graph.nodes)
-    floats = [x for x in noted if isinstance(x, torch.Tensor) and x.is_floating_point()]
-    first = next((x for x in floats if not x.is_cpu), floats[0] if floats else None)
-    if first is None or not is_served(first):
-        raise Unsupported("it has no floats on a device that dparrays runs on")
-    return first.device
+    devices = [x.device for x in noted if isinstance(x, torch.Tensor) and is_served(x)]
+    return min(devices, key=lambda device: device.type == "cpu", default=None)
 
 
 class Specialized:
@@ -41,7 +42,9 @@ class Specialized:
         visible: int | None,
     ) -> None:
         """Outputs after the `visible` ones are only saved for the backward pass."""
-        device, placeholders = _find_device(module), module.graph.find_nodes(op="placeholder")
+        device, placeholders = find_device(module), module.graph.find_nodes(op="placeholder")
+        if device is None:
+            raise Unsupported("it has no floats on a device that dparrays runs on")
         place = (
             backends.default_place()
             if device.type == "cpu"
@@ -56,8 +59,8 @@ class Specialized:
         translation.translate(inputs, frozen)
         self.given, self.held = translation.given, translation.held
         self.outputs: Any = list(module.graph.nodes)[-1].args[0]
-        self.known: dict[Node, Any] = {}  # numbers
-        self.returned: dict[Node, int] = {}  # by the program
+        self.known: dict[Node, Any] = {}  # numbers, and constants that are not ours
+        self.returned: dict[Node, Shape | None] = {}  # by the program, and the strides that each must have
         self.views: dict[Node, None] = {}
         for i, node in enumerate(self.outputs):
             if isinstance(node, Node):
@@ -70,32 +73,34 @@ class Specialized:
         self.held = [tensors[i] for i in read if i >= count]
         self.given = [self.given[i] for i in read if i < count]
 
-    def _require(self, node: Node, translation: Translation, is_visible: bool) -> None:
-        value = translation.values[node]
-        if node in self.returned or node in self.views:
-            return
-        if node.op == "placeholder":
-            self.passed[node] = self.positions[node]
-        elif is_view(node) and (is_visible or node.target not in _NEED_STRIDES):
-            for source in node.all_input_nodes:
-                self._require(source, translation, is_visible)
-            self.views[node] = None
-        elif isinstance(value, Value):
-            exact = is_visible and not (
-                isinstance(value.node, Foreign) and value.strides == translation.eager(node).strides
-            )
-            graph = translation.graph
-            self.returned[node] = graph.output(value, translation.eager(node).strides if exact else None)
-            if not is_visible:
-                graph.saved.add(self.returned[node])
-        else:
-            self.known[node] = value
+    def _require(self, output: Node, translation: Translation, is_visible: bool) -> None:
+        pending, views, graph = [output], [], translation.graph
+        while pending:
+            node = pending.pop()
+            value = translation.values[node]
+            if node in self.returned or node in self.views:
+                continue
+            if node.op == "placeholder":
+                self.passed[node] = self.positions[node]
+            elif is_view(node) and (is_visible or node.target not in _NEED_STRIDES):
+                pending += node.all_input_nodes
+                views.append(node)
+            elif isinstance(value, Value):
+                is_exact = is_visible and not is_opaque(value)
+                self.returned[node] = strides = translation.eager(node).strides if is_exact else None
+                index = graph.output(value, strides)
+                graph.saved.update(() if is_visible else [index])
+            else:
+                self.known[node] = value
+        self.views |= dict.fromkeys(reversed(views))
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         tensors = [inputs[i] for i in self.given] + self.held
         results = self.program.run(tensors, [tensor.data_ptr() for tensor in tensors])
-        values = {node: inputs[i] for node, i in self.passed.items()} | self.known
-        values |= zip(self.returned, results, strict=True)
+        values = {node: inputs[i] for node, i in self.passed.items()}
+        values |= {node: x.clone() if isinstance(x, torch.Tensor) else x for node, x in self.known.items()}
+        for (node, strides), y in zip(self.returned.items(), results, strict=True):
+            values[node] = y if strides is None else with_strides(y, strides)
         for node in self.views:  # what is only saved may have strides that `view` refuses
             target = torch.reshape if node.target is aten.view.default else None
             values[node] = run_node(node, values.__getitem__, target)
@@ -108,11 +113,22 @@ class Specialized:
 class Unchanged:
     """A whole graph that stays with PyTorch."""
 
-    def __init__(self, module: GraphModule, reason: str) -> None:
-        self.module, self.reason = module, reason
+    def __init__(self, module: GraphModule, reason: str, loose: Sequence[Any] = ()) -> None:
+        """`loose` are the inputs of a backward pass, which were saved with the strides that suited us."""
+        self.module, self.reason, self.strides = module, reason, dict[int, Shape]()
+        placeholders = module.graph.find_nodes(op="placeholder")
+        plain = {i: x for i, x in enumerate(loose) if isinstance(x, torch.Tensor) and has_memory(x)}
+        sizes = Sizes(placeholders if loose else (), loose)
+        for i, x in plain.items():
+            with suppress(Unsupported):
+                if (traced := sizes.layout(placeholders[i].meta["val"])).shape == x.shape:
+                    self.strides[i] = traced.strides
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
-        return self.module(*inputs)
+        strides = self.strides
+        return self.module(
+            *[with_strides(x, strides[i]) if i in strides else x for i, x in enumerate(inputs)]
+        )
 
     def explain(self) -> ProgramExplanation:
         return ProgramExplanation("PyTorch", (Left("the whole graph", self.reason),))

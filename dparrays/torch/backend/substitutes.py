@@ -1,4 +1,8 @@
-"""Layers that PyTorch would take apart before we see them, replaced by ones that it keeps whole."""
+"""Layers that PyTorch would take apart before we see them, replaced by ones that it keeps whole.
+
+Where PyTorch would save a copy for the backward pass, so do these, since the caller may write to the
+original. The graph drops such a copy unless the caller has the original.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,7 @@ from torch.fx import GraphModule
 from torch.nn import functional
 
 from .. import dynamo, functions
+from ..layers import autocast, stacked_lstm
 from .devices import is_served
 
 _MODES = {"nearest": "nearest", "nearest-exact": "nearest-exact", "bicubic": "cubic"}
@@ -58,7 +63,37 @@ def _instance_norm(
     """PyTorch makes it a batch norm of one sample, which channels last cannot be viewed as."""
     if running_mean is not None or running_var is not None or not use_input_stats:
         return None
-    return functional.group_norm(input, input.shape[1], weight, bias, eps)
+    x = input if input.is_contiguous() else input.clone()
+    weight, bias = (None if vector is None else vector.clone() for vector in (weight, bias))
+    return functional.group_norm(x, x.shape[1], weight, bias, eps)
+
+
+def _layer_norm(
+    input: Tensor,
+    normalized_shape: Any,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Any:
+    """PyTorch's gradient is not given `eps`."""
+    if not torch.is_grad_enabled() or isinstance(eps, torch.SymFloat):
+        return None
+    axes = tuple(range(-len(normalized_shape), 0))
+    x = autocast(input, torch.float32) if input.is_cuda else input
+    return functions.layer_norm(x, weight, bias, axis=axes, eps=eps)
+
+
+def _roll(input: Tensor, shifts: Any, dims: Any = None) -> Any:
+    """On a CPU it is a concatenation, which keeps channels last. The tracer takes it for contiguous."""
+    shifts, dims = ([n] if isinstance(n, (int, torch.SymInt)) else n for n in (shifts, dims))
+    if not input.is_cpu or not dims or not input.numel() or not input.ndim:
+        return None
+    for shift, dim in zip(shifts, dims, strict=True):
+        size = input.shape[dim]
+        start = (size - shift % size) % size
+        input = torch.cat([input.narrow(dim, start, size - start), input.narrow(dim, 0, start)], dim)
+    return input
 
 
 def _max_pool(
@@ -99,30 +134,21 @@ def lstm(
     batch_first: bool,
 ) -> Any:
     """`torch.lstm`, which keeps its steps outermost in memory."""
-    x = x.transpose(0, 1) if batch_first else x
-    count, each, states = 1 + bidirectional, 4 if has_bias else 2, []
-    for layer in range(layers):
-        rows = slice(layer * count, (layer + 1) * count)
-        own = [weights[i * each : (i + 1) * each] for i in range(rows.start, rows.stop)]
-        weight_ih, weight_hh = (
-            torch.stack([w[i] for w in own]) if bidirectional else own[0][i][None] for i in range(2)
-        )
-        bias = torch.stack([w[2] + w[3] for w in own]) if has_bias else None
-        x = functional.dropout(x, dropout, training) if layer else x
-        y, last = functions.lstm(
-            x, weight_ih, weight_hh, bias, state=[s[rows] for s in state], time_major=True
-        )
-        x = y.flatten(2)
-        states.append(last)
-    x = x.contiguous()
-    return x.transpose(0, 1) if batch_first else x, *(torch.cat(parts) for parts in zip(*states, strict=True))
+    x = (x.transpose(0, 1) if batch_first else x).clone()
+    first = [part.clone() for part in state]
+    y, last = stacked_lstm(x, first, weights, layers, has_bias, dropout if training else 0.0)
+    y = y.contiguous()
+    return y.transpose(0, 1) if batch_first else y, *last
 
 
 _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     functional.interpolate: _interpolate,
     functional.instance_norm: _instance_norm,
+    **dict.fromkeys((functional.layer_norm, torch.layer_norm), _layer_norm),
+    **dict.fromkeys((torch.roll, Tensor.roll), _roll),
     **{getattr(functional, f"max_pool{rank}d"): functools.partial(_max_pool, rank) for rank in (1, 2, 3)},
 }
+_UNDER_AUTOCAST = (_layer_norm, _roll)
 
 
 def _laid_out_like(result: Any, eager: Any) -> Any:
@@ -135,15 +161,25 @@ def _preferring(ours: Callable[..., Any], theirs: Callable[..., Any], eager: Any
         x = args[0] if args else kwargs["input"]
         result = None
         with suppress(TypeError, ValueError):  # arguments that only PyTorch takes
-            result = ours(*args, **kwargs) if _is_usable(x) else None
-        return theirs(*args, **kwargs) if result is None else _laid_out_like(result, eager)
+            result = (
+                ours(*args, **kwargs) if (is_served if ours in _UNDER_AUTOCAST else _is_usable)(x) else None
+            )
+        if result is None:
+            return theirs(*args, **kwargs)
+        return result if ours is _roll else _laid_out_like(result, eager)
 
     call.__name__ = call.__qualname__ = f"preferring_{theirs.__name__}"
     return call
 
 
 def substitute(module: GraphModule) -> None:
-    for node in module.graph.nodes:
-        if node.op == "call_function" and (ours := _SUBSTITUTES.get(node.target)):
-            node.target = _preferring(ours, node.target, node.meta["example_value"])
-    module.recompile()
+    for each in module.modules():  # the body of a checkpoint is a module of its own
+        if isinstance(each, GraphModule):
+            for node in each.graph.nodes:
+                theirs = getattr(Tensor, node.target, None) if node.op == "call_method" else node.target
+                if callable(theirs) and (ours := _SUBSTITUTES.get(theirs)):
+                    node.op, node.target = (
+                        "call_function",
+                        _preferring(ours, theirs, node.meta["example_value"]),
+                    )
+            each.recompile()

@@ -2,27 +2,57 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
+from torch._functorch import config
 from torch._functorch.partitioners import default_partition
-from torch.fx import GraphModule, Node
+from torch._guards import detect_fake_mode
+from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
+from torch.fx import GraphModule, Node, map_arg
+from torch.utils._pytree import tree_leaves
 
-aten = torch.ops.aten
+from .operators import aten, base_of, reads_storage
 
 
-def _from_result(backward: Node) -> None:
-    """A leaky ReLU keeps its input's sign, so its input need not be stored, and it can be an epilogue."""
+def _from_result(backward: Node, returned: Collection[Node]) -> None:
+    """A leaky ReLU keeps its input's sign, so its input need not be stored, and it can be an epilogue.
+
+    The caller may write to a result that is `returned`.
+    """
     grad, x, slope, is_result = backward.args
     if is_result or not isinstance(x, Node) or not isinstance(slope, float) or slope <= 0:
         return
     for user in x.users:
-        if user.target is aten.leaky_relu.default and (*user.args, 0.01)[1] == slope and user < backward:
+        is_forward = user.target is aten.leaky_relu.default and (*user.args, 0.01)[1] == slope
+        if is_forward and user < backward and user not in returned:
             backward.args = grad, user, slope, True
             return
 
 
-def partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
+def _note_random_results(module: GraphModule) -> None:
+    """PyTorch notes none for the calls by which a checkpoint repeats its random numbers."""
+    for node in module.graph.nodes:
+        if node.target in (run_and_save_rng_state, run_with_rng_state) and "val" not in node.meta:
+            args, kwargs = map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
+            state = args[0] if node.target is run_with_rng_state else None
+            random, *operands = args if state is None else args[1:]
+            with detect_fake_mode():  # type: ignore[union-attr]
+                result = random(*operands, **kwargs)
+                node.meta["val"] = (torch.empty(0, dtype=torch.uint8), result) if state is None else result
+
+
+def partition(joint: GraphModule, inputs: Any, visible: int, **options: Any) -> tuple[Any, Any, int | None]:
+    """The two passes, and how many of the first one's outputs must be laid out as in eager: None for all."""
+    outputs = tree_leaves(joint.graph.find_nodes(op="output")[0].args)[:visible]
+    returned = {base_of(node) for node in outputs if isinstance(node, Node)}
     for node in joint.graph.find_nodes(op="call_function", target=aten.leaky_relu_backward.default):
-        _from_result(node)
-    return default_partition(joint, inputs, **options)
+        _from_result(node, returned)
+    # Generators of the graph's own would give other random numbers than eager's.
+    with config.patch({name: False for name in ["graphsafe_rng_functionalization"] if hasattr(config, name)}):
+        forward, backward = default_partition(joint, inputs, num_fwd_outputs=visible, **options)
+    _note_random_results(forward)
+    _note_random_results(backward)
+    stored = (base_of(node.all_input_nodes[0]) for node in backward.graph.nodes if reads_storage(node))
+    return forward, backward, None if any(node.op == "placeholder" for node in stored) else visible

@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from ...dtypes import FLOAT_TYPES
+from ...dtypes import FLOAT_TYPES, KERNEL_TYPES, type_name
 from ...graph.builder import Graph
 from ...graph.nodes import Foreign, Value, dense
 from ...layout import Tensor, memory_order
+from .calls import OPAQUE, Operand, Result, copied, has_memory
 from .contents import name_contents
+from .operators import aten as aten
+from .operators import base_of, is_pure, is_view, needs_own_storage, reads_storage, run_node
 from .sizes import SYMBOLS, Sizes, Unsupported
 
-aten = torch.ops.aten
-
 Rule = Callable[..., Any]  # takes the translation and the operator's arguments, with values for tensors
-RULES: dict[Any, Rule] = {}  # by operator, or by all the overloads of one
+RULES: dict[Any, Rule] = {}  # by operator, by all the overloads of one, or by namespace
 ANY_TYPE: set[Rule] = set()  # those that also take integers
 _OWN_TYPES = (*FLOAT_TYPES, "bool")
-_READS_STORAGE = (aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy, aten.set, aten.resize)
+_ALIASES = (aten.detach.default, aten.alias.default)
 
 
 def rule(*operators: Any, any_type: bool = False) -> Callable[[Rule], Rule]:
@@ -35,26 +37,53 @@ def rule(*operators: Any, any_type: bool = False) -> Callable[[Rule], Rule]:
     return file
 
 
-def is_view(node: Node) -> bool:
-    if node.target is operator.getitem:
-        return is_view(node.all_input_nodes[0])
-    return bool(getattr(node.target, "is_view", False))
+def _find_rule(target: Any) -> Rule | None:
+    keys = target, getattr(target, "overloadpacket", None), getattr(target, "namespace", None)
+    return next((RULES[key] for key in keys if key in RULES), None)
 
 
-def _is_pure(node: Node) -> bool:
-    """Others' custom ops may read the world, whatever their schemas say."""
-    target: Any = node.target
-    known = target is operator.getitem or getattr(target, "namespace", None) in ("aten", "prims", "dparrays")
-    return (
-        known
-        and not node.is_impure()
-        and torch.Tag.nondeterministic_seeded not in getattr(target, "tags", ())
-    )
+def _readers(users: Iterable[Node], noted: Any) -> Iterator[list[Node]]:
+    """For each of a node's results, however they are nested: the nodes that take it."""
+    if isinstance(noted, (tuple, list)):
+        for i, part in enumerate(noted):
+            picks = [user for user in users if user.target is operator.getitem and user.args[1] == i]
+            yield from _readers([user for pick in picks for user in pick.users], part)
+        return
+    readers = list(users)
+    for user in readers:
+        readers += user.users if user.target in _ALIASES else ()
+    yield [user for user in readers if user.target not in _ALIASES]
 
 
-def run_node(node: Node, values: Callable[[Node], Any], target: Any = None) -> Any:
-    args, kwargs = map_arg((node.args, node.kwargs), values)
-    return (target or node.target)(*args, **kwargs)  # type: ignore[operator]
+def is_opaque(value: Any) -> bool:
+    return isinstance(value, Value) and value.dtype == OPAQUE.dtype
+
+
+class _Constants:
+    """The nodes that follow from frozen tensors alone. PyTorch works one out only if asked, and only once."""
+
+    def __init__(self) -> None:
+        self.nodes: set[Node] = set()
+        self.results: dict[Node, Any] = {}
+        self.reads: Counter[Node] = Counter()
+
+    def add(self, node: Node, tensor: torch.Tensor) -> None:
+        self.nodes.add(node)
+        self.results[node] = tensor.detach()
+
+    def evaluate(self, wanted: Node) -> Any:
+        pending = [wanted]
+        while pending:
+            node = pending.pop()
+            if missing := [source for source in node.all_input_nodes if source not in self.results]:
+                pending += node, missing[0]
+                continue
+            self.results[node] = run_node(node, self.results.__getitem__)
+            for source in node.all_input_nodes:
+                self.reads[source] += 1
+                if self.reads[source] == len(source.users):
+                    del self.results[source]
+        return self.results[wanted]
 
 
 class Translation:
@@ -66,17 +95,12 @@ class Translation:
         sizes: Sizes,
         precisions: dict[str, str],
     ) -> None:
-        self.module, self.graph, self.device, self.sizes, self.precisions = (
-            module,
-            graph,
-            device,
-            sizes,
-            precisions,
-        )
+        self.module, self.graph, self.device = module, graph, device
+        self.sizes, self.precisions = sizes, precisions
         self.values: dict[Node, Any] = {}
         self.given: list[int] = []  # which of the call's inputs the graph's first inputs are
         self.held: list[torch.Tensor] = []  # its further inputs: the module's own, and what PyTorch folded
-        self.constants: dict[Node, Callable[[], Any]] = {}  # how PyTorch would work each out
+        self.constants = _Constants()
 
     def translate(self, inputs: Sequence[Any], frozen: Mapping[int, str]) -> None:
         nodes = list(self.module.graph.nodes)
@@ -84,8 +108,12 @@ class Translation:
             self.values[node] = given
             if isinstance(given, torch.Tensor):
                 self.given.append(i)
-                self.values[node] = self._input(given, frozen.get(i))
-                self.constants |= {node: lambda given=given: given} if i in frozen else {}
+                is_ours = self._is_ours(given) and has_memory(given) and given.shape == self.eager(node).shape
+                self.values[node] = (
+                    self._input(given, frozen.get(i)) if is_ours else self.graph.input(OPAQUE.dtype, (), ())
+                )
+                if i in frozen:
+                    self.constants.add(node, given)
         for self.node in nodes[len(inputs) : -1]:
             self.values[self.node] = self._translate(self.node)
 
@@ -95,51 +123,79 @@ class Translation:
         return self.eager(self.node)
 
     def eager(self, node: Node) -> Tensor:
-        return self.sizes.noted(next(t for t in tree_leaves(node.meta["val"]) if t is not None)).layout
+        return self.sizes.layout(next(t for t in tree_leaves(node.meta["val"]) if t is not None))
+
+    def start_of(self, node: Node) -> int:
+        """Its offset in eager PyTorch's storage."""
+        return int(self.sizes.number(node.meta["val"].storage_offset()))
 
     def is_used(self, *indices: int) -> bool:
         """Whether anything reads one of these results of the present node."""
         return any(user.args[1] in indices and user.users for user in self.node.users)
 
+    def has_whole_storage(self, node: Node) -> bool:
+        """Whether in eager PyTorch its elements are all of its storage. Nothing guards that for an input."""
+        if node.op == "placeholder" or base_of(node) is not node:
+            return False
+        eager = self.eager(node)
+        return eager.is_dense(memory_order(eager)) and not self.start_of(node)
+
+    def _is_ours(self, tensor: torch.Tensor) -> bool:
+        """Whether our kernels can at least copy it."""
+        is_real = type_name(tensor.dtype) in KERNEL_TYPES and not tensor.is_complex()
+        return is_real and tensor.device == self.device
+
     def _input(self, tensor: torch.Tensor, contents: str | None) -> Value:
-        if tensor.is_neg() or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             raise Unsupported("a tensor is not a plain strided one")
-        layout = self.sizes.noted(tensor).layout
+        layout = self.sizes.layout(tensor)
         return self.graph.input(
             layout.dtype, layout.shape, layout.strides, contents if layout.dtype in _OWN_TYPES else None
         )
 
-    def _hold(self, tensor: torch.Tensor) -> Value:
-        self.held.append(tensor)
-        return self._input(tensor, name_contents(tensor))
+    def _hold(self, tensor: torch.Tensor) -> Any:
+        """A constant that is not ours stays a tensor, which PyTorch's calls get as they get a number."""
+        if not self._is_ours(tensor):
+            return tensor
+        self.held.append(tensor if has_memory(tensor) else copied(tensor, tensor.stride()))
+        return self._input(self.held[-1], name_contents(self.held[-1]))
 
     def _translate(self, node: Node) -> Any:
-        target, noted = node.target, node.meta.get("val")
+        target, noted, sources = node.target, node.meta.get("val"), node.all_input_nodes
         if node.op == "get_attr":
             attribute = operator.attrgetter(str(target))(self.module)
-            return self._hold(attribute) if isinstance(attribute, torch.Tensor) else attribute
+            if isinstance(attribute, torch.Tensor):
+                self.constants.add(node, attribute)
+                return self._hold(attribute)
+            return attribute
         if isinstance(noted, SYMBOLS):
             return self.sizes.number(noted)
-        if _is_pure(node) and all(source in self.constants for source in node.all_input_nodes):
-            self.constants[node] = lambda: run_node(node, lambda source: self.constants[source]())
+        if is_pure(node) and self.constants.nodes.issuperset(sources):
+            self.constants.nodes.add(node)
         if target is operator.getitem or not any(
             isinstance(x, torch.Tensor) for x in self._noted_around(node)
         ):
             return run_node(node, self.values.__getitem__)
+        if target in _ALIASES:
+            return self.values[sources[0]]
         try:
             return self._by_rule(node)
         except (Unsupported, TypeError, ValueError) as reason:  # the last two from our operations' checks
-            if getattr(target, "overloadpacket", None) in _READS_STORAGE:
+            if (
+                reads_storage(node)
+                and sources[0].op != "placeholder"
+                and not self.has_whole_storage(sources[0])
+            ):
                 raise Unsupported(f"{target} depends on how its operand is stored") from None
-            return self._folded(node) if node in self.constants else self._foreign(node, str(reason))
+            if node not in self.constants.nodes:
+                return self._foreign(node, str(reason))
+        return tree_map_only(torch.Tensor, self._hold, self.constants.evaluate(node))
 
     def _noted_around(self, node: Node) -> list[Any]:
         return tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
 
     def _by_rule(self, node: Node) -> Any:
-        target = node.target
-        found = RULES.get(target) or RULES.get(getattr(target, "overloadpacket", None))
-        if not (found := found or RULES.get(getattr(target, "namespace", None))):
+        if not (found := _find_rule(node.target)):
             raise Unsupported("dparrays lacks it")
         for tensor in (x for x in self._noted_around(node) if isinstance(x, torch.Tensor)):
             dtype = str(tensor.dtype).removeprefix("torch.")
@@ -147,6 +203,8 @@ class Translation:
                 dtype not in _OWN_TYPES and (found not in ANY_TYPE or "int" not in dtype)
             ):
                 raise Unsupported(f"it has a tensor of {dtype} on {tensor.device}")
+        if any(is_opaque(self.values[source]) for source in node.all_input_nodes):
+            raise Unsupported("it has a tensor that is not as it was traced")
         args, kwargs = map_arg((node.args, node.kwargs), self.values.__getitem__)
         result = found(self, *args, **kwargs)
         if isinstance(result, Value):
@@ -158,47 +216,57 @@ class Translation:
         ]
 
     def _conformed(self, value: Value | None, noted: torch.Tensor) -> Value:
-        eager = self.sizes.noted(noted).layout
+        eager = self.sizes.layout(noted)
         if value is None or value.shape != eager.shape:
             raise Unsupported("dparrays would give another shape")
         return self.graph.cast(value, eager.dtype)
 
-    def _folded(self, node: Node) -> Any:
-        with torch.no_grad():
-            result = self.constants[node]()
-        return torch.utils._pytree.tree_map_only(
-            torch.Tensor, lambda tensor: self._hold(tensor.resolve_neg()), result
-        )
+    def _operand(self, source: Node, node: Node) -> Operand:
+        if is_opaque(self.values[source]):
+            return Operand(None)
+        eager = self.eager(source)
+        is_aligned = base_of(source).op != "placeholder" and not self.start_of(source) * eager.itemsize & 15
+        return Operand(eager.strides, is_aligned, source.op != "placeholder" and needs_own_storage(node))
+
+    def _result(self, node: Node, noted: torch.Tensor, readers: Sequence[Node]) -> Result:
+        layout = self.sizes.layout(noted)
+        if self._is_ours(noted) and any(_find_rule(reader.target) for reader in readers):
+            # A view may overlap itself.
+            own = dense(layout.dtype, layout.shape, memory_order(layout)) if is_view(node) else layout
+            return Result(own, self.device)
+        return Result(layout if any(reader.op != "output" for reader in readers) else None, None)
 
     def _foreign(self, node: Node, reason: str) -> Any:
         values = {source: self.values[source] for source in node.all_input_nodes}
-        sources = [source for source, value in values.items() if isinstance(value, Value)]
-        noted, outline = torch.utils._pytree.tree_flatten(node.meta.get("val"))
-        if any(isinstance(value, (list, tuple)) for value in values.values()) or any(
-            isinstance(x, SYMBOLS) for x in noted
+        (noted, outline), name = tree_flatten(node.meta.get("val")), str(node.target)
+        if name.startswith(
+            ("aten.quantize_per", "aten._make_per")
+        ):  # the tracer takes their results for floats
+            raise Unsupported("it has quantized tensors")
+        if (
+            any(isinstance(value, (list, tuple)) for value in values.values())
+            or any(isinstance(x, SYMBOLS) for x in noted)
+            or (node.users and "val" not in node.meta)
         ):
-            raise Unsupported(f"{node.target} takes or gives more than tensors")
-        others = {source: value for source, value in values.items() if source not in sources}
-        places = [i for i, x in enumerate(noted) if isinstance(x, torch.Tensor)]
+            raise Unsupported(f"{name} takes or gives more than tensors")
+        operands = {s: self._operand(s, node) for s, value in values.items() if isinstance(value, Value)}
+        others = {source: value for source, value in values.items() if source not in operands}
+        pairs = enumerate(zip(noted, _readers(node.users, node.meta.get("val")), strict=True))
+        results = {
+            i: self._result(node, x, readers) for i, (x, readers) in pairs if isinstance(x, torch.Tensor)
+        }
 
         def call(tensors: list[Any]) -> list[Any]:
-            result = run_node(node, (others | dict(zip(sources, tensors, strict=True))).__getitem__)
-            flat = [result] if isinstance(result, torch.Tensor) else tree_leaves(result)
-            return [flat[i] for i in places]
+            given = {
+                s: operand.arranged(x) for (s, operand), x in zip(operands.items(), tensors, strict=True)
+            }
+            found = run_node(node, (others | given).__getitem__)
+            flat = [found] if isinstance(found, torch.Tensor) else tree_leaves(found)
+            return [result.checked(flat[i], name) for i, result in results.items()]
 
-        layouts = [self.sizes.noted(noted[i]).layout for i in places]
-        if is_view(node):  # it may overlap itself, or be of memory that is used again
-            layouts = [dense(y.dtype, y.shape, memory_order(y)) for y in layouts]
-        wanted = [self.eager(source).strides for source in sources]
-        foreign = Foreign(
-            [values[source] for source in sources],
-            call,
-            wanted,
-            layouts,
-            str(node.target),
-            reason,
-            _is_pure(node),
-        )
-        for place, value in zip(places, self.graph.add(foreign), strict=True):
-            noted[place] = value
-        return torch.utils._pytree.tree_unflatten(noted, outline)
+        wanted = [operand.strides or () for operand in operands.values()]
+        layouts = [y.layout if y.layout and y.device else OPAQUE for y in results.values()]
+        foreign = Foreign([values[s] for s in operands], call, wanted, layouts, name, reason, is_pure(node))
+        for i, value in zip(results, self.graph.add(foreign), strict=True):
+            noted[i] = value
+        return tree_unflatten(noted, outline)
