@@ -8,7 +8,7 @@ import pytest
 import dparrays as dpa
 import dparrays.lang as dl
 from dparrays.backends import cache, loaded
-from dparrays.backends.sycl import launcher, opencl
+from dparrays.backends.sycl import opencl
 from dparrays.planning import threads
 from dparrays.runtime import operation
 from tests import oracles
@@ -95,10 +95,10 @@ def test_a_compile_does_not_hold_up_a_loaded_kernel():
 
 def test_loaded_kernels_are_bounded(monkeypatch):
     monkeypatch.setattr(loaded, "LIMIT", 2)
-    monkeypatch.setattr(launcher, "loaded", {})
+    monkeypatch.setattr(loaded, "kernels", {})
     monkeypatch.setattr(operation, "_programs", {})
     x = np.float32([-2, 3])
     for _ in range(2):
         found = [dpa.activate(x, name).tolist() for name in ("relu", "abs", None)]
         assert found == [[0, 3], [2, 3], [-2, 3]]
-        assert len(launcher.loaded) == 2
+        assert len(loaded.kernels) == 2

@@ -1,41 +1,83 @@
-"""A launch's arguments as the words that a driver reads."""
+"""A launch's arguments as the words that a driver reads. A repeat only fills in the addresses that changed.
+
+A model binds hundreds of launches for each new size, so every step here counts.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import functools
+import operator
 import struct
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+from ..language.complaints import Report
 from ..layout import Tensor
 from ..planning.plan import Launch, Variable
-from .place import Slot
 
 
-class Arguments:
-    """Laid out once, so that a repeat only fills in the addresses."""
+class Form(NamedTuple):
+    """What is common to all launches whose arguments have the same types. The last four number arguments."""
 
-    def __init__(self, launch: Launch, slots: Sequence[Slot], packed: bool) -> None:
-        """If `packed`, a float32 takes four bytes, as in a C struct. Otherwise every argument takes eight."""
-        real = "d" if launch.real == "float64" else "f" if packed else "f4x"
-        data, varying = bytearray(), []
-        self.offsets = []
-        for leaf in launch.leaves:
-            form = real if isinstance(leaf, float) else "q"
-            data += bytes(-len(data) % struct.calcsize(form))
-            self.offsets.append(len(data))
-            if isinstance(leaf, (Tensor, Variable)):
-                varying.append(len(data) // 8)
-                leaf = 0
-            data += struct.pack(form, ctypes.c_float(leaf).value if form[0] == "f" else leaf)
-        self.size = len(data)
-        self._memory = (ctypes.c_uint64 * (self.size // 8 + 1)).from_buffer_copy(data + bytes(8))
-        self.address, self.words = (
-            ctypes.addressof(self._memory),
-            memoryview(self._memory).cast("B").cast("Q"),
-        )
-        self.places = [(word, *slot) for word, slot in zip(varying, slots, strict=True)]
+    packer: struct.Struct
+    offsets: list[int]  # in bytes
+    varying: list[int]  # the tensors and variables
+    tensors: list[int]
+    singles: list[int]
+    reports: list[int]
+
+
+@functools.lru_cache(maxsize=1024)
+def _form(kinds: tuple[type, ...], real: str) -> Form:
+    def find(*wanted: type) -> list[int]:
+        return [i for i, kind in enumerate(kinds) if issubclass(kind, wanted)]
+
+    codes = [real if issubclass(kind, float) else "q" for kind in kinds]
+    offsets = [struct.calcsize("".join(codes[:i]) + "0" + code[0]) for i, code in enumerate(codes)]
+    singles = [] if real == "d" else find(float)
+    packer = struct.Struct("".join(codes))
+    return Form(packer, offsets, find(Tensor, Variable), find(Tensor), singles, find(Report))
+
+
+def lay_out(launch: Launch, packed: bool) -> tuple[Form, bytes]:
+    """Whole words, with zeros for the addresses.
+
+    If `packed`, a float32 takes four bytes, as in a C struct. Otherwise every argument takes eight.
+    """
+    notes, key = vars(launch), "packed words" if packed else "words"  # like a cached property
+    if key not in notes:
+        values = list(launch.leaves)
+        form = _form(tuple(map(type, values)), "d" if launch.real == "float64" else "f" if packed else "f4x")
+        for i in form.varying:
+            values[i] = 0
+        for i in form.singles:
+            values[i] = ctypes.c_float(values[i]).value  # `struct` refuses to round to infinity
+        notes[key] = form, form.packer.pack(*values) + bytes(8 - form.packer.size % 8)
+    return notes[key]  # type: ignore[no-any-return]
+
+
+class Addresses:
+    """Where each of a run's addresses goes: `target[key] = address + skip`, for each user of its slot."""
+
+    def __init__(self) -> None:
+        self.users: defaultdict[int, list[tuple[Any, int, int]]] = defaultdict(list)
+        self.filled: tuple[int, ...] = ()
+
+    @functools.cached_property
+    def pick(self) -> Any:
+        """Gives a tuple of the addresses that have users, in their order."""
+        slots = list(self.users)
+        return operator.itemgetter(*slots) if len(slots) > 1 else lambda given: tuple(given[s] for s in slots)
 
     def fill(self, addresses: Sequence[int]) -> None:
-        words = self.words
-        for word, slot, skip in self.places:
-            words[word] = addresses[slot] + skip
+        picked = self.pick(addresses)
+        if picked == self.filled:
+            return
+        before, self.filled = self.filled or (None,) * len(picked), ()  # in case of an interrupt
+        for users, address, old in zip(self.users.values(), picked, before):  # noqa: B905
+            if address != old:
+                for target, key, skip in users:
+                    target[key] = address + skip
+        self.filled = picked

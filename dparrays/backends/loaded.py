@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable
-from typing import TypeVar
+from typing import Any, TypeVar
 
-K = TypeVar("K", bound=Hashable)
+from ..planning.plan import Launch
+
+D = TypeVar("D", bound=Hashable)
 T = TypeVar("T")
 
 LIMIT = 512
 
+kernels: dict[tuple[Hashable, str], Any] = {}  # by device and signature
 _lock = threading.Lock()
 
 
-def find_or_load(loaded: dict[K, T], key: K, load: Callable[[], T]) -> T:
+def find_or_load(device: D, launch: Launch, load: Callable[[D, Launch], T]) -> T:
     """No lock is held while it loads, so a slow compile delays no other kernel."""
-    kernel = loaded.get(key) or load()
+    key = device, launch.signature
+    kernel: T = kernels.get(key) or load(device, launch)
     with _lock:
-        kernel = loaded[key] = loaded.pop(key, kernel)
-        while len(loaded) > LIMIT:
-            del loaded[next(iter(loaded))]
+        kernel = kernels[key] = kernels.pop(key, kernel)
+        while len(kernels) > LIMIT:
+            del kernels[next(iter(kernels))]
     return kernel

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..layout import Shape, Tensor
+from ..layout import Shape
 from ..planning import threads
-from ..planning.plan import DeviceInfo, Launch, Variable
+from ..planning.plan import DeviceInfo, Launch
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -51,6 +51,7 @@ class Place(ABC):
     info: DeviceInfo
     label: str
     device: Hashable  # equal for places whose arrays may meet in a call
+    loader: Hashable = None  # what `loaded` files its kernels under
     reads_host_memory: bool
     capacity: int  # bytes, like the next
     largest_array: int
@@ -113,9 +114,8 @@ class Place(ABC):
     def compile(self, launch: Launch) -> None:  # noqa: B027
         """Put one kernel in the disk cache. It must not touch the device, as a forked child may call it."""
 
-    def load(self, launch: Launch) -> None:
+    def load(self, launch: Launch) -> None:  # noqa: B027
         """Compile or load one kernel ahead of `bind`. Part of that may go on in the background."""
-        self.bind([(launch, [(0, 0)] * sum(isinstance(leaf, (Tensor, Variable)) for leaf in launch.leaves))])
 
     @abstractmethod
     def synchronize(self) -> None:

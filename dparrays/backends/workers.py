@@ -16,7 +16,7 @@ from contextlib import suppress
 
 from ..planning import threads
 from ..planning.plan import Launch
-from . import cache
+from . import cache, loaded
 from .place import Place
 
 MOST_WORKERS = 8
@@ -26,9 +26,10 @@ _PATIENCE = 60.0  # seconds without a result: a worker may have inherited a lock
 
 
 def load_all(place: Place, launches: Sequence[Launch]) -> Iterator[None]:
-    """Yields before each of these distinct launches is loaded."""
-    left = {launch.signature: launch for launch in launches}
-    missing = cache.lacking(launches)[:_MOST_KERNELS]
+    """Yields before each of these distinct launches is loaded, unless it already was."""
+    loader = place.loader
+    left = {each.signature: each for each in launches if (loader, each.signature) not in loaded.kernels}
+    missing = cache.lacking(left.values())[:_MOST_KERNELS] if len(left) >= _FEWEST_KERNELS else []
     if len(missing) >= _FEWEST_KERNELS and threads.allowed() > 1:
         place.compile(first := missing.pop())  # so that workers inherit a compiler that is ready
         if not cache.lacking([first]):  # else the cache cannot be written

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import dparrays as dpa
-from dparrays.backends import cache
-from dparrays.backends.sycl import launcher, opencl
+from dparrays.backends import cache, loaded
+from dparrays.backends.sycl import opencl
 from dparrays.kernels.lstm.reference import lstm_project
 from dparrays.planning.plan import Launch
 from dparrays.runtime import operation
@@ -68,12 +68,12 @@ def test_the_size_is_bounded(compiles, monkeypatch):
     ],
 )
 def test_new_sizes_need_no_new_kernels(call, view, monkeypatch):
-    monkeypatch.setattr(launcher, "loaded", {})
+    monkeypatch.setattr(loaded, "kernels", {})
     monkeypatch.setattr(operation, "_programs", {})
     rng, counts = np.random.default_rng(0), set()
     for _ in range(20):
         call(viewed(np.ones((rng.integers(1, 9), 32, *rng.integers(2, 70, 2)), "float32"), view))
-        counts.add(len(launcher.loaded))
+        counts.add(len(loaded.kernels))
     assert len(counts) <= 2
 
 
@@ -102,13 +102,13 @@ def test_the_cpus_machine_code_is_kept_and_replaced_if_the_driver_refuses_it(tmp
     monkeypatch.setattr(opencl.Device, "compile", lambda *given: built.append(1) or compile_spirv(*given))
 
     def builds_in_a_new_process():
-        monkeypatch.setattr(launcher, "loaded", {})
+        monkeypatch.setattr(loaded, "kernels", {})
         monkeypatch.setattr(operation, "_programs", {})
         built.clear()
         assert dpa.activate(np.float32([-2, 3]), "relu").tolist() == [0, 3]
         return len(built)
 
     assert [builds_in_a_new_process(), builds_in_a_new_process()] == [1, 0]
-    (program,) = launcher.loaded.values()
+    (program,) = loaded.kernels.values()
     cache.store(program.launch, program.toolchain, BINARY)
     assert [builds_in_a_new_process(), builds_in_a_new_process()] == [1, 0]

@@ -18,10 +18,12 @@ from ...dtypes import itemsize, numpy_type, storage_type, tensor_bits, torch_typ
 from ...layout import Shape
 from ...planning.plan import Launch
 from ..place import Bound, Memory, Place, Runner, Spec
+from . import captures
 from .binaries import fetch_cubin
-from .card import check, count_devices, find_card, is_capturing
+from .card import count_devices, find_card, is_capturing
 from .graphs import FEWEST_LAUNCHES, Replayer
 from .launcher import Launcher
+from .library import check
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -38,6 +40,7 @@ class CudaPlace(Place):
         self.library: Any = importlib.import_module(self.library_name)
         self.index, self.card, self.device = index, find_card(index), f"cuda:{index}"
         self.info, self.label = self.card.info, f"{self.card.info.name} ({self.device})"
+        self.loader = self.card
         self.capacity = self.largest_array = self.card.capacity
 
     @abstractmethod
@@ -78,12 +81,16 @@ class CudaPlace(Place):
 
     def bind(self, launches: Sequence[Bound], held: object = None, others: Sequence[Place] = ()) -> Runner:
         if not is_capturing(self.stream()):
+            captures.forget_ended()
             self.card.free_unused(_FREED_TOGETHER)
         streams = [other.stream for other in others if isinstance(other, CudaPlace) and other is not self]
         return Launcher(self.card, self.stream, launches, held, streams)
 
     def compile(self, launch: Launch) -> None:
         fetch_cubin(launch, self.card.architecture)
+
+    def load(self, launch: Launch) -> None:
+        self.card.load(launch)
 
     def bind_repeated(self, launches: Sequence[Bound], held: object = None) -> Runner:
         if len(launches) < FEWEST_LAUNCHES:

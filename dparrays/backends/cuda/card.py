@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import weakref
 from collections import deque
@@ -11,20 +12,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cuda.bindings import driver
 
+from ...language.complaints import Report
 from ...planning.plan import DeviceInfo, Launch
 from ..loaded import find_or_load
 from ..place import Memory
 from ..shutdown import this_thread
-from .binaries import fetch_cubin
+from .binaries import fetch_cubin, starts_early
+from .library import asserted, check
+from .tensor_maps import count_maps
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
-
-
-def check(answer: tuple[Any, ...]) -> Any:
-    if answer[0]:
-        raise RuntimeError(f"the CUDA driver reports {answer[0].name}")
-    return answer[-1]
 
 
 def count_devices() -> int:
@@ -45,12 +43,10 @@ class Owned:
 
 
 class LoadedKernel(NamedTuple):
-    function: Any
+    function: ctypes.c_void_p
     local_bytes: int  # to launch it with
+    has_maps: bool
     module: Owned
-
-
-_kernels: dict[tuple[int, str], LoadedKernel] = {}
 
 
 class Card:
@@ -80,6 +76,7 @@ class Card:
             cooperative_groups=bool(self._ask("COOPERATIVE_LAUNCH")),
         )
         self.architecture = "sm_{}{}".format(*capability) + "a" * self.info.hopper
+        self.starts_early = starts_early(self.architecture)
         self._unused: deque[Callable[[], Any]] = deque()
 
     def _ask(self, name: str) -> int:
@@ -95,7 +92,7 @@ class Card:
             check(driver.cuCtxPopCurrent())
 
     @contextmanager
-    def _outside_capture(self) -> Iterator[None]:
+    def outside_capture(self) -> Iterator[None]:
         """While a CUDA graph is being captured, the driver refuses to allocate unless it is asked so."""
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         with this_thread.exit_deferred, self.current():
@@ -105,7 +102,7 @@ class Card:
             finally:
                 driver.cuThreadExchangeStreamCaptureMode(mode)
 
-    def _own(self, handle: Any, free: Callable[[Any], Any]) -> Owned:
+    def own(self, handle: Any, free: Callable[[Any], Any]) -> Owned:
         owned = Owned()
         weakref.finalize(owned, self._unused.append, functools.partial(free, handle)).atexit = False
         return owned
@@ -113,38 +110,40 @@ class Card:
     def free_unused(self, at_least: int = 1) -> None:
         """This waits for every stream, so it may neither happen in the collector nor during a capture."""
         if len(self._unused) >= at_least:
-            with self._outside_capture(), suppress(IndexError):
+            with self.outside_capture(), suppress(IndexError):
                 check(driver.cuCtxSynchronize())
                 while True:
                     self._unused.pop()()
 
     def allocate(self, size: int) -> Memory:
         """Not from PyTorch's allocator, which ties memory to a stream, and counts what its graphs own."""
-        with self._outside_capture():
+        with self.outside_capture():
             answer = driver.cuMemAlloc(max(size, 1))
         if answer[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             raise MemoryError(f"{self.info.name} has no room for {size:,} bytes")
-        return self._own(check(answer), driver.cuMemFree), int(answer[1])
+        return self.own(check(answer), driver.cuMemFree), int(answer[1])
 
     def upload(self, host: NDArray[Any], address: int) -> None:
         """At once, on a stream of its own."""
-        with self._outside_capture():
+        with self.outside_capture():
             stream = check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
             check(driver.cuMemcpyHtoDAsync(address, host.ctypes.data, host.nbytes, stream))
             check(driver.cuStreamSynchronize(stream))
             check(driver.cuStreamDestroy(stream))
 
     def load(self, launch: Launch) -> LoadedKernel:
-        return find_or_load(_kernels, (self.index, launch.signature), lambda: self._load(launch))
+        return find_or_load(self, launch, Card._load)
 
     def _load(self, launch: Launch) -> LoadedKernel:
         binary = fetch_cubin(launch, self.architecture)
-        with self._outside_capture():
+        with self.outside_capture():
             module = check(driver.cuModuleLoadData(binary.code))
             function = check(driver.cuModuleGetFunction(module, binary.entry.encode()))
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             check(driver.cuFuncSetAttribute(function, limit, binary.local_bytes))
-        return LoadedKernel(function, binary.local_bytes, self._own(module, driver.cuModuleUnload))
+        asserted.update(leaf.rule for leaf in launch.leaves if isinstance(leaf, Report))
+        owner = self.own(module, driver.cuModuleUnload)
+        return LoadedKernel(ctypes.c_void_p(int(function)), binary.local_bytes, count_maps(launch) > 0, owner)
 
 
 find_card = functools.cache(Card)

@@ -11,6 +11,7 @@ from numba.core import cgutils
 
 from ...dtypes import HALF_TYPES
 from ...language import MemoryScope, Number, Pointer, Vec
+from ...language.complaints import Complaint
 from ..lowering.emitter import I32, I64, Emitter
 from .hopper import HopperInstructions
 
@@ -142,6 +143,17 @@ class PtxEmitter(Emitter):
         chunk = Vec(self.builder.bitcast(code, ir.VectorType(I32, 4)), "index", 4)
         codes = [self.builder.ptrtoint(address, I64), *(chunk[i].code for i in range(4))]
         self._asm(_VOID, "st.global.cs.v4.b32 [$0], {$1,$2,$3,$4};", "l,r,r,r,r,~{memory}", codes)
+
+    def complain(self, complaint: Complaint, _value: Number) -> None:
+        """As C's `assert` does: the message, a file, a line, a function, and the size of a character."""
+        rule, file, function = (self._text(text) for text in (complaint.rule, "dparrays", "kernel"))
+        self.call("__assertfail", _VOID, [rule, file, I32(0), function, I64(1)])
+
+    def _text(self, text: str) -> Any:
+        characters = cgutils.make_bytearray(text.encode() + b"\0")
+        variable = cgutils.add_global_variable(self.builder.module, characters.type, "text", addrspace=1)
+        variable.linkage, variable.global_constant, variable.initializer = "internal", True, characters
+        return self.builder.addrspacecast(self.builder.gep(variable, [I32(0)] * 2), cgutils.voidptr_t)
 
     def prefetch(self, pointer: Pointer) -> None:
         self._asm(_VOID, "prefetch.global.L2 [$0];", "l", [self.builder.ptrtoint(pointer.code, I64)])

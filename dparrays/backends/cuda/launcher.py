@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import threading
+from array import array
 from collections.abc import Callable, Sequence
-from typing import Any
+from ctypes import addressof, byref, c_uint64
+from typing import Any, NamedTuple
 
 from cuda.bindings import driver
 
 from ...planning.plan import Launch
-from ..arguments import Arguments
+from ..arguments import Addresses, lay_out
 from ..place import Bound, Slot
-from .binaries import starts_early
-from .card import Card, check, is_capturing
-from .tensor_maps import TensorMaps, count_maps
+from . import captures, library
+from .card import Card, is_capturing
+from .library import check, raise_for
+from .tensor_maps import TensorMaps
 
 _BLOCK, _SIZE = 1, 2  # CU_LAUNCH_PARAM_BUFFER_POINTER and CU_LAUNCH_PARAM_BUFFER_SIZE
 
 Stream = Callable[[], int]  # gives a library's current stream
 
-_captured: set[Launcher] = set()  # a CUDA graph has their code and tables, for who knows how long
+
+class Step(NamedTuple):
+    call: tuple[Any, ...]  # the arguments of `cuLaunchKernelEx`
+    config: library.Config
+    held: object
 
 
 class Launcher:
@@ -30,26 +35,35 @@ class Launcher:
     def __init__(
         self, card: Card, stream: Stream, launches: Sequence[Bound], held: object, others: Sequence[Stream]
     ) -> None:
-        self.card, self.context, self.lock = card, int(card.context), threading.Lock()
+        self.card, self.context, self.lock = card, int(card.context), threading.RLock()
         self.stream, self.held, self.others = stream, held, others
         self.configured = 0  # the stream that the steps name
+        self.addresses, self.start = Addresses(), library.cuda().cuLaunchKernelEx
         with card.current():  # tensor maps need a context, which autograd's thread may not have yet
             self.steps = [self._lay_out(*bound) for bound in launches]
 
-    def _lay_out(self, launch: Launch, slots: Sequence[Slot]) -> tuple[Any, ...]:
-        function, local_bytes, module = self.card.load(launch)
-        given = Arguments(launch, slots, packed=True)
-        first, size = given.address, ctypes.c_size_t(given.size)
-        maps = TensorMaps(launch, given, check) if count_maps(launch) else None
+    def _lay_out(self, launch: Launch, slots: Sequence[Slot]) -> Step:
+        kernel, (form, data) = self.card.load(launch), lay_out(launch, packed=True)
+        words, users, offsets = array("Q", data), self.addresses.users, form.offsets
+        first, maps = words.buffer_info()[0], TensorMaps(launch) if kernel.has_maps else None
+        for i, (slot, skip) in zip(form.varying, slots, strict=True):
+            if maps and i in maps.starts:
+                words[offsets[i] // 8] = maps.starts[i]
+                users[slot].append((maps, i, skip))
+            else:
+                users[slot].append((words, offsets[i] // 8, skip))
+        each = block = None
         if launch.cooperative or maps:
-            table = _addresses(*(first + at for at in given.offsets), maps.address if maps else 0)
-            rest = ctypes.addressof(table), 0
-        else:  # as one block, which the driver copies faster than many arguments
-            table = _addresses(_BLOCK, first, _SIZE, ctypes.addressof(size), 0)
-            rest = 0, ctypes.addressof(table)
-        config = _configure(launch, local_bytes, starts_early(self.card.architecture))
-        start = functools.partial(driver.cuLaunchKernelEx, config, function, *rest)
-        return (maps or given).fill, start, config, (table, size, module)
+            table = array("Q", [*[first + at for at in offsets], maps.address if maps else 0])
+            each = (c_uint64 * len(table)).from_buffer(table)
+        else:  # as one block, which the driver copies faster than many arguments. Its size follows the list.
+            block = (c_uint64 * 6)(_BLOCK, first, _SIZE, 0, 0, form.packer.size)
+            block[3] = addressof(block) + 5 * 8
+        config = library.Config(launch.groups, 1, 1, launch.group_size, 1, 1, kernel.local_bytes)
+        if launch.cooperative or self.card.starts_early:
+            attribute = library.COOPERATIVE if launch.cooperative else library.STARTS_EARLY
+            config.attributes, config.count = addressof(attribute), 1
+        return Step((byref(config), kernel.function, each, block), config, (kernel, words, maps))
 
     def __call__(self, addresses: Sequence[int]) -> None:
         if int(driver.cuCtxGetCurrent()[1]) != self.context:
@@ -57,7 +71,7 @@ class Launcher:
                 return self(addresses)
         stream = self.stream()
         if is_capturing(stream):
-            _captured.add(self)
+            captures.keep(self, stream)
         for other in self.others:
             _order(other(), stream)
         self.queue(addresses, stream)
@@ -68,25 +82,14 @@ class Launcher:
     def queue(self, addresses: Sequence[int], stream: int) -> None:
         with self.lock:
             if stream != self.configured:
-                for _, _, config, _ in self.steps:
-                    config.hStream = self.configured = stream
-            for fill, start, _, _ in self.steps:
-                fill(addresses)
-                if (answer := start())[0]:
-                    check(answer)
-
-
-def _configure(launch: Launch, local_bytes: int, early: bool) -> Any:
-    config, attribute, names = driver.CUlaunchConfig(), driver.CUlaunchAttribute(), driver.CUlaunchAttributeID
-    config.gridDimX, config.blockDimX, config.sharedMemBytes = launch.groups, launch.group_size, local_bytes
-    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-    if launch.cooperative:
-        attribute.id, attribute.value.cooperative = names.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
-    elif early:
-        attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        attribute.value.programmaticStreamSerializationAllowed = 1
-    config.attrs, config.numAttrs = [attribute], int(launch.cooperative or early)
-    return config
+                self.configured = -1  # in case of an interrupt
+                for step in self.steps:
+                    step.config.stream = stream
+                self.configured = stream
+            self.addresses.fill(addresses)
+            for call, _, _ in self.steps:
+                if error := self.start(*call):
+                    raise_for(error)
 
 
 def _order(earlier: int, later: int) -> None:
@@ -96,7 +99,3 @@ def _order(earlier: int, later: int) -> None:
         check(driver.cuEventRecord(event, earlier))
         check(driver.cuStreamWaitEvent(later, event, 0))
         check(driver.cuEventDestroy(event))
-
-
-def _addresses(*numbers: int) -> Any:
-    return (ctypes.c_uint64 * len(numbers))(*numbers)

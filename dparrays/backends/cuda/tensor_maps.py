@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
-from typing import Any
+from ctypes import c_uint32, c_uint64, c_void_p
 
-from cuda.bindings import driver
-
-from ...layout import Tensor, TensorMap
-from ...planning.plan import Launch, Variable
-from ..arguments import Arguments
+from ...layout import TensorMap
+from ...planning.plan import Launch
+from .library import cuda, raise_for
 
 PARAMETER = "tensor_maps"  # the kernel's last, which holds them all
 _MAP_BYTES, _ALIGNMENT = 128, 64
+# From cuda.h: the types of element, the swizzles by the bytes of a box's row, and the other options.
+_TYPES = {"float16": 6, "float32": 7, "bfloat16": 9, "tfloat32": 11}
+_SWIZZLES = {32: 1, 64: 2, 128: 3}
+_NO_INTERLEAVE, _PROMOTE_128_BYTES, _FILL_ZEROS = 0, 2, 0
 
 
 def count_maps(launch: Launch) -> int:
@@ -30,40 +31,46 @@ def declare(ptx: str, launch: Launch) -> str:
 
 
 class TensorMaps:
-    """The parameter's value. In place of its tensor's address, a kernel is told where in it each map lies."""
+    """The parameter's value. In place of its tensor's address, a kernel is told where in it each map starts."""
 
-    def __init__(self, launch: Launch, given: Arguments, check: Callable[[Any], Any]) -> None:
-        self._memory = ctypes.create_string_buffer(_MAP_BYTES * count_maps(launch) + _ALIGNMENT)
-        self.address = -(-ctypes.addressof(self._memory) // _ALIGNMENT) * _ALIGNMENT
-        self.given, self.check, self.maps = given, check, list[tuple[Any, int, int]]()
-        placed = [leaf for leaf in launch.leaves if isinstance(leaf, (Tensor, Variable))]
-        for tensor, (word, _, _) in zip(placed, given.places, strict=True):
-            if isinstance(tensor, TensorMap):
-                start = _MAP_BYTES * len(self.maps)
-                encoded = check(_encode(tensor, self.address))  # any aligned address will do for now
-                ctypes.memmove(self.address + start, encoded.getPtr(), _MAP_BYTES)
-                self.maps.append((driver.CUtensorMap(_ptr=self.address + start), word, start))
+    def __init__(self, launch: Launch) -> None:
+        notes = vars(launch)  # like a cached property
+        if PARAMETER not in notes:
+            maps = {i: leaf for i, leaf in enumerate(launch.leaves) if isinstance(leaf, TensorMap)}
+            starts = {i: _MAP_BYTES * n for n, i in enumerate(maps)}
+            notes[PARAMETER] = starts, b"".join(map(_encode, maps.values()))
+        self.starts, encoded = notes[PARAMETER]
+        self._memory, self.address = _aligned(len(encoded))
+        ctypes.memmove(self.address, encoded, len(encoded))
 
-    def fill(self, addresses: Sequence[int]) -> None:
-        self.given.fill(addresses)
-        words = self.given.words
-        for tensor_map, word, start in self.maps:
-            self.check(driver.cuTensorMapReplaceAddress(tensor_map, words[word]))
-            words[word] = start
+    def __setitem__(self, argument: int, address: int) -> None:
+        raise_for(
+            cuda().cuTensorMapReplaceAddress(
+                c_void_p(self.address + self.starts[argument]), c_void_p(address)
+            )
+        )
 
 
-def _encode(tensor: TensorMap, address: int) -> Any:
-    kind = "TFLOAT32" if tensor.rounds_to_tf32 else tensor.dtype.upper()
-    extents = [size * step for size, step in zip(tensor.box, tensor.steps, strict=True)]
-    strides = [stride * tensor.itemsize for stride in tensor.strides[:-1]]
-    return driver.cuTensorMapEncodeTiled(
-        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
-        len(tensor.shape),
-        address,
-        *([driver.cuuint64_t(n) for n in reversed(numbers)] for numbers in (tensor.shape, strides)),
-        *([driver.cuuint32_t(n) for n in reversed(numbers)] for numbers in (extents, tensor.steps)),
-        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{tensor.box[-1] * tensor.itemsize}B"),
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+def _aligned(size: int) -> tuple[object, int]:
+    memory = (ctypes.c_char * (size + _ALIGNMENT))()
+    return memory, -(-ctypes.addressof(memory) // _ALIGNMENT) * _ALIGNMENT
+
+
+def _encode(tensor: TensorMap) -> bytes:
+    (_memory, address), rank, size = _aligned(_MAP_BYTES), len(tensor.shape), tensor.itemsize
+    extents = [count * step for count, step in zip(tensor.box, tensor.steps, strict=True)]
+    strides = [stride * size for stride in tensor.strides[:-1]]
+    error = cuda().cuTensorMapEncodeTiled(
+        c_void_p(address),
+        _TYPES["tfloat32" if tensor.rounds_to_tf32 else tensor.dtype],
+        rank,
+        c_void_p(address),  # any aligned one will do for now
+        *[(c_uint64 * rank)(*reversed(numbers)) for numbers in (tensor.shape, strides)],
+        *[(c_uint32 * rank)(*reversed(numbers)) for numbers in (extents, tensor.steps)],
+        _NO_INTERLEAVE,
+        _SWIZZLES[tensor.box[-1] * size],
+        _PROMOTE_128_BYTES,
+        _FILL_ZEROS,
     )
+    raise_for(error)
+    return ctypes.string_at(address, _MAP_BYTES)

@@ -21,10 +21,11 @@ from ...planning.plan import ALIGNMENT, DeviceInfo, Launch
 from .. import pool
 from ..diagnosis import advice
 from ..interrupts import import_whole
+from ..loaded import find_or_load
 from ..place import Bound, Memory, Place, Runner, Spec, host_view
 from ..shutdown import this_thread
 from .driver import is_inherited, note_use, refuse_if_forked
-from .launcher import Launcher
+from .launcher import Launcher, LoadedKernel, fetch_spirv
 from .leases import MEMORY_TYPES, leased_memory
 from .recycling import Recycler
 
@@ -63,9 +64,8 @@ def _owner(memory: Memory) -> Any:
 
 
 def _cpu_launcher() -> Any:
-    return import_whole(
-        f"{__package__}.cpu_launcher"
-    )  # it opens OpenCL's library, which other devices may lack
+    """It opens OpenCL's library, which other devices may lack."""
+    return import_whole(f"{__package__}.cpu_launcher")
 
 
 class SyclPlace(Place):
@@ -75,7 +75,7 @@ class SyclPlace(Place):
         note_use()
         device = queue.sycl_device
         self.queue = self.device = queue
-        self.usm_type, self.bare = usm_type, bare
+        self.usm_type, self.bare, self.is_opencl = usm_type, bare, device.backend.name == "opencl"
         self.info = describe_device(device)
         self.label = f"{self.info.name} ({device.backend.name}:{device.device_type.name})"
         self.capacity, self.largest_array = device.global_mem_size, device.max_mem_alloc_size
@@ -161,21 +161,31 @@ class SyclPlace(Place):
     def bind(self, launches: Sequence[Bound], held: object = None, others: Sequence[Place] = ()) -> Runner:
         refuse_if_forked()
         if self._takes_opencl():
-            return cast(Runner, _cpu_launcher().CpuLauncher(self.queue, launches))
+            return cast(Runner, _cpu_launcher().CpuLauncher(self.queue, self._opencl_device, launches))
         return Launcher(self.queue, launches)
 
     def compile(self, launch: Launch) -> None:
-        import_whole(f"{__package__}.launcher").fetch_spirv(launch)
+        fetch_spirv(launch)
 
     def load(self, launch: Launch) -> None:
         refuse_if_forked()
         if self._takes_opencl():
-            _cpu_launcher().start_loading(self.queue, launch)
+            _cpu_launcher().start_loading(self._opencl_device, launch)
         else:
-            super().load(launch)
+            find_or_load(self.loader, launch, LoadedKernel)
+
+    @property
+    def loader(self) -> Any:  # type: ignore[override]
+        return (
+            self._opencl_device if self._takes_opencl() else (self.queue.sycl_context, self.queue.sycl_device)
+        )
+
+    @functools.cached_property
+    def _opencl_device(self) -> Any:
+        return _cpu_launcher().opencl.device_of(self.queue.sycl_context, self.queue.sycl_device)
 
     def _takes_opencl(self) -> bool:
-        return self.reads_host_memory and self.queue.backend.name == "opencl"
+        return self.reads_host_memory and self.is_opencl
 
     def synchronize(self) -> None:
         with this_thread.exit_deferred:

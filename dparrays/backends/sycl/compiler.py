@@ -22,7 +22,7 @@ from .emitter import SUB_GROUP_SIZE, SpirvEmitter
 
 _ENTRY = "dparrays_kernel"
 _TRIPLE = "spirv64v1.4-unknown-unknown"
-_HEADER_WORDS, _OP_TYPES, _OP_LABEL = 5, range(19, 39), 248  # of SPIR-V
+_BOUND, _HEADER_WORDS, _OP_TYPES, _OP_LABEL = 3, 5, range(19, 39), 248  # of SPIR-V
 _EMIT_ELSEWHERE = f"""
 import sys
 sys.path[:] = sys.argv[1:]
@@ -97,7 +97,7 @@ def _linked(module: Any, description: Any) -> Any:
 
 
 def _has_distinct_ids(code: bytes) -> bool:
-    """Whether no two blocks, types or values share an id, which would crash the driver."""
+    """Whether blocks, types and values each have an id of their own, below the header's bound."""
     words, at, ids, types = memoryview(code).cast("I"), _HEADER_WORDS, [], set()
     while at < len(words):
         length, opcode = divmod(words[at], 1 << 16)
@@ -107,7 +107,7 @@ def _has_distinct_ids(code: bytes) -> bool:
         elif length > 2 and words[at + 1] in types:  # a value's id follows its type's
             ids.append(words[at + 2])
         at += length
-    return len(set(ids)) == len(ids)
+    return len(set(ids)) == len(ids) and max(ids) < words[_BOUND]
 
 
 def _simplified(module: Any, description: Any) -> tuple[Any, Any]:
@@ -123,8 +123,8 @@ def _simplified(module: Any, description: Any) -> tuple[Any, Any]:
 def _to_spirv(module: Any, description: Any) -> bytes:
     """LLVM remembers the ids of blocks by their function's address, even after the function is gone.
 
-    One kernel in thousands lands on an old address and gets stale ids. A new process, which has no old
-    addresses, then makes it again.
+    That is LLVM's issue 160613. One kernel in thousands lands on an old address and gets stale ids, which
+    would crash the driver. A new process, which has no old addresses, then makes it again.
     """
     linked, machine = _simplified(module, description)
     code = machine.emit_object(linked)

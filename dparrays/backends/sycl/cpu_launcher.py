@@ -3,71 +3,81 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from ...layout import Tensor
 from ...planning import threads
-from ...planning.plan import Launch, Variable
-from ..arguments import Arguments
+from ...planning.plan import Launch
+from ..loaded import find_or_load
 from ..place import Bound, Slot
 from . import launcher, opencl
-from .cpu_programs import Program, program_for
+from .cpu_programs import Program
 
 
-class _Step:
-    """One launch. It has a kernel object of its own, which keeps its arguments between runs."""
+class _Arguments:
+    """Those of a kernel object, which keeps them between runs."""
 
-    def __init__(self, program: Program, launch: Launch, slots: Sequence[Slot]) -> None:
-        self.kernel = program.new_kernel()
-        weakref.finalize(self, opencl.release_kernel, self.kernel).atexit = False
-        self.name, self.given = launch.kernel.origin.__name__, Arguments(launch, slots, packed=False)
-        leaves = [] if launch.cpu_only else list(enumerate(launch.leaves))
-        self.pointers = [i for i, leaf in leaves if isinstance(leaf, Tensor)]
-        self.variables = [i for i, leaf in leaves if isinstance(leaf, Variable)]
-        self.reads_in_place = launch.cpu_only
-        if self.reads_in_place:
-            opencl.set_pointer(self.kernel, 0, self.given.address)
-        self._set_numbers([i for i, leaf in leaves if not isinstance(leaf, Tensor)])
-        items, group = (ctypes.c_size_t(n * launch.group_size) for n in (launch.started_groups, 1))
-        ranges = 1, None, ctypes.byref(items), ctypes.byref(group)
-        self.arguments = ctypes.c_void_p(self.kernel), *ranges, 0, None, None
+    def __init__(self, kernel: int, pointers: Sequence[int]) -> None:
+        self.kernel, self.pointers = kernel, pointers
 
-    def _set_numbers(self, indices: Sequence[int]) -> None:
-        for i in indices:
-            opencl.set_argument(self.kernel, i, 8, self.given.address + 8 * i)
+    def __setitem__(self, index: int, word: int) -> None:
+        if index in self.pointers:
+            opencl.set_pointer(self.kernel, index, word)
+        else:
+            opencl.set_argument(self.kernel, index, 8, ctypes.byref(ctypes.c_uint64(word)))
 
-    def pass_on(self) -> None:
-        for i in self.pointers:
-            opencl.set_pointer(self.kernel, i, self.given.words[i])
-        if self.variables:
-            self._set_numbers(self.variables)
+
+@functools.lru_cache(maxsize=256)
+def _range(groups: int, group_size: int) -> tuple[Any, ...]:
+    """All that `clEnqueueNDRangeKernel` takes after the kernel."""
+    items, group = ctypes.c_size_t(groups * group_size), ctypes.c_size_t(group_size)
+    return 1, None, ctypes.byref(items), ctypes.byref(group), 0, None, None
+
+
+def _release(kernels: list[int]) -> None:
+    for kernel in kernels:
+        opencl.release_kernel(kernel)
 
 
 # By device and properties. A queue runs its launches in turn, so calls that overlap each take their own.
 _idle_queues: defaultdict[tuple[opencl.Device, int], list[ctypes.c_void_p]] = defaultdict(list)
 
 
-def start_loading(queue: Any, launch: Launch) -> Program:
-    program = program_for(opencl.device_of(queue.sycl_context, queue.sycl_device), launch)
-    if threads.allowed() > 1:
+def start_loading(device: opencl.Device, launch: Launch) -> Program:
+    program = find_or_load(device, launch, Program)
+    if not program.handle and threads.allowed() > 1:
         program.build_in_background()
     return program
 
 
 class CpuLauncher(launcher.BaseLauncher):
-    def __init__(self, queue: Any, launches: Sequence[Bound]) -> None:
-        self.device = opencl.device_of(queue.sycl_context, queue.sycl_device)
-        programs = [start_loading(queue, launch) for launch, _ in launches[:-1]]
-        programs += [program_for(self.device, launch) for launch, _ in launches[-1:]]
-        super().__init__([_Step(program, *bound) for program, bound in zip(programs, launches, strict=True)])
+    def __init__(self, queue: Any, device: opencl.Device, launches: Sequence[Bound]) -> None:
+        self.device, self.kernels = device, list[int]()
+        weakref.finalize(self, _release, self.kernels).atexit = False
+        distinct = {launch.signature: launch for launch, _ in launches}
+        self.programs = {signature: start_loading(device, launch) for signature, launch in distinct.items()}
+        super().__init__(queue, launches)
         # Work for one core wakes no thread of the driver's.
         is_serial = all(launch.started_groups == 1 for launch, _ in launches)
         self.properties = opencl.IN_CALLING_THREAD if is_serial else 0
         self.enqueue = opencl.execute if is_serial else opencl.enqueue
         self.idle = _idle_queues[self.device, self.properties]
+
+    def _prepare(self, launch: Launch, slots: Sequence[Slot]) -> tuple[Any, ...]:
+        self.kernels.append(kernel := self.programs[launch.signature].new_kernel())
+        form, words = self._words(launch)
+        users, target = self.addresses.users, words if launch.cpu_only else _Arguments(kernel, form.tensors)
+        if launch.cpu_only:  # the driver takes a microsecond for each argument, so it reads them from memory
+            opencl.set_pointer(kernel, 0, words.buffer_info()[0])
+        else:
+            for i in range(len(form.offsets)):
+                target[i] = words[i]
+        for i, (slot, skip) in zip(form.varying, slots, strict=True):
+            users[slot].append((target, i, skip))
+        return ctypes.c_void_p(kernel), *_range(launch.started_groups, launch.group_size)
 
     def run(self) -> None:
         device, enqueue = self.device, self.enqueue
@@ -76,9 +86,10 @@ class CpuLauncher(launcher.BaseLauncher):
         except IndexError:
             queue = ctypes.c_void_p(opencl.new_queue(device.context, device.handle, self.properties, None))
         try:
-            for step in self.steps:
-                if error := enqueue(queue, *step.arguments):
-                    raise RuntimeError(f"{device.name} refused the kernel {step.name} (error {error})")
+            for arguments, launch in self.steps:
+                if error := enqueue(queue, *arguments):
+                    name = launch.kernel.origin.__name__
+                    raise RuntimeError(f"{device.name} refused the kernel {name} (error {error})")
         finally:
             error = opencl.finish(queue)
         if error:

@@ -8,7 +8,6 @@ from contextlib import suppress
 
 from ...planning.plan import Launch
 from .. import cache
-from ..loaded import find_or_load
 from ..shutdown import this_thread
 from . import launcher, opencl
 
@@ -39,21 +38,15 @@ class Program:
 
     def build_in_background(self) -> None:
         """The driver needs no interpreter, which can compile the next kernel meanwhile."""
-        if not self.handle and not self.lock.locked():
+        if not self.lock.locked():
             with suppress(RuntimeError):  # no thread starts during Python's exit
                 threading.Thread(target=self.build, name="dparrays build").start()
 
     def new_kernel(self) -> int:
-        self.build()
+        if not self.handle:
+            self.build()
         kernel: int | None = self.handle and opencl.new_kernel(self.handle, self.entry, None)
         if not kernel:
             name = self.launch.kernel.origin.__name__
             raise RuntimeError(f"the driver of {self.device.name} could not build {name}")
         return kernel
-
-
-def program_for(device: opencl.Device, launch: Launch) -> Program:
-    program: Program = find_or_load(
-        launcher.loaded, (device, launch.signature), lambda: Program(device, launch)
-    )
-    return program

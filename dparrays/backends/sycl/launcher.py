@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import ctypes
-import operator
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from array import array
 from collections.abc import Sequence
-from itertools import compress, count
 from typing import Any
 
-from ...layout import Tensor
+import dpctl.memory
+
 from ...planning.plan import Launch
 from .. import cache
-from ..arguments import Arguments
+from ..arguments import Addresses, Form, lay_out
 from ..loaded import find_or_load
 from ..place import Bound, Slot
 from ..shutdown import this_thread
 from . import library
+from .driver import refuse_if_forked
 
 _LARGE_BUFFERS = {
     "level_zero": "-ze-opt-greater-than-4GB-buffer-required",
@@ -47,8 +47,8 @@ def fetch_spirv(launch: Launch) -> cache.Binary:
 
 
 class LoadedKernel:
-    def __init__(self, queue: Any, launch: Launch) -> None:
-        binary, context, device = fetch_spirv(launch), queue.sycl_context, queue.sycl_device
+    def __init__(self, loader: tuple[Any, Any], launch: Launch) -> None:
+        binary, (context, device) = fetch_spirv(launch), loader
         where, options = (context.addressof_ref(), device.addressof_ref()), build_options(device).encode()
         with this_thread.exit_deferred:
             bundle = library.build(*where, binary.code, len(binary.code), options)
@@ -57,38 +57,6 @@ class LoadedKernel:
         if not self.handle:
             raise RuntimeError(f"the driver of {device.name} could not build {launch.kernel.origin.__name__}")
         weakref.finalize(self, library.release_kernel, self.handle).atexit = False
-
-
-loaded: dict[Any, Any] = {}  # by device and signature
-
-
-class _Step:
-    """One launch with its arguments laid out, so that a repeat only fills in the addresses."""
-
-    def __init__(self, queue: Any, launch: Launch, slots: Sequence[Slot]) -> None:
-        key = queue.sycl_context, queue.sycl_device, launch.signature
-        self.kernel = find_or_load(loaded, key, lambda: LoadedKernel(queue, launch))
-        self.name, self.given = launch.kernel.origin.__name__, Arguments(launch, slots, packed=False)
-        # The driver takes a microsecond for each pointer, so `cpu` kernels read theirs from host memory.
-        is_pointer = [True] if launch.cpu_only else [isinstance(leaf, Tensor) for leaf in launch.leaves]
-        self.reads_in_place, size, first = launch.cpu_only, len(is_pointer), self.given.address
-        # It wants a pointer's value, but an integer's address.
-        self.values = (ctypes.c_uint64 * size)(*range(first, first + 8 * size, 8))
-        self.pointers = [] if launch.cpu_only else [i for i in range(size) if is_pointer[i]]
-        self.arguments = (
-            ctypes.c_void_p(self.kernel.handle),
-            ctypes.c_void_p(queue.addressof_ref()),
-            self.values,
-            (ctypes.c_int * size)(*(library.POINTER if p else library.INT64 for p in is_pointer)),
-            ctypes.c_size_t(size),
-            (ctypes.c_size_t * 3)(launch.started_groups * launch.group_size, 1, 1),
-            (ctypes.c_size_t * 3)(launch.group_size, 1, 1),
-            ctypes.c_size_t(1),
-        )
-
-    def pass_on(self) -> None:
-        for i in self.pointers:
-            self.values[i] = self.given.words[i]
 
 
 _NO_EVENT, _ONE_EVENT = ctypes.c_size_t(0), ctypes.c_size_t(1)
@@ -101,31 +69,37 @@ class BaseLauncher(ABC):
     threads alike.
     """
 
-    def __init__(self, steps: Sequence[Any]) -> None:
-        """Each step has its `given` arguments. Unless it reads them in place, it has to `pass_on` changes."""
-        self.steps, self.lock = steps, threading.Lock()
-        self.passing_on = [step for step in steps if not step.reads_in_place]
-        self.filled: list[int] = []
-        self.users: defaultdict[int, list[tuple[Any, int, int]]] = defaultdict(list)  # of each slot
-        for step in steps:
-            for word, slot, skip in step.given.places:
-                self.users[slot].append((step.given.words, word, skip))
+    def __init__(self, queue: Any, launches: Sequence[Bound]) -> None:
+        self.queue, self.lock, self.addresses = queue, threading.Lock(), Addresses()
+        self.held: list[object] = []
+        self.reports: list[tuple[Any, str]] = []  # a flag and a bad value, with the rule that it breaks
+        self.steps = [(self._prepare(*bound), bound[0]) for bound in launches]
+
+    def _words(self, launch: Launch) -> tuple[Form, array[int]]:
+        """One for each argument."""
+        form, data = lay_out(launch, packed=False)
+        self.held.append(words := array("Q", data))
+        for i in form.reports:
+            memory = dpctl.memory.MemoryUSMHost(16, queue=self.queue)
+            report = memoryview(memory).cast("B").cast("q")
+            report[0], words[i] = 0, memory._pointer
+            self.reports.append((report, launch.leaves[i].rule))
+        return form, words
+
+    @abstractmethod
+    def _prepare(self, launch: Launch, slots: Sequence[Slot]) -> tuple[Any, ...]:
+        """What the driver is given to start it. Its slots get their users in `addresses`."""
 
     def __call__(self, addresses: Sequence[int]) -> None:
+        refuse_if_forked()
         with this_thread.exit_deferred, self.lock:
-            if addresses != self.filled:
-                self._fill(addresses)
+            self.addresses.fill(addresses)
+            for report, _ in self.reports:
+                report[0] = 0
             self.run()
-
-    def _fill(self, addresses: Sequence[int]) -> None:
-        """Only those that have changed, which of a whole model's are few."""
-        before, self.filled = self.filled, []  # in case of an interrupt
-        for slot in compress(count(), map(operator.ne, addresses, before)) if before else list(self.users):
-            for words, word, skip in self.users[slot]:
-                words[word] = addresses[slot] + skip
-        for step in self.passing_on:
-            step.pass_on()
-        self.filled = list(addresses)
+            for (is_broken, value), rule in self.reports:
+                if is_broken:
+                    raise ValueError(f"{rule}, but one is {value}")
 
     @abstractmethod
     def run(self) -> None:
@@ -133,9 +107,32 @@ class BaseLauncher(ABC):
 
 
 class Launcher(BaseLauncher):
-    def __init__(self, queue: Any, launches: Sequence[Bound]) -> None:
-        super().__init__([_Step(queue, *bound) for bound in launches])
-        self.queue, self.previous = queue, (ctypes.c_void_p * 1)()
+    def _prepare(self, launch: Launch, slots: Sequence[Slot]) -> tuple[Any, ...]:
+        queue, (form, words) = self.queue, self._words(launch)
+        self.held.append(
+            kernel := find_or_load((queue.sycl_context, queue.sycl_device), launch, LoadedKernel)
+        )
+        # A `cpu` kernel takes only the address of its words. The driver wants a pointer's value, but an
+        # integer's address.
+        count, pointers = (1, [0]) if launch.cpu_only else (len(form.offsets), form.tensors)
+        first = words.buffer_info()[0]
+        values = (ctypes.c_uint64 * count)(*range(first, first + 8 * count, 8))
+        for i, (slot, skip) in zip(form.varying, slots, strict=True):
+            self.addresses.users[slot].append(
+                (values if i in pointers and not launch.cpu_only else words, i, skip)
+            )
+        return (
+            ctypes.c_void_p(kernel.handle),
+            ctypes.c_void_p(queue.addressof_ref()),
+            values,
+            (ctypes.c_int * count)(
+                *[library.POINTER if i in pointers else library.INT64 for i in range(count)]
+            ),
+            ctypes.c_size_t(count),
+            (ctypes.c_size_t * 3)(launch.started_groups * launch.group_size, 1, 1),
+            (ctypes.c_size_t * 3)(launch.group_size, 1, 1),
+            ctypes.c_size_t(1),
+        )
 
     def run(self) -> None:
         events: list[int] = []
@@ -149,14 +146,14 @@ class Launcher(BaseLauncher):
                 library.release_event(event)
 
     def _submit_and_wait(self, events: list[int]) -> None:
-        previous = self.previous
-        for step in self.steps:
-            if not (event := library.submit(*step.arguments, previous, _ONE_EVENT if events else _NO_EVENT)):
-                raise RuntimeError(f"{self.queue.sycl_device.name} refused the kernel {step.name}")
+        previous, device = (ctypes.c_void_p * 1)(), self.queue.sycl_device
+        for arguments, launch in self.steps:
+            if not (event := library.submit(*arguments, previous, _ONE_EVENT if events else _NO_EVENT)):
+                raise RuntimeError(f"{device.name} refused the kernel {launch.kernel.origin.__name__}")
             events.append(event)
             previous[0] = event
         if events:
             library.wait(events[-1])  # which hides any failure
-        for step, event in zip(self.steps, events, strict=True):
+        for (_, launch), event in zip(self.steps, events, strict=True):
             if library.status(event) != library.COMPLETE:
-                raise RuntimeError(f"the kernel {step.name} failed on {self.queue.sycl_device.name}")
+                raise RuntimeError(f"the kernel {launch.kernel.origin.__name__} failed on {device.name}")

@@ -1,0 +1,32 @@
+"""How the library's kernels refuse a bad value that only the device sees, such as an index."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .control import when
+from .values import EMITTER, Struct
+
+
+class Report(int):
+    """Among a launch's arguments, the place for the address at which a kernel notes a bad value."""
+
+    rule: str
+
+
+class Complaint(Struct):
+    """An argument that states a rule, such as "indices must not be negative". Its words are a constant.
+
+    On a SYCL device, a broken rule is a `ValueError` once the program's launches have ended. On NVIDIA
+    nobody waits, so it is a device-side assertion, which every later wait raises, as PyTorch's do.
+    """
+
+    parts, facts = ("report",), ("rule",)
+
+    def __init__(self, rule: str) -> None:
+        self.report: Any = Report()
+        self.rule = self.report.rule = rule
+
+    def unless(self, holds: Any, value: int) -> None:
+        """The kernel may go on, so it still has to skip or clamp the value."""
+        when(holds ^ True, lambda: EMITTER.get().complain(self, value))  # type: ignore[attr-defined]
