@@ -11,7 +11,7 @@ import os
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import NamedTuple
@@ -36,6 +36,7 @@ class Binary(NamedTuple):
     entry: str
     code: bytes
     local_bytes: int = 0
+    written: Sequence[int] = ()  # the arguments through which a user's kernel may write
 
 
 class Entry(NamedTuple):
@@ -150,8 +151,8 @@ def read(path: Path) -> Entry | None:
     if data[:_DIGEST_BYTES] != _checksum(path, body):
         return None
     header, code = body.split(b"\n", 1)
-    toolchain, signature, entry, local_bytes = json.loads(header)
-    return Entry(toolchain, signature, Binary(entry, code, local_bytes))
+    toolchain, signature, entry, *facts = json.loads(header)
+    return Entry(toolchain, signature, Binary(entry, code, *facts))
 
 
 def _checksum(path: Path, body: bytes) -> bytes:
@@ -159,7 +160,7 @@ def _checksum(path: Path, body: bytes) -> bytes:
 
 
 def _write(path: Path, entry: Entry) -> None:
-    header = [entry.toolchain, entry.signature, entry.binary.entry, entry.binary.local_bytes]
+    header = [entry.toolchain, entry.signature, entry.binary.entry, *entry.binary[2:]]
     body = json.dumps(header).encode() + b"\n" + entry.binary.code
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=_UNFINISHED)

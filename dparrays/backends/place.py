@@ -13,6 +13,7 @@ import numpy as np
 from ..layout import Shape
 from ..planning import threads
 from ..planning.plan import DeviceInfo, Launch
+from .cache import Binary
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -111,8 +112,9 @@ class Place(ABC):
         """Like `bind`, for many launches that will mostly run on the same addresses."""
         return self.bind(launches, held)
 
-    def compile(self, launch: Launch) -> None:  # noqa: B027
+    def compile(self, launch: Launch) -> Binary:
         """Put one kernel in the disk cache. It must not touch the device, as a forked child may call it."""
+        return Binary("", b"")
 
     def load(self, launch: Launch) -> None:  # noqa: B027
         """Compile or load one kernel ahead of `bind`. Part of that may go on in the background."""

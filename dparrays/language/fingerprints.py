@@ -61,7 +61,9 @@ class Fingerprint:
     def _text(self, value: Any, attributes: frozenset[str]) -> str:
         """`attributes` are those that the function which holds `value` may ask of it."""
         if isinstance(value, _PLAIN) and not isinstance(value, enum.Enum):
-            self.names_float64 |= isinstance(value, np.dtype) and value.name in _WIDE_NAMES
+            self.names_float64 |= str(getattr(value, "dtype", value)) in _WIDE_NAMES and not isinstance(
+                value, str
+            )
             return repr(value)
         if isinstance(value, tuple):
             kind = "" if type(value) is tuple else self._text(type(value), attributes)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import host_bits
+from ..arrays import host_bits, note_write
 from ..backends.interrupts import import_whole
 from ..backends.place import Place, Spec
 from ..dtypes import numpy_type, storage_type
@@ -79,6 +79,11 @@ class _Program:
             raise ValueError(
                 f"it writes to {locked}, which is read-only" + str(error).partition(READ_ONLY)[2]
             ) from None
+        self.written_tensors: list[int] = []  # which autograd has to hear of
+        if launches and any(s.host_tensor or (s.place and s.place.takes_tensors) for s in specs.values()):
+            arrays = [i for i, leaf in enumerate(launches[0].leaves) if isinstance(leaf, Tensor)]
+            written = self.place.compile(launches[0]).written
+            self.written_tensors = [slot for slot in range(len(specs)) if arrays[slot] in written]
 
     def run(self, given: Given) -> None:
         addresses = given.addresses
@@ -88,6 +93,8 @@ class _Program:
             except OverflowError:
                 raise ValueError(f"kernel {self.name}: an integer argument does not fit in 64 bits") from None
             addresses += divmod(bits, 1 << 64)[::-1] if dtype.itemsize > 8 else (bits,)
+        for slot in self.written_tensors:
+            note_write(given.arrays[slot])
         self.place.await_operands(self.on_device)
         if self.operands.staged:
             self._run_on_copies(given)

@@ -16,7 +16,7 @@ from ..language.values import EMITTER, Struct
 from ..layout import Tensor, dense_strides
 from ..planning.plan import Variable, ceil_div, round_up
 
-_PYTHON_NUMBERS = {bool: "bool", int: "int64", float: "float", np.float64: "float", complex: "complex"}
+_PYTHON_NUMBERS = {bool: "bool", int: "int64", float: "float", complex: "complex"}
 _LOCAL_ALIGNMENT = 16
 
 

@@ -75,11 +75,13 @@ def test_a_float_literal_brings_no_float64_into_a_float32_kernel(monkeypatch):
             total += 0.1 * u[0, step] ** 2.5 + step / 3
         u[0, 0] = max(total, 1e-3) if steps else 1
 
-    dl.call_kernel(relax, dl.Range(2, 38), u, u.copy(), np.float64(0.2))
+    dl.call_kernel(relax, dl.Range(2, 38), u, u.copy(), 0.2)
     dl.call_kernel(decay, dl.Range(1), u, 3)
     assert [float_widths(launcher.fetch_spirv(launch).code) for launch in place.launches] == [{32}, {32}]
     with pytest.raises(TypeError, match="float64, which Arc A770 lacks"):
         dl.call_kernel(decay, dl.Range(1), u.astype(float), 3)
+    with pytest.raises(TypeError, match="float64, which Arc A770 lacks"):
+        dl.call_kernel(relax, dl.Range(2, 38), u, u.copy(), np.float64(0.2))
 
 
 def instructions(spirv):

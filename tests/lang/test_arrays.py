@@ -56,7 +56,7 @@ def test_new_numbers_and_sizes_compile_nothing():
     u = on_device(np.ones((70, 2000), "float32"))
     dl.call_kernel(relax, dl.Range(1, 40), u, u.copy(), 0.1)
     before = cache.activity.compiled
-    for rows, columns, rate in [(5, 33, 0.3), (68, 1998, -1e30), (1, 257, np.float64(2))]:
+    for rows, columns, rate in [(5, 33, 0.3), (68, 1998, -1e30), (1, 257, 2.0)]:
         dl.call_kernel(relax, dl.Range(rows, columns), u[: rows + 2], u.copy(), rate)
     assert cache.activity.compiled == before
 
@@ -194,3 +194,32 @@ def test_print(capfd):
     dpa.asnumpy(x)
     ctypes.CDLL(None).fflush(None)
     assert capfd.readouterr().out == "100% of -3 is 2.500000\n"
+
+
+@dl.device_func
+def last_row(x):
+    return x[-1]
+
+
+@dl.kernel
+def mingle(item, read, stored, pair, counted, chosen, other, place):
+    i = item.get_id(0)
+    last_row(stored).store(int(read[i]), dl.splat(read[i], 2))
+    pair[1][place[i]] = pair[0][i] + dl.AtomicRef(read, 0).load()
+    dl.AtomicRef(counted, place[i]).fetch_add(read[i])
+    (chosen if read[i] > 0 else other)[i] = 1
+
+
+def test_autograd_hears_of_the_tensors_that_a_kernel_writes_and_of_no_others():
+    read, stored, *rest = (torch.zeros(shape, device=DEVICE or "cpu") for shape in [2, (2, 2), *[2] * 5])
+    place = read.long()
+    dl.call_kernel(mingle, dl.Range(1), read, stored, tuple(rest[:2]), *rest[2:], place)
+    assert [tensor._version for tensor in (read, stored, *rest, place)] == [0, 1, 0, 1, 1, 1, 1, 0]
+    weight = torch.ones_like(read, requires_grad=True)
+    kept, spoiled = (weight * read).sum(), (weight * rest[0]).sum()
+    dl.call_kernel(copy, dl.Range(2), read, rest[0])
+    kept.backward()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        spoiled.backward()
+    with torch.inference_mode():
+        dl.call_kernel(copy, dl.Range(2), read, torch.ones_like(read))

@@ -17,6 +17,7 @@ from cuda.bindings import driver
 from ...dtypes import itemsize, numpy_type, storage_type, tensor_bits, torch_type, type_name
 from ...layout import Shape
 from ...planning.plan import Launch
+from ..cache import Binary
 from ..place import Bound, Memory, Place, Runner, Spec
 from . import captures
 from .binaries import fetch_cubin
@@ -86,8 +87,8 @@ class CudaPlace(Place):
         streams = [other.stream for other in others if isinstance(other, CudaPlace) and other is not self]
         return Launcher(self.card, self.stream, launches, held, streams)
 
-    def compile(self, launch: Launch) -> None:
-        fetch_cubin(launch, self.card.architecture)
+    def compile(self, launch: Launch) -> Binary:
+        return fetch_cubin(launch, self.card.architecture)
 
     def load(self, launch: Launch) -> None:
         self.card.load(launch)

@@ -1,7 +1,7 @@
 """Keeps our code and tables for as long as a caller's CUDA graph uses them.
 
-The driver tells of a graph's end by calling a function in a thread of its own. Python there could deadlock, or
-crash at exit, so the function is C's `sem_post`, and we look at its semaphore later.
+The driver tells of a graph's end by calling a function in a thread of its own. Python there could deadlock,
+or crash at exit, so the function is C's `sem_post`, and we look at its semaphore later.
 """
 
 from __future__ import annotations

@@ -5,9 +5,11 @@ from __future__ import annotations
 import importlib
 import re
 
+from ...layout import Tensor
 from ...planning.plan import Launch
 from ..cache import Binary
 from ..lowering.bridge import Bridge
+from ..lowering.writes import written_arguments
 from . import patches, tensor_maps
 from .emitter import PtxEmitter
 
@@ -30,4 +32,6 @@ def compile_kernel(launch: Launch) -> Binary:
     name = re.sub(r"\W", "_", name)  # for profilers to show
     (mangled,) = re.findall(r"\.entry (\S+)\(", ptx)
     ptx = tensor_maps.declare(ptx.replace(mangled, name), launch)
-    return Binary(name, ptx.encode(), PtxEmitter.local_bytes)
+    pointers = {f"{name}_param_{i}": i for i, leaf in enumerate(launch.leaves) if isinstance(leaf, Tensor)}
+    written = written_arguments(ptx, pointers) if launch.public else ()
+    return Binary(name, ptx.encode(), PtxEmitter.local_bytes, written)

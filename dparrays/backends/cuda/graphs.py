@@ -1,8 +1,8 @@
 """Replays a long list of launches as a CUDA graph, which spares the host's time and the gaps between them.
 
 Graphs are built node by node: a stream capture would make another thread's wait for the device fail. A graph
-holds its addresses. Allocators soon repeat theirs, so a few sets get a graph each. Any other set is written into
-the stream's latest graph, so the number of graphs that are ever built is bounded.
+holds its addresses. Allocators soon repeat theirs, so a few sets get a graph each. Any other set is written
+into the stream's latest graph, so the number of graphs that are ever built is bounded.
 """
 
 from __future__ import annotations

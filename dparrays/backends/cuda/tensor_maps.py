@@ -31,7 +31,7 @@ def declare(ptx: str, launch: Launch) -> str:
 
 
 class TensorMaps:
-    """The parameter's value. In place of its tensor's address, a kernel is told where in it each map starts."""
+    """The parameter's value. In place of its tensor's address, a kernel is told where in it each map lies."""
 
     def __init__(self, launch: Launch) -> None:
         notes = vars(launch)  # like a cached property

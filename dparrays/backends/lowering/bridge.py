@@ -20,12 +20,13 @@ from ...language.functions import DeviceFunc, Function, Unrolled
 from ...language.items import DimensionError
 from ...language.values import EMITTER, Struct
 from ...planning.plan import Launch
-from . import mistakes, narrowing
+from . import mistakes, promotion
 from .emitter import Emitter, Target
 from .maths import meaning_of
 from .types import (
     MODELS,
     ConstantType,
+    OperandType,
     PointerType,
     StructType,
     Typed,
@@ -40,6 +41,7 @@ from .types import (
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "and", "or")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _POSITIONAL = "_positional"
+_REMEMBERED_KERNELS = 16  # whose helpers stay compiled for the next, at up to 3 MB a kernel
 
 Conclude = Callable[[Emitter, Any], tuple[Any, Any]]
 
@@ -56,22 +58,29 @@ class Bridge:
         self.typing_context, self.target_context = descriptor.typing_context, descriptor.target_context
         self.emitter, self.device_func = emitter, device_func
         self.target = Target("float32", 64)
-        self._translated: dict[tuple[object, Target], Any] = {}
+        self._translated: dict[tuple[object, Target | None], Any] = {}
+        self._result_types: dict[tuple[Any, ...], Any] = {}
+        self._keys: list[_Named] = []  # of the lowerings that Numba has been given for `_translated`
+        self._kernels = 0
         self._typings, self._lowerings = templates.Registry(), imputils.Registry()
         for numba_type, model in MODELS.items():
             self.target_context.data_model_manager.register(numba_type, model)
         self._define_operators()
         self._define_attributes()
         self._lowerings.lower_cast(StructType, StructType)(lambda _c, _b, _from, _to, code: code)
+        for number in (types.Number, types.Boolean, types.IntegerLiteral, types.BooleanLiteral):
+            self._lowerings.lower_cast(number, OperandType)(_as_operand)
         self.target_context.refresh()  # Numba files intrinsics in the first registry, which is not ours
         self.typing_context.install_registry(self._typings)
         self.target_context.install_registry(self._lowerings)
-        narrowing.install(self.typing_context)
+        promotion.install(self.typing_context)
 
     @contextmanager
     def compiling(self, launch: Launch) -> Iterator[tuple[FunctionType, Any]]:
         """The kernel and its signature, for Numba to compile inside the block."""
-        self.target = Target.of(launch)
+        self.target, self._kernels = Target.of(launch), self._kernels + 1
+        if self._kernels % _REMEMBERED_KERNELS == 0:
+            self._forget()
         arguments = launch.item, *launch.arguments, launch.sizes
         try:
             yield (
@@ -84,18 +93,38 @@ class Bridge:
                 error, body.__name__, (body.__code__.co_filename, body.__code__.co_firstlineno)
             ) from None
 
+    def _forget(self) -> None:
+        """Numba keeps for good whatever it is told of, and so it has to be made to let go."""
+        context, helpers = (
+            self.target_context,
+            (getattr(f, "overloads", {}) for f in self._translated.values()),
+        )
+        for key in [*self._keys, *(compiled.entry_point for each in helpers for compiled in each.values())]:
+            context._defns.pop(key, None)
+        for table in (self._translated, self._result_types, self._keys):
+            table.clear()
+        lookups = (
+            context._get_constants,
+            context._casts,
+            *context._defns.values(),
+            *context._getattrs.values(),
+        )
+        for lookup in lookups:
+            lookup._cache.clear()
+            lookup.versions = list(dict(lookup.versions).items())  # numba-dpex adds the same at each compile
+        context.data_model_manager._cache.clear()
+
     def _translate(self, function: Function) -> FunctionType:
         """A copy of the function that finds this target's version of all that it names."""
         body, narrow = function.body, self.target.real == "float32"
         if self.target.public:
             mistakes.check_statements(body)
-        code = narrowing.narrowed(body.__code__) if narrow else body.__code__
+        code = promotion.narrowed(body.__code__) if narrow else body.__code__
         used = body.__globals__.keys() & read_code(body.__code__).globals
         scope = body.__globals__ | {name: self._resolve(body.__globals__[name]) for name in used}
         cells = tuple(CellType(self._resolve(cell.cell_contents)) for cell in body.__closure__ or ())
         copy = FunctionType(code, scope, body.__name__, self._resolve(body.__defaults__), cells)
-        if narrow:
-            narrowing.mark(copy)
+        promotion.mark(copy, self.target)
         return copy
 
     def _resolve(self, value: Any) -> Any:
@@ -111,7 +140,7 @@ class Bridge:
         if not isinstance(value, (Unrolled, DeviceFunc)) and not (
             isinstance(value, type) and issubclass(value, Struct)
         ):
-            return narrowing.narrowed(value) if self.target.real == "float32" else value
+            return promotion.narrowed(value) if self.target.real == "float32" else value
         key = getattr(value, "fingerprint", value), self.target
         if key not in self._translated:
             self._translated[key] = (
@@ -143,12 +172,15 @@ class Bridge:
         finally:
             EMITTER.reset(token)
 
-    def _result_type(self, body: Callable[..., Any], conclude: Conclude, kinds: tuple[Any, ...]) -> Any:
-        builder, codes = scratch_builder(self.target_context, kinds)
-        try:
-            return self._run(body, conclude, builder, kinds, codes)[0]
-        except (ArithmeticError, AttributeError, LookupError, NameError, TypeError, ValueError) as error:
-            raise mistakes.in_unrolled_code(error) from error
+    def _result_type(self, key: object, body: Callable[..., Any], conclude: Conclude, kinds: Any) -> Any:
+        """`key` stands for the body."""
+        if (key := (key, kinds, self.target)) not in self._result_types:
+            builder, codes = scratch_builder(self.target_context, kinds)
+            try:
+                self._result_types[key] = self._run(body, conclude, builder, kinds, codes)[0]
+            except (ArithmeticError, AttributeError, LookupError, NameError, TypeError, ValueError) as error:
+                raise mistakes.in_unrolled_code(error) from error
+        return self._result_types[key]
 
     def _result(self, emitter: Emitter, value: Any) -> tuple[Any, Any]:
         return self._constant(emitter, value) if type(value) is int else to_numba(emitter, value)
@@ -176,17 +208,13 @@ class Bridge:
             first = -len(names) or None
             return lambda *given: body(*given[:first], **dict(zip(names, given[first:], strict=False)))
 
-        @functools.cache
-        def result_type(kinds: tuple[Any, ...], names: tuple[str, ...], _target: Target) -> Any:
-            return self._result_type(call_with(names), self._result, kinds)
-
         def typer(template: Any, args: Any, kwargs: Any) -> Any:
             this, kinds = getattr(template, "this", None), (*args, *kwargs.values())
             given = (this, *kinds) if this is not None else kinds
             if error := refused.pop(given, None):
                 raise error
             try:
-                result = result_type(given, tuple(kwargs), self.target)
+                result = self._result_type((key, *kwargs), call_with(tuple(kwargs)), self._result, given)
             except errors.TypingError as mistake:
                 retried = tuple(map(types.unliteral, given))
                 if isinstance(mistake.__cause__, DimensionError) and retried != given:
@@ -200,7 +228,7 @@ class Bridge:
             names = tuple(n for n in signature.pysig.parameters if not n.startswith(_POSITIONAL))
             return self._run(call_with(names), self._result, builder, signature.args, codes)[1]
 
-        key = _Named(name)
+        self._keys.append(key := _Named(name))
         self.target_context.insert_func_defn([(lower, key, (types.VarArg(types.Any),))])
         return _new_template(key, typer)
 
@@ -208,9 +236,12 @@ class Bridge:
         return Typed(types.Function(self._template(function, function.__name__)))
 
     def _define_attributes(self) -> None:
-        @functools.cache
         def method(name: str) -> Any:
-            return self._template(lambda this, *args, **kwargs: getattr(this, name)(*args, **kwargs), name)
+            if (name, None) not in self._translated:
+                self._translated[name, None] = self._template(
+                    lambda this, *args, **kwargs: getattr(this, name)(*args, **kwargs), name
+                )
+            return self._translated[name, None]
 
         def read(this: Any, name: str) -> tuple[Callable[..., Any], Conclude]:
             def conclude(emitter: Emitter, value: Any) -> tuple[Any, Any]:
@@ -224,7 +255,8 @@ class Bridge:
             return operator.attrgetter(name), conclude
 
         def typer(_template: Any, this: Any, name: str) -> Any:
-            return self._result_type(*read(this, name), (this,))
+            key = name, self._kernels  # a module may change between kernels
+            return self._result_type(key, *read(this, name), (this,))
 
         def lower(_context: Any, builder: Any, this: Any, code: Any, name: str) -> Any:
             return self._run(*read(this, name), builder, (this,), (code,))[1]
@@ -257,6 +289,9 @@ class Bridge:
         )
         self._overload(len, lambda array: array.shape[0], (StructType,))
         self._overload(abs, builtin("fabs"), (VecType,))
+        for key, name in promotion.OVERRULED.items():
+            patterns = [(OperandType,) * count for count in range(1, 5 if key in (min, max) else 3)]
+            self._overload(key, functools.partial(promotion.compute, name), *patterns)
 
     def _overload(self, key: Any, body: Callable[..., Any], *patterns: tuple[Any, ...]) -> None:
         """Gives one of Python's functions a meaning for arguments of our types."""
@@ -267,20 +302,20 @@ class Bridge:
                 for kind, wanted in zip(kinds, pattern, strict=True)
             )
 
-        @functools.lru_cache(maxsize=512)
-        def result_type(kinds: tuple[Any, ...], _target: Target) -> Any:
-            return self._result_type(body, to_numba, kinds)
-
         def typer(_template: Any, args: Any, _kwargs: Any) -> Any:
             if not any(matches(args, pattern) for pattern in patterns):
                 return None
-            return templates.signature(result_type(tuple(args), self.target), *args)
+            return templates.signature(self._result_type(body, body, to_numba, tuple(args)), *args)
 
         def lower(_context: Any, builder: Any, signature: Any, codes: Any) -> Any:
             return self._run(body, to_numba, builder, signature.args, codes)[1]
 
         self._typings.register_global(key, types.Function(_new_template(key, typer)))
         self.target_context.insert_func_defn([(lower, key, pattern) for pattern in patterns])
+
+
+def _as_operand(context: Any, builder: Any, given: Any, wanted: OperandType, code: Any) -> Any:
+    return context.cast(builder, code, given, types.unliteral(wanted.number))
 
 
 class _Signature(templates.Signature):  # type: ignore[misc]

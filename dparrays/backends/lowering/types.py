@@ -57,6 +57,14 @@ class ConstantType(types.Dummy):  # type: ignore[misc]
         return (type(value), self.text) if isinstance(value, tuple) else value
 
 
+class OperandType(types.Type):  # type: ignore[misc]
+    """A number on its way into an operation to which `promotion` gives a meaning of our own."""
+
+    def __init__(self, number: Any) -> None:
+        self.number = number
+        super().__init__(f"Operand({number})")
+
+
 class Typed:
     """Stands in compiled code for something of this Numba type."""
 
@@ -79,6 +87,7 @@ MODELS = {
     PointerType: RegisterModel,
     StructType: StructModel,
     ConstantType: models.OpaqueModel,
+    OperandType: lambda manager, kind: manager.lookup(types.unliteral(kind.number)),
 }
 
 
@@ -109,6 +118,8 @@ def from_numba(emitter: Emitter, numba_type: Any, code: Any) -> Any:
             from_numba(emitter, k, emitter.builder.extract_value(code, i)) for i, k in enumerate(kinds)
         )
 
+    if isinstance(numba_type, OperandType):
+        numba_type = numba_type.number
     if isinstance(numba_type, (types.Literal, ConstantType)):
         return numba_type.literal_value
     if isinstance(numba_type, types.NoneType):

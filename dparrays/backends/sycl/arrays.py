@@ -19,6 +19,7 @@ from ...dtypes import itemsize, numpy_type, type_name
 from ...layout import Shape
 from ...planning.plan import ALIGNMENT, DeviceInfo, Launch
 from .. import pool
+from ..cache import Binary
 from ..diagnosis import advice
 from ..interrupts import import_whole
 from ..loaded import find_or_load
@@ -164,8 +165,8 @@ class SyclPlace(Place):
             return cast(Runner, _cpu_launcher().CpuLauncher(self.queue, self._opencl_device, launches))
         return Launcher(self.queue, launches)
 
-    def compile(self, launch: Launch) -> None:
-        fetch_spirv(launch)
+    def compile(self, launch: Launch) -> Binary:
+        return fetch_spirv(launch)
 
     def load(self, launch: Launch) -> None:
         refuse_if_forked()

@@ -16,6 +16,7 @@ from ...planning.plan import Launch
 from ..cache import Binary
 from ..lowering.bridge import Bridge
 from ..lowering.emitter import ADDRESS_SPACES, I32, I64, Target
+from ..lowering.writes import written_arguments
 from . import patches
 from .cpu_intrinsics import CpuEmitter, restore_names
 from .emitter import SUB_GROUP_SIZE, SpirvEmitter
@@ -117,16 +118,23 @@ def _simplified(module: Any, description: Any) -> tuple[Any, Any]:
     for name in _PASSES.split():
         getattr(passes, f"add_{name}_pass")()
     passes.run(linked, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(0)))
+    llvm.NewPassManager._dispose(passes)  # llvmlite's own `close` does nothing
     return linked, machine
 
 
-def _to_spirv(module: Any, description: Any) -> bytes:
+def _written(entry: Any) -> tuple[int, ...]:
+    pointers = {f"%{given.name}": i for i, given in enumerate(entry.arguments) if given.type.is_pointer}
+    return written_arguments(str(entry), pointers)
+
+
+def _to_spirv(module: Any, description: Any) -> Binary:
     """LLVM remembers the ids of blocks by their function's address, even after the function is gone.
 
     That is LLVM's issue 160613. One kernel in thousands lands on an old address and gets stale ids, which
     would crash the driver. A new process, which has no old addresses, then makes it again.
     """
     linked, machine = _simplified(module, description)
+    written = _written(linked.get_function(_ENTRY)) if _bridge.target.public else ()
     code = machine.emit_object(linked)
     if not _has_distinct_ids(code):
         bitcode = _simplified(module, description)[0].as_bitcode()
@@ -134,7 +142,7 @@ def _to_spirv(module: Any, description: Any) -> bytes:
         code = subprocess.run(command, input=bitcode, stdout=subprocess.PIPE, check=True).stdout
         if not _has_distinct_ids(code):
             raise RuntimeError(f"LLVM wrote invalid SPIR-V for {description.qualname}, in a new process too")
-    return restore_names(code)
+    return Binary(_ENTRY, restore_names(code), written=written)
 
 
 llvm.initialize_all_targets()
@@ -145,4 +153,5 @@ _bridge = Bridge(_dpex.target, _emitter, _dpex.device_func)
 
 def compile_kernel(launch: Launch) -> Binary:
     with _bridge.compiling(launch) as (function, signature):
-        return Binary(_ENTRY, _dpex.kernel(function).get_compile_result(signature).kernel_device_ir_module)
+        binary: Binary = _dpex.kernel(function).get_compile_result(signature).kernel_device_ir_module
+    return binary

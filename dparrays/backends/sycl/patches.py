@@ -124,7 +124,7 @@ class _Options(cpu.CPUTargetOptions):  # type: ignore[misc]
         return super().parse_as_flags(flags, known | {"error_model": "numpy", "_nrt": False})
 
 
-def load(to_spirv: Callable[[Any, Any], bytes]) -> SimpleNamespace:
+def load(to_spirv: Callable[[Any, Any], object]) -> SimpleNamespace:
     """The compiler. `to_spirv(module, description)` finishes a kernel, from its LLVM module."""
     for name in _NUMBA_LOWERINGS:
         importlib.import_module(f"numba.cpython.{name}")
@@ -145,7 +145,7 @@ def load(to_spirv: Callable[[Any, Any], bytes]) -> SimpleNamespace:
     # Our arrays name no queue: the launcher has checked that they share one.
     dispatcher._SPIRVKernelCompiler.check_queue_equivalence_of_args = lambda *_: None
 
-    def compile_to_spirv(_compiler: Any, library: Any, description: Any, _context: Any) -> bytes:
+    def compile_to_spirv(_compiler: Any, library: Any, description: Any, _context: Any) -> object:
         library.finalize()
         return to_spirv(library.final_module, description)
 
