@@ -11,7 +11,7 @@ import os
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import NamedTuple
@@ -36,7 +36,7 @@ class Binary(NamedTuple):
     entry: str
     code: bytes
     local_bytes: int = 0
-    written: Sequence[int] = ()  # the arguments through which a user's kernel may write
+    written: int = 0  # a bit for each argument through which a user's kernel may write
 
 
 class Entry(NamedTuple):

@@ -83,7 +83,7 @@ class _Program:
         if launches and any(s.host_tensor or (s.place and s.place.takes_tensors) for s in specs.values()):
             arrays = [i for i, leaf in enumerate(launches[0].leaves) if isinstance(leaf, Tensor)]
             written = self.place.compile(launches[0]).written
-            self.written_tensors = [slot for slot in range(len(specs)) if arrays[slot] in written]
+            self.written_tensors = [slot for slot in range(len(specs)) if written >> arrays[slot] & 1]
 
     def run(self, given: Given) -> None:
         addresses = given.addresses

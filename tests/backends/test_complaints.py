@@ -49,6 +49,6 @@ def test_ptx_shows_which_arrays_are_written(monkeypatch):
     dl.call_kernel(mingle, dl.Range(1), row, np.stack([row] * 2), (row, row), row, row, row, row.astype(int))
     (launch,) = place.launches
     found = [
-        i in fetch_ptx(launch).written for i, leaf in enumerate(launch.leaves) if isinstance(leaf, Tensor)
+        fetch_ptx(launch).written >> i & 1 for i, leaf in enumerate(launch.leaves) if isinstance(leaf, Tensor)
     ]
     assert found == [False, True, False, True, True, True, True, False]

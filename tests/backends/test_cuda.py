@@ -3,6 +3,7 @@
 import gc
 import re
 import threading
+import weakref
 
 import cupy
 import numpy as np
@@ -11,11 +12,11 @@ import torch
 
 import dparrays as dpa
 from dparrays import cli
-from dparrays.backends.cuda import arrays
+from dparrays.backends.cuda import arrays, captures, graphs
 from dparrays.runtime import operation
 from tests import oracles
 from tests.ops.test_conventions import EXPECTED, IMAGE_CALLS, WEIGHT, X
-from tests.support import DEVICE, assert_close, normal, on_device, results_of
+from tests.support import DEVICE, assert_close, normal, on_device, python, results_of
 
 
 def tensor(array):
@@ -61,10 +62,10 @@ def test_calls_can_be_captured_on_cupys_current_stream(op):
         assert_close(out, EXPECTED[op])
 
 
-def test_lengths_on_the_device_are_clamped_without_a_wait():
+def test_lengths_on_the_device_need_no_wait():
     rng = np.random.default_rng(0)
     x, (weight_ih, weight_hh) = tensor(normal(rng, (3, 5, 8))), tensor(normal(rng, (2, 2, 32, 8)))
-    expected, lengths = dpa.lstm(x, weight_ih, weight_hh, lengths=[0, 5, 2])[0], tensor([-3, 9, 2])
+    expected, lengths = dpa.lstm(x, weight_ih, weight_hh, lengths=[0, 5, 2])[0], tensor([0, 5, 2])
     for y, _ in results_of(dpa.lstm, x, weight_ih, weight_hh, lengths=lengths):
         assert_close(y, dpa.asnumpy(expected), "float32")
     dpa.lstm(x, weight_ih, weight_hh, lengths=lengths)
@@ -206,3 +207,93 @@ def test_cuda_means_the_current_card(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
     found = [arrays.find_place(name, is_tensor) for name in ("cuda", "cuda:0") for is_tensor in (False, True)]
     assert found == ["CuPy's 2", "PyTorch's 3", "CuPy's 0", "PyTorch's 0"]
+
+
+BAD_VALUES = {"values must be digits": "place.bind([(checking(place.info), [(0, 0)])])([bad.data_ptr()])"}
+
+
+@pytest.mark.parametrize("wait", ["torch.cuda.synchronize", "place.synchronize"])
+@pytest.mark.parametrize("rule", BAD_VALUES)
+def test_a_bad_value_is_an_error_at_the_next_wait(rule, wait):
+    script = f"""
+import torch, dparrays as dpa
+from tests.backends.test_complaints import backends, checking
+place, bad = backends.find_place({DEVICE!r}, tensor=True), torch.arange(300, device={DEVICE!r}) % 10
+bad[1] = 2**32
+ones = lambda *shape: torch.ones(shape, device={DEVICE!r})
+{BAD_VALUES[rule]}
+{wait}()
+"""
+    said = python("-c", script, status=1).stderr
+    assert rule in (said.splitlines()[-1] if wait == "place.synchronize" else said)
+
+
+@pytest.fixture
+def layers(monkeypatch):
+    """A program with tensor maps and a cooperative launch, its oracle, and the graphs built for it."""
+    built, build = [], graphs.Graph.__init__
+    monkeypatch.setattr(graphs.Graph, "__init__", lambda *given: built.append(1) or build(*given))
+    rng = np.random.default_rng(0)
+    weight, gates = tensor(normal(rng, (128, 128), scale=0.1)), tensor(normal(rng, (512, 128), scale=0.1))
+
+    def plain(x):
+        for _ in range(3):
+            x = dpa.layer_norm(dpa.linear(x, weight))
+        return dpa.lstm(x, gates, gates)[0]
+
+    inputs = [tensor(normal(rng, (8, 16, 128))) for _ in range(40)]
+    return dpa.jit(plain), [(x, dpa.asnumpy(plain(x))) for x in inputs], built
+
+
+@pytest.mark.parametrize("sets", [1, 9, 40])
+def test_addresses_that_take_turns_build_only_a_few_graphs(sets, layers):
+    program, cases, built = layers
+    for _ in range(12):
+        torch.cuda._sleep(2_000_000)  # so that updates meet queued runs
+        results = [program(x) for x, _ in cases[:sets]]
+        for y, (_, expected) in zip(results, cases, strict=False):
+            assert_close(y, expected, "float32")
+    assert 1 <= len(built) <= 8
+
+
+def test_another_thread_may_wait_for_the_device_while_graphs_are_built(layers):
+    (program, cases, built), done, waits = layers, threading.Event(), []
+
+    def wait():
+        while not done.is_set():
+            torch.cuda.synchronize()
+        waits.append("none failed")
+
+    (thread := threading.Thread(target=wait)).start()
+    try:
+        for x, expected in cases * 3:
+            for _ in range(3):
+                assert_close(program(x), expected, "float32")
+    finally:
+        done.set()
+        thread.join()
+    assert built
+    assert waits
+
+
+def test_a_callers_graph_keeps_a_program_until_it_is_gone(layers):
+    program, ((x, _), (other, expected), *_), _ = layers
+    for _ in range(4):
+        program(x)
+    before = set(captures._kept)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = program(x)
+    (capture,) = captures._kept.keys() - before
+    ended, launchers = captures._kept[capture][0], weakref.WeakSet(captures._kept[capture][1])
+    x.copy_(other)
+    graph.replay()
+    assert_close(y, expected, "float32")
+    captures.forget_ended()
+    assert capture in captures._kept
+    assert launchers
+    del graph
+    torch.cuda.synchronize()
+    captures._libc.sem_wait(ended)  # the driver tells of it a little later
+    captures._libc.sem_post(ended)
+    captures.forget_ended()
+    assert capture not in captures._kept

@@ -10,6 +10,7 @@ import dparrays.lang as dl
 from dparrays import backends
 from dparrays.backends import pool
 from dparrays.backends.sycl import arrays, launcher, library
+from dparrays.language import barrier
 from tests.backends.imagined import ARC, ImaginedPlace, run_on
 from tests.lang.test_arrays import relax
 
@@ -102,7 +103,7 @@ def test_a_barrier_fences_global_memory_only_if_asked(fences_global, monkeypatch
 
     @dl.kernel
     def meet(item, x):
-        dl.barrier(fences_global)
+        barrier(fences_global)
 
     dl.call_kernel(meet, dl.NdRange([16], [16]), X.copy())
     found, constant, control_barrier = list(instructions(launcher.fetch_spirv(*place.launches).code)), 43, 224

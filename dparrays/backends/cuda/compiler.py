@@ -33,5 +33,5 @@ def compile_kernel(launch: Launch) -> Binary:
     (mangled,) = re.findall(r"\.entry (\S+)\(", ptx)
     ptx = tensor_maps.declare(ptx.replace(mangled, name), launch)
     pointers = {f"{name}_param_{i}": i for i, leaf in enumerate(launch.leaves) if isinstance(leaf, Tensor)}
-    written = written_arguments(ptx, pointers) if launch.public else ()
+    written = written_arguments(ptx, pointers) if launch.public else 0
     return Binary(name, ptx.encode(), PtxEmitter.local_bytes, written)

@@ -84,7 +84,7 @@ def _power(base: Any, exponent: Any) -> Vec:
     """Small constant powers are products, as in NumPy."""
     if type(exponent) is not int or not 1 <= exponent <= 16:
         return _on_parts(_any_power)(base, exponent)
-    return base if exponent == 1 else _on_parts(_multiply)(base, _power(base, exponent - 1))  # type: ignore[no-any-return]
+    return base if exponent == 1 else _on_parts(_multiply)(base, _power(base, exponent - 1))
 
 
 OPERATIONS: dict[str, Callable[..., Any]] = {

@@ -58,7 +58,7 @@ def _is_overruled(name: str, kinds: Any) -> bool:
     if any(isinstance(kind, types.Complex) for kind in kinds):
         return name in complexes.OPERATIONS
     if name == "float":
-        return kinds[0] == types.float32
+        return kinds[0] is types.float32
     plain = set(map(types.unliteral, kinds))
     if any(isinstance(kind, types.Float) for kind in plain) or plain == {types.boolean}:
         return False

@@ -15,9 +15,9 @@ _WRITES = re.compile(r"\s(store|atomicrmw|cmpxchg) |[\s}](st|atom|red)\.")
 _GIVES_NO_ADDRESS = re.compile(r"= (load|icmp|(tail )?call) |\s(ld(?!\.param)|setp)\.")
 
 
-def written_arguments(text: str, pointers: Mapping[str, int]) -> tuple[int, ...]:
-    """`pointers` has the name and number of each argument that is an address."""
-    sources, stack = defaultdict(list), []
+def written_arguments(text: str, pointers: Mapping[str, int]) -> int:
+    """A bit for each. `pointers` has the name and number of each argument that is an address."""
+    sources, stack = defaultdict[str, list[str]](list), []
     for line in text.splitlines():
         names = _NAME.findall(line)
         if _WRITES.search(line):
@@ -29,4 +29,4 @@ def written_arguments(text: str, pointers: Mapping[str, int]) -> tuple[int, ...]
         found = set(sources[stack.pop()]) - reached
         reached |= found
         stack += found
-    return tuple(number for name, number in pointers.items() if name in reached)
+    return sum(1 << number for name, number in pointers.items() if name in reached)

@@ -122,7 +122,7 @@ def _simplified(module: Any, description: Any) -> tuple[Any, Any]:
     return linked, machine
 
 
-def _written(entry: Any) -> tuple[int, ...]:
+def _written(entry: Any) -> int:
     pointers = {f"%{given.name}": i for i, given in enumerate(entry.arguments) if given.type.is_pointer}
     return written_arguments(str(entry), pointers)
 
@@ -134,7 +134,7 @@ def _to_spirv(module: Any, description: Any) -> Binary:
     would crash the driver. A new process, which has no old addresses, then makes it again.
     """
     linked, machine = _simplified(module, description)
-    written = _written(linked.get_function(_ENTRY)) if _bridge.target.public else ()
+    written = _written(linked.get_function(_ENTRY)) if _bridge.target.public else 0
     code = machine.emit_object(linked)
     if not _has_distinct_ids(code):
         bitcode = _simplified(module, description)[0].as_bitcode()
