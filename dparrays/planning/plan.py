@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
 R = TypeVar("R")
+Address: TypeAlias = Any  # a field that is a `Tensor` on the host, and a `Pointer` in a kernel
 
 SCRATCH, TABLES, COUNTERS = "scratch", "tables", "counters"
 ALIGNMENT = 256  # bytes: a whole number of cache lines on every device
@@ -69,7 +70,7 @@ class Tasks(NamedTuple):
     count: int  # type: ignore[assignment]
     parts: int  # runs of consecutive tasks, each claimed at once. There are no more of them than tasks.
     workers: int
-    claimed: Any  # a cache line of counters for each worker, if there are more parts than workers
+    claimed: Address  # a cache line of counters for each worker, if there are more parts than workers
 
 
 @dataclass(frozen=True)

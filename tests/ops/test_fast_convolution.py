@@ -141,10 +141,7 @@ def test_nan_and_infinity_land_where_the_plain_sum_puts_them(shape, filters, opt
     grad = normal(rng, expected.shape)
     gradients = dpa.conv_backward(viewed(grad, view), x, weight, **options)
     found = gradients.weight if spoiled == "x" else gradients.x
-    found, expected = dpa.asnumpy(found), plain_sums(*arrays.values(), grad, **options)[spoiled == "x"]
-    if spoiled == "weight" and shape[1] == 3:  # the documented exception: no Winograd, and NaN at the edges
-        found, expected = (gradient[..., 7:-7, 7:-7] for gradient in (found, expected))
-    assert_alike(found, expected)
+    assert_alike(found, plain_sums(*arrays.values(), grad, **options)[spoiled == "x"])
 
 
 @on_cpu
@@ -297,7 +294,7 @@ def test_scratch_does_not_follow_the_batch(shape, filters, options, layout, core
 @on_cpu
 @pytest.mark.parametrize(("dtype", "padding"), [("float32", 40), ("uint8", 1)])
 def test_batches_that_share_their_copies_scratch(dtype, padding, monkeypatch, plan_of):
-    monkeypatch.setattr("dparrays.kernels.convolution.batches._COPY_BYTES", 50_000)
+    monkeypatch.setattr("dparrays.kernels.convolution.pieces._COPY_BYTES", 50_000)
     rng, filters = np.random.default_rng(8), LAYERS[0][1]
     x, weight = rng.integers(0, 256, (5, 32, 9, 13)).astype(dtype), normal(rng, filters)
     arguments = viewed(x, "last"), dpa.freeze(weight)
@@ -310,7 +307,7 @@ def test_batches_that_share_their_copies_scratch(dtype, padding, monkeypatch, pl
 
 @on_cpu
 def test_narrow_groups_are_transposed_a_few_samples_at_a_time(monkeypatch, plan_of):
-    monkeypatch.setattr("dparrays.kernels.convolution.batches._COPY_BYTES", 20_000)
+    monkeypatch.setattr("dparrays.kernels.convolution.pieces._COPY_BYTES", 20_000)
     rng, options = np.random.default_rng(8), {"padding": 1, "groups": 2}
     x, weight, residual = (normal(rng, shape) for shape in [(5, 6, 9, 13), (6, 3, 3, 3), (5, 6, 9, 13)])
     arguments, expected = (viewed(x, "last"), weight), plain_sums(x, weight, **options) + residual

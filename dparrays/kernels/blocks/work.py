@@ -14,14 +14,14 @@ places on, so that ending a launch takes log2(workers) reads. With one part each
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from ...language import NdItem, Pointer, Records, atomic_add, atomic_load, clamp, device_func, unrolled
 from ...language._hardware import CHUNK_BYTES
 from ...layout import Tensor
 from ...planning.plan import COUNTERS_IN_A_LINE, Plan, Tasks
+from ...planning.plan import Address as Address
 
-Address: TypeAlias = Any  # a field that is a `Tensor` on the host, and a `Pointer` in a kernel
 Pointers = TypeVar("Pointers", bound=tuple[Any, ...])
 _WAKING_ELEMENTS = 40_000  # that a core streams in the time that another takes to wake
 _MOST_PARTS = 16  # for each worker of a streaming kernel: the last ones then end within a sixteenth

@@ -15,6 +15,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,27 +26,22 @@ from ...planning.selector import Implementation, plan_part
 from ...problems import Convolution, Window
 from ..blocks.copy import image_order, plan_copy
 from ..blocks.resample import Taps, plan_resampling
-from .batches import plan_in_batches
 from .margins import has_thin_margins, source_cells
+from .pieces import Box, cropped, cut, fits, pieces, plan_in_pieces, whole
 
-Box = Sequence[range]  # of outputs along d, h and w
 _COPIED_IN_AN_END = 1 << 23  # elements that a GPU copies in the time of one end's launches
-_STAGING = "cpu_dense", "cpu_winograd", "cpu_tiles"  # these kernels pick a border's cells themselves
 
 
-def _cut(image: Tensor, box: Box) -> Tensor:
-    for axis, outputs in enumerate(box, 2):
-        image = image.cut(axis, outputs.start, outputs.stop)
-    return image
+class Reads(NamedTuple):
+    """What a kernel takes as it is, beside floats with zeros around them."""
 
-
-def whole(conv: Convolution) -> Box:
-    return [range(size) for size in conv.y.shape[2:]]
+    borders: bool = False  # if they are thin
+    integers: bool = False
 
 
 def _inner_box(conv: Convolution) -> Box:
     """The outputs whose windows lie within x."""
-    box = []
+    box = [range(conv.y.shape[0])]
     for size, outputs, window, padding in zip(
         conv.x.shape[2:], conv.y.shape[2:], conv.windows, conv.padding, strict=True
     ):
@@ -57,41 +53,10 @@ def _inner_box(conv: Convolution) -> Box:
 def _end_boxes(conv: Convolution) -> Iterator[Box]:
     """The other outputs, each in one box."""
     inner, everything = _inner_box(conv), whole(conv)
-    for axis in range(3):
+    for axis in (1, 2, 3):
         for end in range(inner[axis].start), range(inner[axis].stop, everything[axis].stop):
             if all(box := [*inner[:axis], end, *everything[axis + 1 :]]):
                 yield box
-
-
-def on_strip(conv: Convolution, box: Box, plan: Plan, dtype: str) -> tuple[Convolution, list[Taps]]:
-    """An unpadded convolution that gives these outputs, and the taps that fill its x from the real one."""
-    windows, taps = [], []
-    for size, outputs, window, padding in zip(conv.x.shape[2:], box, conv.windows, conv.padding, strict=True):
-        starts = np.arange(outputs.start, outputs.stop) * window.down_stride + padding - (window.reach - 1)
-        span = (len(outputs) - 1) * window.down_stride + window.reach
-        if span > len(outputs) * window.size:  # cells that no tap reads are left out
-            places = (starts[:, None] + np.arange(window.size) * window.dilation).ravel()
-            window = Window(window.size, down_stride=window.size)
-        else:
-            places = starts[0] + np.arange(span)
-        windows.append(window)
-        taps.append(Taps.picking(source_cells(places, size, conv.border)))
-    shape = (*conv.x.shape[:2], *(len(each.sources) for each in taps))
-    part = replace(
-        conv,
-        x=plan.scratch(shape, dtype, image_order(conv.x)),
-        y=_cut(conv.y, box),
-        residual=conv.residual and _cut(conv.residual, box),
-        windows=(windows[0], windows[1], windows[2]),
-        padding=Space(*(window.reach - 1 for window in windows)),
-        border="zeros",
-    )
-    return part, taps
-
-
-def _needs_strips(kernel: Implementation, conv: Convolution) -> bool:
-    reads_border = kernel.name in _STAGING and has_thin_margins(conv)
-    return conv.border != "zeros" and conv.y.size > 0 and not reads_border
 
 
 def _has_inner_part(conv: Convolution, plan: Plan) -> bool:
@@ -102,31 +67,61 @@ def _has_inner_part(conv: Convolution, plan: Plan) -> bool:
     return all(_inner_box(conv))
 
 
-def _ends(conv: Convolution, plan: Plan, family: str) -> Iterator[Convolution]:
-    for box in _end_boxes(conv) if _has_inner_part(conv, plan) else [whole(conv)]:
-        part, taps = on_strip(conv, box, plan, conv.x.dtype if conv.x.dtype in FLOAT_TYPES else plan.real)
-        plan_resampling(family, plan, conv.x, part.x, taps)
-        yield part
+def _strip_boxes(conv: Convolution, plan: Plan) -> list[Box]:
+    return list(_end_boxes(conv)) if _has_inner_part(conv, plan) else [whole(conv)]
 
 
-def parts(kernel: Implementation, conv: Convolution, plan: Plan, family: str) -> list[Convolution]:
-    """Convolutions whose border the kernel knows, among which each output lies once. Strips are filled."""
-    if not _needs_strips(kernel, conv):
-        return [conv]
-    box = _inner_box(conv)
-    axes = zip(box, conv.windows, conv.padding, strict=True)
-    starts = [
-        outputs.start * window.down_stride + padding - (window.reach - 1) for outputs, window, padding in axes
-    ]
-    inner = replace(
+def _strip_length(outputs: range, window: Window) -> int:
+    """Cells that no tap reads are left out."""
+    return min((len(outputs) - 1) * window.down_stride + window.reach, len(outputs) * window.size)
+
+
+def _strip_size(conv: Convolution, box: Box) -> int:
+    return len(box[0]) * conv.x.shape[1] * math.prod(map(_strip_length, box[1:], conv.windows))
+
+
+def on_strip(conv: Convolution, box: Box, plan: Plan, dtype: str) -> tuple[Convolution, list[Taps]]:
+    """An unpadded convolution that gives these outputs, and the taps that fill its x from the real one."""
+    windows, taps = [], []
+    for size, outputs, window, padding in zip(
+        conv.x.shape[2:], box[1:], conv.windows, conv.padding, strict=True
+    ):
+        starts = np.arange(outputs.start, outputs.stop) * window.down_stride + padding - (window.reach - 1)
+        places = starts[0] + np.arange(_strip_length(outputs, window))
+        if places[-1] < starts[-1] + window.reach - 1:
+            places = (starts[:, None] + np.arange(window.size) * window.dilation).ravel()
+            window = Window(window.size, down_stride=window.size)
+        windows.append(window)
+        taps.append(Taps.picking(source_cells(places, size, conv.border)))
+    shape = (len(box[0]), conv.x.shape[1], *(len(each.sources) for each in taps))
+    part = replace(
         conv,
-        x=_cut(conv.x, list(map(range, starts, conv.x.shape[2:]))),
-        y=_cut(conv.y, box),
-        residual=conv.residual and _cut(conv.residual, box),
-        padding=Space(*(window.reach - 1 for window in conv.windows)),
+        x=plan.scratch(shape, dtype, image_order(conv.x)),
+        y=cut(conv.y, box),
+        residual=conv.residual and cut(conv.residual, box),
+        windows=(windows[0], windows[1], windows[2]),
+        padding=Space(*(window.reach - 1 for window in windows)),
         border="zeros",
     )
-    return [*[inner] * _has_inner_part(conv, plan), *_ends(conv, plan, family)]
+    return part, taps
+
+
+def _on_filled_strip(conv: Convolution, box: Box, plan: Plan, family: str) -> Convolution:
+    part, taps = on_strip(conv, box, plan, conv.x.dtype if conv.x.dtype in FLOAT_TYPES else plan.real)
+    plan_resampling(family, plan, conv.x.cut(0, box[0].start, box[0].stop), part.x, taps)
+    return part
+
+
+def _needs_strips(conv: Convolution, reads_borders: bool) -> bool:
+    return conv.border != "zeros" and conv.y.size > 0 and not (reads_borders and has_thin_margins(conv))
+
+
+def parts(conv: Convolution, plan: Plan, family: str, *, reads_borders: bool) -> list[Convolution]:
+    """Convolutions whose border a kernel knows, among which each output lies once. Strips are filled."""
+    if not _needs_strips(conv, reads_borders):
+        return [conv]
+    inner = [cropped(replace(conv, border="zeros"), _inner_box(conv))] if _has_inner_part(conv, plan) else []
+    return [*inner, *(_on_filled_strip(conv, box, plan, family) for box in _strip_boxes(conv, plan))]
 
 
 def as_floats(image: Tensor, plan: Plan) -> Tensor:
@@ -137,42 +132,33 @@ def as_floats(image: Tensor, plan: Plan) -> Tensor:
     return floats
 
 
-def _converts(kernel: Implementation, conv: Convolution) -> bool:
-    """Products of channels move raw floats. Beside their arithmetic, converting x first costs little."""
-    return conv.x.dtype not in FLOAT_TYPES and "depthwise" not in kernel.name
-
-
-def _copied_cells(conv: Convolution, plan: Plan) -> int:
-    """Of one channel, in all strips."""
-    return sum(
-        math.prod(
-            min((len(outputs) - 1) * window.down_stride + window.reach, len(outputs) * window.size)
-            for outputs, window in zip(box, conv.windows, strict=True)
-        )
-        for box in (_end_boxes(conv) if _has_inner_part(conv, plan) else [whole(conv)])
-    )
-
-
-def _plan_batch(
-    kernel: Implementation, kernels: Sequence[Implementation], conv: Convolution, plan: Plan
+def _plan(
+    kernel: Implementation, reads: Reads, kernels: Sequence[Implementation], conv: Convolution, plan: Plan
 ) -> None:
-    family, bordered = kernel.family, _needs_strips(kernel, conv)
+    def plan_on_floats(
+        part: Convolution, plan: Plan
+    ) -> None:  # they lie otherwise than x: it may refuse them
+        plan_part([kernel, *kernels], replace(part, x=as_floats(part.x, plan)), plan, kernel.family)
+
+    converts = conv.x.dtype not in FLOAT_TYPES and not reads.integers
+    has_whole_samples = not converts or fits(plan, math.prod(conv.x.shape[1:]))
+    bordered = _needs_strips(conv, reads.borders and has_whole_samples)
     if has_inner_part := not bordered or _has_inner_part(conv, plan):
         inner = replace(conv, border="zeros") if bordered else conv
-        if _converts(kernel, conv):  # the floats lie otherwise than x, so the kernel may refuse them
-            plan_part([kernel, *kernels], replace(inner, x=as_floats(conv.x, plan)), plan, family)
-        else:
-            kernel.plan(inner, plan)
-    for end in _ends(conv, plan, family) if bordered else ():
-        plan_part(kernels if has_inner_part else [kernel, *kernels], end, plan, family)
+        with plan.passing_scratch():
+            if converts:
+                plan_in_pieces(plan_on_floats, inner, plan, lambda part: part.x.size)
+            else:
+                kernel.plan(inner, plan)
+    for strip in _strip_boxes(conv, plan) if bordered else ():
+        for box in pieces(plan, strip, functools.partial(_strip_size, conv)):
+            with plan.passing_scratch():
+                end = _on_filled_strip(conv, box, plan, kernel.family)
+                plan_part(kernels if has_inner_part else [kernel, *kernels], end, plan, kernel.family)
 
 
-def _plan(kernel: Implementation, kernels: Sequence[Implementation], conv: Convolution, plan: Plan) -> None:
-    cells = _copied_cells(conv, plan) if _needs_strips(kernel, conv) else 0
-    cells += _converts(kernel, conv) * math.prod(conv.x.shape[2:])
-    plan_in_batches(functools.partial(_plan_batch, kernel, kernels), conv, plan, cells * conv.x.shape[1])
-
-
-def with_borders(kernels: Sequence[Implementation]) -> list[Implementation]:
+def with_borders(kernels: dict[Implementation, Reads]) -> list[Implementation]:
     """The same kernels, for any border and for integer images."""
-    return [kernel._replace(plan=functools.partial(_plan, kernel, kernels)) for kernel in kernels]
+    return [
+        k._replace(plan=functools.partial(_plan, k, reads, list(kernels))) for k, reads in kernels.items()
+    ]

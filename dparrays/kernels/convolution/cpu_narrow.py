@@ -17,6 +17,8 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -37,7 +39,7 @@ from ...language import (
     unrolled,
 )
 from ...layout import CHANNELS_FIRST, CHANNELS_LAST, Axes, Shape, Space, Tensor
-from ...planning.plan import DeviceInfo, Plan, ceil_div
+from ...planning.plan import DeviceInfo, Plan, Tasks, ceil_div
 from ...problems import Convolution
 from ..blocks.copy import image_order, packed, packed_result, parameter
 from ..blocks.copy.movers import mover
@@ -57,11 +59,12 @@ from ..blocks.gemm.cpu.kernel import (
     widest_panel,
 )
 from ..blocks.gemm.cpu.schedule import Schedule, Segment, Span, plan_schedule, spans
-from ..blocks.work import moved, my_tasks
-from .batches import plan_in_batches
+from ..blocks.padding import PlainSum, finite_checker, plain_writer, plan_plain_sum, reads_padding
+from ..blocks.work import first_tasks, moved, my_tasks, next_tasks
 from .lookahead import Lookahead, plan_inputs_lookahead, prefetch_part
 from .margins import within
 from .phases import Phases, Tap, common_lead, refuse_extremes
+from .pieces import plan_in_pieces
 from .spatial_tiles import Extent, SpatialTile, Tiling, cut_tiles, locate
 from .staging import Staging, plan_staging, stager
 
@@ -100,6 +103,9 @@ class _Layer(NamedTuple):
     staged_strides: Extent  # from one position to the next
     lookahead: Lookahead  # for the inputs of the next tile
     planes: Array  # (worker, plane, pixel): those that interleave in a row of y are neighbours
+    tasks: Tasks
+    plain: PlainSum
+    suspects: Array  # the packed weights, or none if they cannot meet the padding
 
 
 class _Planes(NamedTuple):
@@ -160,6 +166,8 @@ def _kernel(
         shape.lanes,
     )
 
+    are_finite, write_plainly = finite_checker(lanes), plain_writer(epilogue)
+
     @device_func
     def write_planes(planes: Array, tile: SpatialTile, out: Output, layer: _Layer) -> None:
         (corner, size), up, y, outputs = tile, layer.up_stride, layer.y.shape, layer.bias.shape[1]
@@ -176,28 +184,38 @@ def _kernel(
                     target = moved(out, offset((corner.n + n, channel, depth, row, column), layer.y.strides))
                     write_row(source, planes.strides[0], target, count)
 
+    @device_func
+    def convolve_tile(task: int, worker: int, layer: _Layer) -> None:
+        (groups, outputs), inputs, planes = layer.bias.shape, layer.weights.shape[2], layer.planes[worker]
+        group, index = unravel(task, (groups, layer.tiling.count))
+        next_group, next_index = unravel(task + 1, (groups, layer.tiling.count))
+        tile, following = locate(index, layer.tiling), locate(next_index, layer.tiling).corner
+        staged = stage(layer.x, group * inputs, inputs, tile, worker, layer.staging)
+        wanted = layer.x.at(following.n, next_group * inputs, following.d, following.h, following.w)
+        last = tile.size.n - 1, tile.size.d - 1, tile.size.h - 1, tile.size.w - 1
+        for pixel in range(0, offset(last, layer.staged_strides) + 1, nr):
+            prefetch_part((wanted,), layer.lookahead, pixel // nr)
+            a = A(start=layer.weights.at(group), rows=1, step=mr)
+            b = B(start=staged + pixel, pitch=lanes, step=layer.staging.pitch)
+            for job in range(layer.job_count):
+                rows, bias = layer.jobs[job], layer.bias.at(group)
+                c = _Planes(planes.at(0) + pixel, planes.strides[0], layer.rows + rows.start, bias)
+                multiply(a, b, c, min(rows.stop - rows.start, mr), layer.schedule, job)
+        write_planes(planes, tile, moved(layer.out, group * outputs * layer.y.strides.c), layer)
+
     @kernel
     def convolve_narrow(item: NdItem, layer: _Layer) -> None:
-        worker, (groups, outputs), inputs = item.get_global_id(0), layer.bias.shape, layer.weights.shape[2]
-        planes, grid = layer.planes[worker], (groups, layer.tiling.count)
-        start, stop = my_tasks(item, groups * layer.tiling.count)
-        for task in range(start, stop):
-            (group, index), (next_group, next_index) = unravel(task, grid), unravel(task + 1, grid)
-            tile, following = locate(index, layer.tiling), locate(next_index, layer.tiling).corner
-            staged = stage(layer.x, group * inputs, inputs, tile, worker, layer.staging)
-            wanted = layer.x.at(following.n, next_group * inputs, following.d, following.h, following.w)
-            last = tile.size.n - 1, tile.size.d - 1, tile.size.h - 1, tile.size.w - 1
-            for pixel in range(0, offset(last, layer.staged_strides) + 1, nr):
-                prefetch_part((wanted,), layer.lookahead, pixel // nr)
-                a = A(start=layer.weights.at(group), rows=1, step=mr)
-                b = B(start=staged + pixel, pitch=lanes, step=layer.staging.pitch)
-                for job in range(layer.job_count):
-                    rows = layer.jobs[job]
-                    c = _Planes(
-                        planes.at(0) + pixel, planes.strides[0], layer.rows + rows.start, layer.bias.at(group)
-                    )
-                    multiply(a, b, c, min(rows.stop - rows.start, mr), layer.schedule, job)
-            write_planes(planes, tile, moved(layer.out, group * outputs * layer.y.strides.c), layer)
+        worker = item.get_global_id(0)
+        if not are_finite(layer.suspects):
+            write_plainly(
+                layer.plain, layer.out, (0, 0, 0, 0, 0), layer.y.shape, worker, item.get_global_range(0)
+            )
+            return
+        start, stop = first_tasks(item, layer.tasks)
+        while start < stop:
+            for task in range(start, stop):
+                convolve_tile(task, worker, layer)
+            start, stop = next_tasks(item, layer.tasks, start)
 
     return convolve_narrow
 
@@ -265,14 +283,24 @@ def _orders(problem: Convolution, plan: Plan) -> tuple[Shape, Shape]:
     )
 
 
+def _is_written_in_place(problem: Convolution, order: Shape) -> bool:
+    """Whole rows of y are stored at once. A residual needs the same strides, which are then dense."""
+    rows = problem.y.pick(order[3:] if order == CHANNELS_LAST else [4])
+    return problem.y.is_dense(order) or (rows.is_dense() and not problem.residual)
+
+
 def plan_narrow(problem: Convolution, plan: Plan) -> None:
     from_order, to_order = _orders(problem, plan)
-    images = (problem.x, from_order), (problem.y, to_order), (problem.residual, to_order)
-    copied = sum(math.prod(image.shape[1:]) for image, order in images if image and not image.is_dense(order))
-    plan_in_batches(_plan_batch, problem, plan, copied)
+
+    def copied(part: Convolution) -> int:
+        y_copies = 0 if _is_written_in_place(part, to_order) else 1
+        y_copies += bool(part.residual and not part.residual.is_dense(to_order))
+        return part.x.size * (not part.x.is_dense(from_order)) + part.y.size * y_copies
+
+    plan_in_pieces(_plan_piece, problem, plan, copied)
 
 
-def _plan_batch(problem: Convolution, plan: Plan) -> None:
+def _plan_piece(problem: Convolution, plan: Plan) -> None:
     (groups, inputs, outputs), weight, widest = (
         problem.weight.shape[:3],
         problem.weight,
@@ -306,10 +334,8 @@ def _plan_batch(problem: Convolution, plan: Plan) -> None:
     tiling, footprint = cut_tiles(
         Extent(problem.x.shape[0], *phases.positions), phases.shifts, phases.step, too_large
     )
-    pitch, workers = (
-        spread_pitch(footprint.pixels + shape.nr, plan.lanes),
-        plan.workers(groups * tiling.count),
-    )
+    pitch, tasks = spread_pitch(footprint.pixels + shape.nr, plan.lanes), plan.tasks(groups * tiling.count)
+    workers, bias = tasks.workers, parameter(plan, problem.bias, groups * outputs)
     products = [
         [
             Segment(a=block * inputs * shape.mr, b=footprint.pixel(shift), depth=inputs)
@@ -321,15 +347,20 @@ def _plan_batch(problem: Convolution, plan: Plan) -> None:
         packed(plan, problem.x, from_order),
         problem.residual and packed(plan, problem.residual, to_order),
     )
+    weights = _pack_weights(plan, weight, offsets)
     epilogue = Epilogue(problem.activation.function, residual is not None)
     convolve = _kernel(
         shape, from_order == CHANNELS_LAST, to_last, up * (outputs if to_last else 1), epilogue
     )
-    with packed_result(plan, problem.y, to_order) as y:
+    with (
+        nullcontext(problem.y)
+        if _is_written_in_place(problem, to_order)
+        else packed_result(plan, problem.y, to_order) as y
+    ):
         layer = _Layer(
             x=x.array(Axes),
-            weights=_pack_weights(plan, weight, offsets),
-            bias=parameter(plan, problem.bias, y.shape[1]).reshaped((groups, outputs)).array(),
+            weights=weights,
+            bias=bias.reshaped((groups, outputs)).array(),
             y=y.array(Axes),
             out=output(y, residual, problem.activation.parameters),
             tiling=tiling,
@@ -353,5 +384,8 @@ def _plan_batch(problem: Convolution, plan: Plan) -> None:
                 ),
             ),
             planes=plan.scratch((workers, plane_count, pitch)).array(),
+            tasks=tasks,
+            plain=plan_plain_sum(plan, replace(problem, y=y, residual=residual), bias),
+            suspects=weights.data.reshaped((weights.data.size * reads_padding(problem),)).array(),
         )
-        plan.launch_workers(convolve, groups * tiling.count, sizes=layer)
+        plan.launch_workers(convolve, tasks, sizes=layer)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 
 from ...planning.plan import DeviceInfo, Plan
 from ...problems import Convolution, Window
 from ..blocks.epilogue import Epilogue
 from ..blocks.stencil import Stencil, cpu, gpu, summing
+from .pieces import plan_in_pieces
 
 
 def as_stencil(problem: Convolution) -> Stencil:
@@ -52,12 +55,20 @@ def refuse_channels(problem: Convolution, _device: DeviceInfo) -> str | None:
     return refuse_mixing(problem) or cpu.refuse_channels(problem.y)
 
 
-def plan_rows(problem: Convolution, plan: Plan) -> None:
-    cpu.plan_rows(as_stencil(problem), plan)
+def _plan_on_cpu(
+    planner: Callable[[Stencil, Plan], None], axis: int, problem: Convolution, plan: Plan
+) -> None:
+    """The stencil copies the images whose elements are not adjacent along this axis or the batch."""
+
+    def copied(part: Convolution) -> int:
+        images = filter(None, (part.x, part.y, part.residual))
+        return sum(t.size for t in images if 1 not in (t.shape[axis], t.strides[axis], t.strides[0]))
+
+    plan_in_pieces(lambda part, plan: planner(as_stencil(part), plan), problem, plan, copied)
 
 
-def plan_channels(problem: Convolution, plan: Plan) -> None:
-    cpu.plan_channels(as_stencil(problem), plan)
+plan_rows = functools.partial(_plan_on_cpu, cpu.plan_rows, 4)
+plan_channels = functools.partial(_plan_on_cpu, cpu.plan_channels, 1)
 
 
 def refuse_columns(problem: Convolution, _device: DeviceInfo) -> str | None:

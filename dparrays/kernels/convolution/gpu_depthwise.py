@@ -18,7 +18,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...language import (
     Array,
@@ -32,6 +32,7 @@ from ...language import (
     fma,
     inside,
     kernel,
+    lane_sum,
     load,
     offset,
     unravel,
@@ -45,6 +46,8 @@ from ...planning.plan import DeviceInfo, Plan, ceil_div
 from ...problems import Convolution, Window
 from ..blocks.copy import image_order, parameter, plan_copy
 from ..blocks.epilogue import Epilogue, Output, apart, finisher, output
+from ..blocks.padding import PlainSum, plain_writer, plan_plain_sum
+from ..blocks.reduce.sums import is_finite
 from ..blocks.windows import phase_taps
 from .depthwise import refuse_mixing
 
@@ -220,6 +223,7 @@ class _Sizes(NamedTuple):
     y: Cell
     y_strides: Shape
     residual_strides: Shape
+    plain: PlainSum
 
 
 @functools.lru_cache(256)
@@ -227,6 +231,7 @@ def _kernel(walk: Walk, epilogue: Epilogue) -> Kernel:
     finish, (down, across, lanes, width, *_) = finisher(epilogue), walk
     tall, wide, warm_up = down.window.up_stride, across.window.up_stride, down.pending - 1
     cells = tuple(itertools.product(range(tall), range(width * wide)))  # of a row of positions' results
+    write_plainly = plain_writer(epilogue)
 
     @unrolled
     def begin(weight: Array, bias: Pointer, at: Cell) -> tuple[tuple[Vec, ...], Vec, tuple[Vec, ...]]:
@@ -257,6 +262,10 @@ def _kernel(walk: Walk, epilogue: Epilogue) -> Kernel:
             when(wanted, functools.partial(finish, total, target))
         return (start,) * len(cells) + tuple(pending[: -len(cells)])
 
+    @unrolled
+    def are_finite(weights: Sequence[Vec]) -> Any:
+        return is_finite(lane_sum(sum(weights[1:], weights[0])))
+
     @kernel
     def depthwise(item: NdItem, x: Array, weight: Array, bias: Pointer, out: Output, s: _Sizes) -> None:
         if item.get_global_id(0) < s.strips.count:
@@ -264,6 +273,9 @@ def _kernel(walk: Walk, epilogue: Epilogue) -> Kernel:
             weights, start, pending = begin(weight, bias, at)
             for step in range(at.h, min(at.h + s.strips.height, s.strips.rows) + warm_up):
                 pending = retire(include(pending, weights, x, at, step, s), start, out, at, step, s)
+            if not are_finite(weights):  # they have met the padding, so the strip is written again
+                box = 1, lanes, 1, s.strips.height * tall, width * wide
+                write_plainly(s.plain, out, (at.n, at.c, 0, at.h * tall, at.w * wide), box, 0, 1)
 
     return depthwise
 
@@ -285,7 +297,7 @@ def plan_depthwise(problem: Convolution, plan: Plan) -> None:
     epilogue = Epilogue(problem.activation.function, bool(problem.residual))
     assert walk is not None
     strips, weight = (cut_strips(plan, problem, walk), _by_tap(plan, problem.weight))
-    sizes = _Sizes(strips, y=Cell(*y.shape), y_strides=y.strides, residual_strides=residual.strides)
+    sizes = _Sizes(strips, Cell(*y.shape), y.strides, residual.strides, plan_plain_sum(plan, problem, bias))
     operands = x.array(), weight.array(), bias, output(y, residual, problem.activation.parameters)
     groups = ceil_div(strips.count, ITEMS)
     plan.launch_groups(

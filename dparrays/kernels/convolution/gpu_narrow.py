@@ -41,9 +41,11 @@ from ...language import (
 from ...layout import CHANNELS_FIRST, Axes, Shape, Space, dense_strides
 from ...planning.plan import NARROW_INDEX_LIMIT, DeviceInfo, Plan, ceil_div, round_up
 from ...problems import Convolution
-from ..blocks.copy import packed, parameter
+from ..blocks.copy import packed
 from ..blocks.epilogue import Epilogue, Output, apart, finisher, output
 from ..blocks.gemm.gpu.tiles import longest_sum
+from ..blocks.padding import PlainSum, plain_writer, plan_plain_sum
+from ..blocks.reduce.sums import is_finite
 from .phases import Phases
 
 _SLAB_SIZE = 4096  # weights that local memory holds at a time
@@ -63,6 +65,7 @@ class _Sizes(NamedTuple):
     x_strides: Axes
     y_strides: Shape
     residual_strides: Shape
+    plain: PlainSum
 
 
 def refuse(problem: Convolution, _device: DeviceInfo) -> str | None:
@@ -91,7 +94,8 @@ def _kernel(
     phases: Phases, outputs: int, volume: int, positions: int, items: int, real_bytes: int, epilogue: Epilogue
 ) -> Kernel:
     finish, stride, taps = finisher(epilogue), phases.stride, tuple(map(tuple, phases.taps))
-    step = phases.step
+    step, write_plainly = phases.step, plain_writer(epilogue)
+    box = 1, outputs, stride.d, positions * stride.h, stride.w  # of an item's results
     cells = tuple(itertools.product(range(positions), range(len(taps)), range(outputs)))
     weights, pitch = outputs * volume, round_up(outputs * volume, 4)  # of one input channel
     slab_channels, slab_bytes = _SLAB_SIZE // pitch, _SLAB_SIZE * real_bytes
@@ -136,6 +140,11 @@ def _kernel(
             target = apart(out, offset(cell, s.y_strides), offset(cell, s.residual_strides))
             when((d < s.y.d) & (h < s.y.h) & (w < s.y.w), functools.partial(finish, total, target))
 
+    @unrolled
+    def looks_finite(totals: Sequence[Vec]) -> bool:
+        """A weight that is not finite shows at every position, so the first is enough to look at."""
+        return cast("bool", is_finite(sum(totals[1 : len(taps) * outputs], totals[0])))
+
     @kernel
     def convolve_narrow(
         item: NdItem, x: Pointer, weight: Pointer, bias: Pointer, out: Output, s: _Sizes
@@ -153,8 +162,11 @@ def _kernel(
             for c in range(count):
                 plane = x + (at.n * s.x_strides.n + (first + c) * s.x_strides.c)
                 totals = add_channel(totals, plane, slab + c * pitch, at, s)
-        if exists:
+        if exists and looks_finite(totals):
             end(totals, out, at, s)
+        elif exists:
+            corner = at.n, at.c * outputs, at.d * stride.d, at.h * stride.h, at.w * stride.w
+            write_plainly(s.plain, out, corner, box, 0, 1)
 
     return convolve_narrow
 
@@ -177,15 +189,11 @@ def plan_narrow(problem: Convolution, plan: Plan) -> None:
         Axes(*x.strides),
         y.strides,
         residual.strides,
+        plan_plain_sum(plan, problem),
     )
     epilogue = Epilogue(problem.activation.function, problem.residual is not None)
     convolve = _kernel(
         phases, outputs, math.prod(weight.shape[3:]), positions, items, plan.real_bytes, epilogue
     )
-    tensors = (
-        x,
-        weight,
-        parameter(plan, problem.bias, y.shape[1]),
-        output(y, residual, problem.activation.parameters),
-    )
+    tensors = x, weight, sizes.plain.bias, output(y, residual, problem.activation.parameters)
     plan.launch_groups(convolve, problem.groups * blocks, *tensors, sizes=sizes, size=items, resident=4)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ...layout import Tensor
 from ...problems import Convolution
+from ..blocks.padding import places_read
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -39,9 +40,8 @@ def source_cells(places: NDArray[np.int64], size: int, border: str) -> NDArray[n
 
 def _margins(conv: Convolution, axis: int) -> tuple[range, range]:
     """The places before and after x."""
-    window, size, outputs = conv.windows[axis], conv.x.shape[2 + axis], conv.y.shape[2 + axis]
-    first = conv.padding[axis] - (window.reach - 1)
-    return range(first, 0), range(size, first + (outputs - 1) * window.down_stride + window.reach)
+    read = places_read(conv.windows[axis], conv.padding[axis], conv.y.shape[2 + axis])
+    return range(read.start, 0), range(conv.x.shape[2 + axis], read.stop)
 
 
 def has_thin_margins(conv: Convolution) -> bool:
@@ -60,3 +60,22 @@ def stretches(conv: Convolution) -> Stretches:
         cells = source_cells(places, conv.x.shape[2 + axis], conv.border)
         found += map(Stretch, cells.tolist(), (cells + 1).tolist(), (places - cells).tolist())
     return axes
+
+
+def covered_stretches(conv: Convolution) -> Stretches:
+    """Only what windows cover. Winograd's transforms would mix the rest into results, however large it is."""
+    axes = []
+    for whole, window, padding, outputs in zip(
+        stretches(conv), conv.windows, conv.padding, conv.y.shape[2:], strict=True
+    ):
+        reads = [places_read(window, padding, outputs)]
+        if outputs * window.down_stride < window.dilation:  # one tap's inputs end before the next one's begin
+            starts = range(padding - (window.reach - 1), padding + 1, window.dilation)
+            reads = [places_read(window._replace(size=1), start, outputs) for start in starts]
+        cuts = (
+            Stretch(max(a, r.start - shift), min(b, r.stop - shift), shift)
+            for a, b, shift in whole
+            for r in reads
+        )
+        axes.append([cut for cut in cuts if cut.start < cut.stop] or [Stretch(0, 0)])
+    return tuple(axes)

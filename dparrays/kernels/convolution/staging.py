@@ -19,13 +19,12 @@ from ...language import (
     where,
 )
 from ...layout import Space
-from ...planning.plan import Plan, round_up
+from ...planning.plan import COUNTERS_IN_A_LINE, Plan, round_up
 from ..blocks.copy.movers import mover
 from ..blocks.epilogue import plain
+from ..blocks.gemm.cpu.schedule import Span
 from .margins import Stretch, Stretches
 from .spatial_tiles import AxisFootprint, Extent, Footprint, SpatialTile
-
-_LINE = 16  # counters in a cache line
 
 
 class Run(NamedTuple):
@@ -50,8 +49,7 @@ class StagedAxis(NamedTuple):
     cuts: Records[Cut]
     count: int  # type: ignore[assignment]
     step: int
-    lowest: int  # of the sources
-    highest: int
+    unpadded: Span  # the values of `position * step` for which a tile reads only x's first stretch
 
 
 class Staging(NamedTuple):
@@ -78,7 +76,9 @@ def _staged_axis(plan: Plan, footprint: AxisFootprint, step: int, stretches: lis
             runs.append(Run(source=source, target=last.target + last.length, length=length))
     highest = runs[-1].source + runs[-1].length - 1
     cuts = [Cut(r.source - s.shift, r.target, r.length, s.start, s.stop) for s in stretches for r in runs]
-    return StagedAxis(plan.records(cuts), count=len(cuts), step=step, lowest=runs[0].source, highest=highest)
+    start, stop, shift = stretches[0]
+    unpadded = Span(start + shift - runs[0].source, stop + shift - highest)
+    return StagedAxis(plan.records(cuts), count=len(cuts), step=step, unpadded=unpadded)
 
 
 def plan_staging(
@@ -90,7 +90,7 @@ def plan_staging(
     """
     d, h, w = (_staged_axis(plan, *axis) for axis in zip(footprint.axes, footprint.step, cells, strict=True))
     memory = plan.scratch((workers, round_up(lines * pitch, plan.lanes) + plan.lanes))
-    zeroed = plan.counters(workers * _LINE).reshaped((workers, _LINE))
+    zeroed = plan.counters(workers * COUNTERS_IN_A_LINE).reshaped((workers, COUNTERS_IN_A_LINE))
     return Staging(
         d, h, w, strides=footprint.strides, pitch=pitch, memory=memory.array(), zeroed=zeroed.array()
     )
@@ -107,14 +107,14 @@ def _existing(axis: StagedAxis, index: int, position: int) -> Run:
 
 
 @unrolled
-def _padding_key(corner: Extent, size: Space, s: Staging) -> Space:
+def _padding_key(corner: Extent, s: Staging) -> Space:
     """Equal for tiles whose padding lies in the same cells, and zero for those that have none."""
 
-    def key(first: int, axis: StagedAxis, cells: int) -> int:
-        is_padded = (first * axis.step + axis.lowest < 0) | (first * axis.step + axis.highest >= cells)
+    def key(first: int, axis: StagedAxis) -> int:
+        is_padded = (first * axis.step < axis.unpadded.start) | (first * axis.step >= axis.unpadded.stop)
         return cast("int", where(is_padded, first + 1, 0))
 
-    return Space(*map(key, corner[1:], (s.d, s.h, s.w), size))
+    return Space(*map(key, corner[1:], (s.d, s.h, s.w)))
 
 
 def stager(lanes: int, *, from_last: bool, to_last: bool) -> Callable[..., Pointer]:
@@ -147,11 +147,7 @@ def stager(lanes: int, *, from_last: bool, to_last: bool) -> Callable[..., Point
     def stage(
         x: Array, first_channel: int, channels: int, tile: SpatialTile, worker: int, s: Staging
     ) -> Pointer:
-        staged, zeroed, key = (
-            s.memory.at(worker),
-            s.zeroed.at(worker),
-            _padding_key(tile.corner, x.shape[2:], s),
-        )
+        staged, zeroed, key = s.memory.at(worker), s.zeroed.at(worker), _padding_key(tile.corner, s)
         if key.d + key.h + key.w > 0 and key != (zeroed[0], zeroed[1], zeroed[2]):
             for at in range(0, s.memory.shape[1], lanes):
                 store(staged + at, splat(0.0, lanes))

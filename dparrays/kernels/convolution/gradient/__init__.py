@@ -12,9 +12,11 @@ from ....scalars.activations import IDENTITY
 from ... import convolution
 from ...blocks.copy import elementwise, image_order, packed, plan_copy
 from ...blocks.gemm.splits import plan_total
+from ...blocks.padding import reads_padding
 from ...blocks.reduce.axes import plan_sums
 from ...blocks.resample import plan_resampling
 from .. import borders, gpu_dense
+from ..pieces import whole
 from . import cpu_depthwise, cpu_weights, gpu_columns, gpu_depthwise, serial_weights
 
 WEIGHT_GRADIENTS = (
@@ -48,7 +50,7 @@ def _plan_x_gradient(forward: Convolution, x_grad: Tensor, plan: Plan, family: s
     if forward.border == "zeros" or not x_grad.size:
         plan_part(convolution.IMPLEMENTATIONS, replace(forward.adjoint(), y=x_grad), plan, family)
         return
-    unpadded, taps = borders.on_strip(forward, borders.whole(forward), plan, plan.real)
+    unpadded, taps = borders.on_strip(forward, whole(forward), plan, plan.real)
     plan_part(convolution.IMPLEMENTATIONS, unpadded.adjoint(), plan, family)
     plan_resampling(family, plan, unpadded.x, x_grad, taps, transposed=True)
 
@@ -61,15 +63,18 @@ def _plan_weight_gradient(
     parts = [forward]
     if forward.border != "zeros":
         kernel = best_for(WEIGHT_GRADIENTS, WeightGradient(forward), plan, family)
-        parts = borders.parts(kernel, forward, plan, family)
+        parts = borders.parts(forward, plan, family, reads_borders=kernel.plan is cpu_weights.plan_tiles)
     is_filter = forward.groups > 1 and not weight_grad.strides[0] and weight_grad.size
     partials = plan.scratch((len(parts), *weight_grad.shape)) if is_filter or len(parts) > 1 else None
     for index, part in enumerate(parts):
         learning = replace(
             part, weight=partials.cut(0, index, index + 1).pick(range(1, 7)) if partials else weight_grad
         )
-        learning = learning.adjoint() if transposed else learning
-        plan_part(WEIGHT_GRADIENTS, WeightGradient(learning), plan, family)
+        problem = WeightGradient(learning.adjoint() if transposed else learning)
+        kernel = best_for(WEIGHT_GRADIENTS, problem, plan, family)
+        kernel.plan(problem, plan)
+        if kernel.family != "reference" and part.border == "zeros" and reads_padding(problem.conv):
+            serial_weights.plan_mending(problem, plan)
     if partials and partials.size:
         target = weight_grad.cut(0, 0, 1) if is_filter else weight_grad
         plan_copy(

@@ -167,7 +167,9 @@ def _axis_plans(window: Window, padding: int) -> list[AxisPlan]:
         // math.gcd(window.dilation, window.up_stride * window.down_stride),
     )
     transforms = [Transform(1, 1)]
-    if window.down_stride < window.size <= _LONGEST_WINDOW:
+    # Otherwise the windows leave single cells uncovered near both ends, which a transform would mix in.
+    evenly = max(window.down_stride, window.dilation) % min(window.down_stride, window.dilation) == 0
+    if window.down_stride < window.size <= _LONGEST_WINDOW and evenly:
         transforms += [
             Transform(points + 1 - r, r) for points in POINTS for r in range(2, min(longest + 1, points))
         ]

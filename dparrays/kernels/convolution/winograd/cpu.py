@@ -26,6 +26,7 @@ from ...blocks.gemm.cpu.packing import Term, pack_panels
 from ...blocks.gemm.cpu.schedule import Schedule, Segment, plan_schedule
 from ..cpu_layer import Algorithm, LayerPlanner, most_scratch
 from ..cpu_tasks import Ahead, Kind, Layer, Phase, Task, all_finite, look_ahead, prefetch_ahead
+from ..margins import covered_stretches
 from ..phases import refuse_extremes
 from ..spatial_tiles import Tiling, cut_tiles
 from .choice import SHARED_CACHE_BYTES, SHORT_PITCH, AxisPlan, choose, count_tiles, weight_blocks
@@ -173,7 +174,7 @@ def plan_winograd(problem: Convolution, plan: Plan) -> None:
     targets = [a.spacing * stride for a, stride in zip(axes, layer.sum_strides(tiling)[1:], strict=True)]
     winograd = _Winograd(
         inputs=plan_inputs(
-            plan, choice, footprint, layer.cells, channels=inputs, tiles=rows, workers=workers
+            plan, choice, footprint, covered_stretches(problem), channels=inputs, tiles=rows, workers=workers
         ),
         m=m,
         table=plan_table(plan, matrices, point_strides(choice, m), targets, choice),

@@ -51,7 +51,7 @@ from ...blocks.work import Address, my_tasks
 from ..cpu_layer import most_scratch
 from ..cpu_tasks import all_finite, input_of
 from ..lookahead import Lookahead, plan_inputs_lookahead, prefetch_part
-from ..margins import stretches, within
+from ..margins import covered_stretches, within
 from ..phases import Phases
 from ..spatial_tiles import Extent, Footprint, SpatialTile, Tiling, cut_tiles, locate
 from ..splits import plan_splits
@@ -245,10 +245,12 @@ def plan_partials(conv: Convolution, plan: Plan, choice: Choice, failed: Tensor)
     y_strides, m = y_footprint.position_strides(shape.nr), plan_points(plan, points, workers, tiles, shape.nr)
     tile_strides = Space(*(axis.spacing * stride for axis, stride in zip(axes, y_strides[1:], strict=True)))
     matrices = list(map(output_matrix, choice.transforms))
+    # A gradient whose window holds only padding adds nothing, and must stay out of the transforms.
+    y_cells = covered_stretches(conv.adjoint()) if conv.border == "zeros" else within(y)
     gradient = _Gradient(
         y=y.array(Axes),
         staging=plan_staging(
-            plan, y_footprint, within(y), pitch=shape.nr, lines=y_footprint.pixels, workers=workers
+            plan, y_footprint, y_cells, pitch=shape.nr, lines=y_footprint.pixels, workers=workers
         ),
         position_strides=y_strides,
         tile_strides=tile_strides,
@@ -259,7 +261,13 @@ def plan_partials(conv: Convolution, plan: Plan, choice: Choice, failed: Tensor)
     work = _Work(
         x=x.array(Axes),
         inputs=plan_inputs(
-            plan, choice, footprint, stretches(conv), channels=block_size, tiles=tiles, workers=workers
+            plan,
+            choice,
+            footprint,
+            covered_stretches(conv),
+            channels=block_size,
+            tiles=tiles,
+            workers=workers,
         ),
         step=phases.step,
         channels=(inputs, outputs),

@@ -3,6 +3,7 @@
     for each group, tile of rows and job, a work-group:
         lists its rows (positions) and the job's columns (an output channel in a phase along w) in tables
         runs `pipeline` over the job's taps, and within each over k; a row that a tap moves outside x is zeros
+        sums a column again, without those zeros, if its weights may not be finite
         adds the bias, and hands the tile to the epilogue in vectors of adjacent results
 
 It takes 2 operations for each result, tap and k. x is read once for each job and tap, and the weights once
@@ -25,6 +26,7 @@ from .....language import (
     NdItem,
     Pointer,
     Records,
+    barrier,
     blocks_in,
     carve,
     device_func,
@@ -49,9 +51,20 @@ from .....layout import Shape, Space, Tensor
 from .....planning.plan import Plan, ceil_div, flatten
 from ...copy import parameter
 from ...epilogue import Epilogue, Output, finisher
+from ...reduce.sums import add, empty_sum
 from ...work import moved
+from ..reference import dot
 from .pipeline import Fetch, pipeline
-from .product import NO_PADDING, Phase, Product, in_chunks, operand_type, with_alike_strides, with_margins
+from .product import (
+    NO_PADDING,
+    POINTWISE,
+    Phase,
+    Product,
+    in_chunks,
+    operand_type,
+    with_alike_strides,
+    with_margins,
+)
 from .ragged import list_rows, plan_clearing
 from .tiles import Tile, choose_tile
 
@@ -130,6 +143,28 @@ class _Source(NamedTuple):
     extent: Space
 
 
+@unrolled
+def _input_of(row: Row, step: Step, extent: Space) -> int:
+    """Its offset in x, or -1 for the padding."""
+    d, h, w = (inside(at + shift, size) for at, shift, size in zip(row.cell, step.shift, extent, strict=True))
+    found: int = where(d & h & w, row.source + step.row, -1)
+    return found
+
+
+@device_func
+def _mend_column(totals: Pointer, pitch: int, rows: int, column: Column, taps: int, source: _Source) -> None:
+    """Plain sums in place of those that are NaN, perhaps only from an infinite weight times the padding."""
+    for line in range(rows):
+        if totals[line * pitch] != totals[line * pitch]:
+            total = empty_sum()
+            for tap in range(taps):
+                start = _input_of(source.lists.rows[line], source.taps[tap], source.extent)
+                if start >= 0 and total[0] == total[0]:  # NaN is final
+                    weights = source.weight + (column.source + source.taps[tap].column)
+                    total = add(total, dot(source.x + start, 1, weights, 1, source.depth))
+            totals[line * pitch] = total[0]
+
+
 def _loader(tile: Tile) -> tuple[Callable[[], tuple[int, int, Shape]], Fetch]:
     """An item copies one chunk of every few lines. Its cursor is a tap, a k, and those lines' sources."""
     chunks, depth = tile.depth // tile.chunk, tile.depth
@@ -141,14 +176,8 @@ def _loader(tile: Tile) -> tuple[Callable[[], tuple[int, int, Shape]], Fetch]:
 
     @unrolled
     def find_sources(source: _Source, tap: int, member: int) -> Shape:
-        """-1 stands for zeros."""
-        step, line, found = source.taps[tap], member // chunks, []
-        for row in (source.lists.rows[line + i] for i in rows):
-            d, h, w = (
-                inside(at + shift, size)
-                for at, shift, size in zip(row.cell, step.shift, source.extent, strict=True)
-            )
-            found.append(where(d & h & w, row.source + step.row, -1))
+        step, line = source.taps[tap], member // chunks
+        found = [_input_of(source.lists.rows[line + i], step, source.extent) for i in rows]
         return *found, *(
             source.lists.columns[(line + i) % tile.columns].source + step.column for i in columns
         )
@@ -207,9 +236,12 @@ def _writer(tile: Tile, epilogue: Epilogue, run: int, lanes: int) -> Callable[..
 
 
 @functools.cache
-def _kernel(tile: Tile, epilogue: Epilogue, run: int, lanes: int, ragged: bool, long: bool) -> Kernel:
+def _kernel(
+    tile: Tile, epilogue: Epilogue, run: int, lanes: int, ragged: bool, long: bool, padded: bool
+) -> Kernel:
     (first_cursor, fetch), write = _loader(tile), _writer(tile, epilogue, run, lanes)
     multiply_tile, height, width, depth = pipeline(tile, fetch, long), tile.rows, tile.columns, tile.depth
+    pitch = tile.result_pitch
 
     @unrolled
     def claim_memory() -> tuple[Pointer, _Lists]:
@@ -245,14 +277,12 @@ def _kernel(tile: Tile, epilogue: Epilogue, run: int, lanes: int, ragged: bool, 
             column = o.columns[job_index * width + member]
             lists.columns[member], lists.biases[member] = column, o.bias[group * s.channels + column.channel]
         x, weight = o.x + group * s.x_strides[0], o.weight + group * s.weight_stride
-        blocks = job.taps * blocks_in(s.depth, depth)
-        multiply_tile(
-            member,
-            memory,
-            blocks,
-            first_cursor(),
-            _Source(x, weight, o.taps + job.first_tap, lists, s.depth, s.x),
-        )
+        source = _Source(x, weight, o.taps + job.first_tap, lists, s.depth, s.x)
+        multiply_tile(member, memory, job.taps * blocks_in(s.depth, depth), first_cursor(), source)
+        if padded:  # a weight that is not finite shows in every row of its column
+            if member < width and memory[member] * 0.0 != 0.0:
+                _mend_column(memory + member, pitch, height, lists.columns[member], job.taps, source)
+            barrier()
         write(member, memory, lists, moved(o.out, group * s.y_strides[0]))
 
     return product
@@ -341,7 +371,8 @@ def _plan(plan: Plan, product: Product) -> None:
             *listed,
         )
     )
-    multiply = _kernel(tile, product.epilogue, run, lanes, product.lengths is not None, long)
+    padded = (product.windows, product.padding) != (POINTWISE, NO_PADDING) or sizes.x != sizes.y
+    multiply = _kernel(tile, product.epilogue, run, lanes, product.lengths is not None, long, padded)
     plan.launch_groups(
         multiply, math.prod(grid), operands, sizes=sizes, size=tile.items, resident=tile.resident
     )

@@ -13,7 +13,7 @@ from .....dtypes import HALF_TYPES, itemsize
 from .....language._hardware import CHUNK_BYTES
 from .....layout import Space, Tensor, memory_order
 from .....planning.plan import TABLES, Plan, ceil_div, round_up
-from .....problems import Window, Windows
+from .....problems import Convolution, Window, Windows
 from .....scalars.activations import IDENTITY, Activation
 from ...copy import packed, packed_result, plan_copy
 from ...epilogue import Epilogue, Output, output
@@ -76,6 +76,19 @@ class Product:
     def positions(self) -> Space:
         """Of the first phase, which has the most."""
         return Space(*map(ceil_div, self.y.shape[2:5], self.up_stride))
+
+    def as_convolution(self) -> Convolution:
+        """Without its activation. It is right if the groups' channels follow one another."""
+
+        def image(t: Tensor) -> Tensor:
+            (groups, n, *space, channels), (group, sample, *steps, channel) = t.shape, t.strides
+            return t.view(
+                (n, groups * channels, *space), (sample, channel if channels > 1 else group, *steps)
+            )
+
+        x, y, residual = image(self.x), image(self.y), self.residual and image(self.residual)
+        weight = self.weight.pick([0, 5, 4, 1, 2, 3])
+        return Convolution(x, weight, y, self.windows, self.padding, self.bias, residual)
 
     def phases(self) -> list[Phase]:
         """The one along w changes fastest."""

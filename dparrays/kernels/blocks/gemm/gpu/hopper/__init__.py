@@ -4,6 +4,7 @@
     kernel, product          the loop nest of a `Product`, and its plan
       tiling, packing          the choice of a tile, and the layout of the weights
       arithmetic, results      the split of float32, and the epilogue
+      fallback                 plain sums for totals that a zero has made NaN
     outer_products           a weight's gradient in half precision, whose tile `outer_tiling` chooses
     gathered                 `wgmma` for the gradients that that leaves, on the portable pipeline
 
@@ -11,7 +12,7 @@ A warpgroup is 128 items, which multiply together. A strip is the 64 rows of one
 a box of positions. A patch is what x has for a box and some taps, and a panel is one tap's weights for a
 tile and a block of k. A stage is local memory for a patch and its panels.
 
-Products that would leave a tile empty change their form first: see `diagonal.py` (small groups),
+Products that would leave a tile empty change their form first: see `merged_groups` (small groups),
 `../unfolding.py` (few inputs), `folding.py` (few outputs in many phases) and `../ragged.py` (sequences).
 """
 

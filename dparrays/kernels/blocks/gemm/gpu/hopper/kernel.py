@@ -53,7 +53,7 @@ from ....work import Address
 from ..ragged import Absent, clear_absent
 from ..tiles import Totals
 from .arithmetic import add_split_product
-from .diagonal import PlainSum, nan_finder, plain_finisher
+from .fallback import Fallback, fallback_functions
 from .results import Place, Results, Storing, is_present, result_functions
 from .ring import ASSISTANTS, Ring, Stages, advanced, await_filled, await_vacant, share_roles, vacate
 from .tile import Tile
@@ -70,8 +70,6 @@ class PhaseEntry(NamedTuple):
 
     first_segment: int
     stop_segment: int
-    first_tap: int
-    stop_tap: int
     positions: Shape
     first_result: int
 
@@ -83,7 +81,7 @@ class Operands(NamedTuple):
     segments: Records[Segment]
     results: Results
     absent: Absent  # empty unless rows are listed, and the others must become zeros
-    plain: PlainSum  # empty unless the weights are block diagonal
+    fallback: Fallback  # empty unless `Storing.zeros` is set
 
 
 class Sizes(NamedTuple):
@@ -110,8 +108,6 @@ def _locate(index: int, o: Operands, s: Sizes) -> tuple[Place, PhaseEntry]:
         box=s.box,
         positions=phase.positions,
         first_result=phase.first_result,
-        first_tap=phase.first_tap,
-        stop_tap=phase.stop_tap,
         group=offset(corner, s.is_group),
         column_tile=column_tile,
     )
@@ -167,6 +163,8 @@ def _multiplier(tile: Tile) -> Callable[..., tuple[Totals, Ring]]:
         warp, chunk, row = unravel(member, (0, 2, 16))  # each item points to 16 bytes of its warp's rows
         at = swizzled(rows + (warp * 16 + row) * row_bytes + chunk * CHUNK_BYTES, row_bytes)
         sums: list[Vec] = []
+        # The swizzle XORs a row's chunk number with bits of the row's number. `at` points into the row's
+        # first two chunks, so the swizzled place k bytes further along it is `at ^ k`, and not `at + k`.
         for strip in range(tile.strips):
             fragments = [load_fragments(stage + ((at ^ k) + strip * strip_bytes), False) for k in steps]
             sums += add_split_product(totals[strip * each : (strip + 1) * each], fragments, panel, row_bytes)
@@ -200,20 +198,20 @@ def _multiplier(tile: Tile) -> Callable[..., tuple[Totals, Ring]]:
 
 def _consumer(tile: Tile, storing: Storing) -> Callable[[int, int, int, Ring, Operands, Sizes], None]:
     multiply, (begin, finish) = _multiplier(tile), result_functions(tile, storing)
-    has_nan, finish_plainly = nan_finder(tile), plain_finisher(tile, storing)
+    is_spoiled, finish_plainly = fallback_functions(tile, storing)
 
     @device_func
     def finish_all(totals: Totals, place: Place, consumer: int, member: int, o: Operands) -> None:
         finish(totals, place, consumer, member, o.results)
 
     @device_func
-    def finish_diagonal(totals: Totals, place: Place, consumer: int, member: int, o: Operands) -> None:
-        if has_nan(totals, place, consumer, member, o.results):
-            finish_plainly(place, consumer, member, o.results, o.plain)
+    def finish_checked(totals: Totals, place: Place, consumer: int, member: int, o: Operands) -> None:
+        if is_spoiled(totals, place, consumer, member, o.results):
+            finish_plainly(place, consumer, member, o.results, o.fallback)
         else:
             finish(totals, place, consumer, member, o.results)
 
-    conclude = finish_diagonal if storing.diagonal else finish_all
+    conclude = finish_checked if storing.zeros else finish_all
 
     @device_func
     def consume(index: int, consumer: int, member: int, ring: Ring, o: Operands, s: Sizes) -> None:

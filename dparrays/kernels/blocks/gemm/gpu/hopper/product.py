@@ -14,11 +14,12 @@ from ......language._hardware import CHUNK_BYTES
 from ......layout import Shape, Tensor
 from ......planning.plan import DeviceInfo, Plan, ceil_div
 from ....copy import parameter, plan_copy
+from ....padding import reads_padding
 from ..product import Phase, Product, Tap, in_chunks, merged_groups, operand_type, with_alike_strides
 from ..ragged import Listing, absent_steps, list_rows
 from ..unfolding import gains_by_unfolding, unfolded
 from .boxes import Boxes, box_axes, refuse_maps, with_merged_rows
-from .diagonal import PlainSum, PlainTap
+from .fallback import has_nested_axes, plan_fallback
 from .folding import Folding, folded
 from .kernel import Operands, PhaseEntry, Segment, Sizes, product_kernel
 from .packing import pack_weights
@@ -47,6 +48,8 @@ def refuse(product: Product, device: DeviceInfo) -> str | None:
         return "tensor cores take no float64"
     if product.precision == "direct" and not x.dtype == weight.dtype in HALF_TYPES:
         return "it splits float32, which precision='direct' rules out"
+    if not has_nested_axes(y):
+        return "the result's axes are interleaved in memory"
     taps = math.prod(window.phase_size for window in product.windows)
     if taps * ceil_div(x.shape[5], 32) > _LONGEST_SUM:
         return "its sums would be long enough to drift"
@@ -61,14 +64,14 @@ def _tables(
     found: list[Segment] = []
     taps: list[Tap] = []
     for phase in phases:
-        first_segment, first_tap, y = len(found), len(taps), product.y
+        first_segment, y = len(found), product.y
         for segment in segments(phase.taps, boxes.axes[0], boxes.halo):
             found.append(Segment(boxes.along((0, 0, *segment[0].shift)), len(taps), len(segment)))
             taps += segment
         left = [size - first for size, first in zip(y.shape[2:5], phase.first, strict=True)]
         positions = boxes.along((*y.shape[:2], *map(ceil_div, left, product.up_stride)))
         start = offset(phase.first, y.strides[2:5])
-        entries.append(PhaseEntry(first_segment, len(found), first_tap, len(taps), positions, start))
+        entries.append(PhaseEntry(first_segment, len(found), positions, start))
     return entries, found, taps
 
 
@@ -80,7 +83,7 @@ def _lanes(product: Product, run: int, folding: Folding | None) -> tuple[int, bo
     return lanes, axis == 4 and lanes > 1
 
 
-def _results(plan: Plan, given: Product, form: _Form, tiling: Tiling) -> tuple[Results, Storing]:
+def _results(plan: Plan, given: Product, form: _Form, tiling: Tiling, zeros: str) -> tuple[Results, Storing]:
     y, channels, folding, boxes = form.product.y, given.y.shape[5], form.folding, tiling.boxes
     lanes, are_phases = _lanes(
         given, math.gcd(CHUNK_BYTES // y.itemsize, tiling.tile.columns // QUAD), folding
@@ -115,7 +118,7 @@ def _results(plan: Plan, given: Product, form: _Form, tiling: Tiling) -> tuple[R
             strides=given.y.pick([1, 4]).strides,
         )
         results = results._replace(listed=listed)
-    return results, Storing(given.epilogue, lanes, are_phases, diagonal=form.weight.shape[1] > 1)
+    return results, Storing(given.epilogue, lanes, are_phases, zeros)
 
 
 def _work_groups(plan: Plan, tiles: int, resident: int, phases: list[Phase], column_tiles: int) -> int:
@@ -124,23 +127,6 @@ def _work_groups(plan: Plan, tiles: int, resident: int, phases: list[Phase], col
     if tiles <= most or not uneven:
         return min(tiles, most)
     return next(n for n in range(most, 0, -1) if math.gcd(n, len(phases) * column_tiles) == 1)
-
-
-def _plain_sum(plan: Plan, x: Tensor, weight: Tensor, taps: list[Tap], boxes: Boxes) -> PlainSum:
-    entries = [
-        PlainTap(boxes.along((0, 0, *tap.shift)), offset(tap.cell, weight.strides[5:])) for tap in taps
-    ]
-    return PlainSum(
-        x=x,
-        weight=weight,
-        taps=plan.records(entries),
-        inputs=weight.shape[4],
-        outputs=divisor(weight.shape[2]),
-        extent=boxes.along(x.shape),
-        down_stride=boxes.down_stride,
-        x_strides=boxes.along(x.strides),
-        weight_strides=weight.pick([0, 1, 2, 4]).strides,
-    )
 
 
 def _formed(plan: Plan, product: Product, dtype: str) -> tuple[Product, _Form]:
@@ -168,8 +154,9 @@ def _formed(plan: Plan, product: Product, dtype: str) -> tuple[Product, _Form]:
 
 
 def _plan(plan: Plan, given: Product) -> None:
-    dtype = operand_type(plan, given.x, given.weight)
+    dtype, conv = operand_type(plan, given.x, given.weight), given.as_convolution()
     given, form = _formed(plan, given, dtype)
+    zeros = "groups" if form.weight.shape[1] > 1 else "padding" if reads_padding(conv) else ""
     product = replace(form.product, x=in_chunks(plan, form.product.x, dtype, whole=False))
     product = product if form.folding or form.listed else with_merged_rows(product)
     form, weight = form._replace(product=product), form.weight
@@ -189,7 +176,7 @@ def _plan(plan: Plan, given: Product) -> None:
     tiling = choose_tiling(work)
     tile, boxes = tiling
     entries, found, taps = _tables(product, phases, boxes)
-    results, storing = _results(plan, given, form, tiling)
+    results, storing = _results(plan, given, form, tiling, zeros)
     starts = form.folding and form.folding.weights
     panels = pack_weights(plan, weight, starts, form.pitch, taps, tile, storing.run)
     grid = *boxes.grid, len(phases), panels.shape[1]
@@ -207,10 +194,12 @@ def _plan(plan: Plan, given: Product) -> None:
         panels_start=tiling.panels_start,
         tap_bytes=boxes.tap_rows * tile.row_bytes,
     )
-    plain = _plain_sum(plan, product.x, weight, taps, boxes) if storing.diagonal else ()
+    fallback = plan_fallback(plan, conv, results.bias) if zeros else ()
     absent = absent_steps(given) if form.listed and given.zero_fill else ()
     x = boxes.tensor_map(product.x, tile.depth, rounds_to_tf32=dtype == "float32" and not split)
-    operands = Operands._make((x, panels, plan.records(entries), plan.records(found), results, absent, plain))
+    operands = Operands._make(
+        (x, panels, plan.records(entries), plan.records(found), results, absent, fallback)
+    )
     run = product_kernel(tile, storing)
     plan.launch_groups(run, sizes.work_groups, operands, sizes=sizes, size=tile.items, resident=tile.resident)
 

@@ -48,8 +48,6 @@ class Place(NamedTuple):
     box: tuple[Divisor, ...]
     positions: Shape  # that its phase has
     first_result: int  # of its phase
-    first_tap: int  # likewise
-    stop_tap: int
     group: int
     column_tile: int
 
@@ -90,7 +88,7 @@ class Storing(NamedTuple):
     epilogue: Epilogue
     lanes: int  # of one access
     lanes_are_phases: bool  # and not channels
-    diagonal: bool  # see `diagonal.py`
+    zeros: str  # that it multiplies beside the formula's terms: "", "padding" or "groups" (`fallback.py`)
 
     @property
     def run(self) -> int:

@@ -10,6 +10,13 @@ from ......language._hopper import WARPGROUP, WGMMA_ROWS
 MOST_STAGES = 8
 _LOCAL_BYTES, _RESERVED_BYTES = 228 << 10, 1 << 10  # of a compute unit, and of that for each work-group
 _REGISTERS = 1 << 16  # of a compute unit
+_FEWEST_FOR_PRODUCER, _MOST_FOR_PRODUCER = 32, 40  # registers of an item: its loop fits the first
+_MOST_FOR_CONSUMER = 232  # two consumers and a producer then have 504 of the 512 that there are for three
+
+
+def _whole_units(registers: int) -> int:
+    """The hardware hands them out in eights."""
+    return registers // 8 * 8
 
 
 class Tile(NamedTuple):
@@ -51,10 +58,15 @@ class Tile(NamedTuple):
 
     @property
     def registers(self) -> tuple[int, int]:
-        """For each item of the producer, and of a consumer."""
-        each = _REGISTERS // (self.items * self.resident) // 8 * 8 * (1 + self.consumers)
-        consumer = min((each - 32) // self.consumers // 8 * 8, 232)
-        return min(each - self.consumers * consumer, 40), consumer
+        """For each item of the producer, and of a consumer.
+
+        A launch gives all items an equal share of the compute unit's registers. The producer needs few, and
+        releases the rest for the consumers to claim, whose totals fill them.
+        """
+        at_launch = _whole_units(_REGISTERS // (self.items * self.resident))
+        pool = at_launch * (1 + self.consumers)  # of one item from each warpgroup
+        consumer = min(_whole_units((pool - _FEWEST_FOR_PRODUCER) // self.consumers), _MOST_FOR_CONSUMER)
+        return min(pool - self.consumers * consumer, _MOST_FOR_PRODUCER), consumer
 
     @property
     def wgmma_cycles(self) -> float:

@@ -1,0 +1,174 @@
+"""Zero padding, and the fallback for weights that are not finite.
+
+Tuned kernels multiply the zeros around an image like any input. The formula leaves those taps out, which
+differs for an infinite or NaN weight. A kernel that meets one hands the results to `plain_writer`, which
+reads the operands where they lie and works out one result at a time.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ...language import (
+    Array,
+    Pointer,
+    Records,
+    device_func,
+    div_mod,
+    inside,
+    lane_sum,
+    load,
+    offset,
+    splat,
+    unravel,
+    unrolled,
+)
+from ...layout import Shape, Space, Tensor
+from ...planning.plan import Plan, ceil_div
+from ...problems import Convolution, Window
+from .copy import parameter
+from .epilogue import Epilogue, Output, apart, finisher
+from .reduce.sums import Sum, add, empty_sum
+from .windows import phase_taps
+from .work import Address
+
+
+def places_read(window: Window, padding: int, outputs: int) -> range:
+    """From the first to the last that a window covers along an axis. Those outside x are padding."""
+    last = ((outputs - 1) * window.down_stride + padding) // window.up_stride
+    return range(ceil_div(padding - (window.reach - 1), window.up_stride), last + 1)
+
+
+def reads_padding(conv: Convolution) -> bool:
+    places = map(places_read, conv.windows, conv.padding, conv.y.shape[2:])
+    return any(
+        read.start < 0 or read.stop > size for read, size in zip(places, conv.x.shape[2:], strict=True)
+    )
+
+
+class _Tap(NamedTuple):
+    """Joins input `position * down_stride + shift` to output `position * up_stride + phase`."""
+
+    phase: int
+    shift: int
+    weight: int  # its offset
+
+
+class _Sizes(NamedTuple):
+    weight: Shape  # (group, input channel, output channel, d, h, w)
+    weight_strides: Shape  # of the first three
+    x: Shape
+    x_strides: Shape
+    y: Shape
+    y_strides: Shape
+    residual_strides: Shape
+    up_stride: Space
+    down_stride: Space
+
+
+class PlainSum(NamedTuple):
+    """A convolution as it was given. Its sizes lie in a table, since few launches ever need them."""
+
+    x: Address
+    weight: Address
+    bias: Address
+    sizes: Records[_Sizes]
+    taps: Records[_Tap]  # along d, then h, then w
+
+
+def plan_plain_sum(plan: Plan, conv: Convolution, bias: Tensor | None = None) -> PlainSum:
+    """`bias` is the convolution's, if the kernel has made a dense one already."""
+    x, weight, y = conv.x, conv.weight, conv.y
+    _, up_stride, _, down_stride = (Space(*field) for field in zip(*conv.windows, strict=True))
+    sizes = _Sizes(
+        weight=weight.shape,
+        weight_strides=weight.strides[:3],
+        x=x.shape,
+        x_strides=x.strides,
+        y=y.shape,
+        y_strides=y.strides,
+        residual_strides=(conv.residual or y).strides,
+        up_stride=up_stride,
+        down_stride=down_stride,
+    )
+    taps = [
+        _Tap(phase, shift, tap * stride)
+        for window, padding, stride in zip(conv.windows, conv.padding, weight.strides[3:], strict=True)
+        for phase, own in enumerate(phase_taps(window, padding))
+        for tap, shift in own
+    ]
+    bias = bias or parameter(plan, conv.bias, y.shape[1])
+    return PlainSum(x, weight, bias, plan.records([sizes]), plan.records(taps))
+
+
+@unrolled
+def _place_in_box(index: int, corner: Shape, box: Shape, y: Shape) -> tuple[bool, Shape]:
+    at = tuple(first + step for first, step in zip(corner, unravel(index, box), strict=True))
+    n, c, d, h, w = map(inside, at, y)
+    return n & c & d & h & w, at
+
+
+def _axis_summer(axis: int, inner: Callable[..., Sum]) -> Callable[..., Sum]:
+    """Adds `inner`'s terms for each tap along an axis that joins a cell of x to the result."""
+
+    @device_func
+    def add_taps(total: Sum, x: Pointer, weights: Pointer, at: Shape, first_tap: int, p: PlainSum) -> Sum:
+        s = p.sizes[0]
+        (position, phase), stop = div_mod(at[2 + axis], s.up_stride[axis]), first_tap + s.weight[3 + axis]
+        for index in range(first_tap, stop):
+            tap = p.taps[index]
+            cell = position * s.down_stride[axis] + tap.shift
+            if tap.phase == phase and inside(cell, s.x[2 + axis]):
+                total = inner(total, x + cell * s.x_strides[2 + axis], weights + tap.weight, at, stop, p)
+        return total
+
+    return add_taps
+
+
+@device_func
+def _add_channels(total: Sum, x: Pointer, weights: Pointer, _at: Shape, _tap: int, p: PlainSum) -> Sum:
+    s, k = p.sizes[0], 0
+    while k < s.weight[1] and total[0] == total[0]:  # NaN is final
+        total, k = add(total, x[k * s.x_strides[1]] * weights[k * s.weight_strides[1]]), k + 1
+    return total
+
+
+_add_window = _axis_summer(0, _axis_summer(1, _axis_summer(2, _add_channels)))
+
+
+@functools.lru_cache(256)
+def plain_writer(epilogue: Epilogue) -> Callable[[PlainSum, Output, Shape, Shape, int, int], None]:
+    """`write(plain, out, corner, box, first, step)` makes every `step`-th result in a box of y."""
+    finish = finisher(epilogue)
+
+    @device_func
+    def write_plainly(p: PlainSum, out: Output, corner: Shape, box: Shape, first: int, step: int) -> None:
+        for index in range(first, box[0] * box[1] * box[2] * box[3] * box[4], step):
+            s = p.sizes[0]
+            is_in_y, at = _place_in_box(index, corner, box, s.y)
+            if is_in_y:
+                group, column = div_mod(at[1], s.weight[2])
+                x = p.x + offset((at[0], group * s.weight[1]), s.x_strides[:2])
+                weights = p.weight + offset((group, 0, column), s.weight_strides)
+                target = apart(out, offset(at, s.y_strides), offset(at, s.residual_strides))
+                finish(_add_window(add(empty_sum(), p.bias[at[1]]), x, weights, at, 0, p)[0], target)
+
+    return write_plainly
+
+
+@functools.cache
+def finite_checker(lanes: int) -> Callable[[Array], bool]:
+    """`are_finite(values)`, of a dense vector on a CPU."""
+
+    @device_func
+    def are_finite(values: Array) -> bool:
+        first, count = values.at(0), values.shape[0]
+        a = b = splat(0.0, lanes)  # zero times a value is zero or NaN
+        for at in range(0, count, 2 * lanes):
+            a += load(first + at, lanes, count - at) * 0.0
+            b += load(first + (at + lanes), lanes, count - at - lanes) * 0.0
+        return lane_sum(a + b) == 0.0  # type: ignore[return-value]
+
+    return are_finite
