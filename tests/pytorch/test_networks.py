@@ -1,5 +1,7 @@
 """Small networks of many kinds, and pretrained ones, through the `torch.compile` backend."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -10,7 +12,7 @@ from tests.pytorch.compiling import Block, Lambda, assert_same, compiled, randn,
 from tests.pytorch.support import TORCH_DEVICE
 from tests.support import FULL
 
-pytestmark = pytest.mark.usefixtures("fresh_start")
+pytestmark = [pytest.mark.usefixtures("fresh_start"), pytest.mark.filterwarnings("error:dparrays leaves")]
 
 only_full = pytest.mark.skipif(not FULL, reason="long")
 
@@ -30,25 +32,86 @@ def attend(x, norm, project, back):
     return x + functional.gelu(back(mixed.transpose(1, 2).flatten(2))).mT.reshape(x.shape)
 
 
+def mobile(x, depthwise, norm, excite, project):
+    y = functional.hardswish(norm(depthwise(x)))
+    return x + project(y * functional.hardsigmoid(excite(functional.adaptive_avg_pool2d(y, 1))))
+
+
+def convnext(x, depthwise, norm, widen, narrow, scale):
+    y = narrow(functional.gelu(widen(norm(depthwise(x).permute(0, 2, 3, 1)))))
+    return x + (y * scale.weight).permute(0, 3, 1, 2)
+
+
+def unet(x, first, inner, last):
+    top = first(x).relu()
+    bottom = inner(functional.max_pool2d(top, 2)).relu()
+    return last(torch.cat([top, functional.interpolate(bottom, scale_factor=2)], 1))
+
+
+def attention(x, project, back, causal=False):
+    q, k, v = project(x).unflatten(2, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+    return back(functional.scaled_dot_product_attention(q, k, v, is_causal=causal).transpose(1, 2).flatten(2))
+
+
+def diffusion(x, norm, first, time, *projections):
+    y = first(functional.silu(norm(x))) + time(x.mean((2, 3)))[..., None, None]
+    return x + attention(norm(y).flatten(2).mT, *projections).mT.reshape(x.shape)
+
+
+def transformer(x, norm, widen, narrow, *projections):
+    x = x + attention(norm(x), *projections, causal=True)
+    return x + narrow(functional.gelu(widen(norm(x))))
+
+
+def vocoder(x, up, first, second):
+    y = up(functional.leaky_relu(x, 0.1))
+    return (y + second(functional.leaky_relu(first(functional.leaky_relu(y, 0.1)), 0.1))).tanh()
+
+
+def linears(*outputs):
+    return [nn.Linear(*pair) for pair in itertools.pairwise((16, *outputs))]
+
+
 IMAGE = (2, 16, 8, 6)
-NETWORKS = {
-    "upsampling": lambda: (
-        nn.Sequential(conv(), nn.Upsample(scale_factor=2), conv(), nn.MaxPool2d(2)),
+# One of each family, with the same widths, so that they share most of their kernels.
+FAMILIES = {
+    "residual": lambda: (nn.Sequential(Block(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), *linears(16)), IMAGE),
+    "mobile": lambda: (
+        Lambda(mobile, conv(groups=16, bias=False), nn.BatchNorm2d(16), conv(size=1), conv(size=1)),
         IMAGE,
     ),
+    "convnext": lambda: (
+        Lambda(convnext, conv(groups=16), nn.LayerNorm(16), *linears(48, 16), nn.PReLU(16)),
+        IMAGE,
+    ),
+    "unet": lambda: (Lambda(unet, conv(), conv(), conv(32)), IMAGE),
+    "diffusion": lambda: (
+        Lambda(diffusion, nn.GroupNorm(4, 16), conv(), *linears(16, 48), *linears(16)),
+        IMAGE,
+    ),
+    "vocoder": lambda: (
+        Lambda(vocoder, nn.ConvTranspose1d(16, 16, 4, 2, 1), conv(kind=nn.Conv1d), conv(kind=nn.Conv1d)),
+        (2, 16, 9),
+    ),
+    "lstm": lambda: (
+        Lambda(
+            lambda x, r, head: head(r(x)[0]),
+            nn.LSTM(16, 8, 2, batch_first=True, bidirectional=True),
+            *linears(16),
+        ),
+        (2, 9, 16),
+    ),
+    "transformer": lambda: (
+        Lambda(transformer, nn.LayerNorm(16), *linears(48, 16, 48), *linears(16)),
+        (2, 48, 16),
+    ),
+}
+NETWORKS = FAMILIES | {
     "recurrent": lambda: (
         Lambda(
             lambda x, c, r: r(c(x).mT)[0],
             conv(kind=nn.Conv1d),
             nn.LSTM(16, 8, 2, batch_first=True, bidirectional=True),
-        ),
-        (2, 16, 9),
-    ),
-    "leaky residuals": lambda: (
-        Lambda(
-            lambda x, a, b: (y := a(x)) + b(functional.leaky_relu(y, 0.1)),
-            conv(kind=nn.Conv1d),
-            conv(kind=nn.Conv1d),
         ),
         (2, 16, 9),
     ),
@@ -85,18 +148,6 @@ NETWORKS = {
         ),
         (*IMAGE, 4),
     ),
-    "excitation": lambda: (
-        Lambda(
-            lambda x, a, b, d: (
-                (y := functional.hardswish(d(a(x))))
-                * functional.hardsigmoid(b(functional.adaptive_avg_pool2d(y, 1)))
-            ),
-            conv(),
-            conv(size=1),
-            conv(groups=16, stride=2),
-        ),
-        IMAGE,
-    ),
     "snake": lambda: (
         Lambda(
             snake,
@@ -121,9 +172,10 @@ NETWORKS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[only_full] * (i > 2)) for i, n in enumerate(NETWORKS)]
-)
+NAMES = [pytest.param(name, marks=[only_full] * (name not in FAMILIES)) for name in NETWORKS]
+
+
+@pytest.mark.parametrize("name", NAMES)
 @torch.no_grad()
 def test_networks_match_eager(name):
     model, shape = NETWORKS[name]()
@@ -137,11 +189,28 @@ def test_networks_match_eager(name):
     } <= {"bmm"}
 
 
-@only_full
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("name", NAMES)
 def test_networks_train_as_eager_does(name):
     model, shape = NETWORKS[name]()
-    train_both(model.to(TORCH_DEVICE), randn(*shape))
+    train_both(model.to(TORCH_DEVICE).train(), randn(*shape))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_networks_under_autocast_are_as_exact_as_eagers(name):
+    """Their roundings differ, so both are held against float32."""
+
+    def results(run, lowered):
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=lowered):
+            y = run(x)
+        gradients = torch.autograd.grad((y.float() - 0.5).square().mean(), list(model.parameters()))
+        return y.detach(), torch.cat([gradient.ravel() for gradient in gradients])
+
+    model, shape = NETWORKS[name]()
+    model, x = model.to(TORCH_DEVICE).train(), randn(*shape)
+    found = results(compiled(model), True), results(model, True), results(model, False)
+    for ours, eager, exact in zip(*found, strict=True):
+        assert (ours.dtype, ours.stride()) == (eager.dtype, eager.stride())
+        assert (ours - exact).norm() <= 2 * (eager - exact).norm()
 
 
 @only_full
