@@ -51,16 +51,15 @@ def _model_tables(on_gpu, with_inductor):
     trained = inputs({name: model for name, model in MODELS.items() if model.trained}, 1 + on_gpu)
     training = Table("training", "Training", whole.training, trained, trainers, "float32", 1e-2, at_once=4)
     yield training._replace(dtype="bfloat16", tolerance=0.3) if on_gpu else training
-    for name, title, models in [
-        ("convolutional", "Convolutional models", CONVOLUTIONAL),
-        ("transformers", "Transformers", TRANSFORMERS),
-    ]:
-        yield Table(name, title, whole.inference, inputs(models), peers, dtype, tolerance)
+    inference = functools.partial(
+        Table, prepare=whole.inference, peers=peers, dtype=dtype, tolerance=tolerance
+    )
+    yield (convolutional := inference("convolutional", "Convolutional models", inputs=inputs(CONVOLUTIONAL)))
+    yield inference("transformers", "Transformers", inputs=inputs(TRANSFORMERS), at_once=8 if on_gpu else 1)
     changing = {name: text for name, text in sizes.CASES.items() if name in MODELS or not on_gpu}
     yield Table("sizes", "Changing sizes", sizes.prepare, changing, (EAGER,), dtype, tolerance, is_race=False)
     if on_gpu:  # PyTorch's default flags allow TF32 in convolutions
-        models = inputs(CONVOLUTIONAL)
-        yield Table("float32", "Convolutional models", whole.inference, models, peers, "float32", 2e-2)
+        yield convolutional._replace(name="float32", dtype="float32", tolerance=2e-2)
     else:
         models = inputs({name: MODELS[name] for name in ("resnet50", "unet", "bert-base")})
         yield Table(

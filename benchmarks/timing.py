@@ -64,7 +64,7 @@ def on_cpu(call):
     if (first := milliseconds(call)) > 100:
         return first
     times = [milliseconds(call)]
-    while sum(times) < 30:
+    while sum(times) < 20:
         times.append(milliseconds(call))
     return statistics.median(times)
 

@@ -3,6 +3,7 @@
 import copy
 import fcntl
 import functools
+import gc
 import warnings
 from pathlib import Path
 
@@ -47,6 +48,8 @@ def _exported(job):
             model, x = build(job.case)
             torch.onnx.export(model, (x,), model_file, input_names=["x"], opset_version=20, dynamo=False)
             torch.save(x, input_file)
+            del model
+            gc.collect()  # the exporter's cycles hold copies of the weights
     return str(model_file), torch.load(input_file).numpy()
 
 

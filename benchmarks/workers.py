@@ -7,6 +7,7 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import re
 import signal
 import statistics
 import sys
@@ -132,7 +133,7 @@ class Contest:
     def measure(self, rounds):
         self.check()
         self.take_turns(list(self.workers), rounds if self.table.is_race else 1)
-        if any(ratio > 1.02 for ratio in over_the_other(self.records).values()):
+        if any(ratio > 1.03 for ratio in over_the_other(self.records).values()):
             self.take_turns([OTHER, OURS], 2 * rounds)  # a few rounds cannot tell 3% from noise
         self.records[OURS]["machine was busy"] = 3 * sum(self.strangers) > len(self.strangers)
 
@@ -203,7 +204,10 @@ class Schedule:
                     with self._others_stopped():
                         contest.measure(self.options.rounds)
                     self._finish(contest)
-                    if "out of memory" in str(contest.records).lower() and not contest.is_retry:
+                    if (
+                        re.search("(?i)out.?of.?memory|alloc_failed", str(contest.records))
+                        and not contest.is_retry
+                    ):
                         contest.is_retry = True  # its neighbours may have been to blame
                         waiting.append(contest)
                     yield contest
