@@ -1,7 +1,8 @@
 """The stand-in for an array, with NumPy's operators, methods and views.
 
 Arrays that would share memory share a cell, which holds the newest value of all of that memory. A view reads
-through its steps from there, and writing to it puts a new value in the cell.
+through its steps from there, and writing to it puts a new value in the cell. NumPy's scalars are traced too,
+as arrays of no axes that cannot be written to or viewed.
 """
 
 from __future__ import annotations
@@ -10,39 +11,98 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from ..dtypes import numpy_type
-from ..graph.nodes import Value
+from ..graph.nodes import Value, dense
 from ..graph.views import Expand, Look, Permute, Reshape, Slice
 from ..layout import Shape, Tensor
 from . import ufuncs
 from .mistakes import branch, refusal
+from .orders import iterated, result_order
 
 if TYPE_CHECKING:
     from .tracer import Tracer
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}  # NumPy's, by name. Each takes the tracer first.
 _METHODS = "sum mean var std max min any all clip astype ravel squeeze swapaxes round dot repeat"
+_IN_PLACE = "add sub mul matmul truediv floordiv mod pow lshift rshift and xor or"
+_REDUCTIONS = {"add": "sum", "maximum": "max", "minimum": "min"}
+_LONG_CHAIN = 8  # of views, beyond which each is read from the one before
 
 
-@dataclass
-class _Cell:
+def function_name(function: Any) -> str:
+    return f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+
+
+@dataclass(eq=False)
+class Cell:
     value: Value
+    layout: Tensor  # as NumPy would have it
+    position: int | None = None  # among the values read, if the memory is the caller's
+    written_at: str = ""  # the user's first line that writes to the caller's memory
+
+
+def _followed(looks: tuple[Look, ...], look: Look) -> tuple[Look, ...]:
+    """With one more step, which joins those before it where it can."""
+    last = looks[-1] if looks else None
+    if isinstance(last, Permute) and isinstance(look, Slice):
+        earlier = Slice(tuple(look.ranges[axis] for axis in last.inverse(()).axes))
+        return *_followed(looks[:-1], earlier), last
+    if isinstance(last, Permute) and isinstance(look, Permute):
+        look = Permute(tuple(last.axes[axis] for axis in look.axes))
+    elif isinstance(last, Slice) and isinstance(look, Slice):
+        pairs = zip(last.ranges, look.ranges, strict=True)
+        look = Slice(tuple(outer[as_slice(inner)] for outer, inner in pairs))
+    return (*looks[:-1], look) if type(last) is type(look) else (*looks, look)
+
+
+def as_slice(part: range) -> slice:
+    return slice(part.start, part.stop if part.stop >= 0 else None, part.step) if part else slice(0)
 
 
 class Traced(NDArrayOperatorsMixin):
-    def __init__(self, tracer: Tracer, value: Value, writable: bool = True) -> None:
-        self.tracer, self.cell, self.writable = tracer, _Cell(value), writable
-        self.looks: tuple[Look, ...] = ()
-        self.layout: Tensor = value.layout  # as NumPy would have it
+    looks: tuple[Look, ...] = ()
+    writable, is_scalar = True, False
+    position: int | None = None  # among the values read, of an array that the caller has
+    _read: tuple[Value, Value] | None = None  # the cell's value when it was last read, and what that gave
+
+    def __init__(self, tracer: Tracer, value: Value, layout: Tensor | None = None) -> None:
+        self.tracer, self.layout = tracer, layout or value.layout
+        self.cell = Cell(value, self.layout)
+
+    @classmethod
+    def new(
+        cls, tracer: Tracer, value: Value, order: Shape | None = None, may_be_scalar: bool = False
+    ) -> Traced:
+        """A result that NumPy would make in this memory order."""
+        result = cls(tracer, value, dense(value.dtype, value.shape, order))
+        result.is_scalar = may_be_scalar and not value.shape
+        return result
+
+    @classmethod
+    def outside(cls, tracer: Tracer, position: int) -> Traced:
+        """It becomes an input of the graph only when it is first used."""
+        array = object.__new__(cls)
+        array.tracer, array.position = tracer, position
+        return array
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """What it passes for in `isinstance`."""
+        return self.dtype.type if self.is_scalar else np.ndarray
 
     @property
     def value(self) -> Value:
-        return functools.reduce(self.tracer.graph.view, self.looks, self.cell.value)
+        whole = self.cell.value
+        if not self.looks:
+            return whole
+        if not self._read or self._read[0] is not whole:
+            self._read = whole, functools.reduce(self.tracer.graph.view, self.looks, whole)
+        return self._read[1]
 
     @property
     def shape(self) -> Shape:
@@ -66,13 +126,19 @@ class Traced(NDArrayOperatorsMixin):
 
     def seen(self, look: Look) -> Traced:
         """A view, or a copy where NumPy would make one."""
-        layout = look.of(self.layout)
-        view = Traced(self.tracer, self.cell.value if layout else self.tracer.graph.view(self.value, look))
-        if layout:
-            view.cell, view.looks, view.layout = self.cell, (*self.looks, look), layout
-            view.writable = self.writable and not isinstance(look, Expand)
+        graph, layout = self.tracer.graph, look.of(self.layout)
+        if self.is_scalar or not layout:
+            view = Traced.new(self.tracer, graph.view(self.value, look), may_be_scalar=self.is_scalar)
         else:
-            view.layout = self.layout.reshaped(view.shape)
+            view, is_idle = (
+                object.__new__(Traced),
+                layout.shape == self.shape and type(look) in (Reshape, Expand),
+            )
+            view.tracer, view.cell, view.layout, view.writable = self.tracer, self.cell, layout, self.writable
+            view.looks = self.looks if is_idle else _followed(self.looks, look)
+            if len(view.looks) > _LONG_CHAIN:
+                view._read = self.cell.value, graph.view(self.value, look)
+        view.writable &= not isinstance(look, Expand)
         return view
 
     def transpose(self, *axes: Any) -> Traced:
@@ -82,16 +148,24 @@ class Traced(NDArrayOperatorsMixin):
             raise ValueError(f"transpose needs each of the {self.ndim} axes once, not {given}")
         return self.seen(Permute(order))
 
-    def reshape(self, *shape: Any, order: str = "C") -> Traced:
+    def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> Traced:
         if order != "C":
-            raise refusal("reshape is supported in C order only")
-        return self.seen(Reshape(self.hollow().reshape(*shape).shape))
+            raise refusal("reshape is supported in C order only", self)
+        result: Traced = (self.copy() if copy else self).seen(Reshape(self.hollow().reshape(*shape).shape))
+        if copy is False and result.cell is not self.cell and not self.is_scalar:
+            raise ValueError("unable to avoid creating a copy while reshaping")
+        return result
 
     def copy(self, order: str = "C") -> Any:
-        return FUNCTIONS["copy"](self.tracer, self, order)
+        return self if self.is_scalar else self._call("copy", self, order)
 
-    def flatten(self) -> Any:
-        return np.copy(self.reshape(-1))
+    def __copy__(self, _memo: Any = None) -> Any:
+        return self.copy("K")
+
+    __deepcopy__ = __copy__
+
+    def flatten(self, order: str = "C") -> Any:
+        return np.copy(self.reshape(-1, order=order))
 
     def hollow(self) -> Any:
         """A NumPy array of this shape without memory, on which NumPy checks and works out shapes."""
@@ -100,12 +174,16 @@ class Traced(NDArrayOperatorsMixin):
     def __getitem__(self, index: Any) -> Traced:
         region, shape = self._region(index)
         view = self.seen(region).seen(Reshape(shape))
-        is_element = not shape and not any(
-            entry is ... for entry in (index if isinstance(index, tuple) else [index])
-        )
-        return Traced(self.tracer, view.value) if is_element else view
+        if shape:
+            return view
+        is_element = not any(entry is ... for entry in (index if isinstance(index, tuple) else [index]))
+        if not is_element and not self.is_scalar:
+            return view
+        return Traced.new(self.tracer, view.value, may_be_scalar=is_element)
 
     def __setitem__(self, index: Any, given: Any) -> None:
+        if self.is_scalar:
+            raise refusal("one of NumPy's scalars cannot be assigned to")
         region, shape = self._region(index)
         self.seen(region).seen(Reshape(shape))._write(given)
 
@@ -114,8 +192,9 @@ class Traced(NDArrayOperatorsMixin):
         for entry in entries:
             whole = isinstance(entry, (int, np.integer)) and not isinstance(entry, bool)
             if not whole and not isinstance(entry, slice) and entry is not None and entry is not ...:
-                raise refusal(f"only basic slices can index an array, not {type(entry).__name__}")
-        shape = np.shape(self.hollow()[index])
+                cause = f"only basic slices can index an array, not {entry.__class__.__name__}"
+                raise refusal(cause, entry if isinstance(entry, Traced) else self)
+        shape = self.hollow()[index].shape
         entries = [entry for entry in entries if entry is not None]
         at = next((i for i, entry in enumerate(entries) if entry is ...), len(entries))
         named = [entry for entry in entries if entry is not ...]
@@ -127,13 +206,15 @@ class Traced(NDArrayOperatorsMixin):
 
     def _write(self, given: Any) -> None:
         if not self.writable:
-            raise ValueError("the array that is assigned to is read-only, or is not on the device")
+            raise ValueError("the array that is assigned to is read-only")
         if isinstance(given, Traced) and given.cell is self.cell and given.layout == self.layout:
             return  # as after `x[1:] += 1`
         graph, dtype = self.tracer.graph, self.layout.dtype
         part = self.tracer.operand(given, dtype)
         if not isinstance(part, Value):
-            part = graph.full((), part if dtype != "bool" else bool(part), dtype)
+            part = graph.full((), part, dtype)
+        if self.cell.position is not None and not self.cell.written_at:
+            self.tracer.begin_writing(self.cell)
         if math.prod(part.shape[: max(len(part.shape) - self.ndim, 0)]) == 1:
             part = graph.reshape(part, part.shape[max(len(part.shape) - self.ndim, 0) :])
         if np.broadcast_shapes(part.shape, self.shape) != self.shape:
@@ -149,35 +230,36 @@ class Traced(NDArrayOperatorsMixin):
                 part = graph.view(part, look.inverse(whole.shape))
         self.cell.value = part
 
-    def __array_ufunc__(
-        self, ufunc: Any, method: str, *operands: Any, out: Sequence[Any] = (), **options: Any
-    ) -> Any:
+    def _apply(self, ufunc: Any, operands: Sequence[Any], dtype: Any) -> Traced:
+        tracer = self.tracer
+        operands = [tracer.number_or_traced(x) for x in operands]
+        *loop, result = tracer.loop_types(ufunc, operands, dtype)
+        given = [  # an integer that is only compared may lie beyond the array's range
+            x if type(x) is int and "int" in kind and result == "bool" else tracer.operand(x, kind)
+            for x, kind in zip(operands, loop, strict=True)
+        ]
+        if not (value := ufuncs.apply(tracer.graph, ufunc.__name__, given, loop[0], result)):
+            raise refusal(f"numpy.{ufunc.__name__} is not supported for {loop[0]}")
+        order = result_order(iterated, [x.layout for x in operands if type(x) is Traced])
+        return Traced.new(tracer, value, order, may_be_scalar=True)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        try:
+            return self._ufunc(ufunc, method, operands, **options)
+        except TypeError:
+            self.tracer.ask_for_data((operands, options))
+            raise
+
+    def _ufunc(self, ufunc: Any, method: str, operands: Any, out: Sequence[Any] = (), **options: Any) -> Any:
         tracer, name = self.tracer, ufunc.__name__
-        reduction = (
-            {"add": "sum", "maximum": "max", "minimum": "min"}.get(name) if method == "reduce" else None
-        )
-        if reduction or (name, method) == ("matmul", "__call__"):
-            result = FUNCTIONS[reduction or name](
-                tracer, *operands, **({"axis": 0} if reduction else {}) | options
-            )
+        if method == "reduce" and name in _REDUCTIONS:
+            result = FUNCTIONS[_REDUCTIONS[name]](tracer, *operands, **{"axis": 0} | options)
+        elif (name, method) == ("matmul", "__call__"):
+            result = FUNCTIONS[name](tracer, *operands, **options)
         elif method != "__call__" or options.keys() - {"dtype"} or ufunc.nout > 1:
             raise refusal(f"numpy.{name} is not supported with {', '.join(options) or method}")
         else:
-            wanted = (
-                {"signature": (*[None] * ufunc.nin, np.dtype(options["dtype"]))}
-                if options.get("dtype")
-                else {}
-            )
-            *loop, dtype = tracer.resolve(
-                lambda kinds: ufunc.resolve_dtypes((*kinds, None), **wanted), operands
-            )
-            given = [  # an integer that is only compared may lie beyond the array's range
-                x if type(x) is int and "int" in kind and dtype == "bool" else tracer.operand(x, kind)
-                for x, kind in zip(operands, loop, strict=True)
-            ]
-            if not (value := ufuncs.apply(tracer.graph, name, given, loop[0], dtype)):
-                raise refusal(f"numpy.{name} is not supported for {loop[0]}")
-            result = Traced(tracer, value)
+            result = self._apply(ufunc, operands, options.get("dtype"))
         for target in map(tracer.target, out):
             if "bfloat16" not in (result.layout.dtype, target.layout.dtype) and not np.can_cast(
                 result.dtype, target.dtype, "same_kind"
@@ -185,23 +267,33 @@ class Traced(NDArrayOperatorsMixin):
                 raise refusal(
                     f"the {result.dtype} result of numpy.{name} cannot go to an array of {target.dtype}"
                 )
-            target[...] = result
+            target._write(result)
         return out[0] if out else result
 
     def __array_function__(self, function: Any, _types: Any, operands: Any, options: Any) -> Any:
-        name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
-        return self._call(name, *operands, **options)
+        return self._call(function_name(function), *operands, **options)
 
     def _call(self, name: str, *operands: Any, **options: Any) -> Any:
-        if name not in FUNCTIONS:
-            raise refusal(f"numpy.{name} is not supported")
-        return FUNCTIONS[name](self.tracer, *operands, **options)
+        try:
+            if name not in FUNCTIONS:
+                raise refusal(f"numpy.{name} is not supported")
+            return FUNCTIONS[name](self.tracer, *operands, **options)
+        except TypeError:
+            self.tracer.ask_for_data((operands, options))
+            raise
 
     def __getattr__(self, name: str) -> Any:
+        if name in ("cell", "layout"):
+            self.tracer.take_in(self)
+            return vars(self)[name]
         if name in _METHODS.split():
             return functools.partial(self._call, name, self)
-        if not name.startswith("_") and hasattr(np.ndarray, name):
-            raise refusal(f"an array's `{name}` is not supported")
+        original = None if self.position is None else self.tracer.reads.values[self.position]
+        if name in ("detach", "data") and self.position and hasattr(original, "detach"):  # PyTorch's
+            detached = self.tracer.mirror.detached(self.position)
+            return detached if name == "data" else lambda: detached
+        if not name.startswith("_") and (hasattr(self.__class__, name) or hasattr(original, name)):
+            raise refusal(f"an array's `{name}` is not supported", self)
         raise AttributeError(f"a traced array has no attribute {name!r}")
 
     def __len__(self) -> int:
@@ -211,12 +303,25 @@ class Traced(NDArrayOperatorsMixin):
         return map(self.__getitem__, range(len(self)))
 
     def __bool__(self) -> bool:
-        raise branch()
+        raise branch(self)
 
-    def __array__(self, *_arguments: Any, **_options: Any) -> Any:
-        raise refusal("it needs the data of a traced array, which is only known at run time")
+    def __array__(self, *_arguments: Any, **_options: Any) -> NoReturn:
+        raise refusal("it needs the data of a traced array, which is only known at run time", self)
 
-    __float__ = __int__ = __index__ = __array__
+    __float__ = __int__ = __index__ = __complex__ = __round__ = __str__ = __format__ = __array__
+
+    def __hash__(self) -> int:
+        """A tensor may be a dict's key."""
+        return self.__array__() if self.is_scalar else id(self)
 
     def __repr__(self) -> str:
         return f"Traced({self.layout.dtype}{list(self.shape)})"
+
+
+def _unless_scalar(in_place: Callable[[Traced, Any], Any]) -> Callable[[Traced, Any], Any]:
+    """Python then makes a new one with the plain operator."""
+    return lambda self, other: NotImplemented if self.is_scalar else in_place(self, other)
+
+
+for _name in _IN_PLACE.split():
+    setattr(Traced, f"__i{_name}__", _unless_scalar(getattr(Traced, f"__i{_name}__")))

@@ -2,113 +2,133 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
 
-from ..arrays import DESCRIBERS, Frozen, asnumpy, note_write
+import numpy as np
+
+from ..arrays import Frozen, asnumpy, note_write
 from ..backends import pool
-from ..graph.nodes import dense
+from ..backends.place import Memory, Spec, host_view
 from ..graph.program import Program
-from ..layout import Tensor, memory_order
-from . import trees
-from .arrays import Traced
-from .scalars import TracedFloat
-from .tracer import Tracer, is_array
-from .transport import reachable
+from ..layout import Tensor
+from .arrays import Cell
+from .mistakes import OverlapError
+from .reads import described
+from .results import Run, builder_of
+from .tracer import Tracer
+from .transport import is_reachable, moved
+
+_MOST_WORK: Any = 100_000  # for NumPy's search for a shared element, after which one is assumed
 
 
 class Compiled:
-    def __init__(self, tracer: Tracer, result: Any, arrays: Sequence[Any], is_placed: bool) -> None:
-        """`arrays` are those of the traced call. It `is_placed` if one of them is on a device."""
-        graph, leaves = tracer.graph, list[Any]()
-        self.place, self.found, self.lock = graph.place, tracer.found, threading.Lock()
-        self.outline = trees.flatten(result, leaves)
-        # An array that NumPy made while tracing would be shared by the results of all calls.
-        leaves = [
-            tracer.traced(x).copy("K") if is_array(x) and not isinstance(x, Frozen) else x for x in leaves
+    """It keeps none of the caller's arrays. A run is given those that the guard has just read."""
+
+    def __init__(self, tracer: Tracer, result: Any) -> None:
+        graph, values = tracer.graph, tracer.reads.values
+        self.place, self.tape, self.lock = graph.place, tracer.tape, threading.Lock()
+        self.build = builder_of(tracer, result)
+        self.positions = [*dict.fromkeys(tracer.reads.arrays)]
+        specs = [described(values[at])[2] for at in self.positions]
+        index = {at: i for i, at in enumerate(self.positions)}
+        self.fixed: list[Memory] = []  # of the frozen arrays, which follow the others
+        self.inputs: list[int] = []  # for each of the graph's, which of all those it is
+        self.written: dict[int, str] = {}  # with the user's line
+        for value, source in tracer.inputs.items():
+            array = values[source.position or 0] if isinstance(source, Cell) else source
+            if isinstance(array, Frozen):
+                self.inputs.append(len(specs) + len(self.fixed))
+                self.fixed.append(self._memory(array, is_own=array is source))
+                continue
+            assert isinstance(source, Cell)
+            self.inputs.append(index[source.position or 0])
+            if source.value is not value:
+                # Arrays are overwritten one by one, so none may be the source of another.
+                graph.overwritten[graph.output(graph.map("copy", source.value))] = value
+                self.written[self.inputs[-1]] = source.written_at
+        self.extents = [
+            _Extent(spec, values[at].dtype.itemsize) for spec, at in zip(specs, self.positions, strict=True)
         ]
-        sources = {id(x): ("argument", i) for i, x in enumerate(tracer.arguments)}
-        for leaf in leaves:
-            if isinstance(leaf, Traced) and id(leaf) not in sources:
-                layout = tracer.traced(leaf).layout
-                strides = dense(layout.dtype, layout.shape, memory_order(layout)).strides
-                sources[id(leaf)] = "output", graph.output(leaf.value, strides)
-        self.leaves: list[tuple[str, Any]] = [
-            ("float", x.scalar.index) if isinstance(x, TracedFloat) else sources.get(id(x), ("constant", x))
-            for x in leaves
+        self.on_device = bool(tracer.lessons.place)
+        self.as_tensors = not self.on_device and any(spec.host_tensor for spec in specs)
+        self.fetches = not self.on_device and not graph.on_host
+        self.moved = [i for i in self.inputs if i < len(specs) and not is_reachable(specs[i], self.place)]
+        aligned = [
+            *(s.aligned and i not in self.moved for i, s in enumerate(specs)),
+            *(not a & 15 for _, a in self.fixed),
         ]
-        self.written = self._write_back(tracer)
-        self.on_device = is_placed
-        every = [*arrays, *self.found]
-        specs = [DESCRIBERS[type(x)](x)[1] for x in every]  # type: ignore[misc]
-        self.as_tensors = not is_placed and any(spec.host_tensor for spec in specs)
-        self.fetches = not is_placed and not graph.on_host
-        reached = [reachable(x, self.place) for x in every]
-        self.moved = [i for i, x in enumerate(every) if reached[i][0] is not x and not isinstance(x, Frozen)]
-        self.fixed = {i: reached[i][:2] for i, x in enumerate(every) if isinstance(x, Frozen)}
-        self.found_addresses = [address for _, address, _ in reached[len(arrays) :]]
-        self.layouts = [x.layout for x in graph.inputs]
         on_host = pool.host_tensor if self.as_tensors else pool.host_array
-        unaligned = [i for i, (_, _, spec) in enumerate(reached) if not spec.aligned or i in self.moved]
+        unaligned = [at for at, i in enumerate(self.inputs) if not aligned[i]]
         self.program = Program(graph, on_host if graph.on_host else self.place.empty, unaligned)
-        self.tape = tracer.tape
+        self.read = [self.inputs[at] for at in self.program.read]
+        self.watchers: list[Any] = []  # weak references, which drop it when one of its frozen arrays goes
 
-    @staticmethod
-    def _write_back(tracer: Tracer) -> list[int]:
-        """Makes outputs of the arguments that were assigned to, and lists those."""
-        graph, written = tracer.graph, []
-        for i, (argument, old) in enumerate(zip(tracer.arguments, graph.inputs, strict=True)):
-            if (new := argument.cell.value) is not old:
-                if old.layout.overlaps_itself():
-                    raise ValueError(
-                        "an array that is assigned to must not be a broadcast or self-overlapping view"
-                    )
-                # Arguments are overwritten one by one, so none may be the source of another.
-                graph.overwritten[graph.output(graph.map("copy", new))] = old
-                written.append(i)
-        return written
+    def _memory(self, frozen: Frozen, is_own: bool) -> Memory:
+        """A caller's frozen array is alive during each run, since the guard has just read it."""
+        _, address, spec = described(frozen)
+        if not is_reachable(spec, self.place):
+            return moved(frozen, spec, self.place)
+        return frozen if is_own else None, address
 
-    def __call__(self, arrays: list[Any], addresses: list[int], floats: Sequence[float]) -> Any:
-        given = [*arrays, *self.found]
-        held, addresses = given.copy(), [*addresses, *self.found_addresses]
-        for i in self.moved:
-            held[i], addresses[i], _ = reachable(given[i], self.place)
-        for i, memory in self.fixed.items():
-            held[i], addresses[i] = memory
+    def __call__(self, values: list[Any], arrays: list[tuple[Any, int, Spec]], numbers: list[Any]) -> Any:
+        """`values` and `arrays` are from the guard, and `numbers` from the tape."""
+        memories: list[Any] = [*arrays, *self.fixed]
         if self.written:
-            _check_apart(self.written, addresses, self.layouts)
+            self._check_apart(arrays)
+        for i in self.moved:
+            memories[i] = moved(arrays[i][0], arrays[i][2], self.place)
         if self.program.stages is None:
             with self.lock:
                 if self.program.stages is None:
-                    self.program.load(addresses)
+                    self.program.load([memories[i][1] for i in self.inputs])
         self.place.await_operands(self.on_device)
-        read, floats = self.program.read, self.tape.replay(floats)
-        outputs = self.program.run([held[i] for i in read], [addresses[i] for i in read], floats)
+        read = [memories[i] for i in self.read]
+        outputs = self.program.run([x[0] for x in read], [x[1] for x in read], numbers)
         for i in self.written:
-            note_write(given[i])
+            note_write(arrays[i][0])
         if self.fetches:
             outputs = [y if y is None else self._fetched(y) for y in outputs]
-        sources = {"output": outputs.__getitem__, "argument": given.__getitem__, "float": floats.__getitem__}
-        return trees.rebuild(
-            self.outline, (sources[kind](x) if kind in sources else x for kind, x in self.leaves)
-        )
+        return self.build(Run(values, outputs, numbers, {}))
 
     def _fetched(self, result: Any) -> Any:
         return sys.modules["torch"].from_numpy(asnumpy(result)) if self.as_tensors else asnumpy(result)
 
+    def _check_apart(self, arrays: Sequence[tuple[Any, int, Spec]]) -> None:
+        """One sweep over their bounds finds the pairs that need a closer look."""
+        extents, written = self.extents, self.written
+        spans = [
+            (x[1] + e.start, x[1] + e.stop, i) for i, (x, e) in enumerate(zip(arrays, extents, strict=True))
+        ]
+        spans.sort()
+        reach = 0
+        for at, (start, stop, i) in enumerate(spans):
+            for j in [j for _, end, j in spans[:at] if start < end] if start < reach else ():
+                line = written.get(i) or written.get(j)
+                if line and _share_elements(extents[i], extents[j], arrays[j][1] - arrays[i][1]):
+                    raise OverlapError(
+                        "dparrays.jit cannot run this: an array that it writes to shares memory with "
+                        f"another; pass a copy of the other, or take both views inside the function{line}"
+                    )
+            reach = max(reach, stop)
 
-def _check_apart(written: Sequence[int], addresses: Sequence[int], layouts: Sequence[Tensor]) -> None:
-    """By their bounds, in one sweep."""
-    spans = sorted(
-        (address + start * x.itemsize, address + stop * x.itemsize, i in written)
-        for i, (address, x) in enumerate(zip(addresses, layouts, strict=True))
-        for start, stop in [x.span()]
-        if x.size
-    )
-    reach = written_reach = 0
-    for start, stop, is_written in spans:
-        if start < (reach if is_written else written_reach):
-            raise ValueError("an array that the function assigns to shares memory with another of its arrays")
-        reach, written_reach = max(reach, stop), max(written_reach, stop * is_written)
+
+class _Extent:
+    """Where an array's bytes lie, from its address."""
+
+    def __init__(self, spec: Spec, itemsize: int) -> None:
+        self.spec = Spec(f"V{itemsize}", spec.shape, spec.strides, None, aligned=False)
+        self.start, self.stop = (itemsize * end for end in Tensor("", "", spec.shape, spec.strides).span())
+
+
+@functools.lru_cache(maxsize=1024)
+def _share_elements(a: _Extent, b: _Extent, distance: int) -> bool:
+    """NumPy only compares addresses, so these need not be real."""
+    address = 1 << 50
+    try:
+        return np.shares_memory(host_view(address, a.spec), host_view(address + distance, b.spec), _MOST_WORK)
+    except np.exceptions.TooHardError:
+        return True

@@ -15,11 +15,12 @@ from ..dtypes import FLOAT_TYPES, type_name
 from ..graph.nodes import Value, dense
 from ..graph.reductions import reduced
 from ..graph.views import Expand, Slice, same_layout
-from ..layout import memory_order
+from ..layout import Shape
 from ..ops.linear import LINEAR
 from ..problems import BORDERS
 from .arrays import FUNCTIONS, Traced
 from .mistakes import refusal
+from .orders import iterated, result_order
 
 if TYPE_CHECKING:
     from .tracer import Tracer
@@ -45,21 +46,25 @@ def _astype(t: Tracer, x: Any, dtype: Any, *, copy: bool = True) -> Traced:
     array, name = t.traced(x), type_name(dtype)
     if name not in (*FLOAT_TYPES, "bool") and "int" not in name:
         raise refusal(f"it cannot compute with {name}")
-    return (
-        array
-        if name == array.layout.dtype and not copy
-        else Traced(t, t.graph.cast(array.value, t.available(name)))
-    )
+    if name == array.layout.dtype and not copy:
+        return array
+    value = t.graph.cast(array.value, t.available(name))
+    return Traced.new(t, value, result_order(np.copy, [array.layout]), array.is_scalar)
 
 
 @_offered
 def _copy(t: Tracer, a: Any, order: str = "K") -> Traced:
-    if order not in ("C", "K"):
-        raise refusal("a copy is supported in the orders C and K")
     x = t.traced(a)
-    y = Traced(t, t.graph.map("identity", x.value))
-    y.layout = dense(x.layout.dtype, x.shape, memory_order(x.layout) if order == "K" else None)
-    return y
+    return Traced.new(t, t.graph.map("identity", x.value), _order_like(x, order))
+
+
+def _order_like(x: Traced, order: str = "K") -> Shape | None:
+    return tuple(range(x.ndim))[::-1] if order == "F" else result_order(np.copy, [x.layout], order=order)
+
+
+def _iterated(t: Tracer, value: Value, operands: Sequence[Any], may_be_scalar: bool = False) -> Traced:
+    layouts = [x.layout for x in operands if type(x) is Traced]
+    return Traced.new(t, value, result_order(iterated, layouts), may_be_scalar)
 
 
 @_offered
@@ -71,9 +76,10 @@ def _ravel(t: Tracer, a: Any, order: str = "C") -> Traced:
 
 @_offered
 def _where(t: Tracer, condition: Any, x: Any, y: Any) -> Traced:
-    dtype = t.common_type([x, y])
-    operands = t.graph.cast(t.traced(condition).value, "bool"), t.operand(x, dtype), t.operand(y, dtype)
-    return Traced(t, t.graph.map("select", *operands, dtype=dtype))
+    given = t.traced(condition), *map(t.number_or_traced, (x, y))
+    dtype = t.common_type(given[1:])
+    operands = t.graph.cast(given[0].value, "bool"), *(t.operand(each, dtype) for each in given[1:])
+    return _iterated(t, t.graph.map("select", *operands, dtype=dtype), given)
 
 
 @_offered
@@ -84,22 +90,31 @@ def _clip(
     if "int" in x.layout.dtype:  # a limit beyond the type's range is none
         low = None if type(low) is int and low <= np.iinfo(x.dtype).min else low
         high = None if type(high) is int and high >= np.iinfo(x.dtype).max else high
-    x = _copy(t, x) if low is None else np.maximum(x, low)
-    return x if high is None else np.minimum(x, high)
+    low, high = (None if limit is None else t.number_or_traced(limit) for limit in (low, high))
+    y = x if low is None else np.maximum(x, low)
+    y = y if high is None else np.minimum(y, high)
+    return _iterated(t, y.value, (x, low, high), may_be_scalar=True)
 
 
 @_offered
 def _round(t: Tracer, a: Any, decimals: int = 0) -> Any:
-    x = t.traced(a)
-    if x.layout.dtype not in FLOAT_TYPES and decimals >= 0:
-        return _copy(t, x)
-    return _astype(t, np.rint(x * 10.0**decimals) / 10.0**decimals, x.layout.dtype)
+    """In NumPy's steps, which take integers through float64."""
+    x, power = t.traced(a), 10.0 ** abs(decimals)
+    if "int" in x.layout.dtype and decimals >= 0:
+        probe = np.zeros(1, int)  # NumPy gave the array itself until version 2.4
+        return x if np.round(probe) is probe or x.is_scalar else _copy(t, x)
+    if not decimals:
+        return np.rint(x)
+    y = np.rint(x * power) / power if decimals > 0 else np.rint(x / power) * power
+    order = result_order(np.round, [x.layout], decimals=1)
+    return Traced.new(t, t.graph.cast(y.value, x.layout.dtype), order, may_be_scalar=True)
 
 
 def _reduce(
     t: Tracer, kind: str, a: Any, axis: Any, dtype: Any, keepdims: bool, correction: float = 0
 ) -> Traced:
-    x = t.traced(a) if dtype is None else _astype(t, a, dtype)
+    given = t.traced(a)
+    x = given if dtype is None else _astype(t, given, dtype)
     axes, name = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim), x.layout.dtype
     if kind in ("max", "min") and not math.prod(x.shape[axis] for axis in axes):
         raise ValueError(f"numpy.{kind} has no answer for axes {axes} of an array of shape {x.shape}")
@@ -107,7 +122,9 @@ def _reduce(
         name if name in FLOAT_TYPES or dtype else t.available(getattr(np, kind)(np.ones(2, name)).dtype.name)
     )
     value = x.value if name in FLOAT_TYPES else t.graph.cast(x.value, t.available("float64"))
-    return Traced(t, t.graph.cast(reduced(t.graph, value, kind, axes, keepdims, correction), result))
+    value = t.graph.cast(reduced(t.graph, value, kind, axes, keepdims, correction), result)
+    order = result_order(getattr(np, kind), [given.layout], axis=axes, keepdims=bool(keepdims))
+    return Traced.new(t, value, order, may_be_scalar=True)
 
 
 def _total(
@@ -153,21 +170,22 @@ for _kind in ("any", "all"):
     _offered(functools.partial(_quantifier, _kind == "all"), _kind)
 
 
-def _matmul(t: Tracer, a: Any, b: Any) -> Traced:
-    left, right, dtype = t.traced(a), t.traced(b), t.common_type([a, b])
+def _product(name: str, t: Tracer, a: Any, b: Any) -> Traced:
+    left, right = t.traced(a), t.traced(b)
+    dtype = t.common_type([left, right])
     if not left.ndim or right.ndim not in (1, 2) or dtype not in FLOAT_TYPES:
-        raise refusal("numpy.matmul is supported for floats, with a matrix or a vector on the right")
+        raise refusal(f"numpy.{name} is supported for floats, with a matrix or a vector on the right")
     weight = _astype(t, right.T if right.ndim == 2 else right[None], dtype, copy=False).value
-    y = Traced(
-        t,
-        t.graph.call(
-            LINEAR, x=t.graph.cast(left.value, dtype), weight=weight, precision=t.precision or "float32"
-        ),
+    x = t.graph.cast(left.value, dtype)
+    value = t.graph.call(LINEAR, x=x, weight=weight, precision=t.precision or "float32")
+    value = value if right.ndim == 2 else t.graph.reshape(value, left.shape[:-1])
+    return Traced.new(
+        t, value, result_order(getattr(np, name), [left.layout, right.layout]), may_be_scalar=True
     )
-    return y if right.ndim == 2 else y[..., 0]
 
 
-_offered(_matmul, "matmul", "dot")
+for _kind in ("matmul", "dot"):
+    _offered(functools.partial(_product, _kind), _kind)
 
 
 @_offered
@@ -175,7 +193,12 @@ def _concatenate(t: Tracer, arrays: Sequence[Any], axis: int | None = 0, *, dtyp
     parts = [t.traced(x) if axis is not None else t.traced(x).reshape(-1) for x in arrays]
     np.concatenate([part.hollow() for part in parts], axis or 0)  # checks the shapes
     name = t.common_type(parts) if dtype is None else type_name(dtype)
-    return Traced(t, t.graph.concatenate([t.graph.cast(part.value, name) for part in parts], axis or 0))
+    value = t.graph.concatenate([t.graph.cast(part.value, name) for part in parts], axis or 0)
+    return Traced.new(t, value, result_order(_joined, [part.layout for part in parts], axis=axis or 0))
+
+
+def _joined(*parts: Any, axis: int) -> Any:
+    return np.concatenate(parts, axis)
 
 
 @_offered
@@ -193,10 +216,14 @@ def _pad(
         t.operand(constant_values, x.layout.dtype),
     )
     if mode not in ("constant", *BORDERS[1:]) or isinstance(fill, Value):
-        raise refusal(f"numpy.pad is supported with one constant, or in the modes {', '.join(BORDERS[1:])}")
+        raise refusal(
+            f"numpy.pad is supported with one constant, or in the modes {', '.join(BORDERS[1:])}",
+            constant_values,
+        )
     if widths.dtype.kind not in "iu" or (widths < 0).any():
         raise ValueError(f"pad_width must hold integers that are not negative, not {pad_width}")
-    return Traced(t, t.graph.pad(x.value, [tuple(pair) for pair in widths.tolist()], mode, fill))
+    value = t.graph.pad(x.value, [tuple(pair) for pair in widths.tolist()], mode, fill)
+    return Traced.new(t, value, result_order(np.pad, [x.layout], pad_width=1))
 
 
 @_offered
@@ -204,10 +231,10 @@ def _repeat(t: Tracer, a: Any, repeats: int, axis: int | None = None) -> Any:
     x = t.traced(a) if axis is not None else t.traced(a).reshape(-1)
     at = normalize_axis_index(axis or 0, x.ndim)
     if not isinstance(repeats, (int, np.integer)):
-        raise refusal("numpy.repeat is supported with one count for all elements")
-    head, size, tail = x.shape[:at], x.shape[at], x.shape[at + 1 :]
+        raise refusal("numpy.repeat is supported with one count for all elements", repeats)
+    head, size, tail, repeats = x.shape[:at], x.shape[at], x.shape[at + 1 :], int(repeats)
     spread = _broadcast_to(t, x.reshape(*head, size, 1, *tail), (*head, size, repeats, *tail))
-    return _copy(t, spread.reshape(*head, size * repeats, *tail))
+    return _copy(t, spread.reshape(*head, size * repeats, *tail), "C")
 
 
 @_offered
@@ -219,14 +246,14 @@ def _broadcast_to(t: Tracer, array: Any, shape: Any) -> Traced:
 def _flip(t: Tracer, m: Any, axis: Any = None) -> Traced:
     x = t.traced(m)
     axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
-    return x.seen(Slice(tuple(range(n)[:: -1 if a in axes else 1] for a, n in enumerate(x.shape))))
+    return x[tuple(slice(None, None, -1 if a in axes else 1) for a in range(x.ndim))]
 
 
 @_offered
 def _full_like(t: Tracer, a: Any, fill_value: Any, dtype: Any = None) -> Traced:
     x = t.traced(a)
-    y = Traced(t, t.graph.full(x.shape, 0.0, x.layout.dtype if dtype is None else type_name(dtype)))
-    y.layout = dense(y.layout.dtype, x.shape, memory_order(x.layout))
+    name = x.layout.dtype if dtype is None else t.available(type_name(dtype))
+    y = Traced.new(t, t.graph.full(x.shape, 0, name), _order_like(x))
     y[...] = fill_value
     return y
 
@@ -234,7 +261,8 @@ def _full_like(t: Tracer, a: Any, fill_value: Any, dtype: Any = None) -> Traced:
 def _reshaping(name: str, t: Tracer, a: Any, *operands: Any, **options: Any) -> Traced:
     if options.get("order", "C") != "C":
         raise refusal(f"numpy.{name} is supported in C order only")
-    return t.traced(a).reshape(getattr(np, name)(t.traced(a).hollow(), *operands, **options).shape)
+    x, copy = t.traced(a), options.pop("copy", None)
+    return x.reshape(getattr(np, name)(x.hollow(), *operands, **options).shape, copy=copy)
 
 
 def _transposing(name: str, t: Tracer, a: Any, *operands: Any, **options: Any) -> Traced:

@@ -2,21 +2,77 @@
 
 from __future__ import annotations
 
-import traceback
+import contextlib
+import linecache
+import sys
+from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
+from typing import Any
 
 import numpy as np
+
+from ..planning.selector import thread_state
 
 _LIBRARIES = tuple(f"{path}/" for path in (Path(__file__).parents[1], Path(np.__file__).parent))
 
 
-def refusal(cause: str) -> TypeError:
-    frames = (
-        frame for frame in reversed(traceback.extract_stack()) if not frame.filename.startswith(_LIBRARIES)
+class Again(BaseException):
+    """The tracer has learnt something that it needed from the start. No user's handler may catch this."""
+
+
+class OverlapError(TypeError, ValueError):
+    """An array that the function writes to shares elements with another."""
+
+
+def _is_users(frame: FrameType) -> bool:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package not in sys.stdlib_module_names and not frame.f_code.co_filename.startswith(_LIBRARIES)
+
+
+def users_line(frame: FrameType | None = None) -> str:
+    """The innermost one that is running, as the end of a message."""
+    frame = frame or sys._getframe(1)
+    while frame and not _is_users(frame):
+        frame = frame.f_back
+    if not frame:
+        return ""
+    path, number = frame.f_code.co_filename, frame.f_lineno
+    return f"\n  {path}, line {number}: {linecache.getline(path, number).strip()}"
+
+
+def line_that_causes(has_happened: Callable[[], object], run: Callable[[], object]) -> str:
+    """Runs the user's code line by line, to find the one after which something has happened."""
+    line, found = "", False
+
+    def watch(frame: FrameType, event: str, _argument: Any) -> Any:
+        nonlocal line, found
+        if found or not _is_users(frame):
+            return None
+        if not (found := bool(has_happened())):
+            line = users_line(frame.f_back if event == "return" else frame)
+        return watch
+
+    debugger = sys.gettrace()
+    sys.settrace(watch)
+    try:
+        with contextlib.suppress(Exception):
+            run()
+    finally:
+        sys.settrace(debugger)
+    return line
+
+
+def refusal(cause: str, *unknown: Any, line: str | None = None) -> TypeError:
+    """It holds even if the function catches it. With the data of the `unknown` there might have been none."""
+    error = TypeError(f"dparrays.jit cannot trace this: {cause}{line or users_line()}")
+    if tracer := thread_state.tracer:
+        tracer.ask_for_data(unknown)
+        tracer.refusal = tracer.refusal or error
+    return error
+
+
+def branch(*unknown: Any) -> TypeError:
+    return refusal(
+        "it branches on a traced value, which is only known at run time; use numpy.where", *unknown
     )
-    line = next((f"\n  {f.filename}, line {f.lineno}: {f.line or ''}" for f in frames), "")
-    return TypeError(f"dparrays.jit cannot trace this: {cause}{line}")
-
-
-def branch() -> TypeError:
-    return refusal("it branches on a traced value, which is only known at run time; use numpy.where")

@@ -1,7 +1,11 @@
-"""The stand-in for a float argument. Arithmetic on it is replayed on the host, in double precision."""
+"""The stand-in for a float that may change from call to call. Arithmetic on it is replayed on the host.
+
+Whatever else is done with it gets its value, and the program then holds for that value only.
+"""
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..graph.expressions import Scalar
+from .arrays import FUNCTIONS, Traced, function_name
 from .mistakes import branch
 
 if TYPE_CHECKING:
@@ -16,112 +21,135 @@ if TYPE_CHECKING:
 
 
 class Tape:
-    """The host's arithmetic on a call's floats. Each step appends a number to them."""
+    """The host's arithmetic on a call's floats. Each step appends a number to a list."""
 
     def __init__(self) -> None:
-        self.arguments = 0
-        self.steps: list[tuple[Callable[..., Any], list[Any]]] = []  # with numbers and `Scalar`s for operands
+        # A function and its operands, or None and a position among the values read; and the result's type.
+        self.steps: list[tuple[Callable[..., Any] | None, Any, type]] = []
 
-    def record(self, function: Callable[..., Any], operands: list[Any]) -> Scalar:
-        self.steps.append((function, operands))
-        return Scalar(self.arguments + len(self.steps) - 1)
+    def record(self, function: Callable[..., Any] | None, operands: Any, kind: type) -> Scalar:
+        """The operands are numbers and `Scalar`s."""
+        self.steps.append((function, operands, kind))
+        return Scalar(len(self.steps) - 1)
 
-    def replay(self, floats: Sequence[float]) -> list[Any]:
-        numbers = list(floats)
-        for function, operands in self.steps:
+    def replay(self, values: Sequence[Any]) -> list[Any]:
+        """It raises if the function would take another way, as it might after a division by zero."""
+        numbers: list[Any] = []
+        for function, operands, kind in self.steps:
+            if function is None:
+                numbers.append(values[operands])
+                continue
             numbers.append(function(*[numbers[x.index] if type(x) is Scalar else x for x in operands]))
+            if type(numbers[-1]) is not kind:
+                raise ArithmeticError(f"{numbers[-1]} is no {kind.__name__}")
         return numbers
 
 
 class TracedFloat:
     def __init__(self, tracer: Tracer, scalar: Scalar, example: Any, sources: frozenset[int]) -> None:
-        """`example` is its value in the traced call, and `sources` are the floats that it comes from."""
+        """`example` is its value in the traced call, and `sources` are the positions that it comes from."""
         self.tracer, self.scalar, self.example, self.sources = tracer, scalar, example, sources
 
-    @classmethod
-    def argument(cls, tracer: Tracer, index: int, example: Any) -> TracedFloat:
-        tracer.tape.arguments += 1
-        return cls(tracer, Scalar(index), example, frozenset([index]))
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.example)
 
-    @property
-    def dtype(self) -> str | None:
-        """None while it is one of Python's floats, which adapt to the arrays that they meet."""
-        return np.asarray(self.example).dtype.name if isinstance(self.example, (np.generic, bool)) else None
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self.example, name):
+            raise AttributeError(f"{type(self.example).__name__!r} object has no attribute {name!r}")
+        return getattr(self.example if name in ("dtype", "ndim", "shape", "size") else known(self), name)
 
     def __bool__(self) -> bool:
-        raise branch()
+        raise branch(self) if self.sources <= self.tracer.varying else branch()
 
-    def __float__(self) -> float:
-        """The graph then holds for this value only."""
-        self.tracer.pinned |= self.sources
-        return float(self.example)
-
-    def __int__(self) -> int:
-        return int(float(self))
-
-    def __round__(self, digits: int | None = None) -> float:
-        return round(float(self), digits)
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.array(known(self), dtype)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
-        if method == "__call__" and not options and all(map(_is_number, operands)):
-            return _on_host(ufunc, operands)
-        return self.tracer.traced(self).__array_ufunc__(ufunc, method, *operands, **options)
+        if _has_traced((*operands, *options.values())):
+            return NotImplemented
+        if method != "__call__" or options:
+            return getattr(ufunc, method)(*known(operands), **known(options))
+        return _apply(ufunc, ufunc, operands)
 
     def __array_function__(self, function: Any, types: Any, operands: Any, options: Any) -> Any:
-        if all(map(_is_number, operands)) and not options:
-            return _on_host(lambda *numbers: np.asarray(function(*numbers))[()], operands)
-        return self.tracer.traced(self).__array_function__(function, types, operands, options)
+        if Traced in types:
+            return NotImplemented
+        if not options and all(map(_is_number, operands)) and _example(function, operands) is not None:
+            return on_host(function, *operands)
+        if function_name(function) in FUNCTIONS:
+            return self.tracer.traced(self).__array_function__(function, types, operands, options)
+        return function(*known(operands), **known(options))
 
-    def __repr__(self) -> str:
-        return "TracedFloat()"
+    def __deepcopy__(self, _memo: Any = None) -> TracedFloat:
+        return self
+
+    __copy__ = __deepcopy__
+
+
+def known(thing: Any) -> Any:
+    """With the traced call's values for its floats, in containers too."""
+    if type(thing) is TracedFloat:
+        for at in thing.sources:
+            thing.tracer.reads.setting(at)
+        return thing.example
+    if type(thing) is dict:
+        return {key: known(member) for key, member in thing.items()}
+    return type(thing)(map(known, thing)) if type(thing) in (list, tuple) else thing
+
+
+def _has_traced(thing: Any) -> bool:
+    return any(map(_has_traced, thing)) if type(thing) is tuple else type(thing) is Traced
 
 
 def _is_number(thing: object) -> bool:
-    return isinstance(thing, (TracedFloat, int, float, np.generic))
+    return issubclass(type(thing), (TracedFloat, int, float, np.generic))
 
 
-def _on_host(function: Callable[..., Any], operands: Any) -> TracedFloat:
-    traced = [x for x in operands if isinstance(x, TracedFloat)]
-    parts = [x.scalar if isinstance(x, TracedFloat) else x for x in operands]
-    scalar = traced[0].tracer.tape.record(function, parts)
-    example = function(*[x.example if isinstance(x, TracedFloat) else x for x in operands])
-    return TracedFloat(traced[0].tracer, scalar, example, frozenset().union(*(x.sources for x in traced)))
+def _example(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """None if it fails, or gives what the tape cannot hold."""
+    try:
+        example = function(*[x.example if type(x) is TracedFloat else x for x in operands])
+    except Exception:
+        return None
+    return example if isinstance(example, (float, bool, np.floating, np.bool_)) else None
+
+
+def on_host(function: Callable[..., Any], *operands: Any) -> Any:
+    if (example := _example(function, operands)) is None:
+        return function(*known(operands))
+    traced = [x for x in operands if type(x) is TracedFloat]
+    tracer, sources = traced[0].tracer, frozenset().union(*(x.sources for x in traced))
+    parts = [x.scalar if type(x) is TracedFloat else x for x in operands]
+    return TracedFloat(tracer, tracer.tape.record(function, parts, type(example)), example, sources)
+
+
+def _apply(function: Callable[..., Any], ufunc: Any, operands: Sequence[Any]) -> Any:
+    """`function` is for numbers, and `ufunc` for arrays."""
+    if all(map(_is_number, operands)):
+        return on_host(function, *operands)
+    if not any(hasattr(x, "shape") for x in operands if not _is_number(x)):
+        return function(*known(operands))
+    number = next(x for x in operands if type(x) is TracedFloat)
+    return number.tracer.traced(number).__array_ufunc__(ufunc, "__call__", *operands)
 
 
 def _operator(function: Callable[..., Any], ufunc: Any, swapped: bool) -> Callable[..., Any]:
-    def method(self: TracedFloat, *others: Any) -> Any:
-        operands = (*others, self) if swapped else (self, *others)
-        if all(map(_is_number, others)):
-            return _on_host(function, operands)
-        return self.tracer.traced(self).__array_ufunc__(ufunc, "__call__", *operands)
-
-    return method
+    return lambda self, *others: _apply(function, ufunc, (*others, self) if swapped else (self, *others))
 
 
-_ARITHMETIC = {
-    "add": "add",
-    "sub": "subtract",
-    "mul": "multiply",
-    "truediv": "divide",
-    "pow": "power",
-    "floordiv": "floor_divide",
-    "mod": "remainder",
-}
-_OTHERS = {
-    "lt": "less",
-    "le": "less_equal",
-    "gt": "greater",
-    "ge": "greater_equal",
-    "eq": "equal",
-    "ne": "not_equal",
-    "neg": "negative",
-    "pos": "positive",
-    "abs": "absolute",
-}
-for _name, _ufunc in (_ARITHMETIC | _OTHERS).items():
-    for _prefix in ("", "r")[: 1 + (_name in _ARITHMETIC)]:
-        setattr(
-            TracedFloat,
-            f"__{_prefix}{_name}__",
-            _operator(getattr(operator, _name), getattr(np, _ufunc), bool(_prefix)),
-        )
+def _of_value(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands: function(*known(operands))
+
+
+_BINARY = """add:add sub:subtract mul:multiply truediv:divide pow:power floordiv:floor_divide mod:remainder
+and:bitwise_and or:bitwise_or xor:bitwise_xor"""
+_OTHERS = """lt:less le:less_equal gt:greater ge:greater_equal eq:equal ne:not_equal neg:negative pos:positive
+abs:absolute invert:invert"""
+for _pair in (*_BINARY.split(), *_OTHERS.split()):
+    _name, _ufunc = _pair.split(":")
+    for _prefix in ("", "r")[: 1 + (_pair in _BINARY.split())]:
+        _method = _operator(getattr(operator, f"__{_name}__"), getattr(np, _ufunc), bool(_prefix))
+        setattr(TracedFloat, f"__{_prefix}{_name}__", _method)
+for _function in (float, int, complex, round, divmod, hash, format, str, repr, math.trunc):
+    setattr(TracedFloat, f"__{_function.__name__}__", _of_value(_function))

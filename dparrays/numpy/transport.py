@@ -6,32 +6,30 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import DESCRIBERS, Frozen, host_bits
-from ..backends.place import Place, Spec
-from ..layout import Tensor, dense_strides, memory_order
+from ..arrays import host_bits
+from ..backends.place import Memory, Place, Spec
+from ..layout import Shape, Tensor, dense_strides, memory_order
 
 
-def reachable(array: Any, place: Place) -> tuple[Any, int, Spec]:
-    """The array or a copy that kernels can read, with its address and spec."""
-    address, spec = DESCRIBERS[type(array)](array)  # type: ignore[misc]
+def is_reachable(spec: Spec, place: Place) -> bool:
+    """Whether kernels can read the array where it is."""
     if spec.place and spec.place.device != place.device:
         raise ValueError(
             f"arrays must share one device and queue, but one is on {place.label} and one on "
             f"{spec.place.label}; move one with dparrays.asarray"
         )
-    if spec.place or (spec.regular and place.reads_host_memory):
-        return array, address, spec
+    return bool(spec.place or (spec.regular and place.reads_host_memory))
+
+
+def _order(spec: Spec) -> Shape:
+    return memory_order(Tensor("", spec.dtype, spec.shape, spec.strides))
+
+
+def moved_strides(spec: Spec) -> Shape:
+    return dense_strides(spec.shape, _order(spec))
+
+
+def moved(array: Any, spec: Spec, place: Place) -> Memory:
+    """A copy that kernels can read."""
     host = host_bits(array)
-    order = (
-        range(host.ndim)
-        if isinstance(array, Frozen)
-        else memory_order(Tensor("", spec.dtype, spec.shape, spec.strides))
-    )
-    memory, address = place.upload(
-        np.require(host.transpose(order), host.dtype.newbyteorder("="), ["C", "A"])
-    )
-    return (
-        memory,
-        address,
-        spec._replace(strides=dense_strides(spec.shape, order), aligned=not address & 15, writable=False),
-    )
+    return place.upload(np.require(host.transpose(_order(spec)), host.dtype.newbyteorder("="), ["C", "A"]))

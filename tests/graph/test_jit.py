@@ -165,7 +165,7 @@ def test_a_write_that_could_go_wrong_is_refused_before_it_starts():
         a += b
 
     x = on_device(np.arange(6, dtype="float32"))
-    with pytest.raises(ValueError, match="shares memory"):
+    with pytest.raises(TypeError, match=r"(?s)shares memory.*a \+= b"):
         dpa.jit(double)(x[1:], x[:-1])
     with pytest.raises(ValueError, match="read-only"):
         dpa.jit(double)(np.broadcast_to(np.float32(1), 3), np.ones(3, "float32"))
@@ -195,18 +195,15 @@ def test_captured_arrays_are_read_afresh_and_frozen_ones_are_not():
     assert_close(function(x), [7] * 4)
 
 
-def test_it_traces_once_for_each_signature_and_for_floats_that_it_needs_to_know():
-    traced = []
-
+def test_it_traces_once_for_each_signature_and_for_floats_that_it_needs_to_know(traces):
     @dpa.jit
     def function(x, gain, root, twice):
-        traced.append(twice)
         return x * (gain * math.sqrt(root) * (2 if twice else 1))
 
     x = np.ones(3, "float32")
     calls = [(1.0, 4.0, False), (3.0, 4.0, False), (3.0, 9.0, False), (3.0, 9.0, True), (5.0, 4.0, False)]
     assert [function(x, *call)[0] for call in calls] == [2, 6, 9, 18, 10]
-    assert traced == [False, False, True]
+    assert len(traces) == 3
 
 
 def test_threads_share_a_function_and_no_result_is_overwritten():

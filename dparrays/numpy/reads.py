@@ -1,0 +1,119 @@
+"""What a trace has read of its arguments and of the world outside, and the guard that reads it again.
+
+All that is read goes into one flat list of values, which starts as `[function, args, kwargs]`. Each step
+takes an earlier value and appends one of its attributes, or all of its members. A later call takes the same
+steps, and may run the same program if it finds the same types, settings and layouts. A guard names only
+positions in that list, so it keeps no object alive, and a new object that is like the old one passes.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from ..arrays import DESCRIBERS, LazyTensorError
+from ..backends.place import Spec
+
+MISSING: Any = object()  # in place of an attribute or a variable that is not there
+# How to read, from which position, and either a name or the list's length after all the members.
+Step = tuple[Callable[..., Any], int, Any, int]
+
+
+def described(array: Any) -> tuple[Any, int, Spec]:
+    """The array or a clone that holds its values, with its address and spec."""
+    describe: Any = DESCRIBERS[type(array)]
+    try:
+        return array, *describe(array)
+    except LazyTensorError:
+        address, spec = describe(clone := array.clone())
+        return clone, address, spec._replace(writable=False)  # a write would miss the tensor itself
+
+
+@dataclass(frozen=True)
+class Checks:
+    """The positions of the values that a program depends on. It depends on the type of every one."""
+
+    equal: tuple[int, ...]  # settings, functions and classes
+    spelled: tuple[int, ...]  # settings that `==` does not tell apart, such as 0.0 and -0.0
+    objects: tuple[int, ...]  # of which it matters which are the same one
+    arrays: tuple[int, ...]  # by their specs
+    contents: tuple[int, ...]  # arrays whose data Python has seen
+    frozen: tuple[int, ...]
+
+
+class Guard:
+    def __init__(self, steps: tuple[Step, ...], checks: Checks) -> None:
+        self.steps, self.checks = steps, checks
+
+    def follow(self, values: list[Any]) -> bool:
+        """Takes the steps. False if a container has another length; it may raise if a type is another."""
+        for read, source, name, length in self.steps:
+            if not length:
+                values.append(read(values[source], name, MISSING))
+                continue
+            values += read(values[source])
+            if len(values) != length:
+                return False
+        return True
+
+    def signature(self, values: list[Any]) -> tuple[object, list[tuple[Any, int, Spec]]]:
+        """Equal for the calls that one program serves. With it come the arrays that the program is given."""
+        checks, pick = self.checks, values.__getitem__
+        arrays, firsts = [*map(described, map(pick, checks.arrays))], dict[int, int]()
+        signature = (
+            *map(type, values),
+            *map(pick, checks.equal),
+            *map(repr, map(pick, checks.spelled)),
+            *map(firsts.setdefault, map(id, map(pick, checks.objects)), itertools.count()),
+            *[spec for _, _, spec in arrays],
+        )
+        if checks.contents or checks.frozen:
+            digests = [hashlib.sha256(values[at].tobytes()).digest() for at in checks.contents]
+            return (signature, *digests, *[values[at]._name for at in checks.frozen]), arrays
+        return signature, arrays
+
+
+class Reads:
+    """A guard in the making. Its methods return positions."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self.values = list(roots)
+        self.steps: list[Step] = []
+        self.equal, self.spelled, self.objects, self.arrays, self.contents, self.frozen = (
+            list[int]() for _ in range(6)
+        )
+
+    def one(self, read: Callable[[Any, Any, Any], Any], source: int, name: Any) -> int:
+        """`read` is called as `getattr` is, with a default."""
+        self.values.append(read(self.values[source], name, MISSING))
+        self.steps.append((read, source, name, 0))
+        return len(self.values) - 1
+
+    def many(self, read: Callable[[Any], Iterable[Any]], source: int) -> range:
+        start = len(self.values)
+        self.values += read(self.values[source])
+        self.steps.append((read, source, None, len(self.values)))
+        return range(start, len(self.values))
+
+    def root(self, thing: Any) -> int:
+        """Of a class or a module, which the guard then holds."""
+        return self.one(_itself, 0, thing)
+
+    def setting(self, at: int) -> Any:
+        """The value, on which the program now depends."""
+        value = self.values[at]
+        is_vague = isinstance(value, (complex, slice)) or value != value
+        is_vague = is_vague or ("float" in type(value).__name__ and value == 0)
+        (self.spelled if is_vague else self.equal).append(at)
+        return value
+
+    def guard(self) -> Guard:
+        groups = self.equal, self.spelled, self.objects, self.arrays, self.contents, self.frozen
+        return Guard(tuple(self.steps), Checks(*(tuple(dict.fromkeys(group)) for group in groups)))
+
+
+def _itself(_source: Any, thing: Any, _default: Any) -> Any:
+    return thing

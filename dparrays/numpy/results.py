@@ -1,0 +1,181 @@
+"""Builds each call's result as the traced one was built: its containers, and which arrays share memory."""
+
+from __future__ import annotations
+
+import collections
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ..arrays import Frozen
+from ..graph.nodes import Elementwise, dense
+from ..graph.views import Look, Permute, Reshape, Slice, same_layout
+from ..layout import Tensor, memory_order
+from .arrays import Cell, Traced, as_slice
+from .libraries import holds_data, is_setting
+from .mirror import BASES, MEMBERS, native_base, slots_of
+from .mistakes import refusal
+from .scalars import TracedFloat
+from .tracer import is_array
+
+if TYPE_CHECKING:
+    from .tracer import Tracer
+
+
+class Run(NamedTuple):
+    """What one call has to build its result from."""
+
+    values: list[Any]  # that the guard read
+    outputs: list[Any]  # of the program
+    numbers: list[Any]  # of the tape
+    built: dict[int, Any]  # so that what the function returns twice is one object
+
+
+Builder = Callable[[Run], Any]  # none keeps anything of the trace alive
+
+
+def builder_of(tracer: Tracer, result: Any) -> Builder:
+    """Adds the outputs that it needs to the graph."""
+    planner = _Planner(tracer)
+    planner.survey(result)
+    return planner.builder(result)
+
+
+class _Planner:
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer, self.origins = tracer, tracer.mirror.origins
+        self.parts: dict[int, tuple[list[Any], dict[str, Any]]] = {}  # a container's members and attributes
+        self.uses: collections.Counter[int] = collections.Counter()
+        self.sharers: collections.Counter[Cell] = collections.Counter()
+        self.builders: dict[object, Builder] = {}
+        self.hosts = [copy for _, copy in self.origins.values() if type(copy) is np.ndarray]
+
+    def survey(self, thing: Any) -> None:
+        self.uses[id(thing)] += 1
+        if self.uses[id(thing)] > 1 or id(thing) in self.origins or type(thing) is TracedFloat:
+            return
+        if type(thing) is Traced:
+            self.sharers[self.tracer.traced(thing).cell] += 1
+        elif isinstance(thing, np.ndarray):
+            if any(
+                np.may_share_memory(thing, other) and np.shares_memory(thing, other) for other in self.hosts
+            ):
+                raise refusal("it returns a view of an array that it does not trace; return a copy")
+            self.hosts.append(thing)
+        elif not is_array(thing) and not is_setting(thing):
+            members, attributes = self.parts[id(thing)] = self._take_apart(thing)
+            for part in (*members, *attributes.values()):
+                self.survey(part)
+
+    def _take_apart(self, thing: Any) -> tuple[list[Any], dict[str, Any]]:
+        kind, base = self._real_class(thing), native_base(type(thing))
+        if (
+            base not in BASES
+            or base in (type, collections.defaultdict, collections.deque)
+            or not holds_data(kind)
+        ):
+            raise refusal(f"it returns a {kind.__name__}; return arrays and numbers, or containers of them")
+        slots = {name: getattr(thing, name) for name in slots_of(kind) if hasattr(thing, name)}
+        return [*MEMBERS[base](thing)] if base in MEMBERS else [], slots | getattr(thing, "__dict__", {})
+
+    def _real_class(self, thing: Any) -> type:
+        return self.tracer.mirror.real_classes.get(type(thing), type(thing))
+
+    def builder(self, thing: Any) -> Builder:
+        if id(thing) not in self.builders:
+            self.builders[id(thing)] = _unfinished
+            build = self._builder(thing)
+            self.builders[id(thing)] = _once(build) if self.uses[id(thing)] > 1 else build
+        if self.builders[id(thing)] is _unfinished:
+            raise refusal("it returns a container that holds itself; return its members")
+        return self.builders[id(thing)]
+
+    def _builder(self, thing: Any) -> Builder:
+        if id(thing) in self.origins:
+            return _value(self.origins[id(thing)][0])
+        if type(thing) is TracedFloat:
+            index = thing.scalar.index
+            return lambda run: run.numbers[index]
+        if type(thing) is Traced:
+            return self._array(thing)
+        if is_array(thing) and not isinstance(thing, Frozen):  # each call gives a new one
+            return self._array(self.tracer.traced(thing))
+        if id(thing) not in self.parts:
+            return lambda _: thing
+        members, attributes = self.parts[id(thing)]
+        named = {name: self.builder(x) for name, x in attributes.items()}
+        return _container(self._real_class(thing), [*map(self.builder, members)], named)
+
+    def _array(self, array: Traced) -> Builder:
+        cell, looks, values = array.cell, array.looks, self.tracer.reads.values
+        if cell.position is not None and not isinstance(values[cell.position], Frozen):
+            whole, library = _value(cell.position), values[cell.position]
+        elif self.sharers[cell] > 1:
+            if cell not in self.builders:
+                self.builders[cell] = self._output(cell.value, cell.layout)
+            whole, library = self.builders[cell], next((values[at] for at in self.tracer.reads.arrays), None)
+        else:  # nothing else sees its memory, so only its own elements are kept
+            whole, looks, library = self._output(array.value, array.layout), (), None
+        is_reversed = any(part.step < 0 for x in looks if isinstance(x, Slice) for part in x.ranges)
+        if is_reversed and hasattr(library, "permute"):
+            raise refusal("it returns a reversed view, which no tensor can be; return its copy()")
+        if array.is_scalar:
+            return lambda run: y[()] if type(y := whole(run)) is np.ndarray else y
+        return (lambda run: _viewed(whole(run), looks)) if looks else whole
+
+    def _output(self, value: Any, layout: Tensor) -> Builder:
+        order = memory_order(layout)
+        strides = dense(layout.dtype, layout.shape, order).strides
+        if isinstance(value.node, Elementwise) and not same_layout(value.layout, strides):
+            value.node.order = order  # which spares a copy
+        index = self.tracer.graph.output(value, strides)
+        return lambda run: run.outputs[index]
+
+
+def _unfinished(_run: Run) -> None:
+    """Marks a builder that is being made."""
+
+
+def _value(position: int) -> Builder:
+    return lambda run: run.values[position]
+
+
+def _once(build: Builder) -> Builder:
+    key = id(build)
+    return lambda run: run.built[key] if key in run.built else run.built.setdefault(key, build(run))
+
+
+def _container(kind: Any, members: list[Builder], attributes: dict[str, Builder]) -> Builder:
+    base: Any = native_base(kind)
+    half = len(members) // 2
+
+    def build(run: Run) -> Any:
+        parts = [member(run) for member in members]
+        thing = base.__new__(kind, parts) if base in (tuple, frozenset) else base.__new__(kind)
+        if base in (list, set):
+            base.__init__(thing, parts)
+        elif issubclass(base, dict):
+            for key, member in zip(parts[:half], parts[half:], strict=True):
+                base.__setitem__(thing, key, member)
+        for name, attribute in attributes.items():
+            base.__setattr__(thing, name, attribute(run))  # its own class may be frozen
+        return thing
+
+    return build
+
+
+def _viewed(array: Any, looks: tuple[Look, ...]) -> Any:
+    """By the array's own library. The array has the strides that NumPy's would have, so nothing is copied."""
+    is_tensor = hasattr(array, "permute")
+    for look in looks:
+        if isinstance(look, Slice):
+            array = array[(*map(as_slice, look.ranges), ...)]
+        elif isinstance(look, Permute):
+            array = array.permute(look.axes) if is_tensor else array.transpose(look.axes)
+        elif isinstance(look, Reshape):
+            array = array.reshape(look.shape)
+        else:
+            array = sys.modules[type(array).__module__.partition(".")[0]].broadcast_to(array, look.shape)
+    return array
