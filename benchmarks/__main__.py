@@ -92,7 +92,7 @@ def main():
         parser.error("--rounds and --jobs must be at least 1")
     if options.save and not options.save.parent.is_dir():
         parser.error(f"there is no folder {options.save.parent}")
-    runs, to_write = {}, True
+    runs, is_whole = {}, True
     for path in options.load or ():  # a later file's case replaces an earlier one's
         for device, found in json.loads(path.read_text()).items():
             for name, table in found.items():
@@ -104,15 +104,14 @@ def main():
             torch.get_num_threads() if options.device == "cpu" else 4
         )  # there, they only compile
         runs[options.device], is_whole = measure(_chosen(options, parser), options)
-        to_write = is_whole and not options.only
     for device, found in runs.items():
         print(
             *map(report.block, found.values()), report.comparison(found), report.troubles(found), sep="\n\n"
         )
-        if to_write:
+        if options.load or (is_whole and not options.only):
             report.write_pages(device, found)
     everything = [table for found in runs.values() for table in found.values()]
-    return any(
+    return not is_whole or any(
         report.fault(table, records[OURS]) for table in everything for records in table["cases"].values()
     )
 

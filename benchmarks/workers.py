@@ -36,6 +36,8 @@ def _serve(pipe, engine, checkout, threads):
         sys.path.insert(0, checkout)
         import dparrays
 
+        if not Path(dparrays.__file__).parents[1].samefile(checkout):
+            raise ImportError(f"dparrays was imported from {dparrays.__file__}, and not from {checkout}")
         dparrays.set_num_threads(threads)
     with contextlib.suppress(EOFError):
         while True:
