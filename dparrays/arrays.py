@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import sys
+import weakref
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
@@ -19,7 +20,10 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _USM_TYPES = ("device", "shared", "host")
-serial_numbers = itertools.count()  # for naming constant contents
+serial_numbers = itertools.count()
+unchanging: weakref.WeakValueDictionary[str, Any] = (
+    weakref.WeakValueDictionary()
+)  # by the names of their contents
 
 
 class Frozen:
@@ -31,6 +35,7 @@ class Frozen:
         address, spec = _describe_host(self._bits)
         self._description = address, spec._replace(dtype=dtype, frozen=True)
         self._name = f"frozen {next(serial_numbers)}"
+        unchanging[self._name] = self
         self._forms: dict[tuple[Hashable, str], Memory] = {}  # by device and recipe
 
     @property

@@ -16,14 +16,9 @@ QUANTIZED_TYPES = ("int8", "uint8")
 PIXEL_TYPES = (*QUANTIZED_TYPES, "int16", "uint16")  # kernels see their values as reals
 IMAGE_TYPES = (*FLOAT_TYPES, *PIXEL_TYPES)
 INDEX_TYPES = ("int32", "int64")
-_INTEGER_TYPES = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
-KERNEL_TYPES = (
-    "bool",
-    *_INTEGER_TYPES,
-    *FLOAT_TYPES,
-    "complex64",
-    "complex128",
-)  # that a user's kernel takes
+INTEGER_TYPES = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+GRAPH_TYPES = ("bool", *INTEGER_TYPES, *FLOAT_TYPES)  # that formulas compute with
+KERNEL_TYPES = (*GRAPH_TYPES, "complex64", "complex128")  # that a user's kernel takes
 
 
 def itemsize(dtype: str) -> int:

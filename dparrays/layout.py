@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,7 +61,13 @@ class Tensor:
         return Array(self, shape, strides, adjacent=False)
 
     def view(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> Tensor:
-        return replace(self, shape=tuple(shape), strides=tuple(strides), offset=self.offset + skip)
+        return self.but(shape=tuple(shape), strides=tuple(strides), offset=self.offset + skip)
+
+    def but(self, **changes: Any) -> Tensor:
+        """`dataclasses.replace` in a fifth of its time, which shows in planning."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), **changes)
+        return copy
 
     def reshaped(self, shape: Sequence[int]) -> Tensor:
         """The same dense memory, in C order with another shape."""

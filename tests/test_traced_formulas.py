@@ -12,32 +12,32 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from dparrays.scalars.primitives import named_by
 from dparrays.scalars.python_activations import trace_formula
 from tests.expressions import INPUTS, draw_expression, function_of, values_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about constant operands
 
-_NUMPY_NAMES = {"sub": "subtract", "mul": "multiply", "truediv": "divide", "lt": "less", "le": "less_equal"}
-_NUMPY_NAMES |= {"gt": "greater", "ge": "greater_equal", "eq": "equal", "ne": "not_equal", "pow": "power"}
+_NUMPY_NAMES = {ours: theirs for theirs, ours in named_by("numpy").items() if hasattr(np, theirs)}
+_NUMPY_NAMES |= {"identity": "positive", "pow": "power"}
 
 
 def in_c(name, *operands):
     """By `math` where it has a value, since NumPy's may differ in the last place."""
     if name not in ("floor", "ceil", "trunc"):
         with contextlib.suppress(AttributeError, ValueError, OverflowError):
-            return getattr(math, name.replace("tgamma", "gamma"))(*operands)
+            return float(getattr(math, name)(*operands))
     if "gamma" in name:
         (v,) = operands
-        return math.nan if name == "tgamma" and v < 0 else math.inf
-    return float(getattr(np, _NUMPY_NAMES.get(name, name))(*operands))
+        return math.nan if name == "gamma" and v < 0 else math.inf
+    return float(getattr(np, _NUMPY_NAMES[name])(*operands))
 
 
 def formula_value(formula, constants, v):
     values = []
-    for name, *operands in formula:
-        if name in ("input", "constant"):
-            which = operands[0] if operands else repr(v)
-            values.append(float(which) if isinstance(which, str) else constants[which])
+    for name, _, operands, detail in formula:
+        if not operands:
+            values.append(v if name == "input" else float(detail) if name == "literal" else constants[detail])
             continue
         first, *rest = (values[position] for position in operands)
         with np.errstate(all="ignore"):

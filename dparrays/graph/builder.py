@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import itertools
-import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import numpy as np
-
 from ..backends.place import Place
-from ..dtypes import FLOAT_TYPES, itemsize
-from ..layout import Shape
+from ..dtypes import FLOAT_TYPES, INTEGER_TYPES, itemsize
+from ..language.typed import kind_of
+from ..layout import Shape, Tensor
 from ..scalars.activations import parse_activation
-from .expressions import Scalar, Steps
-from .nodes import Assembly, Elementwise, Foreign, Node, Operation, Pad, Value, View
-from .views import Expand, Look, Permute, Reshape, Slice
+from ..scalars.formulas import Scalar, Steps
+from ..scalars.primitives import PRIMITIVES
+from .nodes import Assembly, Elementwise, Foreign, Node, Operation, Pad, Positions, Value, View
+from .symbols import deferred
+from .views import Expand, Look, Permute, Reshape, Slice, Span, broadcast_shapes, span
 
 if TYPE_CHECKING:
     from ..ops.declaration import Declaration
 
 Operand: TypeAlias = "Value | Scalar | float"
 Rule: TypeAlias = "Callable[[Node], Sequence[Value] | None]"
+
+_SMALL_POWERS = (0.5, -0.5, -2, -1, 1, 2, 3, 4)  # which take no logarithm
 
 
 class Graph:
@@ -30,7 +33,7 @@ class Graph:
         self.place, self.on_host = place, on_host
         self.nodes: list[Node] = []
         self.inputs: list[Value] = []
-        self.contents: list[str | None] = []  # of each input, if it is constant
+        self.contents: dict[Value, str] = {}  # the constant inputs' keys in `arrays.unchanging`
         self.outputs: list[Value] = []
         self.output_strides: list[Shape | None] = []  # None where any will do
         self.overwritten: dict[int, Value] = {}  # the inputs that outputs go to, by the output's index
@@ -38,9 +41,11 @@ class Graph:
 
     def input(self, dtype: str, shape: Shape, strides: Shape, constant: str | None = None) -> Value:
         """`constant` names contents that never change. Graphs that give the same name share packed forms."""
-        self.inputs.append(Value(dtype, shape, strides, constant=bool(constant)))
-        self.contents.append(constant)
-        return self.inputs[-1]
+        value = Value(Tensor("", dtype, shape, strides), constant=bool(constant))
+        self.inputs.append(value)
+        if constant:
+            self.contents[value] = constant
+        return value
 
     def output(self, value: Value, strides: Shape | None = None) -> int:
         value.uses += 1
@@ -49,7 +54,7 @@ class Graph:
         return len(self.outputs) - 1
 
     def add(self, node: Node) -> list[Value]:
-        node.outputs = [Value(t.dtype, t.shape, t.strides, node, node.is_constant) for t in node.layouts()]
+        node.outputs = [Value(layout, node, node.is_constant) for layout in node.layouts()]
         for value in node.inputs:
             value.uses += 1
         self.nodes.append(node)
@@ -57,18 +62,19 @@ class Graph:
 
     def rewrite(self, rule: Rule) -> None:
         """Asks `rule` about each node in turn. It may add nodes, and return what replaces the outputs."""
-        self.prune()
         nodes, self.nodes, replaced = self.nodes, [], dict[Value, Value]()
         for node in nodes:
-            node.inputs = [replaced.get(value, value) for value in node.inputs]
+            if replaced:
+                node.inputs = [replaced.get(value, value) for value in node.inputs]
             if (values := rule(node)) is None:
                 self.nodes.append(node)
                 continue
             for old, new in zip(node.outputs, values, strict=True):
                 replaced[old], new.uses = new, new.uses + old.uses
             _release(node)
-        self.outputs = [replaced.get(value, value) for value in self.outputs]
-        self.prune()
+        if replaced or len(self.nodes) > len(nodes):
+            self.outputs = [replaced.get(value, value) for value in self.outputs]
+            self.prune()
 
     def prune(self) -> None:
         """Drops the nodes that nothing needs, and counts the uses afresh."""
@@ -85,18 +91,25 @@ class Graph:
         self.nodes = kept[::-1]
 
     def view(self, x: Value, look: Look) -> Value:
-        if isinstance(x.node, View) and type(x.node.look) is type(look):
-            if isinstance(look, Permute):
-                return self.permute(x.node.inputs[0], [x.node.look[0][axis] for axis in look.axes])  # type: ignore[misc]
-            if isinstance(look, (Reshape, Expand)):
-                return self.view(x.node.inputs[0], look)
-        idle = {
-            Permute: tuple(range(len(x.shape))),
-            Slice: tuple(map(range, x.shape)),
-            Reshape: x.shape,
-            Expand: x.shape,
-        }
-        return x if idle.get(type(look)) == look[0] else self.add(View([x], look))[0]
+        if isinstance(x.node, View):
+            (source,), first = x.node.inputs, x.node.look
+            if isinstance(first, Permute) and isinstance(look, Permute):
+                return self.permute(source, [first.axes[axis] for axis in look.axes])
+            if isinstance(first, Slice) and isinstance(look, Slice):
+                return self.view(source, first.then(look))
+            if type(first) is type(look) and isinstance(look, (Reshape, Expand)):
+                return self.view(source, look)
+        if isinstance(look, Permute):
+            is_idle = look.axes == tuple(range(len(x.shape)))
+        elif isinstance(look, Slice):
+            is_idle = look.covers(x.shape)
+        else:
+            is_idle = (
+                isinstance(look, (Reshape, Expand))
+                and len(look.shape) == len(x.shape)
+                and look.shape == x.shape
+            )
+        return x if is_idle else self.add(View([x], look))[0]
 
     def permute(self, x: Value, axes: Sequence[int]) -> Value:
         return self.view(x, Permute(tuple(axis % len(axes) for axis in axes)))
@@ -107,29 +120,74 @@ class Graph:
     def expand(self, x: Value, shape: Sequence[int]) -> Value:
         return self.view(x, Expand(tuple(shape)))
 
-    def cut(self, x: Value, axis: int, part: range | slice) -> Value:
+    def cut(self, x: Value, axis: int, part: range | Span | slice) -> Value:
         return self.view(x, Slice.along(x.shape, axis, part))
 
     def along(self, vector: Value, axis: int, rank: int) -> Value:
         """A vector that broadcasts against this axis."""
         return self.reshape(vector, [vector.size if a == axis % rank else 1 for a in range(rank)])
 
-    def map(self, name: str, *operands: Operand | str, dtype: str | None = None) -> Value:
-        """One step of a formula on broadcast operands, with the type of the first array by default."""
-        arrays = list(dict.fromkeys(x for x in operands if isinstance(x, Value)))
-        shape, dtype = np.broadcast_shapes(*(x.shape for x in arrays)), dtype or arrays[0].dtype
-        steps, real = Steps(), self._real([dtype, *(x.dtype for x in arrays)])
+    def positions(self, count: int) -> Value:
+        """The integers below `count`. Views of them give a formula its coordinates."""
+        return self.add(Positions([], count))[0]
+
+    def map(self, name: str, *operands: Operand, dtype: str | None = None, slope: int | None = None) -> Value:
+        """A primitive, or its `slope` by one operand, in the type of the first array by default."""
+        name = "identity" if name == "copy" else name
+        arrays, primitive = list(dict.fromkeys(x for x in operands if type(x) is Value)), PRIMITIVES[name]
+        dtype = kind = dtype or arrays[0].dtype
+        if primitive.compares:
+            floats = [x.dtype for x in arrays if x.dtype in FLOAT_TYPES]
+            whole = arrays and not any(isinstance(x, float) for x in operands)
+            kind = floats[0] if floats else arrays[0].dtype if whole else self.widest_float
+        if not (primitive.floats if kind in FLOAT_TYPES else primitive.integers):
+            raise TypeError(f"{name} is not defined for {kind}")
+        if (
+            name == "pow"
+            and arrays
+            and slope is None
+            and (power := self._power(operands[0], operands[1], dtype))
+        ):
+            return power
+        steps = Steps()
         places = [
-            steps.add("input", arrays.index(x))
-            if isinstance(x, Value)
-            else steps.add("constant", _number(x, dtype))
+            steps.input(arrays.index(x), x.dtype)
+            if type(x) is Value
+            else steps.add("number", kind, detail=_number(x, kind))
             for x in operands
         ]
-        result = places[0] if name == "identity" else steps.add(name, *places)
-        if "int" in dtype and not name.startswith("as "):
-            result = steps.add(f"as {dtype}", result)
-        inputs = [self.expand(x, shape) for x in arrays]
+        if name != "identity" or slope is not None:
+            places = [steps.apply(name, dtype, *places, slope=slope)]
+        return self.formula(arrays, steps, places[0], dtype)
+
+    def _power(self, base: Operand, exponent: Operand, dtype: str) -> Value | None:
+        """By a known exponent, as products and roots."""
+        if not isinstance(exponent, (int, float)) or not isinstance(base, Value):
+            return None
+        if exponent not in _SMALL_POWERS if dtype in FLOAT_TYPES else exponent < 1:
+            return None
+        if exponent < 0:
+            return self.map("reciprocal", self.map("pow", base, -exponent, dtype=dtype))
+        if exponent <= 1:
+            return self.map("sqrt" if exponent < 1 else "identity", base, dtype=dtype)
+        root = self.map("pow", base, exponent // 2, dtype=dtype)
+        square = self.map("mul", root, root)
+        return self.map("mul", square, base) if exponent % 2 else square
+
+    def formula(self, arrays: Sequence[Value], steps: Steps, result: int, dtype: str) -> Value:
+        """One of these steps, whose inputs are the broadcast arrays."""
+        if kind_of(steps.steps[result].dtype) != kind_of(dtype):
+            result = steps.add("identity", dtype, result)
+        shape, types = broadcast_shapes([x.shape for x in arrays]), {dtype, *(s.dtype for s in steps.steps)}
+        real = (
+            self.widest_float if "float64" in types else "float32" if types & {*FLOAT_TYPES, "real"} else None
+        )
+        inputs = [x if x.shape is shape else self.expand(x, shape) for x in arrays]
         return self.add(Elementwise(inputs, steps.finish(result), shape, [dtype], real))[0]
+
+    @property
+    def widest_float(self) -> str:
+        return "float64" if self.place.info.has_float64 else "float32"
 
     def full(self, shape: Sequence[int], number: Scalar | float, dtype: str) -> Value:
         return self.expand(self.map("identity", number, dtype=dtype), shape)
@@ -137,10 +195,10 @@ class Graph:
     def cast(self, x: Value, dtype: str) -> Value:
         if x.dtype == dtype:
             return x
-        if dtype == "bool":
-            return self.map("ne", x, 0.0, dtype=dtype)
-        exact = dtype in ("float32", "float64") and self._real([x.dtype, dtype]) == dtype
-        return self.map("identity" if exact else f"as {dtype}", x, dtype=dtype)
+        steps = Steps()
+        value, widens = steps.input(0, x.dtype), itemsize(dtype) > itemsize(x.dtype)
+        is_exact = widens and x.dtype in FLOAT_TYPES and dtype in FLOAT_TYPES
+        return self.formula([x], steps, value if is_exact else steps.add("cast", dtype, value), dtype)
 
     def call(self, declaration: Declaration[..., Any], **arguments: Any) -> Value:
         """The first result of an operation, with the defaults of its function."""
@@ -155,27 +213,23 @@ class Graph:
         return dict(zip(node.results, outputs, strict=True))
 
     def activate(self, x: Value, activation: object, residual: Value | None = None) -> Value:
-        steps, inputs = Steps(), [x] if residual is None else [x, residual]
-        places = [steps.add("input", i) for i in range(len(inputs))]
-        total = places[0] if residual is None else steps.add("add", *places)
-        formula = steps.finish(steps.activate(parse_activation(activation), total))
-        dtype = x.dtype if x.dtype in FLOAT_TYPES else "float32"
-        return self.add(
-            Elementwise(inputs, formula, x.shape, [dtype], self._real([v.dtype for v in inputs]))
-        )[0]
+        steps, arrays = Steps(), [x] if residual is None else [x, residual]
+        places, dtype = [steps.input(*pair) for pair in enumerate(v.dtype for v in arrays)], x.dtype
+        dtype = dtype if dtype in FLOAT_TYPES else "float32"
+        total = places[0] if residual is None else steps.add("add", dtype, *places)
+        return self.formula(arrays, steps, parse_activation(activation).add_to(steps, total, dtype), dtype)
 
     def concatenate(self, parts: Sequence[Value], axis: int) -> Value:
-        ends = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
-        shape = tuple(
-            ends[-1] if a == axis % len(parts[0].shape) else n for a, n in enumerate(parts[0].shape)
-        )
-        regions = [Slice.along(shape, axis, range(*pair)) for pair in itertools.pairwise(ends)]
-        return parts[0] if len(parts) == 1 else self.add(Assembly(list(parts), regions, shape))[0]
+        lengths, shape = [part.shape[axis] for part in parts], list(parts[0].shape)
+        *starts, shape[axis] = itertools.accumulate(lengths, operator.add, initial=0)
+        regions = [Slice.along(tuple(shape), axis, span(*pair)) for pair in zip(starts, lengths, strict=True)]
+        return parts[0] if len(parts) == 1 else self.add(Assembly(list(parts), regions, tuple(shape)))[0]
 
     def overlay(self, x: Value, region: Slice, part: Value) -> Value:
-        """`x` with a region replaced."""
-        whole = Slice(tuple(map(range, x.shape)))
-        return part if region == whole else self.add(Assembly([x, part], [whole, region], x.shape, True))[0]
+        """`x` with a region replaced. That happens in place if nothing needs `x` afterwards."""
+        if region.covers(x.shape):
+            return part
+        return self.add(Assembly([x, part], [Slice.whole(x.shape), region], x.shape, overlaps=True))[0]
 
     def pad(
         self,
@@ -186,17 +240,18 @@ class Graph:
     ) -> Value:
         return self.add(Pad([x], list(widths), border, fill))[0] if any(map(any, widths)) else x
 
-    def _real(self, dtypes: Sequence[str]) -> str:
-        wide = any(dtype == "float64" or ("int" in dtype and itemsize(dtype) > 2) for dtype in dtypes)
-        return "float64" if wide and self.place.info.has_float64 else "float32"
+
+def _wrapped(number: float) -> int:
+    """As a kernel's integer argument, whose lowest bits count."""
+    return (int(number) + 2**63) % 2**64 - 2**63
 
 
 def _number(number: Any, dtype: str) -> Any:
-    """Integers stay exact in integer arithmetic."""
-    if isinstance(number, (Scalar, str)):
+    if isinstance(number, Scalar):
         return number
-    whole = "int" in dtype and isinstance(number, int) and abs(number) < math.ldexp(1, 63)
-    return int(number) if whole else float(number)
+    if dtype == "bool":
+        number = deferred(bool, number)
+    return deferred(_wrapped if dtype in (*INTEGER_TYPES, "bool") else float, number)
 
 
 def _release(node: Node) -> None:

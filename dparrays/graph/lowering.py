@@ -8,16 +8,17 @@ from dataclasses import replace
 
 from ..backends.place import Place, Spec
 from ..dtypes import FLOAT_TYPES
-from ..kernels.blocks.copy import plan_copy
-from ..kernels.elementwise import fused
+from ..kernels.blocks.fused import POSITIONS, Fused
+from ..kernels.elementwise import IMPLEMENTATIONS
 from ..layout import Shape, Tensor, memory_order
 from ..planning import selector
 from ..planning.plan import ALIGNMENT, COUNTERS, SCRATCH, TABLES, Plan, Variable, round_up
+from ..scalars.formulas import Scalar, copying, describe, operations, parametrized
 from .builder import Graph
-from .expressions import COPY, Scalar, as_activation, describe, parametrized
-from .nodes import Assembly, Elementwise, Foreign, Node, Operation, Value, View, dense, real_type
+from .expressions import as_activation
+from .nodes import Assembly, Elementwise, Foreign, Node, Operation, Positions, Value, View, dense, real_type
 from .steps import Call, Launches, Lowered, Placed, Spot, digest, spot
-from .storage import Storage, is_whole
+from .storage import Storage, coincide, is_whole, may_overlap
 from .views import same_layout
 
 
@@ -55,13 +56,14 @@ class _Lowering:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.place, self.lowered = graph, graph.place, Lowered()
         self.storage = Storage(graph, self.lowered.sizes)
-        self.contents = {f"input {i}": name for i, name in enumerate(graph.contents) if name}
+        self.contents = {f"input {i}": graph.contents[x] for i, x in enumerate(graph.inputs) if x.constant}
 
     def run(self, unaligned: Collection[int]) -> Lowered:
         storage, lowered = self.storage, self.lowered
         for i, value in enumerate(self.graph.inputs):
             tensor = replace(value.layout, buffer=f"input {i}", aligned=i not in unaligned)
             lowered.inputs.append(storage.assign(value, tensor))
+        storage.writable |= {storage[x].buffer for x in self.graph.overwritten.values()}
         for storage.now, node in enumerate(self.graph.nodes):
             getattr(self, f"_lower_{type(node).__name__.lower()}")(node)
         storage.now += 1
@@ -71,42 +73,48 @@ class _Lowering:
     def _lower_view(self, node: View) -> None:
         (x,), (y,) = node.inputs, node.outputs
         source = self.storage[x]
-        view = node.look.of(source) or node.look.of(self._copied(source, dense(x.dtype, x.shape), x.constant))
+        view = node.look.of(source) or node.look.of(self._copied(source, dense(x.dtype, x.shape), x.is_fixed))
         assert view
         self.storage.assign(y, view)
+
+    def _lower_positions(self, node: Positions) -> None:
+        self.storage.assign(node.outputs[0], node.outputs[0].layout.but(buffer=POSITIONS))
 
     def _lower_elementwise(self, node: Elementwise) -> None:
         operands = [self.storage[x] for x in node.inputs]
         results = [self.storage.place(y, operands, operands) for y in node.outputs]
-        if node.formula == COPY and node.dtypes == [operands[0].dtype]:
-            plan = self._plan(node.real)
-            self._commit(
-                _title("copy", results[0]), self._copy(plan, operands[0], results[0]), plan, _constants(node)
-            )
-            return
-        formula, parameters = parametrized(node.formula, lambda scalar: self._variable(scalar, node.real))
-        problem = fused.Fused(formula, parameters, operands, results)
-        plan = self._plan(node.real)
-        kernel = self._plan_fused(problem, plan)
-        self._commit(_title("element-wise", results[0]), kernel, plan, _constants(node), (describe(formula),))
+        real = node.real or "float32"
+        formula, parameters = parametrized(node.formula, lambda *typed: self._variable(*typed, real))
+        plan, is_copy = self._plan(real), not operations(formula)
+        kernel = self._plan_fused(Fused(formula, parameters, operands, results), plan)
+        title = _title("copy" if is_copy else "element-wise", results[0])
+        self._commit(title, kernel, plan, _constants(node), () if is_copy else (describe(formula),))
 
     def _lower_assembly(self, node: Assembly) -> None:
-        whole = self.storage.place(node.outputs[0])
+        storage, (y,), sources = self.storage, node.outputs, [self.storage[x] for x in node.inputs]
+        if node.overlaps and (evicted := storage.evictions(node.inputs[0])) is not None:
+            for x in evicted:
+                storage.assign(x, self._copied(storage[x], dense(x.dtype, x.shape, memory_order(x.layout))))
+            whole, part = storage.assign(y, sources[0]), storage[node.inputs[1]]
+            target = node.regions[1].of(whole)
+            is_apart = coincide(part, target) or not may_overlap(part, target)
+            sources[1] = part if is_apart else self._copied(part, dense(part.dtype, part.shape))
+        else:
+            whole = storage.place(y)
         plan, kernel, moved = self._plan(real_type(whole.dtype)), "", 0
-        for part, region in zip(node.inputs, node.regions, strict=True):
-            source, target = self.storage[part], region.of(whole)
-            if spot(source) != spot(target) or not same_layout(source, target.strides):
+        for source, region in zip(sources, node.regions, strict=True):
+            if not coincide(source, target := region.of(whole)):
                 kernel, moved = self._copy(plan, source, target), moved + 1
         note = (f"{len(node.inputs) - moved} parts written in place",) * (moved < len(node.inputs))
         self._commit(_title("concatenate", whole), kernel, plan, _constants(node), note)
 
     def _lower_operation(self, node: Operation) -> None:
         storage, declaration, options = self.storage, node.declaration, dict(node.options)
-        tensors = {name: storage[x] for name, x in node.operands.items()}
+        tensors = {name: self._stored(x) for name, x in node.operands.items()}
         values = dict(zip(node.results, node.outputs, strict=True))
         real = real_type(tensors["x"].dtype)
         if node.epilogue:
-            options["activation"] = as_activation(node.epilogue, lambda scalar: self._variable(scalar, real))
+            options["activation"] = as_activation(node.epilogue, lambda *typed: self._variable(*typed, real))
         if "out" in values and "out" in declaration.operands:
             reusable = [tensors[name] for name in declaration.operation.roles.in_place if name in tensors]
             tensors["out"] = storage.place(values["out"], reusable, list(tensors.values()))
@@ -127,7 +135,7 @@ class _Lowering:
 
     def _lower_foreign(self, node: Foreign) -> None:
         operands = [
-            self._arranged(self.storage[x], strides)
+            self._arranged(self._stored(x), strides)
             for x, strides in zip(node.inputs, node.wanted, strict=True)
         ]
         names = (f"foreign {self.storage.now} {i}" for i in range(len(node.outputs)))
@@ -161,11 +169,24 @@ class _Lowering:
                 taken.add(wanted.buffer)
                 settled[i] = wanted
         self.lowered.outputs = [settled.get(i) for i in range(len(graph.outputs))]
-        for i, argument in graph.overwritten.items():
-            source, target = self.storage[graph.outputs[i]], self.storage[argument]
-            if source != target:
-                plan = self._plan(real_type(target.dtype))
-                self._commit(_title("copy", target), self._copy(plan, source, target), plan)
+        targets = {self.storage[argument].buffer for argument in graph.overwritten.values()}
+        moves = [(self.storage[graph.outputs[i]], self.storage[x]) for i, x in graph.overwritten.items()]
+        moves = [  # arguments are overwritten one by one, so none may be the source of another
+            (self._copied(x, dense(x.dtype, x.shape, memory_order(y))) if x.buffer in targets else x, y)
+            for x, y in moves
+            if not coincide(x, y)
+        ]
+        for source, target in moves:
+            plan = self._plan(real_type(target.dtype))
+            self._commit(_title("copy", target), self._copy(plan, source, target), plan)
+
+    def _stored(self, x: Value) -> Tensor:
+        tensor = self.storage[x]
+        return (
+            self._copied(tensor, dense(x.dtype, x.shape), x.is_fixed)
+            if tensor.buffer == POSITIONS
+            else tensor
+        )
 
     def _arranged(self, x: Tensor, strides: Shape) -> Tensor:
         wanted = replace(x, strides=strides)
@@ -176,31 +197,31 @@ class _Lowering:
         return self._copied(x, dense(x.dtype, x.shape, memory_order(wanted)))
 
     def _copied(self, x: Tensor, layout: Tensor, constant: bool = False) -> Tensor:
-        value = Value(layout.dtype, layout.shape, layout.strides, constant=constant)
+        value = Value(layout, constant=constant)
         y, plan = self.storage.place(value), self._plan(real_type(x.dtype))
         self._commit(_title("copy", y), self._copy(plan, x, y), plan, [value] * constant)
         return self.storage[value]
 
     def _copy(self, plan: Plan, x: Tensor, y: Tensor) -> str:
-        if x.dtype not in FLOAT_TYPES or y.dtype not in FLOAT_TYPES:
-            return self._plan_fused(fused.Fused(COPY, (), [x], [y]), plan)
-        plan_copy(plan, x, y)
-        return "gpu_vectors" if plan.for_gpu else "cpu_vectors"
+        return self._plan_fused(
+            Fused(copying("real" if x.dtype in FLOAT_TYPES else x.dtype), (), [x], [y]), plan
+        )
 
-    def _plan_fused(self, problem: fused.Fused, plan: Plan) -> str:
-        kernels = [k for k in fused.IMPLEMENTATIONS if not k.refusal(problem, plan.device)]
-        with _forced_among(kernels):
-            name = selector.choose("element-wise", kernels, problem, plan.device, self.place.label).chosen
+    def _plan_fused(self, problem: Fused, plan: Plan) -> str:
+        with _forced_among(IMPLEMENTATIONS):
+            name = selector.choose(
+                "element-wise", IMPLEMENTATIONS, problem, plan.device, self.place.label
+            ).chosen
         if problem.results[0].size:
-            next(k for k in kernels if k.name == name).fill(problem, plan)
+            next(k for k in IMPLEMENTATIONS if k.name == name).fill(problem, plan)
         return name
 
     def _plan(self, real: str) -> Plan:
         return Plan(self.place.allowed_part(), real)
 
-    def _variable(self, scalar: Scalar, real: str) -> Variable:
+    def _variable(self, scalar: Scalar, dtype: str, real: str) -> Variable:
         variable = Variable(f"scalar {len(self.lowered.variables)}")
-        self.lowered.variables[variable] = scalar, real
+        self.lowered.variables[variable] = scalar, dtype, real
         return variable
 
     def _commit(
@@ -221,7 +242,8 @@ class _Lowering:
         lowered.counter_bytes += round_up(4 * plan.counter_count, ALIGNMENT)
         for packing in plan.packings:
             source = tensors[packing.source]
-            name = f"packed {digest((), [packing.key, self.contents.get(source.buffer, source.buffer), source.offset, source.strides])}"
+            contents = self.contents.get(source.buffer, source.buffer)
+            name = f"packed {digest((), [packing.key, contents, source.offset, source.strides])}"
             starts[packing.packed.buffer] = name, 0
             lowered.sizes[name] = packing.packed.size * packing.packed.itemsize
             lowered.makers[name] = Launches(

@@ -9,34 +9,50 @@ from typing import TYPE_CHECKING, Any
 
 from ..backends.place import Spec
 from ..layout import Shape, Tensor, dense_strides, memory_order
-from ..scalars.formulas import Formula
-from .expressions import Scalar
+from ..scalars.formulas import Formula, Scalar, operations
+from .symbols import Size, any_symbolic, sizes_in
 from .views import Look, Slice, is_broadcast, seen
 
 if TYPE_CHECKING:
     from ..ops.declaration import Declaration
 
 
-@dataclass(eq=False)
 class Value:
-    dtype: str
-    shape: Shape
-    strides: Shape  # those that it is expected to get
-    node: Node | None = field(default=None, repr=False)  # None for an input
-    constant: bool = False  # the same in every run
-    uses: int = 0
+    def __init__(self, layout: Tensor, node: Node | None = None, constant: bool = False) -> None:
+        self.dtype, self.shape, self.node = layout.dtype, layout.shape, node  # an input has no node
+        self.expect(layout.strides)
+        self.constant = constant  # its memory holds the same in every run
+        moves = isinstance(node, View) and node.inputs[0].moves
+        self.moves: bool = moves or any_symbolic([layout.offset])  # with the sizes, within that memory
+        self.uses = 0
+
+    def expect(self, strides: Shape) -> None:
+        """Notes the strides that it will probably get."""
+        self.strides, self.layout = strides, Tensor("", self.dtype, self.shape, strides)
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     @property
-    def layout(self) -> Tensor:
-        return Tensor("", self.dtype, self.shape, self.strides)
+    def viewed(self) -> Value:
+        """The value that it is a view of, or itself."""
+        value = self
+        while isinstance(value.node, View):
+            value = value.node.inputs[0]
+        return value
+
+    @property
+    def is_fixed(self) -> bool:
+        """The same in every run, whatever the sizes."""
+        return self.constant and not self.moves and not any_symbolic(self.shape + self.strides)
 
     @property
     def spec(self) -> Spec:
         return Spec(self.dtype, self.shape, self.strides, None, aligned=True)
+
+    def __repr__(self) -> str:
+        return f"Value({self.dtype}{list(self.shape)})"
 
 
 def dense(dtype: str, shape: Sequence[int], order: Sequence[int] | None = None) -> Tensor:
@@ -51,6 +67,8 @@ def real_type(dtype: str) -> str:
 def common_order(operands: Sequence[Tensor]) -> Shape:
     """That of an operand which is not broadcast. One that differs from C's was chosen, so it prevails."""
     plain = tuple(range(len(operands[0].shape)))
+    if len(plain) < 2:
+        return plain
     whole = [x for x in operands if not is_broadcast(x)] or operands
     return next((order for order in map(memory_order, whole) if order != plain), plain)
 
@@ -66,11 +84,11 @@ class Node:
 
     @property
     def is_constant(self) -> bool:
-        return all(value.constant for value in self.inputs)
+        return all(value.is_fixed for value in self.inputs)
 
 
-def _has_scalars(formula: Formula) -> bool:
-    return any(isinstance(step[-1], Scalar) for step in formula)
+def _varies(formula: Formula) -> bool:
+    return any(isinstance(step.detail, (Scalar, Size)) for step in formula)
 
 
 @dataclass(eq=False)
@@ -80,6 +98,25 @@ class View(Node):
     def layouts(self) -> list[Tensor]:
         return [seen(self.look, self.inputs[0].layout)]
 
+    @property
+    def is_constant(self) -> bool:
+        (x,) = self.inputs
+        return x.is_fixed or (x.constant and self.look.of(x.layout) is not None)
+
+
+@dataclass(eq=False)
+class Positions(Node):
+    """The integers from zero on. Formulas work out any view of them, so they are seldom stored."""
+
+    count: int
+
+    def layouts(self) -> list[Tensor]:
+        return [dense("int64", [self.count])]
+
+    @property
+    def is_constant(self) -> bool:
+        return not any_symbolic([self.count])
+
 
 @dataclass(eq=False)
 class Elementwise(Node):
@@ -88,7 +125,7 @@ class Elementwise(Node):
     formula: Formula
     shape: Shape
     dtypes: list[str]
-    real: str  # the type that it computes in
+    real: str | None  # the type that its floats are computed in, if it has any
     order: Shape | None = None
 
     def layouts(self) -> list[Tensor]:
@@ -96,8 +133,17 @@ class Elementwise(Node):
         return [dense(dtype, self.shape, order) for dtype in self.dtypes]
 
     @property
+    def sole_step(self) -> tuple[str, list[Any]]:
+        """The name of its one operation, or else "", and the values and numbers that it takes."""
+        steps, formula = operations(self.formula), self.formula
+        if len(steps) != 1 or len(self.dtypes) > 1:
+            return "", []
+        leaves = (formula[at] for at in steps[0].operands)
+        return steps[0].name, [self.inputs[x.detail] if x.name == "input" else x.detail for x in leaves]
+
+    @property
     def is_constant(self) -> bool:
-        return super().is_constant and not _has_scalars(self.formula)
+        return super().is_constant and not _varies(self.formula)
 
 
 @dataclass(eq=False)
@@ -129,7 +175,7 @@ class Operation(Node):
 
     @property
     def is_constant(self) -> bool:
-        return super().is_constant and not _has_scalars(self.epilogue)
+        return super().is_constant and not _varies(self.epilogue) and not sizes_in([*self.options.values()])
 
 
 @dataclass(eq=False)
@@ -142,6 +188,10 @@ class Assembly(Node):
 
     def layouts(self) -> list[Tensor]:
         return [dense(self.inputs[0].dtype, self.shape, common_order([x.layout for x in self.inputs]))]
+
+    @property
+    def is_constant(self) -> bool:
+        return super().is_constant and not self.overlaps  # so that a chain of writes can happen in place
 
 
 @dataclass(eq=False)
@@ -157,7 +207,11 @@ class Pad(Node):
 
     @property
     def is_constant(self) -> bool:
-        return super().is_constant and not isinstance(self.fill, Scalar)
+        return (
+            super().is_constant
+            and not isinstance(self.fill, Scalar)
+            and not sizes_in([self.widths, self.fill])
+        )
 
 
 @dataclass(eq=False)

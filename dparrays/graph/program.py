@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
-import math
-import struct
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from ..backends import pool
 from ..backends.place import Memory, Runner, Slot
+from ..dtypes import FLOAT_TYPES
 from ..layout import Shape
 from ..planning.plan import COUNTERS, TABLES
 from .arena import plan_arena
@@ -28,13 +28,14 @@ Stage = Callable[[list[int], list[Any]], None]  # takes a run's addresses, and t
 ABSOLUTE, ARENA, SAVED, COUNTS = range(4)  # the slots of a run's addresses; the first holds zero
 
 
-def _bits(number: float, real: str) -> int:
-    if real == "float64":
-        return int.from_bytes(struct.pack("<d", number), "little")
-    try:
-        return int.from_bytes(struct.pack("<f", number), "little")
-    except OverflowError:
-        return _bits(math.copysign(math.inf, number), real)
+def _bits(number: Any, dtype: str, real: str) -> int:
+    """Of a kernel's argument that holds a number of this type."""
+    if dtype not in (*FLOAT_TYPES, "real"):
+        return int(bool(number) if dtype == "bool" else number) % 2**64
+    if dtype == "float16":
+        with np.errstate(over="ignore"):
+            number = np.float16(number)
+    return int.from_bytes(bytes((ctypes.c_double if real == "float64" else ctypes.c_float)(number)), "little")
 
 
 class Program:
@@ -65,7 +66,7 @@ class Program:
         self.slots = {name: slot for slot, name in enumerate([COUNTERS, *names], COUNTS)}
         self.results = [(self.slots[name], y.shape, y.strides, y.dtype) for name, y in returned.items()]
         self.scalars = [
-            (self.slots[v.name], scalar.index, real) for v, (scalar, real) in lowered.variables.items()
+            (self.slots[v.name], scalar.index, *types) for v, (scalar, *types) in lowered.variables.items()
         ]
         self.outputs = [self.slots.get(y.buffer, SAVED) if y else ABSOLUTE for y in lowered.outputs]
         self.spare = [0] * (len(names) - len(self.read))
@@ -140,8 +141,8 @@ class Program:
             self.place.clear(counters, size)
         for slot, shape, strides, dtype in self.results:
             arrays[slot], addresses[slot] = self.new_array(shape, strides, dtype)
-        for slot, index, real in self.scalars:
-            addresses[slot] = _bits(floats[index], real)
+        for slot, index, dtype, real in self.scalars:
+            addresses[slot] = _bits(floats[index], dtype, real)
         for stage, finished in self.stages:
             stage(addresses, arrays)
             for slot in finished:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..layout import Tensor
 from ..planning.plan import Launch, Variable
-from .expressions import Scalar
+from ..scalars.formulas import Scalar
 from .nodes import Foreign
 
 Spot = tuple[str, int]  # a buffer and a byte offset, or a variable and zero
@@ -68,7 +68,7 @@ class Lowered:
     sizes: dict[str, int] = field(default_factory=dict)  # in bytes, of the buffers that have to be allocated
     saved: set[str] = field(default_factory=set)  # the buffers that saved outputs lie in
     makers: dict[str, Launches] = field(default_factory=dict)  # of constants, whose names say what they hold
-    variables: dict[Variable, tuple[Scalar, str]] = field(default_factory=dict)  # and the type of each
+    variables: dict[Variable, tuple[Scalar, str, str]] = field(default_factory=dict)  # its type, and the real
     tables: bytearray = field(default_factory=bytearray)
     counter_bytes: int = 0
 

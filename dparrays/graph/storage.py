@@ -1,16 +1,22 @@
-"""Where each value of a graph lies: in a buffer of its own, in a concatenation, or on top of an operand."""
+"""The one account of who owns each buffer, and so of where each value of a graph lies.
+
+A buffer is an input's, a foreign call's, a constant's, or the program's own. A value gets a new one, or lies
+in its concatenation, or takes over one that may be written to once its other tenants are dead.
+"""
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import Any
 
 from ..layout import Tensor, memory_order
 from .builder import Graph
-from .nodes import Value
+from .nodes import Assembly, Node, Value, View
 from .passes.concatenation import place_parts
-from .views import same_layout
+from .symbols import example
+from .views import Permute, Reshape, same_layout
 
 
 def is_whole(tensor: Tensor, size: int) -> bool:
@@ -20,17 +26,51 @@ def is_whole(tensor: Tensor, size: int) -> bool:
     )
 
 
+def coincide(a: Tensor, b: Tensor) -> bool:
+    return (a.buffer, a.shape, a.offset) == (b.buffer, b.shape, b.offset) and same_layout(a, b.strides)
+
+
+def may_overlap(a: Tensor, b: Tensor) -> bool:
+    if a.buffer != b.buffer:
+        return False
+    (a_start, a_stop), (b_start, b_stop) = a.span(), b.span()
+    return a.offset + a_start < b.offset + b_stop and b.offset + b_start < a.offset + a_stop
+
+
+def _written_at_once(nodes: Sequence[Node]) -> dict[Value, Assembly]:
+    """The values that are only made to replace a region of another, with no launch in between."""
+    found, latest, viewed = {}, None, set[Value]()
+    for node in nodes:
+        if isinstance(node, View):
+            viewed.update(node.inputs)
+            continue
+        if isinstance(node, Assembly) and node.overlaps and node.inputs[0] not in viewed:
+            part = node.inputs[1]
+            while (
+                part.uses == 1
+                and isinstance(part.node, View)
+                and isinstance(part.node.look, (Permute, Reshape))
+            ):
+                part = part.node.inputs[0]
+            if part.uses == 1 and part.node is latest and not part.constant:
+                found[part] = node
+        latest, viewed = node, set()
+    return found
+
+
 class Storage:
     def __init__(self, graph: Graph, sizes: dict[str, int]) -> None:
-        self.sizes, self.homes = sizes, place_parts(graph)
+        self.sizes, self.homes, self.writes = sizes, place_parts(graph), _written_at_once(graph.nodes)
         self.tensors: dict[Value, Tensor] = {}
         self.now = 0  # the position of the node that is being lowered
         self.last_use: dict[Value, float] = {
             x: at for at, node in enumerate(graph.nodes) for x in node.inputs
         }
         self.last_use |= dict.fromkeys(graph.outputs, math.inf)
-        self.busy_until: dict[str, float] = {}
-        self.constants: set[str] = set()
+        self.writable: set[str] = (
+            set()
+        )  # its own buffers, and those of the inputs that are overwritten anyway
+        self._tenants = defaultdict[str, list[Value]](list)
         returned = {x for i, x in enumerate(graph.outputs) if i not in graph.overwritten}
         self.targets = {
             graph.outputs[i]: x for i, x in graph.overwritten.items() if graph.outputs[i] not in returned
@@ -41,20 +81,37 @@ class Storage:
 
     def assign(self, value: Value, tensor: Tensor) -> Tensor:
         self.tensors[value] = tensor
-        self.busy_until[tensor.buffer] = max(
-            self.busy_until.get(tensor.buffer, 0), self.last_use.get(value, self.now)
-        )
+        self._tenants[tensor.buffer].append(value)
         if value.constant:
-            self.constants.add(tensor.buffer)
+            self.writable.discard(tensor.buffer)
         return tensor
+
+    def tenants(self, buffer: str) -> list[Value]:
+        """The values in it that a later node needs."""
+        self._tenants[buffer] = [
+            x
+            for x in self._tenants[buffer]
+            if self.last_use.get(x, -1) > self.now and self.tensors[x].buffer == buffer
+        ]
+        return list(self._tenants[buffer])
 
     def buffer(self, size: int) -> str:
         name = f"buffer {len(self.sizes)}"
         self.sizes[name] = size
+        self.writable.add(name)
         return name
 
     def fresh(self, layout: Tensor) -> Tensor:
-        return replace(layout, buffer=self.buffer(layout.size * layout.itemsize), offset=0, aligned=True)
+        return layout.but(buffer=self.buffer(layout.size * layout.itemsize), offset=0, aligned=True)
+
+    def can_write(self, x: Tensor) -> bool:
+        return x.buffer in self.writable and not x.overlaps_itself()
+
+    def evictions(self, base: Value) -> list[Value] | None:
+        """What has to move before a write to `base` in place, or None if copying it would be less work."""
+        tenants = self.tenants(self[base].buffer)
+        is_less = 2 * sum(example(x.size) for x in tenants) <= example(base.size) and base not in tenants
+        return tenants if is_less and self.can_write(self[base]) else None
 
     def place(self, value: Value, reusable: Sequence[Tensor] = (), read: Sequence[Tensor] = ()) -> Tensor:
         """For a result that may lie anywhere, even on a `reusable` one of the tensors that are `read`."""
@@ -65,27 +122,42 @@ class Storage:
             return self.assign(value, region.of(self.place(whole)))
         return self.assign(value, self._vacated(value, reusable, read) or self.fresh(value.layout))
 
-    def _vacated(self, value: Value, reusable: Sequence[Tensor], read: Sequence[Tensor]) -> Tensor | None:
-        def is_free(x: Tensor) -> bool:
-            readers = (other for other in read if other.buffer == x.buffer)
-            alike = all(
-                (o.shape, o.offset) == (x.shape, x.offset) and same_layout(o, x.strides) for o in readers
-            )
-            taken = any(self.tensors[y].buffer == x.buffer for y in siblings if y in self.tensors)
-            return (
-                alike
-                and not taken
-                and self.busy_until[x.buffer] <= self.now
-                and x.buffer not in self.constants
-            )
-
-        siblings = value.node.outputs if value.node else ()
-        if value.constant or not reusable:
+    def _region_for(self, value: Value, write: Assembly) -> Tensor | None:
+        base, part = write.inputs
+        if base not in self.tensors or not self.can_write(self[base]):
             return None
-        if value in self.targets and is_free(target := self[self.targets[value]]):
-            return target
-        for x in reusable:
-            fits = (x.dtype, x.shape) == (value.dtype, value.shape) and same_layout(x, value.strides)
-            if fits and is_whole(x, self.sizes.get(x.buffer, -1)) and is_free(x):
-                return x
-        return None
+        if self.tenants(self[base].buffer) != [base] or self.last_use[base] > self.last_use[part]:
+            return None
+        region: Tensor | None = write.regions[1].of(self[base])
+        while region and part is not value:
+            view: Any = part.node
+            (part,) = view.inputs
+            region = view.look.inverse(part.shape).of(region)
+        return region if region and value.layout.is_dense(memory_order(region)) else None
+
+    def _vacated(self, value: Value, reusable: Sequence[Tensor], read: Sequence[Tensor]) -> Tensor | None:
+        def is_safe(x: Tensor) -> bool:
+            siblings = (self.tensors.get(y) for y in (value.node.outputs if value.node else ()))
+            if any(other and other.buffer == x.buffer for other in siblings):
+                return False
+            return all(not may_overlap(x, o) or (o in reusable and coincide(o, x)) for o in read)
+
+        if value.constant or not read:
+            return None
+        if (
+            value in self.writes
+            and (region := self._region_for(value, self.writes[value]))
+            and is_safe(region)
+        ):
+            return region
+        candidates = [self[self.targets[value]]] if value in self.targets else []
+        candidates += [
+            x
+            for x in reusable
+            if x.buffer in self.writable
+            and x.buffer in self.sizes
+            and (x.dtype, x.shape) == (value.dtype, value.shape)
+            and same_layout(x, value.strides)
+            and is_whole(x, self.sizes[x.buffer])
+        ]
+        return next((x for x in candidates if not self.tenants(x.buffer) and is_safe(x)), None)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from ..layout import Shape, Tensor, dense_strides
+from .symbols import any_symbolic
 
 
 class Permute(NamedTuple):
@@ -26,36 +26,82 @@ class Reshape(NamedTuple):
         """None if axes that have to merge do not follow each other in memory."""
         if not x.size:
             return x.view(self.shape, dense_strides(self.shape))
-        left = [(n, stride) for n, stride in zip(x.shape, x.strides, strict=True) if n > 1]
-        strides, size, stride = [], 1, 1  # a run of merged axes, from which the new ones are cut
+        old = [(n, stride) for n, stride in zip(x.shape, x.strides, strict=True) if n > 1]
+        strides, made, merged, stride = [], 1, 1, 1  # `made` of the `merged` elements have their new axes
         for wanted in reversed(self.shape):
-            while size % wanted:
-                n, step = left.pop()
-                if size > 1 and step != size * stride:
+            while merged < made * wanted:
+                n, step = old.pop()
+                if merged == made:
+                    made, merged, stride = 1, 1, step
+                elif step != merged * stride:
                     return None
-                size, stride = size * n, stride if size > 1 else step
-            strides.append(stride)
-            size, stride = size // wanted, stride * wanted
+                merged *= n
+            strides.append(made * stride)
+            made *= wanted
         return x.view(self.shape, strides[::-1])
 
     def inverse(self, shape: Shape) -> Reshape:
         return Reshape(shape)
 
 
+class Span(NamedTuple):
+    """A `range` whose numbers may be symbolic."""
+
+    start: int
+    length: int
+    step: int = 1
+
+
+def span(start: int, length: int, step: int = 1) -> range | Span:
+    is_symbolic = any_symbolic((start, length, step))
+    return Span(start, length, step) if is_symbolic else range(start, start + length * step, step)
+
+
+def length_of(part: range | Span) -> int:
+    return len(part) if isinstance(part, range) else part.length
+
+
+def _sliced(size: int, part: slice) -> range | Span:
+    if not any_symbolic((size, part.start, part.stop, part.step)):
+        return range(size)[part]
+    step = part.step or 1
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+    ends = zip((part.start, part.stop), (low, high)[:: 1 if step > 0 else -1], strict=True)
+    start, stop = (end if n is None else max(n + size, low) if n < 0 else min(high, n) for n, end in ends)
+    return span(start, max((stop - start + (step - 1 if step > 0 else step + 1)) // step, 0), step)
+
+
 class Slice(NamedTuple):
-    ranges: tuple[range, ...]  # one for each axis
+    ranges: tuple[range | Span, ...]  # one for each axis
 
     @classmethod
-    def along(cls, shape: Shape, axis: int, part: range | slice) -> Slice:
-        part = range(shape[axis])[part] if isinstance(part, slice) else part
-        return cls(tuple(part if a == axis % len(shape) else range(n) for a, n in enumerate(shape)))
+    def whole(cls, shape: Shape) -> Slice:
+        return cls(tuple([span(0, n) for n in shape]))
+
+    @classmethod
+    def along(cls, shape: Shape, axis: int, part: range | Span | slice) -> Slice:
+        part = _sliced(shape[axis], part) if isinstance(part, slice) else part
+        return cls(tuple(part if a == axis % len(shape) else span(0, n) for a, n in enumerate(shape)))
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(map(length_of, self.ranges))
+
+    def covers(self, shape: Shape) -> bool:
+        """Whether it is all of such an array, in order."""
+        return all(
+            length_of(p) == n and (p.step > 0 or n < 2) for p, n in zip(self.ranges, shape, strict=True)
+        )
+
+    def then(self, inner: Slice) -> Slice:
+        """A slice of this slice, as one of the whole."""
+        pairs = zip(self.ranges, inner.ranges, strict=True)
+        return Slice(tuple(span(a.start + a.step * b.start, length_of(b), a.step * b.step) for a, b in pairs))
 
     def of(self, x: Tensor) -> Tensor:
         axes = list(zip(self.ranges, x.strides, strict=True))
-        skip = sum(part.start * stride for part, stride in axes if part)
-        return x.view(
-            [len(part) for part in self.ranges], [part.step * stride for part, stride in axes], skip
-        )
+        skip = sum(part.start * stride for part, stride in axes if length_of(part))
+        return x.view(self.shape, [part.step * stride for part, stride in axes], skip)
 
 
 class Expand(NamedTuple):
@@ -91,7 +137,21 @@ def seen(look: Look, x: Tensor) -> Tensor:
 def same_layout(x: Tensor, strides: Sequence[int]) -> bool:
     """Axes of size 1 may have any stride."""
     pairs = zip(x.shape, x.strides, strides, strict=True)
-    return not math.prod(x.shape) or all(n == 1 or a == b for n, a, b in pairs)
+    return x.strides == strides or not x.size or all(n == 1 or a == b for n, a, b in pairs)
+
+
+def broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
+    """NumPy's function would pin symbolic sizes."""
+    common = [*max([(), *shapes], key=len)]
+    for shape in shapes:
+        for axis, n in enumerate(shape, len(common) - len(shape)):
+            if n != 1 and common[axis] == 1:
+                common[axis] = n
+            elif n != 1 and common[axis] != n:
+                raise ValueError(
+                    f"operands could not be broadcast together with shapes {' '.join(map(str, shapes))}"
+                )
+    return tuple(common)
 
 
 def is_broadcast(x: Tensor) -> bool:

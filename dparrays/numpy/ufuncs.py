@@ -1,64 +1,55 @@
-"""NumPy's ufuncs as steps of a formula, with its rules for types."""
+"""NumPy's ufuncs as primitives, with its rules for integers and truth values."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import operator
+from collections.abc import Sequence
 
+import numpy as np
+
+from ..dtypes import FLOAT_TYPES, INTEGER_TYPES
 from ..graph.builder import Graph, Operand
 from ..graph.nodes import Value
-from ..scalars.composed import COMPOSED
+from ..scalars.primitives import PRIMITIVES, named_by
 
-Step = Callable[..., Operand]  # `step(name, *operands)`, in the type of the ufunc's loop
+_PRIMITIVES = named_by("numpy")
+_ORDERS = ("lt", "le", "gt", "ge", "eq", "ne")
 
-_SAME_NAME = (
-    "add sqrt square cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh floor ceil trunc "
-    "rint sign reciprocal hypot copysign fmod maximum minimum fabs logical_not erf erfc"
-)
-_STEPS = {name: name for name in _SAME_NAME.split()}
-_STEPS |= {f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")}
-_STEPS |= {"subtract": "sub", "multiply": "mul", "divide": "truediv", "negative": "neg", "absolute": "abs"}
-_STEPS |= {
-    "less": "lt",
-    "less_equal": "le",
-    "greater": "gt",
-    "greater_equal": "ge",
-    "equal": "eq",
-    "not_equal": "ne",
-}
-_STEPS |= {
-    "remainder": "modulo",
-    "floor_divide": "floor_quotient",
-    "positive": "identity",
-    "conjugate": "identity",
-    "expit": "sigmoid",
-}
-_OF_TRUTHS = {
-    "add": "or",
-    "multiply": "and",
-    "bitwise_and": "and",
-    "bitwise_or": "or",
-    "bitwise_xor": "xor",
-    "invert": "not",
-}
+
+def _compare_integers(graph: Graph, name: str, operands: Sequence[Operand]) -> Value:
+    """Exactly, even if one lies outside the other's type."""
+    compare, (a, b) = getattr(operator, name), operands
+    if isinstance(a, Value) and isinstance(b, Value):
+        if {a.dtype, b.dtype} != {"int64", "uint64"}:
+            return graph.map(name, a, b, dtype="bool")
+        is_negative = graph.map("lt", a if a.dtype == "int64" else b, 0, dtype="bool")
+        unsigned = graph.map(name, graph.cast(a, "uint64"), graph.cast(b, "uint64"), dtype="bool")
+        return graph.map("select", is_negative, compare(a.dtype == "uint64", b.dtype == "uint64"), unsigned)
+    for x, number in ((a, b), (b, a)):
+        limits = np.iinfo(x.dtype) if isinstance(x, Value) and x.dtype in INTEGER_TYPES else None
+        if (
+            limits
+            and isinstance(x, Value)
+            and isinstance(number, int)
+            and not limits.min <= number <= limits.max
+        ):
+            return graph.full(x.shape, compare(*(0 if each is x else number for each in operands)), "bool")
+    return graph.map(name, a, b, dtype="bool")
 
 
 def apply(graph: Graph, name: str, operands: Sequence[Operand], loop: str, result: str) -> Value | None:
-    """None if it is not supported. The operands are arrays of the `loop`'s type, and numbers."""
-    if loop == "bool" and name in _OF_TRUTHS:
-        name = f"logical_{_OF_TRUTHS[name]}"
-    if "int" in loop and name == "power" and isinstance(operands[1], int) and operands[1] < 0:
+    """None if it is not supported. The operands are arrays of the types of NumPy's `loop`, and numbers."""
+    if name == "clip":
+        return graph.map("minimum", graph.map("maximum", *operands[:2], dtype=loop), operands[2])
+    if name not in _PRIMITIVES:
+        return None
+    name = "logical_not" if (name, loop) == ("invert", "bool") else _PRIMITIVES[name]
+    if loop in FLOAT_TYPES:
+        return graph.map(name, *operands, dtype=result) if PRIMITIVES[name].floats else None
+    if name in _ORDERS:
+        return _compare_integers(graph, name, operands)
+    if name == "pow" and isinstance(operands[1], int) and operands[1] < 0:
         raise ValueError("integers to negative integer powers are not allowed")
-
-    def step(step_name: str, *given: Operand, dtype: str = loop) -> Value:
-        return graph.map(step_name, *given, dtype=dtype)
-
-    if name in _STEPS:
-        y = step(_STEPS[name], *operands, dtype=result)
-        divides = "int" in loop and name in ("remainder", "floor_divide", "fmod")
-        return step("select", operands[1], y, 0) if divides else y
-    if "int" in loop and name in ("power", "float_power") and not isinstance(operands[1], int):
-        wide = "float64" if graph.place.info.has_float64 else "float32"
-        return graph.cast(step("rint", step("pow", *operands, dtype=wide), dtype=wide), result)
-    composed: Any = COMPOSED[name](step, *operands) if name in COMPOSED else None
-    return composed and graph.cast(composed, result)
+    if name == "reciprocal":
+        return graph.cast(graph.map(name, *operands, dtype=graph.widest_float), result)
+    return graph.map(name, *operands, dtype=result) if PRIMITIVES[name].integers else None

@@ -13,8 +13,6 @@ from .. import backends
 from ..backends.place import Place, Spec
 from ..dtypes import FLOAT_TYPES, INDEX_TYPES, PIXEL_TYPES
 from ..kernels.blocks.copy import packed, plan_copy
-from ..kernels.blocks.copy.reference import plan_elements
-from ..kernels.blocks.epilogue import PLAIN
 from ..layout import Shape, Tensor, dense_strides, memory_order
 from ..planning.plan import Plan
 
@@ -97,7 +95,7 @@ class Call:
         if not spec.place or spec.dtype not in (*PIXEL_TYPES, *INDEX_TYPES):
             return self._stage(name, self.plan.real)
         reals = self.plan.scratch(given.shape)
-        plan_elements(self.plan, given, reals, None, PLAIN)
+        plan_copy(self.plan, given, reals)
         return reals
 
     def rows(self, tensor: Tensor, written: bool = False) -> Tensor:

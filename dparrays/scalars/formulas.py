@@ -1,126 +1,157 @@
 """An element-wise expression as plain data, and its meaning in a kernel.
 
-A formula is a tuple of steps, each of which is one of:
+A formula is a tuple of typed steps. A step names a primitive, which it applies to earlier steps, or else is:
 
-    ("input", index)      an element of an operand; without an index, of the first
-    ("constant", text)    a number that is compiled in
-    ("constant", index)   a parameter, which is given at run time
-    ("bits", index)       a real whose bits are in an integer parameter, which may change with each run
-    (name, *positions)    an operation on earlier steps
+    "input"       an element of the operand whose index is its `detail`
+    "number"      in a graph, the number or `Scalar` that is its `detail`
+    "parameter"   in a kernel, the number with that index, which is given at run time
+    "bits"        likewise for a real whose bits are in an integer, so that it may change with each run
+    "literal"     a number that is compiled in, as text
+    "cast"        what would be left of its operand in an array of its type
+    "slope"       a derivative: `detail` has the primitive's name and the index of the operand
+    "result"      one that is stored, in this order
 
-An operation is "result", "select", an operator, "as TYPE", an activation, "slope of ACTIVATION", or a
-function of C's maths library. Truth values are zero and one.
+Operands are converted to the step's type, but for a comparison's and for the condition of a "select". All
+floats have the precision of the launch, and the type "real" says no more than that.
 """
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from ..dtypes import FLOAT_TYPES
-from ..language import (
-    Array,
-    Number,
-    Pointer,
-    Vec,
-    builtin,
-    carve,
-    larger,
-    load,
-    private_array,
-    smaller,
-    splat,
-    store,
-    where,
-)
+from ..language import Vec
+from ..language.typed import cast, from_bits, kind_of, rounded
+from .primitives import PRIMITIVES
 
-Step = tuple[Any, ...]
+
+class Step(NamedTuple):
+    name: str
+    dtype: str = "real"
+    operands: tuple[int, ...] = ()  # the positions of earlier steps
+    detail: Any = None
+
+
 Formula = tuple[Step, ...]
 
-ARITHMETIC = ("add", "sub", "mul", "truediv")
-COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-LEAVES = ("input", "constant", "bits")
+
+@dataclass(frozen=True)
+class Scalar:
+    """One of the numbers that each run is given."""
+
+    index: int
 
 
-def _modulo(a: Vec, b: Vec) -> Any:
-    """With the divisor's sign, as in Python."""
-    rest = builtin("fmod")(a, b)
-    return where((rest != 0.0) & ((rest < 0.0) ^ (b < 0.0)), rest + b, rest)
+class Steps:
+    """A formula in the making. Its methods return the positions of steps."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self._inputs: dict[int, int] = {}
+
+    def add(self, name: str, dtype: str, *operands: int, detail: Any = None) -> int:
+        self.steps.append(Step(name, dtype, operands, detail))
+        return len(self.steps) - 1
+
+    def apply(self, name: str, dtype: str, *operands: int, slope: int | None = None) -> int:
+        """A primitive, or its slope by one operand."""
+        if slope is None:
+            return self.add(name, dtype, *operands)
+        return self.add("slope", dtype, *operands, detail=(name, slope))
+
+    def input(self, index: int, dtype: str = "real") -> int:
+        if index not in self._inputs:
+            self._inputs[index] = self.add("input", dtype, detail=index)
+        return self._inputs[index]
+
+    def splice(self, formula: Formula, inputs: Sequence[int]) -> list[int]:
+        """The results of another formula, whose inputs are these steps."""
+        places, results = list[int](), []
+        for name, dtype, operands, detail in formula:
+            if name == "input":
+                places.append(inputs[detail])
+            elif name == "result":
+                places.append(places[operands[0]])
+                results.append(places[-1])
+            else:
+                places.append(self.add(name, dtype, *[places[at] for at in operands], detail=detail))
+        return results
+
+    def finish(self, *results: int) -> Formula:
+        return (*self.steps, *(Step("result", self.steps[at].dtype, (at,)) for at in results))
 
 
-def _floor_quotient(a: Vec, b: Vec) -> Any:
-    rest = builtin("fmod")(a, b)
-    below = where((rest != 0.0) & ((rest < 0.0) ^ (b < 0.0)), 1.0, 0.0)
-    return where(b == 0.0, a / b, builtin("rint")((a - rest) / b) - below)
+def copying(dtype: str) -> Formula:
+    return Step("input", dtype, (), 0), Step("result", dtype, (0,))
 
 
-def _truth(compare: Callable[[Vec, Vec], Vec]) -> Callable[[Vec, Vec], Any]:
-    return lambda a, b: where(compare(a, b), 1.0, 0.0)
+def operations(formula: Formula) -> list[Step]:
+    return [step for step in formula if step.operands and step.name != "result"]
 
 
-_OPERATIONS: dict[str, Callable[..., Any]] = {
-    "result": lambda v: v,
-    "copy": lambda v: v,
-    "select": lambda condition, yes, no: where(condition != 0.0, yes, no),
-    "maximum": larger,
-    "minimum": smaller,
-    "modulo": _modulo,
-    "floor_quotient": _floor_quotient,
-    **{name: getattr(operator, name) for name in ARITHMETIC},
-    **{name: _truth(getattr(operator, name)) for name in COMPARISONS},
-}
+def is_costly(step: Step) -> bool:
+    """Whether it takes more than a few instructions."""
+    primitive = PRIMITIVES.get(step.detail[0] if step.name == "slope" else step.name)
+    return not primitive.cheap if primitive else step.name == "cast"
 
 
-def element(pointer: Pointer) -> Array:
-    """One element of any type, to be read and written at `[()]` with C's conversions."""
-    return Array(pointer, (), (), adjacent=False)
+def parametrized(
+    formula: Formula, variable: Callable[[Scalar, str], Any] | None = None
+) -> tuple[Formula, tuple[Any, ...]]:
+    """As kernels take it: with its numbers as parameters, so that others compile nothing.
+
+    `variable` gives the parameter for a `Scalar` of a type.
+    """
+    steps, numbers = [], list[Any]()
+    for name, dtype, operands, detail in formula:
+        is_real = kind_of(dtype) == "real"
+        if name == "number":
+            varies = variable and type(detail) is Scalar
+            numbers.append(variable(detail, dtype) if variable and varies else detail)
+            name, detail = "bits" if varies and is_real else "parameter", len(numbers) - 1
+        steps.append(Step(name, "real" if is_real and name != "cast" else dtype, operands, detail))
+    return tuple(steps), tuple(numbers)
 
 
-def _rounded(value: Vec, dtype: str) -> Any:
-    """What would be left of the value in an array of this type. Only floats may have several lanes."""
-    cell = private_array(16, dtype)
-    if dtype in FLOAT_TYPES:
-        store(cell, splat(value, value.lanes))
-        return load(cell, value.lanes)
-    whole = private_array(1, "int64")  # from which narrower integers wrap around
-    element(whole)[()] = value
-    element(cell)[()] = element(whole)[()]
-    return element(cell)[()]
+def describe(formula: Formula) -> str:
+    labels = {"cast": "as {0.dtype}", "slope": "slope of {0.detail[0]}"}
+    return ", ".join(labels.get(step.name, step.name).format(step) for step in operations(formula)) or "copy"
 
 
-def _from_bits(bits: Number) -> Any:
-    real = private_array(2)
-    carve(real, 0, "int64")[0] = bits
-    return real[0]
-
-
-def evaluate(
-    formula: Formula, inputs: Sequence[Vec], parameters: Sequence[Any], activations: Mapping[str, Any]
-) -> list[Vec]:
+def evaluate(formula: Formula, inputs: Sequence[Vec], parameters: Sequence[Any]) -> list[Vec]:
     """For unrolled functions: the value of each "result" step."""
     values: list[Vec] = []
-    for name, *operands in formula:
+    for name, dtype, operands, detail in formula:
         if name == "input":
-            value = inputs[operands[0] if operands else 0]
-        elif name == "constant":
-            value = splat(float(operands[0])) if isinstance(operands[0], str) else parameters[operands[0]]
+            value = inputs[detail]
+        elif name == "parameter":
+            value = parameters[detail]
         elif name == "bits":
-            value = _from_bits(parameters[operands[0]])
+            value = from_bits(parameters[detail])
+        elif name == "literal":
+            value = cast(float(detail), "real")
+        elif name == "cast":
+            value = rounded(values[operands[0]], dtype)
+        elif name == "result":
+            value = values[operands[0]]
         else:
-            value = _operate(name, [values[position] for position in operands], activations)
-        values.append(value)
-    return [value for value, step in zip(values, formula, strict=True) if step[0] == "result"]
+            primitive, slope = detail or (name, None)
+            value = apply(primitive, dtype, [values[at] for at in operands], slope)
+        values.append(cast(value, dtype))
+    return [value for value, step in zip(values, formula, strict=True) if step.name == "result"]
 
 
-def _operate(name: str, operands: list[Vec], activations: Mapping[str, Any]) -> Any:
-    if name in _OPERATIONS:
-        return _OPERATIONS[name](*operands)
-    kind, _, last = name.rpartition(" ")
-    if kind == "as":
-        return _rounded(operands[0], last)
-    lanes = max(operand.lanes for operand in operands)
-    reals = [splat(operand, lanes) for operand in operands]
-    if last not in activations:
-        return builtin(name)(*reals)
-    return splat((activations[last].slope if kind else activations[last].value)(*reals), lanes)
+def apply(name: str, dtype: str, operands: Sequence[Any], slope: int | None = None) -> Vec:
+    """For unrolled functions: a primitive's value, or its slope by one operand, in this type."""
+    primitive, lanes, kind = PRIMITIVES[name], max(getattr(x, "lanes", 1) for x in operands), kind_of(dtype)
+    if primitive.compares:
+        kinds = {x.kind for x in operands}
+        kind = kinds.pop() if len(kinds) == 1 else "real"
+    given = [cast(x, "uint8" if kind == "mask" else kind, lanes) for x in operands]
+    if name == "select":
+        given[0] = cast(operands[0], "bool")
+    value = primitive.floats if kind == "real" else primitive.integers
+    arithmetic = value if slope is None else primitive.slopes[slope]
+    assert arithmetic
+    return cast(arithmetic(*given), dtype, lanes)

@@ -9,7 +9,6 @@ import dparrays as dpa
 from dparrays import backends
 from dparrays.graph.arena import plan_arena
 from dparrays.graph.builder import Graph
-from dparrays.graph.expressions import describe
 from dparrays.graph.lowering import lower
 from dparrays.graph.nodes import Assembly, Elementwise, Foreign, Operation, View
 from dparrays.graph.passes import (
@@ -31,15 +30,18 @@ from dparrays.graph.views import Reshape
 from dparrays.layout import Tensor, dense_strides
 from dparrays.ops.convolution import CONV
 from dparrays.ops.resize import RESIZE
+from dparrays.scalars.formulas import describe
 
 
 class Sketch(Graph):
     def __init__(self):
         super().__init__(backends.default_place(), on_host=False)
+        self.frozen = []
         self.x = self.array(2, 16, 8, 8)
 
     def array(self, *shape, constant=False):
-        return self.input("float32", shape, dense_strides(shape), f"weight {len(self.inputs)}" * constant)
+        self.frozen.append(dpa.freeze(np.ones(shape, "float32")))
+        return self.input("float32", shape, dense_strides(shape), self.frozen[-1]._name if constant else None)
 
     def conv(self, x, constant=True, **options):
         return self.call(

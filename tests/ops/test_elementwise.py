@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import dparrays as dpa
-from dparrays.scalars.activations import DEFINITIONS
+from dparrays.scalars.activations import DEFAULTS
 from tests import oracles
 from tests.support import (
     FULL,
@@ -29,13 +29,13 @@ def sample(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16"] if FULL else ["float32"])
-@pytest.mark.parametrize("name", DEFINITIONS)
+@pytest.mark.parametrize("name", DEFAULTS)
 def test_activation_values(name, dtype):
     activation, x = sample(name, dtype)
     assert_close(dpa.activate(on_device(x), activation), oracles.activate(x, activation))
 
 
-@pytest.mark.parametrize("name", DEFINITIONS)
+@pytest.mark.parametrize("name", DEFAULTS)
 def test_activation_slopes(name):
     """The residual's gradient is the slope, when the convolution before it has zero weight."""
     activation, v = sample(name, "float32")
@@ -58,7 +58,7 @@ def test_extreme_values_neither_overflow_nor_hide_nan(name):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("name", DEFINITIONS)
+@pytest.mark.parametrize("name", DEFAULTS)
 def test_large_values_do_not_overflow_on_the_way(name):
     """Wherever float64's value or slope fits float32. The kernels are those of the two tests above."""
     activation = sample(name, "float32")[0]

@@ -9,13 +9,14 @@ from typing import Any, ClassVar, NamedTuple
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from ...dtypes import INDEX_TYPES, PIXEL_TYPES, itemsize
+from ...dtypes import INDEX_TYPES, INTEGER_TYPES, PIXEL_TYPES, itemsize
 from ...language import Divisor, MemoryScope, Number, Pointer, Vec, clamp, where
 from ...language._hardware import CHUNK_BYTES
 from ...planning.plan import Launch
 from .atomics import Atomics
 from .elements import Elements
 from .erfc import erfc
+from .typed import Typed
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 STORAGE = {
@@ -68,7 +69,7 @@ class Emitter(ABC):
 
     def __init__(self, context: Any, builder: Any, target: Target) -> None:
         self.context, self.builder, self.target = context, builder, target
-        self.elements, self.atomics = Elements(self), Atomics(self)
+        self.elements, self.atomics, self.typed = Elements(self), Atomics(self), Typed(self)
 
     @abstractmethod
     def builtin(self, name: str, *arguments: Number) -> Vec: ...
@@ -97,11 +98,18 @@ class Emitter(ABC):
     def read_atomically(self, address: Any) -> Any:
         """An integer, in no order with other accesses."""
 
-    def load_masked(self, pointer: Pointer, mask: Vec) -> Vec:
+    def read_masked(self, pointer: Pointer, mask: Vec) -> Any:
         raise NotImplementedError("it needs `has_masks`")
 
-    def store_masked(self, pointer: Pointer, value: Vec, mask: Vec) -> None:
+    def write_masked(self, code: Any, pointer: Pointer, mask: Vec) -> None:
         raise NotImplementedError("it needs `has_masks`")
+
+    def load_masked(self, pointer: Pointer, mask: Vec) -> Vec:
+        stored = self.read_masked(pointer, mask)
+        return Vec(self.recast(stored, pointer.dtype, self.target.real, mask.lanes), "real", mask.lanes)
+
+    def store_masked(self, pointer: Pointer, value: Vec, mask: Vec) -> None:
+        self.write_masked(self.recast(value.code, self.target.real, pointer.dtype, mask.lanes), pointer, mask)
 
     def grid_barrier(self, counter: Pointer, arrivals: Number) -> None:
         raise NotImplementedError("it needs `cooperative_groups`")
@@ -166,7 +174,7 @@ class Emitter(ABC):
     def element(self, kind: str, lanes: int) -> Any:
         if kind == "index":
             return ir.IntType(self.target.index_bits if lanes == 1 else 32)
-        return ir.IntType(1) if kind == "mask" else STORAGE[self.target.real]
+        return ir.IntType(1) if kind == "mask" else STORAGE.get(kind, STORAGE[self.target.real])
 
     def resize(self, code: Any, target: Any) -> Any:
         """An integer, sign-extended or cut to the width of `target`."""
@@ -204,7 +212,7 @@ class Emitter(ABC):
                 lanes = max(lanes, value.lanes)
             elif not isinstance(value, bool):
                 kinds.add("real" if isinstance(value, float) else "index")
-        kind = next(k for k in ("real", "index", "mask") if k in kinds)
+        kind = next(k for k in ("real", *INTEGER_TYPES, "index", "mask") if k in kinds)
         return [self.convert(value, kind, lanes) for value in values]
 
     def binary(self, name: str, left: Number, right: Number) -> Vec:
@@ -212,7 +220,8 @@ class Emitter(ABC):
         builder = self.builder
         if name in COMPARISONS:
             real_compare = builder.fcmp_unordered if name == "!=" else builder.fcmp_ordered
-            compare = real_compare if a.kind == "real" else builder.icmp_signed
+            whole_compare = builder.icmp_unsigned if a.kind.startswith("uint") else builder.icmp_signed
+            compare = real_compare if a.kind == "real" else whole_compare
             return Vec(compare(name, a.code, b.code), "mask", a.lanes)
         instruction = getattr(builder, "f" + name if a.kind == "real" else name)
         exact = ["nsw"] if a.kind == "index" and name in ("add", "sub", "mul") else []

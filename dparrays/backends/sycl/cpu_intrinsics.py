@@ -42,24 +42,22 @@ class CpuEmitter(SpirvEmitter):
     def _masked(self, pointer: Pointer, lanes: int) -> tuple[Any, str]:
         """The address of a vector of a type that needs no extension, and the intrinsic's suffix for it."""
         size, space = itemsize(pointer.dtype), pointer.code.type.addrspace
-        element = STORAGE[pointer.dtype] if size > 2 else ir.IntType(8 * size)
+        element = STORAGE[f"float{8 * size}"] if size > 2 else ir.IntType(8 * size)
         address = self.builder.bitcast(pointer.code, ir.VectorType(element, lanes).as_pointer(space))
         return address, f"v{lanes}{_MOVED_AS[size]}.p{space}"
 
-    def load_masked(self, pointer: Pointer, mask: Vec) -> Vec:
+    def read_masked(self, pointer: Pointer, mask: Vec) -> Any:
         address, suffix = self._masked(pointer, mask.lanes)
         moved = address.type.pointee
         codes = [address, I32(1), mask.code, ir.Constant(moved, None)]
         call = call_function(self.builder, f"{_DISGUISE}masked.load.{suffix}", moved, codes)
         for attribute in ("readonly", "nounwind"):  # so that an unused load is dropped
             call.callee.attributes.add(attribute)
-        stored = self.builder.bitcast(call, ir.VectorType(STORAGE[pointer.dtype], mask.lanes))
-        return Vec(self.recast(stored, pointer.dtype, self.target.real, mask.lanes), "real", mask.lanes)
+        return self.builder.bitcast(call, ir.VectorType(STORAGE[pointer.dtype], mask.lanes))
 
-    def store_masked(self, pointer: Pointer, value: Vec, mask: Vec) -> None:
+    def write_masked(self, code: Any, pointer: Pointer, mask: Vec) -> None:
         address, suffix = self._masked(pointer, mask.lanes)
-        stored = self.recast(value.code, self.target.real, pointer.dtype, mask.lanes)
-        codes = [self.builder.bitcast(stored, address.type.pointee), address, I32(1), mask.code]
+        codes = [self.builder.bitcast(code, address.type.pointee), address, I32(1), mask.code]
         call_function(self.builder, f"{_DISGUISE}masked.store.{suffix}", ir.VoidType(), codes)
 
     def prefetch(self, pointer: Pointer) -> None:

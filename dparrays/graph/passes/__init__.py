@@ -33,5 +33,6 @@ PASSES = (
 
 
 def optimize(graph: Graph) -> None:
+    graph.prune()
     for rewrite in PASSES:
         rewrite(graph)

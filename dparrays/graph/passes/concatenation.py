@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict, deque
+
 from ...layout import memory_order
 from ..builder import Graph
 from ..nodes import Assembly, Elementwise, Operation, Value
@@ -12,14 +14,14 @@ def _takes_any_place(part: Value) -> bool:
     node = part.node
     if isinstance(node, Operation):
         return "out" in node.declaration.operands and node.results[node.outputs.index(part)] == "out"
-    return isinstance(node, (Elementwise, Assembly))
+    return isinstance(node, Elementwise) or (isinstance(node, Assembly) and not node.overlaps)
 
 
 def _region_of_start(early: Assembly, late: Assembly) -> Slice | None:
     """Where one lies in another that starts with the same parts, as those of a dense block do."""
     count, (small,), (large,) = len(early.inputs), early.outputs, late.outputs
     same = early.inputs == late.inputs[:count] and early.regions == late.regions[:count]
-    region = Slice(tuple(map(range, small.shape)))
+    region = Slice.whole(small.shape)
     return region if same and small.layout.is_dense(memory_order(region.of(large.layout))) else None
 
 
@@ -27,13 +29,17 @@ def place_parts(graph: Graph) -> dict[Value, tuple[Value, Slice]]:
     """For each such part, the whole and its region of it."""
     homes: dict[Value, tuple[Value, Slice]] = {}
     assemblies = [node for node in graph.nodes if isinstance(node, Assembly) and not node.overlaps]
-    for at, node in enumerate(assemblies):
+    outputs, alike = set(graph.outputs), defaultdict[Value, deque[Assembly]](deque)  # by their first part
+    for node in assemblies:
+        alike[node.inputs[0]].append(node)
+    for node in assemblies:
+        alike[node.inputs[0]].popleft()
         (whole,) = node.outputs
         for part, region in zip(node.inputs, node.regions, strict=True):
             in_order = part.layout.is_dense(memory_order(region.of(whole.layout)))
-            if _takes_any_place(part) and in_order and not part.constant and part not in graph.outputs:
+            if _takes_any_place(part) and in_order and not part.constant and part not in outputs:
                 homes.setdefault(part, (whole, region))
-        for later in () if whole.constant or whole in graph.outputs else assemblies[at + 1 :]:
+        for later in () if whole.constant or whole in outputs else alike[node.inputs[0]]:
             if start := _region_of_start(node, later):
                 homes[whole] = later.outputs[0], start
                 break

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...dtypes import FLOAT_TYPES
+from ...dtypes import FLOAT_TYPES, INTEGER_TYPES
 from ...scalars.activations import parse_activation
-from ...scalars.formulas import Formula
+from ...scalars.formulas import Formula, Steps, operations
 from ..builder import Graph
-from ..expressions import Steps, of_the_sum, operations
+from ..expressions import of_the_sum
 from ..nodes import Elementwise, Node, Operation, Value, real_type
 from ..views import is_broadcast
 from .common import PRODUCTS, changed
@@ -30,21 +30,21 @@ def _with_unary_sources(node: Elementwise, y: Value) -> Elementwise:
     makers, steps = [source(x) for x in node.inputs], Steps()
     read = [maker.inputs[0] if maker else x for x, maker in zip(node.inputs, makers, strict=True)]
     inputs = list(dict.fromkeys(read))
-    places = [steps.add("input", inputs.index(x)) for x in read]
+    places = [steps.input(inputs.index(x), x.dtype) for x in read]
     places = [steps.splice(m.formula, [at])[0] if m else at for at, m in zip(places, makers, strict=True)]
     return replace(node, inputs=inputs, formula=steps.finish(*steps.splice(node.formula, places)))
 
 
 def _extended(producer: Operation, follower: Elementwise, y: Value) -> Formula:
     steps = Steps()
-    value, residual = steps.add("input", 0), -1
+    value, residual = steps.input(0), -1
     if "residual" in producer.names or len(follower.inputs) > 1:
-        residual = steps.add("input", 1)
+        residual = steps.input(1)
     if producer.epilogue:
         (value,) = steps.splice(producer.epilogue, [value, residual])
     else:
-        total = steps.add("add", value, residual) if "residual" in producer.names else value
-        value = steps.activate(parse_activation(producer.options["activation"]), total)
+        total = steps.add("add", "real", value, residual) if "residual" in producer.names else value
+        value = parse_activation(producer.options["activation"]).add_to(steps, total)
     return steps.finish(
         *steps.splice(follower.formula, [value if x is y else residual for x in follower.inputs])
     )
@@ -59,7 +59,7 @@ def _absorb(graph: Graph, follower: Elementwise, y: Value) -> Sequence[Value] | 
     ):
         return None
     operands = producer.operands
-    if producer.name in PRODUCTS and "residual" not in operands and follower.formula[-2][0] != "add":
+    if producer.name in PRODUCTS and "residual" not in operands and follower.formula[-2].name != "add":
         follower = _with_unary_sources(follower, y)
     others = {x for x in (*follower.inputs, operands.get("residual")) if x and x is not y}
     if y.uses != follower.inputs.count(y) or y is not producer.outputs[producer.results.index("out")]:
@@ -74,8 +74,7 @@ def _absorb(graph: Graph, follower: Elementwise, y: Value) -> Sequence[Value] | 
     ):
         return None
     epilogue = _extended(producer, follower, y)
-    names = [step[0] for step in operations(epilogue)]
-    if len(names) > MOST_STEPS or any(name.startswith(("as int", "as uint")) for name in names):
+    if len(operations(epilogue)) > MOST_STEPS or any(step.dtype in INTEGER_TYPES for step in epilogue):
         return None
     if y.constant != follower.is_constant or (producer.name not in PRODUCTS and not of_the_sum(epilogue)):
         return None

@@ -2,52 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter, defaultdict
 
+from ...scalars.formulas import Steps
 from ..builder import Graph
-from ..expressions import Steps
-from ..nodes import Elementwise, Node, Value
+from ..nodes import Assembly, Elementwise, Value
 
 MOST_STEPS, MOST_ARRAYS = 256, 12  # a kernel's arguments have to fit in a kilobyte
 
 
-def _merge(first: Elementwise, second: Elementwise) -> bool:
-    """Makes `second` do the work of `first` too, unless that would exceed a bound."""
-    inputs = list(dict.fromkeys([*first.inputs, *(x for x in second.inputs if x.node is not first)]))
-    kept = [y for y in first.outputs if y.uses > second.inputs.count(y)]
-    arrays = len(inputs) + len(kept) + len(second.outputs)
-    if arrays > MOST_ARRAYS or len(first.formula) + len(second.formula) > MOST_STEPS:
-        return False
-    steps = Steps()
-    places = {x: steps.add("input", i) for i, x in enumerate(inputs)}
-    for node in (first, second):
-        places |= zip(node.outputs, steps.splice(node.formula, [places[x] for x in node.inputs]), strict=True)
-    for values, change in (([*first.inputs, *second.inputs], -1), (inputs, 1)):
-        for x in values:
-            x.uses += change
-    second.inputs, second.outputs = inputs, [*second.outputs, *kept]
-    second.formula, second.dtypes = (
-        steps.finish(*map(places.__getitem__, second.outputs)),
-        [y.dtype for y in second.outputs],
-    )
-    for y in kept:
-        y.node = second
-    first.inputs, first.outputs = [], []
-    return True
+class _Group:
+    """Nodes that will run as one, where the last of them stands."""
+
+    def __init__(self, node: Elementwise) -> None:
+        self.members, self.steps = [node], len(node.formula) - len(node.inputs) - len(node.outputs)
+        self.real, self.is_constant = node.real, node.outputs[0].constant
+        self.reads = dict(Counter(node.inputs))  # how often its members use each value from outside
+        self.stored = {y: y.uses for y in node.outputs}  # and how often the outside uses each of theirs
+        self.is_read = False  # if set, it cannot move past the nodes so far
+
+    def absorb(self, earlier: _Group) -> bool:
+        """Takes over its work, unless that would exceed a bound."""
+        if (
+            earlier.is_read
+            or earlier.is_constant != self.is_constant
+            or len({self.real, earlier.real} - {None}) > 1
+        ):
+            return False
+        reads = earlier.reads | {
+            x: n + earlier.reads.get(x, 0) for x, n in self.reads.items() if x not in earlier.stored
+        }
+        stored = self.stored | {
+            y: left for y, n in earlier.stored.items() if (left := n - self.reads.get(y, 0))
+        }
+        if len(reads) + len(stored) > MOST_ARRAYS or self.steps + earlier.steps > MOST_STEPS:
+            return False
+        self.members, self.steps = earlier.members + self.members, self.steps + earlier.steps
+        self.reads, self.stored, self.real = reads, stored, self.real or earlier.real
+        earlier.members = []
+        return True
+
+    def joined(self) -> Elementwise:
+        steps, last = Steps(), self.members[-1]
+        if len(self.members) == 1:
+            return last
+        places = {x: steps.input(i, x.dtype) for i, x in enumerate(self.reads)}
+        for node in self.members:
+            places |= zip(
+                node.outputs, steps.splice(node.formula, [places[x] for x in node.inputs]), strict=True
+            )
+        formula, dtypes = steps.finish(*map(places.__getitem__, self.stored)), [y.dtype for y in self.stored]
+        node = Elementwise(list(self.reads), formula, last.shape, dtypes, self.real, last.order)
+        node.outputs = list(self.stored)
+        for y in node.outputs:
+            y.node = node
+        return node
 
 
 def fuse_elementwise(graph: Graph) -> None:
-    read: set[Node | None] = set()  # those that cannot move past the nodes so far
-
-    def can_join(source: Node | None, node: Elementwise) -> bool:
-        if not isinstance(source, Elementwise) or source in read or source.real != node.real:
-            return False
-        return source.is_constant == node.is_constant and _merge(source, node)
-
-    def rule(node: Node) -> Sequence[Value] | None:
-        while isinstance(node, Elementwise) and any(can_join(x.node, node) for x in node.inputs):
+    makers: dict[Value, _Group] = {}
+    readers = defaultdict[Value, list[_Group]](list)
+    groups = [_Group(node) if isinstance(node, Elementwise) else None for node in graph.nodes]
+    for node, group in zip(graph.nodes, groups, strict=True):
+        while group and any(x in makers and group.absorb(makers[x]) for x in group.reads):
             pass
-        read.update(x.node for x in node.inputs)
-        return None
-
-    graph.rewrite(rule)
+        for x in group.reads if group else node.inputs:
+            if x in makers:
+                makers[x].is_read = True
+        if group:
+            makers |= dict.fromkeys(group.stored, group)
+            for x in group.reads:
+                readers[x.viewed].append(group)
+        elif isinstance(node, Assembly) and node.overlaps:  # which could not write in place before them
+            for reader in readers.pop(node.inputs[0].viewed, ()):
+                reader.is_read = True
+    pairs = zip(graph.nodes, groups, strict=True)
+    graph.nodes = [group.joined() if group else node for node, group in pairs if not group or group.members]
+    graph.prune()

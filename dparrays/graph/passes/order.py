@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...layout import Shape
+from ...scalars.formulas import copying
 from ..builder import Graph
-from ..expressions import COPY
 from ..nodes import Elementwise, Node, Operation, Value, real_type
 from ..views import is_broadcast
 from .common import CONVOLUTIONS, image_axes, is_call
@@ -36,6 +36,8 @@ def _stages_few_channels(graph: Graph, conv: Operation, order: Shape) -> bool:
 
 def choose_order(graph: Graph) -> None:
     pays = sum(_channels_last(node) is not None for node in graph.nodes) >= _FEWEST_LAYERS
+    if not any(isinstance(node, Operation) for node in graph.nodes):
+        return
     copies: dict[tuple[Value, Shape], Value] = {}
 
     def ordered(x: Value, order: Shape) -> Value:
@@ -44,7 +46,9 @@ def choose_order(graph: Graph) -> None:
             return x
         if (x, order) not in copies:
             real = real_type(x.dtype)
-            (copies[x, order],) = graph.add(Elementwise([x], COPY, x.shape, [x.dtype], real, order))
+            (copies[x, order],) = graph.add(
+                Elementwise([x], copying(x.dtype), x.shape, [x.dtype], real, order)
+            )
         return copies[x, order]
 
     def rule(node: Node) -> Sequence[Value] | None:
@@ -53,7 +57,8 @@ def choose_order(graph: Graph) -> None:
             node.inputs = [ordered(x, order) if name in images else x for name, x in node.operands.items()]
             node.order = order if node.name in CONVOLUTIONS else None
         for value, layout in zip(node.outputs, node.layouts(), strict=True):
-            value.strides = layout.strides
+            value.expect(layout.strides)
         return None
 
     graph.rewrite(rule)
+    graph.prune()

@@ -9,6 +9,8 @@ import numpy as np
 from ...ops.extents import padding_pairs
 from ..builder import Graph
 from ..nodes import Node, Pad, Value
+from ..symbols import sizes_in
+from ..views import span
 from .common import changed, image_axes, is_call
 
 
@@ -22,6 +24,8 @@ def fold_padding(graph: Graph) -> None:
         if isinstance(padding, str) and padding != "valid":
             return None
         pairs = np.array(padding_pairs(padding, len(axes) - 2))
+        if sizes_in(pad.widths):
+            return None
         if any(any(pad.widths[axis]) for axis in axes[:2]) or (is_zeros and pad.fill != 0):
             return None
         if pairs.any() and not (is_zeros and conv.options["padding_mode"] == "zeros"):
@@ -54,9 +58,11 @@ def _margin(graph: Graph, x: Value, pad: Pad, axis: int, side: int) -> Iterator[
     if pad.border == "constant":
         yield from [graph.full(shape(width), pad.fill, x.dtype)] * bool(width)
         return
-    places = np.pad(np.arange(size), width, pad.border).tolist()  # type: ignore[call-overload]
-    for first, step, count in _runs(places[width + size :] if side else places[:width]):
-        part = range(first, first + step * count, step) if step else range(first, first + 1)
+    near = min(int(width) + 1, size)  # a margin reads so many cells at one end, so the size may stay symbolic
+    skip = size - near if side != (pad.border == "wrap") else 0
+    places = np.pad(np.arange(near), int(width), pad.border).tolist()  # type: ignore[call-overload]
+    for first, step, count in _runs(places[width + near :] if side else places[:width]):
+        part = span(skip + first, count if step else 1, step or 1)
         yield graph.expand(graph.cut(x, axis, part), shape(count))
 
 

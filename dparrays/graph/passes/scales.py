@@ -1,4 +1,7 @@
-"""Folds a shift or a scale of each channel, and so a batch norm, into a product's bias and weight."""
+"""Folds a shift or a scale of each channel, and so a batch norm, into a product's bias and weight.
+
+A scale is folded only if it and the weight are constant, and the scaled weight is seen to keep its digits.
+"""
 
 from __future__ import annotations
 
@@ -6,39 +9,25 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ...dtypes import FLOAT_TYPES
-from ...scalars.formulas import Formula
 from ..builder import Graph
 from ..nodes import Elementwise, Node, Operation, Value, real_type
-from ..views import Slice
+from ..views import Slice, span
 from .common import PRODUCTS, changed, image_axes, is_call, is_plain
-
-_BINARY: dict[Formula, str] = {
-    (("input", 0), ("input", 1), (name, 0, 1), ("result", 2)): name
-    for name in ("add", "sub", "mul", "truediv")
-}
-# Scaling a weight on every run pays only if it is this many times smaller than the result, and than this.
-_LEAST_RATIO, _LEAST_RESULT = 4, 1 << 17
+from .peeking import LIMITS, peek
 
 
 def normalize(
     graph: Graph, x: Value, mean: Any, var: Any, weight: Any, bias: Any, *, eps: float, remainder: Any = None
 ) -> Value:
-    """Batch norm with given statistics, as the shifts and the scale that `fold_scales` takes.
-
-    After a product, which rounds more than that, the mean goes into the one shift.
-    """
-    real, rank = real_type(x.dtype), len(x.shape)
-    step = functools.partial(graph.map, dtype=real)
+    """Batch norm with given statistics, as the shifts and the scale that `fold_scales` takes."""
+    step, rank = functools.partial(graph.map, dtype=real_type(x.dtype)), len(x.shape)
     scale = step("truediv", weight or 1.0, step("sqrt", step("add", var, eps)))
-    lost = (
-        remainder if not is_call(x.node, *PRODUCTS) else step("add", mean, remainder) if remainder else mean
-    )
-    shift = step("sub", bias or 0.0, step("mul", lost, scale)) if lost else bias
-    if not is_call(x.node, *PRODUCTS):
-        x = graph.map("sub", x, graph.along(mean, 1, rank))
-    x = graph.map("mul", x, graph.along(scale, 1, rank))
-    return graph.map("add", x, graph.along(shift, 1, rank)) if shift else x
+    for name, vector in (("sub", mean), ("sub", remainder), ("mul", scale), ("add", bias)):
+        x = graph.map(name, x, graph.along(vector, 1, rank)) if vector else x
+    return x
 
 
 def _channel_vector(graph: Graph, product: Operation, operand: Value) -> Value | None:
@@ -51,46 +40,64 @@ def _channel_vector(graph: Graph, product: Operation, operand: Value) -> Value |
         if axis != axes[1]
     ):
         return None
-    line = Slice(tuple(range(n if axis == axes[1] else 1) for axis, n in enumerate(operand.shape)))
+    line = Slice(tuple(span(0, n if axis == axes[1] else 1) for axis, n in enumerate(operand.shape)))
     return graph.reshape(graph.view(operand, line), [operand.shape[axes[1]]])
 
 
-def _scaled_weight(graph: Graph, product: Operation, name: str, scale: Value) -> Value:
-    weight = product.operands["weight"]
-    if product.name != "conv_transpose":
-        return graph.map(name, weight, graph.along(scale, 0, len(weight.shape)))
-    groups, (inputs, outputs, *window) = int(product.options["groups"]), weight.shape
-    grouped = graph.reshape(weight, [groups, inputs // groups, outputs, *window])
-    scale = graph.reshape(scale, [groups, 1, outputs, *[1] * len(window)])
-    return graph.reshape(graph.map(name, grouped, scale), weight.shape)
+def _keeps_its_digits(graph: Graph, name: str, weight: Value, scale: Value) -> bool:
+    """Both have the axes of the groups, of the inputs and outputs in either order, and of the taps.
+
+    No scaled weight may overflow, and no input or output may be left with subnormal ones alone.
+    """
+    factors = peek(graph, scale)
+    if factors is None or (weights := peek(graph, weight)) is None or not weights.size:
+        return False
+    with np.errstate(all="ignore"):
+        factors = np.abs(factors.astype(float) if name == "mul" else 1 / factors.astype(float))[..., 0]
+        before = np.abs(weights).max(axis=-1)
+        scaled, (least, largest) = before * factors, LIMITS[weight.dtype]
+    counts = (before != 0) & (factors != 0)
+    lost = ((scaled.max(axis) < least) & counts.any(axis) for axis in (1, 2))
+    return bool(scaled.max() < largest) and not any(map(np.any, lost))
+
+
+def _scaled_weight(graph: Graph, product: Operation, name: str, scale: Value) -> Value | None:
+    weight, groups = product.operands["weight"], int(product.options.get("groups", 1))
+    rows, columns, *window = weight.shape
+    grouped = graph.reshape(weight, [groups, rows // groups, columns, int(np.prod(window))])
+    is_transposed = product.name == "conv_transpose"
+    factors = graph.reshape(
+        scale, [groups, 1, columns, 1] if is_transposed else [groups, rows // groups, 1, 1]
+    )
+    if not _keeps_its_digits(graph, name, grouped, factors):
+        return None
+    return graph.reshape(graph.map(name, grouped, factors), weight.shape)
 
 
 def _fold(graph: Graph, product: Operation, name: str, vector: Value) -> Sequence[Value] | None:
     weight, bias, (y,) = product.operands["weight"], product.operands.get("bias"), product.outputs
-    real = real_type(y.dtype)
-    if name in ("add", "sub"):
-        shift = (
-            graph.map(name, bias, vector, dtype=real)
-            if bias
-            else vector
-            if name == "add"
-            else graph.map("neg", vector)
-        )
-        return changed(graph, product, "shift", {"bias": shift})
-    pays = y.size >= max(_LEAST_RATIO * weight.size, _LEAST_RESULT)
-    if weight.dtype != y.dtype or not (pays or (weight.constant and vector.constant)):
+    step = functools.partial(graph.map, dtype=real_type(y.dtype))
+    if name == "add":
+        return changed(graph, product, "shift", {"bias": step(name, bias, vector) if bias else vector})
+    if not vector.is_fixed or not weight.is_fixed:
         return None
-    scaled = {"bias": graph.map(name, bias, vector, dtype=real)} if bias else {}
+    if name == "sub":
+        return changed(graph, product, "shift", {"bias": step(name, bias or 0.0, vector)})
+    if weight.dtype != y.dtype or not (scaled := _scaled_weight(graph, product, name, vector)):
+        return None
     return changed(
-        graph, product, "scale", {"weight": _scaled_weight(graph, product, name, vector), **scaled}
+        graph, product, "scale", {"weight": scaled} | ({"bias": step(name, bias, vector)} if bias else {})
     )
 
 
 def fold_scales(graph: Graph) -> None:
     def rule(node: Node) -> Sequence[Value] | None:
-        if not isinstance(node, Elementwise) or not (name := _BINARY.get(node.formula)):
+        if not isinstance(node, Elementwise) or len(node.inputs) != 2:
             return None
-        for y, other in [node.inputs, node.inputs[::-1]][: 2 if name in ("add", "mul") else 1]:
+        name, operands = node.sole_step
+        for y, other in [operands, operands[::-1]][
+            : {"add": 2, "mul": 2, "sub": 1, "truediv": 1}.get(name, 0)
+        ]:
             product = is_call(y.node, *PRODUCTS)
             if not product or y.uses > 1 or not is_plain(product) or node.dtypes != [y.dtype]:
                 continue

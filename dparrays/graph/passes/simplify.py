@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...scalars.formulas import operations
 from ..builder import Graph
-from ..expressions import COPY
 from ..nodes import Elementwise, Node, Value, View
 
-_IDLE = [
-    COPY,
-    *((("input", 0), ("constant", 1.0), (name, 0, 1), ("result", 2)) for name in ("mul", "truediv")),
-]
+
+def _is_idle(node: Elementwise) -> bool:
+    if len(node.inputs) != 1 or node.dtypes != [node.inputs[0].dtype] or node.order:
+        return False
+    name, operands = node.sole_step
+    by_one = name in ("mul", "truediv") and isinstance(operands[1], (int, float)) and operands[1] == 1
+    return by_one or not operations(node.formula)
 
 
 def simplify(graph: Graph) -> None:
@@ -20,15 +23,10 @@ def simplify(graph: Graph) -> None:
     def rule(node: Node) -> Sequence[Value] | None:
         key: object
         if isinstance(node, Elementwise):
-            if node.formula in _IDLE and node.dtypes == [node.inputs[0].dtype]:
+            if _is_idle(node):
                 return node.inputs
-            key = (
-                node.formula,
-                repr(node.formula),
-                node.shape,
-                *node.dtypes,
-                *node.inputs,
-            )  # repr tells -0.0 from 0.0
+            numbers = [repr(step.detail) for step in node.formula if step.name == "number"]  # -0.0 is not 0.0
+            key = node.formula, node.shape, *numbers, *node.dtypes, *node.inputs
         elif isinstance(node, View):
             key = type(node.look), node.look, *node.inputs
         else:

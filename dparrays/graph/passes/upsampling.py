@@ -7,7 +7,10 @@ weight with those ones gives k + s - 1 taps, of which each output meets one in s
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
+
+import numpy as np
 
 from ...ops import arguments
 from ...ops.convolution import CONV_TRANSPOSE
@@ -15,6 +18,7 @@ from ...ops.extents import padding_pairs
 from ..builder import Graph
 from ..nodes import Node, Operation, Value
 from .common import changed, image_axes, is_call
+from .peeking import LIMITS, peek
 
 
 def _factors(resize: Operation, axes: Sequence[int]) -> list[int] | None:
@@ -22,7 +26,7 @@ def _factors(resize: Operation, axes: Sequence[int]) -> list[int] | None:
     x, (y,) = resize.operands["x"], resize.outputs
     if resize.options["mode"] not in ("nearest", "nearest-exact") or image_axes(resize) != axes or not x.size:
         return None
-    factors = [y.shape[axis] // x.shape[axis] for axis in axes[2:]]
+    factors = [int(y.shape[axis] // x.shape[axis]) for axis in axes[2:]]
     scale = resize.options["scale"]
     exact = scale is None or arguments.one_per_axis("scale", scale, len(factors)) == factors
     whole = all(y.shape[axis] % x.shape[axis] == 0 for axis in axes[2:])
@@ -61,7 +65,10 @@ def fold_upsampling(graph: Graph) -> None:
             return None
         pairs = zip(weight.shape[2:], padding_pairs(options["padding"], rank), strict=True)
         padding = [[taps - 1 - end for end in pair] for taps, pair in pairs]
-        if min(map(min, padding)) < 0:
+        taps = peek(graph, weight)  # whose sums must not overflow
+        if min(map(min, padding)) < 0 or taps is None:
+            return None
+        if not float(np.abs(taps).max(initial=0)) * math.prod(factors) < LIMITS[weight.dtype].largest:
             return None
         source, spread = resize.operands["x"], _spread_weight(graph, weight, factors)
         new = {

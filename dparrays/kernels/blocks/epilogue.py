@@ -2,7 +2,7 @@
 
 The expression is the activation of the value plus the residual. Or it is any formula of the two, which a
 graph makes from the steps that follow the operation. The residual may be broadcast, and scalars are given at
-run time. `kernels/elementwise/fused.py` evaluates the same formulas on their own.
+run time. `fused.py` evaluates the same formulas on their own.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ...language import Number, Pointer, Vec, load, splat, store, unrolled
+from ...language import Number, Pointer, Vec, load, store, unrolled
 from ...layout import Tensor
 from ...scalars.activations import IDENTITY, ActivationFunction
 
@@ -28,15 +28,11 @@ class Epilogue(NamedTuple):
 
     activation: ActivationFunction = IDENTITY.function
     has_residual: bool = False
-    slope: bool = False  # if set, it stores the residual times the activation's slope
 
     def apply(self, value: Vec, residual: Any, scalars: Sequence[Number]) -> Vec:
         """For unrolled functions. `residual` is a vector if it `has_residual`."""
-        if self.slope:
-            scaled: Vec = self.activation.slope(value, scalars) * residual
-            return scaled
-        if ("input", 1) in self.activation.formula:
-            return splat(self.activation.results([value, residual], scalars)[0], value.lanes)
+        if any(step.name == "input" and step.detail for step in self.activation.formula):
+            return self.activation.value(value, scalars, residual)
         return self.activation.value(value + residual if self.has_residual else value, scalars)
 
 

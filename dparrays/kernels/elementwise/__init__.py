@@ -1,4 +1,4 @@
-"""The kernels of `activate` and `reorder`, which are the copy block's. `fused` has those of graphs."""
+"""The kernels of `activate`, `reorder` and a graph's formulas, which are the copy block's."""
 
 from ..blocks.copy.elementwise import IMPLEMENTATIONS
 

@@ -6,7 +6,7 @@ so nothing that the function depends on can go stale.
 
     namespace   gives the function a `math` and built-ins that take stand-ins
     stand_in    follows Python's and NumPy's types, and refuses what a formula cannot say
-    rules       spells each operator and function in IEEE arithmetic
+    rules       finds the primitive for each operator and function
     trace       records the steps, and finds every way through the branches
 """
 

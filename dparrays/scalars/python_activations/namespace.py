@@ -67,9 +67,7 @@ def _import(name: str, *arguments: Any, **keywords: Any) -> Any:
     return _MATH if name == "math" else __import__(name, *arguments, **keywords)
 
 
-_IN_MATH: dict[str, Any] = {
-    name: functools.partial(apply, name, getattr(math, name)) for name in MATH if hasattr(math, name)
-}
+_IN_MATH: dict[str, Any] = {name: functools.partial(apply, name, getattr(math, name)) for name in MATH}
 _IN_MATH["log"] = _log
 _MATH = SimpleNamespace(**vars(math) | _IN_MATH)
 _TWINS = {

@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ..formulas import ARITHMETIC, COMPARISONS
 from .rules import RULES, UFUNC_ALIASES, failures, whole_power
 from .trace import Term, Trace, habits_of
 
@@ -272,10 +271,10 @@ def _refusal(reason: str) -> Callable[..., NoReturn]:
     return lambda self, *_: self._refuse(reason)
 
 
-for _name in (*ARITHMETIC, "floordiv", "mod", "pow", "and", "or", "xor"):
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
     setattr(StandIn, f"__{_name}__", _method(_name, getattr(operator, f"__{_name}__")))
     setattr(StandIn, f"__r{_name}__", _method(_name, getattr(operator, f"__{_name}__"), swapped=True))
-for _name in (*COMPARISONS, "neg", "pos", "abs", "invert"):
+for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert"):
     setattr(StandIn, f"__{_name}__", _method(_name, getattr(operator, _name)))
 for _name in ("floor", "ceil", "trunc"):
     setattr(StandIn, f"__{_name}__", _method(_name, getattr(math, _name)))

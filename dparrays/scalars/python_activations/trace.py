@@ -10,14 +10,15 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, NoReturn
 
-from ..formulas import Formula, Step
+from ..formulas import Formula, Steps
 
 MOST_PATHS, MOST_STEPS = 256, 8000
 MOST_CONSTANTS = 64  # given at run time; any more are compiled in
+_Entry = tuple[Any, ...]  # of a tape: a name, and then a number as text or the positions of operands
 
 
 class Habits(NamedTuple):
-    """What a function's code does that no stand-in is told of."""
+    """Bytecode features that tracing cannot intercept."""
 
     names: frozenset[str]
     handles_errors: bool
@@ -61,7 +62,7 @@ class Term:
         return self.select(1.0, other)
 
     def __abs__(self) -> Term:
-        return self.call("fabs")
+        return self.call("abs")
 
     def call(self, name: str, *others: Term | float) -> Term:
         return self.trace.step(name, self, *others)
@@ -82,8 +83,8 @@ class Trace:
 
     def __init__(self, tests_identity: bool) -> None:
         self.known_to_test_identity = tests_identity
-        self.by_value: dict[Step, int] = {}
-        self.by_use: dict[Step, int] = {}
+        self.by_value: dict[_Entry, int] = {}
+        self.by_use: dict[_Entry, int] = {}
         self.paths = 0
         self.refusal: TypeError | None = None
         self._begin({})
@@ -95,7 +96,7 @@ class Trace:
         self.failure: Exception | None = None
         self.in_array, self.tests_identity = False, self.known_to_test_identity
 
-    def _record(self, by_value: Step, by_use: Step) -> Term:
+    def _record(self, by_value: _Entry, by_use: _Entry) -> Term:
         if len(self.by_value) > MOST_STEPS or len(self.conditions) > MOST_PATHS:
             self.refuse("it is too long, or has a loop whose length depends on its argument")
         first = self.by_value.setdefault(by_value, len(self.by_value))
@@ -106,7 +107,7 @@ class Trace:
         return self._record((name, *(t.by_value for t in terms)), (name, *(t.by_use for t in terms)))
 
     def literal(self, value: float) -> Term:
-        step = "constant", repr(float(value))
+        step = "literal", repr(float(value))
         return self._record(step, step)
 
     def constant(self, value: float) -> Term:
@@ -171,27 +172,33 @@ class Trace:
         result = self._explore(function, {})
         if result is None:
             self.refuse("it raises an error for every argument")
-        steps = _needed(list(self.by_use), result.by_use)
-        if sum(step[0] == "given" for step in steps) > MOST_CONSTANTS:
-            steps = _needed(list(self.by_value), result.by_value)
-        constants: list[float] = []
-        for position, step in enumerate(steps):
-            if step[0] == "given":
-                steps[position] = "constant", len(constants) if len(constants) < MOST_CONSTANTS else step[1]
-                constants.append(float(step[1]))
-        return (*steps, ("result", len(steps) - 1)), tuple(constants[:MOST_CONSTANTS])
+        entries = _needed(list(self.by_use), result.by_use)
+        if sum(entry[0] == "given" for entry in entries) > MOST_CONSTANTS:
+            entries = _needed(list(self.by_value), result.by_value)
+        steps, constants = Steps(), list[float]()
+        for name, *rest in entries:
+            if name == "given" and len(constants) < MOST_CONSTANTS:
+                steps.add("parameter", "real", detail=len(constants))
+                constants.append(float(rest[0]))
+            elif name in ("given", "literal"):
+                steps.add("literal", "real", detail=rest[0])
+            elif name == "input":
+                steps.input(0)
+            else:
+                steps.add(name, "real", *rest)
+        return steps.finish(len(entries) - 1), tuple(constants)
 
 
-def _operands(step: Step) -> tuple[Any, ...]:
-    return () if step[0] in ("given", "constant") else step[1:]
+def _operands(entry: _Entry) -> tuple[Any, ...]:
+    return () if entry[0] in ("given", "literal") else entry[1:]
 
 
-def _needed(tape: list[Step], result: int) -> list[Step]:
-    """The steps that lead to the result, which comes last."""
+def _needed(tape: list[_Entry], result: int) -> list[_Entry]:
+    """The entries that lead to the result, which comes last."""
     needed = {result}
     for position in range(result, -1, -1):
         if position in needed:
             needed.update(_operands(tape[position]))
     moved = {old: new for new, old in enumerate(sorted(needed))}
-    steps = (tape[old] for old in moved)
-    return [(step[0], *(moved[at] for at in step[1:])) if _operands(step) else step for step in steps]
+    entries = (tape[old] for old in moved)
+    return [(each[0], *(moved[at] for at in each[1:])) if _operands(each) else each for each in entries]

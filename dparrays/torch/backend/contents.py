@@ -9,7 +9,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...arrays import serial_numbers
+from ...arrays import serial_numbers, unchanging
 
 _serials: Any = WeakIdKeyDictionary()
 
@@ -27,7 +27,9 @@ def _checksum(tensor: torch.Tensor) -> int:
 def name_contents(tensor: torch.Tensor) -> str:
     serial = _serials.setdefault(tensor, next(serial_numbers))
     version = 0 if tensor.is_inference() else tensor._version
-    return f"tensor {serial} {version} {tensor.data_ptr()} {_checksum(tensor)}"
+    name = f"tensor {serial} {version} {tensor.data_ptr()} {_checksum(tensor)}"
+    unchanging[name] = tensor
+    return name
 
 
 @functools.cache

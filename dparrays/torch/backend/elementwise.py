@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._ops import OpOverloadPacket
+from torch.fx import map_arg
 
-from ...dtypes import FLOAT_TYPES, torch_type
+from ...dtypes import FLOAT_TYPES, INTEGER_TYPES, torch_type, type_name
 from ...graph.nodes import Value
-from ...scalars.composed import COMPOSED, power
+from ...scalars.primitives import PRIMITIVES, named_by
 from .sizes import Unsupported
 from .translation import Translation, aten, rule
 
 Step = Callable[..., Any]
 
-_SAME_NAME = (
-    "relu sigmoid tanh silu mish hardswish abs neg sqrt reciprocal exp exp2 expm1 log log2 log10 log1p "
-    "erf erfc sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh floor ceil trunc "
-    "hypot fmod maximum minimum mul"
-)
-_RENAMED = {"clamp_min": "maximum", "clamp_max": "minimum", "remainder": "modulo"}
-_TRUTHS = ("lt", "le", "gt", "ge", "eq", "ne", "logical_not")
+_DIVISIONS = ("floordiv", "truncdiv", "fmod", "remainder")
 
 
 def _scaled(step: Step, x: Any, factor: Any) -> Any:
@@ -30,8 +26,7 @@ def _scaled(step: Step, x: Any, factor: Any) -> Any:
 
 
 def _divide(step: Step, x: Any, y: Any, *, rounding_mode: str | None = None) -> Any:
-    quotient = step("floor_quotient" if rounding_mode == "floor" else "truediv", x, y)
-    return step("trunc", quotient) if rounding_mode == "trunc" else quotient
+    return step({None: "truediv", "floor": "floordiv", "trunc": "truncdiv"}[rounding_mode], x, y)
 
 
 def _clamp(step: Step, x: Any, min: Any = None, max: Any = None) -> Any:
@@ -60,7 +55,7 @@ def _elu_backward(
 
 def _softplus(step: Step, x: Any, beta: float = 1, threshold: float = 20) -> Any:
     scaled = _scaled(step, x, beta)
-    return step("select", step("gt", scaled, threshold), x, _scaled(step, step("softplus", scaled), 1 / beta))
+    return step("select", step("gt", scaled, threshold), x, step("truediv", step("softplus", scaled), beta))
 
 
 def _gelu(approximate: str) -> str:
@@ -68,7 +63,7 @@ def _gelu(approximate: str) -> str:
 
 
 def _times_slope(name: str, *parameters: float) -> Callable[..., Any]:
-    return lambda step, grad, x: step("mul", grad, step(f"slope of {name}", x, *parameters))
+    return lambda step, grad, x: step("mul", grad, step(name, x, *parameters, slope=0))
 
 
 _FORMULAS: dict[str, Callable[..., Any]] = {
@@ -76,11 +71,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "sub": lambda step, x, y, alpha=1: step("sub", x, _scaled(step, y, alpha)),
     "rsub": lambda step, x, y, alpha=1: step("sub", y, _scaled(step, x, alpha)),
     "div": _divide,
-    "pow": power,
-    "rsqrt": lambda step, x: step("reciprocal", step("sqrt", x)),
-    "round": lambda step, x: step("rint", x),
     "clamp": _clamp,
-    "where": lambda step, condition, x, y: step("select", condition, x, y),
     "masked_fill": lambda step, x, mask, value: step("select", mask, value, x),
     "addcmul": lambda step, x, a, b, value=1: step("add", x, step("mul", _scaled(step, a, value), b)),
     "addcdiv": lambda step, x, a, b, value=1: step("add", x, step("truediv", _scaled(step, a, value), b)),
@@ -90,13 +81,12 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "gelu": lambda step, x, approximate="none": step(_gelu(approximate), x),
     "elu": _elu,
     "softplus": _softplus,
-    "_prelu_kernel": lambda step, x, weight: step("leaky_relu", x, weight),
     "threshold_backward": lambda step, grad, x, limit: step("select", step("le", x, limit), 0.0, grad),
     "leaky_relu_backward": lambda step, grad, x, slope, _: step(
-        "mul", grad, step("slope of leaky_relu", x, slope)
+        "mul", grad, step("leaky_relu", x, slope, slope=0)
     ),
     "hardtanh_backward": lambda step, grad, x, low, high: step(
-        "select", step("slope of hardtanh", x, low, high), grad, 0.0
+        "select", step("hardtanh", x, low, high, slope=0), grad, 0.0
     ),
     "gelu_backward": lambda step, grad, x, approximate="none": _times_slope(_gelu(approximate))(
         step, grad, x
@@ -108,45 +98,60 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "native_dropout_backward": lambda step, grad, mask, scale: step("mul", step("mul", grad, mask), scale),
     **{f"{name}_backward": _times_slope(name) for name in ("silu", "mish", "hardswish")},
 }
-_OF_TRUTHS = {name: COMPOSED[name] for name in ("logical_and", "logical_or", "logical_xor", "isnan")}
 
 
 def _one_step(name: str) -> Callable[..., Any]:
     return lambda step, *operands: step(name, *operands)
 
 
-def _in_common_type(t: Translation, operands: Sequence[Any]) -> Sequence[Any]:
+def _in_type(t: Translation, x: Any, dtype: str) -> Any:
     """PyTorch rounds a number, or a tensor without axes, to the type of what it is compared with."""
-    floats = [x for x in operands if isinstance(x, Value) and x.dtype in FLOAT_TYPES]
-    types = {x.dtype for x in floats if x.shape} or {x.dtype for x in floats}
-    if len(types) != 1:
-        return operands
-    (dtype,) = types
-
-    def rounded(x: Any) -> Any:
-        if isinstance(x, Value):
-            return t.graph.cast(x, dtype) if x.dtype in FLOAT_TYPES else x
-        return torch.tensor(x, dtype=torch.float64, device="cpu").to(torch_type(dtype)).item()
-
-    return list(map(rounded, operands))
+    if isinstance(x, Value):
+        return t.graph.cast(x, dtype)
+    if dtype not in FLOAT_TYPES or not isinstance(x, (int, float)):
+        return x
+    return torch.tensor(x, dtype=torch.float64, device="cpu").to(torch_type(dtype)).item()
 
 
-def _apply(formula: Callable[..., Any], gives_truths: bool, t: Translation, *args: Any, **kwargs: Any) -> Any:
-    dtype = t.result.dtype
-    if (dtype in FLOAT_TYPES) == gives_truths:
-        raise Unsupported(f"dparrays lacks it for {dtype}")
-    operands = _in_common_type(t, args) if gives_truths else args
-    return formula(functools.partial(t.graph.map, dtype=dtype), *operands, **kwargs)
+def _compare(name: str, t: Translation, *operands: Any) -> Value:
+    if len(operands) > 1 and not name.startswith("logical"):
+        noted: Any = map_arg(t.node.args, lambda source: source.meta["val"])
+        examples = (
+            1 if isinstance(x, torch.SymInt) else 1.0 if isinstance(x, torch.SymFloat) else x for x in noted
+        )
+        dtype = type_name(torch.result_type(*examples))
+        operands = tuple(_in_type(t, x, dtype) for x in operands)
+    return t.graph.map(name, *operands, dtype="bool")
 
 
-_FORMULAS |= {name: _one_step(step) for name, step in ({n: n for n in _SAME_NAME.split()} | _RENAMED).items()}
-_OF_TRUTHS |= {name: _one_step(name) for name in _TRUTHS}
-for _name, _formula in (_FORMULAS | _OF_TRUTHS).items():
-    rule(getattr(aten, _name))(functools.partial(_apply, _formula, _name in _OF_TRUTHS))
+def _step(t: Translation, name: str, *operands: Any, slope: int | None = None) -> Value:
+    dtype, last = t.result.dtype, operands[-1]
+    if dtype in INTEGER_TYPES and name in _DIVISIONS and (isinstance(last, Value) or not last):
+        raise Unsupported("PyTorch checks its integers for a division by zero")
+    if dtype in INTEGER_TYPES and name == "pow" and not isinstance(last, Value) and last < 0:
+        raise Unsupported("PyTorch refuses negative powers of integers")
+    return t.graph.map(
+        "logical_not" if (name, dtype) == ("invert", "bool") else name, *operands, dtype=dtype, slope=slope
+    )
+
+
+def _apply(formula: Callable[..., Any], t: Translation, *args: Any, **kwargs: Any) -> Any:
+    return formula(functools.partial(_step, t), *args, **kwargs)
+
+
+for _name, _ours in named_by("torch").items():
+    if isinstance(_operator := getattr(aten, _name, None), OpOverloadPacket):
+        _compares = PRIMITIVES[_ours].compares
+        _rule = (
+            functools.partial(_compare, _ours) if _compares else functools.partial(_apply, _one_step(_ours))
+        )
+        rule(_operator, any_type=True)(_rule)
+for _name, _formula in _FORMULAS.items():
+    rule(getattr(aten, _name), any_type=True)(functools.partial(_apply, _formula))
 
 
 @rule(aten.glu)
 def _glu(t: Translation, x: Value, dim: int = -1) -> Value:
     half = x.shape[dim] // 2
-    first, second = (t.graph.cut(x, dim, range(start, start + half)) for start in (0, half))
+    first, second = (t.graph.cut(x, dim, slice(start, start + half)) for start in (0, half))
     return t.graph.map("mul", first, t.graph.map("sigmoid", second))

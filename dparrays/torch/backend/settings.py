@@ -17,11 +17,12 @@ from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch.fx import Node, map_arg
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...scalars.formulas import COMPARISONS
 from .sizes import Unsupported
 
-_NAMES = "add sub mul truediv floordiv div mod neg abs ceil floor round maximum minimum clamp"
-_METHODS = {*_NAMES.split(), *COMPARISONS, "to", "int", "long", "float"}
+_NAMES = (
+    "add sub mul truediv floordiv div mod neg abs ceil floor round maximum minimum clamp lt le gt ge eq ne"
+)
+_METHODS = {*_NAMES.split(), "to", "int", "long", "float"}
 _FUNCTIONS = [
     getattr(module, name) for module in (operator, torch) for name in _METHODS & vars(module).keys()
 ]

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from ....dtypes import INDEX_TYPES
+from ....dtypes import IMAGE_TYPES
 from ....layout import CHANNELS_FIRST, CHANNELS_LAST, Shape, Tensor, memory_order, merge_axes
 from ....planning.plan import Plan
-from ..epilogue import PLAIN
-from . import cpu, gpu, reference
+from ..fused import plan_converting
+from . import cpu, gpu
 
 
 def plan_copy(plan: Plan, x: Tensor, y: Tensor) -> None:
@@ -19,13 +19,11 @@ def plan_copy(plan: Plan, x: Tensor, y: Tensor) -> None:
         return
     backwards = [axis for axis, stride in enumerate(y.strides) if stride < 0]
     y, x = merge_axes(y.flipped(backwards), x.flipped(backwards))
-    family = gpu if plan.for_gpu else cpu
-    if y.dtype in INDEX_TYPES:
-        reference.plan_indices(plan, x, y)
-    elif y.strides[-1:] == (1,) and x.strides[-1] != 1 and x.strides.count(1) == 1:
-        family.plan_transposition(plan, x, y)
+    turns = y.strides[-1:] == (1,) and x.strides[-1] != 1 and x.strides.count(1) == 1
+    if turns and x.dtype in IMAGE_TYPES and y.dtype in IMAGE_TYPES:  # which reals hold exactly
+        (gpu if plan.for_gpu else cpu).plan_transposition(plan, x, y)
     else:
-        family.plan_rows(plan, x, y, None, PLAIN)
+        plan_converting(plan, x, y)
 
 
 def packed(plan: Plan, tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Copies on the CPU: along rows, or by transposing squares. Each element is read and written once."""
+"""Transposing copies on the CPU, square by square. Each element is read and written once."""
 
 from __future__ import annotations
 
@@ -7,72 +7,14 @@ import math
 from typing import NamedTuple
 
 from ....language import Kernel, NdItem, Pointer, device_func, kernel, offset, private_array, unravel
-from ....layout import Shape, Tensor, merge_axes
+from ....layout import Shape, Tensor
 from ....planning.plan import Plan, ceil_div, round_up
-from ..epilogue import Epilogue, Output, finisher, output, plain
-from ..work import moved, my_tasks
+from ..epilogue import plain
+from ..fused import RANK, padded
+from ..work import my_tasks
 from .movers import mover
-from .reference import RANK, padded
 
-_TASK_ELEMENTS = 1 << 15
 _SQUARE = 256  # rows and columns of one transposing task
-
-
-class _Blocks(NamedTuple):
-    """A stack of matrices, cut into blocks."""
-
-    tasks: int
-    grid: Shape  # the stack's axes, then the blocks down and across a matrix
-    rows: int
-    columns: int
-    block_rows: int
-    block_columns: int
-    x: Shape  # strides of the stack, rows and columns
-    y: Shape
-
-
-@functools.cache
-def _rows_kernel(lanes: int, epilogue: Epilogue) -> Kernel:
-    move, finish = mover(lanes, epilogue), finisher(epilogue)
-
-    @kernel
-    def copy_rows(item: NdItem, x: Pointer, out: Output, s: _Blocks) -> None:
-        start, stop = my_tasks(item, s.tasks)
-        for task in range(start, stop):
-            block = unravel(task, s.grid)
-            top, left = block[-2] * s.block_rows, block[-1] * s.block_columns
-            rows, columns = min(s.block_rows, s.rows - top), min(s.block_columns, s.columns - left)
-            corner = block[:-2] + (top, left)
-            source, target = x + offset(corner, s.x), moved(out, offset(corner, s.y))
-            if s.x[-1] == 1 and s.y[-1] == 1:
-                move(source, s.x[-2], target, s.y[-2], rows, columns)
-                continue
-            for row in range(rows):
-                for column in range(columns):
-                    value = source[row * s.x[-2] + column * s.x[-1]]
-                    finish(value, target, row * s.y[-2] + column * s.y[-1])
-
-    return copy_rows
-
-
-def plan_rows(
-    plan: Plan,
-    x: Tensor,
-    y: Tensor,
-    residual: Tensor | None,
-    epilogue: Epilogue,
-    scalars: tuple[float, ...] = (),
-) -> None:
-    """In the memory order of `y`, whose strides the residual must have."""
-    y, x = map(padded, merge_axes(y, x))
-    *stack, rows, columns = y.shape
-    block_columns = min(columns, _TASK_ELEMENTS)
-    block_rows = _TASK_ELEMENTS // block_columns
-    grid = (*stack, ceil_div(rows, block_rows), ceil_div(columns, block_columns))
-    sizes = _Blocks(math.prod(grid), grid, rows, columns, block_rows, block_columns, x.strides, y.strides)
-    plan.launch_workers(
-        _rows_kernel(plan.lanes, epilogue), sizes.tasks, x, output(y, residual, scalars), sizes=sizes
-    )
 
 
 class _Side(NamedTuple):
@@ -151,7 +93,7 @@ def plan_transposition(plan: Plan, x: Tensor, y: Tensor) -> None:
         columns, rows = side(x, y), side(y, x)
     else:
         rows, columns = side(y, x), side(x, y)
-    x, y = padded(x.pick(stack), RANK - 2), padded(y.pick(stack), RANK - 2)
+    x, y = padded(x.pick(stack), RANK - 1), padded(y.pick(stack), RANK - 1)
     grid = (*y.shape, ceil_div(rows.size, _SQUARE), ceil_div(columns.size, _SQUARE))
     side_length = min(max(rows.size, columns.size), _SQUARE)
     pitch = round_up(side_length, 2 * plan.lanes) + plan.lanes

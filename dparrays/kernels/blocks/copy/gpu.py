@@ -1,4 +1,4 @@
-"""Copies on a GPU: along rows, or by transposing squares in local memory. Each element moves once."""
+"""Transposing copies on a GPU, square by square in local memory. Each element moves once."""
 
 from __future__ import annotations
 
@@ -24,60 +24,12 @@ from ....language import (
     unrolled,
     when,
 )
-from ....layout import Shape, Tensor, merge_axes
+from ....layout import Shape, Tensor
 from ....planning.plan import Plan, ceil_div
-from ..epilogue import PLAIN, Epilogue, Output, finisher, output
-from ..work import vector_lanes
-from .reference import RANK, padded
+from ..fused import RANK, padded, plan_converting
 
-_DEPTH = 4  # loads that each item has under way
 _SIDE = 64
 _NARROWEST_SIDE = 8
-
-
-class _Rows(NamedTuple):
-    vectors: int
-    shape: tuple[Divisor, ...]  # the last axis counts vectors
-    x: Shape
-    y: Shape
-
-
-@functools.cache
-def _rows_kernel(lanes: int, size: int, epilogue: Epilogue) -> Kernel:
-    finish = finisher(epilogue)
-
-    @unrolled
-    def move(group: int, member: int, x: Pointer, out: Output, s: _Rows) -> None:
-        indices = [(group * _DEPTH + i) * size + member for i in range(_DEPTH)]
-        places = [unravel(minimum(index, s.vectors - 1), s.shape) for index in indices]
-        values = [load(x + offset(place, s.x), lanes) for place in places]
-        for index, place, value in zip(indices, places, values, strict=True):
-            when(index < s.vectors, functools.partial(finish, value, out, offset(place, s.y)))
-
-    @kernel
-    def copy_rows(item: NdItem, x: Pointer, out: Output, s: _Rows) -> None:
-        move(item.get_group().get_group_id(0), item.get_local_id(0), x, out, s)
-
-    return copy_rows
-
-
-def plan_rows(
-    plan: Plan,
-    x: Tensor,
-    y: Tensor,
-    residual: Tensor | None,
-    epilogue: Epilogue,
-    scalars: tuple[float, ...] = (),
-) -> None:
-    """In the memory order of `y`, whose strides the residual must have."""
-    y, x, addend = map(padded, merge_axes(y, x, residual or y))
-    lanes = vector_lanes(-1, x, y, addend)
-    shape = tuple(map(divisor, (*y.shape[:-1], y.shape[-1] // lanes)))
-    strides = ((*t.strides[:-1], t.strides[-1] * lanes) for t in (x, y))
-    sizes, copy = _Rows(y.size // lanes, shape, *strides), _rows_kernel(lanes, plan.group_size, epilogue)
-    plan.launch_groups(
-        copy, ceil_div(sizes.vectors, _DEPTH * plan.group_size), x, output(y, addend, scalars), sizes=sizes
-    )
 
 
 class _Squares(NamedTuple):
@@ -120,11 +72,11 @@ def plan_transposition(plan: Plan, x: Tensor, y: Tensor) -> None:
     down, across = y.strides.index(1), x.strides.index(1)
     rows, columns = x.shape[down], x.shape[across]
     if min(rows, columns) < _NARROWEST_SIDE:
-        plan_rows(plan, x, y, None, PLAIN)
+        plan_converting(plan, x, y)
         return
     lanes = 4 if x.has_vectors(across, 4) and y.has_vectors(down, 4) else 1
     stack = [axis for axis in range(len(x.shape)) if axis not in (down, across)]
-    source, target = padded(x.pick([*stack, down]), RANK - 1), padded(y.pick([*stack, across]), RANK - 1)
+    source, target = padded(x.pick([*stack, down]), RANK), padded(y.pick([*stack, across]), RANK)
     grid = (*source.shape[:-1], ceil_div(rows, _SIDE), ceil_div(columns, _SIDE))
     sizes = _Squares(tuple(map(divisor, grid)), rows, columns, source.strides, target.strides)
     copy = _transposing_kernel(lanes, plan.group_size, plan.real_bytes)

@@ -1,0 +1,80 @@
+"""Vectors of exact integers and truth values: conversions, loads and stores."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from llvmlite import ir
+
+from ...dtypes import itemsize
+from ...language import Number, Pointer, Vec, fabs, where
+
+if TYPE_CHECKING:
+    from .emitter import Emitter
+
+
+class Typed:
+    def __init__(self, emitter: Emitter) -> None:
+        self.emitter, self.builder = emitter, emitter.builder
+
+    def _type(self, kind: str, lanes: int) -> Any:
+        element = self.emitter.element(kind, lanes)
+        return element if lanes == 1 else ir.VectorType(element, lanes)
+
+    def cast(self, value: Vec, kind: str) -> Vec:
+        if value.kind == kind:
+            return value
+        if value.kind == "index":  # an argument has all of its 64 bits, however narrow indices are
+            code = self.emitter.exactly(value)[1] if value.lanes == 1 else value.code
+            return self.cast(
+                Vec(code, f"int{getattr(code.type, 'element', code.type).width}", value.lanes), kind
+            )
+        if kind == "mask":
+            return value != 0
+        if value.kind == "mask":
+            return self.emitter.select(value, *(self.emitter.convert(n, kind, value.lanes) for n in (1, 0)))
+        if value.kind == "real":
+            return self.cast(self._truncated(value, kind), kind)
+        builder, signed = self.builder, not value.kind.startswith("u")
+        if kind == "real":
+            convert = builder.sitofp if signed else builder.uitofp
+        elif itemsize(kind) < itemsize(value.kind):
+            convert = builder.trunc
+        else:
+            convert = builder.sext if signed else builder.zext
+        return Vec(convert(value.code, self._type(kind, value.lanes)), kind, value.lanes)
+
+    def _truncated(self, value: Vec, kind: str) -> Vec:
+        """As on x86: through int32 or int64, whose least value stands for NaN and for overflows."""
+        wide = "int64" if kind in ("uint32", "int64", "uint64") else "int32"
+        limit, target = 2 ** (8 * itemsize(wide) - 1), self._type(wide, value.lanes)
+        whole: Vec = where(
+            fabs(value) < float(limit),
+            Vec(self.builder.fptosi(value.code, target), wide, value.lanes),
+            -limit,
+        )
+        if kind == "uint64":
+            large = Vec(self.builder.fptoui(value.code, target), wide, value.lanes)
+            whole = where((value >= float(limit)) & (value < 2.0 * limit), large, whole)
+        return whole
+
+    def from_bits(self, bits: Number) -> Vec:
+        width = ir.IntType(8 * itemsize(self.emitter.target.real))
+        code = self.emitter.resize(self.emitter.exactly(bits)[1], width)
+        return Vec(self.builder.bitcast(code, self._type("real", 1)), "real", 1)
+
+    def load(self, pointer: Pointer, lanes: int, mask: Vec | None = None) -> Vec:
+        emitter = self.emitter
+        code = (
+            emitter.read(*emitter.access(pointer, lanes), False)
+            if mask is None
+            else emitter.read_masked(pointer, mask)
+        )
+        return Vec(code, "uint8", lanes) != 0 if pointer.dtype == "bool" else Vec(code, pointer.dtype, lanes)
+
+    def store(self, pointer: Pointer, value: Vec, mask: Vec | None = None) -> None:
+        code = self.cast(value, "uint8").code if pointer.dtype == "bool" else value.code
+        if mask is None:
+            self.emitter.write(code, *self.emitter.access(pointer, value.lanes), False)
+        else:
+            self.emitter.write_masked(code, pointer, mask)

@@ -1,0 +1,74 @@
+"""Works out a constant on the host, for a pass that is only right for some values."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...arrays import host_bits, unchanging
+from ...scalars.formulas import operations
+from ...scalars.primitives import named_by
+from ..builder import Graph
+from ..nodes import Elementwise, Value, View, real_type
+from ..views import Expand, Permute, Reshape, Slice
+
+_UFUNCS = {
+    ours: getattr(np, theirs)
+    for theirs, ours in named_by("numpy").items()
+    if isinstance(getattr(np, theirs, None), np.ufunc)
+}
+_MOST_NODES = 64  # that one look may visit
+
+
+class Limits(NamedTuple):
+    least: float  # of the normal numbers
+    largest: float
+
+
+LIMITS = {
+    name: Limits(float(np.finfo(name).tiny), float(np.finfo(name).max))
+    for name in ("float16", "float32", "float64")
+}
+LIMITS["bfloat16"] = Limits(LIMITS["float32"].least, LIMITS["float32"].largest / 2)
+
+
+def _given(array: Any, dtype: str) -> NDArray[Any]:
+    bits = host_bits(array)
+    return (bits.astype(np.uint32) << 16).view(np.float32) if dtype == "bfloat16" else bits
+
+
+def peek(graph: Graph, value: Value) -> NDArray[Any] | None:
+    """Its values to within rounding, or None if more than views and simple steps lead to it."""
+    visits = iter(range(_MOST_NODES))
+
+    def look_at(x: Any) -> Any:
+        if not isinstance(x, Value):
+            return x
+        if not x.is_fixed or next(visits, None) is None:
+            raise LookupError
+        node = x.node
+        if node is None and (array := unchanging.get(graph.contents[x])) is not None:
+            return _given(array, x.dtype).astype(real_type(x.dtype), copy=False)
+        match node:
+            case View(inputs=[source], look=Permute(axes)):
+                return look_at(source).transpose(axes)
+            case View(inputs=[source], look=Reshape(shape)):
+                return look_at(source).reshape(shape)
+            case View(inputs=[source], look=Expand(shape)):
+                return np.broadcast_to(look_at(source), shape)
+            case View(inputs=[source], look=Slice(ranges)):
+                return look_at(source)[np.ix_(*map(np.asarray, ranges))]
+        if not isinstance(node, Elementwise) or x.dtype not in LIMITS:
+            raise LookupError
+        name, operands = node.sole_step
+        if name == "cast" or not operations(node.formula):
+            return np.asarray(look_at(node.inputs[0] if node.inputs else node.formula[0].detail))
+        return np.asarray(_UFUNCS[name](*map(look_at, operands)))
+
+    try:
+        with np.errstate(all="ignore"):
+            return np.asarray(look_at(value))
+    except LookupError:
+        return None

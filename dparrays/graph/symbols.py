@@ -1,0 +1,157 @@
+"""Sizes that differ between calls.
+
+A `Size` acts as the integer that it is in the call being planned, and writes what is done with it on a tape.
+Arithmetic gives a new `Size`. A comparison gives a plain truth value, and leaves a guard on the tape. So
+passes need not know of symbols: what they make holds for all the sizes that pass the same guards.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+_COMMUTING = (operator.add, operator.mul)
+_NEUTRAL = {operator.add: 0, operator.sub: 0, operator.mul: 1, operator.floordiv: 1}  # as the second operand
+
+
+class Symbols:
+    """The tape of one graph. Each distinct expression has one place on it."""
+
+    def __init__(self, examples: Sequence[Any] = ()) -> None:
+        self.examples = list(examples)  # the value at each place, in the call being planned
+        self.given: list[Any] = [Size(self, place) for place in range(len(examples))]
+        self._steps: list[tuple[int, Callable[..., Any], tuple[int, ...], bool]] = []
+        self._known: dict[tuple[Any, ...], Size] = {}
+
+    def _place(self, number: Any) -> int:
+        if type(number) is Size:
+            return number.place
+        if (key := (repr(number),)) not in self._known:
+            self._known[key] = Size(self, len(self.examples))
+            self.examples.append(number)
+        return self._known[key].place
+
+    def apply(self, function: Callable[..., Any], *operands: Any, is_guard: bool = False) -> Size:
+        places = tuple(map(self._place, operands))
+        key = function, is_guard, *(sorted(places) if function in _COMMUTING else places)
+        if key not in self._known:
+            self.examples.append(function(*[self.examples[place] for place in places]))
+            self._known[key] = Size(self, len(self.examples) - 1)
+            self._steps.append((len(self.examples) - 1, function, places, is_guard))
+        return self._known[key]
+
+    def guard(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """The function's value now. The graph then holds only where it is the same."""
+        return self.examples[self.apply(function, *operands, is_guard=True).place]
+
+    def evaluate(self, given: Sequence[Any]) -> list[Any] | None:
+        """The value at each place for another call, or None if it fails a guard."""
+        values = [*given, *self.examples[len(given) :]]
+        for place, function, operands, is_guard in self._steps:
+            value = function(*[values[at] for at in operands])
+            if is_guard and value != values[place]:
+                return None
+            values[place] = value
+        return values
+
+
+def _arithmetic(function: Callable[..., Any], swapped: bool = False) -> Callable[[Size, Any], Any]:
+    def method(self: Size, other: Any) -> Any:
+        if type(other) is int and (not swapped or function in _COMMUTING):
+            if other == _NEUTRAL.get(function):
+                return self
+            if function is operator.mul and not other:
+                return 0
+        elif not isinstance(other, (Size, int, float)):
+            return NotImplemented
+        return self.symbols.apply(function, *((other, self) if swapped else (self, other)))
+
+    return method
+
+
+def _comparison(function: Callable[..., Any]) -> Callable[[Size, Any], Any]:
+    def method(self: Size, other: Any) -> Any:
+        if other is self:
+            return function(0, 0)
+        return (
+            self.symbols.guard(function, self, other)
+            if isinstance(other, (Size, int, float))
+            else NotImplemented
+        )
+
+    return method
+
+
+class Size:
+    """Code that needs a plain number gets one, and so pins the graph to that number."""
+
+    __slots__ = "place", "symbols"
+    is_symbolic = True
+
+    def __init__(self, symbols: Symbols, place: int) -> None:
+        self.symbols, self.place = symbols, place
+
+    __add__, __radd__ = _arithmetic(operator.add), _arithmetic(operator.add, swapped=True)
+    __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, swapped=True)
+    __mul__, __rmul__ = _arithmetic(operator.mul), _arithmetic(operator.mul, swapped=True)
+    __mod__, __rmod__ = _arithmetic(operator.mod), _arithmetic(operator.mod, swapped=True)
+    __pow__, __rpow__ = _arithmetic(operator.pow), _arithmetic(operator.pow, swapped=True)
+    __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv), _arithmetic(operator.floordiv, swapped=True)
+    __truediv__, __rtruediv__ = _arithmetic(operator.truediv), _arithmetic(operator.truediv, swapped=True)
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, (operator.lt, operator.le, operator.gt, operator.ge))
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
+    __hash__ = object.__hash__
+
+    def __neg__(self) -> Any:
+        return 0 - self
+
+    def __abs__(self) -> Any:
+        return self if self >= 0 else -self
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __index__(self) -> int:
+        return int(self.symbols.guard(operator.index, self))
+
+    def __int__(self) -> int:
+        return int(self.symbols.guard(int, self))
+
+    def __float__(self) -> float:
+        return float(self.symbols.guard(float, self))
+
+    def __repr__(self) -> str:
+        return f"size{self.place}"
+
+    def __str__(self) -> str:
+        return str(example(self))
+
+
+def example(size: Any) -> Any:
+    """Its value in the call being planned, with no guard: for a choice that is only a matter of speed."""
+    return size.symbols.examples[size.place] if type(size) is Size else size
+
+
+def deferred(function: Callable[..., Any], *operands: Any) -> Any:
+    """A function of sizes, which is worked out for each call if any of them is symbolic."""
+    symbols = next((x.symbols for x in operands if type(x) is Size), None)
+    return symbols.apply(function, *operands) if symbols else function(*operands)
+
+
+def any_symbolic(numbers: Iterable[Any]) -> bool:
+    return Size in map(type, numbers)
+
+
+def mapped(function: Callable[[Size], Any], thing: Any) -> Any:
+    """With `function` of each `Size` in nested tuples and lists, which all become tuples."""
+    if isinstance(thing, (tuple, list)):
+        members = [x if type(x) is int else mapped(function, x) for x in thing]
+        return getattr(thing, "_make", tuple)(members)
+    return function(thing) if type(thing) is Size else thing
+
+
+def sizes_in(thing: Any) -> list[Size]:
+    found: list[Size] = []
+    mapped(found.append, thing)
+    return found
