@@ -3,8 +3,9 @@ import pytest
 from torch.nn import functional
 
 import dparrays as dpa
+from tests.backends.imagined import HOPPER, ImaginedPlace, run_on
 from tests.ops.autograd import assert_values, check_against_pytorch, finished, seeds
-from tests.support import DRAWS, assert_close, normal, on_device
+from tests.support import DEVICE, DRAWS, FULL, Guarded, assert_close, kernels_for, normal, on_device
 
 
 @seeds("first", "padded")
@@ -44,3 +45,41 @@ def test_empty_axes(rows, inputs, outputs):
     assert_values([gradients.x], np.zeros((rows, inputs)))
     assert_values([gradients.weight], np.zeros((outputs, inputs)))
     assert_values([gradients.bias], [rows] * outputs)
+
+
+THIN = [(1, 400_000, 1), (3000, 50, 1), (50, 3000, 1), (1, 700, 37), (2, 40_000, 3), (9, 350_001, 5)]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), THIN if FULL or DEVICE else THIN[::2] + THIN[-1:])
+def test_thin_and_deep_products(rows, inputs, outputs, transposed):
+    rng = np.random.default_rng(0)
+    x, weight = (
+        normal(rng, (rows, inputs)) + 1,
+        normal(rng, (outputs, inputs), scale=inputs**-0.5) + 1 / inputs,
+    )
+    bias, residual = normal(rng, outputs), normal(rng, (rows, outputs))
+    expected = np.abs(x.astype(float) @ weight.T + bias + residual)
+    arguments = (*(on_device(m.T.copy()).T if transposed else on_device(m) for m in (x, weight)), bias)
+    options = {"residual": on_device(residual), "activation": "abs"}
+    names = [name for name in kernels_for(dpa.linear, *arguments, **options) if name[4:] in ("thin", "deep")]
+    chosen = dpa.explain(dpa.linear, *arguments, **options).chosen
+    assert chosen in names or (chosen, outputs) == ("cpu_tiles", 37)
+    assert DEVICE or chosen.startswith("cpu")
+    for name in {name[:3]: name for name in reversed(names)}.values():
+        out = Guarded(np.full(expected.shape, np.nan, "float32"), "padded")
+        with dpa.use_kernel(name):
+            assert_close(dpa.linear(*arguments, **options, out=out.array), expected, context=name)
+        out.assert_guards_intact()
+
+
+@pytest.mark.skipif(bool(DEVICE), reason="it only plans")
+@pytest.mark.parametrize("matrix", [(100_000, 50), (50, 100_000), (4096, 4096), (1, 4_000_000)], ids=str)
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_matrix_times_a_vector_fills_a_gpu_and_copies_neither(matrix, order, step, monkeypatch):
+    place = run_on(ImaginedPlace(HOPPER), monkeypatch)
+    x, vector = np.empty(matrix, "float32", order), np.empty((1, matrix[1]), "float32")
+    dpa.linear(*(x, vector)[::step])
+    assert place.launches[0].groups >= HOPPER.compute_units
+    assert {"x", "weight"} <= {tensor.buffer for tensor in place.launches[0].tensors}

@@ -24,6 +24,7 @@ from ...planning.plan import Address as Address
 
 Pointers = TypeVar("Pointers", bound=tuple[Any, ...])
 _WAKING_ELEMENTS = 40_000  # that a core streams in the time that another takes to wake
+_FEWEST_ELEMENTS = 2048  # for each worker: they all wake at once, so a further one costs little
 _MOST_PARTS = 16  # for each worker of a streaming kernel: the last ones then end within a sixteenth
 
 
@@ -75,7 +76,7 @@ def next_tasks(item: NdItem, tasks: Tasks, last_start: int) -> tuple[int, int]:
 
 def worth_waking(tasks: int, elements: int) -> int:
     """At most how many CPU workers should share tasks that stream so many elements."""
-    return min(tasks, 1 + elements // _WAKING_ELEMENTS)
+    return 1 if elements < _WAKING_ELEMENTS else min(tasks, elements // _FEWEST_ELEMENTS)
 
 
 def streaming_tasks(plan: Plan, count: int, elements: int) -> Tasks:

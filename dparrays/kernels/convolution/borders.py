@@ -21,7 +21,7 @@ import numpy as np
 
 from ...dtypes import FLOAT_TYPES
 from ...layout import Space, Tensor
-from ...planning.plan import Plan, ceil_div
+from ...planning.plan import DeviceInfo, Plan, ceil_div
 from ...planning.selector import Implementation, plan_part
 from ...problems import Convolution, Window
 from ..blocks.copy import image_order, plan_copy
@@ -159,6 +159,13 @@ def _plan(
 
 def with_borders(kernels: dict[Implementation, Reads]) -> list[Implementation]:
     """The same kernels, for any border and for integer images."""
-    return [
-        k._replace(plan=functools.partial(_plan, k, reads, list(kernels))) for k, reads in kernels.items()
-    ]
+
+    def adapted(kernel: Implementation, reads: Reads) -> Implementation:
+        def refuse(conv: Convolution, device: DeviceInfo) -> str | None:
+            return (
+                kernel.refuse(conv, device) if 0 not in conv.weight.shape else None
+            )  # the reference runs it
+
+        return kernel._replace(plan=functools.partial(_plan, kernel, reads, list(kernels)), refuse=refuse)
+
+    return list(map(adapted, kernels, kernels.values()))

@@ -18,7 +18,7 @@ from ...language import (
     Kernel,
     NdItem,
     Vec,
-    blocks_in,
+    device_func,
     fma,
     join,
     kernel,
@@ -28,13 +28,15 @@ from ...language import (
     splat,
     unrolled,
 )
-from ...planning.plan import DeviceInfo, Plan, ceil_div
+from ...layout import Tensor
+from ...planning.plan import DeviceInfo, Plan, Tasks, ceil_div
 from ...problems import Linear
 from ..blocks.copy import packed, packed_result, parameter
 from ..blocks.epilogue import PLAIN, Epilogue, Output, finisher, output
 from ..blocks.gemm.cpu.products import plan_matmul, plan_outer_products
 from ..blocks.gemm.cpu.schedule import KC, refuse_depth
-from ..blocks.work import Address, my_tasks
+from ..blocks.work import Address, first_tasks, next_tasks, streaming_tasks
+from . import thin
 
 _OUTPUTS = 4
 _FEW_ROWS = 8
@@ -42,6 +44,22 @@ _FEW_ROWS = 8
 
 def refuse(problem: Linear, _device: DeviceInfo) -> str | None:
     return None if _is_outer_product(problem) else refuse_depth(problem.x.shape[1])
+
+
+def refuse_thin(problem: Linear, device: DeviceInfo) -> str | None:
+    (rows, outputs), weight = problem.y.shape, problem.weight
+    if rows == 1 and outputs >= _FEW_ROWS and weight.strides[1] == 1 and weight.shape[1] < thin.DEEP:
+        return "cpu_tiles shares each load of x between several rows of the weight"
+    return thin.refuse_thin(problem, device)
+
+
+def refuse_deep(problem: Linear, device: DeviceInfo) -> str | None:
+    return "cpu_tiles splits its sums" if _is_outer_product(problem) else thin.refuse_deep(problem, device)
+
+
+def plan_batched(plan: Plan, x: Tensor, weight: Tensor, y: Tensor, _precision: str) -> None:
+    a, c = (t.pick([None, 1, 0, 2]) for t in (x, y))
+    plan_matmul(plan, a, weight.pick([0, 2, 1]), None, plan.full_lengths(1, y.shape[1]), c, clears=False)
 
 
 def _epilogue(problem: Linear) -> Epilogue:
@@ -58,6 +76,7 @@ class _Dots(NamedTuple):
     x: Array
     weight: Array
     bias: Address
+    tasks: Tasks
 
 
 @functools.lru_cache(256)
@@ -82,10 +101,9 @@ def _dot_kernel(lanes: int, epilogue: Epilogue) -> Kernel:
     def row_sums(totals: Sequence[Vec]) -> Vec:
         return join([lane_sum(total) for total in totals])
 
-    @kernel
-    def linear_dots(item: NdItem, out: Output, d: _Dots) -> None:
+    @device_func
+    def multiply(start: int, stop: int, out: Output, d: _Dots) -> None:
         (rows, inputs), outputs = d.x.shape, d.weight.shape[0]
-        start, stop = my_tasks(item, blocks_in(outputs, _OUTPUTS))
         for column in range(start * _OUTPUTS, stop * _OUTPUTS, _OUTPUTS):
             for row in range(0, rows, 2):
                 upper = lower = load(d.bias + column, _OUTPUTS, outputs - column)
@@ -96,6 +114,13 @@ def _dot_kernel(lanes: int, epilogue: Epilogue) -> Kernel:
                     upper, lower = upper + row_sums(totals[:4]), lower + row_sums(totals[4:])
                 for i in range(min(rows - row, 2)):
                     finish(lower if i else upper, out, (row + i) * outputs + column, outputs - column)
+
+    @kernel
+    def linear_dots(item: NdItem, out: Output, d: _Dots) -> None:
+        start, stop = first_tasks(item, d.tasks)
+        while start < stop:
+            multiply(start, stop, out, d)
+            start, stop = next_tasks(item, d.tasks, start)
 
     return linear_dots
 
@@ -111,10 +136,11 @@ def plan_linear(problem: Linear, plan: Plan) -> None:
         out = output(y, residual, scalars)
         is_packed = weight.buffer in plan.frozen and weight.dtype == plan.real  # halves would double in size
         if weight.strides[1] == 1 and rows <= _FEW_ROWS and not is_packed:
-            dots = _Dots(packed(plan, x).array(), weight.array(), parameter(plan, problem.bias, outputs))
-            plan.launch_workers(
-                _dot_kernel(plan.lanes, epilogue), ceil_div(outputs, _OUTPUTS), out, sizes=dots
+            tasks = streaming_tasks(plan, ceil_div(outputs, _OUTPUTS), weight.size * ceil_div(rows, 2))
+            dots = _Dots(
+                packed(plan, x).array(), weight.array(), parameter(plan, problem.bias, outputs), tasks
             )
+            plan.launch_workers(_dot_kernel(plan.lanes, epilogue), tasks, out, sizes=dots)
             return
         a, c = (matrix.pick([None, 0, None, 1]) for matrix in (x, y))
         b, lengths = weight.pick([None, 1, 0]), plan.full_lengths(1, rows)

@@ -6,6 +6,7 @@ from ...layout import Tensor
 from ...planning.plan import DeviceInfo, Plan
 from ...problems import Linear
 from ..blocks.gemm import gpu
+from . import thin
 
 
 def _lifted(matrix: Tensor) -> Tensor:
@@ -28,6 +29,15 @@ def _is_outer_product(problem: Linear) -> bool:
     """Neither operand has the summed axis innermost, and the sum is all there is."""
     transposed = problem.x.strides[1] != 1 and problem.weight.strides[1] != 1
     return transposed and not problem.bias and not problem.residual and problem.activation.is_identity
+
+
+def refuse_deep(problem: Linear, device: DeviceInfo) -> str | None:
+    return "gpu_tiles splits its sums" if _is_outer_product(problem) else thin.refuse_deep(problem, device)
+
+
+def plan_batched(plan: Plan, x: Tensor, weight: Tensor, y: Tensor, precision: str) -> None:
+    x, weight, y = (t.pick([0, None, None, None, 1, 2]) for t in (x, weight, y))
+    gpu.plan_product(plan, gpu.Product(x, weight, y, precision=precision))
 
 
 def refuse_hopper(problem: Linear, device: DeviceInfo) -> str | None:

@@ -10,7 +10,7 @@ from .....language import Records
 from .....planning.plan import Plan, ceil_div
 
 KC = 576  # the deepest K block: a float32 sum of so many equal terms drifts by about 5e-6
-_DEEPEST = KC * KC  # the sum of the blocks must not drift either
+DEEPEST = KC * KC  # the sum of the blocks must not drift either
 
 
 class Segment(NamedTuple):
@@ -38,7 +38,7 @@ def spans(parts: Iterable[Sized]) -> list[Span]:
 
 
 def refuse_depth(depth: int) -> str | None:
-    return f"a plain sum of more than {_DEEPEST} terms would drift" if depth > _DEEPEST else None
+    return f"a plain sum of more than {DEEPEST} terms would drift" if depth > DEEPEST else None
 
 
 def _k_blocks(segments: Sequence[Segment], a_step: int, b_step: int) -> list[list[Segment]]:
