@@ -286,7 +286,6 @@ def check(case, sizes, rng, view, dtype, fences):
         with pytest.raises(ValueError, match="must"):
             case.op(**operands)
         return
-    if sizes.get("o") == 0 and "h" in sizes: return  # products  # noqa: E701  # fmt: skip
     expected, grad, gradients = expectation(case, sizes, arrays, options, rng)
     for kernel in kernels_for(case.op, **operands):
         with dpa.use_kernel(kernel):
