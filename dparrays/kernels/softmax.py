@@ -76,7 +76,7 @@ def _plan(family: str, problem: Softmax | SoftmaxBackward, plan: Plan) -> None:
     softmax, axis = _Softmax(call.log, stashes), range(call.axis, call.axis + 1)
     program, grad = (softmax.forward, None) if call is problem else (softmax.backward, call.y)
     if result.size:
-        plan_rows(plan, family, program, axis, {"x": call.x, "grad": grad}, {"result": result})
+        plan_rows(plan, family, program, axis, {"x": call.x, "grad": grad}, {"result": result}, reductions=2)
 
 
 IMPLEMENTATIONS = BACKWARD_IMPLEMENTATIONS = by_family(_plan, cpu="cpu_rows", gpu="gpu_rows")

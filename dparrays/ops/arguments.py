@@ -168,4 +168,5 @@ def image_gradient(call: Call, layout: Layout, shape: Sequence[int]) -> Tensor:
 
 def x_gradient(call: Call, layout: Layout) -> Tensor:
     x = call.given("x")
-    return layout.canonical(call.result("x gradient", x.shape, layout.order_of(x)))
+    like = x if any(x.strides) else call.given("grad")  # a stand-in that only gives the shape has no order
+    return layout.canonical(call.result("x gradient", x.shape, layout.order_of(like)))

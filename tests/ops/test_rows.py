@@ -1,11 +1,14 @@
 """Layer norm, RMS norm, softmax and its logarithm: the operations along rows of an array of any shape."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
 import dparrays as dpa
+from dparrays.backends.place import Place
 from tests.ops.autograd import assert_values, check_against_pytorch, finished, seeds, signal
 from tests.support import DRAWS, FULL, assert_close, kernels_for, normal, on_device, results_of, viewed
 
@@ -66,6 +69,31 @@ def test_long_ragged_rows_in_place(name, axis):
         array = viewed(x)
         with dpa.use_kernel(kernel):
             assert_close(op(array, axis=axis, out=array), expected, context=kernel)
+
+
+def on_many_cores(cores, monkeypatch):
+    """Plans for so many, which the device's own then run in turn."""
+    allowed = Place.allowed_part
+    monkeypatch.setattr(Place, "allowed_part", lambda place: replace(allowed(place), compute_units=cores))
+    monkeypatch.setattr("dparrays.runtime.operation._programs", {})
+
+
+@pytest.mark.parametrize("name", OPERATIONS if FULL else ["layer_norm"])
+@pytest.mark.parametrize("axis", [0, 1] if FULL else [1])
+def test_few_long_rows_are_split(name, axis, monkeypatch):
+    on_many_cores(16, monkeypatch)
+    x = normal(np.random.default_rng(1), (3, 70001)[:: 2 * axis - 1]) + 3
+    op, oracle = getattr(dpa, name), lambda x: pytorchs(name, x, [axis])
+    check_against_pytorch(op, oracle, {"x": x}, {"axis": axis}, "first")
+
+
+@pytest.mark.parametrize("view", ["first", "last"])
+def test_many_cores_share_the_groups_of_one_sample(view, monkeypatch):
+    on_many_cores(20, monkeypatch)
+    rng = np.random.default_rng(1)
+    arrays = {"x": normal(rng, (1, 24, 61, 67)) + 3, "weight": normal(rng, 24), "bias": normal(rng, 24)}
+    oracle = lambda x, **rest: functional.group_norm(x, 3, **rest)  # noqa: E731
+    check_against_pytorch(dpa.group_norm, oracle, arrays, {"groups": 3}, view)
 
 
 def test_adjacent_axes_are_one_row():

@@ -9,6 +9,7 @@ That is about 7 operations for each element. x is read twice, the second time fr
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 from ...language import (
@@ -63,6 +64,7 @@ def _value(x: Pointer, index: int, s: _Sizes) -> Vec:
     return x[offset(unravel(index, s.shape), s.x_strides)]  # type: ignore[no-any-return]
 
 
+@functools.lru_cache(256)
 def _kernel(items: int, real_bytes: int, moments: Moments, epilogue: Epilogue) -> Kernel:
     reduction, finish = moments.reduction, finisher(epilogue)
     shared_bytes = shared_reals(len(reduction.identity), items) * real_bytes

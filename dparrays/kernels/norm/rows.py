@@ -10,6 +10,7 @@ for the parameters. A CPU first tries a pivot of zero and plain sums, which near
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from ...language import Vec, fma, splat, where
@@ -44,13 +45,12 @@ class _Norm(NamedTuple):
         def about(pivot: Vec, moments: Moments) -> Statistics:
             sums = row.reduce(moments.reduction, lambda e: moments.deviations(e.x, pivot))
             sums = tuple(total if self.centred or i % 2 else splat(0.0) for i, total in enumerate(sums))
-            return moments.statistics(sums, row.length, pivot)
+            return moments.statistics(sums, row.count, pivot)
 
         def quickly() -> tuple[Values, Any]:
             found = about(splat(0.0), Moments((1.0,)))
-            return tuple(found.standardizer(s.eps)), is_finite(found.var) & (
-                found.mean * found.mean <= 4.0 * found.var
-            )
+            will_do = is_finite(found.var) & (found.mean * found.mean <= 4.0 * found.var)
+            return tuple(found.standardizer(s.eps)), will_do
 
         def carefully() -> Values:
             (mean,) = row.reduce(SUM, lambda e: (e.x * s.share,)) if self.centred else (splat(0.0),)
@@ -75,11 +75,8 @@ class _Norm(NamedTuple):
 
     def forward(self, row: Row, s: _Scalars) -> None:
         standardizer = self.measure(row, s)
-        row.write(
-            lambda e: {
-                "y": self.activation.value(self.before_activation(e, standardizer.z(e.x)), s.activation)
-            }
-        )
+        value, before = self.activation.value, self.before_activation
+        row.write(lambda e: {"y": value(before(e, standardizer.z(e.x)), s.activation)})
 
     def backward(self, row: Row, s: _Scalars) -> None:
         def means(wide: bool) -> Values:
@@ -87,7 +84,7 @@ class _Norm(NamedTuple):
                 g, z = self.g_and_z(e, standardizer, s)
                 return factors(self.scaled(e, g), z, wide)
 
-            return quotients(row.reduce(sums_of_products(wide), summands), wide, splat(row.length))
+            return quotients(row.reduce(sums_of_products(wide), summands), wide, splat(row.count))
 
         def quickly() -> tuple[Values, Any]:
             level, slope = means(False)
@@ -119,9 +116,7 @@ def _along_rows(problem: RowNorm, parameter: Tensor | None) -> Tensor | None:
 
 
 def _prepare(problem: RowNorm, plan: Plan) -> tuple[_Norm, dict[str, Tensor | None], _Scalars]:
-    x, length = problem.x, 1
-    for axis in problem.axes:
-        length *= max(x.shape[axis], 1)
+    x, length = problem.x, max(math.prod(problem.x.shape[axis] for axis in problem.axes), 1)
     weight, bias = _along_rows(problem, problem.weight), _along_rows(problem, problem.bias)
     inputs = {"x": x, "weight": weight, "bias": bias, "residual": problem.residual}
     norm = _Norm(
@@ -139,7 +134,16 @@ def plan_forward(family: str, problem: RowNorm, plan: Plan) -> None:
         return
     with range_for(plan, problem.x, problem.eps):
         norm, inputs, scalars = _prepare(problem, plan)
-        plan_rows(plan, family, norm.forward, problem.axes, inputs, {"y": problem.y}, scalars)
+        plan_rows(
+            plan,
+            family,
+            norm.forward,
+            problem.axes,
+            inputs,
+            {"y": problem.y},
+            scalars,
+            reductions=1 + norm.centred,
+        )
 
 
 def plan_backward(family: str, problem: RowNormBackward, plan: Plan) -> None:
@@ -152,7 +156,16 @@ def plan_backward(family: str, problem: RowNormBackward, plan: Plan) -> None:
         statistics = {name: plan.scratch(each_row, order=memory_order(x)) for name in names}
         if x.size:
             outputs = {"x_grad": problem.x_grad, "residual_grad": problem.residual_grad, **statistics}
-            plan_rows(plan, family, norm.backward, forward.axes, inputs, outputs, scalars)
+            plan_rows(
+                plan,
+                family,
+                norm.backward,
+                forward.axes,
+                inputs,
+                outputs,
+                scalars,
+                reductions=2 + norm.centred,
+            )
         if statistics:
             steps = sums_of_products(norm.wide), norm.parameter_summands, norm.parameter_gradients
             plan_reduction(plan, family, *steps, inputs | statistics, gradients, scalars)

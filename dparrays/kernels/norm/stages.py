@@ -20,6 +20,7 @@ small spread around a large mean survives. Batch norm is the same, with a channe
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -28,10 +29,11 @@ from ...dtypes import QUANTIZED_TYPES
 from ...language import Vec, branch, div_mod, fma, maximum, splat, unrolled
 from ...planning.plan import SCRATCH, Plan
 from ...problems import GroupNorm, GroupNormBackward
+from ..blocks.epilogue import Epilogue
 from ..blocks.reduce import Values
 from ..blocks.reduce.moments import Moments, Standardizer, pivot_of, range_for, samples_among
 from ..blocks.reduce.sums import can_overflow, factors, quotients, sums_of_products
-from .passes import Pass, Stage, Total, cpu, gpu, reference
+from .passes import Pass, Stages, Total, cpu, gpu, reference
 from .passes.lines import element_at, valid_pixels
 from .tables import (
     Group,
@@ -70,9 +72,8 @@ def _choose_pivot(t: Tables, group: int) -> Vec:
     return pivot
 
 
-def _statistics(plan: Plan, problem: GroupNorm) -> list[Stage]:
-    moments = Moments.of(problem.x, plan.real)
-
+@functools.cache
+def _statistics(moments: Moments, given: bool) -> Stages:
     @unrolled
     def take_given(t: Tables, group: int, _sums: Values) -> None:
         record_statistics(t, group, load_moments(t.given, div_mod(group, t.lines.groups)), count_of(t, group))
@@ -82,8 +83,8 @@ def _statistics(plan: Plan, problem: GroupNorm) -> list[Stage]:
         count = count_of(t, group)
         record_statistics(t, group, moments.statistics(sums, count, load_group(t, group).pivot), count)
 
-    if problem.given:
-        return [Total(moments.reduction, take_given)]
+    if given:
+        return (Total(moments.reduction, take_given),)
     measure = Pass(
         of_group=_choose_pivot,
         terms=unrolled(lambda _t, pivot, _channel: (pivot,)),
@@ -92,7 +93,7 @@ def _statistics(plan: Plan, problem: GroupNorm) -> list[Stage]:
         reduction=moments.reduction,
         by_group=True,
     )
-    return [measure, Total(moments.reduction, record)]
+    return measure, Total(moments.reduction, record)
 
 
 @unrolled
@@ -111,9 +112,9 @@ def _affine_terms(t: Tables, known: Group, channel: int) -> Values:
     return scaled.half_mean, scaled.double_scale, scaled.shift + bias
 
 
-def _normalization(problem: GroupNorm, of_group: Callable[[Tables, int], Group]) -> Pass:
-    quantized = problem.y is not None and problem.y.dtype in QUANTIZED_TYPES
-    activation, has_residual = problem.activation.function, problem.residual is not None
+@functools.lru_cache(256)
+def _normalization(epilogue: Epilogue, quantized: bool, of_group: Callable[[Tables, int], Group]) -> Pass:
+    activation, has_residual = epilogue.activation, epilogue.has_residual
 
     def normalize(elements: Images, terms: Values, t: Tables) -> Values:
         y = Standardizer(*terms).z(elements.x)
@@ -143,11 +144,24 @@ def _gradient_terms(t: Tables, known: Group, channel: int) -> Values:
     return (*_summing_terms(t, known, channel), known.level, known.slope)
 
 
-def _gradients(problem: GroupNormBackward, stashes: bool) -> list[Stage]:
-    """With `stashes`, the first pass leaves g where dx will go, which spares the second the activation."""
-    of_group = _given_group if problem.forward.given else load_group
-    activation, has_residual = problem.forward.activation.function, problem.forward.residual is not None
-    wide, constant_stats = can_overflow(problem.forward.x, problem.grad), problem.constant_stats
+class _Backward(NamedTuple):
+    """What the gradient's stages are compiled for."""
+
+    epilogue: Epilogue
+    given: bool  # whether the statistics are
+    constant_stats: bool
+    across_batch: bool
+    wide: bool  # whether sums of gradients may overflow
+    stashes: bool  # whether the first pass leaves g where dx will go, which spares the second the activation
+    wants_x: bool
+    wants_parameters: bool
+
+
+@functools.lru_cache(256)
+def _gradients(kind: _Backward) -> Stages:
+    activation, has_residual = kind.epilogue.activation, kind.epilogue.has_residual
+    constant_stats, wide, stashes = kind.constant_stats, kind.wide, kind.stashes
+    of_group = _given_group if kind.given else load_group
     reduction, inputs = sums_of_products(wide), 2 + has_residual
 
     def g_and_z(elements: Images, terms: _Terms, t: Tables) -> tuple[Vec, Vec]:
@@ -180,17 +194,14 @@ def _gradients(problem: GroupNormBackward, stashes: bool) -> list[Stage]:
         store_group(t, channel, level=level * t.weight[channel], slope=slope * t.weight[channel])
         record_parameters(t, channel, sums)
 
-    stashed, across_batch = ("result",) * stashes, problem.forward.across_batch
-    summing = Pass(of_group, _summing_terms, 5, summands, inputs, stashed, reduction, by_group=across_batch)
-    results = ("result", "residual_grad") if has_residual else ("result",)
-    writing: list[Stage] = (
-        [Pass(of_group, _gradient_terms, 7, differentiate, inputs, results)] if problem.x_grad else []
-    )
-    if across_batch:
-        return [summing, Total(reduction, record_both), *writing]
+    stashed, results = ("result",) * stashes, ("result", "residual_grad")[: 1 + has_residual]
+    summing = Pass(of_group, _summing_terms, 5, summands, inputs, stashed, reduction, kind.across_batch)
+    writing = [Pass(of_group, _gradient_terms, 7, differentiate, inputs, results)] * kind.wants_x
+    if kind.across_batch:
+        return summing, Total(reduction, record_both), *writing
     correcting = Total(reduction, record_correction, weight=lambda t, channel: t.weight[channel])
-    by_channel = [Total(reduction, record_parameters, by_channel=True)]
-    return [summing, correcting, *writing, *(by_channel if problem.weight_grad or problem.bias_grad else ())]
+    by_channel = [Total(reduction, record_parameters, by_channel=True)] * kind.wants_parameters
+    return summing, correcting, *writing, *by_channel
 
 
 def _range_for(plan: Plan, problem: GroupNorm) -> AbstractContextManager[None]:
@@ -201,19 +212,30 @@ def _range_for(plan: Plan, problem: GroupNorm) -> AbstractContextManager[None]:
 
 
 def plan_forward(family: str, problem: GroupNorm, plan: Plan) -> None:
+    epilogue, y = Epilogue(problem.activation.function, problem.residual is not None), problem.y
+    records = not problem.given or problem.moments.buffer != SCRATCH
     with _range_for(plan, problem), plan_operands(plan, problem, None) as (images, t):
-        if problem.given and problem.moments.buffer == SCRATCH:  # nothing to record, so one stage does
-            stages: list[Stage] = [_normalization(problem, _given_group)]
-        else:
-            stages = _statistics(plan, problem) + ([_normalization(problem, load_group)] if problem.y else [])
-        _PLANNERS[family](plan, stages, images, t, t.lines)
+        stages = _statistics(Moments.of(problem.x, plan.real), bool(problem.given)) if records else ()
+        if y:
+            of_group = load_group if records else _given_group
+            stages += (_normalization(epilogue, y.dtype in QUANTIZED_TYPES, of_group),)
+        _PLANNERS[family](plan, stages, images, t)
 
 
 def plan_backward(family: str, problem: GroupNormBackward, plan: Plan) -> None:
     forward, dx = problem.forward, problem.x_grad
     with _range_for(plan, forward), plan_operands(plan, forward, problem) as (images, t):
-        stashes = bool(
-            family == "cpu" and dx and dx.dtype == plan.real and not forward.activation.is_identity
+        kind = _Backward(
+            epilogue=Epilogue(forward.activation.function, forward.residual is not None),
+            given=bool(forward.given),
+            constant_stats=problem.constant_stats,
+            across_batch=forward.across_batch,
+            wide=can_overflow(forward.x, problem.grad),
+            stashes=bool(
+                family == "cpu" and dx and dx.dtype == plan.real and not forward.activation.is_identity
+            ),
+            wants_x=bool(dx),
+            wants_parameters=bool(problem.weight_grad or problem.bias_grad),
         )
-        stages = ([] if forward.given else _statistics(plan, forward)) + _gradients(problem, stashes)
-        _PLANNERS[family](plan, stages, images, t, t.lines)
+        measuring = () if forward.given else _statistics(Moments.of(forward.x, plan.real), False)
+        _PLANNERS[family](plan, measuring + _gradients(kind), images, t)

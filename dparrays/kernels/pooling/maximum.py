@@ -146,7 +146,7 @@ def _spread(row: Row, _scalars: Any) -> None:
 def _plan_whole_backward(family: str, problem: MaxPoolingBackward, plan: Plan) -> None:
     x = problem.forward.x
     inputs = {"x": x, "cell": _cells(plan, x), "grad": problem.forward.y}
-    plan_rows(plan, family, _spread, whole.PIXELS, inputs, {"x_grad": problem.x_grad})
+    plan_rows(plan, family, _spread, whole.PIXELS, inputs, {"x_grad": problem.x_grad}, reductions=1)
 
 
 def _refuse(name: str, problem: MaxPooling | MaxPoolingBackward, _device: DeviceInfo) -> str | None:

@@ -48,6 +48,5 @@ def plan_whole(family: str, problem: Pooling, plan: Plan) -> None:
         plan_sums(plan, family, problem.x, problem.y, cells)
     else:  # y comes first among the inputs too, which makes its order the one to follow
         inputs = {"order": problem.y, "x": broadcast(problem.x, problem.y.shape)}
-        plan_rows(
-            plan, family, repeat, PIXELS, inputs, {"y": problem.y}, (cells, *problem.activation.parameters)
-        )
+        scalars = cells, *problem.activation.parameters
+        plan_rows(plan, family, repeat, PIXELS, inputs, {"y": problem.y}, scalars, reductions=0)

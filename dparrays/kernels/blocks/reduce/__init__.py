@@ -2,7 +2,7 @@
 
 This file has the `Reduction`, and combines states within a work item, across lanes, and across items.
 
-    sums, moments  sums, means and variances that neither drift nor overflow
+    sums, moments  compensated and overflow-safe sums, means and variances
     row, rows      programs that reduce and write the rows of some arrays, and their launch
     axes           reductions over any axes, made of those
 """

@@ -8,6 +8,10 @@
 The lanes of a vector run along the row if its elements are adjacent. Otherwise each lane has its own row.
 On a GPU several items share a row, and hold it in registers if it is short. Either way memory sees it once,
 as long as it fits a cache.
+
+A few long rows are split into pieces, so that they fill the device. The program then runs once for each
+reduction and once more. Each launch combines the pieces' partial results of the reductions before, works out
+those of the next, and skips the rest.
 """
 
 from __future__ import annotations
@@ -32,7 +36,17 @@ from ....language import (
 )
 from ....language._hardware import prefetch
 from ..loops import fold, iterate
-from . import Reduction, Values, across_items, across_lanes, include_if, shared_reals, start
+from . import (
+    Reduction,
+    Values,
+    across_items,
+    across_lanes,
+    combine_stored,
+    include_if,
+    shared_reals,
+    start,
+    store_values,
+)
 
 T = TypeVar("T")
 DEPTH = 4  # vectors that are read before any is needed
@@ -49,6 +63,12 @@ class Tiling(NamedTuple):
     group_size: int  # zero unless items share a row. If they do, all vectors are whole.
     held: int  # vectors that each item keeps in registers; zero if every pass reads them again
     levels: int  # of `fold`
+    known: int = 0  # if rows are split, how many reductions the launches before have made
+
+    @property
+    def state_lanes(self) -> int:
+        """Of a reduction's result."""
+        return 1 if self.along else self.lanes
 
 
 class Share(NamedTuple):
@@ -59,6 +79,16 @@ class Share(NamedTuple):
     member: int  # of the work-group
     is_needed: Any  # false for the items that only fill the last work-group
     memory: Pointer  # local
+
+
+class Split(NamedTuple):
+    """A task's piece of a row."""
+
+    piece: int
+    pieces: int
+    partials: Pointer  # of the row's first piece: [field of any reduction][lane]
+    pitch: int  # from there to those of the next
+    count: int  # type: ignore[assignment]  # of the whole row's elements
 
 
 class Elements:
@@ -104,10 +134,13 @@ class Row:
         length: int,
         rows: int | None,
         share: Share | None,
+        split: Split | None,
     ) -> None:
         """Each array is its first element and its stride. If `rows` is given, only so many lanes have one."""
         self.tiling, self.arrays, self.length = tiling, arrays, length
-        self._rows, self._share, self._shared_reals = rows, share, 0
+        self.count = split.count if split else length
+        self._rows, self._share, self._split = rows, share, split
+        self._reductions = self._fields = 0  # that the program has asked for so far
         lanes = tiling.lanes if tiling.along else 1
         vectors = blocks_in(length, lanes)
         self._mine, self._whole = vectors, length // lanes  # this item's vectors, and those that are full
@@ -122,6 +155,15 @@ class Row:
         """For arrays that have one element for each row."""
         return Elements(self, 0, self._rows)
 
+    @property
+    def _leads(self) -> Any:
+        return (self._share.rank == 0) & self._share.is_needed if self._share else True
+
+    @property
+    def _has_paused(self) -> bool:
+        """Whether the program has reached a result that only a later launch will have."""
+        return self._split is not None and self._reductions > self.tiling.known
+
     def _elements(self, k: int, is_whole: bool = True) -> Elements:
         """This item's k-th vector."""
         if self._share:
@@ -131,6 +173,25 @@ class Row:
 
     def reduce(self, reduction: Reduction, entry: Callable[[Elements], Values]) -> Values:
         """Every item of the row gets the result."""
+        split, field, lanes = self._split, self._fields, self.tiling.state_lanes
+        is_late = self._has_paused
+        self._reductions, self._fields = self._reductions + 1, field + len(reduction.identity)
+        assert self._fields <= MOST_FIELDS or not (split or self._share)
+        if not split:
+            return self._reduce_piece(reduction, entry, field)
+        partials, empty = split.partials + field * lanes, start(reduction, lanes)
+
+        def include_piece(state: Values, piece: int) -> Values:
+            return combine_stored(reduction, state, partials + piece * split.pitch, lanes)
+
+        if not self._has_paused:
+            return iterate(0, split.pieces, empty, include_piece)
+        if not is_late:
+            state = self._reduce_piece(reduction, entry, field)
+            when(self._leads, lambda: store_values(partials + split.piece * split.pitch, lanes, state))
+        return empty  # nothing that is stored depends on it
+
+    def _reduce_piece(self, reduction: Reduction, entry: Callable[[Elements], Values], field: int) -> Values:
         tiling, share, blocks = self.tiling, self._share, self._whole // DEPTH
         state = empty = start(reduction, tiling.lanes)
 
@@ -151,15 +212,13 @@ class Row:
         if tiling.along:
             state = across_lanes(reduction, state)
         if share:  # each reduction has local memory of its own, which spares a barrier
-            memory = share.memory + self._shared_reals
-            self._shared_reals += shared_reals(len(state) * state[0].lanes, tiling.group_size)
-            assert self._shared_reals <= shared_reals(MOST_FIELDS * state[0].lanes, tiling.group_size)
+            memory = share.memory + shared_reals(field * tiling.state_lanes, tiling.group_size)
             state = across_items(reduction, state, share.member, share.width.value, memory)
         return state
 
     def attempt(self, quick: Callable[[], tuple[T, Any]], careful: Callable[[], T]) -> T:
         """The result of `quick` if its flag says that it will do. Rows that run in step are all careful."""
-        if self._share or not self.tiling.along:
+        if self._share or self._split or not self.tiling.along:
             return careful()
         result, will_do = quick()
         return branch(will_do, lambda: result, careful)
@@ -176,6 +235,8 @@ class Row:
         def write_block(_: Values, block: int) -> Values:
             return write_some([(self._elements(block * depth + k), True) for k in range(depth)])
 
+        if self._has_paused:
+            return
         if self._held:
             write_some(self._held)
             return
@@ -189,5 +250,5 @@ class Row:
 
     def record(self, results: dict[str, Vec]) -> None:
         """Write arrays that have one element for each row."""
-        first, share = self.first, self._share
-        when((share.rank == 0) & share.is_needed if share else True, lambda: first.store(results))
+        if not self._has_paused:
+            when(self._leads, functools.partial(self.first.store, results))

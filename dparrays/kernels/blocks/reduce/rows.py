@@ -1,6 +1,6 @@
-"""Runs a program on every `Row` of some arrays, in one launch.
+"""Runs a program on every `Row` of some arrays.
 
-    for each row (on a GPU, side by side; and a vector of rows at a time if the lanes run across them):
+    for each row, or piece of one (a vector of rows at a time if the lanes run across them):
         program(row, scalars)
 
 The first array has the full shape, and its memory order is followed. The others broadcast against it.
@@ -28,18 +28,20 @@ from ....language import (
     unrolled,
 )
 from ....layout import Shape, Tensor, memory_order, merge_axes
-from ....planning.plan import Plan, ceil_div, round_up
+from ....planning.plan import Plan, Tasks, ceil_div, round_up
 from ..copy import packed, packed_result
 from ..loops import RUN
-from ..work import Address, my_tasks, vector_lanes, worth_waking
+from ..work import Address, first_tasks, next_tasks, streaming_tasks, vector_lanes
 from . import shared_reals
-from .row import DEPTH, MOST_FIELDS, Row, Share, Tiling
+from .row import DEPTH, MOST_FIELDS, Row, Share, Split, Tiling
 
 Program = Callable[[Row, Any], None]
 Arrays = Mapping[str, Tensor | None]
 
 _ITEMS_PER_UNIT = 1024  # that keep a GPU's memory busy
 _FEWEST_ADJACENT = 4  # items that read side by side, when each lane has its own row
+_SHORTEST_SPLIT, _SHORTEST_PIECE = 1 << 16, 1 << 13  # elements: a shorter row is over before its launches
+_FEWEST_PIECES, _MOST_PIECES = 3, 64  # that repay the further reads; that every task may combine for itself
 
 
 class _Operand(NamedTuple):
@@ -48,27 +50,44 @@ class _Operand(NamedTuple):
     step: int  # along a row
 
 
+class _Rows(NamedTuple):
+    grid: Shape  # the pieces, if rows are cut, and then the other axes
+    length: int
+    span: (
+        int | None
+    )  # of a piece, or zero for whole rows. None unless it is a reduction's, or they are split.
+    along: bool
+
+
 class _Sizes(NamedTuple):
     tasks: int
-    grid: tuple[Divisor, ...]  # (piece, if rows are cut; the other axes, of which the last may count vectors)
+    grid: tuple[Divisor, ...]  # of which the last axis may count vectors
     columns: int  # the size of that last axis
     length: int
-    span: int  # of a piece
+    span: int
     width: Divisor  # items for a row
+    partials: Any  # if rows are split, a `Split`'s for each task
+    rows: int  # the tasks that have the same piece
 
 
-def _kernel(family: str, program: Program, tiling: Tiling, in_pieces: bool, real_bytes: int) -> Kernel:
-    state_lanes = 1 if tiling.along else tiling.lanes
-    shared_bytes = shared_reals(MOST_FIELDS * state_lanes, tiling.group_size) * real_bytes
+def _kernel(family: str, program: Program, tiling: Tiling, cut: str, real_bytes: int) -> Kernel:
+    """Rows are `cut` "never", "apart" into pieces that are rows of their own, or are "split"."""
+    lanes = tiling.state_lanes
+    shared_bytes = shared_reals(MOST_FIELDS * lanes, tiling.group_size) * real_bytes
 
     @unrolled
     def run(operands: tuple[_Operand, ...], scalars: Any, task: int, s: _Sizes, share: Any = None) -> None:
         *outer, last = unravel(task, s.grid)
-        at = (*outer, last * state_lanes)
-        length = minimum(s.length - at[0] * s.span, s.span) if in_pieces else s.length
+        at, split = (*outer, last * lanes), None
+        length = s.length if cut == "never" else minimum(s.length - at[0] * s.span, s.span)
         arrays = [(operand.first + offset(at, operand.strides), operand.step) for operand in operands]
-        rows = s.columns - at[-1] if state_lanes > 1 and not share else None
-        program(Row(tiling, dict(zip(tiling.names, arrays, strict=True)), length, rows, share), scalars)
+        rows = s.columns - at[-1] if lanes > 1 and not share else None
+        if cut == "split":
+            partials = s.partials + (task - at[0] * s.rows) * (MOST_FIELDS * lanes)
+            split = Split(at[0], s.grid[0].value, partials, s.rows * (MOST_FIELDS * lanes), s.length)
+        program(
+            Row(tiling, dict(zip(tiling.names, arrays, strict=True)), length, rows, share, split), scalars
+        )
 
     @unrolled
     def run_together(operands: Any, scalars: Any, index: int, member: int, s: _Sizes) -> None:
@@ -76,17 +95,21 @@ def _kernel(family: str, program: Program, tiling: Tiling, in_pieces: bool, real
         share = Share(rank, s.width, member, task < s.tasks, local_memory(shared_bytes))
         run(operands, scalars, minimum(task, s.tasks - 1), s, share)
 
-    @kernel
-    def rows_by_worker(item: NdItem, operands: Any, scalars: Any, s: _Sizes) -> None:
-        first, stop = my_tasks(item, s.tasks)
-        for task in range(first, stop):
-            run(operands, scalars, task, s)
+    def rows_by_worker(item: NdItem, operands: Any, scalars: Any, tasks: Tasks, s: _Sizes) -> None:
+        first, stop = first_tasks(item, tasks)
+        while first < stop:
+            for task in range(first, stop):
+                run(operands, scalars, task, s)
+            first, stop = next_tasks(item, tasks, first)
 
-    @kernel
     def rows_by_items(item: NdItem, operands: Any, scalars: Any, s: _Sizes) -> None:
         run_together(operands, scalars, item.get_global_id(0), item.get_local_id(0), s)
 
-    return rows_by_items if family == "gpu" else rows_by_worker
+    def rows_in_turn(item: NdItem, operands: Any, scalars: Any, s: _Sizes) -> None:
+        for task in range(item.get_global_id(0), s.tasks, item.get_global_range(0)):
+            run(operands, scalars, task, s)
+
+    return kernel(rows_by_worker if family == "cpu" else rows_by_items if family == "gpu" else rows_in_turn)
 
 
 def broadcast(tensor: Tensor, shape: Shape) -> Tensor:
@@ -128,6 +151,18 @@ def piece_length(plan: Plan, family: str, x: Tensor, axis: int) -> int:
     return min(span, RUN * DEPTH * items) if family == "gpu" and not along else span  # for a plain loop
 
 
+def _split_span(plan: Plan, family: str, rows: int, length: int, along: bool) -> int:
+    """The length of a piece, or zero if whole rows keep the device busy."""
+    lanes = 1 if along else {"cpu": plan.lanes, "gpu": 4}.get(family, 1)
+    elements = length * min(lanes, rows)
+    pieces = min(
+        plan.device.compute_units // ceil_div(rows, lanes), elements // _SHORTEST_PIECE, _MOST_PIECES
+    )
+    if family == "reference" or elements < _SHORTEST_SPLIT or pieces < _FEWEST_PIECES:
+        return 0
+    return round_up(ceil_div(length, pieces), 64)  # whole vectors of any width
+
+
 def plan_rows(
     plan: Plan,
     family: str,
@@ -137,10 +172,12 @@ def plan_rows(
     outputs: Arrays,
     scalars: Any = (),
     span: int | None = None,
+    reductions: int | None = None,
 ) -> None:
     """A row lies along these `axes`.
 
     A reduction gives a `span`. If not zero, it cuts a row into pieces, each with a cell of the outputs.
+    Any other program says how many `reductions` it makes, so that long rows may be split.
     """
     first = next(filter(None, inputs.values()))
     shape, (order, inside) = first.shape, _order(first, axes)
@@ -150,7 +187,7 @@ def plan_rows(
     dense = [axis for axis in range(len(shape)) if axis not in order] + order
 
     def suits(tensor: Tensor) -> bool:
-        strides = broadcast(tensor, shape).strides
+        strides = [0 if n == 1 else s for n, s in zip(tensor.shape, tensor.strides, strict=True)]
         is_line = all(strides[a] == strides[b] * shape[b] for a, b in itertools.pairwise(inside))
         return is_line and (family == "reference" or not order or strides[order[-1]] in (0, 1))
 
@@ -173,15 +210,15 @@ def plan_rows(
         )
         grid, strides = guide.shape or (1,), [t.strides or (0,) for t in grids]
         length, along = math.prod(shape[axis] for axis in inside), bool(inside) and order[-1] in axes
-        if span:
-            grid = (max(ceil_div(length, span), 1), *grid)
-            jumps = [
-                step if name in results else step * span for name, step in zip(arrays, steps, strict=True)
-            ]
-            strides = [(jump, *others) for jump, others in zip(jumps, strides, strict=True)]
-            steps = [0 if name in results else step for name, step in zip(arrays, steps, strict=True)]
+        split = 0 if reductions is None else _split_span(plan, family, math.prod(grid), length, along)
         operands = dict(zip(arrays, map(_Operand, arrays.values(), strides, steps), strict=True))
-        _launch(plan, family, program, operands, scalars, grid, length, span, along)
+        if cut := span or split:
+            grid, span = (max(ceil_div(length, cut), 1), *grid), cut
+            for name, a in operands.items():
+                jump, step = (a.step, 0) if name in results and not split else (a.step * cut, a.step)
+                operands[name] = _Operand(a.first, (jump, *a.strides), step)
+        rows = _Rows(grid, length, span, along)
+        _launch(plan, family, program, operands, scalars, rows, reductions if split else None)
 
 
 def _launch(
@@ -190,18 +227,16 @@ def _launch(
     program: Program,
     operands: dict[str, _Operand],
     scalars: Any,
-    grid: Shape,
-    length: int,
-    span: int | None,
-    along: bool,
+    rows: _Rows,
+    reductions: int | None,
 ) -> None:
+    """`reductions` is None unless the rows are split."""
+    grid, length, span, along = rows
     uniform = tuple(name for name, a in operands.items() if not (a.step if along else a.strides[-1]))
     lanes, longest = plan.lanes if family == "cpu" else 1, min(span or length, length)
-    varying = [
-        a.first.view((*grid, length), (*a.strides, a.step)) for n, a in operands.items() if n not in uniform
-    ]
-    if family == "gpu" and varying:
-        lanes = vector_lanes(len(grid) - (not along), *varying)
+    if family == "gpu" and (varying := [a for name, a in operands.items() if name not in uniform]):
+        views = (a.first.view((*grid, length), (*a.strides, a.step)) for a in varying)
+        lanes = vector_lanes(len(grid) - (not along), *views)
     if family == "reference":
         uniform, along = tuple(operands), False
     vectors = ceil_div(longest, lanes) if along else longest
@@ -215,12 +250,17 @@ def _launch(
     one_kind = family == "reference" or (family == "cpu" and along and span is not None)
     levels = 5 if one_kind or vectors > RUN * DEPTH * width else 1
     tiling = Tiling(tuple(operands), uniform, lanes, along, plan.group_size * (family == "gpu"), held, levels)
-    run = _kernel(family, program, tiling, bool(span), plan.real_bytes)
+    cut = "split" if reductions is not None else "apart" if span else "never"
+    partials = plan.scratch((tasks, MOST_FIELDS, tiling.state_lanes)) if cut == "split" else ()
     arguments = tuple(a._replace(first=_unbroadcast(a.first)) for a in operands.values()), scalars
-    sizes = _Sizes(tasks, tuple(map(divisor, counts)), grid[-1], length, span or 0, divisor(width))
-    if family == "gpu":
-        plan.launch_groups(run, ceil_div(tasks * width, plan.group_size), *arguments, sizes=sizes)
-    elif family == "cpu":
-        plan.launch_workers(run, worth_waking(tasks, math.prod(grid) * longest), *arguments, sizes=sizes)
-    else:
-        plan.launch_items(run, tasks, *arguments, sizes=sizes)
+    axes = tuple(map(divisor, counts))
+    sizes = _Sizes(tasks, axes, grid[-1], length, span or 0, divisor(width), partials, tasks // counts[0])
+    for known in range((reductions or 0) + 1):
+        run = _kernel(family, program, tiling._replace(known=known), cut, plan.real_bytes)
+        if family == "gpu":
+            plan.launch_groups(run, ceil_div(tasks * width, plan.group_size), *arguments, sizes=sizes)
+        elif family == "cpu":
+            claims = streaming_tasks(plan, tasks, math.prod(grid) * longest)
+            plan.launch_workers(run, claims, *arguments, claims, sizes=sizes)
+        else:
+            plan.launch_items(run, tasks, *arguments, sizes=sizes)

@@ -1,4 +1,4 @@
-"""Sums that do not drift, do not overflow on the way, and keep the infinities that a plain sum has.
+"""Compensated sums, and sums that avoid overflow on the way but keep the infinities of a plain sum.
 
 A sum of finite values may overflow although their mean is finite. So where a type's range allows that, a
 reduction adds everything twice: as it is, and in a coarse unit. The second counts if the first overflows.
@@ -6,6 +6,7 @@ reduction adds everything twice: as it is, and in a coarse unit. The second coun
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from typing import Any
@@ -53,6 +54,7 @@ def _add_products(state: Values, factors: Values) -> Values:
 SUM, PLAIN_AND_COARSE = each(operator.add, 0.0), each(operator.add, 0.0, 0.0)
 
 
+@functools.cache
 def sums_of_products(wide: bool, unit: float = COARSE_UNIT, other_unit: float = 1.0) -> Reduction:
     """The sums of a and of a * b. If `wide`, an element also brings both again, in these units."""
     plain = Reduction((0.0, 0.0), SUM.combine, _add_products)

@@ -42,7 +42,7 @@ class Total(NamedTuple):
     by_channel: bool = False
 
 
-Stage = Pass | Total
+Stages = tuple[Pass | Total, ...]
 
 
 def read(images: Images, lanes: int, count: int | None = None) -> Images:

@@ -14,8 +14,8 @@ import functools
 from typing import Any, NamedTuple
 
 from ....language import branch, clamp, device_func, div_mod, lanes_between, minimum, unrolled
-from ....planning.plan import Plan, ceil_div
-from ...blocks.reduce import Reduction, Values, across_lanes, include_if, start
+from ....planning.plan import Plan, ceil_div, round_up
+from ...blocks.reduce import Values, across_lanes, include_if, start
 from ...blocks.work import moved
 from . import Context, Images, Pass, results_at, visit, write
 from .cpu_units import LONGEST_CHAIN, Cut, Step, clearer, count_parts, leave_partial, portion
@@ -33,16 +33,17 @@ def _stack(lines: Lines, lanes: int) -> int:
     return next(count for count in range(max(most, 1), 0, -1) if lines.per_group % count == 0)
 
 
-def cut_lines(plan: Plan, lines: Lines, reduction: Reduction | None, by_group: bool) -> Cut:
-    span, units = _chains(plan.lanes) * LONGEST_CHAIN * plan.lanes, lines.samples * lines.groups
-    parts = count_parts(plan, lines, units)
+def cut_lines(plan: Plan, lines: Lines, reducing: Pass | None) -> Cut:
+    block, units = _chains(plan.lanes) * plan.lanes, lines.samples * lines.groups
+    parts, by_group = count_parts(plan, lines, units), reducing and reducing.by_group
+    span = min(LONGEST_CHAIN * block, round_up(ceil_div(lines.per_group * lines.pixels, parts), block))
     if by_group and lines.steps == 1 and lines.line_pitch == lines.pixels:  # a group is then one long line
         pixels = lines.per_group * lines.pixels
         lines = lines._replace(channels=lines.groups, per_group=1, pixels=pixels, step_pixels=pixels)
-    writes_one_channel = lines.repeats.value > 1 and not reduction  # batch norm: the lines share their terms
+    writes_one_channel = lines.repeats.value > 1 and not reducing  # batch norm: the lines share their terms
     stack = _stack(lines, plan.lanes) if by_group or writes_one_channel else 1
     lines = lines._replace(channels=lines.channels // stack, per_group=lines.per_group // stack)
-    partials = Partials.of(plan, lines, ceil_div(lines.pixels, span), reduction)
+    partials = Partials.of(plan, lines, ceil_div(lines.pixels, span), reducing and reducing.reduction)
     return Cut(lines, partials, units, parts, span, stack=stack)
 
 

@@ -18,7 +18,7 @@ from collections.abc import Callable
 
 from ....language import Pointer, clamp, device_func, lanes_between, minimum, unrolled
 from ....planning.plan import Plan, ceil_div, round_up
-from ...blocks.reduce import Reduction, Values, combine_stored, include_if, load_values, start, store_values
+from ...blocks.reduce import Values, combine_stored, include_if, load_values, start, store_values
 from ...blocks.work import moved
 from . import Context, Images, Pass, results_at, visit, write
 from .cpu_units import LONGEST_CHAIN, Cut, Step, clearer, count_parts, leave_partial, portion
@@ -28,13 +28,13 @@ _TABLE_ROWS = 12  # room for a pass's terms and its state
 _BLOCK = 8  # rows that are reduced in registers
 
 
-def cut_lines(plan: Plan, lines: Lines, reduction: Reduction | None, by_group: bool) -> Cut:
+def cut_lines(plan: Plan, lines: Lines, reducing: Pass | None) -> Cut:
     size = lines.channels * lines.pixels
     width = min(round_up(4 * plan.lanes, math.lcm(lines.channels, plan.lanes)), round_up(size, plan.lanes))
     rows = ceil_div(size, width)
     parts = min(count_parts(plan, lines, lines.samples), ceil_div(rows, _BLOCK))
     piece_rows = round_up(ceil_div(rows, round_up(ceil_div(rows, _BLOCK * LONGEST_CHAIN), parts)), _BLOCK)
-    partials = Partials.of(plan, lines, ceil_div(rows, piece_rows), reduction)
+    partials = Partials.of(plan, lines, ceil_div(rows, piece_rows), reducing and reducing.reduction)
     tables = plan.scratch((plan.workers(lines.samples * parts), _TABLE_ROWS, width))
     return Cut(lines, partials, lines.samples, parts, piece_rows * width, width, tables)
 
@@ -128,10 +128,8 @@ def writing_step(lanes: int, step: Pass) -> Step:
 
     @device_func
     def write_sample(images: Images, context: Context, cut: Cut, worker: int, sample: int, part: int) -> None:
-        table, (first, stop) = (
-            fill_table(context, cut, worker, sample),
-            portion(cut.partials.pieces.value, part, cut),
-        )
+        table = fill_table(context, cut, worker, sample)
+        first, stop = portion(cut.partials.pieces.value, part, cut)
         for piece in range(stop - 1, first - 1, -1):  # backwards: the cache has what the last pass read last
             skipped, length, extent = _locate(cut, sample, piece)
             clear_between(moved(images, skipped), length, extent)
@@ -142,10 +140,8 @@ def writing_step(lanes: int, step: Pass) -> Step:
                     write_pair(moved(images, skipped + at + column), apart, terms, context)
             for at in range(2 * apart, length, cut.width):
                 for column in range(0, min(cut.width, length - at), lanes):
-                    terms, left = (
-                        load_values(table + column, cut.width, term_count, lanes),
-                        length - at - column,
-                    )
+                    terms = load_values(table + column, cut.width, term_count, lanes)
+                    left = length - at - column
                     visit(step, moved(images, skipped + at + column), terms, context, lanes, left)
 
     return write_sample

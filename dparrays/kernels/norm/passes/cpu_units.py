@@ -46,8 +46,12 @@ def leave_partial(reduction: Reduction, cut: Cut, line: int, piece: int, state: 
 
 
 def count_parts(plan: Plan, lines: Lines, units: int) -> int:
+    """So many that the cores get equal shares. Many cores get several each, as they may differ in speed."""
     cores, size = plan.device.compute_units, lines.samples * lines.channels * lines.pixels
-    return 1 if units >= 8 * cores or size < _SMALLEST_SHARED else cores // math.gcd(cores, units)
+    if units >= 8 * cores or units % cores == 0 or size < _SMALLEST_SHARED:
+        return 1
+    parts = cores // math.gcd(cores, units)
+    return parts * max(min(cores // 4, size // (units * parts * _SMALLEST_SHARED), 4), 1)
 
 
 @unrolled

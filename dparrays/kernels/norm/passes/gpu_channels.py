@@ -11,11 +11,11 @@ memory once, and later passes find them in cache.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....language import (
     Divisor,
+    Kernel,
     NdItem,
     Pointer,
     barrier,
@@ -30,10 +30,10 @@ from ....language import (
 )
 from ....planning.plan import Plan
 from ...blocks.loops import Values, iterate
-from ...blocks.reduce import across_items, across_lanes, include_if, shared_reals, start
+from ...blocks.reduce import across_items, across_lanes, shared_reals, start
 from ...blocks.work import moved
-from . import Context, Images, Pass, Stage, Total, read
-from .gpu_pieces import Cell, Tiling, tiling_for, write_cell
+from . import Context, Images, Pass, Stages, Total, read
+from .gpu_pieces import Cell, Tiling, apply_to, tiling_for
 from .lines import Lines, line_start
 
 _MOST_ELEMENTS = 64  # for each item
@@ -46,7 +46,7 @@ class _Sizes(NamedTuple):
     vectors: int  # of a channel
 
 
-def suits(plan: Plan, stages: Sequence[Stage], lines: Lines) -> bool:
+def suits(plan: Plan, stages: Stages, lines: Lines) -> bool:
     """A channel's lines are those of all samples, and there are channels enough to fill the device."""
     reduces = any(isinstance(stage, Pass) and stage.reduction for stage in stages)
     is_small = lines.per_group * lines.pixels <= _MOST_ELEMENTS * plan.group_size
@@ -65,23 +65,17 @@ def _run_pass(
         return Cell(place, read(place, tiling.lanes), index < s.vectors)
 
     def visit(state: Values, turn: int) -> Values:
-        for each in [cell((turn * _DEPTH + i) * tiling.group_size + item) for i in range(_DEPTH)]:
-            if step.reduction:
-                state = include_if(
-                    each.exists, step.reduction, state, step.apply(each.elements, terms, context)
-                )
-            else:
-                write_cell(step, each, terms, context)
-        return state
+        cells = [cell((turn * _DEPTH + i) * tiling.group_size + item) for i in range(_DEPTH)]
+        return apply_to(cells, step, terms, context, state)
 
     empty = start(step.reduction, tiling.lanes) if step.reduction else ()
     return iterate(0, blocks_in(s.vectors, _DEPTH * tiling.group_size), empty, visit)
 
 
-def plan_stages(plan: Plan, stages: Sequence[Stage], images: Images, context: Context, lines: Lines) -> None:
-    tiling = tiling_for(plan, lines, images, next(stage for stage in stages if isinstance(stage, Pass)))
+@functools.lru_cache(256)
+def _kernel(tiling: Tiling, stages: Stages, real_bytes: int) -> Kernel:
     fields = max(len(stage.reduction.identity) for stage in stages if isinstance(stage, Total))
-    shared_bytes, stages = shared_reals(fields, tiling.group_size) * plan.real_bytes, tuple(stages)
+    shared_bytes = shared_reals(fields, tiling.group_size) * real_bytes
 
     @unrolled
     def run_stages(
@@ -91,9 +85,8 @@ def plan_stages(plan: Plan, stages: Sequence[Stage], images: Images, context: Co
             if isinstance(stage, Pass):
                 state = _run_pass(tiling, stage, images, context, channel, item, s)
                 continue
-            sums = across_items(
-                stage.reduction, across_lanes(stage.reduction, state), item, tiling.group_size, shared
-            )
+            state = across_lanes(stage.reduction, state)
+            sums = across_items(stage.reduction, state, item, tiling.group_size, shared)
             when(item == 0, functools.partial(stage.record, context, channel, sums))
             barrier(fences_global=True)
 
@@ -102,6 +95,12 @@ def plan_stages(plan: Plan, stages: Sequence[Stage], images: Images, context: Co
         channel = item.get_group().get_group_id(0)
         run_stages(images, context, channel, item.get_local_id(0), local_memory(shared_bytes), s)
 
+    return normalize_channels
+
+
+def plan_stages(plan: Plan, stages: Stages, images: Images, context: Context) -> None:
+    lines = context.lines
+    tiling = tiling_for(plan, lines, images, next(stage for stage in stages if isinstance(stage, Pass)))
     length = lines.pixels // tiling.lanes
     sizes = _Sizes(lines, divisor(length), length * lines.per_group)
-    plan.launch_groups(normalize_channels, lines.groups, images, context, sizes=sizes)
+    plan.launch_groups(_kernel(tiling, stages, plan.real_bytes), lines.groups, images, context, sizes=sizes)

@@ -1,11 +1,27 @@
-"""How a GPU's items share a pass. A few items of a work-group take a piece, so one line can fill the device.
+"""How a GPU's items share a pass.
 
-With channels first, they read adjacent vectors of its pixels. With channels last, a vector holds adjacent
-channels, and a work-group has several such vectors' pieces side by side, so that it too reads adjacent ones.
+A line (one channel of one sample) is cut into pieces, so that even one line fills the device. A team of items
+takes a piece. Of a team of T, item r reads the piece's vectors r, r + T, r + 2T and so on. A work-group holds
+as many teams as fit, and they are laid out so that neighbouring items read neighbouring memory:
+
+    channels first: a vector is adjacent pixels of a line. A team's items are neighbours.
+
+        item          0  1  2  3 | 4  5  6  7       (two teams of four)
+        first reads   v0 v1 v2 v3| v0 v1 v2 v3      of the next piece, which may be of the next line
+
+    channels last: a vector is adjacent channels of one pixel, so a team takes that piece of several lines.
+    The teams of a work-group cover a block of the channels, and their items alternate.
+
+        item          0  1  2  3 | 4  5  6  7       (four teams of two)
+        team          a  b  c  d | a  b  c  d       each with its own vector of channels
+        first reads   pixel 0    | pixel 1
+
+`cut_lines` chooses these numbers on the host, and `locate` finds an item's piece from them.
 """
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 from ....language import (
@@ -23,22 +39,22 @@ from ....language import (
 )
 from ....language._hardware import last_use
 from ....planning.plan import Plan, ceil_div
-from ...blocks.reduce import Reduction, Values, load_values, store_values
+from ...blocks.reduce import Reduction, Values, include_if, load_values, store_values
 from ...blocks.work import moved, vector_lanes
 from . import Context, Images, Pass, read, write
 from .lines import Lines, Partials, line_start, valid_pixels
 
-_FEWEST_VECTORS, _MOST_VECTORS = 4, 32  # for each item
-_FEWEST_ITEMS = 16
-_MOST_ABREAST = 16  # channels last: fewer pieces side by side are wider, and leave fewer partials
-_SHORT_PASS = 16  # vectors for each item, below which the partials count for more than long reads
-_GROUPS_PER_UNIT = 2  # work-groups for each compute unit, before pieces grow
+_FEWEST_VECTORS, _MOST_VECTORS = 4, 32  # that an item reads of its piece
+_GROUPS_PER_UNIT = 2  # work-groups that each compute unit gets, before items read more than the fewest
+_SMALLEST_TEAM = 16  # channels first: even a short line is read in whole cache lines
+_MOST_TEAMS = 16  # channels last: more would be smaller, so their pieces shorter and their partials more
+_SHORT_PASS = 16  # vectors for each item, below which partials cost so much that half as many teams do better
 
 
 class Tiling(NamedTuple):
     """What a pass is compiled for."""
 
-    last: bool
+    channels_last: bool
     lanes: int
     group_size: int
     depth: int  # vectors that an item reads at once
@@ -47,120 +63,115 @@ class Tiling(NamedTuple):
 class Grid(NamedTuple):
     lines: Lines
     work_groups: int
-    abreast: Divisor  # pieces in a work-group
-    width: Divisor  # items for a piece
-    sides: Divisor  # channels last: work-groups across the channels
-    per_group: Divisor
-    length: int  # of a line, in vectors
-    span: int  # of a piece, in vectors
+    teams: Divisor  # in a work-group
+    team_size: Divisor
+    channel_blocks: Divisor  # channels last: the work-groups that it takes to cover a pixel
+    lines_per_group: Divisor  # of the norm's groups
+    line_vectors: int
+    piece_vectors: int
     partials: Partials
 
 
 class Piece(NamedTuple):
-    rank: int  # the item's, among those of the piece
-    width: int  # how many those are
-    line: int  # with channels last, the work-group's first
-    lines: int  # channels last: how many the work-group has
-    column: int  # channels last: which of those the item's vector starts at
-    number: int
+    """What one item knows of its team's work."""
+
+    rank: int  # the item's, in its team
+    team_size: int
+    line: int  # with channels last, the first of the work-group's block
+    block_lines: int  # channels last: how many that block has
+    team_line: int  # channels last: the first of those that is this team's
+    number: int  # among the pieces of a line
     start: int  # element
     step: int  # elements from one of its vectors to the next
-    length: int  # valid vectors
-    extent: int  # all vectors; zero for an item without work
+    vectors: int  # zero for an item without work
+    valid: int  # how many of them lie within the sample's length
 
 
 def tiling_for(plan: Plan, lines: Lines, images: Images, step: Pass) -> Tiling:
-    last = bool(lines.channels_last)
-    run = lines.channels if last else lines.step_pixels
-    runs = [image.view((run,), (1,)) for image in images]
-    lanes = max(
-        vector_lanes(0, *runs),
-        4 if all(each.has_vectors(0, 4) for each in runs) and plan.real_bytes == 4 else 1,
-    )
-    return Tiling(last, lanes, plan.group_size, depth=4 if step.inputs == 1 else 2)
+    adjacent = lines.channels if lines.channels_last else lines.step_pixels
+    runs = [image.view((adjacent,), (1,)) for image in images]
+    has_fours = plan.real_bytes == 4 and all(run.has_vectors(0, 4) for run in runs)
+    lanes = max(vector_lanes(0, *runs), 4 if has_fours else 1)
+    return Tiling(bool(lines.channels_last), lanes, plan.group_size, depth=4 if step.inputs == 1 else 2)
 
 
-def cut_lines(
-    plan: Plan, lines: Lines, reduction: Reduction | None, tiling: Tiling, vectors: int = 0
-) -> Grid:
-    """Each item gets so many `vectors`, or as many as keep the device busy."""
+def cut_lines(plan: Plan, lines: Lines, reduction: Reduction | None, tiling: Tiling, each: int = 0) -> Grid:
+    """An item reads `each` vectors, or by default the power of two that leaves the device enough items."""
     lanes, group_size, count = tiling.lanes, tiling.group_size, lines.samples * lines.channels
-    wanted = count * lines.pixels // (lanes * group_size * _GROUPS_PER_UNIT * plan.device.compute_units)
-    vectors = vectors or min(max(1 << max(wanted.bit_length() - 1, 0), _FEWEST_VECTORS), _MOST_VECTORS)
-    if tiling.last:
-        length, pixel = lines.pixels, lines.channels // lanes
-        limit = _MOST_ABREAST // 2 if wanted < _SHORT_PASS else _MOST_ABREAST
-        most = pixel if pixel < 2 * limit else limit
-        sides = ceil_div(pixel, min(most, group_size // lanes))
-        abreast = ceil_div(pixel, sides)
-        width = group_size // abreast
+    even_share = count * lines.pixels // (lanes * group_size * _GROUPS_PER_UNIT * plan.device.compute_units)
+    each = each or min(max(1 << max(even_share.bit_length() - 1, 0), _FEWEST_VECTORS), _MOST_VECTORS)
+    if tiling.channels_last:
+        line_vectors, pixel_vectors = lines.pixels, lines.channels // lanes
+        usual = _MOST_TEAMS // 2 if even_share < _SHORT_PASS else _MOST_TEAMS
+        most_teams = pixel_vectors if pixel_vectors < 2 * usual else usual  # a small pixel stays whole
+        blocks = ceil_div(pixel_vectors, min(most_teams, group_size // lanes))  # an item for each line
+        teams = ceil_div(pixel_vectors, blocks)
+        team_size = group_size // teams
     else:
-        length, sides = lines.pixels // lanes, 1
-        # Short lines still get enough items to read whole cache lines.
-        needed = max(ceil_div(length, vectors), min(ceil_div(length, _FEWEST_VECTORS), _FEWEST_ITEMS))
-        width = min(1 << (needed - 1).bit_length(), group_size)
-        abreast = group_size // width
-    pieces = ceil_div(length, width * vectors)
+        line_vectors, blocks = lines.pixels // lanes, 1
+        fewest = min(ceil_div(line_vectors, _FEWEST_VECTORS), _SMALLEST_TEAM)
+        team_size = min(1 << (max(ceil_div(line_vectors, each), fewest) - 1).bit_length(), group_size)
+        teams = group_size // team_size
+    pieces = ceil_div(line_vectors, team_size * each)
+    work_groups = lines.samples * pieces * blocks if tiling.channels_last else ceil_div(count * pieces, teams)
     return Grid(
         lines,
-        work_groups=lines.samples * pieces * sides if tiling.last else ceil_div(count * pieces, abreast),
-        abreast=divisor(abreast),
-        width=divisor(width),
-        sides=divisor(sides),
-        per_group=divisor(lines.per_group),
-        length=length,
-        span=width * vectors,
+        work_groups,
+        teams=divisor(teams),
+        team_size=divisor(team_size),
+        channel_blocks=divisor(blocks),
+        lines_per_group=divisor(lines.per_group),
+        line_vectors=line_vectors,
+        piece_vectors=team_size * each,
         partials=Partials.of(plan, lines, pieces, reduction),
     )
 
 
 @unrolled
 def locate(tiling: Tiling, work_group: int, item: int, grid: Grid) -> Piece:
-    lanes, channels, pixels = tiling.lanes, grid.lines.channels, grid.lines.pixels
-    if tiling.last:
-        sample, number, side = unravel(work_group, (0, grid.partials.pieces, grid.sides))
-        (rank, vector), first = div_mod(item, grid.abreast), side * grid.abreast.value * lanes
-        lines, column = minimum(grid.abreast.value * lanes, channels - first), vector * lanes
-        line, busy = sample * channels + first, (rank < grid.width.value) & (column < lines)
-        begin, step = (sample * pixels + number * grid.span) * channels + first + column, channels
-        valid = valid_pixels(grid.lines, sample)
+    lanes, lines, teams, team_size = tiling.lanes, grid.lines, grid.teams.value, grid.team_size.value
+    if tiling.channels_last:
+        sample, number, block = unravel(work_group, (0, grid.partials.pieces, grid.channel_blocks))
+        (rank, team), channel = div_mod(item, grid.teams), block * teams * lanes
+        block_lines, team_line = minimum(teams * lanes, lines.channels - channel), team * lanes
+        line, has_work = sample * lines.channels + channel, (rank < team_size) & (team_line < block_lines)
+        pixel = sample * lines.pixels + number * grid.piece_vectors
+        start, step = pixel * lines.channels + channel + team_line, lines.channels
+        valid = valid_pixels(lines, sample)
     else:
-        beside, rank = div_mod(item, grid.width)
-        line, number = div_mod(work_group * grid.abreast.value + beside, grid.partials.pieces)
-        busy, lines, column = line < grid.lines.samples * channels, 1, 0
-        line = where(busy, line, 0)
-        begin, step = (
-            line_start(grid.lines, *div_mod(line, grid.per_group)) + number * grid.span * lanes,
-            lanes,
-        )
-        valid = valid_pixels(grid.lines, div_mod(line, grid.partials.channels)[0]) // lanes
-    extent = where(busy, minimum(grid.span, grid.length - number * grid.span), 0)
-    length = clamp(valid - number * grid.span, 0, extent)
-    return Piece(
-        rank, grid.width.value, line, lines, column, number, where(busy, begin, 0), step, length, extent
-    )
+        team, rank = div_mod(item, grid.team_size)
+        line, number = div_mod(work_group * teams + team, grid.partials.pieces)
+        has_work, block_lines, team_line = line < lines.samples * lines.channels, 1, 0
+        line, step = where(has_work, line, 0), lanes
+        start = line_start(lines, *div_mod(line, grid.lines_per_group)) + number * grid.piece_vectors * lanes
+        valid = valid_pixels(lines, div_mod(line, grid.partials.channels)[0]) // lanes
+    before, start = number * grid.piece_vectors, where(has_work, start, 0)
+    vectors = where(has_work, minimum(grid.piece_vectors, grid.line_vectors - before), 0)
+    valid = clamp(valid - before, 0, vectors)
+    return Piece(rank, team_size, line, block_lines, team_line, number, start, step, vectors, valid)
 
 
 @unrolled
 def find_terms(
     tiling: Tiling, step: Pass, context: Context, piece: Piece, item: int, table: Pointer, grid: Grid
 ) -> Values:
-    """With channels last, `table` has `group_size` reals for each term."""
+    """With channels last, an item works out those of one line, and they meet in the local `table`."""
 
     def of_line(line: int) -> Values:
-        known = step.of_group(context, div_mod(line, grid.per_group)[0])
+        known = step.of_group(context, div_mod(line, grid.lines_per_group)[0])
         return step.terms(context, known, div_mod(line, grid.partials.channels)[1])
 
-    if not tiling.last:
+    if not tiling.channels_last:
         return of_line(piece.line)
-    when(
-        item < piece.lines, lambda: store_values(table + item, tiling.group_size, of_line(piece.line + item))
-    )
+    pitch = tiling.group_size  # from one term to the next
+    when(item < piece.block_lines, lambda: store_values(table + item, pitch, of_line(piece.line + item)))
     barrier()
-    return load_values(table + piece.column, tiling.group_size, step.term_count, tiling.lanes)
+    return load_values(table + piece.team_line, pitch, step.term_count, tiling.lanes)
 
 
 class Cell(NamedTuple):
+    """A vector that has been read from each image. One past the end repeats the last, and does not exist."""
+
     place: Images
     elements: Images
     exists: Any
@@ -169,15 +180,22 @@ class Cell(NamedTuple):
 def read_ahead(tiling: Tiling, images: Images, piece: Piece, first: int, streaming: bool) -> list[Cell]:
     """An item's next vectors. With `streaming`, they do not push what is yet to be read out of the cache."""
     cells = []
-    for index in (first + i * piece.width for i in range(tiling.depth)):
-        place = moved(images, piece.start + minimum(index, piece.length - 1) * piece.step)
+    for index in (first + i * piece.team_size for i in range(tiling.depth)):
+        place = moved(images, piece.start + minimum(index, piece.valid - 1) * piece.step)
         place = place._make(map(last_use, place)) if streaming else place
-        cells.append(Cell(place, read(place, tiling.lanes), index < piece.length))
+        cells.append(Cell(place, read(place, tiling.lanes), index < piece.valid))
     return cells
 
 
-def write_cell(step: Pass, cell: Cell, terms: Values, context: Context) -> None:
-    def write_results() -> None:
+def apply_to(cells: list[Cell], step: Pass, terms: Values, context: Context, state: Values = ()) -> Values:
+    """Includes the pass's results in the `state` if it reduces, and otherwise stores them."""
+
+    def write_results(cell: Cell) -> None:
         write(step, step.apply(cell.elements, terms, context), cell.place)
 
-    when(cell.exists, write_results)
+    for cell in cells:
+        if step.reduction:
+            state = include_if(cell.exists, step.reduction, state, step.apply(cell.elements, terms, context))
+        else:
+            when(cell.exists, functools.partial(write_results, cell))
+    return state

@@ -12,16 +12,15 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from ....language import NdItem, Pointer, barrier, branch, div_mod, kernel, local_memory, unrolled, when
 from ....language._hardware import grid_barrier
 from ....planning.plan import TABLES, Plan
 from ...blocks.copy import plan_copy
-from ...blocks.reduce import across_items, across_lanes, include_if, shared_reals, start
-from . import Context, Images, Pass, Stage, Total
-from .gpu_pieces import Grid, Tiling, find_terms, locate, read_ahead, write_cell
+from ...blocks.reduce import across_items, across_lanes, shared_reals, start
+from . import Context, Images, Pass, Stages, Total
+from .gpu_pieces import Grid, Tiling, apply_to, find_terms, locate, read_ahead
 from .lines import Lines, store_partial
 from .totals import entry_of
 
@@ -31,26 +30,22 @@ _FULL = 0.85  # with emptier pieces, the waiting costs more than a second read
 _COUNTER_PITCH = 32  # a cache line each
 
 
-def held_vectors(plan: Plan, stages: Sequence[Stage], images: Images, lines: Lines, tiling: Tiling) -> int:
+def held_vectors(plan: Plan, stages: Stages, images: Images, lines: Lines, tiling: Tiling) -> int:
     """How many each item would hold of each image, or zero if one launch does not suit these stages."""
     match stages:
         case Pass(), Total(by_channel=False), Pass(reduction=None, inputs=inputs):
             x = images[0]
         case _:
             return 0
+    has_lengths = lines.lengths.buffer != TABLES or lines.steps > 1
     # With halves, the waiting costs more than a second read.
-    if (
-        x.itemsize < 4
-        or x.size * x.itemsize * inputs < _CACHED_BYTES
-        or lines.lengths.buffer != TABLES
-        or lines.steps > 1
-    ):
+    if x.itemsize < 4 or x.size * x.itemsize * inputs < _CACHED_BYTES or has_lengths:
         return 0
     vectors = 1 << ((_HELD_BYTES // (inputs * tiling.lanes * plan.real_bytes)).bit_length() - 1)
     filled = lines.pixels / (tiling.lanes * vectors * tiling.group_size)
     most = min(plan.device.compute_units // 4, tiling.group_size) if plan.device.cooperative_groups else 1
     suits = filled >= _FULL * math.ceil(filled) and lines.per_group * math.ceil(filled) <= most
-    return vectors if suits and tiling.lanes > 1 and not tiling.last else 0
+    return vectors if suits and tiling.lanes > 1 and not tiling.channels_last else 0
 
 
 def plan_resident(
@@ -77,12 +72,11 @@ def plan_resident(
         grid: Grid,
     ) -> None:
         piece, partials = locate(tiling, index, item, grid), grid.partials
-        cells = read_ahead(tiling, images, piece._replace(width=group_size), item, streaming=True)
-        terms, state = find_terms(tiling, reducing, context, piece, item, shared, grid), start(reduction)
-        for cell in cells:
-            state = include_if(cell.exists, reduction, state, reducing.apply(cell.elements, terms, context))
+        cells = read_ahead(tiling, images, piece._replace(team_size=group_size), item, streaming=True)
+        terms = find_terms(tiling, reducing, context, piece, item, shared, grid)
+        state = apply_to(cells, reducing, terms, context, start(reduction))
         state = across_items(reduction, across_lanes(reduction, state), item, group_size, shared)
-        group = div_mod(piece.line, grid.per_group)[0]
+        group = div_mod(piece.line, grid.lines_per_group)[0]
 
         def publish() -> None:
             counter = counters + group * _COUNTER_PITCH
@@ -98,9 +92,7 @@ def plan_resident(
         whole = across_items(reduction, whole, item, group_size, shared)
         when(item == 0, lambda: total.record(context, group, whole))
         barrier(fences_global=True)
-        terms = find_terms(tiling, writing, context, piece, item, shared, grid)
-        for cell in cells:
-            write_cell(writing, cell, terms, context)
+        apply_to(cells, writing, find_terms(tiling, writing, context, piece, item, shared, grid), context)
 
     @kernel
     def reduce_and_write(

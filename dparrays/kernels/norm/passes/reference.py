@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from ....language import Kernel, NdItem, div_mod, kernel, unravel, unrolled
 from ....planning.plan import Plan
 from ...blocks.reduce import Reduction, Values, combined, start
 from ...blocks.work import moved
-from . import Context, Images, Pass, Stage, Total, clear, visit
+from . import Context, Images, Pass, Stages, Total, clear, visit
 from .lines import Lines, Partials, element_at, store_partial, valid_pixels
 from .totals import plan_total
 
@@ -55,11 +53,11 @@ def _writing_kernel(step: Pass) -> Kernel:
     return write_elements
 
 
-def plan_stages(plan: Plan, stages: Sequence[Stage], images: Images, context: Context, lines: Lines) -> None:
-    partials = Partials.of(plan, lines, 1, None)
+def plan_stages(plan: Plan, stages: Stages, images: Images, context: Context) -> None:
+    lines, partials = context.lines, None
     for stage in stages:
         if isinstance(stage, Total):
-            plan_total(plan, stage, context, lines, partials)
+            plan_total(plan, stage, context, partials)
         elif stage.reduction:
             partials, count = Partials.of(plan, lines, 1, stage.reduction), lines.samples * lines.channels
             plan.launch_items(_reducing_kernel(stage), count, images, context, partials, sizes=lines)

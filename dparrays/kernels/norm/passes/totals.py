@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ....language import (
     Divisor,
+    Kernel,
     NdItem,
     branch,
     div_mod,
@@ -18,11 +19,11 @@ from ....language import (
     when,
     where,
 )
-from ....planning.plan import Plan, ceil_div
+from ....planning.plan import Plan, Tasks, ceil_div
 from ...blocks.reduce import Values, across_items, combined, load_values, shared_reals
-from ...blocks.work import my_tasks
+from ...blocks.work import first_tasks, next_tasks
 from . import Context, Total
-from .lines import Lines, Partials
+from .lines import Partials
 
 
 def entry_of(total: Total, context: Context, partials: Partials, which: int, index: int) -> Values:
@@ -67,16 +68,19 @@ class _Sizes(NamedTuple):
     width: Divisor  # on a GPU, the items for each total
 
 
-def plan_total(plan: Plan, total: Total, context: Context, lines: Lines, partials: Partials) -> None:
-    """As a launch of its own."""
+@functools.lru_cache(256)
+def _kernel(total: Total, group_size: int, real_bytes: int) -> Kernel:
+    """For a CPU if the `group_size` is zero."""
     reduction, record = total.reduction, total_recorder(total)
-    shared_bytes = shared_reals(len(reduction.identity), plan.group_size) * plan.real_bytes
+    shared_bytes = shared_reals(len(reduction.identity), group_size) * real_bytes
 
     @kernel
-    def totals_by_worker(item: NdItem, context: Context, partials: Partials, s: _Sizes) -> None:
-        first, stop = my_tasks(item, s.totals)
-        for which in range(first, stop):
-            record(context, partials, which, s.entries)
+    def totals_by_worker(item: NdItem, context: Context, partials: Partials, tasks: Tasks, s: _Sizes) -> None:
+        first, stop = first_tasks(item, tasks)
+        while first < stop:
+            for which in range(first, stop):
+                record(context, partials, which, s.entries)
+            first, stop = next_tasks(item, tasks, first)
 
     @unrolled
     def record_together(index: int, member: int, context: Context, partials: Partials, s: _Sizes) -> None:
@@ -90,13 +94,20 @@ def plan_total(plan: Plan, total: Total, context: Context, lines: Lines, partial
     def totals_by_items(item: NdItem, context: Context, partials: Partials, s: _Sizes) -> None:
         record_together(item.get_global_id(0), item.get_local_id(0), context, partials, s)
 
+    return totals_by_items if group_size else totals_by_worker
+
+
+def plan_total(plan: Plan, total: Total, context: Context, partials: Partials | None) -> None:
+    """As a launch of its own. Statistics that are given have no partials."""
+    lines, run = context.lines, _kernel(total, plan.group_size * plan.for_gpu, plan.real_bytes)
+    partials = partials or Partials.of(plan, lines, 1, None)
     totals, entries = lines.samples * lines.groups, partials.of_group
     if total.by_channel:
         totals, entries = lines.channels, lines.samples * partials.pieces.value
     width = min(1 << (max(entries, 1) - 1).bit_length(), plan.group_size)
     sizes = _Sizes(totals, entries, divisor(width))
     if plan.for_gpu:
-        groups = ceil_div(totals * width, plan.group_size)
-        plan.launch_groups(totals_by_items, groups, context, partials, sizes=sizes)
+        plan.launch_groups(run, ceil_div(totals * width, plan.group_size), context, partials, sizes=sizes)
     else:
-        plan.launch_workers(totals_by_worker, totals, context, partials, sizes=sizes)
+        tasks = plan.tasks(totals, parts=plan.device.compute_units)
+        plan.launch_workers(run, tasks, context, partials, tasks, sizes=sizes)
