@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from .layout import Space, Tensor
 from .scalars.activations import IDENTITY, Activation
@@ -16,6 +16,7 @@ from .scalars.activations import IDENTITY, Activation
 # that round float32 operands to TF32.
 PRECISIONS = ("float32", "direct", "tf32")
 BORDERS = ("zeros", "reflect", "symmetric", "edge", "wrap")  # what lies outside an image, as in numpy.pad
+Forward = TypeVar("Forward")
 
 
 class Window(NamedTuple):
@@ -53,6 +54,17 @@ class Elementwise:
     y: Tensor
     activation: Activation
     slope: bool = False  # if set, y is `residual` times the activation's slope at x
+
+
+@dataclass(frozen=True)
+class Backward(Generic[Forward]):
+    """Of a layer with parameters. The gradients that are not wanted are None."""
+
+    forward: Forward  # its y is the gradient of the result
+    x_grad: Tensor | None
+    weight_grad: Tensor | None
+    bias_grad: Tensor | None
+    residual_grad: Tensor | None
 
 
 def adjoint_weight(weight: Tensor) -> Tensor:
@@ -95,12 +107,7 @@ class Convolution:
 
 
 @dataclass(frozen=True)
-class ConvolutionBackward:
-    forward: Convolution  # its y is the gradient of the result
-    x_grad: Tensor | None
-    weight_grad: Tensor | None
-    bias_grad: Tensor | None
-    residual_grad: Tensor | None
+class ConvolutionBackward(Backward[Convolution]):
     transposed: bool
 
 
@@ -133,13 +140,7 @@ class Linear:
     precision: str = "float32"
 
 
-@dataclass(frozen=True)
-class LinearBackward:
-    forward: Linear  # its y is the gradient of the result
-    x_grad: Tensor | None
-    weight_grad: Tensor | None
-    bias_grad: Tensor | None
-    residual_grad: Tensor | None
+LinearBackward = Backward[Linear]
 
 
 @dataclass(frozen=True)
@@ -236,13 +237,8 @@ class GroupNorm:
 
 
 @dataclass(frozen=True)
-class GroupNormBackward:
-    forward: GroupNorm
-    grad: Tensor
-    x_grad: Tensor | None
-    weight_grad: Tensor | None
-    bias_grad: Tensor | None
-    residual_grad: Tensor | None
+class GroupNormBackward(Backward[GroupNorm]):
+    grad: Tensor  # the forward problem has no y
     constant_stats: bool
 
 
@@ -259,15 +255,6 @@ class RowNorm:
     eps: float
     activation: Activation
     centred: bool
-
-
-@dataclass(frozen=True)
-class RowNormBackward:
-    forward: RowNorm  # its y is the gradient of the result
-    x_grad: Tensor | None
-    weight_grad: Tensor | None
-    bias_grad: Tensor | None
-    residual_grad: Tensor | None
 
 
 @dataclass(frozen=True)

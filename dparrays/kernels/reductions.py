@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-from ..language import Vec, larger, smaller, splat, where
+from ..language import Vec, splat, where
 from ..layout import memory_order
 from ..planning.plan import Plan
 from ..planning.selector import by_family
 from ..problems import Reduce
-from .blocks.reduce import Values, each
-from .blocks.reduce.axes import plan_reduction, plan_sums
+from .blocks.reduce import Values
+from .blocks.reduce.axes import plan_extremes, plan_reduction, plan_sums
 from .blocks.reduce.moments import Moments
 from .blocks.reduce.row import Elements
 from .blocks.reduce.sums import is_finite
-
-_EXTREMES = {"max": each(larger, -math.inf), "min": each(smaller, math.inf)}
 
 
 def _plan_variance(family: str, problem: Reduce, plan: Plan, count: float) -> None:
@@ -29,29 +26,17 @@ def _plan_variance(family: str, problem: Reduce, plan: Plan, count: float) -> No
         count, divisor = scalars
         return {"y": moments.statistics(sums, count, splat(0.0)).var * (count / divisor)}
 
-    mean, scalars = (
-        plan.scratch(y.shape, order=memory_order(x)),
-        (count, max(count - problem.correction, 0.0)),
-    )
+    mean, divisor = plan.scratch(y.shape, order=memory_order(x)), max(count - problem.correction, 0.0)
     plan_sums(plan, family, x, mean, count)
-    plan_reduction(
-        plan, family, moments.reduction, deviations, conclude, {"x": x, "mean": mean}, {"y": y}, scalars
-    )
+    steps = moments.reduction, deviations, conclude
+    plan_reduction(plan, family, *steps, {"x": x, "mean": mean}, {"y": y}, (count, divisor))
 
 
 def _plan(family: str, problem: Reduce, plan: Plan) -> None:
     x, y, kind = problem.x, problem.y, problem.kind
     count = float(x.size // max(y.size, 1))
-    if kind in _EXTREMES:
-        plan_reduction(
-            plan,
-            family,
-            _EXTREMES[kind],
-            lambda e, _: (e.x,),
-            lambda state, _: {"y": state[0]},
-            {"x": x},
-            {"y": y},
-        )
+    if kind in ("max", "min"):
+        plan_extremes(plan, family, x, y, kind)
     elif kind == "var":
         _plan_variance(family, problem, plan, count)
     else:

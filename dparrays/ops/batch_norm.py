@@ -42,19 +42,7 @@ def batch_norm(
     return BATCH_NORM(locals())
 
 
-def batch_norm_backward(
-    grad: Array,
-    x: Array,
-    weight: Array | None = None,
-    bias: Array | None = None,
-    *,
-    eps: float = 1e-5,
-    stats: GroupStats | tuple[Array, Array] | None = None,
-    saved: GroupStats | None = None,
-    residual: Array | None = None,
-    activation: ActivationLike = None,
-    layout: str | None = None,
-) -> Gradients:
+def batch_norm_backward(grad: Array, *args: Any, saved: GroupStats | None = None, **kwargs: Any) -> Gradients:
     """The gradients of `batch_norm`, given `grad`, that of its result, and its own arguments.
 
     `stats` are constants, as in the forward pass. `saved` takes what `return_stats` gave, and
@@ -64,7 +52,7 @@ def batch_norm_backward(
     >>> dpa.batch_norm_backward(np.ones((1, 2)), np.zeros((1, 2)), stats=([0, 0], [1, 4]), eps=0).x
     array([[1. , 0.5]])
     """
-    return BATCH_NORM_BACKWARD(locals())
+    return BATCH_NORM_BACKWARD.call_with(grad, *args, saved=saved, **kwargs)
 
 
 def _state_channels(call: Call, layout: Layout, return_stats: bool) -> GroupNorm:

@@ -27,6 +27,7 @@ Options: TypeAlias = SimpleNamespace  # as the caller gave them, unchecked
 Statement: TypeAlias = "Callable[[Call, Options], Any]"
 Parameters = ParamSpec("Parameters")
 Returned = TypeVar("Returned")
+_FORWARD_ONLY = ("out", "dtype", "out_scale", "return_stats", "return_indices", "return_saved")
 
 
 class Bundle(NamedTuple):
@@ -84,7 +85,10 @@ class Declaration(Generic[Parameters, Returned]):
         self.bundles, self.count_axes, self.sizes = dict(bundles or {}), count_axes, sizes
         self.gradient: Gradient | None = None
 
-        loose = [p for p in self.signature.parameters.values() if p.name not in self.bundles]
+        parameters = self.signature.parameters.values()
+        self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        loose = [p for p in parameters if p.name not in self.bundles]
         self.arrays = ["x", *(p.name for p in loose if p.annotation.startswith("Array") and p.name != "x")]
         self.options = [p.name for p in loose if p.name not in self.arrays]
         parts = (part for name, bundle in self.bundles.items() for part in bundle.parts(name))
@@ -104,6 +108,17 @@ class Declaration(Generic[Parameters, Returned]):
         if (out := get("out")) is not None:
             note_write(out)
         return self.collect(results, arguments)
+
+    def call_with(self, *args: Any, **kwargs: Any) -> Returned:
+        """Binds arguments to the signature, several times as quickly as `inspect` does."""
+        given = dict(zip(self._positional, args, strict=False), **kwargs)
+        arguments = self._defaults | given
+        if len(given) != len(args) + len(kwargs) or arguments.keys() != self.signature.parameters.keys():
+            try:
+                self.signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise TypeError(f"{self.name}() {error}") from None
+        return self(arguments)
 
     def split(self, arguments: Named) -> list[Any]:
         """The operands, in the order of their names."""
@@ -136,9 +151,12 @@ class Declaration(Generic[Parameters, Returned]):
         bundles: Mapping[str, Bundle] | None = None,
         **dispatch: Any,
     ) -> Declaration[..., Gradients]:
-        """The operation that gives the gradients `of` these operands. Its public `function` is optional."""
+        """The operation that gives the gradients `of` these operands. Its public `function` is optional.
+
+        In that function, `*args, **kwargs` stand for this operation's own arguments: see `call_with`.
+        """
         backward = Declaration(
-            function or self._backward_signature(),
+            self._with_own_arguments(function or self._private_backward()),
             statement,
             kernels,
             bundles={**self.bundles, **(bundles or {})},
@@ -160,15 +178,20 @@ class Declaration(Generic[Parameters, Returned]):
             operands |= zip(parts("saved"), split("saved", self.kept.as_saved(kept)), strict=True)
         return operands, options | {"wrt": tuple(name.split()[0] for name in wanted)}
 
-    def _backward_signature(self) -> Callable[..., Any]:
-        """`NAME_backward(grad, <the forward call's arguments>)`."""
+    def _private_backward(self) -> Callable[..., Any]:
+        def backward(grad: Array, *args: Any, **kwargs: Any) -> None: ...
 
-        def backward(grad: Array) -> None: ...
-
-        own = inspect.signature(backward).parameters.values()
-        shared = (p for p in self.signature.parameters.values() if p.name != "out")
         backward.__name__ = f"{self.name}_backward"
-        vars(backward)["__signature__"] = inspect.Signature([*own, *shared])
+        return backward
+
+    def _with_own_arguments(self, backward: Callable[..., Any]) -> Callable[..., Any]:
+        """Shows them in the signature of a `backward` function, but for those that only shape the result."""
+        signature = inspect.signature(backward)
+        if "args" in signature.parameters:
+            named = [p for p in signature.parameters.values() if p.name not in ("args", "kwargs")]
+            own = [p for p in self.signature.parameters.values() if p.name not in _FORWARD_ONLY]
+            parameters = sorted([*named, *own], key=lambda parameter: parameter.kind)
+            vars(backward)["__signature__"] = signature.replace(parameters=parameters)
         return backward
 
     def _state(self, call: Call, *values: Any) -> Any:

@@ -64,21 +64,7 @@ def group_stats(
     return GROUP_STATS(locals())
 
 
-def group_norm_backward(
-    grad: Array,
-    x: Array,
-    groups: int,
-    weight: Array | None = None,
-    bias: Array | None = None,
-    *,
-    eps: float = 1e-5,
-    stats: GroupStats | None = None,
-    saved: GroupStats | None = None,
-    lengths: Array | None = None,
-    residual: Array | None = None,
-    activation: ActivationLike = None,
-    layout: str | None = None,
-) -> Gradients:
+def group_norm_backward(grad: Array, *args: Any, saved: GroupStats | None = None, **kwargs: Any) -> Gradients:
     """The gradients of `group_norm`, given `grad`, that of its result, and its own arguments.
 
     `stats` are constants, as in the forward pass. `saved` takes what `return_stats` gave, and
@@ -89,7 +75,7 @@ def group_norm_backward(
     >>> dpa.group_norm_backward(np.array([[1.0, 0.0, 0.0, 0.0]]), x, 1).x.round(3)
     array([[ 0.268, -0.358, -0.089,  0.179]])
     """
-    return GROUP_NORM_BACKWARD(locals())
+    return GROUP_NORM_BACKWARD.call_with(grad, *args, saved=saved, **kwargs)
 
 
 def _state_groups(call: Call, groups: object, layout: Layout, return_stats: bool) -> GroupNorm:

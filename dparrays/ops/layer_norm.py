@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 from ..kernels.norm import ROW_BACKWARD_IMPLEMENTATIONS, ROW_IMPLEMENTATIONS
 from ..layout import Tensor, memory_order
-from ..problems import RowNorm, RowNormBackward
+from ..problems import Backward, RowNorm
 from ..runtime import Call
 from ..scalars.activations import Activation, parse_activation, parse_differentiable
 from . import arguments
@@ -59,43 +60,24 @@ def rms_norm(
     return RMS_NORM(locals())
 
 
-def layer_norm_backward(
-    grad: Array,
-    x: Array,
-    weight: Array | None = None,
-    bias: Array | None = None,
-    *,
-    axis: Axes = -1,
-    eps: float = 1e-5,
-    residual: Array | None = None,
-    activation: ActivationLike = None,
-) -> Gradients:
+def layer_norm_backward(grad: Array, *args: Any, **kwargs: Any) -> Gradients:
     """The gradients of `layer_norm`, given `grad`, that of its result, and its own arguments.
 
     >>> import numpy as np, dparrays as dpa
     >>> dpa.layer_norm_backward(np.array([1.0, 0.0, 0.0, 0.0]), np.arange(4.0)).x.round(3)
     array([ 0.268, -0.358, -0.089,  0.179])
     """
-    return LAYER_NORM_BACKWARD(locals())
+    return LAYER_NORM_BACKWARD.call_with(grad, *args, **kwargs)
 
 
-def rms_norm_backward(
-    grad: Array,
-    x: Array,
-    weight: Array | None = None,
-    *,
-    axis: Axes = -1,
-    eps: float = 1e-6,
-    residual: Array | None = None,
-    activation: ActivationLike = None,
-) -> Gradients:
+def rms_norm_backward(grad: Array, *args: Any, **kwargs: Any) -> Gradients:
     """The gradients of `rms_norm`, given `grad`, that of its result, and its own arguments.
 
     >>> import numpy as np, dparrays as dpa
     >>> dpa.rms_norm_backward(np.ones(2), np.array([1.0, 7.0]), [1, 1]).weight.round(3)
     array([0.2, 1.4])
     """
-    return RMS_NORM_BACKWARD(locals())
+    return RMS_NORM_BACKWARD.call_with(grad, *args, **kwargs)
 
 
 def _problem(centred: bool, call: Call, options: Options, y: Tensor, activation: Activation) -> RowNorm:
@@ -121,10 +103,10 @@ def _state_forward(centred: bool, call: Call, options: Options) -> RowNorm:
     return _problem(centred, call, options, y, parse_activation(options.activation))
 
 
-def _state_backward(centred: bool, call: Call, options: Options) -> RowNormBackward:
+def _state_backward(centred: bool, call: Call, options: Options) -> Backward[RowNorm]:
     x, wanted = call.given("x"), Wanted(call, None, _DIFFERENTIABLE)
     grad = call.shaped("grad", x.shape, "that of x")
-    return RowNormBackward(
+    return Backward(
         forward=_problem(centred, call, options, grad, parse_differentiable(options.activation)),
         x_grad=wanted.gradient("x", memory_order(x)),
         weight_grad=wanted.gradient("weight"),

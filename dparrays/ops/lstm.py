@@ -83,22 +83,11 @@ def lstm(
 
 def lstm_backward(
     grad: Array | None,
-    x: Array,
-    weight_ih: Array | None,
-    weight_hh: Array,
-    bias: Array | None = None,
-    *,
+    *args: Any,
     grad_state: Sequence[Array | None] | None = None,
     saved: LstmRecord | None = None,
     wrt: Sequence[str] | None = None,
-    lengths: Array | None = None,
-    state: Sequence[Array | None] | None = None,
-    reverse: bool | Sequence[bool] | None = None,
-    gates: str = "ifgo",
-    peephole: Array | None = None,
-    clip: float | None = None,
-    input_forget: bool = False,
-    time_major: bool = False,
+    **kwargs: Any,
 ) -> Gradients:
     """The gradients of `lstm`, given those of `y` and of the last `(h, c)`, and its own arguments.
 
@@ -111,7 +100,7 @@ def lstm_backward(
     >>> dpa.lstm_backward(np.ones((1, 2, 1)), x, weight, weight, lengths=[1]).x.ravel()
     array([0.25, 0.  ])
     """
-    return LSTM_BACKWARD(locals())
+    return LSTM_BACKWARD.call_with(grad, *args, grad_state=grad_state, saved=saved, wrt=wrt, **kwargs)
 
 
 def _record_values(name: str, record: object) -> Sequence[Array | None]:

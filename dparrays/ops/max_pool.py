@@ -38,24 +38,14 @@ def max_pool(
     return MAX_POOL(locals())
 
 
-def max_pool_backward(
-    grad: Array,
-    x: Array,
-    window: PerAxis,
-    *,
-    stride: PerAxis | None = None,
-    padding: Padding = 0,
-    dilation: PerAxis = 1,
-    ceil_mode: bool = False,
-    layout: str | None = None,
-) -> Gradients:
+def max_pool_backward(grad: Array, *args: Any, **kwargs: Any) -> Gradients:
     """The gradient of `max_pool`, given `grad`, that of its result, and its own arguments.
 
     >>> import numpy as np, dparrays as dpa
     >>> dpa.max_pool_backward(np.array([[[5.0, 7.0]]]), np.array([[[1.0, 8.0, 3.0, 3.0]]]), 2).x
     array([[[0., 5., 7., 0.]]])
     """
-    return MAX_POOL_BACKWARD(locals())
+    return MAX_POOL_BACKWARD.call_with(grad, *args, **kwargs)
 
 
 class _Statement:

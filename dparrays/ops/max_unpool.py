@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from ..dtypes import IMAGE_TYPES
 from ..kernels.pooling.unpooling import IMPLEMENTATIONS, MOST_INPUTS
@@ -38,24 +39,14 @@ def max_unpool(
     return MAX_UNPOOL(locals())
 
 
-def max_unpool_backward(
-    grad: Array,
-    x: Array,
-    indices: Array,
-    window: PerAxis,
-    *,
-    stride: PerAxis | None = None,
-    padding: Padding = 0,
-    output_size: PerAxis | None = None,
-    layout: str | None = None,
-) -> Gradients:
+def max_unpool_backward(grad: Array, *args: Any, **kwargs: Any) -> Gradients:
     """The gradient of `max_unpool`, given `grad`, that of its result, and its own arguments.
 
     >>> import numpy as np, dparrays as dpa
     >>> dpa.max_unpool_backward(np.array([[[1.0, 2.0, 3.0, 4.0]]]), np.ones((1, 1, 2)), [[[1, 1]]], 2).x
     array([[[0., 2.]]])
     """
-    return MAX_UNPOOL_BACKWARD(locals())
+    return MAX_UNPOOL_BACKWARD.call_with(grad, *args, **kwargs)
 
 
 def _operands(call: Call, options: Options) -> tuple[Layout, Tensor, Tensor, Shape, bool]:

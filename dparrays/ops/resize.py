@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from ..dtypes import IMAGE_TYPES
 from ..kernels.resize import IMPLEMENTATIONS, MODES
@@ -36,23 +37,14 @@ def resize(
     return RESIZE(locals())
 
 
-def resize_backward(
-    grad: Array,
-    x: Array,
-    size: PerAxis | None = None,
-    *,
-    scale: Scales | None = None,
-    mode: str = "nearest",
-    align_corners: bool = False,
-    layout: str | None = None,
-) -> Gradients:
+def resize_backward(grad: Array, *args: Any, **kwargs: Any) -> Gradients:
     """The gradient of `resize`, given `grad`, that of its result, and its own arguments.
 
     >>> import numpy as np, dparrays as dpa
     >>> dpa.resize_backward(np.array([[[1.0, 2.0, 3.0, 4.0]]]), np.zeros((1, 1, 2)), 4).x
     array([[[3., 7.]]])
     """
-    return RESIZE_BACKWARD(locals())
+    return RESIZE_BACKWARD.call_with(grad, *args, **kwargs)
 
 
 def _scaled(cells: int, scale: float) -> int:

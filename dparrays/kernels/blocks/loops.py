@@ -4,7 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ...language import Vec, blocks_in, load, minimum, private_array, repeat, splat, store, when
+from ...language import (
+    Pointer,
+    Vec,
+    blocks_in,
+    load,
+    minimum,
+    private_array,
+    repeat,
+    splat,
+    store,
+    unrolled,
+    when,
+)
 
 Values = tuple[Vec, ...]
 RUN = 32  # additions in a row, before a sum starts afresh
@@ -31,6 +43,11 @@ def over_vectors(length: int, lanes: int, step: Callable[[int, int | None], None
     whole = length // lanes
     repeat(0, whole, lambda vector: step(vector * lanes, None))
     when(whole * lanes < length, lambda: step(whole * lanes, length - whole * lanes))
+
+
+@unrolled
+def store_zeros(target: Pointer, count: int, lanes: int) -> None:
+    over_vectors(count, lanes, lambda at, left: store(target + at, splat(0.0, lanes), left))
 
 
 def fold(

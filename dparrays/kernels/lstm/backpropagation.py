@@ -40,8 +40,8 @@ from ..blocks.gemm.cpu.packing import pack_matrices
 from ..blocks.gemm.cpu.schedule import Schedule, Segment, plan_schedule
 from ..blocks.reduce.sums import add, empty_sum
 from ..blocks.work import length_of, my_tasks
-from .cell import time_of
-from .cell_gradient import Operands, Sizes, gradient_function
+from .cell import Sizes, time_of
+from .cell_gradient import Operands, gradient_function
 from .cpu_products import VECTORS, WIDEST_SLICE, slice_size, state_multiplier
 
 _RUN, _LONG_RUN = 16, 64  # products whose loads are under way together; NVIDIA has the registers for more
@@ -71,14 +71,10 @@ def _sequence_kernel(cell: Cell, items: int, run: int) -> Kernel:
                 step_back(o, (sequence, time, direction, unit), s)
             barrier(True)
             for unit in range(item.get_local_id(0), s.hidden, items):
+                gates, column = o.gates.at(sequence, time, direction), weight.at(direction) + unit
                 total = empty_sum()
                 for first in range(0, 4 * s.hidden, run):
-                    total = add(
-                        total,
-                        _run_total(
-                            o.gates.at(sequence, time, direction), weight.at(direction) + unit, first, run, s
-                        ),
-                    )
+                    total = add(total, _run_total(gates, column, first, run, s))
                 o.h.at(direction, sequence)[unit] = total[0]
 
     return backpropagate
@@ -124,9 +120,7 @@ def _slice_kernel(widest: int, lanes: int, cell: Cell) -> Kernel:
                         h_rows[running] = offset((direction, sequence), o.h.strides[:2])
                         running += 1
                 for turn in range(panels):
-                    panel = (
-                        panels - 1 - turn if step & 1 else turn
-                    )  # the last step's last ones are still in cache
+                    panel = panels - 1 - turn if step & 1 else turn  # the last ones are still in cache
                     a = A(start=o.gates.at(0), rows=gate_rows, step=1)
                     b = B(start=slices.panels.at(direction, panel), pitch=lanes, step=nr)
                     multiply(a, b, C(start=o.h.at(0) + panel * nr, rows=h_rows), running, slices.schedule)

@@ -13,8 +13,8 @@ from ..blocks.gemm.outer_products import plan_outer_products
 from ..blocks.gemm.splits import plan_total
 from . import IMPLEMENTATIONS as FORWARD_IMPLEMENTATIONS
 from . import PROJECTION_IMPLEMENTATIONS, backpropagation
-from .cell import OLD_H, reversal_bits
-from .cell_gradient import TOTAL_ROWS, Operands, Sizes
+from .cell import OLD_H, Sizes
+from .cell_gradient import TOTAL_ROWS, Operands
 from .cpu_products import VECTORS
 
 
@@ -40,17 +40,8 @@ def _plan_recurrence(family: str, problem: LstmBackward, record: Tensor, plan: P
         totals=totals.split(3, TOTAL_ROWS).array(),
         lengths=forward.lengths,
     )
-    sizes = Sizes(
-        batch=batch,
-        steps=steps,
-        directions=directions,
-        hidden=hidden,
-        reversed=reversal_bits(forward),
-        clip=forward.clip,
-        lengths=forward.lengths.strides[0],
-    )
     backpropagate = backpropagation.plan_by_slice if family == "cpu" else backpropagation.plan_by_sequence
-    backpropagate(plan, forward.cell, operands, forward.weight_hh, sizes)
+    backpropagate(plan, forward.cell, operands, forward.weight_hh, Sizes.of(forward))
     total = plan_total(plan, totals.pick([1, 2, 3]))
     found = (h, c, total.cut(1, 0, 4 * hidden), total.cut(1, 4 * hidden, TOTAL_ROWS * hidden))
     for values, wanted in zip(

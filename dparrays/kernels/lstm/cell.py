@@ -39,10 +39,16 @@ class Sizes(NamedTuple):
     reversed: int  # a bit for each direction
     clip: float
     lengths: int  # this and the rest are strides
-    gates: Shape
-    first_h: Shape
-    first_c: Shape
-    y: Shape
+    gates: Shape = ()  # only the forward pass has these
+    first_h: Shape = ()
+    first_c: Shape = ()
+    y: Shape = ()
+
+    @classmethod
+    def of(cls, problem: Lstm, *strides: Shape) -> Sizes:
+        batch, steps, directions, hidden = problem.y.shape
+        bits = sum(flag << direction for direction, flag in enumerate(problem.reverse))
+        return cls(batch, steps, directions, hidden, bits, problem.clip, problem.lengths.strides[0], *strides)
 
 
 @unrolled
@@ -103,10 +109,6 @@ def cell_function(cell: Cell) -> Callable[..., tuple[Vec, Vec]]:
     return advance
 
 
-def reversal_bits(problem: Lstm) -> int:
-    return sum(flag << direction for direction, flag in enumerate(problem.reverse))
-
-
 def plan_operands(
     plan: Plan, problem: Lstm, project: Callable[[Projection, Plan], None]
 ) -> tuple[Operands, Sizes]:
@@ -132,16 +134,4 @@ def plan_operands(
         last_c=problem.last_c,
         record=problem.record or problem.y,
     )
-    return operands, Sizes(
-        batch=batch,
-        steps=steps,
-        directions=directions,
-        hidden=hidden,
-        reversed=reversal_bits(problem),
-        clip=problem.clip,
-        lengths=problem.lengths.strides[0],
-        gates=gates.strides,
-        first_h=first_h.strides,
-        first_c=first_c.strides,
-        y=problem.y.strides,
-    )
+    return operands, Sizes.of(problem, gates.strides, first_h.strides, first_c.strides, problem.y.strides)

@@ -10,7 +10,7 @@ from ...problems import Cell
 from ...scalars.activations import sigmoid, tanh
 from ..blocks.reduce.sums import add
 from ..blocks.work import Address
-from .cell import OLD_C, Position
+from .cell import OLD_C, Position, Sizes
 
 TOTAL_ROWS = 7  # the gradients of the four gates' bias, and of the three peepholes
 
@@ -26,16 +26,6 @@ class Operands(NamedTuple):
     c: Array
     totals: Array  # (the sum or its rounding error, sequence, direction, row)
     lengths: Address
-
-
-class Sizes(NamedTuple):
-    batch: int
-    steps: int
-    directions: int
-    hidden: int
-    reversed: int  # a bit for each direction
-    clip: float
-    lengths: int  # stride
 
 
 def gradient_function(cell: Cell, lanes: int) -> Callable[[Operands, Position, Sizes], None]:
@@ -63,12 +53,8 @@ def gradient_function(cell: Cell, lanes: int) -> Callable[[Operands, Position, S
         def through_clip(gate: int, gradient: Vec) -> Vec:
             return where(fabs(recorded(gate)) <= s.clip, gradient, 0.0) if cell.clips else gradient
 
-        admit, candidate, show, old_c = (
-            sigmoid(clipped(i)),
-            tanh(clipped(g)),
-            sigmoid(clipped(out)),
-            recorded(OLD_C),
-        )
+        admit, candidate, show = sigmoid(clipped(i)), tanh(clipped(g)), sigmoid(clipped(out))
+        old_c = recorded(OLD_C)
         keep = 1.0 - admit if cell.input_forget else sigmoid(clipped(f))
         new_c = fma(keep, old_c, admit * candidate)
         squashed, dh = tanh(new_c), read(o.h, direction, sequence) + read(o.grad, sequence, time, direction)
@@ -79,19 +65,15 @@ def gradient_function(cell: Cell, lanes: int) -> Callable[[Operands, Position, S
         d[i] = through_clip(i, dc * admitted * admit * (1.0 - admit))
         d[f] = splat(0.0, lanes) if cell.input_forget else through_clip(f, dc * old_c * keep * (1.0 - keep))
         d[g] = through_clip(g, dc * admit * (1.0 - candidate * candidate))
-        write(
-            o.c,
-            (direction, sequence),
-            dc * keep + d[i] * eye(0) + d[f] * eye(2) if cell.peephole else dc * keep,
-        )
+        carried = dc * keep + d[i] * eye(0) + d[f] * eye(2) if cell.peephole else dc * keep
+        write(o.c, (direction, sequence), carried)
         for gate, gradient in d.items():
             write(o.gates, (sequence, time, direction, gate), gradient)
         peepholes = [d[i] * old_c, d[out] * new_c, d[f] * old_c] if cell.peephole else []
         for row, gradient in enumerate([*(d[gate] for gate in range(4)), *peepholes]):
             total, error = ((part, sequence, direction, row) for part in (0, 1))
-            for position, value in zip(
-                (total, error), add((read(o.totals, *total), read(o.totals, *error)), gradient), strict=True
-            ):
-                write(o.totals, position, value)
+            grown = add((read(o.totals, *total), read(o.totals, *error)), gradient)
+            write(o.totals, total, grown[0])
+            write(o.totals, error, grown[1])
 
     return step_back

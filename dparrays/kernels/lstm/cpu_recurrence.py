@@ -31,7 +31,6 @@ from ...language import (
     load,
     offset,
     private_array,
-    splat,
     store,
     unravel,
     unrolled,
@@ -43,6 +42,7 @@ from ..blocks.copy import packed
 from ..blocks.gemm.cpu.kernel import A, B, C, load_row, spread_pitch, widest_panel
 from ..blocks.gemm.cpu.packing import pack_matrices
 from ..blocks.gemm.cpu.schedule import Schedule, Segment, plan_schedule
+from ..blocks.loops import store_zeros
 from ..blocks.work import length_of, my_tasks
 from .cell import Operands, Position, Sizes, cell_function, input_gates, plan_operands, time_of
 from .cpu_products import MR, VECTORS, WIDEST_SLICE, plan_projection, slice_size, state_multiplier
@@ -78,12 +78,8 @@ def _prefetch_cell(o: Operands, at: Position, s: Sizes) -> None:
 
 
 def _step_function(widest: int, lanes: int, cell: Cell) -> Callable[..., None]:
-    multiply, advance, nr, area = (
-        state_multiplier(widest, lanes),
-        cell_function(cell),
-        VECTORS * lanes,
-        MR * VECTORS * lanes,
-    )
+    multiply, advance, nr = state_multiplier(widest, lanes), cell_function(cell), VECTORS * lanes
+    area = MR * nr
 
     @device_func
     def take_step(o: Operands, share: _Share, step: int, s: Sizes, work: _Work) -> None:
@@ -96,36 +92,24 @@ def _step_function(widest: int, lanes: int, cell: Cell) -> Callable[..., None]:
                 rows[running], sequences[running] = sequence * work.c.strides[1], sequence
                 times[running] = time_of(step, length, direction, s)
                 running += 1
-        h, next_h, c = (
-            work.h.at(step & 1, direction),
-            work.h.at(1 - (step & 1), direction),
-            work.c.at(direction),
-        )
+        h, next_h = work.h.at(step & 1, direction), work.h.at(1 - (step & 1), direction)
+        c = work.c.at(direction)
         panels, shares = work.panels.shape[1], work.tasks[2]
         start, stop = panels * share.index // shares, panels * (share.index + 1) // shares
         for turn in range(stop - start):
-            panel = (
-                stop - 1 - turn if step & 1 else start + turn
-            )  # the last step's last ones are still in cache
+            panel = stop - 1 - turn if step & 1 else start + turn  # the last ones are still in cache
             b = B(start=work.panels.at(4 * direction, panel), pitch=work.panels.strides[0], step=lanes)
             unit, units = panel * lanes, s.hidden - panel * lanes
             for top in range(0, running, MR):
                 bottom = min(top + MR, running)
                 for row in range(top, bottom):
                     _prefetch_cell(o, (sequences[row], times[row], direction, unit), s)
-                multiply(
-                    A(start=h, rows=rows + top, step=1),
-                    b,
-                    C(start=sums, rows=nr),
-                    bottom - top,
-                    work.schedule,
-                )
+                a = A(start=h, rows=rows + top, step=1)
+                multiply(a, b, C(start=sums, rows=nr), bottom - top, work.schedule)
                 for row in range(top, bottom):
                     at, state = (sequences[row], times[row], direction, unit), rows[row] + unit
-                    given, products = (
-                        input_gates(o, at, s, lanes, units),
-                        load_row(sums + (row - top) * nr, VECTORS, lanes),
-                    )
+                    given = input_gates(o, at, s, lanes, units)
+                    products = load_row(sums + (row - top) * nr, VECTORS, lanes)
                     old = load(h + state, lanes), load(c + state, lanes)
                     new_h, new_c = advance(given, products, old, o, at, s, units)
                     store(next_h + state, new_h)
@@ -156,9 +140,7 @@ def _kernel(widest: int, lanes: int, cell: Cell) -> Kernel:
         for unit in range(s.hidden):
             o.last_h[last + unit], o.last_c[last + unit] = h[unit], c[unit]
         for time in range(length, s.steps):
-            row = o.y + offset((sequence, time, direction, 0), s.y)
-            for unit in range(0, s.hidden, lanes):
-                store(row + unit, splat(0.0, lanes), s.hidden - unit)
+            store_zeros(o.y + offset((sequence, time, direction, 0), s.y), s.hidden, lanes)
 
     @kernel
     def lstm(item: NdItem, o: Operands, s: Sizes, work: _Work) -> None:
@@ -199,10 +181,8 @@ def plan_lstm(problem: Lstm, plan: Plan) -> None:
     operands, sizes = plan_operands(plan, problem, plan_projection)
     directions, hidden, shares = sizes.directions, sizes.hidden, _count_shares(plan, sizes)
     size, pitch = slice_size(plan, sizes.batch, directions, shares), spread_pitch(hidden, plan.lanes)
-    slices, by_gate = (
-        ceil_div(sizes.batch, size),
-        packed(plan, problem.weight_hh).reshaped((4 * directions, hidden, hidden)),
-    )
+    slices = ceil_div(sizes.batch, size)
+    by_gate = packed(plan, problem.weight_hh).reshaped((4 * directions, hidden, hidden))
     counters = plan.counters(directions * slices * (shares + 1) * _COUNTER_PITCH)
     work = _Work(
         tasks=(directions, slices, shares),

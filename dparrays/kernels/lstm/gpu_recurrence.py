@@ -17,6 +17,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...language import (
@@ -41,11 +42,11 @@ from ...language import (
 from ...language._hardware import grid_barrier
 from ...layout import Shape, Tensor
 from ...planning.plan import Plan, ceil_div
-from ...problems import Cell, Lstm
+from ...problems import Cell, Lstm, Projection
 from ..blocks.copy import plan_copy
+from ..blocks.gemm import gpu
 from ..blocks.work import Address, length_of
 from .cell import Operands, Sizes, cell_function, input_gates, plan_operands, time_of
-from .gpu_projection import plan_projection
 
 _WAYS = 8
 _COUNTER_PITCH = 32  # a cache line for each team
@@ -162,9 +163,8 @@ def _step_function(team: _Team, cell: Cell) -> Callable[..., None]:
     @unrolled
     def sources(local: Pointer, h: Pointer, panel: Pointer) -> tuple[Pointer, Pointer]:
         partials, copy, _ = team.local_sizes
-        return local + partials if team.copies_h else h, local + (
-            partials + copy
-        ) if team.keeps_panel else panel
+        h = local + partials if team.copies_h else h
+        return h, local + (partials + copy) if team.keeps_panel else panel
 
     @device_func
     def take_step(step: int, me: _Role, local: Pointer, m: _Memory, o: Operands, s: Sizes) -> None:
@@ -297,6 +297,12 @@ def _choose_team(plan: Plan, hidden: int, directions: int) -> _Team:
             teams.append(_Team(panels * units, units, size, waits, copies_h, keeps_panel, plan.real_bytes))
     fitting = (team for team in teams if team.local_bytes <= device.local_bytes)
     return max(fitting, key=lambda team: (team.keeps_panel, team.copies_h, team.units))
+
+
+def plan_projection(problem: Projection, plan: Plan) -> None:
+    """A product whose groups are the directions, and whose rows are the steps."""
+    product = gpu.over_steps(problem.x, problem.weight, problem.y, problem.lengths)
+    gpu.plan_product(plan, replace(product, bias=problem.bias, zero_fill=problem.zero_fill))
 
 
 def plan_lstm(problem: Lstm, plan: Plan) -> None:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from ...language import Vec, fma, splat, where
 from ...layout import Tensor, memory_order
 from ...planning.plan import Plan
-from ...problems import RowNorm, RowNormBackward
+from ...problems import Backward, RowNorm
 from ...scalars.activations import ActivationFunction
 from ..blocks.reduce import Values
 from ..blocks.reduce.axes import plan_reduction
@@ -146,7 +146,7 @@ def plan_forward(family: str, problem: RowNorm, plan: Plan) -> None:
         )
 
 
-def plan_backward(family: str, problem: RowNormBackward, plan: Plan) -> None:
+def plan_backward(family: str, problem: Backward[RowNorm], plan: Plan) -> None:
     forward, x = problem.forward, problem.forward.x
     each_row = [1 if axis in forward.axes else size for axis, size in enumerate(x.shape)]
     gradients = {name: _along_rows(forward, getattr(problem, name)) for name in ("weight_grad", "bias_grad")}

@@ -3,7 +3,7 @@
 from ...planning.selector import Implementation, by_family
 from ..blocks.stencil import cpu, gpu
 from . import whole
-from .reference import plan_reference
+from .reference import plan_average
 from .shares import as_stencil
 
 IMPLEMENTATIONS = (
@@ -25,5 +25,5 @@ IMPLEMENTATIONS = (
         lambda problem, plan: gpu.plan_columns(as_stencil(problem), plan),
         lambda problem, _: gpu.refuse(problem.windows, problem.padding),
     ),
-    Implementation("reference", "reference", plan_reference),
+    Implementation("reference", "reference", plan_average),
 )

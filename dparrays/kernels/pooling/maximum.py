@@ -23,12 +23,12 @@ from ...planning.plan import DeviceInfo, Plan
 from ...planning.selector import Implementation
 from ...problems import MaxPooling, MaxPoolingBackward
 from ..blocks.copy import image_order, packed_result
-from ..blocks.reduce import Reduction, Values, each
-from ..blocks.reduce.axes import plan_reduction
+from ..blocks.reduce import Reduction, Values
+from ..blocks.reduce.axes import plan_extremes, plan_reduction
 from ..blocks.reduce.row import Row
 from ..blocks.reduce.rows import plan_rows
 from ..blocks.stencil import Combiner, Place, Stencil, cpu, gpu, summing
-from . import reference_maximum, whole
+from . import reference, whole
 
 _MOST_CELLS = (1 << 24) - 16  # of a channel, for float32 to number them
 Planner = Callable[[Stencil, Plan], None]
@@ -96,21 +96,23 @@ def _plan_forward(planner: Planner, problem: MaxPooling, plan: Plan) -> None:
         _plan_indices(plan, _plan_winners(planner, problem, plan), problem.indices)
 
 
-def _plan_backward(planner: Planner, problem: MaxPoolingBackward, plan: Plan) -> None:
-    forward, dx = problem.forward, problem.x_grad
-    d, h, w = (window.adjoint() for window in forward.windows)
-    # A state ends with its own cell, and an input is a gradient and its window's winner.
-    plain = summing(
-        (d, h, w), lambda state, values, _: where(values[1] == state[-1], state[0] + values[0], state[0])
-    )
-    combiner = plain._replace(
+def _add_if_won(state: Values, values: Values, _weight: None) -> Vec:
+    """A state ends with its own cell, and an input is a gradient and its window's winner."""
+    return where(values[1] == state[-1], state[0] + values[0], state[0])  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _collector(plain: Combiner) -> Combiner:
+    return plain._replace(
         border=(0.0, 0.0), start=lambda zeros, at, size: (*plain.start(zeros, at, size), _cell(at, size))
     )
-    inputs, padding = (
-        (forward.y, _plan_winners(planner, forward, plan)),
-        whole.cells_before(forward.windows, forward.padding),
-    )
-    planner(Stencil(inputs, dx, (d, h, w), padding, combiner, Space(*dx.shape[2:])), plan)
+
+
+def _plan_backward(planner: Planner, problem: MaxPoolingBackward, plan: Plan) -> None:
+    forward, dx, (windows, padding) = problem.forward, problem.x_grad, whole.adjoint_geometry(problem.forward)
+    inputs = forward.y, _plan_winners(planner, forward, plan)
+    combiner = _collector(summing(windows, _add_if_won))
+    planner(Stencil(inputs, dx, windows, padding, combiner, Space(*dx.shape[2:])), plan)
 
 
 def _cells(plan: Plan, x: Tensor) -> Tensor:
@@ -118,23 +120,11 @@ def _cells(plan: Plan, x: Tensor) -> Tensor:
 
 
 def _plan_whole(family: str, problem: MaxPooling, plan: Plan) -> None:
-    x, reduce = problem.x, functools.partial(plan_reduction, plan, family)
-    reduce(
-        each(larger, -math.inf),
-        lambda e, _: (e.x,),
-        lambda state, _: {"y": state[0]},
-        {"x": x},
-        {"y": problem.y},
-    )
+    plan_extremes(plan, family, problem.x, problem.y, "max")
     if problem.indices:
-        winners, inputs = plan.scratch(problem.y.shape), {"x": x, "cell": _cells(plan, x)}
-        reduce(
-            _CONTEST,
-            lambda e, _: _contender(e.x, e.cell),
-            lambda best, _: {"y": _cell_of(best)},
-            inputs,
-            {"y": winners},
-        )
+        winners, inputs = plan.scratch(problem.y.shape), {"x": problem.x, "cell": _cells(plan, problem.x)}
+        steps = lambda e, _: _contender(e.x, e.cell), lambda best, _: {"y": _cell_of(best)}
+        plan_reduction(plan, family, _CONTEST, *steps, inputs, {"y": winners})
         _plan_indices(plan, winners, problem.indices)
 
 
@@ -149,22 +139,20 @@ def _plan_whole_backward(family: str, problem: MaxPoolingBackward, plan: Plan) -
     plan_rows(plan, family, _spread, whole.PIXELS, inputs, {"x_grad": problem.x_grad}, reductions=1)
 
 
-def _refuse(name: str, problem: MaxPooling | MaxPoolingBackward, _device: DeviceInfo) -> str | None:
-    forward, result = (
-        (problem, problem.y) if isinstance(problem, MaxPooling) else (problem.forward, problem.x_grad)
-    )
-    x, windows, padding = forward.x, forward.windows, forward.padding
-    if (forward.indices or forward is not problem) and math.prod(x.shape[2:]) > _MOST_CELLS:
+def _refuse(name: str, problem: MaxPooling | MaxPoolingBackward, device: DeviceInfo) -> str | None:
+    forward = problem if isinstance(problem, MaxPooling) else problem.forward
+    if (forward.indices or forward is not problem) and math.prod(forward.x.shape[2:]) > _MOST_CELLS:
         return f"it numbers at most {_MOST_CELLS} cells of a channel"
     if name.endswith("global"):
-        return whole.refuse_parts(x, forward.y, windows, whole.cells_before(windows, padding))
+        return whole.refuse(forward, device)
+    if name == "cpu_rows" and isinstance(problem, MaxPoolingBackward):
+        return cpu.refuse_rows(problem.x_grad, whole.adjoint_geometry(forward)[0])
     if name == "cpu_rows":
-        d, h, w = (window.adjoint() for window in windows)
-        return cpu.refuse_rows(result, windows if forward is problem else (d, h, w))
-    return gpu.refuse(windows, padding) if name == "gpu_columns" else None
+        return cpu.refuse_rows(forward.y, forward.windows)
+    return gpu.refuse(forward.windows, forward.padding) if name == "gpu_columns" else None
 
 
-def _implementations(of_whole: Any, of_stencils: Any, reference: Any) -> list[Implementation]:
+def _implementations(of_whole: Any, of_stencils: Any, formula: Any) -> list[Implementation]:
     kernels = [
         ("cpu_global", "cpu", functools.partial(of_whole, "cpu")),
         ("gpu_global", "gpu", functools.partial(of_whole, "gpu")),
@@ -175,10 +163,10 @@ def _implementations(of_whole: Any, of_stencils: Any, reference: Any) -> list[Im
     tuned = [
         Implementation(name, family, plan, functools.partial(_refuse, name)) for name, family, plan in kernels
     ]
-    return [*tuned, Implementation("reference", "reference", reference)]
+    return [*tuned, Implementation("reference", "reference", formula)]
 
 
-IMPLEMENTATIONS = _implementations(_plan_whole, _plan_forward, reference_maximum.plan_forward)
+IMPLEMENTATIONS = _implementations(_plan_whole, _plan_forward, reference.plan_maximum)
 BACKWARD_IMPLEMENTATIONS = _implementations(
-    _plan_whole_backward, _plan_backward, reference_maximum.plan_backward
+    _plan_whole_backward, _plan_backward, reference.plan_maximum_backward
 )

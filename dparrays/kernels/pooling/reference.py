@@ -1,87 +1,138 @@
-"""Average pooling and unpooling as their formula: a work item for each result, and one kernel for all."""
+"""The poolings and their gradients as formulas: an item for each result, and one kernel for all windows."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ...language import (
-    NdItem,
-    Pointer,
-    Vec,
-    blocks_in,
-    kernel,
-    maximum,
-    minimum,
-    offset,
-    splat,
-    unravel,
-    unrolled,
-)
-from ...layout import Axes, Shape, Space
+from ...language import NdItem, Vec, blocks_in, kernel, maximum, minimum, splat, unravel, unrolled, where
+from ...layout import Axes, Shape, Space, Tensor
 from ...planning.plan import Plan
-from ...problems import Pooling, Windows
+from ...problems import MaxPooling, MaxPoolingBackward, Pooling, Windows
 from ..blocks.reduce import Values, combined
-from ..blocks.reduce.sums import PLAIN_AND_COARSE, coarse, quotients
+from ..blocks.reduce.sums import PLAIN_AND_COARSE, add, coarse, empty_sum, quotients
+from .whole import adjoint_geometry
 
 
 class _Sizes(NamedTuple):
-    x: Axes
-    y: Axes
-    x_strides: Shape
-    y_strides: Shape
     windows: Windows
     padding: Space
-    counted: Any
-    activation: tuple[float, ...]
+    counted: Any = ()
+    activation: tuple[float, ...] = ()
 
 
-def _cells(at: Shape, s: _Sizes) -> Vec:
-    """How many count in the window with this number."""
+class _Box(NamedTuple):
+    """The inputs under a result's window, or whose windows lie over it."""
+
+    corner: Shape
+    shape: Shape
+    steps: Shape
+    size: int
+
+
+@unrolled
+def _box(at: Shape, inputs: Axes, s: _Sizes) -> _Box:
+    corner, shape, steps = [], [], []
+    for index, window, padding, size in zip(at[2:], s.windows, s.padding, inputs[2:], strict=True):
+        last, step = index * window.down_stride + padding, where(window.up_stride > 1, 1, window.dilation)
+        first = last - window.reach + 1
+        start = blocks_in(first + blocks_in(maximum(-first, 0), step) * step, window.up_stride)
+        stop = minimum(blocks_in(maximum(last + 1, 0), window.up_stride), size)
+        corner.append(start)
+        shape.append(blocks_in(maximum(stop - start, 0), step))
+        steps.append(step)
+    return _Box(tuple(corner), tuple(shape), tuple(steps), math.prod(shape))
+
+
+@unrolled
+def _member(box: _Box, index: int, at: Shape) -> Shape:
+    """In the channel of the result `at`."""
+    inside = zip(box.corner, unravel(index, box.shape), box.steps, strict=True)
+    return *at[:2], *(first + i * step for first, i, step in inside)
+
+
+@unrolled
+def _cell(image: Any, at: Shape) -> Any:
+    return image.at(*at)
+
+
+@unrolled
+def _number(at: Shape, size: Axes) -> int:
+    """Among the cells of a channel."""
+    return (at[2] * size.h + at[3]) * size.w + at[4]
+
+
+def _divisor(at: Shape, s: _Sizes) -> Vec:
+    """How many cells count in this window."""
     cells = splat(1.0)
-    for index, window, start, stop in zip(at, s.windows, *s.counted, strict=True) if s.counted else ():
+    for index, window, start, stop in zip(at[2:], s.windows, *s.counted, strict=True) if s.counted else ():
         first = index * window.up_stride * window.down_stride
         cells = cells * (minimum(first + window.size, stop) - maximum(first, start))
     return cells
 
 
-@unrolled
-def _inputs(at: Shape, s: _Sizes) -> tuple[Shape, Shape]:
-    """The corner and the shape of the box of inputs that reach a result."""
-    corner, shape = [], []
-    for index, window, padding, size in zip(at[2:], s.windows, s.padding, s.x[2:], strict=True):
-        target = index * window.down_stride + padding
-        corner.append(blocks_in(maximum(target - window.size + 1, 0), window.up_stride))
-        shape.append(
-            maximum(minimum(blocks_in(maximum(target + 1, 0), window.up_stride), size) - corner[-1], 0)
-        )
-    return tuple(corner), tuple(shape)
+def _launch(plan: Plan, run: Any, sizes: _Sizes, *images: Tensor) -> None:
+    """The result comes last."""
+    plan.launch_items(run, images[-1].size, *(image.array(Axes) for image in images), sizes=sizes)
 
 
-def plan_reference(problem: Pooling, plan: Plan) -> None:
+def plan_average(problem: Pooling, plan: Plan) -> None:
     gathers, activation = problem.gathers, problem.activation.function
 
     @unrolled
-    def pool_one(x: Pointer, y: Pointer, at: Shape, s: _Sizes) -> None:
-        corner, shape = _inputs(at, s)
-
+    def average(x: Any, at: Shape, s: _Sizes) -> Vec:
         def entry(index: int) -> Values:
-            source = tuple(first + step for first, step in zip(corner, unravel(index, shape), strict=True))
-            value = x[offset((*at[:2], *source), s.x_strides)]
-            value = value if gathers else activation.value(value / _cells(source, s), s.activation)
+            source = _member(box, index, at)
+            value = x.at(*source)[0]
+            value = value if gathers else activation.value(value / _divisor(source, s), s.activation)
             return value, coarse(value)
 
-        sums = combined(PLAIN_AND_COARSE, math.prod(shape), entry)
-        (y[offset(at, s.y_strides)],) = quotients(sums, True, _cells(at[2:], s) if gathers else 1.0)
+        box = _box(at, x.shape, s)
+        sums = combined(PLAIN_AND_COARSE, box.size, entry)
+        return quotients(sums, True, _divisor(at, s) if gathers else 1.0)[0]
 
     @kernel
-    def pool(item: NdItem, x: Pointer, y: Pointer, s: _Sizes) -> None:
-        size = s.y.n * s.y.c * s.y.d * s.y.h * s.y.w
-        for index in range(item.get_global_id(0), size, item.get_global_range(0)):
-            pool_one(x, y, unravel(index, s.y), s)
+    def pool(item: NdItem, x: Any, y: Any, s: _Sizes) -> None:
+        for index in range(item.get_global_id(0), y.size, item.get_global_range(0)):
+            at = unravel(index, y.shape)
+            _cell(y, at)[0] = average(x, at, s)
 
-    x, y = problem.x, problem.y
-    options = problem.windows, problem.padding, problem.counted or (), problem.activation.parameters
-    plan.launch_items(
-        pool, y.size, x, y, sizes=_Sizes(Axes(*x.shape), Axes(*y.shape), x.strides, y.strides, *options)
-    )
+    sizes = _Sizes(problem.windows, problem.padding, problem.counted or (), problem.activation.parameters)
+    _launch(plan, pool, sizes, problem.x, problem.y)
+
+
+@kernel
+def max_pool(item: NdItem, x: Any, indices: Any, y: Any, s: _Sizes) -> None:
+    for index in range(item.get_global_id(0), y.size, item.get_global_range(0)):
+        at = unravel(index, y.shape)
+        box, best, winner = _box(at, x.shape, s), splat(-math.inf), -1
+        for i in range(box.size):
+            source = _member(box, i, at)
+            value = _cell(x, source)[0]
+            if winner < 0 or value > best or value != value:
+                best, winner = value, _number(source, x.shape)
+        _cell(y, at)[0], indices[at] = best, winner
+
+
+@kernel
+def max_pool_backward(item: NdItem, grad: Any, indices: Any, dx: Any, s: _Sizes) -> None:
+    for index in range(item.get_global_id(0), dx.size, item.get_global_range(0)):
+        at = unravel(index, dx.shape)
+        box, total = _box(at, grad.shape, s), empty_sum()
+        for i in range(box.size):
+            window = _member(box, i, at)
+            if indices[window] == _number(at, dx.shape):
+                total = add(total, _cell(grad, window)[0])
+        _cell(dx, at)[0] = total[0]
+
+
+def plan_maximum(problem: MaxPooling, plan: Plan) -> None:
+    indices = problem.indices or plan.scratch(problem.y.shape, "int64")
+    _launch(plan, max_pool, _Sizes(problem.windows, problem.padding), problem.x, indices, problem.y)
+
+
+def plan_maximum_backward(problem: MaxPoolingBackward, plan: Plan) -> None:
+    forward, indices = problem.forward, plan.scratch(problem.forward.y.shape, "int64")
+    plan_maximum(replace(forward, y=plan.scratch(forward.y.shape), indices=indices), plan)
+    _launch(plan, max_pool_backward, _Sizes(*adjoint_geometry(forward)), forward.y, indices, problem.x_grad)

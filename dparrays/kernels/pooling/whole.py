@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ...layout import Space, Tensor
+from ...layout import Space
 from ...planning.plan import DeviceInfo, Plan
-from ...problems import Pooling, Windows
+from ...problems import MaxPooling, Pooling, Windows
 from ..blocks.reduce.axes import plan_sums
 from ..blocks.reduce.row import Row
 from ..blocks.reduce.rows import broadcast, plan_rows
@@ -15,24 +15,21 @@ from ..blocks.reduce.rows import broadcast, plan_rows
 PIXELS = range(2, 5)
 
 
-def refuse_parts(image: Tensor, one: Tensor, windows: Windows, befores: Space) -> str | None:
-    for size, window, before in zip(image.shape[2:], windows, befores, strict=True):
+def adjoint_geometry(problem: Pooling | MaxPooling) -> tuple[Windows, Space]:
+    """The windows and padding that lead from y back to x."""
+    d, h, w = (window.adjoint() for window in problem.windows)
+    padding = (window.reach - 1 - cells for window, cells in zip((d, h, w), problem.padding, strict=True))
+    return (d, h, w), Space(*padding)
+
+
+def refuse(problem: Pooling | MaxPooling, _device: DeviceInfo) -> str | None:
+    gathers = isinstance(problem, MaxPooling) or problem.gathers
+    image, one = (problem.x, problem.y) if gathers else (problem.y, problem.x)
+    befores = adjoint_geometry(problem)[1] if gathers else problem.padding
+    for size, window, before in zip(image.shape[2:], problem.windows, befores, strict=True):
         if one.shape[2:] != (1, 1, 1) or window.dilation > 1 or before < 0 or before + size > window.size:
             return "it is for one window that covers the whole image"
     return None
-
-
-def cells_before(windows: Windows, padding: Space) -> Space:
-    """Of a problem that gathers: the caller's padding."""
-    return Space(*(window.reach - 1 - cells for window, cells in zip(windows, padding, strict=True)))
-
-
-def refuse(problem: Pooling, _device: DeviceInfo) -> str | None:
-    if problem.gathers:
-        return refuse_parts(
-            problem.x, problem.y, problem.windows, cells_before(problem.windows, problem.padding)
-        )
-    return refuse_parts(problem.y, problem.x, problem.windows, problem.padding)
 
 
 def plan_whole(family: str, problem: Pooling, plan: Plan) -> None:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
-from ....language import Vec
+from ....language import Vec, larger, smaller
 from ....layout import Tensor, memory_order, merge_axes
 from ....planning.plan import Plan, ceil_div
-from . import Reduction, Values
+from . import Reduction, Values, each
 from .row import Elements, Row
 from .rows import Arrays, broadcast, piece_length, plan_rows
 from .sums import PLAIN_AND_COARSE, coarse, quotients
 
 Entry = Callable[[Elements, Any], Values]  # what a reduction includes, from the elements and the scalars
 Conclusion = Callable[[Values, Any], dict[str, Vec]]  # the outputs, from its last state and the scalars
+_EXTREMES = {"max": each(larger, -math.inf), "min": each(smaller, math.inf)}
 
 
 def plan_reduction(
@@ -65,6 +67,12 @@ def plan_reduction(
     plan_rows(plan, family, leave_states, row, inputs, states, scalars, span)
     combining = reduction._replace(include=reduction.combine)
     plan_reduction(plan, family, combining, read_state, conclude, states, results, scalars)
+
+
+def plan_extremes(plan: Plan, family: str, x: Tensor, y: Tensor, kind: str) -> None:
+    """The "max" or "min", over the axes along which y has one element."""
+    steps = lambda elements, _: (elements.x,), lambda state, _: {"y": state[0]}
+    plan_reduction(plan, family, _EXTREMES[kind], *steps, {"x": x}, {"y": y})
 
 
 def _summands(elements: Elements, _divisor: Vec) -> Values:

@@ -26,6 +26,7 @@ from ....language import (
     blocks_in,
     branch,
     kernel,
+    minimum,
     repeat,
     store,
     unravel,
@@ -33,26 +34,27 @@ from ....language import (
 )
 from ....language._hardware import prefetch
 from ....layout import Axes, Shape, Tensor
-from ....planning.plan import Plan, ceil_div, round_up
+from ....planning.plan import Plan, Tasks, ceil_div, round_up
 from ..copy.movers import mover
 from ..epilogue import plain
 from ..loops import over_vectors
-from ..work import my_tasks, worth_waking
+from ..work import first_tasks, next_tasks, streaming_tasks
 from . import enlarging
 from .taps import Forms, Reading, along_row, at_once, loader, over_planes, summed
 
-_TASK_ELEMENTS = 1 << 13
+_TASK_ELEMENTS, _TASKS_PER_CORE = 1 << 13, 2  # tasks are smaller only to give each core so many
 _WIDEST_INTERLEAVED = 64  # columns: longer streams side by side in a page mislead the prefetcher
 _FETCHED_AHEAD = 1024  # elements
 _WIDEST_TRANSPOSED = 1 << 12  # columns, of which a second-level cache holds all lanes three times over
 
 
 class _Bands(NamedTuple):
-    """A task is a band of rows of one plane."""
+    """A task is a band of rows of one plane, or with channels last a block of such a band's columns."""
 
-    tasks: int
-    grid: tuple[int, ...]  # n, c (or 1 if channels are last), d, and bands
+    tasks: Tasks
+    grid: tuple[int, ...]  # n, the channels or the blocks, d, and bands
     rows: int  # of a band
+    columns: int  # of a block
     pixel: int  # adjacent elements with one place
     reading: Reading
 
@@ -94,7 +96,7 @@ def _row_writer(variant: _Variant) -> Callable[..., None]:
     every = range(variant.equal_rows)
 
     @unrolled
-    def write_row(source: Pointer, target: Pointer, row: Shape, width: int, s: _Bands) -> None:
+    def write_row(source: Pointer, target: Pointer, row: Shape, block: int, width: int, s: _Bands) -> None:
         def write(rows: Sequence[int], at: int, value: Vec, count: int | None) -> None:
             for i in rows:
                 store(target + i * width * s.pixel + at, value, count)
@@ -112,7 +114,7 @@ def _row_writer(variant: _Variant) -> Callable[..., None]:
             over_vectors(width, lanes, write_vector)
 
         if variant.channels_last:
-            repeat(0, width, write_pixel)
+            repeat(block * s.columns, minimum((block + 1) * s.columns, width), write_pixel)
         elif enlarger:
             read = enlarger(row, s.reading)
             over_vectors(width, lanes, lambda w, n: write(every, w, read(source, w), n))
@@ -130,21 +132,27 @@ def _row_writer(variant: _Variant) -> Callable[..., None]:
 def _rows_kernel(variant: _Variant) -> Kernel:
     write_line, write_row = _line_writer(variant.forms, variant.lanes), _row_writer(variant)
     needs_line, enlarges, step = variant.needs_line, variant.enlarges, variant.equal_rows
+    channels_last = variant.channels_last
 
     @kernel
     def resample_rows(item: NdItem, x: Array, y: Array, lines: Array, s: _Bands) -> None:
-        (start, stop), tables = my_tasks(item, s.tasks), s.reading.tables
-        for task in range(start, stop):
-            n, c, d, band = unravel(task, s.grid)
-            for h in range(band * s.rows, min((band + 1) * s.rows, y.shape.h), step):
-                source = x.at(n, c)
-                if needs_line:
-                    line = lines.at(item.get_global_id(0))
-                    write_line(source, line, (d, h), x.shape.w * s.pixel, s.reading)
-                    write_row(line, y.at(n, c, d, h), (d, h), y.shape.w, s)
-                else:
-                    source = source if enlarges else x.at(n, c, tables[0].sources[d], tables[1].sources[h])
-                    write_row(source, y.at(n, c, d, h), (d, h), y.shape.w, s)
+        (start, stop), tables = first_tasks(item, s.tasks), s.reading.tables
+        while start < stop:
+            for task in range(start, stop):
+                n, block, d, band = unravel(task, s.grid)
+                c = 0 if channels_last else block
+                for h in range(band * s.rows, min((band + 1) * s.rows, y.shape.h), step):
+                    source, target = x.at(n, c), y.at(n, c, d, h)
+                    if needs_line:
+                        line = lines.at(item.get_global_id(0))
+                        write_line(source, line, (d, h), x.shape.w * s.pixel, s.reading)
+                        write_row(line, target, (d, h), block, y.shape.w, s)
+                    else:
+                        source = (
+                            source if enlarges else x.at(n, c, tables[0].sources[d], tables[1].sources[h])
+                        )
+                        write_row(source, target, (d, h), block, y.shape.w, s)
+            start, stop = next_tasks(item, s.tasks, start)
 
     return resample_rows
 
@@ -156,35 +164,31 @@ def _transposing_kernel(forms: Forms, lanes: int) -> Kernel:
     column_of = at_once(along_w)
 
     @kernel
-    def resample_transposed(item: NdItem, x: Array, y: Array, workspace: Array, s: Reading) -> None:
+    def resample_transposed(item: NdItem, x: Array, y: Array, room: Array, tasks: Tasks, s: Reading) -> None:
         me, rows, inputs, outputs = item.get_global_id(0), y.size // y.shape.w, x.shape.w, y.shape.w
-        lines, columns, results = workspace.at(me, 0), workspace.at(me, 1), workspace.at(me, 2)
-        pitch = blocks_in(inputs, lanes) * lanes
-        start, stop = my_tasks(item, blocks_in(rows, lanes))
-        for first in range(start * lanes, stop * lanes, lanes):
-            count = min(lanes, rows - first)
-            for row in range(count):
-                n, c, d, h = unravel(first + row, y.shape[:4])
-                write_line(x.at(n, c), lines + row * pitch, (d, h), inputs, s)
-            turn(lines, pitch, plain(columns), lanes, count, inputs)
-            for w in range(outputs):
-                store(results + w * lanes, column_of(columns, (0, 0, w), s))
-            turn(results, lanes, plain(y.data + first * outputs), outputs, outputs, count)
+        lines, columns, results = room.at(me, 0), room.at(me, 1), room.at(me, 2)
+        (start, stop), pitch = first_tasks(item, tasks), blocks_in(inputs, lanes) * lanes
+        while start < stop:
+            for first in range(start * lanes, stop * lanes, lanes):
+                count = min(lanes, rows - first)
+                for row in range(count):
+                    n, c, d, h = unravel(first + row, y.shape[:4])
+                    write_line(x.at(n, c), lines + row * pitch, (d, h), inputs, s)
+                turn(lines, pitch, plain(columns), lanes, count, inputs)
+                for w in range(outputs):
+                    store(results + w * lanes, column_of(columns, (0, 0, w), s))
+                turn(results, lanes, plain(y.data + first * outputs), outputs, outputs, count)
+            start, stop = next_tasks(item, tasks, start)
 
     return resample_transposed
 
 
 def _plan_transposing(plan: Plan, x: Tensor, y: Tensor, forms: Forms, reading: Reading) -> None:
-    tasks, width = ceil_div(math.prod(y.shape[:4]), plan.lanes), max(x.shape[4], y.shape[4])
-    workspace = plan.scratch((plan.workers(tasks), 3, round_up(width, plan.lanes) * plan.lanes))
-    plan.launch_workers(
-        _transposing_kernel(forms, plan.lanes),
-        worth_waking(tasks, x.size + y.size),
-        x.array(Axes),
-        y.array(Axes),
-        workspace.array(),
-        sizes=reading._replace(steps=reading.steps._replace(w=plan.lanes)),
-    )
+    tasks = streaming_tasks(plan, ceil_div(math.prod(y.shape[:4]), plan.lanes), x.size + y.size)
+    room = plan.scratch((tasks.workers, 3, round_up(max(x.shape[4], y.shape[4]), plan.lanes) * plan.lanes))
+    arguments = x.array(Axes), y.array(Axes), room.array(), tasks
+    reading = reading._replace(steps=reading.steps._replace(w=plan.lanes))
+    plan.launch_workers(_transposing_kernel(forms, plan.lanes), tasks, *arguments, sizes=reading)
 
 
 def plan_rows(plan: Plan, x: Tensor, y: Tensor, forms: Forms, reading: Reading, channels_last: bool) -> None:
@@ -197,18 +201,13 @@ def plan_rows(plan: Plan, x: Tensor, y: Tensor, forms: Forms, reading: Reading, 
     if fills_lanes and not (channels_last or forms[2].copies or variant.enlarges):
         _plan_transposing(plan, x, y, forms, reading)
         return
-    pixel = c if channels_last else 1
-    height = round_up(ceil_div(_TASK_ELEMENTS, w * pixel), variant.equal_rows)
-    grid = (n, c // pixel, d, ceil_div(h, height))
-    bands = _Bands(tasks=math.prod(grid), grid=grid, rows=height, pixel=pixel, reading=reading)
-    lines = plan.scratch(
-        (plan.workers(bands.tasks), x.shape[4] * pixel * variant.needs_line + 4 * plan.lanes)
-    )
+    pixel, wanted = c if channels_last else 1, _TASKS_PER_CORE * plan.device.compute_units
+    rows = round_up(ceil_div(min(_TASK_ELEMENTS, ceil_div(y.size, wanted)), w * pixel), variant.equal_rows)
+    columns = ceil_div(w, ceil_div(wanted, n * d * ceil_div(h, rows)))
+    grid = (n, ceil_div(w, columns) if channels_last else c, d, ceil_div(h, rows))
+    tasks = streaming_tasks(plan, math.prod(grid), x.size + y.size)
+    lines = plan.scratch((tasks.workers, x.shape[4] * pixel * variant.needs_line + 4 * plan.lanes))
+    bands = _Bands(tasks, grid, rows, columns, pixel, reading)
     plan.launch_workers(
-        _rows_kernel(variant),
-        worth_waking(bands.tasks, x.size + y.size),
-        x.array(Axes),
-        y.array(Axes),
-        lines.array(),
-        sizes=bands,
+        _rows_kernel(variant), tasks, x.array(Axes), y.array(Axes), lines.array(), sizes=bands
     )

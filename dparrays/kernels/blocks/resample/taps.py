@@ -101,7 +101,9 @@ def tabulate(plan: Plan, taps: Taps, inputs: int, transposed: bool, unrolls: boo
     pitch = round_up(outputs, _WIDEST)
 
     def by_tap(values: NDArray[Any], dtype: str) -> Address:
-        return plan.table(np.pad(values.reshape(outputs, count).T, [(0, 0), (0, pitch - outputs)]), dtype)
+        padded = np.zeros((count, pitch), dtype)
+        padded[:, :outputs] = values.reshape(outputs, count).T
+        return plan.table(padded, dtype)
 
     places = by_tap(sources, "int32" if cells <= 2**31 else "int64")
     form = Form(count, copies, repeats, 0 if transposed else _enlargement(taps))

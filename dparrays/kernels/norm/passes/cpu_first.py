@@ -18,7 +18,7 @@ from ....planning.plan import Plan, ceil_div, round_up
 from ...blocks.reduce import Values, across_lanes, include_if, start
 from ...blocks.work import moved
 from . import Context, Images, Pass, results_at, visit, write
-from .cpu_units import LONGEST_CHAIN, Cut, Step, clearer, count_parts, leave_partial, portion
+from .cpu_units import LONGEST_CHAIN, Cut, Step, clear_between, count_parts, leave_partial, portion
 from .lines import Lines, Partials, line_start, valid_pixels
 
 
@@ -128,7 +128,7 @@ def reducing_step(lanes: int, step: Pass) -> Step:
 
 
 def writing_step(lanes: int, step: Pass) -> Step:
-    of_group, terms_of, clear_between = step.of_group, step.terms, clearer(lanes, step)
+    of_group, terms_of = step.of_group, step.terms
 
     @device_func
     def write_line(run: Images, terms: Values, context: Context, start: int, length: int) -> None:
@@ -157,7 +157,7 @@ def writing_step(lanes: int, step: Pass) -> Step:
             terms = terms_of(context, known, piece.channel)
             for line in range(cut.stack):
                 start = piece.start + line * cut.lines.line_pitch
-                clear_between(moved(images, start), piece.length, piece.extent)
+                clear_between(step, moved(images, start), piece.length, piece.extent, lanes)
                 write_line(moved(images, start), terms, context, start, piece.length)
 
     return write_group

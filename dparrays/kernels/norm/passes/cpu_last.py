@@ -21,7 +21,7 @@ from ....planning.plan import Plan, ceil_div, round_up
 from ...blocks.reduce import Values, combine_stored, include_if, load_values, start, store_values
 from ...blocks.work import moved
 from . import Context, Images, Pass, results_at, visit, write
-from .cpu_units import LONGEST_CHAIN, Cut, Step, clearer, count_parts, leave_partial, portion
+from .cpu_units import LONGEST_CHAIN, Cut, Step, clear_between, count_parts, leave_partial, portion
 from .lines import Lines, Partials, valid_pixels
 
 _TABLE_ROWS = 12  # room for a pass's terms and its state
@@ -116,7 +116,7 @@ def reducing_step(lanes: int, step: Pass) -> Step:
 
 
 def writing_step(lanes: int, step: Pass) -> Step:
-    fill_table, clear_between, term_count = _table_filler(step), clearer(lanes, step), step.term_count
+    fill_table, term_count = _table_filler(step), step.term_count
 
     @unrolled
     def write_pair(images: Images, apart: int, terms: Values, context: Context) -> None:
@@ -132,7 +132,7 @@ def writing_step(lanes: int, step: Pass) -> Step:
         first, stop = portion(cut.partials.pieces.value, part, cut)
         for piece in range(stop - 1, first - 1, -1):  # backwards: the cache has what the last pass read last
             skipped, length, extent = _locate(cut, sample, piece)
-            clear_between(moved(images, skipped), length, extent)
+            clear_between(step, moved(images, skipped), length, extent, lanes)
             apart = length // (2 * cut.width) * cut.width
             for at in range(0, apart, cut.width):
                 for column in range(0, cut.width, lanes):

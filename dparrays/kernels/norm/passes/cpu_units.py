@@ -12,12 +12,12 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ....language import branch, device_func, unrolled
+from ....language import branch, unrolled
 from ....planning.plan import Plan
+from ...blocks.loops import store_zeros
 from ...blocks.reduce import Reduction, Values
 from ...blocks.reduce.sums import is_finite
-from ...blocks.work import moved
-from . import Context, Images, Pass, clear
+from . import Context, Images, Pass
 from .lines import Lines, Partials, store_partial
 
 LONGEST_CHAIN = 128  # additions in a row, before float32 drifts
@@ -60,10 +60,7 @@ def portion(count: int, part: int, cut: Cut) -> tuple[int, int]:
     return branch(cut.parts == 1, lambda: ends, lambda: (ends[0] // cut.parts, ends[1] // cut.parts))
 
 
-def clearer(lanes: int, step: Pass) -> Callable[[Images, int, int], None]:
-    @device_func
-    def clear_between(images: Images, first: int, stop: int) -> None:
-        for at in range(first, stop, lanes):
-            clear(step, moved(images, at), lanes, stop - at)
-
-    return clear_between
+@unrolled
+def clear_between(step: Pass, images: Images, first: int, stop: int, lanes: int) -> None:
+    for name in step.writes:
+        store_zeros(getattr(images, name) + first, stop - first, lanes)
