@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..language import Vec
 from ..layout import Space
 from ..planning.plan import Plan
 from ..planning.selector import by_family
 from ..problems import Resize, Window
+from .blocks.loops import Values
 from .blocks.resample import Taps, plan_resampling
 from .blocks.stencil import Stencil, cpu, summing
 
@@ -53,6 +55,10 @@ def _taps(problem: Resize, inputs: int, outputs: int, scale: float | None) -> Ta
     return Taps(cells.clip(0, inputs - 1).astype(np.int64), weights, None if problem.align_corners else scale)
 
 
+def _add(state: Values, values: Values, _weight: None) -> Vec:
+    return state[0] + values[0]
+
+
 def _window_sums(problem: Resize, taps: list[Taps]) -> Stencil | None:
     """The gradient of repeating each cell is a sum over windows, which needs no table."""
     factors = [
@@ -61,7 +67,7 @@ def _window_sums(problem: Resize, taps: list[Taps]) -> Stencil | None:
     if not all(map(Taps.repeats, taps, factors)) or problem.y.size != problem.x.size * math.prod(factors):
         return None
     d, h, w = (Window(factor, down_stride=factor) for factor in factors)
-    combiner = summing((d, h, w), lambda state, values, _: state[0] + values[0])
+    combiner = summing((d, h, w), _add)
     return Stencil((problem.y,), problem.x, (d, h, w), Space(*(factor - 1 for factor in factors)), combiner)
 
 

@@ -90,7 +90,10 @@ def per_axis(name: str, value: object, rank: int, least: int) -> list[int]:
 def sizes_per_axis(name: str, value: object, rank: int) -> list[int]:
     """Symbolic sizes pass, to be checked when the traced call runs."""
     symbolic = getattr(sys.modules.get("torch"), "SymInt", ())
-    return [n if isinstance(n, symbolic) else integer(name, n, 1) for n in one_per_axis(name, value, rank)]
+    return [
+        n if isinstance(n, symbolic) or getattr(n, "is_symbolic", False) else integer(name, n, 1)
+        for n in one_per_axis(name, value, rank)
+    ]
 
 
 def names_axes(layout: object) -> bool:

@@ -126,11 +126,9 @@ LAYERS = {
 @each_order
 @pytest.mark.parametrize("layer", LAYERS if FULL else ["max_pool", "nearest", "linear", "depthwise"])
 def test_nan_and_infinity_in_other_layers(layer, view):
-    """A convolution's weight stays finite, since it also meets the zeros beyond an image's edge."""
     rng, (name, shapes, options, oracle) = np.random.default_rng(0), LAYERS[layer]
-    suspects = [0, 2] if "conv" in name else range(len(shapes))
     for draw in range(2 * DRAWS):
-        suspect = suspects[draw % len(suspects)]
+        suspect = draw % len(shapes)
         *arrays, grad = ((spoiled if i == suspect else normal)(rng, s) for i, s in enumerate(shapes))
         check(name, arrays, grad, options, view, *by_autograd(oracle, arrays, grad))
 

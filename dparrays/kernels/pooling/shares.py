@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
 from ...language import Vec, fma, minimum, splat
-from ...problems import Pooling
+from ...problems import Pooling, Windows
+from ...scalars.activations import ActivationFunction
 from ..blocks.loops import Values
-from ..blocks.stencil import Place, Stencil, summing
+from ..blocks.stencil import Combiner, Place, Stencil, summing
 
 _MOST_HEADROOM = 40  # bits: no image has more cells
 
@@ -19,15 +21,14 @@ class _Context(NamedTuple):
     activation: tuple[float, ...]
 
 
-def as_stencil(problem: Pooling) -> Stencil:
-    windows, activation, divides = problem.windows, problem.activation.function, problem.counted is not None
+@functools.lru_cache(256)
+def _combiner(
+    windows: Windows, activation: ActivationFunction, gathers: bool, divides: bool, whole: bool
+) -> Combiner:
+    """If windows are `whole`, all their cells count."""
     volume, spacings = math.prod(w.size for w in windows), tuple(w.up_stride * w.down_stride for w in windows)
-    starts, stops = problem.counted or ((), ())
-    counts = (problem.y if problem.gathers else problem.x).shape[2:]
-    axes = zip(counts, windows, spacings, starts, stops, strict=divides)
-    whole = all(start <= 0 and (n - 1) * spacing + w.size <= stop for n, w, spacing, start, stop in axes)
     # Inputs are added in a unit, a power of two, in which their sum cannot overflow.
-    unit = 0.5 ** min((volume - 1).bit_length(), _MOST_HEADROOM) if problem.gathers and divides else 1.0
+    unit = 0.5 ** min((volume - 1).bit_length(), _MOST_HEADROOM) if gathers and divides else 1.0
 
     def cells(axis: int, at: Place, context: _Context) -> Vec:
         """How many of each lane's window count along an axis. Large terms cancel as integers."""
@@ -47,9 +48,16 @@ def as_stencil(problem: Pooling) -> Stencil:
         return state[0] + values[0] if unit == 1 else fma(values[0], unit, state[0])
 
     plain = summing(windows, grow)
-    if problem.gathers:
-        combiner = plain._replace(result=lambda state, *rest: share(plain.result(state, *rest), *rest))
-    else:
-        combiner = plain._replace(prepare=lambda values, *rest: (share(values[0], *rest),))
+    if gathers:
+        return plain._replace(result=lambda state, *rest: share(plain.result(state, *rest), *rest))
+    return plain._replace(prepare=lambda values, *rest: (share(values[0], *rest),))
+
+
+def as_stencil(problem: Pooling) -> Stencil:
+    windows, divides, (starts, stops) = problem.windows, bool(problem.counted), problem.counted or ((), ())
+    counts = (problem.y if problem.gathers else problem.x).shape[2:]
+    ends = [(n - 1) * w.up_stride * w.down_stride + w.size for n, w in zip(counts, windows, strict=True)]
+    whole = all(start <= 0 and end <= stop for start, end, stop in zip(starts, ends, stops, strict=divides))
+    combiner = _combiner(windows, problem.activation.function, problem.gathers, divides, whole)
     context = _Context(starts, stops, problem.activation.parameters)
     return Stencil((problem.x,), problem.y, windows, problem.padding, combiner, context)

@@ -6,18 +6,19 @@
 lies beyond the image's border. The kernels gather, and write each result once.
 
     tiles      a few neighbouring results in registers, which share their inputs
-    cpu, gpu   each device's tiles, how it reads at the border, and its loop over the tiles
+    cpu*, gpu  each device's tiles, how it reads at the border, and its loop over the tiles
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ....language import Vec, fma, join, splat
 from ....layout import Space, Tensor
-from ....problems import Windows
+from ....problems import Convolution, Windows
 from ..epilogue import PLAIN, Epilogue
 from ..loops import Values
 from ..reduce.sums import add
@@ -62,12 +63,15 @@ class Combiner(NamedTuple):
 
 def summing(windows: Windows, term: Callable[[Values, Values, Any], Vec] | None = None) -> Combiner:
     """`term` gives the grown total, which comes first in a state; by default, plus input times weight."""
+    return _summing(term, compensated=math.prod(window.phase_size for window in windows) > _LONGEST_PLAIN_SUM)
 
+
+@functools.lru_cache(256)
+def _summing(term: Callable[[Values, Values, Any], Vec] | None, compensated: bool) -> Combiner:
     def include(state: Values, values: Values, weight: Vec) -> Values:
         return (term(state, values, weight) if term else fma(values[0], weight, state[0]), *state[1:])
 
-    taps = math.prod(window.phase_size for window in windows)
-    if taps <= _LONGEST_PLAIN_SUM:
+    if not compensated:
         return Combiner((0.0,), lambda bias, _place, _context: (bias,), include)
     return Combiner(  # the state goes on with the compensated sum of the runs before
         border=(0.0,),
@@ -76,6 +80,14 @@ def summing(windows: Windows, term: Callable[[Values, Values, Any], Vec] | None 
         result=lambda state, _place, _context: state[0] + state[1],
         settle=lambda state: (splat(0.0, state[0].lanes), *add((state[1], state[2]), state[0]), *state[3:]),
     )
+
+
+class Arithmetic(NamedTuple):
+    """What a kernel compiles in, besides its tile."""
+
+    combiner: Combiner
+    epilogue: Epilogue
+    weighted: bool
 
 
 class Stencil(NamedTuple):
@@ -90,3 +102,15 @@ class Stencil(NamedTuple):
     residual: Tensor | None = None
     epilogue: Epilogue = PLAIN
     scalars: tuple[float, ...] = ()  # of the epilogue
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return Arithmetic(self.combiner, self.epilogue, self.weight is not None)
+
+    def as_convolution(self) -> Convolution:
+        """Of one with a weight, but without its activation."""
+        assert self.weight
+        weight = self.weight.pick([0, None, None, 1, 2, 3])
+        return Convolution(
+            self.inputs[0], weight, self.y, self.windows, self.padding, self.bias, self.residual
+        )

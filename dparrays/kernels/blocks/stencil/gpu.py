@@ -6,19 +6,33 @@ overlapping inputs, which the first-level cache serves.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ....language import Divisor, NdItem, clamp, divisor, inside, kernel, load, splat, unravel, where
-from ....layout import CHANNELS_LAST, Space
+from ....language import (
+    Divisor,
+    Kernel,
+    NdItem,
+    clamp,
+    divisor,
+    inside,
+    kernel,
+    load,
+    splat,
+    unravel,
+    unrolled,
+    where,
+)
+from ....layout import CHANNELS_LAST, Shape, Space
 from ....planning.plan import Plan, ceil_div
 from ....problems import Windows
 from ..copy import image_order
 from ..loops import Values
 from ..work import vector_lanes
-from . import Place, Stencil, unchanged
-from .tiles import Operands, Reader, Source, Span, Tile, operands_of, tile_function
+from . import Arithmetic, Place, Stencil, unchanged
+from .tiles import Operands, Reader, Source, Span, Tile, operands_of, plain_function, tile_function
 
 _LONGEST_STRIDE, _LONGEST_REACH = 1 << 15, 1 << 28  # for positions of 32 bits
 _STATES = 16  # that an item keeps, if its stride and lanes allow so few
@@ -73,15 +87,28 @@ def tile_for(stencil: Stencil) -> Tile:
     return Tile((Span(deep), Span(high), across), lanes, order, _reading)
 
 
-def plan_columns(stencil: Stencil, plan: Plan) -> None:
-    tile = tile_for(stencil)
-    compute, grid = tile_function(tile, stencil), tile.grid(stencil.y.shape)
+@functools.lru_cache(256)
+def _kernel(tile: Tile, arithmetic: Arithmetic) -> Kernel:
+    compute, mend = tile_function(tile, arithmetic), plain_function(arithmetic)
+    box = 1, tile.channels, *(span.extent for span in tile.spans)
+
+    @unrolled
+    def locate(coordinates: Shape) -> Shape:
+        return tile.locate(coordinates)
 
     @kernel
     def stencil_columns(item: NdItem, operands: Operands, s: _Sizes) -> None:
         if item.get_global_id(0) < s.tiles:
-            compute(operands, unravel(item.get_global_id(0), s.grid))
+            coordinates = unravel(item.get_global_id(0), s.grid)
+            if not compute(operands, coordinates):
+                mend(operands, locate(coordinates), box, 0, 1)
 
+    return stencil_columns
+
+
+def plan_columns(stencil: Stencil, plan: Plan) -> None:
+    tile = tile_for(stencil)
+    run, grid = _kernel(tile, stencil.arithmetic), tile.grid(stencil.y.shape)
     sizes = _Sizes(math.prod(grid), tuple(map(divisor, grid)))
     groups = ceil_div(sizes.tiles, plan.group_size)
-    plan.launch_groups(stencil_columns, groups, operands_of(plan, tile, stencil), sizes=sizes, resident=3)
+    plan.launch_groups(run, groups, operands_of(plan, tile, stencil), sizes=sizes, resident=3)

@@ -13,24 +13,38 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ....language import Array, Pointer, Vec, branch, interleave, load, offset, splat, unrolled, when
+from ....language import (
+    Array,
+    Pointer,
+    Vec,
+    branch,
+    device_func,
+    interleave,
+    lane_sum,
+    load,
+    offset,
+    splat,
+    unrolled,
+    when,
+)
 from ....layout import Axes, Shape, Space, Tensor
 from ....planning.plan import Plan, ceil_div
 from ....problems import Window
-from ..copy import parameter, plan_copy
+from ..copy import plan_copy
 from ..epilogue import Output, apart, finisher, output
 from ..loops import RUN, Values, iterate
+from ..padding import plain_writer, plan_plain_sum
+from ..reduce.sums import is_finite
 from ..windows import Reach, pair, phase_taps, reach
-from . import Combiner, Place, Stencil
+from . import Arithmetic, Combiner, Place, Stencil
 
 _LONGEST_UNROLLED, _MOST_PHASES = 32, 16
 Reader = Callable[[int, int], Values]  # the prepared input so many rows and columns from a corner
-Step = Callable[
-    [Values, Axes, Space, int], Values
-]  # of a state, the inputs' corner, the taps and their number
+Step = Callable[[Values, Axes, Space, int], Values]  # of a state, the inputs' corner, the taps, their number
 
 
 class Span(NamedTuple):
@@ -178,6 +192,7 @@ class Operands(NamedTuple):
     origin: Space
     context: Any
     zeros: tuple[Any, ...] = ()
+    plain: Any = ()  # with a weight, the `PlainSum` for when that is not finite
 
 
 def _arranged(plan: Plan, tile: Tile, weight: Tensor) -> Tensor:
@@ -195,22 +210,40 @@ def _arranged(plan: Plan, tile: Tile, weight: Tensor) -> Tensor:
 
 def operands_of(plan: Plan, tile: Tile, stencil: Stencil) -> Operands:
     y, weight = stencil.y, stencil.weight
+    plain: Any = plan_plain_sum(plan, stencil.as_convolution()) if weight else ()
     return Operands(
         images=tuple(image.array(Axes) for image in stencil.inputs),
         weight=_arranged(plan, tile, weight).array() if weight else (),
-        bias=parameter(plan, stencil.bias, y.shape[1]) if weight else (),
+        bias=plain and plain.bias,
         out=output(y, stencil.residual, stencil.scalars),
         shape=Axes(*y.shape),
         y_strides=y.strides,
         residual_strides=(stencil.residual or y).strides,
         origin=tile.origin(stencil.padding),
         context=stencil.context,
+        plain=plain,
     )
 
 
-def tile_function(tile: Tile, stencil: Stencil) -> Callable[[Operands, Shape], None]:
-    """It computes and stores the tile with these coordinates in the grid."""
-    combiner, finish, weighted = stencil.combiner, finisher(stencil.epilogue), stencil.weight is not None
+def plain_function(arithmetic: Arithmetic) -> Callable[[Operands, Shape, Shape, int, int], None]:
+    """`padding.plain_writer` for a stencil's operands. Without a weight there is nothing for it to do."""
+    if not arithmetic.weighted:
+        return unrolled(lambda *_: None)
+    write_plainly = plain_writer(arithmetic.epilogue)
+
+    @device_func
+    def write(s: Operands, corner: Shape, box: Shape, first: int, step: int) -> None:
+        write_plainly(s.plain, s.out, corner, box, first, step)
+
+    return write
+
+
+def tile_function(tile: Tile, arithmetic: Arithmetic) -> Callable[[Operands, Shape], Any]:
+    """It computes and stores the tile with these coordinates in the grid.
+
+    It returns whether the tile's weights look finite: one that is not shows in the first position's sums.
+    """
+    combiner, finish, weighted = arithmetic.combiner, finisher(arithmetic.epilogue), arithmetic.weighted
     (_, high, wide), lanes, along_row = tile.spans, tile.lanes, tile.along_row
     results = list(itertools.product(range(len(high.firsts)), range(len(wide.firsts))))
     settling = 1 << max(2 * RUN // (high.taps * wide.taps), 1).bit_length() - 1  # iterations between two
@@ -258,14 +291,12 @@ def tile_function(tile: Tile, stencil: Stencil) -> Callable[[Operands, Shape], N
                 finish(value, first, j * lanes, s.shape.w - row.w - j * lanes)
             return
         for j, value in zip(wide.firsts, values, strict=True):
-            target, count = (
-                apart(first, j * s.y_strides[4], j * s.residual_strides[4]),
-                tile.channels_left(row.c, s.shape.c),
-            )
+            target = apart(first, j * s.y_strides[4], j * s.residual_strides[4])
+            count = tile.channels_left(row.c, s.shape.c)
             when(j == 0 or row.w + j < s.shape.w, functools.partial(finish, value, target, 0, count))
 
     @unrolled
-    def compute(s: Operands, coordinates: Shape) -> None:
+    def compute(s: Operands, coordinates: Shape) -> Any:
         at = tile.locate(coordinates)
         bias = splat(per_channel(s.bias + at.c, at, s) if weighted else 0.0, lanes)
         flat = sum((combiner.start(bias, place(at, *result), s.context) for result in results), ())
@@ -275,9 +306,9 @@ def tile_function(tile: Tile, stencil: Stencil) -> Callable[[Operands, Shape], N
             values = [
                 combiner.result(states[a, b], place(at, a, b), s.context) for b in range(len(wide.firsts))
             ]
-            when(
-                a == 0 or at.h + row < s.shape.h,
-                functools.partial(store_row, values, at._replace(h=at.h + row), s),
-            )
+            storing = functools.partial(store_row, values, at._replace(h=at.h + row), s)
+            when(a == 0 or at.h + row < s.shape.h, storing)
+        firsts = (v for a in range(high.phase_count) for b in range(wide.phase_count) for v in states[a, b])
+        return not weighted or is_finite(lane_sum(functools.reduce(operator.add, firsts)))
 
     return compute
