@@ -11,6 +11,7 @@ A pass reads each element once, in chunks of 16 bytes where the images' alignmen
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 from ....language import Kernel, NdItem, Pointer, barrier, device_func, kernel, local_memory, unrolled
 from ....planning.plan import Plan
@@ -63,7 +64,7 @@ def _kernel(tiling: Tiling, step: Pass, real_bytes: int) -> Kernel:
                 total = combine_stored(reduction, total, shared + (rank * apart + item), pitch)
             store_partial(grid.partials, piece.line + item, piece.number, total)
 
-    store_partials = store_lines if channels_last else store_line
+    store_partials: Callable[..., None] = store_lines if channels_last else store_line
 
     @kernel
     def reduce_pieces(item: NdItem, images: Images, context: Context, grid: Grid) -> None:
