@@ -162,7 +162,7 @@ class MaxPoolingBackward:
 
 @dataclass(frozen=True)
 class MaxUnpooling:
-    """The last of a repeated index wins, and one that is out of range is skipped."""
+    """The last of a repeated index wins."""
 
     x: Tensor
     indices: Tensor  # places in y's flattened (d, h, w), with the shape of x

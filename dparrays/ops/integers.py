@@ -1,4 +1,8 @@
-"""The operands that hold integers, and their checks."""
+"""The operands that hold integers, and their checks.
+
+An eager call checks them on the host, before anything is written, unless that would stall a stream.
+A kernel checks them too, which covers such streams and whole programs.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..kernels.lengths import plan_length_check
 from ..layout import Tensor
 from ..runtime import Call
 
@@ -15,7 +20,7 @@ OPERANDS = ("lengths", "indices")
 
 
 def lengths(call: Call, batch: int, steps: int) -> Tensor:
-    """One length for each sequence. Their values are checked on every run, or else kernels clamp them."""
+    """One length for each sequence. Kernels clamp them, so a bad one is safe until it is reported."""
     spec = call.specs.get("lengths")
     if spec is None:
         return call.plan.full_lengths(batch, steps)
@@ -33,11 +38,13 @@ def lengths(call: Call, batch: int, steps: int) -> Tensor:
                 f"but lengths[{wrong}] is {values[wrong]}"
             )
 
-    return call.integers("lengths", check)
+    given = call.integers("lengths", check)
+    plan_length_check(call.plan, given, steps)
+    return given
 
 
 def indices(call: Call, shape: Sequence[int], cells: int) -> Tensor:
-    """Places among this many cells. They are checked on every run, or else kernels skip the bad ones."""
+    """Places among this many cells."""
     spec = call.specs.get("indices")
     if not spec or "int" not in spec.dtype:
         raise TypeError(f"indices must be an array of integers, not {spec and spec.dtype}")

@@ -29,8 +29,7 @@ def max_unpool(
 ) -> Array:
     """Put each value back where `max_pool`'s `indices` say, amid zeros. The last of a repeated index wins.
 
-    The window, stride and padding only give the default `output_size`. An index out of range is a
-    ValueError, except on an NVIDIA device, where it is skipped.
+    The window, stride and padding only give the default `output_size`. An index out of range is an error.
 
     >>> import numpy as np, dparrays as dpa
     >>> dpa.max_unpool(np.array([[[8.0, 3.0]]]), [[[1, 2]]], 2)

@@ -20,6 +20,8 @@ class _NoPlan:
     def scratch(self, shape: Sequence[int], dtype: str | None = None) -> Tensor:
         return Tensor("scratch", dtype or self.real, tuple(shape), dense_strides(shape))
 
+    def launch_items(self, *_arguments: Any, sizes: Any) -> None: ...
+
     def full_lengths(self, batch: int, steps: int) -> Tensor:
         return Tensor("lengths", "int64", (batch,), (0,))
 

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 import dparrays as dpa
 from tests.support import (
+    DEVICE,
     FULL,
     VIEWS,
     assert_close,
@@ -15,6 +16,10 @@ from tests.support import (
     normal,
     on_device,
     viewed,
+)
+
+checked_at_once = pytest.mark.skipif(
+    (DEVICE or "").startswith("cuda"), reason="the assertion would end the device's use: see test_cuda.py"
 )
 
 

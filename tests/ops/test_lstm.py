@@ -6,6 +6,7 @@ import torch
 
 import dparrays as dpa
 from tests import oracles
+from tests.ops.autograd import checked_at_once
 from tests.support import DRAWS, assert_close, check_into_guarded_out, normal, on_device, results_of, viewed
 
 
@@ -142,3 +143,15 @@ def test_no_steps_returns_the_initial_state():
     for y, last in one_unit([[]], state=tuple(state)):
         assert y.shape == (1, 0, 1)
         assert [dpa.asnumpy(a).item() for a in last] == [0.25, 0.5]
+
+
+@checked_at_once
+@pytest.mark.parametrize("length", [-1, 3, 2**32 + 1])
+def test_a_program_refuses_a_length_out_of_range(length):
+    x, weight = (on_device(np.ones(shape, "float32")) for shape in ((2, 2, 1), (4, 1)))
+    for call in (
+        lambda x, lengths: dpa.lstm(x, weight, weight, lengths=lengths)[0],
+        lambda x, lengths: dpa.group_norm(x, 1, lengths=lengths, layout="nwc"),
+    ):
+        with pytest.raises(ValueError, match=f"the steps of x, but one is {length}"):
+            dpa.jit(call)(x, on_device(np.array([1, length])))

@@ -6,8 +6,8 @@ from torch.nn import functional
 import dparrays as dpa
 from dparrays.kernels.pooling import gpu_unpooling
 from dparrays.lang import kernel
-from tests.ops.autograd import assert_values, check_against_pytorch, seeds, signal
-from tests.support import DEVICE, DRAWS, normal, on_device, results_of, viewed
+from tests.ops.autograd import assert_values, check_against_pytorch, checked_at_once, seeds, signal
+from tests.support import DRAWS, normal, on_device, results_of, viewed
 
 
 @seeds("first", "last", "reversed", more=12)
@@ -101,12 +101,10 @@ def test_each_run_of_a_program_looks_for_strays_afresh():
         np.testing.assert_array_equal(dpa.asnumpy(found), functional.max_unpool2d(x, indices, 2))
 
 
+@checked_at_once
 @pytest.mark.parametrize("index", [-1, 4, 2**32 + 1])
 def test_an_index_out_of_range(index):
     x, indices, out = signal([5, 8]), signal([index, 2], "int64"), signal([7] * 4)
-    if (DEVICE or "").startswith("cuda"):
-        assert_values(results_of(dpa.max_unpool, x, indices, 2), [0, 0, 8, 0])
-        return
     with pytest.raises(
         ValueError, match=f"indices must lie within a channel's 4 output cells, but one is {index}"
     ):
@@ -120,15 +118,19 @@ def test_a_negative_index_of_a_narrow_type_among_many_cells():
         dpa.max_unpool(x, indices, 2, output_size=300)
 
 
-def test_the_gpu_kernels_skip_an_unchecked_index_whose_low_half_is_in_range(monkeypatch):
-    monkeypatch.setattr(
-        "dparrays.ops.integers.indices", lambda call, *_: call.integers("indices", lambda _: None)
-    )
-    monkeypatch.setattr("dparrays.runtime.operation._programs", {})
-    x, indices = signal([5, 8]), signal([2**32 + 1, 2], "int64")
-    with dpa.use_kernel("gpu"):
-        assert_values([dpa.max_unpool(x, indices, 2)], [0, 0, 8, 0])
-        assert_values([dpa.max_unpool_backward(signal([1, 2, 3, 4]), x, indices, 2).x], [0, 3])
+@checked_at_once
+@pytest.mark.parametrize("family", ["cpu", "gpu", "reference"])
+def test_the_kernels_refuse_an_index_whose_low_half_is_in_range(family):
+    """A whole program has no check on the host."""
+    x, grad = signal([5, 8]), signal([1, 2, 3, 4])
+    forward = dpa.jit(lambda x, indices: dpa.max_unpool(x, indices, 2))
+    backward = dpa.jit(lambda x, indices: dpa.max_unpool_backward(grad, x, indices, 2).x)
+    with dpa.use_kernel(family):
+        for function, expected in (forward, [0, 5, 8, 0]), (backward, [2, 3]):
+            for index in (-1, 4, 2**32 + 1):
+                with pytest.raises(ValueError, match=f"output cells, but one is {index}"):
+                    function(x, signal([index, 2], "int64"))
+            assert_values([function(x, signal([1, 2], "int64"))], expected)
 
 
 def test_the_default_size_and_other_integers():

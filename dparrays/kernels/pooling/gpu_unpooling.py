@@ -5,6 +5,7 @@
         clear the winners, claim each cell by an atomic maximum, and gather
 
 Tiles move each array once. Winners move 12 more bytes for each cell, and always have 4 of scratch.
+The winners alone are the reference.
 """
 
 from __future__ import annotations
@@ -30,6 +31,7 @@ from ...language import (
     when,
     where,
 )
+from ...language.complaints import Complaint
 from ...language.control import unravel_narrow
 from ...layout import Space, Tensor
 from ...planning.plan import NARROW_INDEX_LIMIT, Plan, ceil_div
@@ -46,6 +48,7 @@ class Planes(NamedTuple):
     inputs: int
     outputs: int
     inner: int
+    complaint: Complaint = Complaint("indices must lie within a channel's output cells")
 
 
 class _Tiles(NamedTuple):
@@ -103,6 +106,7 @@ def claim_cells(item: NdItem, indices: Pointer, w: _Winners) -> None:
     size = s.outer * s.inputs * s.inner if w.strays[0] else 0
     for index in range(item.get_global_id(0), size, item.get_global_range(0)):
         plane, j, c = unravel(index, (s.outer, s.inputs, s.inner))
+        s.complaint.unless(inside(indices[index], s.outputs), indices[index])
         if inside(indices[index], s.outputs):
             atomic_max(w.cells + (plane * s.outputs + indices[index]) * s.inner + c, j + 1)
 
@@ -143,14 +147,15 @@ def plan_unpooling(plan: Plan, arrays: tuple[Tensor, ...], s: Planes, backward: 
     strays = None if overlaps else _try_tiles(plan, arrays, s.inner, backward)
     always = plan.table([1], "int32")
     winners = _Winners(s, plan.scratch((y.size,), "int32"), strays or always)
-    items, groups = ceil_div(x.size, 8), ceil_div(y.size, 8 * plan.group_size)
+    size = min(plan.group_size, plan.device.max_group_size)
+    items, groups = ceil_div(x.size, 8), ceil_div(y.size, 8 * size)
     if strays:
         groups = min(groups, _STANDBY_GROUPS * plan.device.compute_units)
-        items = min(items, groups * plan.group_size)
-    plan.launch_groups(clear_winners, groups, sizes=winners)
+        items = min(items, groups * size)
+    plan.launch_groups(clear_winners, groups, sizes=winners, size=size)
     # Indices are read by `launch_items`, which keeps all 64 bits, so that one out of range stays so.
     plan.launch_items(claim_cells, items, indices, sizes=winners)
     if backward:
         plan.launch_items(gather_gradients, items, x, indices, y, sizes=winners)
     else:
-        plan.launch_groups(gather_winners, groups, x, y, sizes=winners)
+        plan.launch_groups(gather_winners, groups, x, y, sizes=winners, size=size)

@@ -13,37 +13,23 @@ from __future__ import annotations
 import functools
 import math
 
-from ...language import (
-    Array,
-    Kernel,
-    NdItem,
-    Pointer,
-    blocks_in,
-    device_func,
-    inside,
-    kernel,
-    splat,
-    store,
-    unrolled,
-)
+from ...language import Array, Kernel, NdItem, Pointer, blocks_in, device_func, inside, kernel
 from ...layout import CHANNELS_LAST, Tensor
-from ...planning.plan import Plan, ceil_div
+from ...planning.plan import Plan, Tasks, ceil_div
 from ...planning.selector import by_family
 from ...problems import MaxUnpooling
 from ..blocks.copy import image_order, packed, packed_result
-from ..blocks.loops import over_vectors
+from ..blocks.loops import store_zeros
+from ..blocks.work import first_tasks, next_tasks
 from .gpu_unpooling import Planes, plan_unpooling
 
 MOST_INPUTS = 2**31 - 2  # of a plane: a winner is an int32, counted from 1
 _CHANNEL_BLOCK, _CLEARED_AHEAD = 32, 256  # elements
+_PARTS_PER_CORE = 8
 
 
 @functools.cache
 def _scattering_kernel(lanes: int, has_inner: bool) -> Kernel:
-    @unrolled
-    def clear(y: Pointer, start: int, stop: int) -> None:
-        over_vectors(stop - start, lanes, lambda at, count: store(y + start + at, splat(0.0, lanes), count))
-
     @device_func
     def scatter(x: Pointer, indices: Pointer, y: Pointer, first: int, stop: int, s: Planes) -> None:
         """Cells are cleared just before they are needed, so that they are still in cache."""
@@ -54,20 +40,23 @@ def _scattering_kernel(lanes: int, has_inner: bool) -> Kernel:
                 cell = indices[j * inner + c]
                 if cell < first or cell >= cleared:
                     if cell < first or cell >= stop:
+                        s.complaint.unless(inside(cell, s.outputs), cell)
                         continue
-                    clear(y, cleared * inner, min(cell + ahead, stop) * inner)
+                    store_zeros(y + cleared * inner, (min(cell + ahead, stop) - cleared) * inner, lanes)
                     cleared = min(cell + ahead, stop)
                 y[cell * inner + c] = x[j * inner + c]
-        clear(y, cleared * inner, stop * inner)
+        store_zeros(y + cleared * inner, (stop - cleared) * inner, lanes)
 
     @kernel
-    def unpool(item: NdItem, x: Pointer, indices: Pointer, y: Pointer, sizes: tuple[Planes, int]) -> None:
-        s, parts = sizes
-        for task in range(item.get_global_id(0), s.outer * parts, item.get_global_range(0)):
-            plane, part = task // parts, task % parts
-            near, far = plane * s.inputs * s.inner, plane * s.outputs * s.inner
-            first, stop = s.outputs * part // parts, s.outputs * (part + 1) // parts
-            scatter(x + near, indices + near, y + far, first, stop, s)
+    def unpool(item: NdItem, x: Pointer, indices: Pointer, y: Pointer, tasks: Tasks, s: Planes) -> None:
+        (start, end), parts = first_tasks(item, tasks), tasks.count // s.outer
+        while start < end:
+            for task in range(start, end):
+                plane, part = task // parts, task % parts
+                near, far = plane * s.inputs * s.inner, plane * s.outputs * s.inner
+                first, stop = s.outputs * part // parts, s.outputs * (part + 1) // parts
+                scatter(x + near, indices + near, y + far, first, stop, s)
+            start, end = next_tasks(item, tasks, start)
 
     return unpool
 
@@ -79,6 +68,7 @@ def _gathering_kernel(block: int) -> Kernel:
         for j in range(s.inputs):
             for c in range(channels):
                 cell = indices[j * s.inner + c]
+                s.complaint.unless(inside(cell, s.outputs), cell)
                 if inside(cell, s.outputs):
                     won[cell * channels + c] = j
         for j in range(s.inputs):
@@ -89,30 +79,29 @@ def _gathering_kernel(block: int) -> Kernel:
 
     @kernel
     def unpool_gradient(
-        item: NdItem, x: Pointer, indices: Pointer, y: Pointer, winners: Array, s: Planes
+        item: NdItem, x: Pointer, indices: Pointer, y: Pointer, winners: Array, tasks: Tasks, s: Planes
     ) -> None:
-        blocks, me = blocks_in(s.inner, block), item.get_global_id(0)
-        for task in range(me, s.outer * blocks, item.get_global_range(0)):
-            plane, first = task // blocks, task % blocks * block
-            near, far = plane * s.inputs * s.inner + first, plane * s.outputs * s.inner + first
-            channels = 1 if block == 1 else min(block, s.inner - first)  # a constant spares a loop
-            gather(x + near, indices + near, y + far, winners.at(me), channels, s)
+        (start, end), blocks = first_tasks(item, tasks), blocks_in(s.inner, block)
+        while start < end:
+            for task in range(start, end):
+                plane, first = task // blocks, task % blocks * block
+                near, far = plane * s.inputs * s.inner + first, plane * s.outputs * s.inner + first
+                channels = 1 if block == 1 else min(block, s.inner - first)  # a constant spares a loop
+                gather(x + near, indices + near, y + far, winners.at(item.get_global_id(0)), channels, s)
+            start, end = next_tasks(item, tasks, start)
 
     return unpool_gradient
 
 
-def _plan_scattering(plan: Plan, arrays: tuple[Tensor, ...], s: Planes, tuned: bool) -> None:
-    lanes, parts = (plan.lanes, max(plan.device.compute_units // s.outer, 1)) if tuned else (1, 1)
-    launch = plan.launch_workers if tuned else plan.launch_items
-    launch(_scattering_kernel(lanes, s.inner > 1), s.outer * parts, *arrays, sizes=(s, parts))
-
-
-def _plan_gathering(plan: Plan, arrays: tuple[Tensor, ...], s: Planes, tuned: bool) -> None:
-    block = _CHANNEL_BLOCK if tuned and s.inner > 1 else 1
-    tasks = s.outer * ceil_div(s.inner, block)
-    launch, items = (plan.launch_workers, plan.workers(tasks)) if tuned else (plan.launch_items, tasks)
-    winners = plan.scratch((items, s.outputs * min(s.inner, block)), "int32")
-    launch(_gathering_kernel(block), tasks, *arrays, winners.array(), sizes=s)
+def _plan_cpu(plan: Plan, arrays: tuple[Tensor, ...], s: Planes, backward: bool) -> None:
+    cores, block = plan.device.compute_units, _CHANNEL_BLOCK if s.inner > 1 else 1
+    parts = ceil_div(s.inner, block) if backward else max(cores // s.outer, 1)
+    tasks = plan.tasks(s.outer * parts, parts=_PARTS_PER_CORE * cores)
+    if backward:
+        winners = plan.scratch((tasks.workers, s.outputs * min(s.inner, block)), "int32")
+        plan.launch_workers(_gathering_kernel(block), tasks, *arrays, winners.array(), tasks, sizes=s)
+    else:
+        plan.launch_workers(_scattering_kernel(plan.lanes, s.inner > 1), tasks, *arrays, tasks, sizes=s)
 
 
 def _plan(family: str, problem: MaxUnpooling, plan: Plan) -> None:
@@ -126,10 +115,10 @@ def _plan(family: str, problem: MaxUnpooling, plan: Plan) -> None:
     source, indices = packed(plan, source, order), packed(plan, problem.indices, order)
     with packed_result(plan, target, order) as dense:
         arrays = (dense, indices, source) if problem.backward else (source, indices, dense)
-        if family == "gpu":
-            plan_unpooling(plan, arrays, planes, problem.backward, problem.overlaps)
+        if family == "cpu":
+            _plan_cpu(plan, arrays, planes, problem.backward)
         else:
-            (_plan_gathering if problem.backward else _plan_scattering)(plan, arrays, planes, family == "cpu")
+            plan_unpooling(plan, arrays, planes, problem.backward, problem.overlaps or family == "reference")
 
 
 IMPLEMENTATIONS = by_family(_plan, cpu="cpu_planes", gpu="gpu_winners")
