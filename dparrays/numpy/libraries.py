@@ -40,7 +40,7 @@ _IMPURE = re.compile(
 _SEEDED = re.compile(r"random\.Random$|numpy\.random\.(.*\.)?(default_rng|[A-Z]\w+)$")
 # Their instances are plain data, and are mirrored as the user's are.
 _DATA = re.compile(
-    r"(argparse|builtins|collections|dparrays|functools|torch\.nn|types)\b|numpy\.(vector|poly)"
+    r"(argparse|builtins|collections|dparrays|enum|functools|torch\.nn|types)\b|numpy\.(vector|poly)"
 )
 _IMMUTABLE = (
     *(type(None), type(...), type(NotImplemented), numbers.Number, str, bytes, range, slice, enum.Enum),
@@ -89,18 +89,28 @@ def holds_data(kind: type) -> bool:
     return is_users(kind) or (is_pure(kind) and bool(_DATA.match(name_of(kind))))
 
 
-@functools.lru_cache(maxsize=256)
-def _is_immutable(kind: type) -> bool:
+def _is_immutable(kind: Any) -> bool:
+    """An enum with methods, or with arrays for values, is mirrored like any class: those may see changes."""
+    if issubclass(kind, enum.Enum) and is_users(kind):
+        parts = (x for base in kind.__mro__ if is_users(base) for x in vars(base).values())
+        functions = (getattr(x, "fget", None) or getattr(x, "__func__", x) for x in parts)
+        has_code = any(type(x) is types.FunctionType and is_users(x) for x in functions)
+        return not has_code and is_plain(tuple(member.value for member in kind))
     return issubclass(kind, _IMMUTABLE) or bool(_IMMUTABLE_BY_NAME.match(name_of(kind)))
+
+
+def is_plain(thing: Any) -> bool:
+    """A setting, or a tuple of them."""
+    return all(map(is_plain, thing)) if type(thing) is tuple else is_setting(thing)
 
 
 def is_setting(thing: Any) -> bool:
     """Whether it cannot change and has no effects, so that the function may have it as it is."""
-    kind: Any = type(thing)
+    kind = type(thing)
     if _is_immutable(kind):
         return True
     if issubclass(kind, type):
-        return issubclass(thing, (*_IMMUTABLE, BaseException)) or is_pure(thing)
+        return _is_immutable(thing) or issubclass(thing, BaseException) or is_pure(thing)
     if kind is np.ufunc:
         return not all("O" in loop for loop in thing.types)  # as from `frompyfunc`
     if kind is types.FunctionType:

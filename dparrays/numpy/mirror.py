@@ -36,7 +36,7 @@ import numpy as np
 
 from ..arrays import DESCRIBERS
 from ..planning.selector import thread_state
-from .libraries import ARRAY_LIBRARIES, Opaque, holds_data, is_setting, is_users
+from .libraries import ARRAY_LIBRARIES, Opaque, holds_data, is_plain, is_setting, is_users
 from .mistakes import refusal
 from .namespaces import LazyAttribute, LazyDataAttribute, Names, Scope, TypeOfStandIns, Unset, is_same
 from .reads import MISSING
@@ -56,7 +56,7 @@ MEMBERS: dict[type, Callable[[Any], Iterable[Any]]] = {
     **dict.fromkeys((dict, defaultdict), _items),
     OrderedDict: lambda mapping: (*OrderedDict.keys(mapping), *OrderedDict.values(mapping)),
 }
-BASES = (object, type, SimpleNamespace, ModuleType, *MEMBERS)  # of which instances can be copied
+BASES = (object, type, int, str, SimpleNamespace, ModuleType, *MEMBERS)  # of which instances can be copied
 # What is immutable, but holds other things: how to take it apart, and how to put it together.
 _COMPOUNDS: dict[type, tuple[Callable[[Any], Iterable[Any]], Callable[..., Any]]] = {
     MethodType: (operator.attrgetter("__func__", "__self__"), MethodType),
@@ -273,7 +273,7 @@ class Mirror:
 
         def cached(*args: Any, **kwargs: Any) -> Any:
             call = known(args), known(tuple(kwargs.items()))
-            if not _is_plain(call):
+            if not is_plain(call):
                 raise refusal("a cached function may be given only numbers and strings; call it outside")
             return self.of(self.reads.one(_untraced, at, call))
 
@@ -349,7 +349,10 @@ class Mirror:
         if base in (tuple, frozenset):
             copy = base.__new__(kind, [self.of(place, is_argument) for place in places])
         else:
-            copy = self._note(at, base.__new__(kind))
+            contents = base.__getnewargs__(reads.setting(at)) if base in (int, str) else ()  # an enum's
+            copy = self._note(at, base.__new__(kind, *contents))
+        if base is ModuleType:
+            base.__init__(copy, real.__name__)
         if kind is not base:
             self._add_attributes(at, copy, is_argument and hasattr(type(real), "__dataclass_fields__"))
         if base in MEMBERS and base not in (tuple, frozenset):
@@ -407,7 +410,3 @@ class Mirror:
 
 def _has_own_lookup(kind: type) -> bool:
     return isinstance(kind.__getattribute__, FunctionType)
-
-
-def _is_plain(thing: Any) -> bool:
-    return all(map(_is_plain, thing)) if type(thing) is tuple else is_setting(thing)

@@ -179,6 +179,21 @@ def in_a_local_class():
     return Local().value
 
 
+class Kind(enum.Enum):
+    ONLY = "only"
+
+    @property
+    def gain(self):
+        return GAIN if self is Kind.ONLY is Kind("only") and self.value == "only" else None
+
+
+class Level(enum.IntEnum):
+    LOW, HIGH = 1, 2
+
+    def gain(self):
+        return GAIN if self + 1 == Level["HIGH"] and [*Level] == [1, 2] else None
+
+
 def in_a_torch_module():
     module = Module()
     module.inner = torch.nn.Identity()
@@ -241,6 +256,8 @@ HOLDERS = {
     "decorated": lambda: in_a_global(np.errstate(all="ignore")(gain_of_the_module)),
     "jitted": lambda: in_a_global(dpa.jit(gain_of_the_module)),
     "local class": lambda: in_a_global(in_a_local_class),
+    "enum": lambda: in_a_global(lambda kind=Kind.ONLY: kind.gain),
+    "integer enum": lambda: in_a_global(lambda: Level.LOW.gain()),
     "torch module": in_a_torch_module,
 }
 
