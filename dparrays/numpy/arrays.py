@@ -55,13 +55,8 @@ def _followed(looks: tuple[Look, ...], look: Look) -> tuple[Look, ...]:
     if isinstance(last, Permute) and isinstance(look, Permute):
         look = Permute(tuple(last.axes[axis] for axis in look.axes))
     elif isinstance(last, Slice) and isinstance(look, Slice):
-        pairs = zip(last.ranges, look.ranges, strict=True)
-        look = Slice(tuple(outer[as_slice(inner)] for outer, inner in pairs))
+        look = last.then(look)
     return (*looks[:-1], look) if type(last) is type(look) else (*looks, look)
-
-
-def as_slice(part: range) -> slice:
-    return slice(part.start, part.stop if part.stop >= 0 else None, part.step) if part else slice(0)
 
 
 class Traced(NDArrayOperatorsMixin):

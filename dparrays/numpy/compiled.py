@@ -47,8 +47,7 @@ class Compiled:
             assert isinstance(source, Cell)
             self.inputs.append(index[source.position or 0])
             if source.value is not value:
-                # Arrays are overwritten one by one, so none may be the source of another.
-                graph.overwritten[graph.output(graph.map("copy", source.value))] = value
+                graph.overwritten[graph.output(source.value)] = value
                 self.written[self.inputs[-1]] = source.written_at
         self.extents = [
             _Extent(spec, values[at].dtype.itemsize) for spec, at in zip(specs, self.positions, strict=True)

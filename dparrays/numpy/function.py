@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ from ..ops import arguments as checks
 from ..planning import selector, threads
 from ..planning.selector import thread_state
 from .compiled import Compiled
-from .mistakes import Again, line_that_causes, refusal
+from .mistakes import Again, line_that_causes, refusal, refuse_stand_ins
 from .reads import Guard
 from .tracer import Lessons, Tracer
 
@@ -37,7 +38,11 @@ class Jitted:
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> Any:
-        return vars(self).get("__qualname__") or (Jitted, (self.traced_function, self._precision))
+        """By name if it has taken its function's, as a decorator does."""
+        name, found = vars(self).get("__qualname__", ""), sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (Jitted, (self.traced_function, self._precision))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if thread_state.tracer:
@@ -102,6 +107,7 @@ def _tracing(tracer: Tracer) -> Iterator[None]:
         if tracer.is_abandoned:
             raise Again from None
         tracer.start_again_with(tracer.varying)  # as constants, its floats might have done
+        refuse_stand_ins(error)
         if tracer.refusal and tracer.refusal is not error:
             raise tracer.refusal from None
         raise

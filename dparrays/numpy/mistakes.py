@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import linecache
 import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
@@ -64,12 +65,24 @@ def line_that_causes(has_happened: Callable[[], object], run: Callable[[], objec
 
 
 def refusal(cause: str, *unknown: Any, line: str | None = None) -> TypeError:
-    """It holds even if the function catches it. With the data of the `unknown` there might have been none."""
-    error = TypeError(f"dparrays.jit cannot trace this: {cause}{line or users_line()}")
+    """`cause` may give a cure after a semicolon. The error holds even if the function catches it.
+
+    If the trace can have the data of the `unknown` stand-ins, it starts again instead.
+    """
+    cure = "" if ";" in cause else "; do that outside the function"
+    error = TypeError(f"dparrays.jit cannot trace this: {cause}{cure}{line or users_line()}")
     if tracer := thread_state.tracer:
         tracer.ask_for_data(unknown)
         tracer.refusal = tracer.refusal or error
     return error
+
+
+def refuse_stand_ins(error: Exception) -> None:
+    """Turns a library's complaint about a stand-in into a refusal."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if "Traced" in str(error) and (users := [*filter(_is_users, frames)]):
+        operands = [] if frames[-1] is users[-1] else [*frames[-1].f_locals.values()]
+        refusal(f"a call needs a real array or number ({error})", *operands, line=users_line(users[-1]))
 
 
 def branch(*unknown: Any) -> TypeError:

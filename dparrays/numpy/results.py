@@ -13,7 +13,7 @@ from ..arrays import Frozen
 from ..graph.nodes import Elementwise, dense
 from ..graph.views import Look, Permute, Reshape, Slice, same_layout
 from ..layout import Tensor, memory_order
-from .arrays import Cell, Traced, as_slice
+from .arrays import Cell, Traced
 from .libraries import holds_data, is_setting
 from .mirror import BASES, MEMBERS, native_base, slots_of
 from .mistakes import refusal
@@ -166,12 +166,16 @@ def _container(kind: Any, members: list[Builder], attributes: dict[str, Builder]
     return build
 
 
+def _as_slice(part: Any) -> slice:
+    return slice(part.start, part.stop if part.stop >= 0 else None, part.step) if part else slice(0)
+
+
 def _viewed(array: Any, looks: tuple[Look, ...]) -> Any:
     """By the array's own library. The array has the strides that NumPy's would have, so nothing is copied."""
     is_tensor = hasattr(array, "permute")
     for look in looks:
         if isinstance(look, Slice):
-            array = array[(*map(as_slice, look.ranges), ...)]
+            array = array[(*map(_as_slice, look.ranges), ...)]
         elif isinstance(look, Permute):
             array = array.permute(look.axes) if is_tensor else array.transpose(look.axes)
         elif isinstance(look, Reshape):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..graph.expressions import Scalar
+from ..scalars.formulas import Scalar
 from .arrays import FUNCTIONS, Traced, function_name
 from .mistakes import branch
 
@@ -76,7 +76,7 @@ class TracedFloat:
         if Traced in types:
             return NotImplemented
         if not options and all(map(_is_number, operands)) and _example(function, operands) is not None:
-            return on_host(function, *operands)
+            return _on_host(function, *operands)
         if function_name(function) in FUNCTIONS:
             return self.tracer.traced(self).__array_function__(function, types, operands, options)
         return function(*known(operands), **known(options))
@@ -115,7 +115,7 @@ def _example(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     return example if isinstance(example, (float, bool, np.floating, np.bool_)) else None
 
 
-def on_host(function: Callable[..., Any], *operands: Any) -> Any:
+def _on_host(function: Callable[..., Any], *operands: Any) -> Any:
     if (example := _example(function, operands)) is None:
         return function(*known(operands))
     traced = [x for x in operands if type(x) is TracedFloat]
@@ -127,7 +127,7 @@ def on_host(function: Callable[..., Any], *operands: Any) -> Any:
 def _apply(function: Callable[..., Any], ufunc: Any, operands: Sequence[Any]) -> Any:
     """`function` is for numbers, and `ufunc` for arrays."""
     if all(map(_is_number, operands)):
-        return on_host(function, *operands)
+        return _on_host(function, *operands)
     if not any(hasattr(x, "shape") for x in operands if not _is_number(x)):
         return function(*known(operands))
     number = next(x for x in operands if type(x) is TracedFloat)

@@ -26,7 +26,7 @@ from .arrays import Cell, Traced
 from .mirror import Mirror
 from .mistakes import Again, refusal, users_line
 from .reads import Reads, described
-from .scalars import Tape, TracedFloat, known, on_host
+from .scalars import Tape, TracedFloat, known
 from .transport import is_reachable, moved_strides
 
 if TYPE_CHECKING:
@@ -205,11 +205,11 @@ class Tracer:
 
     def operand(self, thing: Any, dtype: str) -> Operand:
         """A number, or an array in this type."""
-        is_wide = dtype in ("float32", "float64", "bfloat16")
-        if type(thing) is TracedFloat and "int" not in dtype:
-            return (thing if is_wide else on_host(np.dtype(dtype).type, thing)).scalar
+        if type(thing) is TracedFloat and ("int" not in dtype or isinstance(thing, (bool, np.bool_))):
+            return thing.scalar
         if type(thing := self.number_or_traced(thing)) is Traced:
             return self.graph.cast(thing.value, dtype)
+        is_wide = dtype in ("float32", "float64", "bfloat16")
         return float(thing) if is_wide else np.dtype(dtype).type(known(thing)).item()
 
     def available(self, dtype: str) -> str:

@@ -1,6 +1,7 @@
 """`dparrays.jit` against NumPy, and against the same calls made one by one."""
 
 import math
+import pickle
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -222,6 +223,16 @@ def test_a_lazily_negated_tensor_is_read_but_not_written():
         dpa.jit(lambda a: a.__iadd__(1))(x)
 
 
+def test_it_can_be_pickled_with_or_without_its_functions_name():
+    assert pickle.loads(pickle.dumps(doubled)) is doubled
+    assert_close(pickle.loads(pickle.dumps(dpa.jit(np.square)))(np.float32([3])), [9])
+
+
+@dpa.jit
+def doubled(x):
+    return 2 * x
+
+
 def test_empty_arrays():
     check(lambda x: [x * 2, x.sum(0), np.concatenate([x, x], 1)], np.zeros((0, 3), "float32"))
 
@@ -236,11 +247,13 @@ def test_empty_arrays():
         (lambda x, gain: np.add.accumulate(x), "accumulate"),
         (lambda x, gain: x[x > 0], "basic slices"),
         (lambda x, gain: np.asarray(x), "data of a traced array"),
+        (lambda x, gain: dpa.freeze(x), "needs a real array"),
+        (lambda x, gain: np.ndarray.sum(x), "needs a real array"),
     ],
 )
 def test_what_cannot_be_traced_is_named_with_the_users_line(function, cause):
     place = re.escape(f"{__file__}, line {function.__code__.co_firstlineno}:")
-    with pytest.raises(TypeError, match=f"(?s){cause}.*{place}"):
+    with pytest.raises(TypeError, match=f"(?s){cause}.*; .*{place}"):
         dpa.jit(function)(np.ones(3, "float32"), 1.0)
 
 
