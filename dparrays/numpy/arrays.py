@@ -20,6 +20,7 @@ from ..dtypes import numpy_type
 from ..graph.nodes import Value, dense
 from ..graph.views import Expand, Look, Permute, Reshape, Slice
 from ..layout import Shape, Tensor
+from ..planning.selector import thread_state
 from . import ufuncs
 from .mistakes import branch, refusal
 from .orders import iterated, result_order
@@ -310,6 +311,8 @@ class Traced(NDArrayOperatorsMixin):
         return self.__array__() if self.is_scalar else id(self)
 
     def __repr__(self) -> str:
+        if thread_state.tracer is self.tracer:
+            self.__array__()
         return f"Traced({self.layout.dtype}{list(self.shape)})"
 
 

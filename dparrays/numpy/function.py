@@ -39,7 +39,8 @@ class Jitted:
 
     def __reduce__(self) -> Any:
         """By name if it has taken its function's, as a decorator does."""
-        name, found = vars(self).get("__qualname__", ""), sys.modules.get(self.__module__)
+        name = vars(self).get("__qualname__", "")
+        found: object = sys.modules.get(self.__module__)
         for part in name.split("."):
             found = getattr(found, part, None)
         return name if found is self else (Jitted, (self.traced_function, self._precision))

@@ -12,17 +12,13 @@ import functools
 import numbers
 import operator
 import re
-import sys
 import types
 from typing import Any, NoReturn
 
 import numpy as np
 
-from .mistakes import refusal
+from .mistakes import LIBRARIES, refusal
 
-ARRAY_LIBRARIES = ("dpnp", "cupy")  # their functions take no stand-ins, so NumPy's are called in their place
-_OTHERS = ("cupyx", "dparrays", "dpctl", "ml_dtypes", "numba", "numpy", "scipy", "torch")
-_LIBRARIES = {*ARRAY_LIBRARIES, *_OTHERS, *sys.stdlib_module_names}
 _PURE = re.compile(
     r"""_?(abc|bisect|builtins|cmath|collections|contextlib|copy|dataclasses|decimal|enum|fractions|functools
     |heapq|itertools|json|math|numbers|operator|re|statistics|string|textwrap|types|typing
@@ -77,7 +73,7 @@ def name_of(thing: Any) -> str:
 
 def is_users(thing: Any) -> bool:
     """Of a function or a class."""
-    return name_of(thing).partition(".")[0] not in _LIBRARIES
+    return name_of(thing).partition(".")[0] not in LIBRARIES
 
 
 def is_pure(thing: Any) -> bool:

@@ -15,17 +15,14 @@ import builtins
 import functools
 import operator
 import sys
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections import defaultdict, deque
+from collections.abc import Callable
 from types import (
     BuiltinFunctionType,
     CellType,
     FunctionType,
     MappingProxyType,
-    MemberDescriptorType,
-    MethodDescriptorType,
     MethodType,
-    MethodWrapperType,
     ModuleType,
     SimpleNamespace,
     WrapperDescriptorType,
@@ -36,9 +33,11 @@ import numpy as np
 
 from ..arrays import DESCRIBERS
 from ..planning.selector import thread_state
-from .libraries import ARRAY_LIBRARIES, Opaque, holds_data, is_plain, is_setting, is_users
-from .mistakes import refusal
-from .namespaces import LazyAttribute, LazyDataAttribute, Names, Scope, TypeOfStandIns, Unset, is_same
+from .libraries import Opaque, holds_data, is_plain, is_setting, is_users
+from .mistakes import ARRAY_LIBRARIES, refusal
+from .namespaces import LazyAttribute, LazyDataAttribute, LazyDict, Names, Scope, Unset, is_same, whole
+from .objects import COMPOUNDS, MEMBERS, can_be_copied, native_base, slots_of
+from .passing import BUILTINS, TypeOfStandIns
 from .reads import MISSING
 from .scalars import known
 
@@ -46,35 +45,6 @@ if TYPE_CHECKING:
     from .tracer import Tracer
 
 
-def _items(mapping: Any) -> Iterable[Any]:
-    return *dict.keys(mapping), *dict.values(mapping)
-
-
-# The members of each kind of container. No reader calls a subclass's method, or takes another type.
-MEMBERS: dict[type, Callable[[Any], Iterable[Any]]] = {
-    **{kind: kind.__iter__ for kind in (tuple, frozenset, list, set, deque)},
-    **dict.fromkeys((dict, defaultdict), _items),
-    OrderedDict: lambda mapping: (*OrderedDict.keys(mapping), *OrderedDict.values(mapping)),
-}
-BASES = (object, type, int, str, SimpleNamespace, ModuleType, *MEMBERS)  # of which instances can be copied
-# What is immutable, but holds other things: how to take it apart, and how to put it together.
-_COMPOUNDS: dict[type, tuple[Callable[[Any], Iterable[Any]], Callable[..., Any]]] = {
-    MethodType: (operator.attrgetter("__func__", "__self__"), MethodType),
-    BuiltinFunctionType: (operator.attrgetter("__self__", "__name__"), lambda *parts: _method(*parts)),
-    MethodWrapperType: (operator.attrgetter("__self__", "__name__"), lambda *parts: _method(*parts)),
-    property: (operator.attrgetter("fget", "fset", "fdel"), property),
-    staticmethod: (lambda method: [method.__func__], staticmethod),
-    classmethod: (lambda method: [method.__func__], classmethod),
-    MappingProxyType: (
-        lambda proxy: [x for pair in MappingProxyType.items(proxy) for x in pair],
-        lambda *parts: MappingProxyType(dict(zip(parts[::2], parts[1::2], strict=True))),
-    ),
-    functools.partial: (
-        operator.attrgetter("func", "args", "keywords"),
-        lambda function, args, keywords: functools.partial(function, *args, **keywords),
-    ),
-    functools.cached_property: (operator.attrgetter("func", "attrname"), lambda *parts: _cached(*parts)),
-}
 _FUNCTION = operator.attrgetter(
     "__code__", "__globals__", "__defaults__", "__kwdefaults__", "__dict__", "__closure__"
 )
@@ -82,33 +52,7 @@ _PLAIN_MODULES = ("math", "cmath", "operator", "itertools")  # all of whose name
 _NOT_COPIED = ("__dict__", "__weakref__", "__slots__", "__del__", "__init_subclass__", "_abc_impl")
 _WHOLE = ("__dict__", "__getstate__", "__reduce__", "__reduce_ex__")  # these read every attribute
 _TORCH_MEMBERS = ("_parameters", "_buffers", "_modules")
-_HEAP_TYPE, _BASE_TYPE = 1 << 9, 1 << 10  # CPython's flags: made at run time; may be subclassed
 _CURE = "write into an array with `[...] =`, or return the new value"
-
-
-def native_base(kind: type) -> type:
-    """The first of its bases that is written in C."""
-    return next(base for base in kind.__mro__ if base in BASES or _is_native(base))
-
-
-def _is_native(kind: type) -> bool:
-    methods = (x for x in vars(kind).values() if type(x) in (MethodDescriptorType, WrapperDescriptorType))
-    return not kind.__flags__ & _HEAP_TYPE or any(method.__objclass__ is kind for method in methods)
-
-
-def slots_of(kind: type) -> list[str]:
-    bases = (base for base in kind.__mro__ if "__slots__" in vars(base))
-    return [name for base in bases for name, x in vars(base).items() if type(x) is MemberDescriptorType]
-
-
-def _method(owner: Any, name: str) -> Any:
-    return owner if type(owner) is Opaque else getattr(owner, name)
-
-
-def _cached(function: Any, name: str) -> Any:
-    copy = functools.cached_property(function)
-    copy.attrname = name
-    return copy
 
 
 def _contents(cell: CellType, _name: None = None, empty: Any = MISSING) -> Any:
@@ -145,7 +89,7 @@ class Mirror:
         self._scopes: dict[int, Scope] = {}  # likewise
         self._classes: dict[type, type] = {}
         self._attributes: dict[int, Names] = {}  # by a copy's id
-        self._builtins = {"type": TypeOfStandIns, "id": self._id, "__import__": self._import}
+        self._builtins = BUILTINS | {"id": self._id, "__import__": self._import}
 
     def of(self, at: int, is_argument: bool = False) -> Any:
         """The copy of the value at this position. What is in an argument's containers counts as one too."""
@@ -177,18 +121,19 @@ class Mirror:
             return self._cell(at)
         if kind is functools._lru_cache_wrapper and is_users(real):
             return self._cache(at)
-        if kind in _COMPOUNDS and not (
+        if kind in COMPOUNDS and not (
             kind is BuiltinFunctionType and isinstance(real.__self__, ModuleType | None)
         ):
-            parts, join = _COMPOUNDS[kind]
+            parts, join = COMPOUNDS[kind]
             return join(*map(self.of, self.reads.many(parts, at)))
         if issubclass(kind, type):
             self.reads.setting(at)
-            return self._class(real) if is_users(real) and native_base(real) in BASES else Opaque(real)
+            return self._class(real) if is_users(real) and can_be_copied(real) else Opaque(real)
         if kind is ModuleType and self.reads.setting(at).__name__ in (*_PLAIN_MODULES, *ARRAY_LIBRARIES):
             return real if real.__name__ in _PLAIN_MODULES else self.of(self.reads.root(np))
-        can_copy = native_base(kind) in BASES and kind.__flags__ & _BASE_TYPE
-        if can_copy and (holds_data(kind) or issubclass(kind, ModuleType)):
+        if kind is dict and not is_argument:
+            return self._dict(at)
+        if can_be_copied(kind) and (holds_data(kind) or issubclass(kind, ModuleType)):
             return self._instance(at, is_argument)
         if callable(real) and hasattr(real, "__name__"):  # it may be one that takes a seed
             self.reads.setting(at)
@@ -227,9 +172,9 @@ class Mirror:
         copy.__qualname__, copy.__defaults__, copy.__kwdefaults__ = (
             real.__qualname__,
             self.of(defaults),
-            self.of(keywords),
+            whole(self.of(keywords)),
         )
-        copy.__dict__ = self.of(attributes)
+        copy.__dict__ = whole(self.of(attributes))
         return copy
 
     def _cell(self, at: int) -> CellType:
@@ -340,6 +285,15 @@ class Mirror:
             return plain(copy, name)
 
         return lookup
+
+    def _dict(self, at: int) -> LazyDict:
+        def fill() -> dict[Any, Any]:
+            self._add_members(
+                at, copy := dict[Any, Any](), self.reads.many(MEMBERS[dict], at), is_argument=False
+            )
+            return copy
+
+        return LazyDict.of(Names(lambda key: self.of(self.reads.one(dict.get, at, key)), {}), fill)
 
     def _instance(self, at: int, is_argument: bool) -> Any:
         real, reads = self.reads.values[at], self.reads

@@ -7,15 +7,14 @@ import linecache
 import sys
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
-import numpy as np
-
 from ..planning.selector import thread_state
 
-_LIBRARIES = tuple(f"{path}/" for path in (Path(__file__).parents[1], Path(np.__file__).parent))
+ARRAY_LIBRARIES = ("dpnp", "cupy")  # their functions take no stand-ins, so NumPy's are called in their place
+_OTHERS = ("cupyx", "dparrays", "dpctl", "ml_dtypes", "numba", "numpy", "scipy", "torch")
+LIBRARIES = {*ARRAY_LIBRARIES, *_OTHERS, *sys.stdlib_module_names}  # all other code is the user's
 
 
 class Again(BaseException):
@@ -27,8 +26,7 @@ class OverlapError(TypeError, ValueError):
 
 
 def _is_users(frame: FrameType) -> bool:
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    return package not in sys.stdlib_module_names and not frame.f_code.co_filename.startswith(_LIBRARIES)
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in LIBRARIES
 
 
 def users_line(frame: FrameType | None = None) -> str:

@@ -1,10 +1,11 @@
-"""The mirror's globals and attributes, which are copied one by one as they are read."""
+"""The mirror's globals, attributes and dicts, whose entries are copied one by one as they are read."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
+from .libraries import is_plain
 from .reads import MISSING
 
 
@@ -94,14 +95,73 @@ class Unset:
         raise AttributeError(f"a slot of {owner.__name__} is not set")
 
 
-class _PassesForType(type):
-    def __call__(cls, *operands: Any, **options: Any) -> Any:
-        kind = operands[0].__class__ if len(operands) == 1 else type(*operands, **options)
-        return cls if kind is type else kind
+class LazyDict:
+    """A dict from outside. Until it is used as a whole, the trace depends only on the keys that it asks for.
 
-    def __instancecheck__(cls, thing: object) -> bool:
-        return isinstance(thing, type)
+    It is no subclass, since C code would then read an empty table without asking.
+    """
+
+    _names: Names
+    _fill: Callable[[], dict[Any, Any]]
+    _copy: dict[Any, Any] | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """For `type(x)(...)` in a library."""
+        return dict(*args, **kwargs)
+
+    @classmethod
+    def of(cls, names: Names, fill: Callable[[], dict[Any, Any]]) -> LazyDict:
+        lazy = object.__new__(cls)
+        lazy._names, lazy._fill = names, fill
+        return lazy
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return dict
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        if self._copy is not None or not is_plain(key):
+            return whole(self).get(key, default)
+        return default if self._names.load(key) is MISSING else self._names.load(key)
+
+    def __getitem__(self, key: Any) -> Any:
+        if (value := self.get(key, MISSING)) is MISSING:
+            raise KeyError(key)
+        return value
+
+    def __contains__(self, key: Any) -> bool:
+        return self.get(key, MISSING) is not MISSING
+
+    def __getattr__(self, name: str) -> Any:
+        getattr({}, name)  # raises unless a dict has it
+        return getattr(whole(self), name)
 
 
-class TypeOfStandIns(type, metaclass=_PassesForType):
-    """In place of `type`: it gives the class that a stand-in passes for."""
+def whole(thing: Any) -> Any:
+    """A real dict for a lazy one."""
+    if type(thing) is not LazyDict:
+        return thing
+    if thing._copy is None:
+        thing._copy = thing._fill()
+    return thing._copy
+
+
+def _forwarded(name: str) -> Callable[..., Any]:
+    return lambda self, *others: getattr(whole(self), name)(
+        *map(whole, others) if name in _PAIRED else others
+    )
+
+
+_PAIRED = ("__eq__", "__ne__", "__or__", "__ror__", "__ior__")
+for _name in (
+    *_PAIRED,
+    "__len__",
+    "__iter__",
+    "__reversed__",
+    "__setitem__",
+    "__delitem__",
+    "__repr__",
+    "__reduce_ex__",
+):
+    setattr(LazyDict, _name, _forwarded(_name))
+MutableMapping.register(LazyDict)  # for `match`

@@ -15,8 +15,8 @@ from ..graph.views import Look, Permute, Reshape, Slice, same_layout
 from ..layout import Tensor, memory_order
 from .arrays import Cell, Traced
 from .libraries import holds_data, is_setting
-from .mirror import BASES, MEMBERS, native_base, slots_of
 from .mistakes import refusal
+from .objects import BASES, MEMBERS, native_base, slots_of
 from .scalars import TracedFloat
 from .tracer import is_array
 

@@ -5,6 +5,7 @@ import itertools
 import math
 import numbers
 import random
+from collections.abc import Iterable
 
 import numpy as np
 import pytest
@@ -162,8 +163,17 @@ def test_an_array_that_it_makes_is_read_when_it_is_used():
 def test_stand_ins_pass_for_what_they_stand_for():
     def function(x, gain, narrow):
         things = x, x[0], x[0, ...], x.sum() > 0, gain, gain * 2, gain > 0, narrow, np.sqrt(gain), [x]
-        kinds = float, bool, np.ndarray, np.generic, np.float32, numbers.Real, list
-        return [(type(y), np.isscalar(y), [isinstance(y, kind) for kind in kinds]) for y in things]
+        kinds = float, bool, np.ndarray, np.generic, np.float32, numbers.Real, list, Iterable
+        return [
+            (
+                type(y),
+                np.isscalar(y),
+                hasattr(y, "__len__"),
+                getattr(y, "value", 0),
+                [isinstance(y, k) for k in kinds],
+            )
+            for y in things
+        ]
 
     assert dpa.jit(function)(X, 0.5, np.float32(2)) == function(X, 0.5, np.float32(2))
 

@@ -202,7 +202,7 @@ def in_a_torch_module():
 
 def matched(holder):
     match holder:
-        case Record(value):
+        case Record(value) | {"a": value}:
             return value
 
 
@@ -228,6 +228,13 @@ HOLDERS = {
     "function's attribute": lambda: attribute(lambda: None, lambda h: h.value),
     "list": lambda: member([None], 0, lambda h: h[-1]),
     "dict": lambda: member({}, "a", lambda h: next(iter(h.values()))),
+    "dict's key": lambda: member(
+        {}, "a", lambda h: "b" not in h and isinstance(h, dict) and h.get("b", h["a"])
+    ),
+    "unpacked": lambda: member({}, "a", lambda h: (lambda a: a)(**h | h)),
+    "copied dict": lambda: member(
+        {}, "a", lambda h: type(h) is dict and matched(copy.copy(h)) is matched(h) and h["a"]
+    ),
     "ordered": lambda: member(collections.OrderedDict(), "a", lambda h: h["a"]),
     "default dict": lambda: member(collections.defaultdict(int), "a", lambda h: h["a"]),
     "deque": lambda: member(collections.deque([None], 1), 0, lambda h: h[0]),
@@ -285,10 +292,11 @@ class Model:
         rng = np.random.default_rng(seed)
         self.weight, self.mask = (on_device(normal(rng, 4)) for _ in range(2))
         self.rate, self.steps, self.log, self.rng = 0.5, 0, [], rng
+        self.options = {"gain": 1}
 
     @dpa.jit
     def __call__(self, x):
-        return x * (self.weight * self.mask) * self.rate
+        return x * (self.weight * self.mask) * (self.rate * self.options["gain"])
 
 
 def test_it_traces_again_only_for_what_it_has_read(traces):
@@ -301,6 +309,7 @@ def test_it_traces_again_only_for_what_it_has_read(traces):
     traces.clear()
     model.steps, model.weight, model.other = 1, model.weight * 2, None
     model.log.append(1)
+    model.options["other"] = 1
     check()
     model = Model(seed=1)
     check()
@@ -475,6 +484,7 @@ EFFECTS = [
     (logs_a_helpers_result, "member of a list"),
     (swallows_the_error, "Generator"),
     (lambda model: model.log.append(1), "member of a list"),
+    (lambda model: model.options.update(gain=2), "member of a dict"),
     (lambda model: setattr(model, "weight", model.weight * 2), "the attribute `weight`"),
     (lambda model: vars(model).update(new=1), "the attribute `new`"),
     (lambda model: setattr(CONFIG, "new", 1), "the attribute `new`"),

@@ -1,0 +1,84 @@
+"""How Python's containers and objects are taken apart, and put together again."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable
+from types import (
+    BuiltinFunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    SimpleNamespace,
+    WrapperDescriptorType,
+)
+from typing import Any
+
+from .libraries import Opaque
+
+_HEAP_TYPE, _BASE_TYPE = 1 << 9, 1 << 10  # CPython's flags: made at run time; may be subclassed
+
+
+def _items(mapping: Any) -> Iterable[Any]:
+    return *dict.keys(mapping), *dict.values(mapping)
+
+
+# The members of each kind of container. No reader calls a subclass's method, or takes another type.
+MEMBERS: dict[type, Callable[[Any], Iterable[Any]]] = {
+    **{kind: kind.__iter__ for kind in (tuple, frozenset, list, set, deque)},
+    **dict.fromkeys((dict, defaultdict), _items),
+    OrderedDict: lambda mapping: (*OrderedDict.keys(mapping), *OrderedDict.values(mapping)),
+}
+BASES = (object, type, int, str, SimpleNamespace, ModuleType, *MEMBERS)  # of which instances can be copied
+# What is immutable, but holds other things: how to take it apart, and how to put it together.
+COMPOUNDS: dict[type, tuple[Callable[[Any], Iterable[Any]], Callable[..., Any]]] = {
+    MethodType: (operator.attrgetter("__func__", "__self__"), MethodType),
+    BuiltinFunctionType: (operator.attrgetter("__self__", "__name__"), lambda *parts: _method(*parts)),
+    MethodWrapperType: (operator.attrgetter("__self__", "__name__"), lambda *parts: _method(*parts)),
+    property: (operator.attrgetter("fget", "fset", "fdel"), property),
+    staticmethod: (lambda method: [method.__func__], staticmethod),
+    classmethod: (lambda method: [method.__func__], classmethod),
+    MappingProxyType: (
+        lambda proxy: [x for pair in MappingProxyType.items(proxy) for x in pair],
+        lambda *parts: MappingProxyType(dict(zip(parts[::2], parts[1::2], strict=True))),
+    ),
+    functools.partial: (
+        operator.attrgetter("func", "args", "keywords"),
+        lambda function, args, keywords: functools.partial(function, *args, **keywords),
+    ),
+    functools.cached_property: (operator.attrgetter("func", "attrname"), lambda *parts: _cached(*parts)),
+}
+
+
+def can_be_copied(kind: type) -> bool:
+    return native_base(kind) in BASES and bool(kind.__flags__ & _BASE_TYPE)
+
+
+def native_base(kind: type) -> type:
+    """The first of its bases that is written in C."""
+    return next(base for base in kind.__mro__ if base in BASES or _is_native(base))
+
+
+def _is_native(kind: type) -> bool:
+    methods = (x for x in vars(kind).values() if type(x) in (MethodDescriptorType, WrapperDescriptorType))
+    return not kind.__flags__ & _HEAP_TYPE or any(method.__objclass__ is kind for method in methods)
+
+
+def slots_of(kind: type) -> list[str]:
+    bases = (base for base in kind.__mro__ if "__slots__" in vars(base))
+    return [name for base in bases for name, x in vars(base).items() if type(x) is MemberDescriptorType]
+
+
+def _method(owner: Any, name: str) -> Any:
+    return owner if type(owner) is Opaque else getattr(owner, name)
+
+
+def _cached(function: Any, name: str) -> Any:
+    copy = functools.cached_property(function)
+    copy.attrname = name
+    return copy
