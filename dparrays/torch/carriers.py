@@ -52,8 +52,7 @@ def _size(name: str, value: Any) -> Any:
 
 def _string(name: str, value: Any) -> str:
     if not isinstance(value, str):
-        hint = ": memory order is read from the strides" if name == "layout" else ""
-        raise TypeError(f"{name} must be a string, not {value!r}{hint}")
+        raise TypeError(f"{name} must be a string, not {value!r}")
     return value
 
 

@@ -69,41 +69,30 @@ class CustomOp:
         declaration: Declaration[..., Any],
         *,
         without: Collection[str] = (),
-        name: str | None = None,
-        untransposed: Declaration[..., Any] | None = None,
         settle: Callable[[Named, Named], None] | None = None,
         saves_x: bool = True,
     ) -> None:
         """Options that it is `without` keep their defaults.
 
-        With `untransposed` the op serves that operation too, and has a flag to choose. `settle(results,
-        operands)` overwrites what kernels leave undefined, since an op's results must repeat. Unless it
-        `saves_x`, the backward pass gets a stand-in of that shape.
+        `settle(results, operands)` overwrites what kernels leave undefined, since an op's results must
+        repeat. Unless it `saves_x`, the backward pass gets a stand-in of that shape.
         """
         assert declaration.gradient
-        self.declaration, self.untransposed, self.settle = declaration, untransposed, settle
-        self.saves_x = saves_x
-        self.name, self.kept, self.without = name or declaration.name, declaration.kept, without
+        self.declaration, self.settle, self.saves_x = declaration, settle, saves_x
+        self.name, self.kept, self.without = declaration.name, declaration.kept, without
         self.differentiable, self.seeded = declaration.gradient.operands, tuple(declaration.gradient.seeds)
         self.results = (*self.seeded, *(self.kept.results if self.kept else ()))
         others = (n for n in declaration.operands if n not in (*self.differentiable, "out"))
         self.tensors = (*self.differentiable, *others)
 
-        served = [declaration, untransposed or declaration]
-        parameters = {name: each.signature.parameters[name] for each in served for name in each.options}
+        parameters = {name: declaration.signature.parameters[name] for name in declaration.options}
         self.defaults = {name: parameter.default for name, parameter in parameters.items()}
-        annotations = {"transposed": "bool"} if untransposed else {}
-        annotations |= {name: p.annotation for name, p in parameters.items() if name not in without}
+        annotations = {name: p.annotation for name, p in parameters.items() if name not in without}
         if self.kept:
             self.defaults[self.kept.option] = True
             annotations.pop(self.kept.option, None)
             annotations |= {"records": "bool"} if self.kept.large else {}
-        # Words come last, with their defaults, so that a new one leaves exported programs valid.
-        self.words = [name for name, kind in annotations.items() if kind == "str"]
-        self.carriers = {
-            name: find_carrier(annotations[name], name in declaration.sizes)
-            for name in sorted(annotations, key=lambda name: name in self.words)
-        }
+        self.carriers = {n: find_carrier(kind, n in declaration.sizes) for n, kind in annotations.items()}
         self.has_axes = any(carrier.per_axis for carrier in self.carriers.values())
         self._register()
 
@@ -115,7 +104,7 @@ class CustomOp:
         # PyTorch's dispatcher takes several times as long as a small call.
         direct = not torch.compiler.is_compiling() and is_plain_eager(tensors)
         if direct and not training and not callable(options.get("activation")):  # its carrier refuses that
-            return run(self._chosen(options), operands, options)
+            return run(self.declaration, operands, options)
         if self.kept:
             asked = flag(self.kept.option, options[self.kept.option])
             options["records"] = asked or (training and self.kept.as_saved is not None)
@@ -128,27 +117,20 @@ class CustomOp:
 
     def _schema(self) -> list[str]:
         parts = [f"Tensor{'?' * (name != 'x')} {name.replace('.', ' ').split()[-1]}" for name in self.tensors]
-        for name, carrier in self.carriers.items():
-            default = f'="{self.defaults[name]}"' if name in self.words else ""
-            parts += [part.format(name) + default for part in carrier.schema]
-        return parts
+        return parts + [part.format(name) for name, each in self.carriers.items() for part in each.schema]
 
-    def _unpack(self, values: Sequence[Any]) -> tuple[Declaration[..., Any], Named, Named]:
+    def _unpack(self, values: Sequence[Any]) -> tuple[Named, Named]:
         rest, options = iter(values), self.defaults.copy()
         operands = dict(zip(self.tensors, rest, strict=False))
         for name, carrier in self.carriers.items():
-            if packed := list(itertools.islice(rest, len(carrier.schema))):  # the dispatcher drops defaults
-                options[name] = carrier.unpack(*packed)
+            options[name] = carrier.unpack(*itertools.islice(rest, len(carrier.schema)))
         if self.kept and self.kept.large:
             options[self.kept.option] = options["records"]
-        return self._chosen(options), operands, options
-
-    def _chosen(self, options: Named) -> Declaration[..., Any]:
-        return self.untransposed if self.untransposed and not options["transposed"] else self.declaration
+        return operands, options
 
     def _forward(self, evaluate: Evaluate, *values: Any) -> Any:
-        declaration, operands, options = self._unpack(values)
-        results = evaluate(declaration, operands, options)
+        operands, options = self._unpack(values)
+        results = evaluate(self.declaration, operands, options)
         found = [results[name] if name in results else operands["x"].new_empty(0) for name in self.results]
         return tuple(found) if len(found) > 1 else found[0]
 
@@ -159,7 +141,7 @@ class CustomOp:
         return results
 
     def _backward(self, evaluate: Evaluate, wanted: Sequence[bool], *values: Any) -> list[Tensor]:
-        declaration, operands, options = self._unpack(values[len(self.results) :])
+        declaration, (operands, options) = self.declaration, self._unpack(values[len(self.results) :])
         kept = dict(zip(self.results, values, strict=False))
         grads = {name: kept.pop(name) for name in self.seeded}
         names = list(itertools.compress(self.differentiable, wanted))

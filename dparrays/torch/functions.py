@@ -19,8 +19,6 @@ from ..ops.softmax import LOG_SOFTMAX, SOFTMAX
 from .custom import CustomOp
 from .twins import twin
 
-_convolution = CustomOp(CONV_TRANSPOSE, name="convolution", untransposed=CONV)
-
 conv_transpose = twin(
     CONV_TRANSPOSE,
     """`dparrays.conv_transpose` with autograd.
@@ -31,8 +29,6 @@ conv_transpose = twin(
     >>> weight.grad
     tensor([[[3., 3.]]])
     """,
-    _convolution,
-    transposed=True,
 )
 
 conv = twin(
@@ -45,8 +41,6 @@ conv = twin(
     >>> x.grad
     tensor([[[ 1., 11., 10.]]])
     """,
-    _convolution,
-    transposed=False,
 )
 
 group_norm = twin(

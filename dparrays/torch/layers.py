@@ -205,6 +205,8 @@ def stacked_lstm(
     """All layers of an LSTM, whose `weights` are listed as in `nn.LSTM`: by layer, direction and kind."""
     kinds, states = 4 if has_bias else 2, []
     directions = len(weights) // (layers * kinds)
+    if torch.is_grad_enabled() and not (time_major and x.is_contiguous()):
+        x = x.clone()  # PyTorch saves a copy, so the caller may write to the original
     for depth in range(layers):
         rows = range(depth * directions, (depth + 1) * directions)
         own = [weights[row * kinds : (row + 1) * kinds] for row in rows]

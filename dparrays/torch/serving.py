@@ -1,7 +1,8 @@
 """Which calls a converted layer takes: those that dparrays can run, and would run faster than PyTorch.
 
 Each call costs a fixed time that its kernels have to win back: our Python on an NVIDIA card, and on a CPU
-also the change from PyTorch's threads to the driver's and back. `benchmarks/converted.py` measures both.
+also the change from PyTorch's threads to the driver's and back. `python -m benchmarks --only convert`
+measures both.
 """
 
 from __future__ import annotations

@@ -18,9 +18,9 @@ from .running import is_transformed
 
 
 def twin(
-    declared: Declaration[Parameters, Any], doc: str, op: CustomOp | None = None, **constants: Any
+    declared: Declaration[Parameters, Any], doc: str, op: CustomOp | None = None
 ) -> Callable[Parameters, Any]:
-    """It takes the declared arguments that the op has a place for. `constants` are further options."""
+    """It takes the declared arguments that the op has a place for."""
     custom = op or CustomOp(declared)
     parameters = declared.signature.parameters
     signature = _signature(declared, {"out", *custom.without})
@@ -47,7 +47,7 @@ def twin(
         if torch.compiler.is_compiling():
             for name in declared.options:
                 arguments[name] = dynamo.python_numbers(arguments[name])
-        results = custom(_operands(declared, arguments), {**arguments, **constants})
+        results = custom(_operands(declared, arguments), arguments)
         return declared.collect(results, arguments)
 
     # torch.compile keeps a limited number of graphs for each code object.

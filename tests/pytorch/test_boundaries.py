@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import dparrays as dpa
 from dparrays.torch.backend import compile_graph, runner
 from tests.pytorch.compiling import Block, Lambda, assert_same, compiled, randn, train_both
-from tests.pytorch.support import TORCH_DEVICE
+from tests.pytorch.support import TORCH_DEVICE, with_gradients
 
 pytestmark = [pytest.mark.usefixtures("fresh_start"), pytest.mark.filterwarnings("error:dparrays leaves")]
 
@@ -247,6 +247,20 @@ def test_an_input_that_eager_does_not_save_may_be_written_to(make, x):
 )
 def test_a_result_that_eager_does_not_save_may_be_written_to(function, shape):
     assert_same_gradients(function, randn(*shape), lambda x, y: y.neg_())
+
+
+def test_substitutes_serve_symbolic_sizes():
+    def function(x, norm):
+        y = norm(functional.interpolate(x, scale_factor=2).roll(1, 2).movedim(1, 3)).movedim(3, 1)
+        return functional.adaptive_avg_pool2d(y * y, 1).flatten(1) + y[:, :, 1:].cumsum(2).sum((2, 3))
+
+    model = Lambda(function, nn.LayerNorm(16, device=TORCH_DEVICE))
+    fast = torch.compile(model, backend=compile_graph, dynamic=True)
+    for size in 5, 7:
+        x = channels_last(2, 16, size, 6).requires_grad_()
+        assert_same(*(with_gradients(run(x) / 100, [x, *model.parameters()]) for run in (fast, model)))
+    assert "aten.cumsum.default" in {left.operation for left in dpa.explain(fast, x).left}
+    assert "layer_norm" in {launch.operation.split()[0] for launch in dpa.explain(fast, x).launches}
 
 
 def test_effects_take_place():

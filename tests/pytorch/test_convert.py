@@ -127,6 +127,16 @@ def test_results_may_be_changed_in_place():
     assert_alike(models, lambda m, x: m[1](m[0](x).mul_(2)).relu_(), (2, 4, 5))
 
 
+@pytest.mark.skipif(TORCH_DEVICE != "cpu", reason="cuDNN saves the input itself")
+def test_an_input_that_an_lstm_would_copy_may_be_changed_in_place():
+    def run(model, x):
+        y, _ = model(given := x * 1)
+        given.zero_()
+        return y
+
+    assert_alike(both(nn.LSTM(5, 7, batch_first=True)), run, (4, 4, 5))
+
+
 def test_a_convolution_in_inference_mode():
     models = both(nn.Sequential(nn.ConvTranspose1d(4, 4, 4, 2), nn.ReLU(inplace=True)))
     with torch.inference_mode():

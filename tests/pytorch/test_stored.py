@@ -55,7 +55,7 @@ def test_a_stream_goes_on_where_it_stopped(objects):
 )
 def test_converted_layers(models, prepare):
     decoder = prepare(models["decoder"])
-    assert ops_run_by(decoder, models["image"]) == ["convolution", "group_norm", "convolution"]
+    assert ops_run_by(decoder, models["image"]) == ["conv_transpose", "group_norm", "conv_transpose"]
     torch.testing.assert_close(decoder(models["image"]), models["decoded"])
 
 

@@ -8,6 +8,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Collection, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -35,21 +36,22 @@ class _Model:
         ]  # addresses are used again
         self.counted = [not x.is_inference() for x in tensors]
         self.state = self.state_of(tensors)
+        self.versions = dict(zip(compress(frozen, self.counted), self.state[0], strict=True))
         self.programs: dict[object, Specialized | Unchanged] = {}
         self.contents = dict(zip(frozen, map(name_contents, tensors), strict=True))
 
     def state_of(self, tensors: Sequence[torch.Tensor]) -> tuple[list[int], list[int]]:
-        versions = [x._version if counts else 0 for x, counts in zip(tensors, self.counted, strict=True)]
+        versions = list(map(operator.attrgetter("_version"), compress(tensors, self.counted)))
         return versions, list(map(torch.Tensor.data_ptr, tensors))
 
     def changes(self, tensors: Sequence[torch.Tensor]) -> tuple[set[int], set[int]]:
         """The inputs that were replaced or written to, and those that only have other memory."""
         changed, moved, trains = set[int](), set[int](), False
-        known = zip(self.contents, tensors, self.tensors, self.storages, *self.state, strict=True)
-        for i, x, tensor, storage, version, address in known:
+        known = zip(self.contents, tensors, self.tensors, self.storages, self.state[1], strict=True)
+        for i, x, tensor, storage, address in known:
             if x is not tensor():
                 changed.add(i)
-            elif not x.is_inference() and x._version != version:
+            elif i in self.versions and x._version != self.versions[i]:
                 changed.add(i)
                 trains |= isinstance(x, torch.nn.Parameter)
             elif x.data_ptr() != address or storage() is None:

@@ -105,7 +105,7 @@ def _storage_of(t: Translation, source: Node) -> Value:
 @rule(aten.as_strided)
 def _as_strided(t: Translation, _x: Value, size: Shape, stride: Shape, *_offset: Any) -> Value:
     storage = _storage_of(t, t.node.all_input_nodes[0])
-    look = Strided(tuple(size), tuple(stride), t.start_of(t.node))
+    look = Strided(tuple(size), tuple(stride), t.sizes.number(t.node.meta["val"].storage_offset()))
     if look.start + t.result.span()[1] > storage.size:
         raise Unsupported("it reaches past its storage")
     return t.graph.view(storage, look)

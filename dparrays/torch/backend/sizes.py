@@ -29,7 +29,6 @@ class Sizes:
             elif given is not None and given.layout == torch.strided and not given.is_nested:
                 sizes += zip(noted.shape, given.shape, strict=False)
                 strides += zip(noted.stride(), given.stride(), strict=False)
-                strides.append((noted.storage_offset(), given.storage_offset()))
         self.known: dict[Any, Any] = {}
         for symbol, number in sizes + strides:
             if isinstance(symbol, SYMBOLS) and symbol.node.expr.is_Symbol:

@@ -134,9 +134,8 @@ def lstm(
     batch_first: bool,
 ) -> Any:
     """`torch.lstm`, which keeps its steps outermost in memory."""
-    x = (x.transpose(0, 1) if batch_first else x).clone()
-    first = [part.clone() for part in state]
-    y, last = stacked_lstm(x, first, weights, layers, has_bias, dropout if training else 0.0)
+    x = x.transpose(0, 1) if batch_first else x
+    y, last = stacked_lstm(x, state, weights, layers, has_bias, dropout if training else 0.0)
     y = y.contiguous()
     return y.transpose(0, 1) if batch_first else y, *last
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from ...dtypes import FLOAT_TYPES, KERNEL_TYPES, type_name
@@ -125,20 +126,16 @@ class Translation:
     def eager(self, node: Node) -> Tensor:
         return self.sizes.layout(next(t for t in tree_leaves(node.meta["val"]) if t is not None))
 
-    def start_of(self, node: Node) -> int:
-        """Its offset in eager PyTorch's storage."""
-        return int(self.sizes.number(node.meta["val"].storage_offset()))
-
     def is_used(self, *indices: int) -> bool:
         """Whether anything reads one of these results of the present node."""
         return any(user.args[1] in indices and user.users for user in self.node.users)
 
     def has_whole_storage(self, node: Node) -> bool:
         """Whether in eager PyTorch its elements are all of its storage. Nothing guards that for an input."""
-        if node.op == "placeholder" or base_of(node) is not node:
+        if node.op == "placeholder" or base_of(node) is not node or is_opaque(self.values[node]):
             return False
-        eager = self.eager(node)
-        return eager.is_dense(memory_order(eager)) and not self.start_of(node)
+        eager, stored = self.eager(node), self.sizes.number(node.meta["val"].untyped_storage().nbytes())
+        return eager.is_dense(memory_order(eager)) and bool(stored == eager.size * eager.itemsize)
 
     def _is_ours(self, tensor: torch.Tensor) -> bool:
         """Whether our kernels can at least copy it."""
@@ -224,8 +221,10 @@ class Translation:
     def _operand(self, source: Node, node: Node) -> Operand:
         if is_opaque(self.values[source]):
             return Operand(None)
-        eager = self.eager(source)
-        is_aligned = base_of(source).op != "placeholder" and not self.start_of(source) * eager.itemsize & 15
+        eager, start = self.eager(source), source.meta["val"].storage_offset()
+        is_aligned = base_of(source).op != "placeholder" and statically_known_true(
+            start * eager.itemsize % 16 == 0
+        )
         return Operand(eager.strides, is_aligned, source.op != "placeholder" and needs_own_storage(node))
 
     def _result(self, node: Node, noted: torch.Tensor, readers: Sequence[Node]) -> Result:
