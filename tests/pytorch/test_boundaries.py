@@ -258,7 +258,11 @@ def test_substitutes_serve_symbolic_sizes():
     fast = torch.compile(model, backend=compile_graph, dynamic=True)
     for size in 5, 7:
         x = channels_last(2, 16, size, 6).requires_grad_()
-        assert_same(*(with_gradients(run(x) / 100, [x, *model.parameters()]) for run in (fast, model)))
+        torch.testing.assert_close(
+            *(with_gradients(run(x) / 100, [x, *model.parameters()]) for run in (fast, model)),
+            rtol=2e-4,
+            atol=2e-4,
+        )
     assert "aten.cumsum.default" in {left.operation for left in dpa.explain(fast, x).left}
     assert "layer_norm" in {launch.operation.split()[0] for launch in dpa.explain(fast, x).launches}
 

@@ -91,8 +91,7 @@ def _roll(input: Tensor, shifts: Any, dims: Any = None) -> Any:
         return None
     for shift, dim in zip(shifts, dims, strict=True):
         size = input.shape[dim]
-        start = (size - shift % size) % size
-        input = torch.cat([input.narrow(dim, start, size - start), input.narrow(dim, 0, start)], dim)
+        input = torch.cat(input.split_with_sizes([size - shift % size, shift % size], dim)[::-1], dim)
     return input
 
 
