@@ -89,6 +89,7 @@ class Mirror:
         self._scopes: dict[int, Scope] = {}  # likewise
         self._classes: dict[type, type] = {}
         self._attributes: dict[int, Names] = {}  # by a copy's id
+        self._unfilled: list[tuple[int, CellType]] = []
         self._builtins = BUILTINS | {"id": self._id, "__import__": self._import}
 
     def of(self, at: int, is_argument: bool = False) -> Any:
@@ -178,12 +179,20 @@ class Mirror:
         return copy
 
     def _cell(self, at: int) -> CellType:
-        cell = self._note(at, CellType())
+        """Only the outermost call fills cells, so that a long chain of closures needs no recursion."""
+        cell = CellType()
+        self._unfilled.append((at, self._note(at, cell)))
+        if len(self._unfilled) == 1:
+            for pair in self._unfilled:  # it grows
+                self._fill(*pair)
+            self._unfilled.clear()
+        return cell
+
+    def _fill(self, at: int, cell: CellType) -> None:
         if (value := self.of(self.reads.one(_contents, at, None))) is not MISSING:
             cell.cell_contents = value
         cause = f"it assigns to a variable of an enclosing function; {_CURE}"
         self.watchers.append(lambda: None if is_same(_contents(cell), value) else cause)
-        return cell  # type: ignore[no-any-return]
 
     def _scope(self, at: int) -> Scope:
         real = self.reads.values[at]

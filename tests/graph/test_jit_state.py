@@ -242,6 +242,9 @@ HOLDERS = {
     "user dict": lambda: member(collections.UserDict(), "a", lambda h: h["a"]),
     "cell": lambda: rebound(lambda v: v, lambda h: h),
     "function": lambda: rebound(lambda v: lambda: v, lambda h: h()),
+    "composed": lambda: rebound(
+        lambda v: functools.reduce(lambda f, _: lambda: f(), range(500), lambda: v), lambda h: h()
+    ),
     "partial": lambda: rebound(lambda v: functools.partial(lambda a: a, a=v), lambda h: h()),
     "bound": lambda: rebound(lambda v: Plain(v).get, lambda h: h()),
     "built-in method": lambda: rebound(lambda v: {0: v}.get, lambda h: h(0)),
