@@ -35,8 +35,10 @@ def pytest_runtest_call(item):
     try:
         return (yield)
     except TypeError as error:
-        if item.config.getoption("--device") and re.search("is float64, which .* lacks", str(error)):
-            pytest.skip("the device has no float64")
+        if item.config.getoption("--device") and (
+            found := re.search(r"is (float\d+), which .* lacks", str(error))
+        ):
+            pytest.skip(f"the device has no {found[1]}")
         raise
 
 

@@ -69,7 +69,7 @@ def find_place(device: object, tensor: bool = False) -> Place:
 def default_place() -> Place:
     """Where calls on host arrays alone are run: the CPU, where they lie, or else the first device."""
     if found := _sycl_devices():
-        place: Place = _sycl_arrays().find_place(next((device for device in found if device.is_cpu), None))
+        place: Place = _sycl_arrays().find_place(next(filter(sycl_driver.takes_cpu_kernels, found), None))
         return place
     if not list_devices():
         from . import diagnosis

@@ -12,20 +12,22 @@ class Report(int):
     """Among a launch's arguments, the place for the address at which a kernel notes a bad value."""
 
     rule: str
+    error: type[Exception]
 
 
 class Complaint(Struct):
     """An argument that states a rule, such as "indices must not be negative". Its words are a constant.
 
-    On a SYCL device, a broken rule is a `ValueError` once the program's launches have ended. On NVIDIA
+    On a SYCL device, a broken rule raises `error` once the program's launches have ended. On NVIDIA
     nobody waits, so it is a device-side assertion, which every later wait raises, as PyTorch's do.
     """
 
     parts, facts = ("report",), ("rule",)
 
-    def __init__(self, rule: str) -> None:
+    def __init__(self, rule: str, error: type[Exception] = ValueError) -> None:
         self.report: Any = Report()
         self.rule = self.report.rule = rule
+        self.report.error = error
 
     def unless(self, holds: Any, value: int) -> None:
         """The kernel may go on, so it still has to skip or clamp the value."""

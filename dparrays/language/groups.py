@@ -75,8 +75,7 @@ def sub_group_shuffle(value: T, rank: int) -> T:
     _need_groups()
     if isinstance(value, tuple):
         return cast("T", getattr(type(value), "_make", tuple)(sub_group_shuffle(v, rank) for v in value))
-    emitter = EMITTER.get()
-    return cast("T", emitter.from_rank(emitter.unify(cast("Vec", value))[0], rank))
+    return cast("T", EMITTER.get().from_rank(cast("Vec", value), rank))
 
 
 def sub_group_reduce(value: T, combine: Callable[[Any, Any], Any], width: int | None = None) -> T:

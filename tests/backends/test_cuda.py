@@ -209,7 +209,11 @@ def test_cuda_means_the_current_card(monkeypatch):
     assert found == ["CuPy's 2", "PyTorch's 3", "CuPy's 0", "PyTorch's 0"]
 
 
-BAD_VALUES = {"values must be digits": "place.bind([(checking(place.info), [(0, 0)])])([bad.data_ptr()])"}
+BAD_VALUES = {
+    "values must be digits": "place.bind([(checking(place.info), [(0, 0)])])([bad.data_ptr()])",
+    "indices must": "dpa.max_unpool(ones(1, 1, 300), bad[None, None], 2)",
+    "lengths must": "dpa.lstm(ones(300, 9, 8), ones(32, 8), ones(32, 8), lengths=bad)",
+}
 
 
 @pytest.mark.parametrize("wait", ["torch.cuda.synchronize", "place.synchronize"])

@@ -28,8 +28,11 @@ def test_a_failed_kernel_is_an_error(monkeypatch, pretend):
 
 
 def test_host_arrays_stay_on_the_cpu_beside_an_integrated_gpu(monkeypatch):
-    gpu, cpu = SimpleNamespace(is_cpu=False), SimpleNamespace(is_cpu=True)
-    monkeypatch.setattr(backends, "_sycl_devices", lambda: [gpu, cpu])
+    gpu, pocl, cpu = (
+        SimpleNamespace(is_cpu=name != "Intel(R) Graphics", sycl_platform=SimpleNamespace(name=name))
+        for name in ("Intel(R) Graphics", "Portable Computing Language", "Intel(R) OpenCL")
+    )
+    monkeypatch.setattr(backends, "_sycl_devices", lambda: [gpu, pocl, cpu])
     monkeypatch.setattr(arrays, "find_place", lambda device: device or gpu)  # dpctl prefers a GPU
     assert backends.default_place.__wrapped__() is cpu
     assert backends.find_place(None) is gpu

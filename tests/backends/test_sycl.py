@@ -1,6 +1,9 @@
 """dpnp's kinds of array and its asynchronous work, and devices unlike the one at hand."""
 
+import gc
+import re
 import subprocess
+import sys
 import threading
 from types import SimpleNamespace
 
@@ -12,12 +15,17 @@ import torch
 
 import dparrays as dpa
 import dparrays.lang as dl
+from dparrays import backends
+from dparrays.backends import cache, workers
+from dparrays.backends.lowering import bridge
 from dparrays.backends.sycl import arrays, launcher
+from dparrays.kernels.blocks.copy import plan_copy
+from dparrays.planning.plan import Plan
 from tests import oracles
 from tests.lang.test_arrays import relax
 from tests.ops import test_avg_unpool, test_conv_transpose, test_group_norm, test_lstm
 from tests.ops.test_conventions import EXPECTED, IMAGE_CALLS, WEIGHT, X
-from tests.support import assert_close
+from tests.support import assert_close, python
 
 
 @pytest.mark.parametrize("usm_type", ["device", "shared", "host"])
@@ -163,3 +171,67 @@ def test_a_users_kernel_takes_arrays_of_one_queue():
     with pytest.raises(ValueError, match=r"kernel relax: .* u is on .* new is on another queue"):
         dl.call_kernel(relax, dl.Range(1, 1), x, elsewhere, 0.2)
     assert not dpa.asnumpy(elsewhere).any()
+
+
+@pytest.mark.parametrize("warmed", [False, True])
+def test_a_pre_fork_server_makes_its_first_call_in_each_worker(warmed):
+    script = f"""
+import os, torch, dparrays.torch
+model, x = torch.compile(torch.nn.ReLU(), backend="dparrays"), torch.tensor([-1.0, 2])
+if {warmed}:
+    model(x), model(x)
+if not os.fork():
+    try:
+        print(model(x).tolist(), flush=True)
+    except RuntimeError as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert ("fork before the first call" if warmed else "[0.0, 2.0]") in python("-c", script).stdout
+
+
+def test_a_cpu_without_fma_calls_no_library_for_it(tmp_path):
+    script = """
+import numpy as np, dparrays as dpa
+print(dpa.linear(np.ones((9, 40), "float32"), np.ones((20, 40), "float32")).min())
+"""
+    done = python("-c", script, DPARRAYS_CACHE_DIR=str(tmp_path), CL_CONFIG_CPU_TARGET_ARCH="corei7-avx")
+    assert done.stdout == "40.0\n"
+    entries = [cache.read(path) for path in tmp_path.iterdir()]
+    (product,) = (e.binary.code for e in entries if "matmul" in e.signature and " from " in e.toolchain)
+    assert not re.search(rb"fma(?!dd|sub)", product)
+
+
+def test_compiled_helpers_are_let_go(monkeypatch, tmp_path):
+    monkeypatch.setenv("DPARRAYS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(bridge, "_REMEMBERED_KERNELS", 2)
+
+    def libraries_after(values):
+        for value in values:
+            dl.call_kernel(filler(value), dl.Range(1), np.zeros(1, "float32"))
+        while gc.collect():  # Numba's finalizers free more
+            pass
+        return sum(type(each).__name__ == "SPIRVCodeLibrary" for each in gc.get_objects())
+
+    def filler(value):
+        return dl.kernel(lambda x: x.store(0, dl.splat(value, 1)))
+
+    assert libraries_after(range(4)) >= libraries_after(range(4, 12)) > 0
+
+
+def test_a_loaded_launch_is_bound_with_few_calls():
+    """A whole model binds hundreds for each new size."""
+    place, calls = backends.default_place(), []
+    plan = Plan(place.info, "float32")
+    plan_copy(plan, *(plan.scratch((8, 100)) for _ in range(2)))
+    bound = [(launch, [(0, 0)] * len(launch.tensors)) for launch in plan.launches]
+    place.bind(bound)
+    sys.setprofile(lambda _frame, event, _: calls.append(event == "call"))
+    try:
+        waits = list(workers.load_all(place, plan.launches))
+        place.bind(bound * 100)
+    finally:
+        sys.setprofile(None)
+    assert not waits
+    assert sum(calls) < 8 * 100 * len(bound)

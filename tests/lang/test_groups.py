@@ -6,7 +6,7 @@ import pytest
 import dparrays as dpa
 import dparrays.lang as dl
 from dparrays.planning import threads
-from tests.support import on_device
+from tests.support import DEVICE, on_device
 
 
 @pytest.fixture(params=[None, 1], ids=["all cores", "one core"])
@@ -176,3 +176,22 @@ def test_launches_are_in_order_with_the_arrays_library():
         events = dl.call_kernel_async(double, dl.Range(x.size), events, x)
     events[0].wait()
     assert np.unique(dpa.asnumpy(x)).tolist() == [2 * (4**8 - 1) / 3]
+
+
+def test_sub_groups_are_whole_and_keep_a_uint64():
+    @dl.kernel
+    def share(item, x, out):
+        mine = x[item.get_global_id(0)]
+        out[0], out[1] = dl.sub_group_max(mine) % 10, dl.sub_group_sum(mine) % 10
+        out[2] = dl.sub_group_shuffle(mine, 33) % 10
+
+    x, out = on_device(np.uint64([0, 2**63 + 5, *[0] * 14] * 2)), on_device(np.zeros(3, "int8"))
+    for size in (8, 24):
+        with pytest.raises(TypeError, match=f"{size} items is not in whole sub-groups"):
+            dl.call_kernel(share, dl.NdRange([size], [size]), x, out)
+    dl.call_kernel(share, dl.NdRange([32], [32]), x, out)
+    assert dpa.asnumpy(out).tolist() == [
+        3,
+        (2 * 2**63 + 10) % 2**64 % 10 if "cuda" in (DEVICE or "") else 3,
+        3,
+    ]

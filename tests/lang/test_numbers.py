@@ -26,9 +26,9 @@ def check(formulas, pairs, types, result, **tolerance):
         for i in range(len(a)):
             formulas(a[i], b[i], expected[i])
     dl.call_kernel(evaluate, dl.Range(len(a)), on_device(a), on_device(b), found)
-    for k, (column, wanted) in enumerate(zip(dpa.asnumpy(found).T, expected.T, strict=True)):
-        compare = np.testing.assert_allclose if tolerance else np.testing.assert_array_equal
-        compare(column, wanted, err_msg=f"out[{k}]", **tolerance)
+    found, limits = dpa.asnumpy(found), {"atol": 0} | tolerance
+    same = np.isclose(found, expected, equal_nan=True, **limits) if tolerance else found == expected
+    assert not [(f"out[{k}]", a[i], b[i], found[i, k], expected[i, k]) for i, k in np.argwhere(~same)]
 
 
 def edges(dtype):
@@ -70,8 +70,8 @@ def test_pythons_integers_beside_a_uint64_and_in_a_sum():
             total += large[i]
             count += pixels[i]
         out[0], out[1], out[2], out[3] = total, count, large[0] % n, large[0] // n
-        out[4], out[5], out[6] = large[0] > -n, min(large[0], -n) == -n, large[0] > 9e18
-        out[7], out[8] = large[0] % 10, pixels[0] * 256
+        out[4], out[5], out[6] = large[0] > -n, min(large[0], -n) == -n, math.sqrt(large[0]) > 3e9
+        out[7], out[8] = dl.where(n > 0, large[0], 0) % 10, pixels[0] * 256
 
     large, out = 2**63 + 5, on_device(np.zeros(9, "uint64"))
     dl.call_kernel(

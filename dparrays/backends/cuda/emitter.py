@@ -12,7 +12,8 @@ from numba.core import cgutils
 from ...dtypes import HALF_TYPES
 from ...language import MemoryScope, Number, Pointer, Vec
 from ...language.complaints import Complaint
-from ..lowering.emitter import I32, I64, Emitter
+from ..lowering.emitter import Emitter
+from ..lowering.target import I32, I64
 from .hopper import HopperInstructions
 
 _F32, _VOID = ir.FloatType(), ir.VoidType()
@@ -77,6 +78,10 @@ class PtxEmitter(Emitter):
         if name == "mul" and self.unify(left, right)[0].kind == "real":  # this one is never fused with a sum
             return self._call_by_lane(f"llvm.nvvm.mul.rn.{'f' if self._single else 'd'}", left, right)
         return super().binary(name, left, right)
+
+    def opaque(self, code: Any) -> Any:
+        """ptxas forgets that `abs.s16` wraps around, so NVVM must not narrow an operation to 16 bits."""
+        return self.builder.asm(ir.FunctionType(I64, [I64]), "mov.b64 $0, $1;", "=l,l", [code], False)
 
     def fast_exp(self, value: Vec) -> Vec:
         if not self._single:

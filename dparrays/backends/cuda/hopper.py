@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from ...language import Number, Pointer, Vec
 from ...language._hopper import Matrix, Split
-from ..lowering.emitter import I32, I64
+from ..lowering.target import I32, I64
 from .tensor_maps import PARAMETER
 
 if TYPE_CHECKING:

@@ -21,8 +21,9 @@ from ...language.items import DimensionError
 from ...language.values import EMITTER, Struct
 from ...planning.plan import Launch
 from . import mistakes, promotion
-from .emitter import Emitter, Target
+from .emitter import Emitter
 from .maths import meaning_of
+from .target import Target
 from .types import (
     MODELS,
     ConstantType,

@@ -11,12 +11,12 @@ from numba.core import cgutils, types
 from ...dtypes import HALF_TYPES, itemsize
 from ...language import Number, Pointer, Vec, when
 from ...language.values import check_writable
+from .target import I64
 
 if TYPE_CHECKING:
     from .emitter import Emitter
 
 _REPORT = "dparrays_report"
-_I64 = ir.IntType(64)
 
 
 class Elements:
@@ -82,16 +82,16 @@ class Elements:
         """An int64 in local memory, where any helper finds it without being told."""
         module = self.builder.module
         if name not in module.globals:
-            slot = cgutils.add_global_variable(module, _I64, name, addrspace=3)
-            slot.linkage, slot.initializer = "linkonce_odr", _I64(ir.Undefined)
+            slot = cgutils.add_global_variable(module, I64, name, addrspace=3)
+            slot.linkage, slot.initializer = "linkonce_odr", I64(ir.Undefined)
         return module.globals[name]
 
     def begin_report(self, report: Pointer) -> None:
-        self.builder.store(self.builder.ptrtoint(report.code, _I64), self.local_word(_REPORT))
+        self.builder.store(self.builder.ptrtoint(report.code, I64), self.local_word(_REPORT))
 
     def report_index(self, index: Number, size: Number) -> None:
         """The first to fail writes three int64: a flag, its index, and the size of the axis."""
-        address = self.builder.inttoptr(self.builder.load(self.local_word(_REPORT)), _I64.as_pointer(1))
-        report, before = Pointer(address, "int64", "global"), self.emitter.update("xchg", address, _I64(1))
-        with self.builder.if_then(self.builder.icmp_signed("==", before, _I64(0))):
+        address = self.builder.inttoptr(self.builder.load(self.local_word(_REPORT)), I64.as_pointer(1))
+        report, before = Pointer(address, "int64", "global"), self.emitter.update("xchg", address, I64(1))
+        with self.builder.if_then(self.builder.icmp_signed("==", before, I64(0))):
             report[1], report[2] = index, size

@@ -12,8 +12,8 @@ from numba.core import cgutils, types
 
 from ...language import Vec
 from ...language.values import EMITTER
+from .target import I64
 
-_I64 = ir.IntType(64)
 _INSTRUCTIONS = {"add": "add", "sub": "sub", "mul": "mul", "and": "and_", "or": "or_", "xor": "xor"}
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 
@@ -34,7 +34,7 @@ class Integer:
         self.code = emitter.context.cast(emitter.builder, code, kind, types.int64)
         is_signed = self.dtype.kind == "i"
         self.is_negative = (
-            emitter.builder.icmp_signed("<", self.code, _I64(0)) if is_signed else ir.IntType(1)(0)
+            emitter.builder.icmp_signed("<", self.code, I64(0)) if is_signed else ir.IntType(1)(0)
         )
 
     @property
@@ -72,7 +72,7 @@ def _compare(symbol: str, left: Any, right: Any) -> Vec:
     a, b, builder = Integer(left), Integer(right), EMITTER.get().builder
     if "uint64" not in (a.dtype, b.dtype):
         return Vec(builder.icmp_signed(symbol, a.code, b.code), "mask", 1)
-    signs = (builder.zext(each.is_negative, _I64) for each in (b, a))
+    signs = (builder.zext(each.is_negative, I64) for each in (b, a))
     by_sign, by_bits = builder.icmp_unsigned(symbol, *signs), builder.icmp_unsigned(symbol, a.code, b.code)
     return Vec(builder.select(builder.xor(a.is_negative, b.is_negative), by_sign, by_bits), "mask", 1)
 
@@ -91,12 +91,12 @@ def _pick(symbol: str, left: Any, right: Any) -> Vec:
 def _divide(left: Any, right: Any, floors: bool = True) -> tuple[Vec, Vec]:
     """Both are zero for a zero divisor. Beside a uint64, each is signed if it may be negative."""
     a, b, builder = Integer(left), Integer(right), EMITTER.get().builder
-    is_zero, differ = builder.icmp_signed("==", b.code, _I64(0)), builder.xor(a.is_negative, b.is_negative)
-    top, bottom = builder.select(is_zero, _I64(0), a.magnitude), builder.select(is_zero, _I64(1), b.magnitude)
+    is_zero, differ = builder.icmp_signed("==", b.code, I64(0)), builder.xor(a.is_negative, b.is_negative)
+    top, bottom = builder.select(is_zero, I64(0), a.magnitude), builder.select(is_zero, I64(1), b.magnitude)
     quotient, rest = builder.udiv(top, bottom), builder.urem(top, bottom)
     if floors:
-        is_short = builder.and_(differ, builder.icmp_signed("!=", rest, _I64(0)))
-        quotient = builder.add(quotient, builder.zext(is_short, _I64))
+        is_short = builder.and_(differ, builder.icmp_signed("!=", rest, I64(0)))
+        quotient = builder.add(quotient, builder.zext(is_short, I64))
         rest = builder.select(is_short, builder.sub(bottom, rest), rest)
     dtype, signer = _common_type(a, b), b if floors else a
     kinds = [
@@ -112,9 +112,9 @@ def _shift(to_left: bool, left: Any, right: Any) -> Vec:
     moved = (builder.shl if to_left else builder.ashr if a.dtype.kind == "i" else builder.lshr)(
         a.code, b.code
     )
-    gone = _I64(0) if to_left else builder.sext(a.is_negative, _I64)
+    gone = I64(0) if to_left else builder.sext(a.is_negative, I64)
     code, dtype = (
-        builder.select(builder.icmp_unsigned("<", b.code, _I64(64)), moved, gone),
+        builder.select(builder.icmp_unsigned("<", b.code, I64(64)), moved, gone),
         _common_type(a, b),
     )
     return _typed(code, a.dtype if dtype == "uint64" and a.dtype == "int64" and a.literal is None else dtype)
@@ -123,18 +123,24 @@ def _shift(to_left: bool, left: Any, right: Any) -> Vec:
 def _power(left: Any, right: Any) -> Vec:
     """By squaring. A negative power, which NumPy refuses, is cut to an integer."""
     a, b, builder = Integer(left), Integer(right), EMITTER.get().builder
-    result, square = (cgutils.alloca_once_value(builder, code) for code in (_I64(1), a.code))
+    result, square = (cgutils.alloca_once_value(builder, code) for code in (I64(1), a.code))
     bits = 8 * b.dtype.itemsize if b.literal is None else max(b.literal.bit_length(), 1)
-    with cgutils.for_range(builder, _I64(bits)) as loop:
+    with cgutils.for_range(builder, I64(bits)) as loop:
         factor, is_set = builder.load(square), builder.trunc(builder.lshr(b.code, loop.index), ir.IntType(1))
-        builder.store(builder.mul(builder.load(result), builder.select(is_set, factor, _I64(1))), result)
+        builder.store(builder.mul(builder.load(result), builder.select(is_set, factor, I64(1))), result)
         builder.store(builder.mul(factor, factor), square)
-    vanishes = builder.and_(b.is_negative, builder.icmp_signed("!=", a.magnitude, _I64(1)))
-    return _typed(builder.select(vanishes, _I64(0), builder.load(result)), _common_type(a, b))
+    vanishes = builder.and_(b.is_negative, builder.icmp_signed("!=", a.magnitude, I64(1)))
+    return _typed(builder.select(vanishes, I64(0), builder.load(result)), _common_type(a, b))
 
 
 def _unary(make: Callable[[Any, Integer], Any]) -> Callable[[Any], Vec]:
-    return lambda value: _typed(make(EMITTER.get().builder, a := Integer(value)), a.dtype)
+    def apply(value: Any) -> Vec:
+        a, emitter = Integer(value), EMITTER.get()
+        widened = emitter.opaque if a.dtype == "int16" else lambda code: code
+        a.code = widened(a.code)
+        return _typed(widened(make(emitter.builder, a)), a.dtype)
+
+    return apply
 
 
 def _as_pythons(value: Any) -> Vec:
@@ -159,7 +165,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "neg": _unary(lambda builder, a: builder.neg(a.code)),
     "invert": _unary(lambda builder, a: builder.not_(a.code)),
     "abs": _unary(lambda _, a: a.magnitude),
-    "sign": _unary(lambda b, a: _negated(b.zext(b.icmp_signed("!=", a.code, _I64(0)), _I64), a.is_negative)),
-    "reciprocal": _unary(lambda b, a: b.select(b.icmp_signed("==", a.magnitude, _I64(1)), a.code, _I64(0))),
+    "sign": _unary(lambda b, a: _negated(b.zext(b.icmp_signed("!=", a.code, I64(0)), I64), a.is_negative)),
+    "reciprocal": _unary(lambda b, a: b.select(b.icmp_signed("==", a.magnitude, I64(1)), a.code, I64(0))),
     "int": _as_pythons,
 }

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...language import Vec, builtin, clamp, device_func, fabs, larger, smaller, splat, unrolled, where
 from ...language.values import EMITTER
-from . import complexes, integers
+from . import floats, integers
 
 _IN_C = (
     "acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh erf erfc exp exp2 expm1 fabs floor "
@@ -83,8 +83,8 @@ def _by_kind(name: str, for_reals: Callable[..., Any]) -> Any:
     def apply(*values: Any) -> Any:
         if name in integers.OPERATIONS and all(map(integers.is_integer, values)):
             return integers.OPERATIONS[name](*values)
-        if name in complexes.OPERATIONS and any(map(complexes.is_complex, values)):
-            return complexes.OPERATIONS[name](*values)
+        if name in floats.COMPLEX and any(map(floats.is_complex, values)):
+            return floats.COMPLEX[name](*values)
         return for_reals(*values)
 
     return unrolled(apply)

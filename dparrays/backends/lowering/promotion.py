@@ -14,9 +14,8 @@ from typing import Any
 import numpy as np
 from numba.core import types
 
-from ...language import splat
-from . import complexes, integers
-from .emitter import Target
+from . import floats, integers
+from .target import Target
 from .types import OperandType
 
 _NARROWER = {types.float64: types.float32, types.complex128: types.complex64}
@@ -47,20 +46,20 @@ def mark(function: FunctionType, target: Target) -> None:
 
 def compute(name: str, *values: Any) -> Any:
     """An overruled function of its operands."""
-    if name == "float":
-        return splat(*values)
-    return (complexes if any(map(complexes.is_complex, values)) else integers).OPERATIONS[name](*values)
+    if all(map(integers.is_integer, values)):
+        return integers.OPERATIONS[name](*values)
+    return (floats.COMPLEX if any(map(floats.is_complex, values)) else floats.REAL)[name](*values)
 
 
 def _is_overruled(name: str, kinds: Any) -> bool:
     if not 0 < len(kinds) <= 4 or not all(isinstance(kind, (types.Number, types.Boolean)) for kind in kinds):
         return False
     if any(isinstance(kind, types.Complex) for kind in kinds):
-        return name in complexes.OPERATIONS
-    if name == "float":
-        return kinds[0] is types.float32
+        return name in floats.COMPLEX
+    if any(isinstance(kind, types.Float) for kind in kinds):
+        return name in floats.REAL
     plain = set(map(types.unliteral, kinds))
-    if any(isinstance(kind, types.Float) for kind in plain) or plain == {types.boolean}:
+    if plain == {types.boolean}:
         return False
     if plain <= {types.int64, types.boolean}:  # Numba's indices are quicker, and right but for these
         is_usual = 0 <= getattr(kinds[-1], "literal_value", -1) < (64 if "shift" in name else 2**63)

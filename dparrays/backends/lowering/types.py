@@ -11,7 +11,8 @@ from numba.core.datamodel import models
 from ...language import Pointer, Vec
 from ...language.values import Struct
 from ...layout import Tensor
-from .emitter import Emitter, pointer_type, vector_type
+from .emitter import Emitter
+from .target import pointer_type, vector_type
 
 
 class VecType(types.Type):  # type: ignore[misc]

@@ -25,7 +25,7 @@ from ..interrupts import import_whole
 from ..loaded import find_or_load
 from ..place import Bound, Memory, Place, Runner, Spec, host_view
 from ..shutdown import this_thread
-from .driver import is_inherited, note_use, refuse_if_forked
+from .driver import is_inherited, note_use, refuse_if_forked, takes_cpu_kernels
 from .launcher import Launcher, LoadedKernel, fetch_spirv
 from .leases import MEMORY_TYPES, leased_memory
 from .recycling import Recycler
@@ -46,15 +46,16 @@ def _cache_bytes(device: Any) -> int:
 
 
 def describe_device(device: Any) -> DeviceInfo:
+    acts_as_gpu = device.is_cpu and not takes_cpu_kernels(device)  # and so it gets a GPU's limits
     return DeviceInfo(
         name=device.name.strip(),
-        kind="cpu" if device.is_cpu else "gpu",
+        kind="cpu" if takes_cpu_kernels(device) else "gpu",
         compute_units=device.max_compute_units,
         vector_bytes=4 * min(max(device.native_vector_width_float, 4), 16),
         cache_bytes=_cache_bytes(device),
         has_float64=device.has_aspect_fp64,
-        max_group_size=device.max_work_group_size,
-        local_bytes=device.local_mem_size,
+        max_group_size=min(device.max_work_group_size, 1024) if acts_as_gpu else device.max_work_group_size,
+        local_bytes=min(device.local_mem_size, 64 << 10) if acts_as_gpu else device.local_mem_size,
         sub_group_size=16,
     )
 
@@ -81,7 +82,7 @@ class SyclPlace(Place):
         self.label = f"{self.info.name} ({device.backend.name}:{device.device_type.name})"
         self.capacity, self.largest_array = device.global_mem_size, device.max_mem_alloc_size
         self.cores = device.max_compute_units if device.is_cpu else 0
-        self.reads_host_memory = device.is_cpu and device.has_aspect_usm_system_allocations
+        self.reads_host_memory = self.info.kind == "cpu" and device.has_aspect_usm_system_allocations
 
     def _new_memory(self, size: int, usm_type: str | None = None) -> Memory:
         try:
@@ -116,6 +117,10 @@ class SyclPlace(Place):
         if type_name(array.dtype) == "bfloat16":
             raise TypeError(
                 "dpnp has no bfloat16: pass the NumPy array or PyTorch tensor itself to an operation"
+            )
+        if type_name(array.dtype) == "float16" and not self.queue.sycl_device.has_aspect_fp16:
+            raise TypeError(
+                f"the array is float16, which {self.label} lacks: pass it to an operation as it is"
             )
         refuse_if_forked()
         with _first_use:

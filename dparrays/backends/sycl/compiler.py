@@ -15,7 +15,7 @@ from numba.core import types
 from ...planning.plan import Launch
 from ..cache import Binary
 from ..lowering.bridge import Bridge
-from ..lowering.emitter import ADDRESS_SPACES, I32, I64, Target
+from ..lowering.target import ADDRESS_SPACES, I32, I64, Target
 from ..lowering.writes import written_arguments
 from . import patches
 from .cpu_intrinsics import CpuEmitter, restore_names
@@ -94,6 +94,10 @@ def _linked(module: Any, description: Any) -> Any:
     for variable in module.global_variables:
         if not variable.is_declaration:
             variable.linkage = "internal"
+            if "addrspace(3)" in str(
+                variable.type
+            ):  # PoCL knows local memory by the name that Clang gives it
+                variable.name = f"{_ENTRY}.{variable.name}"
     return module
 
 

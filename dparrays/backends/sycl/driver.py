@@ -8,6 +8,7 @@ import sys
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 _LIBRARY = "libintelocl.so"
 
@@ -16,6 +17,11 @@ _in_use = _inherited = False
 
 def is_installed() -> bool:
     return find_spec("dpctl") is not None
+
+
+def takes_cpu_kernels(device: Any) -> bool:
+    """They need Intel's driver. Under another, such as PoCL, a CPU gets the portable kernels of a GPU."""
+    return bool(device.is_cpu and "Intel" in device.sycl_platform.name)
 
 
 def _listed() -> list[str]:
@@ -58,8 +64,8 @@ def is_inherited() -> bool:
 def refuse_if_forked() -> None:
     if _inherited:  # the driver's threads are gone, so a launch or a copy would hang
         raise RuntimeError(
-            "a forked child cannot use its parent's device: start processes with "
-            "multiprocessing's 'spawn' or 'forkserver' method"
+            "a forked child cannot use its parent's device: fork before the first call, or start processes "
+            "with multiprocessing's 'spawn' or 'forkserver' method"
         )
 
 

@@ -11,7 +11,8 @@ from numba.core import cgutils
 
 from ...language import MemoryScope, Number, Pointer, Vec, clamp, fma
 from ...language.complaints import Complaint
-from ..lowering.emitter import I32, I64, Emitter, vector_type
+from ..lowering.emitter import Emitter
+from ..lowering.target import I32, I64, vector_type
 
 SUB_GROUP_SIZE = 16  # the one that every Intel GPU offers, and the CPU driver too
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import dpctl.memory
 
+from ...language.complaints import Report
 from ...planning.plan import Launch
 from .. import cache
 from ..arguments import Addresses, Form, lay_out
@@ -72,7 +73,7 @@ class BaseLauncher(ABC):
     def __init__(self, queue: Any, launches: Sequence[Bound]) -> None:
         self.queue, self.lock, self.addresses = queue, threading.Lock(), Addresses()
         self.held: list[object] = []
-        self.reports: list[tuple[Any, str]] = []  # a flag and a bad value, with the rule that it breaks
+        self.reports: list[tuple[Any, Report]] = []  # a flag and a bad value, with the rule that it breaks
         self.steps = [(self._prepare(*bound), bound[0]) for bound in launches]
 
     def _words(self, launch: Launch) -> tuple[Form, array[int]]:
@@ -83,7 +84,7 @@ class BaseLauncher(ABC):
             memory = dpctl.memory.MemoryUSMHost(16, queue=self.queue)
             report = memoryview(memory).cast("B").cast("q")
             report[0], words[i] = 0, memory._pointer
-            self.reports.append((report, launch.leaves[i].rule))
+            self.reports.append((report, launch.leaves[i]))
         return form, words
 
     @abstractmethod
@@ -97,9 +98,9 @@ class BaseLauncher(ABC):
             for report, _ in self.reports:
                 report[0] = 0
             self.run()
-            for (is_broken, value), rule in self.reports:
+            for (is_broken, value), about in self.reports:
                 if is_broken:
-                    raise ValueError(f"{rule}, but one is {value}")
+                    raise about.error(f"{about.rule}, but one is {value}")
 
     @abstractmethod
     def run(self) -> None:

@@ -1,4 +1,4 @@
-"""What Numba computes for complex numbers by calling its own library, which no device has."""
+"""Remainders and complex numbers, as NumPy computes them. Numba's are inexact, or need its library."""
 
 from __future__ import annotations
 
@@ -8,12 +8,24 @@ from typing import Any
 
 from numba.core import types
 
-from ...language import Vec, builtin, fabs, sqrt, where
+from ...language import Vec, builtin, fabs, splat, sqrt, where
 from ...language.values import EMITTER
 
 Parts = tuple[Any, Any]  # the real and the imaginary one
 
 _hypot, _copysign = builtin("hypot"), builtin("copysign")
+
+
+def _divmod(left: Any, right: Any) -> tuple[Vec, Vec]:
+    a, b = (splat(where(v, 1, 0) if getattr(v, "kind", "") == "mask" else v) for v in (left, right))
+    rest = builtin("fmod")(a, b)
+    is_short = (rest != 0) & ((b < 0) ^ (rest < 0))
+    nearly = (a - rest) / b - where(is_short, 1.0, 0.0)
+    whole = builtin("floor")(nearly)
+    quotient = where(nearly == 0, _copysign(0.0, a / b), where(nearly - whole > 0.5, whole + 1, whole))
+    return where(b == 0, a / b, quotient), where(
+        rest == 0, _copysign(0.0, b), where(is_short, rest + b, rest)
+    )
 
 
 def is_complex(value: Any) -> bool:
@@ -87,7 +99,13 @@ def _power(base: Any, exponent: Any) -> Vec:
     return base if exponent == 1 else _on_parts(_multiply)(base, _power(base, exponent - 1))
 
 
-OPERATIONS: dict[str, Callable[..., Any]] = {
+REAL: dict[str, Callable[..., Any]] = {
+    "float": splat,
+    "divmod": _divmod,
+    "floordiv": lambda a, b: _divmod(a, b)[0],
+    "mod": lambda a, b: _divmod(a, b)[1],
+}
+COMPLEX: dict[str, Callable[..., Any]] = {
     "truediv": _on_parts(_divide),
     "pow": _power,
     "abs": lambda z: _hypot(*_parts(z)),
