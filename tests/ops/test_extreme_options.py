@@ -1,7 +1,6 @@
 """Below the limits on windows, strides, dilations and paddings, cost follows the arrays' sizes."""
 
-import gc
-import time
+import sys
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ from tests.ops.extreme_options import cases
 from tests.support import FULL, assert_close, on_device, python, results_of
 
 CPU = DeviceInfo("CPU", "cpu", 8, 64, 1 << 20, True, 8192, 256 << 10, 16)
-MOST_BYTES, MOST_SECONDS = 16 << 20, 2
+MOST_BYTES, MOST_CALLS, MOST_ITEMS = 16 << 20, 1 << 20, 1 << 24
 
 
 class PlannedError(Exception):
@@ -22,26 +21,34 @@ class PlannedError(Exception):
 
 
 @pytest.mark.parametrize("device", [CPU, HOPPER, ARC], ids=lambda device: device.name)
-def test_every_kernel_plans_quickly_and_with_little_scratch(device, monkeypatch, request):
+def test_every_kernel_plans_little_work_and_scratch(device, monkeypatch):
+    def count_call(*_):
+        nonlocal calls
+        calls += 1
+
     def check(call, *_):
-        assert time.process_time() - start < MOST_SECONDS, f"{kernel} for {case}"
-        assert call.plan.scratch_bytes + len(call.plan.tables) < MOST_BYTES, f"{kernel} for {case}"
+        plan, context = call.plan, f"{kernel} for {case}"
+        assert calls < MOST_CALLS, context
+        assert sum(launch.groups * launch.group_size for launch in plan.launches) < MOST_ITEMS, context
+        assert plan.scratch_bytes + len(plan.tables) < MOST_BYTES, context
         raise PlannedError
 
-    gc.freeze()  # collecting among earlier tests' objects would count as planning
-    request.addfinalizer(gc.unfreeze)
     run_on(ImaginedPlace(device), monkeypatch)
     monkeypatch.setattr(operation, "Program", check)
     for case in cases(0, 2000 if FULL else 150):
         for kernel in case.kernels():
-            start = time.process_time()
-            with dpa.use_kernel(kernel), pytest.raises(PlannedError):
-                case.function(*case.arrays, **case.options)
+            calls = 0
+            sys.settrace(count_call)  # it sees each call of a Python function
+            try:
+                with dpa.use_kernel(kernel), pytest.raises(PlannedError):
+                    case.function(*case.arrays, **case.options)
+            finally:
+                sys.settrace(None)
 
 
 @pytest.mark.parametrize("seed", range(8 if FULL else 1))
-def test_results_match_the_reference_under_a_cap_on_time_and_memory(seed):
-    """In a process of its own, which can be stopped."""
+def test_results_match_the_reference_under_a_cap_on_memory(seed):
+    """In a process of its own, which is stopped if a kernel loops over billions of taps."""
     run = python("-m", "tests.programs.extreme_options", seed, 10, *["every"] * FULL)
     assert run.stdout.endswith("all match\n")
 

@@ -1,8 +1,7 @@
-"""Compares tuned kernels with `reference` on extreme options, and stops at a cap on time or memory."""
+"""Compares tuned kernels with `reference` on extreme options, and stops at a cap on memory."""
 
 import re
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ import dparrays as dpa
 from tests.ops.extreme_options import cases
 from tests.support import assert_close, on_device
 
-MOST_SECONDS, MOST_KIB = 2, 3 << 20
+MOST_KIB = 3 << 20
 
 
 def peak_kib():
@@ -22,11 +21,9 @@ def peak_kib():
 def results(case, kernel):
     arrays = list(map(on_device, case.arrays))
     with dpa.use_kernel(kernel):
-        case.function(*arrays, **case.options)  # compiles
-        start, found = time.process_time(), case.function(*arrays, **case.options)
+        found = case.function(*arrays, **case.options)
     found = [found.x, found.weight] if isinstance(found, dpa.Gradients) else [found]
     found = [np.nan_to_num(dpa.asnumpy(each), nan=1e9, neginf=-9) for each in found if each is not None]
-    assert time.process_time() - start < MOST_SECONDS, f"{kernel} is slow for {case}"
     assert peak_kib() < MOST_KIB, f"{kernel} is greedy for {case}"
     return found
 
