@@ -52,7 +52,17 @@ def group_norm(x, weight, bias, groups, eps):
 
 def group_stats(x, groups):
     stats = dpa.group_stats(x, groups)
+    stats = stats.merge(stats)
     return stats.mean + stats.var
+
+
+def max_pool_indices(x, **options):
+    return dpa.max_pool(x, **options, return_indices=True)[1].astype("float32")
+
+
+def pytorchs_indices(x, window, **options):
+    y, indices = functional.max_pool2d(x, window, **options, return_indices=True)
+    return indices + 0 * y
 
 
 def max_unpool(x, indices, window, output_size):
@@ -180,6 +190,7 @@ CASES = {
         bias="c",
     ),
     "max_pool": pooling(dpa.max_pool, functional.max_pool2d),
+    "max_pool's indices": pooling(max_pool_indices, pytorchs_indices),
     "global max_pool": pooling(dpa.max_pool, functional.max_pool2d, whole=True)._replace(usual=False),
     "avg_pool": pooling(dpa.avg_pool, functional.avg_pool2d),
     "global avg_pool": pooling(dpa.avg_pool, functional.avg_pool2d, whole=True),

@@ -17,12 +17,12 @@ from typing import Any
 
 import numpy as np
 
-from ...language import NdItem, Pointer, Vec, kernel, larger, maximum, minimum, splat, where
+from ...language import Vec, larger, maximum, minimum, splat, where
 from ...layout import Space, Tensor
 from ...planning.plan import DeviceInfo, Plan
 from ...planning.selector import Implementation
 from ...problems import MaxPooling, MaxPoolingBackward
-from ..blocks.copy import image_order, packed_result
+from ..blocks.copy import image_order, plan_copy
 from ..blocks.reduce import Reduction, Values
 from ..blocks.reduce.axes import plan_extremes, plan_reduction
 from ..blocks.reduce.row import Row
@@ -73,17 +73,6 @@ _WINNER = Combiner(
 )
 
 
-@kernel
-def _to_integers(item: NdItem, winners: Pointer, indices: Pointer, size: tuple[int]) -> None:
-    for index in range(item.get_global_id(0), size[0], item.get_global_range(0)):
-        indices[index] = np.int32(winners[index])  # type: ignore[assignment]
-
-
-def _plan_indices(plan: Plan, winners: Tensor, indices: Tensor) -> None:
-    with packed_result(plan, indices, image_order(winners)) as dense:
-        plan.launch_items(_to_integers, winners.size, winners, dense, sizes=(winners.size,))
-
-
 def _plan_winners(planner: Planner, problem: MaxPooling, plan: Plan) -> Tensor:
     x, winners = problem.x, plan.scratch(problem.y.shape, order=image_order(problem.x))
     planner(Stencil((x,), winners, problem.windows, problem.padding, _WINNER, Space(*x.shape[2:])), plan)
@@ -93,7 +82,7 @@ def _plan_winners(planner: Planner, problem: MaxPooling, plan: Plan) -> Tensor:
 def _plan_forward(planner: Planner, problem: MaxPooling, plan: Plan) -> None:
     planner(Stencil((problem.x,), problem.y, problem.windows, problem.padding, _LARGEST), plan)
     if problem.indices:
-        _plan_indices(plan, _plan_winners(planner, problem, plan), problem.indices)
+        plan_copy(plan, _plan_winners(planner, problem, plan), problem.indices)
 
 
 def _add_if_won(state: Values, values: Values, _weight: None) -> Vec:
@@ -125,7 +114,7 @@ def _plan_whole(family: str, problem: MaxPooling, plan: Plan) -> None:
         winners, inputs = plan.scratch(problem.y.shape), {"x": problem.x, "cell": _cells(plan, problem.x)}
         steps = lambda e, _: _contender(e.x, e.cell), lambda best, _: {"y": _cell_of(best)}
         plan_reduction(plan, family, _CONTEST, *steps, inputs, {"y": winners})
-        _plan_indices(plan, winners, problem.indices)
+        plan_copy(plan, winners, problem.indices)
 
 
 def _spread(row: Row, _scalars: Any) -> None:
