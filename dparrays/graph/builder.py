@@ -133,7 +133,6 @@ class Graph:
 
     def map(self, name: str, *operands: Operand, dtype: str | None = None, slope: int | None = None) -> Value:
         """A primitive, or its `slope` by one operand, in the type of the first array by default."""
-        name = "identity" if name == "copy" else name
         arrays, primitive = list(dict.fromkeys(x for x in operands if type(x) is Value)), PRIMITIVES[name]
         dtype = kind = dtype or arrays[0].dtype
         if primitive.compares:

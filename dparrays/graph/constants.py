@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..backends.place import Place
-from ..planning.plan import COUNTERS
-from .steps import Lowered
-
-_KEPT_BYTES = 64 << 10  # of what only leads to other constants, so that it is made once for all of them
+from ..planning.plan import COUNTERS, SCRATCH, TABLES
+from .tasks import Placed, Planned, Spot
 
 
 @dataclass(eq=False)
@@ -22,33 +21,76 @@ class Constant:
     address: int
 
 
+class Maker(NamedTuple):
+    sizes: dict[str, int]  # of the constants that it makes
+    parts: Sequence[tuple[Planned, list[Placed], Mapping[str, Spot]]]  # launches, and where their arrays lie
+
+    @property
+    def reads(self) -> set[str]:
+        used = (
+            starts.get(name)
+            for _, launches, starts in self.parts
+            for _, spots in launches
+            for name, _ in spots
+        )
+        return {spot[0] for spot in used if spot} - self.sizes.keys()
+
+
 # By device and name, which says how it is made and from what. So all the graphs of a model share them.
 _shared: weakref.WeakValueDictionary[tuple[Hashable, str], Constant] = weakref.WeakValueDictionary()
 
 
-def make_constants(
-    names: Iterable[str], lowered: Lowered, place: Place, given: Mapping[str, int]
-) -> dict[str, Constant]:
-    """`given` has the addresses of the inputs and the tables."""
+class Constants:
+    """Some that are wanted, and the makers that still have to run for them, in order."""
 
-    def make(name: str) -> Constant:
-        if known := _shared.get((place.device, name)):
-            return known
-        maker = lowered.makers[name]
-        written = {other for other in (name, *maker.buffers) if lowered.makers.get(other) is maker}
-        held = {read: make(read) for read in maker.buffers - written if read in lowered.makers}
-        if COUNTERS in maker.buffers:
-            held[COUNTERS] = Constant(*place.upload_lasting(np.zeros(lowered.counter_bytes, np.uint8)))
-        for new in (maker.buffers | written) - held.keys() - given.keys():
-            held[new] = Constant(*place.allocate_lasting(lowered.sizes[new]))
-        addresses = {**given, **{other: constant.address for other, constant in held.items()}}
-        slots = [[(0, addresses[buffer] + skip) for buffer, skip in each.spots] for each in maker.placed]
-        if slots:
-            place.bind([(each.launch, spots) for each, spots in zip(maker.placed, slots, strict=True)])([0])
+    def __init__(self, place: Place, names: Iterable[str], maker_of: Callable[[str], Maker | None]) -> None:
+        """`maker_of` gives None for an input."""
+        self.place, self.wanted, self.held = place, set(names), dict[str, Constant]()
+        self.makers: list[Maker] = []
+        seen, pending = set[str](), list[str | Maker](sorted(self.wanted))
+        while pending:
+            if isinstance(name := pending.pop(), Maker):
+                self.makers.append(name)
+            elif known := _shared.get((place.device, name)):
+                self.held[name] = known
+            elif name not in seen and (maker := maker_of(name)):
+                seen.update(maker.sizes)
+                pending += maker, *sorted(maker.reads)
+
+    def make(self, inputs: Mapping[str, int]) -> dict[str, Constant]:
+        """From the inputs at these addresses."""
+        place, held = self.place, self.held
+        readers = Counter(name for maker in self.makers for name in maker.reads)
+        for maker in self.makers:
+            made = {name: Constant(*place.allocate_lasting(size)) for name, size in maker.sizes.items()}
+            addresses = {name: held[name].address if name in held else inputs[name] for name in maker.reads}
+            for part in maker.parts:
+                self._launch(*part, addresses | {name: constant.address for name, constant in made.items()})
+            for name, constant in made.items():
+                held[name] = _shared.setdefault((place.device, name), constant)
+            readers.subtract(maker.reads)
+            for name in (name for name in maker.reads if not readers[name] and name not in self.wanted):
+                held.pop(name, None)
+        return {name: held[name] for name in self.wanted}
+
+    def _launch(
+        self,
+        planned: Planned,
+        launches: list[Placed],
+        starts: Mapping[str, Spot],
+        addresses: Mapping[str, int],
+    ) -> None:
+        place, used = self.place, {name for _, spots in launches for name, _ in spots}
+        scratch = place.allocate_lasting(planned.scratch_bytes) if SCRATCH in used else (None, 0)
+        counters = (
+            place.upload_lasting(np.zeros(planned.counter_bytes, np.uint8))
+            if planned.counter_bytes
+            else (None, 0)
+        )
+        at = {name: addresses[starts[name][0]] + starts[name][1] for name in used & starts.keys()}
+        at |= {SCRATCH: scratch[1], COUNTERS: counters[1], TABLES: planned.upload_tables(place)}
+        if launches:
+            place.bind(
+                [(launch, [(0, at[name] + skip) for name, skip in spots]) for launch, spots in launches]
+            )([0])
         place.synchronize()  # before what it read is freed, and for runs on other streams
-        small.extend(held[other] for other in written if lowered.sizes[other] <= _KEPT_BYTES)
-        _shared.update({(place.device, other): held[other] for other in written})
-        return held[name]
-
-    small: list[Constant] = []
-    return {name: make(name) for name in names}

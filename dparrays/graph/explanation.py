@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .steps import Call, Lowered
-
 
 class Launched(NamedTuple):
     operation: str  # with its result's type and shape
@@ -28,18 +26,6 @@ class ProgramExplanation:
     steps: tuple[Launched | Left, ...]
     arena_bytes: int = 0
     constant_bytes: int = 0  # of folded and packed weights
-
-    @classmethod
-    def of(cls, lowered: Lowered, device: str, arena_bytes: int, constant_bytes: int) -> ProgramExplanation:
-        steps: list[Launched | Left] = []
-        for step in lowered.steps:
-            if isinstance(step, Call):
-                steps.append(Left(step.node.name, step.node.reason))
-                continue
-            for each in step.placed:
-                fused = step.fused if each is step.placed[-1] else ()
-                steps.append(Launched(step.title, step.kernel, each.launch.kernel.origin.__name__, fused))
-        return cls(device, tuple(steps), arena_bytes, constant_bytes)
 
     @property
     def launches(self) -> list[Launched]:

@@ -8,8 +8,6 @@ from typing import Any
 from ..scalars.activations import DEFAULTS, Activation
 from ..scalars.formulas import Formula, Scalar, Step, Steps, operations, parametrized
 
-__all__ = ["Scalar"]
-
 
 def of_the_sum(epilogue: Formula) -> Formula | None:
     """An epilogue as a function of its value plus its residual, if it is one."""

@@ -1,24 +1,23 @@
-"""Plans the launches of each node, as a call of its operation would."""
+"""Turns each node into tasks on buffers. That is done once for a graph, whatever its symbolic sizes."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+import hashlib
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
-from ..backends.place import Place, Spec
+from ..backends.place import Spec
 from ..dtypes import FLOAT_TYPES
-from ..kernels.blocks.fused import POSITIONS, Fused
-from ..kernels.elementwise import IMPLEMENTATIONS
+from ..kernels.blocks.fused import POSITIONS
 from ..layout import Shape, Tensor, memory_order
-from ..planning import selector
-from ..planning.plan import ALIGNMENT, COUNTERS, SCRATCH, TABLES, Plan, Variable, round_up
-from ..scalars.formulas import Scalar, copying, describe, operations, parametrized
+from ..planning.plan import Variable
+from ..scalars.formulas import Formula, Scalar, copying, describe, operations, parametrized
 from .builder import Graph
 from .expressions import as_activation
-from .nodes import Assembly, Elementwise, Foreign, Node, Operation, Positions, Value, View, dense, real_type
-from .steps import Call, Launches, Lowered, Placed, Spot, digest, spot
+from .nodes import Assembly, Elementwise, Foreign, Operation, Positions, Value, View, dense, real_type
+from .steps import Call, Lowered, Work
 from .storage import Storage, coincide, is_whole, may_overlap
+from .tasks import Expression, Operand, Spot, Task
 from .views import same_layout
 
 
@@ -27,47 +26,25 @@ def lower(graph: Graph, unaligned: Collection[int] = ()) -> Lowered:
     return _Lowering(graph).run(unaligned)
 
 
-def _title(name: str, tensor: Tensor) -> str:
-    return f"{name} {tensor.dtype}{list(tensor.shape)}"
-
-
-def _spec(x: Tensor | None, place: Place | None, frozen: bool) -> Spec | None:
-    if x is None:
-        return None
-    return Spec(x.dtype, x.shape, x.strides, place, x.aligned and not spot(x)[1] & 15, frozen=frozen)
-
-
-def _constants(node: Node) -> Sequence[Value]:
-    return node.outputs if node.is_constant else ()
-
-
-@contextlib.contextmanager
-def _forced_among(kernels: Sequence[selector.Implementation]) -> Iterator[None]:
-    """`use_kernel` holds for those of a graph's operations that have such a kernel."""
-    state, forced = selector.thread_state, selector.thread_state.forced
-    state.forced = forced if any(k.answers_to(forced) for k in kernels) else None
-    try:
-        yield
-    finally:
-        state.forced = forced
-
-
 class _Lowering:
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.place, self.lowered = graph, graph.place, Lowered()
+        self.graph, self.lowered = graph, Lowered()
         self.storage = Storage(graph, self.lowered.sizes)
-        self.contents = {f"input {i}": graph.contents[x] for i, x in enumerate(graph.inputs) if x.constant}
+        self.tasks: dict[object, Task] = {}
+        self.variables: dict[str, Spot] = {}  # of the task in the making
 
     def run(self, unaligned: Collection[int]) -> Lowered:
-        storage, lowered = self.storage, self.lowered
-        for i, value in enumerate(self.graph.inputs):
-            tensor = replace(value.layout, buffer=f"input {i}", aligned=i not in unaligned)
-            lowered.inputs.append(storage.assign(value, tensor))
-        storage.writable |= {storage[x].buffer for x in self.graph.overwritten.values()}
-        for storage.now, node in enumerate(self.graph.nodes):
+        graph, storage, lowered = self.graph, self.storage, self.lowered
+        for i, value in enumerate(graph.inputs):
+            tensor = storage.assign(value, value.layout.but(buffer=f"input {i}", aligned=i not in unaligned))
+            lowered.inputs[tensor.buffer] = i
+            lowered.contents |= {tensor.buffer: graph.contents[value]} if value.constant else {}
+        storage.writable |= {storage[x].buffer for x in graph.overwritten.values()}
+        for storage.now, node in enumerate(graph.nodes):
             getattr(self, f"_lower_{type(node).__name__.lower()}")(node)
         storage.now += 1
-        self._settle_outputs()
+        lowered.outputs = self._settle_outputs()
+        self._overwrite_arguments()
         return lowered
 
     def _lower_view(self, node: View) -> None:
@@ -83,12 +60,7 @@ class _Lowering:
     def _lower_elementwise(self, node: Elementwise) -> None:
         operands = [self.storage[x] for x in node.inputs]
         results = [self.storage.place(y, operands, operands) for y in node.outputs]
-        real = node.real or "float32"
-        formula, parameters = parametrized(node.formula, lambda *typed: self._variable(*typed, real))
-        plan, is_copy = self._plan(real), not operations(formula)
-        kernel = self._plan_fused(Fused(formula, parameters, operands, results), plan)
-        title = _title("copy" if is_copy else "element-wise", results[0])
-        self._commit(title, kernel, plan, _constants(node), () if is_copy else (describe(formula),))
+        self._commit([self._formula(node.formula, node.real or "float32", operands, results)], node.outputs)
 
     def _lower_assembly(self, node: Assembly) -> None:
         storage, (y,), sources = self.storage, node.outputs, [self.storage[x] for x in node.inputs]
@@ -101,84 +73,83 @@ class _Lowering:
             sources[1] = part if is_apart else self._copied(part, dense(part.dtype, part.shape))
         else:
             whole = storage.place(y)
-        plan, kernel, moved = self._plan(real_type(whole.dtype)), "", 0
-        for source, region in zip(sources, node.regions, strict=True):
-            if not coincide(source, target := region.of(whole)):
-                kernel, moved = self._copy(plan, source, target), moved + 1
-        note = (f"{len(node.inputs) - moved} parts written in place",) * (moved < len(node.inputs))
-        self._commit(_title("concatenate", whole), kernel, plan, _constants(node), note)
+        moves = zip(sources, (region.of(whole) for region in node.regions), strict=True)
+        copies = [self._copy(source, target) for source, target in moves if not coincide(source, target)]
+        for work in copies:
+            work.title = "write" if node.overlaps else "concatenate"
+        self._commit(copies, [y])
 
     def _lower_operation(self, node: Operation) -> None:
         storage, declaration, options = self.storage, node.declaration, dict(node.options)
         tensors = {name: self._stored(x) for name, x in node.operands.items()}
         values = dict(zip(node.results, node.outputs, strict=True))
-        real = real_type(tensors["x"].dtype)
         if node.epilogue:
-            options["activation"] = as_activation(node.epilogue, lambda *typed: self._variable(*typed, real))
+            real = real_type(tensors["x"].dtype)
+            options["activation"] = as_activation(
+                node.epilogue, lambda x, dtype: self._variable(x, dtype, real)
+            )
         if "out" in values and "out" in declaration.operands:
             reusable = [tensors[name] for name in declaration.operation.roles.in_place if name in tensors]
             tensors["out"] = storage.place(values["out"], reusable, list(tensors.values()))
-        place = None if self.graph.on_host else self.place
-        frozen = {name for name, x in node.operands.items() if x.constant and not node.is_constant}
-        specs = [_spec(tensors.get(name), place, name in frozen) for name in declaration.operands]
-        with _forced_among(declaration.operation.implementations):
-            call, kernel = declaration.operation.plan(
-                specs, tuple(options[name] for name in declaration.options)
-            )
-        for name, staged in call.staged.items():
-            tensors[name] = self._copied(tensors[name], staged.tensor, node.is_constant)
-        for name, result in call.results.items():
-            tensors[name] = storage.assign(values[name], storage.fresh(result.tensor))
+        if values.keys() - tensors.keys():
+            specs = {
+                name: Spec(x.dtype, x.shape, x.strides, None, True)
+                for name, x in tensors.items()
+                if name != "out"
+            }
+            for name, layout in declaration.shapes(specs, node.options).items():
+                tensors[name] = tensors.get(name) or storage.assign(values[name], storage.fresh(layout))
+        frozen = {name for name, x in node.operands.items() if x.is_fixed and not node.outputs[0].constant}
+        operands = [Operand.of(name, x, name in frozen) for name, x in tensors.items()]
+        task = Task(declaration, operands, [options[name] for name in declaration.options])
         notes = (*node.folded, *([describe(node.epilogue)] if node.epilogue else []))
-        title = _title(node.name, storage[node.outputs[0]])
-        self._commit(title, kernel, call.plan, _constants(node), notes, tensors)
+        self._commit([self._work(task, tensors, node.name, storage[node.outputs[0]], notes)], node.outputs)
 
     def _lower_foreign(self, node: Foreign) -> None:
         operands = [
             self._arranged(self._stored(x), strides)
             for x, strides in zip(node.inputs, node.wanted, strict=True)
         ]
-        names = (f"foreign {self.storage.now} {i}" for i in range(len(node.outputs)))
         results = [
-            self.storage.assign(y, replace(y.layout, buffer=name))
-            for y, name in zip(node.outputs, names, strict=True)
+            self.storage.assign(y, y.layout.but(buffer=f"foreign {self.storage.now} {i}"))
+            for i, y in enumerate(node.outputs)
         ]
         self.lowered.steps.append(Call(node, operands, results))
 
-    def _settle_outputs(self) -> None:
+    def _settle_outputs(self) -> list[Tensor | None]:
         """Unless it is only saved, each ends up as a buffer of its own, which a run allocates and returns."""
-        graph, settled, taken = self.graph, dict[object, Tensor](), set[str]()
+        graph, lowered, settled, taken = self.graph, self.lowered, dict[int, Tensor](), set[str]()
         for i, (value, strides) in enumerate(zip(graph.outputs, graph.output_strides, strict=True)):
             tensor = self.storage[value]
-            wanted = tensor if strides is None else replace(tensor, strides=strides)
-            size = self.lowered.sizes.get(tensor.buffer, -1)
+            wanted = tensor if strides is None else tensor.but(strides=strides)
+            size = lowered.sizes.get(tensor.buffer, -1)
             is_made = size > 0 and not value.constant and tensor.buffer not in taken
-            if i in graph.saved and is_made and min(tensor.strides, default=0) >= 0:
-                self.lowered.saved.add(tensor.buffer)
+            if i in graph.saved and is_made and all(stride >= 0 for stride in tensor.strides):
+                lowered.saved.add(tensor.buffer)
                 settled[i] = tensor
             elif i not in graph.overwritten:
-                is_own = (
-                    is_whole(tensor, size) and not value.constant and tensor.buffer not in self.lowered.saved
-                )
-                is_own |= isinstance(value.node, Foreign)
-                if not is_own or tensor.buffer in taken or not same_layout(tensor, wanted.strides):
-                    exact = wanted.is_dense(memory_order(wanted))
-                    wanted = self._copied(
-                        tensor, wanted if exact else dense(value.dtype, value.shape, memory_order(wanted))
-                    )
+                is_own = is_made and is_whole(tensor, size) and tensor.buffer not in lowered.saved
+                is_own |= isinstance(value.node, Foreign) and tensor.buffer not in taken
+                if not is_own or not same_layout(tensor, wanted.strides):
+                    order = memory_order(wanted)
+                    layout = wanted if wanted.is_dense(order) else dense(value.dtype, value.shape, order)
+                    wanted = self._copied(tensor, layout)
                 taken.add(wanted.buffer)
                 settled[i] = wanted
-        self.lowered.outputs = [settled.get(i) for i in range(len(graph.outputs))]
-        targets = {self.storage[argument].buffer for argument in graph.overwritten.values()}
-        moves = [(self.storage[graph.outputs[i]], self.storage[x]) for i, x in graph.overwritten.items()]
-        moves = [  # arguments are overwritten one by one, so none may be the source of another
+        return [settled.get(i) for i in range(len(graph.outputs))]
+
+    def _overwrite_arguments(self) -> None:
+        """That happens one by one, so none may be the source of another."""
+        moves = [
+            (self.storage[self.graph.outputs[i]], self.storage[x]) for i, x in self.graph.overwritten.items()
+        ]
+        targets = {y.buffer for _, y in moves}
+        moves = [
             (self._copied(x, dense(x.dtype, x.shape, memory_order(y))) if x.buffer in targets else x, y)
             for x, y in moves
             if not coincide(x, y)
         ]
-        for source, target in moves:
-            plan = self._plan(real_type(target.dtype))
-            self._commit(_title("copy", target), self._copy(plan, source, target), plan)
+        self._commit([self._copy(x, y) for x, y in moves], ())
 
     def _stored(self, x: Value) -> Tensor:
         tensor = self.storage[x]
@@ -189,87 +160,67 @@ class _Lowering:
         )
 
     def _arranged(self, x: Tensor, strides: Shape) -> Tensor:
-        wanted = replace(x, strides=strides)
-        if (
-            same_layout(x, strides) and x.buffer not in self.lowered.makers
-        ):  # constants are no library's arrays
-            return wanted
-        return self._copied(x, dense(x.dtype, x.shape, memory_order(wanted)))
+        """With the strides that a foreign call expects, even padded ones. It gets no constant."""
+        if same_layout(x, strides) and x.buffer not in self.lowered.makers:
+            return x.but(strides=strides)
+        once = [n if stride else min(n, 1) for n, stride in zip(x.shape, strides, strict=True)]
+        target = Tensor("", x.dtype, tuple(once), strides)
+        if target.overlaps_itself():  # the front end spreads it
+            return self._copied(x, dense(x.dtype, x.shape, memory_order(target)))
+        target = target.but(buffer=self.storage.buffer(target.span()[1] * x.itemsize))
+        self._commit([self._copy(x.view(once, x.strides), target)], ())
+        return target.view(x.shape, strides)
 
     def _copied(self, x: Tensor, layout: Tensor, constant: bool = False) -> Tensor:
         value = Value(layout, constant=constant)
-        y, plan = self.storage.place(value), self._plan(real_type(x.dtype))
-        self._commit(_title("copy", y), self._copy(plan, x, y), plan, [value] * constant)
+        self._commit([self._copy(x, self.storage.place(value))], [value])
         return self.storage[value]
 
-    def _copy(self, plan: Plan, x: Tensor, y: Tensor) -> str:
-        return self._plan_fused(
-            Fused(copying("real" if x.dtype in FLOAT_TYPES else x.dtype), (), [x], [y]), plan
+    def _copy(self, x: Tensor, y: Tensor) -> Work:
+        return self._formula(
+            copying("real" if x.dtype in FLOAT_TYPES else x.dtype), real_type(x.dtype), [x], [y]
         )
 
-    def _plan_fused(self, problem: Fused, plan: Plan) -> str:
-        with _forced_among(IMPLEMENTATIONS):
-            name = selector.choose(
-                "element-wise", IMPLEMENTATIONS, problem, plan.device, self.place.label
-            ).chosen
-        if problem.results[0].size:
-            next(k for k in IMPLEMENTATIONS if k.name == name).fill(problem, plan)
-        return name
-
-    def _plan(self, real: str) -> Plan:
-        return Plan(self.place.allowed_part(), real)
+    def _formula(
+        self, formula: Formula, real: str, operands: Sequence[Tensor], results: Sequence[Tensor]
+    ) -> Work:
+        formula, parameters = parametrized(formula, lambda x, dtype: self._variable(x, dtype, real))
+        tensors = {f"array {i}": x for i, x in enumerate((*operands, *results))}
+        task = Task(Expression(formula, real), [Operand.of(*pair) for pair in tensors.items()], parameters)
+        title, notes = ("element-wise", (describe(formula),)) if operations(formula) else ("copy", ())
+        return self._work(task, tensors, title, results[0], notes)
 
     def _variable(self, scalar: Scalar, dtype: str, real: str) -> Variable:
-        variable = Variable(f"scalar {len(self.lowered.variables)}")
-        self.lowered.variables[variable] = scalar, dtype, real
+        variable, name = Variable(f"variable {len(self.variables)}"), f"scalar {scalar.index} {dtype} {real}"
+        self.lowered.variables[name], self.variables[variable.name] = (scalar, dtype, real), (name, 0)
         return variable
 
-    def _commit(
-        self,
-        title: str,
-        kernel: str,
-        plan: Plan,
-        once: Sequence[Value] = (),
-        notes: tuple[str, ...] = (),
-        tensors: Mapping[str, Tensor] | None = None,
-    ) -> None:
-        """Adds a plan's launches. If they make constants, `once` lists them."""
-        lowered, storage, tensors = self.lowered, self.storage, tensors or {}
-        starts: dict[str, Spot] = {name: spot(tensor) for name, tensor in tensors.items()}
-        starts |= {TABLES: (TABLES, len(lowered.tables)), COUNTERS: (COUNTERS, lowered.counter_bytes)}
-        starts[SCRATCH] = storage.buffer(plan.scratch_bytes), 0
-        lowered.tables += plan.tables
-        lowered.counter_bytes += round_up(4 * plan.counter_count, ALIGNMENT)
-        for packing in plan.packings:
-            source = tensors[packing.source]
-            contents = self.contents.get(source.buffer, source.buffer)
-            name = f"packed {digest((), [packing.key, contents, source.offset, source.strides])}"
-            starts[packing.packed.buffer] = name, 0
-            lowered.sizes[name] = packing.packed.size * packing.packed.itemsize
-            lowered.makers[name] = Launches(
-                title, kernel, [Placed.of(each, starts) for each in packing.launches]
-            )
-        if once:
-            self._name_constants(once, plan, starts)
-        step = Launches(title, kernel, [Placed.of(each, starts) for each in plan.launches], notes)
-        if once:
-            lowered.makers |= {storage[value].buffer: step for value in once}
-        elif step.placed:
-            lowered.steps.append(step)
+    def _work(self, task: Task, tensors: Mapping[str, Tensor], *labels: Any) -> Work:
+        starts = {
+            name: (x.buffer, x.offset * x.itemsize) for name, x in tensors.items() if x.buffer != POSITIONS
+        }
+        starts, self.variables = starts | self.variables, {}
+        return Work(self.tasks.setdefault(task.key, task), starts, *labels)
 
-    def _name_constants(self, values: Sequence[Value], plan: Plan, starts: dict[str, Spot]) -> None:
-        """By how they are made, so that the programs for other sizes find them again."""
-        own = self.contents | {self.storage[value].buffer: f"result {i}" for i, value in enumerate(values)}
-        spots = (
-            Placed.of(each, starts | {n: (n, 0) for n in (SCRATCH, TABLES, COUNTERS)}).spots
-            for each in plan.launches
-        )
-        recipe = digest(
-            plan.launches, [(own.get(n, n), skip) for each in spots for n, skip in each], [bytes(plan.tables)]
-        )
-        for i, value in enumerate(values):
-            tensor, name = self.storage[value], f"constant {recipe} {i}"
-            self.lowered.sizes[name] = self.lowered.sizes[tensor.buffer]
-            starts |= {key: (name, skip) for key, (buffer, skip) in starts.items() if buffer == tensor.buffer}
-            starts[tensor.buffer] = name, 0
-            self.storage.assign(value, replace(tensor, buffer=name))
+    def _commit(self, works: list[Work], results: Sequence[Value]) -> None:
+        """Constants are named by how they are made, so that other graphs find them again."""
+        lowered, storage = self.lowered, self.storage
+        if not results or not results[0].constant:
+            lowered.steps += works
+            return
+        own = {storage[y].buffer: f"result {i}" for i, y in enumerate(results)}
+        recipe = hashlib.blake2b(digest_size=16)
+        for work in works:
+            starts = [
+                (own.get(name) or lowered.contents.get(name, name), at) for name, at in work.starts.values()
+            ]
+            recipe.update(
+                repr((getattr(work.task.recipe, "name", work.task.recipe), work.task.key[1], starts)).encode()
+            )
+        names = {buffer: f"constant {recipe.hexdigest()} {label}" for buffer, label in own.items()}
+        for work in works:
+            work.starts = {key: (names.get(name, name), at) for key, (name, at) in work.starts.items()}
+        for y in results:
+            name = names[storage[y].buffer]
+            lowered.sizes[name], lowered.makers[name] = lowered.sizes[storage[y].buffer], works
+            storage.assign(y, storage[y].but(buffer=name))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -218,7 +218,7 @@ class Pad(Node):
 class Foreign(Node):
     """A call that is left to the front end's library. It runs even if nothing uses its results."""
 
-    call: Callable[[list[Any]], Sequence[Any]]
+    target: Any  # what the front end needs to make the call
     wanted: list[Shape]  # the strides that it gets each input with
     results: list[Tensor]
     name: str

@@ -1,31 +1,24 @@
-"""A graph bound to a device. Between its launches it checks nothing and allocates nothing."""
+"""A graph's schedule at one set of sizes, bound to a device. Between its launches it checks nothing."""
 
 from __future__ import annotations
 
 import ctypes
-import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..backends import pool
-from ..backends.place import Memory, Runner, Slot
+from ..backends.place import Bound, Slot
 from ..dtypes import FLOAT_TYPES
-from ..layout import Shape
-from ..planning.plan import COUNTERS, TABLES
-from .arena import plan_arena
-from .builder import Graph
-from .constants import Constant, make_constants
-from .explanation import ProgramExplanation
-from .lowering import lower
-from .passes import optimize
+from ..planning.plan import COUNTERS, SCRATCH, TABLES
+from ..runtime.executable import ABSOLUTE, Executable, NewArray, Stage, launching
+from .constants import Constant, Constants, Maker
+from .explanation import Launched, Left, ProgramExplanation
 from .progress import load_kernels
-from .steps import Call, Launches, Spot
-
-NewArray = Callable[[Shape, Shape, str], Memory]
-Stage = Callable[[list[int], list[Any]], None]  # takes a run's addresses, and the arrays that lie at them
-ABSOLUTE, ARENA, SAVED, COUNTS = range(4)  # the slots of a run's addresses; the first holds zero
+from .schedule import Schedule
+from .steps import Call, Work
+from .symbols import Size, resolved
 
 
 def _bits(number: Any, dtype: str, real: str) -> int:
@@ -38,113 +31,156 @@ def _bits(number: Any, dtype: str, real: str) -> int:
     return int.from_bytes(bytes((ctypes.c_double if real == "float64" else ctypes.c_float)(number)), "little")
 
 
-class Program:
-    """Planning it needs only the graph. It is loaded when it first runs."""
+class Program(Executable):
+    """Planning it needs only the schedule. It has to be loaded before it runs."""
 
-    def __init__(self, graph: Graph, new_array: NewArray, unaligned: Collection[int] = ()) -> None:
-        optimize(graph)
-        self.place, self.new_array = graph.place, new_array
-        self.lowered = lowered = lower(graph, unaligned)
-        used = [step.buffers for step in lowered.steps]
-        own = lowered.sizes.keys() - lowered.saved - lowered.makers.keys()
-        returned = {y.buffer: y for y in lowered.outputs if y and y.buffer in own}
-        passing, self.arena_bytes = plan_arena(used, {n: lowered.sizes[n] for n in own - returned.keys()})
-        saved, self.saved_bytes = plan_arena([lowered.saved], lowered.sizes)
-        self.offsets = {
-            n: (slot, at) for slot, each in ((ARENA, passing), (SAVED, saved)) for n, at in each.items()
-        }
-        self.constant_names = sorted(set().union(*used) & lowered.makers.keys())
-        foreign = (y.buffer for step in lowered.steps if isinstance(step, Call) for y in step.results)
-        needed = set().union(*used, (y.buffer for y in lowered.outputs if y))
-        self.read = [i for i, x in enumerate(lowered.inputs) if x.buffer in needed]  # the inputs of a run
-        names = [
-            *(lowered.inputs[i].buffer for i in self.read),
-            *returned,
-            *foreign,
-            *(v.name for v in lowered.variables),
-        ]
-        self.slots = {name: slot for slot, name in enumerate([COUNTERS, *names], COUNTS)}
-        self.results = [(self.slots[name], y.shape, y.strides, y.dtype) for name, y in returned.items()]
-        self.scalars = [
-            (self.slots[v.name], scalar.index, *types) for v, (scalar, *types) in lowered.variables.items()
-        ]
-        self.outputs = [self.slots.get(y.buffer, SAVED) if y else ABSOLUTE for y in lowered.outputs]
-        self.spare = [0] * (len(names) - len(self.read))
+    def __init__(self, schedule: Schedule, new_array: NewArray, values: Sequence[Any] = ()) -> None:
+        """`values` are those of the graph's symbols."""
+        super().__init__(schedule.place, new_array, schedule.slots)
+        self.schedule, self.lowered, self.values = schedule, schedule.lowered, values
+        self.plans = schedule.plan_steps(values)
+        self.layout = schedule.layout_for(self.plans, values)
+        self.read = list(schedule.read)  # the inputs of a run
         self.constants: dict[str, Constant] = {}
-        self.stages: list[tuple[Stage, list[int]]] | None = None  # and the slots that each reads last
+        self.is_loaded = False
+        self._packed: dict[str, tuple[Work, str]] = {}  # each packed weight's user, and its name there
 
     def explain(self) -> ProgramExplanation:
-        constant_bytes = sum(self.lowered.sizes[name] for name in self.constant_names)
-        return ProgramExplanation.of(self.lowered, self.place.label, self.arena_bytes, constant_bytes)
+        steps: list[Launched | Left] = []
+        for step in self.lowered.steps:
+            if isinstance(step, Call):
+                steps.append(Left(step.node.name, step.node.reason))
+                continue
+            planned, y = self.plans[step.task], resolved(step.result, self.values)
+            for at, (launch, _) in enumerate(planned.launches, 1):
+                fused = step.fused if at == len(planned.launches) else ()
+                title = f"{step.title} {y.dtype}{list(y.shape)}"
+                steps.append(Launched(title, planned.kernel, launch.kernel.origin.__name__, fused))
+        sizes = (
+            maker.sizes[name]
+            for name in self._constant_names(self.schedule.works)
+            if (maker := self._maker_of(name))
+        )
+        return ProgramExplanation(self.place.label, tuple(steps), self.layout.arena_bytes, sum(sizes))
+
+    def _starts(self, work: Work) -> dict[str, Any]:
+        """With the names of its packed weights, which say what they are made from and how."""
+        packings = self.plans[work.task].packings
+        if not packings:
+            return work.starts
+        starts = dict(work.starts)
+        for local, packing in packings.items():
+            (buffer, at), source = (
+                starts[packing.source],
+                next(x for x in work.task.numbers[0] if x.name == packing.source),
+            )
+            name = f"packed {packing.key} {self.lowered.contents.get(buffer, buffer)} {at} {source.strides}"
+            starts[local], self._packed[name] = (name, 0), (work, local)
+        return starts
+
+    def _constant_names(self, works: Sequence[Work]) -> set[str]:
+        names = set()
+        for work in works:
+            starts = self._starts(work)
+            names |= {starts[local][0] for local in self.plans[work.task].names & starts.keys()}
+        return {name for name in names if name in self._packed or name in self.lowered.makers}
+
+    def _maker_of(self, name: str) -> Maker | None:
+        lowered = self.lowered
+        if name in self._packed:
+            work, local = self._packed[name]
+            planned = self.plans[work.task]
+            packed, starts = planned.packings[local].packed, self._starts(work)
+            return Maker(
+                {name: packed.size * packed.itemsize}, [(planned, planned.packing_launches(local), starts)]
+            )
+        if name not in lowered.makers:
+            return None
+        works = lowered.makers[name]
+        made = {
+            name,
+            *(other for work in works for other in work.buffers if lowered.makers.get(other) is works),
+        }
+        plans = [self.schedule.plan(work.task, ()) for work in works]
+        parts = [(planned, planned.launches, work.starts) for planned, work in zip(plans, works, strict=True)]
+        return Maker({other: lowered.sizes[other] for other in made}, parts)
 
     def load(self, addresses: Sequence[int]) -> None:
-        """Compiles the kernels and makes the constants, from the inputs at these addresses."""
-        lowered, place = self.lowered, self.place
-        steps = [*lowered.makers.values(), *(step for step in lowered.steps if isinstance(step, Launches))]
-        load_kernels(place, (each for step in steps for each in step.placed))
-        tables = Constant(*place.upload_lasting(np.frombuffer(lowered.tables or bytes(1), np.uint8).copy()))
-        given = {x.buffer: address for x, address in zip(lowered.inputs, addresses, strict=True)}
-        place.await_operands(True)
-        constants = make_constants(self.constant_names, lowered, place, given | {TABLES: tables.address})
-        self.constants = constants | {TABLES: tables}
-        place.synchronize()  # later runs may be on other streams
-        if constants:
+        """Compiles the kernels and makes the constants, from all the inputs, which are at these addresses."""
+        schedule, layout, place, slots = self.schedule, self.layout, self.place, self.slots
+        unbound = [work for work in schedule.works if work not in layout.bound]
+        self.constants = dict(schedule.constants)
+        constants = Constants(place, self._constant_names(unbound) - self.constants.keys(), self._maker_of)
+        early = (
+            launch for maker in constants.makers for _, launches, _ in maker.parts for launch, _ in launches
+        )
+        load_kernels(
+            place, (*early, *(launch for planned in self.plans.values() for launch, _ in planned.launches))
+        )
+        if constants.makers:
+            place.await_operands(True)
+        self.constants |= constants.make({name: addresses[i] for name, i in self.lowered.inputs.items()})
+        if constants.makers:
             pool.release_idle()  # what only led to the constants
-        self.stages = list(self._bind_stages())
+        fixed = self._constant_names([work for work in unbound if work not in schedule.varying])
+        schedule.constants |= {name: self.constants[name] for name in fixed}
+        for name, y in schedule.returned.items():
+            self.add_result(name, resolved(y, self.values))
+        is_lent = len(schedule.works) < len(self.lowered.steps) or bool(self.lowered.saved)
+        self.reserve(layout.blocks, (COUNTERS, layout.counter_bytes), is_lent)
+        self.outputs = [self.slot(y.buffer)[0] if y else slots[ABSOLUTE] for y in self.lowered.outputs]
+        self.stages, self.is_loaded = list(self._bind_stages()), True
 
-    def _bind_stages(self) -> Iterator[tuple[Stage, list[int]]]:
-        last_user = {name: step for step in self.lowered.steps for name in step.buffers}
-        passing = {
-            slot: last_user[name]
-            for name, slot in self.slots.items()
-            if name.startswith("foreign") and slot not in self.outputs
-        }
-        for _, group in itertools.groupby(self.lowered.steps, lambda step: isinstance(step, Call) and step):
-            steps: list[Any] = list(group)
-            stage = self.bind_call(steps[0]) if isinstance(steps[0], Call) else self.bind_launches(steps)
-            yield stage, [slot for slot, step in passing.items() if step in steps]
+    def _bind_stages(self) -> Iterator[Stage]:
+        schedule, known = self.schedule, self.layout.stages
+        for at, steps in enumerate(schedule.stages):
+            stage = known.get(at)
+            if not stage:
+                stage = self.bind_call(steps[0]) if isinstance(steps[0], Call) else self.bind_works(steps)
+                known |= {at: stage} if schedule.varying.isdisjoint(steps) else {}
+            yield stage
+            if finished := schedule.finished.get(at):
+                yield finished
 
-    def slot(self, spot: Spot) -> Slot:
-        name, skip = spot
-        if name in self.constants:
-            return ABSOLUTE, self.constants[name].address + skip
-        slot, start = self.offsets.get(name) or (self.slots[name], 0)
-        return slot, start + skip
+    def slot(self, buffer: str) -> Slot:
+        if constant := self.constants.get(buffer):
+            return self.slots[ABSOLUTE], constant.address
+        return self.layout.homes.get(buffer) or (self.slots[buffer], 0)
 
-    def bind_launches(self, steps: Sequence[Launches]) -> Stage:
-        bound = [(each.launch, list(map(self.slot, each.spots))) for step in steps for each in step.placed]
-        run: Runner = self.place.bind_repeated(bound, self.constants)
-        return lambda addresses, _arrays: run(addresses)
+    def _bound(self, work: Work) -> list[Bound]:
+        layout, planned, starts = self.layout, self.plans[work.task], self._starts(work)
+        homes = {SCRATCH: layout.homes[work], COUNTERS: layout.counters[work]}
+        homes[TABLES] = self.slots[ABSOLUTE], planned.upload_tables(self.place)
+        for name in planned.names & starts.keys():
+            buffer, at = starts[name]
+            slot, start = self.slot(buffer)
+            homes[name] = slot, start + (self.values[at.place] if type(at) is Size else at)
+        bound: list[Bound] = [
+            (launch, [(homes[name][0], homes[name][1] + skip) for name, skip in spots])
+            for launch, spots in planned.launches
+        ]
+        if work not in self.schedule.varying:
+            layout.bound[work] = bound
+        return bound
+
+    def bind_works(self, works: Sequence[Work]) -> Stage:
+        known = self.layout.bound
+        bound = [each for work in works for each in (known[work] if work in known else self._bound(work))]
+        is_fixed = self.schedule.varying.isdisjoint(works)
+        held = (
+            self.schedule.constants if is_fixed else self.constants,
+            [self.plans[work.task] for work in works],
+        )
+        return launching(self.place.bind_repeated(bound, held)) if bound else lambda _addresses, _arrays: None
 
     def bind_call(self, step: Call) -> Stage:
         """For a front end that makes foreign nodes."""
         raise NotImplementedError
 
-    def allocate(self, size: int) -> Memory:
-        return self.place.allocate(size)
-
-    def run(self, arrays: Sequence[Any], addresses: Sequence[int], floats: Sequence[float] = ()) -> list[Any]:
-        """From the inputs that it `read`s: the outputs, with None for those that went to inputs.
-
-        Each saved one is the block of memory that they share.
-        """
-        assert self.stages is not None
-        arrays, addresses = (
-            [None, None, None, None, *arrays, *self.spare],
-            [0, 0, 0, 0, *addresses, *self.spare],
-        )
-        for slot, size in ((ARENA, self.arena_bytes), (SAVED, self.saved_bytes)):
-            if size:
-                arrays[slot], addresses[slot] = self.allocate(size)
-        if size := self.lowered.counter_bytes:
-            arrays[COUNTS], addresses[COUNTS] = counters = self.place.allocate(size)
-            self.place.clear(counters, size)
-        for slot, shape, strides, dtype in self.results:
-            arrays[slot], addresses[slot] = self.new_array(shape, strides, dtype)
-        for slot, index, dtype, real in self.scalars:
-            addresses[slot] = _bits(floats[index], dtype, real)
-        for stage, finished in self.stages:
-            stage(addresses, arrays)
-            for slot in finished:
-                arrays[slot] = None
-        return [arrays[slot] for slot in self.outputs]
+    def run(self, arrays: Sequence[Any], addresses: Sequence[int], numbers: Sequence[Any] = ()) -> list[Any]:
+        """From the inputs that it `read`s: the outputs. A saved one is the block that it lies in."""
+        if variables := self.lowered.variables:
+            words = [_bits(numbers[scalar.index], dtype, real) for scalar, dtype, real in variables.values()]
+            arrays, addresses = [*words, *arrays], [*words, *addresses]
+        held = self.execute(arrays, addresses)
+        return [held[slot] for slot in self.outputs]

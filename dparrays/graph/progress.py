@@ -8,13 +8,13 @@ from collections.abc import Iterable
 
 from ..backends.place import Place
 from ..backends.workers import load_all
-from .steps import Placed
+from ..planning.plan import Launch
 
 _PATIENCE = 2.0  # seconds
 
 
-def load_kernels(place: Place, launches: Iterable[Placed]) -> None:
-    distinct = list({each.launch.signature: each.launch for each in launches}.values())
+def load_kernels(place: Place, launches: Iterable[Launch]) -> None:
+    distinct = list({launch.signature: launch for launch in launches}.values())
     start, shown, on_terminal = time.monotonic(), False, bool(sys.stderr and sys.stderr.isatty())
     try:
         for count, _ in enumerate(load_all(place, distinct), 1):

@@ -11,6 +11,8 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from ..layout import Tensor
+
 _COMMUTING = (operator.add, operator.mul)
 _NEUTRAL = {operator.add: 0, operator.sub: 0, operator.mul: 1, operator.floordiv: 1}  # as the second operand
 
@@ -143,15 +145,22 @@ def any_symbolic(numbers: Iterable[Any]) -> bool:
     return Size in map(type, numbers)
 
 
-def mapped(function: Callable[[Size], Any], thing: Any) -> Any:
-    """With `function` of each `Size` in nested tuples and lists, which all become tuples."""
+def resolved(thing: Any, values: Sequence[Any]) -> Any:
+    """A size, a tensor or nested tuples, at these values of the tape."""
+    if type(thing) is Tensor:
+        given: Any = *thing.shape, *thing.strides, thing.offset
+        numbers = [values[x.place] if type(x) is Size else x for x in given]
+        rank = len(thing.shape)
+        return thing.but(shape=tuple(numbers[:rank]), strides=tuple(numbers[rank:-1]), offset=numbers[-1])
     if isinstance(thing, (tuple, list)):
-        members = [x if type(x) is int else mapped(function, x) for x in thing]
+        members = [x if type(x) is int else resolved(x, values) for x in thing]
         return getattr(thing, "_make", tuple)(members)
-    return function(thing) if type(thing) is Size else thing
+    return values[thing.place] if type(thing) is Size else thing
 
 
 def sizes_in(thing: Any) -> list[Size]:
-    found: list[Size] = []
-    mapped(found.append, thing)
-    return found
+    if type(thing) is Tensor:
+        thing = *thing.shape, *thing.strides, thing.offset
+    if isinstance(thing, (tuple, list)):
+        return [size for x in thing if type(x) is not int for size in sizes_in(x)]
+    return [thing] if type(thing) is Size else []

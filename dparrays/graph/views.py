@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ..layout import Shape, Tensor, dense_strides
 from .symbols import any_symbolic
@@ -72,7 +72,7 @@ def _sliced(size: int, part: slice) -> range | Span:
 
 
 class Slice(NamedTuple):
-    ranges: tuple[range | Span, ...]  # one for each axis
+    ranges: tuple[Any, ...]  # a `range` or a `Span` for each axis
 
     @classmethod
     def whole(cls, shape: Shape) -> Slice:

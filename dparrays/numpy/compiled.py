@@ -14,6 +14,7 @@ from ..arrays import Frozen, asnumpy, note_write
 from ..backends import pool
 from ..backends.place import Memory, Spec, host_view
 from ..graph.program import Program
+from ..graph.schedule import Schedule
 from ..layout import Tensor
 from .arrays import Cell
 from .mistakes import OverlapError
@@ -62,7 +63,7 @@ class Compiled:
         ]
         on_host = pool.host_tensor if self.as_tensors else pool.host_array
         unaligned = [at for at, i in enumerate(self.inputs) if not aligned[i]]
-        self.program = Program(graph, on_host if graph.on_host else self.place.empty, unaligned)
+        self.program = Program(Schedule(graph, unaligned), on_host if graph.on_host else self.place.empty)
         self.read = [self.inputs[at] for at in self.program.read]
         self.watchers: list[Any] = []  # weak references, which drop it when one of its frozen arrays goes
 
@@ -80,9 +81,9 @@ class Compiled:
             self._check_apart(arrays)
         for i in self.moved:
             memories[i] = moved(arrays[i][0], arrays[i][2], self.place)
-        if self.program.stages is None:
+        if not self.program.is_loaded:
             with self.lock:
-                if self.program.stages is None:
+                if not self.program.is_loaded:
                     self.program.load([memories[i][1] for i in self.inputs])
         self.place.await_operands(self.on_device)
         read = [memories[i] for i in self.read]

@@ -74,6 +74,7 @@ class _ThreadState(threading.local):
 
 
 thread_state = _ThreadState()
+UNTRACED: dict[str, Any] = {}  # what `explain` says of a callable with this attribute, if no graph of it runs
 
 
 class Explained(BaseException):
@@ -84,21 +85,20 @@ class Explained(BaseException):
 
 
 def choose(
-    operation: str, implementations: Sequence[Implementation], problem: Any, device: DeviceInfo, label: str
-) -> Explanation:
-    candidates = tuple(Candidate(i.name, i.refusal(problem, device)) for i in implementations)
+    operation: str, implementations: Sequence[Implementation], problem: Any, device: DeviceInfo
+) -> Implementation:
     forced = thread_state.forced
     # An operation with a single kernel leaves nothing to choose.
-    pairs = zip(candidates, implementations, strict=True)
-    allowed = [candidate for candidate, kernel in pairs if kernel.answers_to(forced) or len(candidates) == 1]
+    allowed = [kernel for kernel in implementations if kernel.answers_to(forced) or len(implementations) == 1]
     if not allowed:
-        names = ", ".join(candidate.name for candidate in candidates)
+        names = ", ".join(kernel.name for kernel in implementations)
         raise ValueError(f"{operation} has no kernel {forced!r}; its kernels are {names}")
-    for candidate in allowed:
-        if candidate.refusal is None:
-            return Explanation(operation, label, candidate.name, candidates)
-    reasons = "; ".join(f"{c.name} cannot take this call: {c.refusal}" for c in allowed)
-    raise ValueError(f"{operation}: kernel {reasons}")
+    reasons = []
+    for kernel in allowed:
+        if (refusal := kernel.refusal(problem, device)) is None:
+            return kernel
+        reasons.append(f"{kernel.name} cannot take this call: {refusal}")
+    raise ValueError(f"{operation}: kernel {'; '.join(reasons)}")
 
 
 def by_family(plan: Callable[[str, Any, Plan], None], *, cpu: str, gpu: str) -> list[Implementation]:
@@ -158,6 +158,6 @@ def explain(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return explained.explanation
     finally:
         thread_state.explaining, thread_state.explained = False, None
-    if graphs:
+    if graphs := graphs or [said for mark, said in UNTRACED.items() if hasattr(op, mark)]:
         return sum(graphs[1:], graphs[0])
     raise TypeError(f"op must be an operation such as dparrays.lstm, but {op!r} calls none")

@@ -18,7 +18,7 @@ from .call import Call, Roles
 from .keys import option_key
 from .program import Program
 
-PROGRAM_LIMIT = 512
+PROGRAM_LIMIT = 1024  # of eager calls and of the tasks of graphs together
 
 _getenv = ctypes.PyDLL(None).getenv  # os.environ takes five times as long to find nothing
 _getenv.restype = ctypes.c_char_p
@@ -76,7 +76,7 @@ class Operation:
             found = [self._convert_and_describe(arrays, slot) for slot in range(len(arrays))]
         addresses, specs = zip(*found)  # noqa: B905
         if thread_state.explaining:
-            raise selector.Explained(self._state(specs, options, detour=False)[2])
+            raise selector.Explained(self._explain(specs, options))
         if _getenv(b"DPARRAYS_VERBOSE") and is_set(b"DPARRAYS_VERBOSE"):
             return self._run_and_report(arrays, addresses, specs, options)
         return self._program(addresses, specs, options).run(arrays, addresses)
@@ -110,16 +110,19 @@ class Operation:
 
     def _state(
         self, specs: Specs, options: tuple[Any, ...], detour: bool
-    ) -> tuple[Call, Any, selector.Explanation]:
+    ) -> tuple[Call, Any, Implementation]:
         call = Call(
             {n: spec for n, spec in zip(self.operands, specs, strict=True) if spec}, detour, self.roles
         )
-        problem, place = self.state_problem(call, *options), call.place
-        return (
-            call,
-            problem,
-            selector.choose(self.name, self.implementations, problem, place.info, place.label),
+        problem = self.state_problem(call, *options)
+        return call, problem, selector.choose(self.name, self.implementations, problem, call.place.info)
+
+    def _explain(self, specs: Specs, options: tuple[Any, ...]) -> selector.Explanation:
+        call, problem, chosen = self._state(specs, options, detour=False)
+        candidates = (
+            selector.Candidate(i.name, i.refusal(problem, call.place.info)) for i in self.implementations
         )
+        return selector.Explanation(self.name, call.place.label, chosen.name, tuple(candidates))
 
     def _prepare(self, specs: Specs, options: tuple[Any, ...], detour: bool) -> Program:
         call, kernel = self.plan(specs, options, detour)
@@ -130,7 +133,7 @@ class Operation:
         call, problem, choice = self._state(specs, options, detour)
         call.check_room()
         # With an empty operand there is nothing to tune, so tuned kernels need not cope with one.
-        name = "reference" if any(0 in spec.shape for spec in call.specs.values()) else choice.chosen
+        name = "reference" if any(0 in spec.shape for spec in call.specs.values()) else choice.name
         next(i for i in self.implementations if i.name == name).fill(problem, call.plan)
         call.finish()
         call.check_room()  # now with the kernel's scratch

@@ -204,7 +204,8 @@ def test_buffers_share_the_arena_only_if_they_are_never_alive_together():
     rng = np.random.default_rng(0)
     lives = {str(i): (start := int(rng.integers(50)), start + int(rng.integers(6))) for i in range(80)}
     sizes = {name: int(rng.integers(1, 5000)) for name in lives}
-    offsets, total = plan_arena([{n for n, life in lives.items() if at in life} for at in range(56)], sizes)
+    arena = plan_arena([{n for n, life in lives.items() if at in life} for at in range(56)], sizes)
+    offsets, total = {name: at for name, (_, at) in arena.homes.items()}, *arena.sizes.values()
     assert max(offsets[n] + sizes[n] for n in lives) <= total < sum(sizes.values()) / 3
     for a, b in itertools.combinations(lives, 2):
         if lives[a][0] <= lives[b][1] and lives[b][0] <= lives[a][1]:

@@ -195,12 +195,12 @@ def test_as_strided_sees_eagers_storage_in_both_passes(look):
 
 
 def test_a_backward_pass_that_is_left_says_so_and_gets_eagers_strides(monkeypatch):
-    def specialized(module, *rest, make=runner.Specialized):
+    def specialized(module, *rest, make=runner.Translated):
         if any("tangents" in node.name for node in module.graph.nodes):
             raise runner.Unsupported("of the test")
         return make(module, *rest)
 
-    monkeypatch.setattr(runner, "Specialized", specialized)
+    monkeypatch.setattr(runner, "Translated", specialized)
     layers = nn.Conv2d(16, 16, 3, padding=1), nn.Conv2d(16, 16, 3, padding=1, bias=False), nn.GroupNorm(4, 16)
     with pytest.warns(UserWarning, match="leaves a whole backward pass to PyTorch: of the test"):
         assert_same_gradients(nn.Sequential(*layers).to(TORCH_DEVICE), randn(2, 16, 8, 8))

@@ -12,7 +12,8 @@ from ...scalars.formulas import operations
 from ...scalars.primitives import named_by
 from ..builder import Graph
 from ..nodes import Elementwise, Value, View, real_type
-from ..views import Expand, Permute, Reshape, Slice
+from ..symbols import example
+from ..views import Expand, Permute, Reshape, Slice, length_of
 
 _UFUNCS = {
     ours: getattr(np, theirs)
@@ -40,13 +41,16 @@ def _given(array: Any, dtype: str) -> NDArray[Any]:
 
 
 def peek(graph: Graph, value: Value) -> NDArray[Any] | None:
-    """Its values to within rounding, or None if more than views and simple steps lead to it."""
+    """Its values to within rounding, or None if more than views and simple steps lead to it.
+
+    A fixed value may be cut from a broadcast to symbolic sizes, which then make no difference.
+    """
     visits = iter(range(_MOST_NODES))
 
     def look_at(x: Any) -> Any:
         if not isinstance(x, Value):
             return x
-        if not x.is_fixed or next(visits, None) is None:
+        if not x.constant or next(visits, None) is None:
             raise LookupError
         node = x.node
         if node is None and (array := unchanging.get(graph.contents[x])) is not None:
@@ -55,11 +59,14 @@ def peek(graph: Graph, value: Value) -> NDArray[Any] | None:
             case View(inputs=[source], look=Permute(axes)):
                 return look_at(source).transpose(axes)
             case View(inputs=[source], look=Reshape(shape)):
-                return look_at(source).reshape(shape)
+                return look_at(source).reshape([*map(example, shape)])
             case View(inputs=[source], look=Expand(shape)):
-                return np.broadcast_to(look_at(source), shape)
+                return np.broadcast_to(look_at(source), [*map(example, shape)])
             case View(inputs=[source], look=Slice(ranges)):
-                return look_at(source)[np.ix_(*map(np.asarray, ranges))]
+                places = (
+                    example(p.start) + example(p.step) * np.arange(example(length_of(p))) for p in ranges
+                )
+                return look_at(source)[np.ix_(*places)]
         if not isinstance(node, Elementwise) or x.dtype not in LIMITS:
             raise LookupError
         name, operands = node.sole_step
@@ -69,6 +76,6 @@ def peek(graph: Graph, value: Value) -> NDArray[Any] | None:
 
     try:
         with np.errstate(all="ignore"):
-            return np.asarray(look_at(value))
+            return np.asarray(look_at(value)) if value.is_fixed else None
     except LookupError:
         return None

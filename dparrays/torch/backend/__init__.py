@@ -4,7 +4,8 @@ hooks, settings  what keeps the tracer from breaking a graph at an LSTM or an in
 substitutes      layers that PyTorch would take apart, replaced before it does
 training         the joint graph of both passes, and its parting
 runner           from a graph's inputs to the program for their sizes
-specialized      that program, and the views that PyTorch makes of its results
+specialized      its translation, that program, and the views that PyTorch makes of its results
+sizes            PyTorch's symbolic sizes as ours
 translation      an ATen graph as one of ours, by the rules in elementwise, shapes and layers
 operators        what is asked of a node of an ATen graph
 contents         how graphs recognize a frozen tensor
@@ -13,7 +14,8 @@ calls            what stays with PyTorch, between our launches
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,7 +23,9 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
+from ...graph.explanation import Left, ProgramExplanation
 from ...ops import arguments
+from ...planning.selector import UNTRACED
 from . import elementwise, layers, shapes  # noqa: F401  (they file their rules)
 from .contents import watch_optimizers
 from .devices import is_served
@@ -48,6 +52,19 @@ def _frozen_inputs() -> list[int]:
     facts: Any = TracingContext.get().fw_metadata
     static = () if facts.tokens else facts.static_input_indices
     return [i for i in static if not facts.input_info[i].mutates_data]
+
+
+@contextmanager
+def _attention_for(inputs: Sequence[Any]) -> Iterator[None]:
+    """cuDNN's attention takes tens of milliseconds to plan each new size, and PyTorch's own kernels none."""
+    cuda: Any = torch.backends.cuda
+    varies = any(isinstance(x, torch.SymInt) for x in inputs)
+    was_enabled = cuda.cudnn_sdp_enabled()
+    cuda.enable_cudnn_sdp(was_enabled and not (varies and cuda.math_sdp_enabled()))
+    try:
+        yield
+    finally:
+        cuda.enable_cudnn_sdp(was_enabled)
 
 
 def compile_graph(
@@ -81,14 +98,19 @@ def compile_graph(
         forward, backward, visible = partition(joint, given, num_fwd_outputs, **rest)
         return forward, backward
 
-    return aot_autograd(
+    compile_passes = aot_autograd(
         inference_compiler=lambda graph, _: Runner(
             graph, precision, frozen=_frozen_inputs() if freeze else ()
         ),
         fw_compiler=lambda graph, _: Runner(graph, precision, visible=visible),
         bw_compiler=lambda graph, _: Runner(graph, precision, is_backward=True),
         partition_fn=parting,
-    )(module, inputs)
+    )
+    with _attention_for(inputs):
+        return compile_passes(module, inputs)
 
 
 install_hooks(compile_graph)
+UNTRACED["_torchdynamo_orig_callable"] = ProgramExplanation(
+    "PyTorch", (Left("the whole model", "PyTorch gives dparrays no graph of it"),)
+)

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 from ...backends import pool
 from ...backends.place import Memory
 from ...dtypes import torch_type
-from ...graph.builder import Graph
-from ...graph.program import ARENA, SAVED, Program, Stage
-from ...graph.steps import Call, Launches
+from ...graph.program import Program
+from ...graph.schedule import Schedule
+from ...graph.steps import Call, Work
+from ...graph.symbols import resolved
 from ...layout import Shape, Tensor
+from ...runtime.executable import Stage
 from ..running import pause_openmp
+from .operators import run_node
 
 # In a graph, a tensor that only passes between PyTorch's calls. No kernel gets its address.
 OPAQUE = Tensor("", "object", (), ())
@@ -87,6 +92,15 @@ class Result(NamedTuple):
         return with_strides(y, wanted.strides)
 
 
+class Target(NamedTuple):
+    """A foreign node's call."""
+
+    node: Node
+    operands: tuple[tuple[Node, Operand], ...]  # the sources that are the foreign node's inputs
+    others: tuple[tuple[Node, Any], ...]  # and the values of the rest
+    results: tuple[tuple[int, Result], ...]  # by their places among all that the call gives
+
+
 def _storage(x: torch.Tensor | None) -> int | None:
     return None if x is None or not x.numel() else x.untyped_storage()._cdata
 
@@ -103,31 +117,31 @@ def _new_tensor(device: torch.device, shape: Shape, strides: Shape, dtype: str) 
 
 
 class TorchProgram(Program):
-    def __init__(self, graph: Graph, device: torch.device, unaligned: Collection[int]) -> None:
-        super().__init__(graph, functools.partial(_new_tensor, device), unaligned)
-        self.device = device
+    def __init__(self, schedule: Schedule, device: torch.device, values: Sequence[Any]) -> None:
+        super().__init__(schedule, functools.partial(_new_tensor, device), values)
+        self.device, homes = device, self.layout.homes
+        outputs = enumerate(self.lowered.outputs if self.lowered.saved else ())
+        self.saved = [
+            (i, homes[y.buffer][1], resolved(y, values)) for i, y in outputs if y and y.buffer in homes
+        ]
 
     def allocate(self, size: int) -> Memory:
         """As a tensor of bytes."""
         memory, address = super().allocate(size)
-        return memory if isinstance(memory, torch.Tensor) else torch.from_numpy(
-            np.asarray(memory)[:size]
-        ), address
+        is_tensor = isinstance(memory, torch.Tensor)
+        return memory if is_tensor else torch.from_numpy(np.asarray(memory)[:size]), address
 
-    def run(self, arrays: Sequence[Any], addresses: Sequence[int], floats: Sequence[float] = ()) -> list[Any]:
-        outputs = super().run(arrays, addresses, floats)
-        for i, y in enumerate(self.lowered.outputs if self.saved_bytes else ()):
-            if y and self.outputs[i] == SAVED:
-                outputs[i] = _view(outputs[i], self.offsets[y.buffer][1], y)
+    def run(self, arrays: Sequence[Any], addresses: Sequence[int], numbers: Sequence[Any] = ()) -> list[Any]:
+        outputs = super().run(arrays, addresses, numbers)
+        for i, start, y in self.saved:
+            outputs[i] = _view(outputs[i], start, y)
         return outputs
 
-    def bind_launches(self, steps: Sequence[Launches]) -> Stage:
-        launch = super().bind_launches(steps)
+    def bind_works(self, works: Sequence[Work]) -> Stage:
+        launch = super().bind_works(works)
         if self.place.info.kind != "cpu":
             return launch
-        elements = sum(
-            tensor.size for step in steps for each in step.placed for tensor in each.launch.tensors
-        )
+        elements = sum([self.plans[work.task].elements for work in works])
 
         def stage(addresses: list[int], arrays: list[Any]) -> None:
             pause_openmp(elements)
@@ -136,8 +150,16 @@ class TorchProgram(Program):
         return stage
 
     def bind_call(self, step: Call) -> Stage:
-        viewers, call = [self._viewer(x) for x in step.operands], step.node.call
-        slots = [self.slots[y.buffer] for y in step.results]
+        viewers = [self._viewer(resolved(x, self.values)) for x in step.operands]
+        (node, sources, others, results), name = resolved(step.node.target, self.values), step.node.name
+        slots, given = [self.slots[y.buffer] for y in step.results], dict(others)
+
+        def call(tensors: list[Any]) -> list[Any]:
+            arranged = {s: operand.arranged(x) for (s, operand), x in zip(sources, tensors, strict=True)}
+            found = run_node(node, (given | arranged).__getitem__)
+            flat = [found] if isinstance(found, torch.Tensor) else tree_leaves(found)
+            return [result.checked(flat[i], name) for i, result in results]
+
         # A result must not view memory that we use again. One that is returned must view nothing at all,
         # since the graph has dropped the copies that may have come between.
         is_returned = any(slot in self.outputs for slot in slots)
@@ -156,14 +178,12 @@ class TorchProgram(Program):
         return stage
 
     def _viewer(self, x: Tensor) -> Callable[[list[Any]], torch.Tensor]:
+        (slot, skip), device = self.slot(x.buffer), self.device
         if not x.size:
-            return lambda _: torch.empty_strided(
-                x.shape, x.strides, dtype=torch_type(x.dtype), device=self.device
-            )
-        slot, skip = self.slot((x.buffer, 0))
+            return lambda _: torch.empty_strided(x.shape, x.strides, dtype=torch_type(x.dtype), device=device)
         if x.dtype == OPAQUE.dtype:
             return operator.itemgetter(slot)
-        if slot in (ARENA, SAVED):
+        if x.buffer in self.layout.homes:
             return lambda arrays: _view(arrays[slot], skip, x)
 
         def view(arrays: list[Any]) -> torch.Tensor:

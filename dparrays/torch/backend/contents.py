@@ -16,7 +16,7 @@ _serials: Any = WeakIdKeyDictionary()
 
 def _checksum(tensor: torch.Tensor) -> int:
     """PyTorch does not count a write through `.data`, which may have come since an earlier graph was made."""
-    if not tensor.is_floating_point() or not tensor.numel() or tensor.is_meta:
+    if tensor.is_complex() or tensor.is_quantized or not tensor.numel() or tensor.is_meta:
         return 0
     words = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
     return int(

@@ -145,9 +145,9 @@ for _name, _ours in named_by("torch").items():
         _rule = (
             functools.partial(_compare, _ours) if _compares else functools.partial(_apply, _one_step(_ours))
         )
-        rule(_operator, any_type=True)(_rule)
+        rule(_operator)(_rule)
 for _name, _formula in _FORMULAS.items():
-    rule(getattr(aten, _name), any_type=True)(functools.partial(_apply, _formula))
+    rule(getattr(aten, _name))(functools.partial(_apply, _formula))
 
 
 @rule(aten.glu)

@@ -20,7 +20,7 @@ from ...ops.pooling import AVG_POOL, AVG_POOL_BACKWARD
 from ...ops.softmax import LOG_SOFTMAX, SOFTMAX
 from ..custom import CUSTOM_OPS
 from .sizes import Unsupported
-from .translation import Translation, aten, rule
+from .translation import Translation, aten, float_rule, rule
 
 Sizes = Sequence[int]
 
@@ -45,7 +45,7 @@ def _geometry(t: Translation, x: Value, stride: Sizes, padding: Sizes, dilation:
     }
 
 
-@rule(aten.convolution)
+@float_rule(aten.convolution)
 def _convolution(
     t: Translation,
     x: Value,
@@ -69,7 +69,7 @@ def _convolution(
     )
 
 
-@rule(aten.convolution_backward)
+@float_rule(aten.convolution_backward)
 def _convolution_backward(
     t: Translation, grad: Value, x: Value, weight: Value, _bias: Any, *options: Any
 ) -> list[Value | None]:
@@ -100,13 +100,13 @@ def _gradients(results: dict[str, Value]) -> list[Value | None]:
     return [results.get(f"{name} gradient") for name in ("x", "weight", "bias")]
 
 
-@rule(aten.mm.default)
+@float_rule(aten.mm.default)
 def _mm(t: Translation, x: Value, matrix: Value, bias: Value | None = None) -> Value:
     weight = t.graph.permute(matrix, [1, 0])
     return t.graph.call(LINEAR, x=x, weight=weight, bias=bias, precision=_precision(t, "linear", x))
 
 
-@rule(aten.addmm.default)
+@float_rule(aten.addmm.default)
 def _addmm(
     t: Translation, bias: Value, x: Value, matrix: Value, *, beta: float = 1, alpha: float = 1
 ) -> Value:
@@ -119,7 +119,7 @@ def _addmm(
     )
 
 
-@rule(aten.bmm.default)
+@float_rule(aten.bmm.default)
 def _bmm(t: Translation, x: Value, matrix: Value) -> Any:
     """`matmul` repeats one matrix over a batch whose rows it cannot merge."""
     if matrix.shape[0] > 1 and matrix.strides[0]:
@@ -151,7 +151,7 @@ def _saved(t: Translation, mean: Value, rstd: Value) -> Named:
     return {"saved.mean": mean, "saved.var": var, "saved.deviation": deviation, "eps": 0.0}
 
 
-@rule(aten._native_batch_norm_legit_no_training)
+@float_rule(aten._native_batch_norm_legit_no_training)
 def _batch_norm_given(
     t: Translation, x: Value, weight: Any, bias: Any, mean: Value, var: Value, momentum: float, eps: float
 ) -> list[Value]:
@@ -161,7 +161,7 @@ def _batch_norm_given(
     return [y, mean, t.graph.map("reciprocal", t.graph.map("sqrt", t.graph.map("add", var, eps)))]
 
 
-@rule(aten._native_batch_norm_legit.no_stats)
+@float_rule(aten._native_batch_norm_legit.no_stats)
 def _batch_norm(
     t: Translation,
     x: Value,
@@ -188,7 +188,7 @@ def _batch_norm(
     return [found["out"], mean, rstd, *updated]
 
 
-@rule(aten._native_batch_norm_legit_functional)
+@float_rule(aten._native_batch_norm_legit_functional)
 def _batch_norm_running(
     t: Translation, x: Value, weight: Any, bias: Any, mean: Value, var: Value, training: bool, *numbers: float
 ) -> Any:
@@ -197,7 +197,7 @@ def _batch_norm_running(
     return _batch_norm(t, x, weight, bias, training, *numbers, running=(mean, var))
 
 
-@rule(aten.native_batch_norm_backward)
+@float_rule(aten.native_batch_norm_backward)
 def _batch_norm_backward(
     t: Translation, grad: Value, x: Value, weight: Any, *rest: Any
 ) -> list[Value | None]:
@@ -210,7 +210,7 @@ def _batch_norm_backward(
     return _norm_backward(t, BATCH_NORM_BACKWARD, wanted, grad=grad, x=x, weight=weight, **stats)
 
 
-@rule(aten.native_group_norm)
+@float_rule(aten.native_group_norm)
 def _group_norm(t: Translation, x: Value, weight: Any, bias: Any, *rest: Any) -> list[Value]:
     (*_, groups, eps), keeps = rest, t.is_used(1, 2)
     arguments = {"x": x, "groups": groups, "weight": weight, "bias": bias, "eps": eps, "return_stats": keeps}
@@ -218,7 +218,7 @@ def _group_norm(t: Translation, x: Value, weight: Any, bias: Any, *rest: Any) ->
     return [found["out"], *(_mean_and_rstd(t, found["moments"], eps)[:2] if keeps else [x, x])]
 
 
-@rule(aten.native_group_norm_backward)
+@float_rule(aten.native_group_norm_backward)
 def _group_norm_backward(
     t: Translation, grad: Value, x: Value, mean: Value, rstd: Value, weight: Any, *rest: Any
 ) -> list[Value | None]:
@@ -228,7 +228,7 @@ def _group_norm_backward(
     )
 
 
-@rule(aten.native_layer_norm)
+@float_rule(aten.native_layer_norm)
 def _layer_norm(t: Translation, x: Value, shape: Sizes, weight: Any, bias: Any, eps: float) -> list[Value]:
     """Where a gradient is wanted, `substitutes` has put our own op in its place."""
     if t.is_used(1, 2):
@@ -244,8 +244,8 @@ def _softmax(
     return t.graph.call(declaration, x=t.graph.cast(x, t.result.dtype), axis=dim)
 
 
-rule(aten._softmax)(functools.partial(_softmax, SOFTMAX))
-rule(aten._log_softmax)(functools.partial(_softmax, LOG_SOFTMAX))
+float_rule(aten._softmax)(functools.partial(_softmax, SOFTMAX))
+float_rule(aten._log_softmax)(functools.partial(_softmax, LOG_SOFTMAX))
 
 
 def _window(
@@ -257,7 +257,7 @@ def _window(
     return {name: _per_axis(numbers, x) for name, numbers in sizes.items()} | {"x": x, "ceil_mode": ceil_mode}
 
 
-@rule(aten.max_pool2d_with_indices, aten.max_pool3d_with_indices, any_type=True)
+@rule(aten.max_pool2d_with_indices, aten.max_pool3d_with_indices)
 def _max_pool(
     t: Translation,
     x: Value,
@@ -272,7 +272,7 @@ def _max_pool(
     return [found["out"], found.get("indices")]
 
 
-@rule(aten.max_pool2d_with_indices_backward, aten.max_pool3d_with_indices_backward, any_type=True)
+@rule(aten.max_pool2d_with_indices_backward, aten.max_pool3d_with_indices_backward)
 def _max_pool_backward(t: Translation, grad: Value, x: Value, *rest: Any) -> Value:
     window, stride, padding, dilation, ceil_mode, _indices = rest
     options = _window(t, x, window, stride, padding, ceil_mode)
@@ -294,17 +294,17 @@ def _averaging(
     return _window(t, x, window, stride, padding, ceil_mode) | {"count_include_pad": count_include_pad}
 
 
-@rule(aten.avg_pool2d, aten.avg_pool3d)
+@float_rule(aten.avg_pool2d, aten.avg_pool3d)
 def _avg_pool(t: Translation, *arguments: Any) -> Value:
     return t.graph.call(AVG_POOL, **_averaging(t, *arguments))
 
 
-@rule(aten.avg_pool2d_backward, aten.avg_pool3d_backward)
+@float_rule(aten.avg_pool2d_backward, aten.avg_pool3d_backward)
 def _avg_pool_backward(t: Translation, grad: Value, *arguments: Any) -> Value:
     return t.graph.call(AVG_POOL_BACKWARD, grad=grad, **_averaging(t, *arguments))
 
 
-@rule(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
+@float_rule(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
 def _adaptive_avg_pool(t: Translation, x: Value, size: Sizes) -> Any:
     pairs = list(zip(x.shape[-len(size) :], size, strict=True))
     if any(not outputs or inputs % outputs for inputs, outputs in pairs):
@@ -312,7 +312,7 @@ def _adaptive_avg_pool(t: Translation, x: Value, size: Sizes) -> Any:
     return _avg_pool(t, x, [inputs // outputs for inputs, outputs in pairs])
 
 
-@rule("dparrays", any_type=True)
+@rule("dparrays")
 def _custom(t: Translation, *arguments: Any) -> Any:
     """Any op of `dparrays.torch`, by its declaration."""
 

@@ -20,10 +20,11 @@ from ...planning.selector import thread_state
 from .calls import has_memory
 from .contents import name_contents
 from .devices import default_precisions
-from .sizes import SYMBOLS, Unsupported
-from .specialized import Specialized, Unchanged, find_device
+from .sizes import SYMBOLS, Unsupported, numbers_of
+from .specialized import Specialized, Translated, Unchanged, find_device
 
-PROGRAM_LIMIT = 64  # of one graph and model
+PROGRAM_LIMIT, TRANSLATION_LIMIT = 64, 16  # of one graph and model
+Key = tuple[object, tuple[Any, ...]]  # the settings of a call, and its sizes
 
 
 class _Model:
@@ -38,6 +39,7 @@ class _Model:
         self.state = self.state_of(tensors)
         self.versions = dict(zip(compress(frozen, self.counted), self.state[0], strict=True))
         self.programs: dict[object, Specialized | Unchanged] = {}
+        self.translations: list[tuple[object, Translated]] = []  # with their settings, the latest first
         self.contents = dict(zip(frozen, map(name_contents, tensors), strict=True))
 
     def state_of(self, tensors: Sequence[torch.Tensor]) -> tuple[list[int], list[int]]:
@@ -95,8 +97,9 @@ class Runner:
         tokens = [i for i, x in tensors.items() if x.ndim == 1 and statically_known_true(x.shape[0] == 0)]
         self.tensors = [i for i, x in tensors.items() if not x.is_meta and i not in tokens]
         self.tangents = [i for i in self.tensors if is_backward and "tangents" in placeholders[i].name]
-        self.numbers = [i for i, x in enumerate(noted) if isinstance(x, SYMBOLS)]
-        self.varying = [i for i in self.tensors if is_backward or noted[i]._has_symbolic_sizes_strides]
+        self.varying = [i for i, x in enumerate(noted) if isinstance(x, SYMBOLS)]
+        self.varying += [i for i in self.tensors if is_backward or noted[i]._has_symbolic_sizes_strides]
+        self.unguarded = self.tensors if is_backward else []
         self.device = find_device(module)
         self.models: dict[tuple[int, ...], _Model] = {}  # by the identity of the frozen inputs
         self.latest: _Model | None = None
@@ -126,15 +129,15 @@ class Runner:
         if 0 in addresses and not all(has_memory(inputs[i]) for i in others):
             return self._unchanged("a tensor has no memory", inputs)
         precisions = default_precisions(self.precision, bool(self.device and self.device.type == "cuda"))
-        key = (
+        settings = (
             thread_state.forced,
             threads.allowed(),
             functools.reduce(operator.or_, addresses, 0) & 15
             and tuple([address & 15 == 0 for address in addresses]),
             *precisions.values(),
-            *[inputs[i] for i in self.numbers],
-            *[(inputs[i].shape, inputs[i].stride(), inputs[i].dtype) for i in self.varying],
+            *[(inputs[i].dtype, inputs[i].ndim) for i in self.unguarded],
         )
+        key = settings, tuple(numbers_of(inputs, self.varying))
         tensors = list(map(inputs.__getitem__, frozen))
         model = self.models.get(tuple(map(id, tensors)))
         if model and model.state == model.state_of(tensors) and (found := model.programs.get(key)):
@@ -165,11 +168,11 @@ class Runner:
         return Unchanged(self.module, reason, inputs if self.is_backward else ())
 
     def _specialize(
-        self, model: _Model, key: object, inputs: list[Any], precisions: dict[str, str]
+        self, model: _Model, key: Key, inputs: list[Any], precisions: dict[str, str]
     ) -> Specialized | Unchanged:
         program: Specialized | Unchanged
         try:
-            program = Specialized(self.module, inputs, precisions, model.contents, self.visible)
+            program = Specialized(*self._translated(model, key, inputs, precisions), inputs)
         except (Unsupported, TypeError, ValueError) as error:  # the last two of a kernel
             is_expected = isinstance(error, Unsupported)
             if thread_state.forced and not is_expected:
@@ -183,7 +186,20 @@ class Runner:
         model.programs[key] = program
         return program
 
+    def _translated(
+        self, model: _Model, key: Key, inputs: list[Any], precisions: dict[str, str]
+    ) -> tuple[Translated, list[Any]]:
+        """A translation whose guards these sizes pass, and the values of its symbols."""
+        settings, numbers = key
+        for known, translated in model.translations:
+            if known == settings and (values := translated.symbols.evaluate(numbers)) is not None:
+                return translated, values
+        translated = Translated(self.module, inputs, self.varying, precisions, model.contents, self.visible)
+        model.translations = [(settings, translated), *model.translations[: TRANSLATION_LIMIT - 1]]
+        return translated, translated.symbols.examples
+
 
 def _forget(models: dict[tuple[int, ...], _Model], identity: tuple[int, ...], _reference: object) -> None:
     if model := models.pop(identity, None):
         model.programs.clear()  # it may live on as the latest
+        model.translations.clear()

@@ -12,7 +12,8 @@ from torch.fx import Node
 from ...dtypes import FLOAT_TYPES
 from ...graph.nodes import Value, real_type
 from ...graph.reductions import reduced
-from ...graph.views import Slice, Strided
+from ...graph.symbols import example
+from ...graph.views import Slice, Strided, span
 from ...layout import Shape, Tensor, memory_order
 from .operators import base_of
 from .sizes import Unsupported
@@ -24,16 +25,18 @@ def _reshape(t: Translation, x: Value, *_sizes: Any) -> Value:
     return t.graph.reshape(x, t.result.shape)
 
 
-@rule(aten.clone, aten.lift_fresh_copy)
+@rule(aten.clone, aten.lift_fresh_copy, aten._to_copy)
 def _same(_t: Translation, x: Value, **_options: Any) -> Value:
     return x
 
 
-@rule(aten._to_copy, any_type=True)
-def _convert(t: Translation, x: Value, **_options: Any) -> Value:
-    if t.result.dtype not in (*FLOAT_TYPES, "bool") or x.dtype not in (*FLOAT_TYPES, "bool", "uint8"):
-        raise Unsupported("it converts integers")
-    return x
+@rule(aten.arange)
+def _arange(t: Translation, *numbers: Any, **_options: Any) -> Value:
+    if t.result.dtype in FLOAT_TYPES or any(isinstance(example(n), float) for n in numbers):
+        raise Unsupported("PyTorch rounds its floats in a way of its own")
+    start, _, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
+    y = t.graph.map("mul", t.graph.positions(t.result.shape[0]), step)
+    return y if example(start) is start and not start else t.graph.map("add", y, start)
 
 
 @rule(aten.copy.default)
@@ -83,7 +86,7 @@ def _unbind(t: Translation, x: Value, dim: int = 0) -> list[Value]:
 @rule(aten.split.Tensor, aten.split_with_sizes, aten.unsafe_split.Tensor)
 def _split(t: Translation, x: Value, _sizes: Any, dim: int = 0) -> list[Value]:
     ends = [0, *itertools.accumulate(t.sizes.number(part.shape[dim]) for part in t.node.meta["val"])]
-    return [t.graph.cut(x, dim, range(*pair)) for pair in itertools.pairwise(ends)]
+    return [t.graph.cut(x, dim, span(start, stop - start)) for start, stop in itertools.pairwise(ends)]
 
 
 @rule(aten.flip)
@@ -203,9 +206,8 @@ def _pad(border: str, t: Translation, x: Value, padding: Sequence[int], value: f
     pairs = list(zip(padding[-2::-2], padding[::-2], strict=True))
     pairs = [*[(0, 0)] * (len(x.shape) - len(pairs)), *pairs]
     y = t.graph.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], border, value)
-    return t.graph.view(
-        y, Slice(tuple(range(max(-a, 0), n + min(b, 0)) for n, (a, b) in zip(y.shape, pairs, strict=True)))
-    )
+    cuts = (span(max(-a, 0), n + min(a, 0) + min(b, 0)) for n, (a, b) in zip(y.shape, pairs, strict=True))
+    return t.graph.view(y, Slice(tuple(cuts)))
 
 
 rule(aten.constant_pad_nd)(functools.partial(_pad, "constant"))
@@ -225,6 +227,8 @@ def reduce(
 ) -> Value:
     if not x.size or not x.shape:
         raise Unsupported("there is nothing to reduce")
+    if x.dtype not in FLOAT_TYPES and t.result.dtype not in FLOAT_TYPES:
+        dtype = True  # an integer sum is an int64, and `any` a truth value
     axes = tuple(
         axis % len(x.shape) for axis in ([dim] if isinstance(dim, int) else dim or range(len(x.shape)))
     )

@@ -1,4 +1,4 @@
-"""One of PyTorch's graphs for one signature of its inputs: as a program, or else as it is."""
+"""One of PyTorch's graphs: translated once, and as a program for each set of sizes; or else as it is."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from ... import backends
 from ...graph.builder import Graph
 from ...graph.explanation import Left, ProgramExplanation
 from ...graph.nodes import Value
+from ...graph.schedule import Schedule
+from ...graph.symbols import resolved
 from ...layout import Shape
 from .calls import TorchProgram, has_memory, with_strides
 from .devices import is_served
@@ -30,13 +32,14 @@ def find_device(module: GraphModule) -> torch.device | None:
     return min(devices, key=lambda device: device.type == "cpu", default=None)
 
 
-class Specialized:
-    """For one signature. Outputs that are views stay so: PyTorch makes them from what the program returns."""
+class Translated:
+    """For all the sizes that pass its guards. Outputs that are views stay so: PyTorch makes them last."""
 
     def __init__(
         self,
         module: GraphModule,
         inputs: Sequence[Any],
+        varying: Sequence[int],
         precisions: dict[str, str],
         frozen: Mapping[int, str],
         visible: int | None,
@@ -55,7 +58,8 @@ class Specialized:
         graph = Graph(place, device.type == "cpu")
         self.positions = {node: i for i, node in enumerate(placeholders)}
         self.passed: dict[Node, int] = {}  # the inputs that are outputs too, or viewed by them
-        translation = Translation(module, graph, device, Sizes(placeholders, inputs), precisions)
+        sizes = Sizes(placeholders, inputs, varying)
+        translation = Translation(module, graph, device, sizes, precisions)
         translation.translate(inputs, frozen)
         self.given, self.held = translation.given, translation.held
         self.outputs: Any = list(module.graph.nodes)[-1].args[0]
@@ -67,11 +71,7 @@ class Specialized:
                 self._require(node, translation, is_visible=visible is None or i < visible)
         tensors = [*(inputs[i] for i in self.given), *self.held]
         unaligned = [i for i, tensor in enumerate(tensors) if tensor.data_ptr() & 15]
-        self.program = TorchProgram(graph, device, unaligned)
-        self.program.load([tensor.data_ptr() for tensor in tensors])
-        count, read = len(self.given), self.program.read
-        self.held = [tensors[i] for i in read if i >= count]
-        self.given = [self.given[i] for i in read if i < count]
+        self.device, self.symbols, self.schedule = device, sizes.symbols, Schedule(graph, unaligned)
 
     def _require(self, output: Node, translation: Translation, is_visible: bool) -> None:
         pending, views, graph = [output], [], translation.graph
@@ -94,17 +94,30 @@ class Specialized:
                 self.known[node] = value
         self.views |= dict.fromkeys(reversed(views))
 
+
+class Specialized:
+    """For one set of sizes, at which the symbols have these `values`."""
+
+    def __init__(self, translated: Translated, values: Sequence[Any], inputs: Sequence[Any]) -> None:
+        given, held, self.translated = translated.given, translated.held, translated
+        self.program = TorchProgram(translated.schedule, translated.device, values)
+        self.program.load([tensor.data_ptr() for tensor in (*map(inputs.__getitem__, given), *held)])
+        self.held = held
+        self.read = [given[i] if i < len(given) else i - len(given) - len(held) for i in self.program.read]
+        self.known = {node: resolved(x, values) for node, x in translated.known.items()}
+        self.returned = {node: resolved(strides, values) for node, strides in translated.returned.items()}
+
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        tensors = [inputs[i] for i in self.given] + self.held
-        results = self.program.run(tensors, [tensor.data_ptr() for tensor in tensors])
-        values = {node: inputs[i] for node, i in self.passed.items()}
+        translated, tensors = self.translated, list(map([*inputs, *self.held].__getitem__, self.read))
+        results = self.program.run(tensors, list(map(torch.Tensor.data_ptr, tensors)))
+        values = {node: inputs[i] for node, i in translated.passed.items()}
         values |= {node: x.clone() if isinstance(x, torch.Tensor) else x for node, x in self.known.items()}
         for (node, strides), y in zip(self.returned.items(), results, strict=True):
             values[node] = y if strides is None else with_strides(y, strides)
-        for node in self.views:  # what is only saved may have strides that `view` refuses
+        for node in translated.views:  # what is only saved may have strides that `view` refuses
             target = torch.reshape if node.target is aten.view.default else None
             values[node] = run_node(node, values.__getitem__, target)
-        return [values[node] if isinstance(node, Node) else node for node in self.outputs]
+        return [values[node] if isinstance(node, Node) else node for node in translated.outputs]
 
     def explain(self) -> ProgramExplanation:
         return self.program.explain()

@@ -1,4 +1,4 @@
-"""An ATen graph, at the sizes of one call, as one of our graphs."""
+"""An ATen graph as one of ours."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from ...dtypes import FLOAT_TYPES, KERNEL_TYPES, type_name
+from ...dtypes import FLOAT_TYPES, GRAPH_TYPES, type_name
 from ...graph.builder import Graph
 from ...graph.nodes import Foreign, Value, dense
 from ...layout import Tensor, memory_order
-from .calls import OPAQUE, Operand, Result, copied, has_memory
+from .calls import OPAQUE, Operand, Result, Target, copied, has_memory
 from .contents import name_contents
 from .operators import aten as aten
 from .operators import base_of, is_pure, is_view, needs_own_storage, reads_storage, run_node
@@ -24,15 +24,27 @@ from .sizes import SYMBOLS, Sizes, Unsupported
 
 Rule = Callable[..., Any]  # takes the translation and the operator's arguments, with values for tensors
 RULES: dict[Any, Rule] = {}  # by operator, by all the overloads of one, or by namespace
-ANY_TYPE: set[Rule] = set()  # those that also take integers
-_OWN_TYPES = (*FLOAT_TYPES, "bool")
 _ALIASES = (aten.detach.default, aten.alias.default)
 
 
-def rule(*operators: Any, any_type: bool = False) -> Callable[[Rule], Rule]:
+def rule(*operators: Any) -> Callable[[Rule], Rule]:
     def file(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(operators, function))
-        ANY_TYPE.update([function] * any_type)
+        return function
+
+    return file
+
+
+def float_rule(*operators: Any) -> Callable[[Rule], Rule]:
+    """For operations that would read integers as pixels, where PyTorch's wrap around."""
+
+    def file(function: Rule) -> Rule:
+        def checked(t: Translation, *args: Any, **kwargs: Any) -> Any:
+            if t.result.dtype not in FLOAT_TYPES:
+                raise Unsupported(f"dparrays lacks it for {t.result.dtype}")
+            return function(t, *args, **kwargs)
+
+        rule(*operators)(checked)
         return function
 
     return file
@@ -106,13 +118,18 @@ class Translation:
     def translate(self, inputs: Sequence[Any], frozen: Mapping[int, str]) -> None:
         nodes = list(self.module.graph.nodes)
         for i, (node, given) in enumerate(zip(nodes, inputs, strict=False)):
-            self.values[node] = given
+            self.values[node] = (
+                self.sizes.inputs[i][0]
+                if isinstance(given, (int, float)) and i in self.sizes.inputs
+                else given
+            )
             if isinstance(given, torch.Tensor):
                 self.given.append(i)
-                is_ours = self._is_ours(given) and has_memory(given) and given.shape == self.eager(node).shape
-                self.values[node] = (
-                    self._input(given, frozen.get(i)) if is_ours else self.graph.input(OPAQUE.dtype, (), ())
-                )
+                is_ours = self._is_ours(given) and has_memory(given)
+                if is_ours and self.sizes.layout(given, i).shape == self.eager(node).shape:
+                    self.values[node] = self._input(given, frozen.get(i), i)
+                else:
+                    self.values[node] = self.graph.input(OPAQUE.dtype, (), ())
                 if i in frozen:
                     self.constants.add(node, given)
         for self.node in nodes[len(inputs) : -1]:
@@ -139,16 +156,13 @@ class Translation:
 
     def _is_ours(self, tensor: torch.Tensor) -> bool:
         """Whether our kernels can at least copy it."""
-        is_real = type_name(tensor.dtype) in KERNEL_TYPES and not tensor.is_complex()
-        return is_real and tensor.device == self.device
+        return type_name(tensor.dtype) in GRAPH_TYPES and tensor.device == self.device
 
-    def _input(self, tensor: torch.Tensor, contents: str | None) -> Value:
+    def _input(self, tensor: torch.Tensor, contents: str | None, index: int | None = None) -> Value:
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             raise Unsupported("a tensor is not a plain strided one")
-        layout = self.sizes.layout(tensor)
-        return self.graph.input(
-            layout.dtype, layout.shape, layout.strides, contents if layout.dtype in _OWN_TYPES else None
-        )
+        layout = self.sizes.layout(tensor, index)
+        return self.graph.input(layout.dtype, layout.shape, layout.strides, contents)
 
     def _hold(self, tensor: torch.Tensor) -> Any:
         """A constant that is not ours stays a tensor, which PyTorch's calls get as they get a number."""
@@ -195,11 +209,8 @@ class Translation:
         if not (found := _find_rule(node.target)):
             raise Unsupported("dparrays lacks it")
         for tensor in (x for x in self._noted_around(node) if isinstance(x, torch.Tensor)):
-            dtype = str(tensor.dtype).removeprefix("torch.")
-            if tensor.device != self.device or (
-                dtype not in _OWN_TYPES and (found not in ANY_TYPE or "int" not in dtype)
-            ):
-                raise Unsupported(f"it has a tensor of {dtype} on {tensor.device}")
+            if not self._is_ours(tensor):
+                raise Unsupported(f"it has a tensor of {tensor.dtype} on {tensor.device}")
         if any(is_opaque(self.values[source]) for source in node.all_input_nodes):
             raise Unsupported("it has a tensor that is not as it was traced")
         args, kwargs = map_arg((node.args, node.kwargs), self.values.__getitem__)
@@ -254,18 +265,10 @@ class Translation:
         results = {
             i: self._result(node, x, readers) for i, (x, readers) in pairs if isinstance(x, torch.Tensor)
         }
-
-        def call(tensors: list[Any]) -> list[Any]:
-            given = {
-                s: operand.arranged(x) for (s, operand), x in zip(operands.items(), tensors, strict=True)
-            }
-            found = run_node(node, (others | given).__getitem__)
-            flat = [found] if isinstance(found, torch.Tensor) else tree_leaves(found)
-            return [result.checked(flat[i], name) for i, result in results.items()]
-
+        target = Target(node, (*operands.items(),), (*others.items(),), (*results.items(),))
         wanted = [operand.strides or () for operand in operands.values()]
         layouts = [y.layout if y.layout and y.device else OPAQUE for y in results.values()]
-        foreign = Foreign([values[s] for s in operands], call, wanted, layouts, name, reason, is_pure(node))
+        foreign = Foreign([values[s] for s in operands], target, wanted, layouts, name, reason, is_pure(node))
         for i, value in zip(results, self.graph.add(foreign), strict=True):
             noted[i] = value
         return tree_unflatten(noted, outline)

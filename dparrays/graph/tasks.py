@@ -1,0 +1,178 @@
+"""What a node asks of the kernels, apart from where its arrays lie. Each distinct task is planned once."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..backends.place import Memory, Place, Spec
+from ..kernels.blocks.copy import plan_copy
+from ..kernels.blocks.fused import POSITIONS, Fused
+from ..kernels.elementwise import IMPLEMENTATIONS
+from ..layout import Shape, Tensor
+from ..ops.declaration import Declaration
+from ..planning import selector
+from ..planning.plan import ALIGNMENT, SCRATCH, Launch, Plan, Variable, round_up
+from ..runtime import operation
+from ..scalars.formulas import Formula
+from .symbols import deferred, resolved, sizes_in
+from .views import same_layout
+
+Spot = tuple[str, int]  # a buffer and a byte offset, or a variable and zero
+Placed = tuple[Launch, list[Spot]]  # with those of its tensors and variables, by the task's own names
+
+
+class Operand(NamedTuple):
+    """Or a result."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    strides: Shape
+    is_skewed: bool  # if set, it does not start on a multiple of 16 bytes
+    is_frozen: bool
+    position: int | None  # of the first element, in a view of POSITIONS
+
+    @classmethod
+    def of(cls, name: str, x: Tensor, is_frozen: bool = False) -> Operand:
+        if x.buffer == POSITIONS:
+            return cls(name, x.dtype, x.shape, x.strides, False, False, x.offset)
+        is_skewed = not x.aligned or deferred(bool, x.offset * x.itemsize % 16)
+        return cls(name, x.dtype, x.shape, x.strides, is_skewed, is_frozen, None)
+
+    def tensor(self) -> Tensor:
+        buffer = self.name if self.position is None else POSITIONS
+        return Tensor(buffer, self.dtype, self.shape, self.strides, self.position or 0, not self.is_skewed)
+
+
+class Expression(NamedTuple):
+    """The recipe of an element-wise task, whose options are its parameters and whose results come last."""
+
+    formula: Formula
+    real: str
+
+
+class Task:
+    def __init__(
+        self, recipe: Declaration[..., Any] | Expression, operands: Sequence[Operand], options: Sequence[Any]
+    ) -> None:
+        self.recipe, self.numbers = recipe, (operands, tuple(options))
+        self.places = [size.place for size in sizes_in(self.numbers)]  # on the tape
+        self.key = recipe, repr(self.numbers)  # which tells -0.0 from 0.0, and 2 from 2.0
+
+    def plan(self, values: Sequence[Any], place: Place, on_host: bool, context: object) -> Planned:
+        """At these `values` of the tape. `context` is all else that a plan depends on."""
+        key = self.key, context, *[values[at] for at in self.places]
+        planned: Planned | None = operation.find_program(key)
+        if not planned:
+            operands, options = resolved(self.numbers, values) if self.places else self.numbers
+            if isinstance(self.recipe, Expression):
+                planned = _plan_expression(self.recipe, operands, options, place)
+            else:
+                planned = _plan_operation(self.recipe, operands, options, None if on_host else place)
+            operation.keep_program(key, planned)
+        return planned
+
+
+class Planned:
+    """A task's launches for one set of sizes."""
+
+    def __init__(self, plan: Plan, kernel: str, launches: list[Placed]) -> None:
+        self.launches = launches
+        self.packings = {packing.packed.buffer: packing for packing in plan.packings}
+        self.kernel, self.tables = kernel, plan.tables
+        self.names = {name for _, spots in self.launches for name, _ in spots}
+        self.scratch_bytes, self.counter_bytes = (
+            plan.scratch_bytes,
+            round_up(4 * plan.counter_count, ALIGNMENT),
+        )
+        self._uploaded: Memory | None = None
+
+    @functools.cached_property
+    def elements(self) -> int:
+        return sum(tensor.size for launch, _ in self.launches for tensor in launch.tensors)
+
+    def packing_launches(self, name: str) -> list[Placed]:
+        return [_placed(each, {}) for each in self.packings[name].launches]
+
+    def upload_tables(self, place: Place) -> int:
+        """Their address, which lasts as long as this does."""
+        if self.tables and not self._uploaded:
+            memory = place.upload_lasting(np.frombuffer(self.tables, np.uint8).copy())
+            self._uploaded = self._uploaded or memory  # another thread may have been quicker
+        return self._uploaded[1] if self._uploaded else 0
+
+
+def _placed(launch: Launch, moved: Mapping[str, Spot]) -> Placed:
+    spots = []
+    for leaf in launch.leaves:
+        if type(leaf) is int:
+            continue
+        if isinstance(leaf, Tensor):
+            name, start = moved.get(leaf.buffer) or (leaf.buffer, 0)
+            spots.append((name, start + leaf.offset * leaf.itemsize))
+        elif isinstance(leaf, Variable):
+            spots.append((leaf.name, 0))
+    return launch, spots
+
+
+@contextlib.contextmanager
+def _forced_among(kernels: Sequence[selector.Implementation]) -> Iterator[None]:
+    """`use_kernel` holds for those of a graph's operations that have such a kernel."""
+    state, forced = selector.thread_state, selector.thread_state.forced
+    state.forced = forced if forced and any(k.answers_to(forced) for k in kernels) else None
+    try:
+        yield
+    finally:
+        state.forced = forced
+
+
+def _plan_expression(
+    recipe: Expression, operands: Sequence[Operand], parameters: tuple[Any, ...], place: Place
+) -> Planned:
+    tensors, count = [x.tensor() for x in operands], sum(step.name == "result" for step in recipe.formula)
+    problem = Fused(recipe.formula, parameters, tensors[:-count], tensors[-count:])
+    plan = Plan(place.allowed_part(), recipe.real)
+    with _forced_among(IMPLEMENTATIONS):
+        kernel = selector.choose("element-wise", IMPLEMENTATIONS, problem, plan.device)
+    if tensors[-1].size:
+        kernel.fill(problem, plan)
+    return Planned(plan, kernel.name, [_placed(each, {}) for each in plan.launches])
+
+
+def _plan_operation(
+    declaration: Declaration[..., Any],
+    operands: Sequence[Operand],
+    options: tuple[Any, ...],
+    place: Place | None,
+) -> Planned:
+    given = {x.name: x for x in operands}
+    specs = [
+        (x := given.get(name))
+        and Spec(x.dtype, x.shape, x.strides, place, not x.is_skewed, frozen=x.is_frozen)
+        for name in declaration.operands
+    ]
+    with _forced_among(declaration.operation.implementations):
+        call, kernel = declaration.operation.plan(specs, options)
+    if any(packing.source in call.staged for packing in call.plan.packings):
+        return _plan_operation(declaration, [x._replace(is_frozen=False) for x in operands], options, place)
+    for name, (result, _) in call.results.items():
+        if result.dtype != given[name].dtype or not same_layout(result, given[name].strides):
+            raise ValueError(
+                f"{declaration.name} would not give its {name} the type and strides of its shape rule"
+            )
+    plan, first, moved = call.plan, len(call.plan.launches), {}
+    for name, (staged, _) in call.staged.items():  # kernels read them in another type, from scratch memory
+        plan_copy(plan, given[name].tensor(), staged.but(buffer=f"staged {name}"))
+    for name, (staged, _) in call.staged.items():
+        moved[name] = SCRATCH, plan.scratch_bytes
+        plan.scratch_bytes += round_up(staged.size * staged.itemsize, ALIGNMENT)
+    placed = [
+        _placed(each, {f"staged {name}": spot for name, spot in moved.items()})
+        for each in plan.launches[first:]
+    ]
+    return Planned(plan, kernel, placed + [_placed(each, moved) for each in plan.launches[:first]])
