@@ -40,8 +40,10 @@ def _scattering_kernel(lanes: int, has_inner: bool) -> Kernel:
                 cell = indices[j * inner + c]
                 if cell < first or cell >= cleared:
                     if cell < first or cell >= stop:
-                        s.complaint.unless(inside(cell, s.outputs), cell)
-                        continue
+                        if inside(cell, s.outputs):
+                            continue
+                        s.complaint.unless(False, cell)
+                        return
                     store_zeros(y + cleared * inner, (min(cell + ahead, stop) - cleared) * inner, lanes)
                     cleared = min(cell + ahead, stop)
                 y[cell * inner + c] = x[j * inner + c]
@@ -68,14 +70,14 @@ def _gathering_kernel(block: int) -> Kernel:
         for j in range(s.inputs):
             for c in range(channels):
                 cell = indices[j * s.inner + c]
-                s.complaint.unless(inside(cell, s.outputs), cell)
-                if inside(cell, s.outputs):
-                    won[cell * channels + c] = j
+                if not inside(cell, s.outputs):
+                    s.complaint.unless(False, cell)
+                    return
+                won[cell * channels + c] = j
         for j in range(s.inputs):
             for c in range(channels):
                 cell = indices[j * s.inner + c]
-                wins = inside(cell, s.outputs) and won[cell * channels + c] == j
-                x[j * s.inner + c] = y[cell * s.inner + c] if wins else 0.0
+                x[j * s.inner + c] = y[cell * s.inner + c] if won[cell * channels + c] == j else 0.0
 
     @kernel
     def unpool_gradient(
