@@ -18,10 +18,11 @@ pytestmark = [pytest.mark.usefixtures("fresh_start"), pytest.mark.filterwarnings
 
 SAMPLES = 4  # of each operator, spread over its list
 KIND = torch.device(TORCH_DEVICE).type
+UNDEFINED = ("empty", "resize", "jiterator")  # their values; or the operator itself, without a card
 OPERATORS = {
     op.full_name: op
     for op in op_db
-    if torch.float32 in op.supported_dtypes(KIND) and "empty" not in op.name and "resize" not in op.name
+    if torch.float32 in op.supported_dtypes(KIND) and not any(word in op.name for word in UNDEFINED)
 }
 
 
