@@ -58,7 +58,9 @@ class _Lowering:
         self.storage.assign(node.outputs[0], node.outputs[0].layout.but(buffer=POSITIONS))
 
     def _lower_elementwise(self, node: Elementwise) -> None:
-        operands = [self.storage[x] for x in node.inputs]
+        operands = [
+            self.storage[x] if len(x.shape) == len(node.shape) else self._stored(x) for x in node.inputs
+        ]
         results = [self.storage.place(y, operands, operands) for y in node.outputs]
         self._commit([self._formula(node.formula, node.real or "float32", operands, results)], node.outputs)
 

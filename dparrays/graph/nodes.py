@@ -120,7 +120,7 @@ class Positions(Node):
 
 @dataclass(eq=False)
 class Elementwise(Node):
-    """Its inputs have its shape already."""
+    """Its inputs have its shape already, and tables an axis more."""
 
     formula: Formula
     shape: Shape
@@ -129,7 +129,8 @@ class Elementwise(Node):
     order: Shape | None = None
 
     def layouts(self) -> list[Tensor]:
-        order = self.order or (common_order([x.layout for x in self.inputs]) if self.inputs else None)
+        alike = [x.layout for x in self.inputs if len(x.shape) == len(self.shape)]
+        order = self.order or (common_order(alike) if alike else None)
         return [dense(dtype, self.shape, order) for dtype in self.dtypes]
 
     @property

@@ -44,6 +44,7 @@ class Program(Executable):
         self.constants: dict[str, Constant] = {}
         self.is_loaded = False
         self._packed: dict[str, tuple[Work, str]] = {}  # each packed weight's user, and its name there
+        self._with_packed: dict[Work, dict[str, Any]] = {}
 
     def explain(self) -> ProgramExplanation:
         steps: list[Launched | Left] = []
@@ -66,9 +67,9 @@ class Program(Executable):
     def _starts(self, work: Work) -> dict[str, Any]:
         """With the names of its packed weights, which say what they are made from and how."""
         packings = self.plans[work.task].packings
-        if not packings:
-            return work.starts
-        starts = dict(work.starts)
+        if not packings or work in self._with_packed:
+            return self._with_packed.get(work, work.starts)
+        starts = self._with_packed[work] = dict(work.starts)
         for local, packing in packings.items():
             (buffer, at), source = (
                 starts[packing.source],
@@ -124,8 +125,8 @@ class Program(Executable):
             pool.release_idle()  # what only led to the constants
         fixed = self._constant_names([work for work in unbound if work not in schedule.varying])
         schedule.constants |= {name: self.constants[name] for name in fixed}
-        for name, y in schedule.returned.items():
-            self.add_result(name, resolved(y, self.values))
+        for y in schedule.resolve_returned(self.values):
+            self.add_result(y.buffer, y)
         is_lent = len(schedule.works) < len(self.lowered.steps) or bool(self.lowered.saved)
         self.reserve(layout.blocks, (COUNTERS, layout.counter_bytes), is_lent)
         self.outputs = [self.slot(y.buffer)[0] if y else slots[ABSOLUTE] for y in self.lowered.outputs]

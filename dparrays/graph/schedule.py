@@ -19,7 +19,7 @@ from .constants import Constant
 from .lowering import lower
 from .passes import optimize
 from .steps import Call, Work
-from .symbols import any_symbolic, resolved, sizes_in
+from .symbols import any_symbolic, resolver, sizes_in
 from .tasks import Planned, Task
 
 ARENA, SAVED = "arena", "saved"  # with a number, the names of a run's blocks of memory
@@ -81,6 +81,7 @@ class Schedule:
         self.returned = {
             y.buffer: y for y in lowered.outputs if y and y.buffer in own and y.buffer not in lowered.saved
         }
+        self.resolve_returned = resolver([*self.returned.values()])
         self.temporaries = {name: size for name, size in own.items() if name not in self.returned}
         self.growing = set(sizes_in([*self.temporaries.values()]))
         self.works = [step for step in lowered.steps if isinstance(step, Work)]
@@ -133,7 +134,7 @@ class Schedule:
         return plans
 
     def layout_for(self, plans: dict[Task, Planned], values: Sequence[Any]) -> Layout:
-        needs: dict[Hashable, int] = {size: resolved(size, values) for size in self.growing}
+        needs: dict[Hashable, int] = {size: values[size.place] for size in self.growing}
         fixed: dict[Hashable, int] = {}
         for task, planned in plans.items():
             sizes = needs if task.places else fixed

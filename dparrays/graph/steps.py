@@ -5,11 +5,13 @@ Sizes, strides and offsets here may be symbolic.
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 
 from ..layout import Tensor
 from ..scalars.formulas import Scalar
 from .nodes import Foreign
+from .symbols import Resolver, resolver
 from .tasks import Spot, Task
 
 
@@ -37,6 +39,11 @@ class Call:
     @property
     def buffers(self) -> list[str]:
         return [tensor.buffer for tensor in (*self.operands, *self.results)]
+
+    @functools.cached_property
+    def resolve(self) -> Resolver:
+        """Gives its operands and its node's target."""
+        return resolver((self.operands, self.node.target))
 
 
 @dataclass

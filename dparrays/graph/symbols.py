@@ -145,17 +145,37 @@ def any_symbolic(numbers: Iterable[Any]) -> bool:
     return Size in map(type, numbers)
 
 
-def resolved(thing: Any, values: Sequence[Any]) -> Any:
-    """A size, a tensor or nested tuples, at these values of the tape."""
+Resolver = Callable[[Sequence[Any]], Any]  # takes the values of a tape
+
+
+def resolver(thing: Any) -> Resolver:
+    """For a size, a tensor or nested tuples. It visits only the parts that are symbolic."""
+    return _resolver(thing) or (lambda _: thing)
+
+
+def _resolver(thing: Any) -> Resolver | None:
+    if type(thing) is Size:
+        return operator.itemgetter(thing.place)
     if type(thing) is Tensor:
-        given: Any = *thing.shape, *thing.strides, thing.offset
-        numbers = [values[x.place] if type(x) is Size else x for x in given]
-        rank = len(thing.shape)
-        return thing.but(shape=tuple(numbers[:rank]), strides=tuple(numbers[rank:-1]), offset=numbers[-1])
-    if isinstance(thing, (tuple, list)):
-        members = [x if type(x) is int else resolved(x, values) for x in thing]
-        return getattr(thing, "_make", tuple)(members)
-    return values[thing.place] if type(thing) is Size else thing
+        fields = _resolver(
+            (thing.buffer, thing.dtype, thing.shape, thing.strides, thing.offset, thing.aligned)
+        )
+        return fields and (lambda values: Tensor(*fields(values)))
+    members = enumerate(thing) if isinstance(thing, (tuple, list)) else ()
+    parts = [(at, part) for at, member in members if type(member) is not int and (part := _resolver(member))]
+    make = getattr(thing, "_make", tuple)
+
+    def resolve(values: Sequence[Any]) -> Any:
+        copy = list(thing)
+        for at, part in parts:
+            copy[at] = part(values)
+        return make(copy)
+
+    return resolve if parts else None
+
+
+def resolved(thing: Any, values: Sequence[Any]) -> Any:
+    return resolver(thing)(values)
 
 
 def sizes_in(thing: Any) -> list[Size]:

@@ -19,7 +19,7 @@ from ..planning import selector
 from ..planning.plan import ALIGNMENT, SCRATCH, Launch, Plan, Variable, round_up
 from ..runtime import operation
 from ..scalars.formulas import Formula
-from .symbols import deferred, resolved, sizes_in
+from .symbols import deferred, resolver, sizes_in
 from .views import same_layout
 
 Spot = tuple[str, int]  # a buffer and a byte offset, or a variable and zero
@@ -62,6 +62,7 @@ class Task:
     ) -> None:
         self.recipe, self.numbers = recipe, (operands, tuple(options))
         self.places = [size.place for size in sizes_in(self.numbers)]  # on the tape
+        self.resolve = resolver(self.numbers) if self.places else lambda _: (operands, tuple(options))
         self.key = recipe, repr(self.numbers)  # which tells -0.0 from 0.0, and 2 from 2.0
 
     def plan(self, values: Sequence[Any], place: Place, on_host: bool, context: object) -> Planned:
@@ -69,7 +70,7 @@ class Task:
         key = self.key, context, *[values[at] for at in self.places]
         planned: Planned | None = operation.find_program(key)
         if not planned:
-            operands, options = resolved(self.numbers, values) if self.places else self.numbers
+            operands, options = self.resolve(values)
             if isinstance(self.recipe, Expression):
                 planned = _plan_expression(self.recipe, operands, options, place)
             else:

@@ -6,6 +6,8 @@ is a real. Such vectors never leave the unrolled function that made them.
 
 from __future__ import annotations
 
+from typing import Any
+
 from ..dtypes import FLOAT_TYPES, INTEGER_TYPES
 from .control import branch, repeat
 from .lanes import lanes_between, splat
@@ -51,6 +53,11 @@ def shifted_right(value: Vec, count: Number) -> Vec:
 
 def lane_numbers(lanes: int) -> Vec:
     return cast(EMITTER.get().lane_numbers(lanes), "int64")
+
+
+def as_index(value: Vec) -> Any:
+    """One lane of int64, to move a pointer by, however narrow the kernel's own indices are."""
+    return Vec(value.code, "index", 1)
 
 
 def load_typed(source: Pointer, lanes: int, count: int | None = None) -> Vec:

@@ -13,6 +13,7 @@ from ..graph.nodes import Value
 from ..scalars.primitives import PRIMITIVES, named_by
 
 _PRIMITIVES = named_by("numpy")
+_WHOLE_POWERS = "powers of integers must not be negative"
 _ORDERS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
@@ -48,8 +49,13 @@ def apply(graph: Graph, name: str, operands: Sequence[Operand], loop: str, resul
         return graph.map(name, *operands, dtype=result) if PRIMITIVES[name].floats else None
     if name in _ORDERS:
         return _compare_integers(graph, name, operands)
-    if name == "pow" and isinstance(operands[1], int) and operands[1] < 0:
-        raise ValueError("integers to negative integer powers are not allowed")
+    if name == "pow" and isinstance(exponent := operands[1], Value) and loop.startswith("int"):
+        operands = (
+            operands[0],
+            graph.checked(exponent, graph.map("ge", exponent, 0, dtype="bool"), _WHOLE_POWERS),
+        )
+    elif name == "pow" and isinstance(exponent, int) and exponent < 0:
+        raise ValueError(f"{_WHOLE_POWERS}, but one is {exponent}")
     if name == "reciprocal":
         return graph.cast(graph.map(name, *operands, dtype=graph.widest_float), result)
     return graph.map(name, *operands, dtype=result) if PRIMITIVES[name].integers else None

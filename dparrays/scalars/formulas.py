@@ -9,6 +9,8 @@ A formula is a tuple of typed steps. A step names a primitive, which it applies 
     "literal"     a number that is compiled in, as text
     "cast"        what would be left of its operand in an array of its type
     "slope"       a derivative: `detail` has the primitive's name and the index of the operand
+    "check"       its second operand; an error unless the first is true. `detail` has the rule and the error.
+    "read"        of an input whose type is "table", the element at an index
     "result"      one that is stored, in this order
 
 Operands are converted to the step's type, but for a comparison's and for the condition of a "select". All
@@ -17,7 +19,7 @@ floats have the precision of the launch, and the type "real" says no more than t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -34,6 +36,7 @@ class Step(NamedTuple):
 
 
 Formula = tuple[Step, ...]
+TABLE = "table"  # an input with one more axis than the others, last, along which it is read at an index
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,7 @@ def operations(formula: Formula) -> list[Step]:
 def is_costly(step: Step) -> bool:
     """Whether it takes more than a few instructions."""
     primitive = PRIMITIVES.get(step.detail[0] if step.name == "slope" else step.name)
-    return not primitive.cheap if primitive else step.name == "cast"
+    return not primitive.cheap if primitive else step.name in ("cast", "read")
 
 
 def parametrized(
@@ -105,7 +108,7 @@ def parametrized(
     """
     steps, numbers = [], list[Any]()
     for name, dtype, operands, detail in formula:
-        is_real = kind_of(dtype) == "real"
+        is_real = dtype != TABLE and kind_of(dtype) == "real"
         if name == "number":
             varies = variable and type(detail) is Scalar
             numbers.append(variable(detail, dtype) if variable and varies else detail)
@@ -114,14 +117,27 @@ def parametrized(
     return tuple(steps), tuple(numbers)
 
 
+def tables_of(formula: Formula) -> list[int]:
+    """The indices of those inputs."""
+    return [step.detail for step in formula if step.dtype == TABLE]
+
+
 def describe(formula: Formula) -> str:
     labels = {"cast": "as {0.dtype}", "slope": "slope of {0.detail[0]}"}
     return ", ".join(labels.get(step.name, step.name).format(step) for step in operations(formula)) or "copy"
 
 
-def evaluate(formula: Formula, inputs: Sequence[Vec], parameters: Sequence[Any]) -> list[Vec]:
-    """For unrolled functions: the value of each "result" step."""
-    values: list[Vec] = []
+def evaluate(
+    formula: Formula,
+    inputs: Sequence[Any],
+    parameters: Sequence[Any],
+    checks: Iterable[Callable[..., None]] = (),
+) -> list[Vec]:
+    """For unrolled functions: the value of each "result" step.
+
+    A table is a function of an index, and `checks` has a function for each "check" step, of its operands.
+    """
+    values, checks = list[Any](), iter(checks)
     for name, dtype, operands, detail in formula:
         if name == "input":
             value = inputs[detail]
@@ -133,12 +149,16 @@ def evaluate(formula: Formula, inputs: Sequence[Vec], parameters: Sequence[Any])
             value = cast(float(detail), "real")
         elif name == "cast":
             value = rounded(values[operands[0]], dtype)
-        elif name == "result":
-            value = values[operands[0]]
+        elif name == "read":
+            value = values[operands[0]](values[operands[1]])
+        elif name in ("check", "result"):
+            value = values[operands[-1]]
+            if name == "check":
+                next(checks)(values[operands[0]], value)
         else:
             primitive, slope = detail or (name, None)
             value = apply(primitive, dtype, [values[at] for at in operands], slope)
-        values.append(cast(value, dtype))
+        values.append(value if dtype == TABLE else cast(value, dtype))
     return [value for value, step in zip(values, formula, strict=True) if step.name == "result"]
 
 

@@ -9,7 +9,7 @@ import torch
 import dparrays as dpa
 from dparrays.scalars.primitives import PRIMITIVES, named_by
 from tests.graph.sketches import run_sketch
-from tests.support import FULL, on_device
+from tests.support import DEVICE, FULL, on_device
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -195,3 +195,11 @@ def test_a_formula_knows_its_coordinates():
 
     x, columns = np.full((5, 21), -1, "float32"), np.arange(42)[::-2]
     assert np.array_equal(*run_sketch(sketch, x), np.where(columns <= 9 * np.arange(5)[:, None], x, columns))
+
+
+@pytest.mark.skipif("cuda" in (DEVICE or ""), reason="it would be an assertion on the card")
+def test_a_negative_power_of_an_integer_is_numpys_error():
+    power, base = dpa.jit(lambda a, b: a ** (b - 1)), on_device(np.arange(5))
+    assert dpa.asnumpy(power(base, on_device(np.full(5, 3)))).tolist() == [0, 1, 4, 9, 16]
+    with pytest.raises(ValueError, match="must not be negative, but one is -1"):
+        power(base, base)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 
-from ...scalars.formulas import Steps
+from ...scalars.formulas import TABLE, Steps
 from ..builder import Graph
 from ..nodes import Assembly, Elementwise, Value
 
@@ -19,12 +19,13 @@ class _Group:
         self.real, self.is_constant = node.real, node.outputs[0].constant
         self.reads = dict(Counter(node.inputs))  # how often its members use each value from outside
         self.stored = {y: y.uses for y in node.outputs}  # and how often the outside uses each of theirs
-        self.is_read = False  # if set, it cannot move past the nodes so far
+        self.rank, self.is_read = len(node.shape), False  # once read, it cannot move past the nodes so far
 
     def absorb(self, earlier: _Group) -> bool:
         """Takes over its work, unless that would exceed a bound."""
         if (
             earlier.is_read
+            or earlier.rank != self.rank
             or earlier.is_constant != self.is_constant
             or len({self.real, earlier.real} - {None}) > 1
         ):
@@ -46,7 +47,10 @@ class _Group:
         steps, last = Steps(), self.members[-1]
         if len(self.members) == 1:
             return last
-        places = {x: steps.input(i, x.dtype) for i, x in enumerate(self.reads)}
+        places = {
+            x: steps.input(i, x.dtype if len(x.shape) == self.rank else TABLE)
+            for i, x in enumerate(self.reads)
+        }
         for node in self.members:
             places |= zip(
                 node.outputs, steps.splice(node.formula, [places[x] for x in node.inputs]), strict=True

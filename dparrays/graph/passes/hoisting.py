@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ...scalars.formulas import tables_of
 from ..builder import Graph
 from ..nodes import Elementwise, Node, Operation, Value, View
 from ..views import Permute, Reshape, is_broadcast
@@ -45,7 +46,7 @@ def hoist_over_views(graph: Graph) -> None:
         return value
 
     def rule(node: Node) -> Sequence[Value] | None:
-        if not isinstance(node, Elementwise) or len(node.outputs) > 1:
+        if not isinstance(node, Elementwise) or len(node.outputs) > 1 or tables_of(node.formula):
             return None
         for value in node.inputs:
             path, source = _path_to_producer(value)

@@ -15,8 +15,9 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...dtypes import IMAGE_TYPES
@@ -27,7 +28,11 @@ from ...language import (
     Pointer,
     Vec,
     divisor,
+    join,
     kernel,
+    lane_reduce,
+    lanes_between,
+    larger,
     load,
     minimum,
     offset,
@@ -35,11 +40,13 @@ from ...language import (
     unravel,
     unrolled,
     when,
+    where,
 )
-from ...language.typed import cast, lane_numbers, load_typed, store_typed
+from ...language.complaints import Complaint
+from ...language.typed import as_index, cast, lane_numbers, load_typed, store_typed
 from ...layout import Shape, Tensor, merge_axes
 from ...planning.plan import Plan, Tasks, ceil_div
-from ...scalars.formulas import Formula, copying, evaluate, is_costly
+from ...scalars.formulas import Formula, copying, evaluate, is_costly, tables_of
 from .work import first_tasks, next_tasks, streaming_tasks, vector_lanes
 
 POSITIONS = "positions"
@@ -50,12 +57,13 @@ _LOADS = 4  # that a GPU's item has under way before it stores anything, or two 
 
 @dataclass(frozen=True)
 class Fused:
-    """All tensors have one shape. An operand is broadcast where its stride is zero."""
+    """All tensors but tables have one shape. An operand is broadcast where its stride is zero."""
 
     formula: Formula
     parameters: tuple[Any, ...]
     operands: Sequence[Tensor]
     results: Sequence[Tensor]
+    depths: tuple[int, ...] = ()  # once the tables have lost their last axis, its strides
 
 
 class _Arrays(NamedTuple):
@@ -64,6 +72,8 @@ class _Arrays(NamedTuple):
     operand_strides: tuple[Shape, ...]
     result_strides: tuple[Shape, ...]
     parameters: tuple[Any, ...]
+    depths: tuple[int, ...]
+    complaints: tuple[Complaint, ...]
 
 
 def padded(tensor: Tensor, rank: int = RANK) -> Tensor:
@@ -71,14 +81,21 @@ def padded(tensor: Tensor, rank: int = RANK) -> Tensor:
 
 
 def _merged(problem: Fused) -> Fused:
-    views = [padded(view) for view in merge_axes(*problem.results, *problem.operands)]
-    return replace(problem, results=views[: len(problem.results)], operands=views[len(problem.results) :])
+    operands, depths, count = list(problem.operands), [], len(problem.results)
+    for i in tables_of(problem.formula):
+        depths.append(operands[i].strides[-1])
+        operands[i] = operands[i].pick(range(len(operands[i].shape) - 1))
+    views = [padded(view) for view in merge_axes(*problem.results, *operands)]
+    return Fused(problem.formula, problem.parameters, views[count:], views[:count], tuple(depths))
 
 
 def _arrays(problem: Fused) -> _Arrays:
     operands = tuple(x.offset if x.buffer == POSITIONS else x for x in problem.operands)
     strides = (tuple(x.strides for x in tensors) for tensors in (problem.operands, problem.results))
-    return _Arrays._make((operands, tuple(problem.results), *strides, problem.parameters))
+    complaints = tuple(Complaint(*step.detail) for step in problem.formula if step.name == "check")
+    return _Arrays._make(
+        (operands, tuple(problem.results), *strides, problem.parameters, problem.depths, complaints)
+    )
 
 
 @unrolled
@@ -89,6 +106,28 @@ def _moved(a: _Arrays, position: Sequence[int]) -> _Arrays:
     )
 
 
+def _read_at(start: Pointer, depth: int, lanes: int, count: int | None, index: Vec) -> Vec:
+    """From a table whose row begins at `start`, and has one element for each lane or one for all."""
+    skips = cast(index, "int64") * cast(depth, "int64")
+    if index.lanes == 1:
+        return load_typed(start + as_index(skips), lanes, count if lanes > 1 else None)
+    last = lanes - 1 if count is None or lanes == 1 else count - 1
+    return join([load_typed(start + minimum(i, last) + as_index(skips[i]), 1) for i in range(index.lanes)])
+
+
+def _check(complaint: Complaint, count: int | None, holds: Vec, value: Vec) -> None:
+    """Lanes from `count` on hold no element."""
+    lanes = max(holds.lanes, value.lanes)
+    fails = cast(holds, "bool", lanes) ^ True
+    flags = cast(fails if count is None else fails & lanes_between(0, count, lanes), "int32")
+
+    def complain() -> None:
+        wrong = where(flags != 0, cast(value, "int64", lanes), -(2**63))
+        complaint.unless(False, as_index(lane_reduce(wrong, larger)))
+
+    when(lane_reduce(flags, operator.or_) != 0, complain)
+
+
 def _steps(formula: Formula, lanes: int, repeated: tuple[bool, ...]) -> tuple[Callable[..., Any], ...]:
     """Those of one vector. `repeated` says which operands are broadcast along the row."""
     as_reals = tuple(step.detail for step in formula if step.name == "input" and step.dtype == "real")
@@ -96,13 +135,19 @@ def _steps(formula: Formula, lanes: int, repeated: tuple[bool, ...]) -> tuple[Ca
         store if step.dtype == "real" else store_typed for step in formula if step.name == "result"
     )
 
-    def read(a: _Arrays, at: int, count: int | None = None) -> list[Vec]:
-        values = []
+    tables = tuple(tables_of(formula))
+
+    def read(a: _Arrays, at: int, count: int | None = None) -> list[Any]:
+        values: list[Any] = []
         for i, (source, strides) in enumerate(zip(a.operands, a.operand_strides, strict=True)):
             fetch = load if i in as_reals else load_typed
             if not isinstance(source, Pointer):
                 step = cast(strides[-1], "int64")
                 values.append(cast(source, "int64") + (cast(at, "int64") + lane_numbers(lanes)) * step)
+            elif i in tables:
+                width = 1 if lanes == 1 or repeated[i] else lanes
+                start, depth = source + at * strides[-1], a.depths[tables.index(i)]
+                values.append(functools.partial(_read_at, start, depth, width, count))
             elif lanes == 1:
                 values.append(fetch(source + at * strides[-1], 1))
             else:
@@ -110,7 +155,9 @@ def _steps(formula: Formula, lanes: int, repeated: tuple[bool, ...]) -> tuple[Ca
         return values
 
     def write(a: _Arrays, at: int, values: Sequence[Vec], count: int | None = None) -> None:
-        results = evaluate(formula, values, a.parameters)
+        results = evaluate(
+            formula, values, a.parameters, [functools.partial(_check, c, count) for c in a.complaints]
+        )
         for put, target, strides, y in zip(stores, a.results, a.result_strides, results, strict=True):
             spread = cast(y, "bool" if y.kind == "mask" else y.kind, lanes)
             put(target + (at * strides[-1] if lanes == 1 else at), spread, count)
@@ -202,6 +249,8 @@ def _gpu_kernel(formula: Formula, lanes: int, repeated: tuple[bool, ...], size: 
 def _plan_gpu(plan: Plan, problem: Fused) -> None:
     y, stored = problem.results[0], [x for x in problem.operands if x.buffer != POSITIONS]
     lanes = vector_lanes(-1, *problem.results, *(x for x in stored if x.strides[-1]))
+    tables = zip(tables_of(problem.formula), problem.depths, strict=True)
+    lanes = 1 if any(depth % lanes for i, depth in tables if problem.operands[i].strides[-1]) else lanes
     repeated = tuple(lanes > 1 and x.strides[-1] == 0 for x in problem.operands)
     sizes = _Items(y.size // lanes, tuple(map(divisor, (*y.shape[:-1], y.shape[-1] // lanes))))
     depth = _LOADS if len(stored) == 1 and sum(map(is_costly, problem.formula)) <= 1 else 2

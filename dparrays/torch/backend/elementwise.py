@@ -13,6 +13,7 @@ from torch.fx import map_arg
 from ...dtypes import FLOAT_TYPES, INTEGER_TYPES, torch_type, type_name
 from ...graph.nodes import Value
 from ...scalars.primitives import PRIMITIVES, named_by
+from . import indexing  # noqa: F401
 from .sizes import Unsupported
 from .translation import Translation, aten, rule
 

@@ -39,6 +39,8 @@ def _plan_vectors(given: Elementwise | Fused, plan: Plan) -> None:
     order = [axis for axis in memory_order(y) if y.shape[axis] > 1]
 
     def alike(x: Tensor) -> Tensor:
+        if x.shape != y.shape:  # a table
+            return x
         strides = [x.strides[axis] for axis in order]
         turns = 0 not in strides and 1 in strides[:-1] and x.size > _LEAST_TRANSPOSED
         return packed(plan, x, memory_order(y)) if turns and x.dtype in IMAGE_TYPES else x
