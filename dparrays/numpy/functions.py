@@ -113,18 +113,19 @@ def _round(t: Tracer, a: Any, decimals: int = 0) -> Any:
 def _reduce(
     t: Tracer, kind: str, a: Any, axis: Any, dtype: Any, keepdims: bool, correction: float = 0
 ) -> Traced:
-    given = t.traced(a)
-    x = given if dtype is None else _astype(t, given, dtype)
+    x = t.traced(a)
     axes, name = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim), x.layout.dtype
     if kind in ("max", "min") and not math.prod(x.shape[axis] for axis in axes):
         raise ValueError(f"numpy.{kind} has no answer for axes {axes} of an array of shape {x.shape}")
-    result = (
-        name if name in FLOAT_TYPES or dtype else t.available(getattr(np, kind)(np.ones(2, name)).dtype.name)
-    )
-    value = x.value if name in FLOAT_TYPES else t.graph.cast(x.value, t.available("float64"))
-    value = t.graph.cast(reduced(t.graph, value, kind, axes, keepdims, correction), result)
-    order = result_order(getattr(np, kind), [given.layout], axis=axes, keepdims=bool(keepdims))
-    return Traced.new(t, value, order, may_be_scalar=True)
+    if dtype is None:
+        dtype = name if name in FLOAT_TYPES else getattr(np, kind)(np.ones(2, name)).dtype
+    value = _astype(t, x, dtype, copy=False).value
+    result = value.dtype
+    if kind in ("mean", "var") and result not in FLOAT_TYPES:
+        value = t.graph.cast(value, t.graph.widest_float)
+    value = reduced(t.graph, value, {"any": "max", "all": "min"}.get(kind, kind), axes, keepdims, correction)
+    order = result_order(getattr(np, kind), [x.layout], axis=axes, keepdims=bool(keepdims))
+    return Traced.new(t, t.graph.cast(value, result), order, may_be_scalar=True)
 
 
 def _total(
@@ -134,13 +135,7 @@ def _total(
 
 
 def _extreme(kind: str, t: Tracer, a: Any, axis: Any = None, *, keepdims: bool = False) -> Traced:
-    return _reduce(t, kind, a, axis, None, keepdims)
-
-
-def _quantifier(every: bool, t: Tracer, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    x = t.traced(a)
-    count = _reduce(t, "sum", x == 0 if every else x != 0, axis, "float32", keepdims)
-    return count == 0 if every else count != 0
+    return _reduce(t, kind, a, axis, bool if kind in ("any", "all") else None, keepdims)
 
 
 @_offered
@@ -167,7 +162,7 @@ for _kind in ("sum", "mean"):
 for _kind in ("max", "min"):
     _offered(functools.partial(_extreme, _kind), _kind, f"a{_kind}")
 for _kind in ("any", "all"):
-    _offered(functools.partial(_quantifier, _kind == "all"), _kind)
+    _offered(functools.partial(_extreme, _kind), _kind)
 
 
 def _product(name: str, t: Tracer, a: Any, b: Any) -> Traced:

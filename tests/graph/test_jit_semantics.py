@@ -249,6 +249,18 @@ def test_rounding_to_tens():
     np.testing.assert_array_equal(dpa.asnumpy(dpa.jit(np.round)(on_device(whole), -5)), np.round(whole, -5))
 
 
+def test_integers_are_reduced_and_clipped_exactly():
+    def function(big, small):
+        limit = 2**60 + 2
+        extremes = big.max(1), big.min(), big.clip(-limit, limit), (big > 0).all(1), small.any(0)
+        empty = small[:0].any(), small[:0].all(), small[:0].sum()
+        return big.sum(0), small.sum(), small.sum(dtype="uint8"), small.mean(), *extremes, *empty
+
+    arrays = np.array([[2**60 + 1, 2**60 + 3], [-(2**60) - 7, 5]]), np.uint8([[200, 0], [100, 0]])
+    for result, expected in zip(dpa.jit(function)(*map(on_device, arrays)), function(*arrays), strict=True):
+        np.testing.assert_array_equal(dpa.asnumpy(result), expected, strict=True)
+
+
 def test_interleaved_arguments_may_be_written():
     @dpa.jit
     def add(a, b):
