@@ -126,12 +126,17 @@ class _Planner:
         return (lambda run: _viewed(whole(run), looks)) if looks else whole
 
     def _output(self, value: Any, layout: Tensor) -> Builder:
-        order = memory_order(layout)
+        graph, order = self.tracer.graph, memory_order(layout)
         strides = dense(layout.dtype, layout.shape, order).strides
         if isinstance(value.node, Elementwise) and not same_layout(value.layout, strides):
             value.node.order = order  # which spares a copy
-        index = self.tracer.graph.output(value, strides)
-        return lambda run: run.outputs[index]
+        if graph.on_host or self.tracer.lessons.place:
+            index = graph.output(value, strides)
+            return lambda run: run.outputs[index]
+        # It is fetched from the device, which keeps only C's order.
+        value, back = graph.permute(value, order), (Permute(order).inverse(()),)
+        index = graph.output(value, dense(value.dtype, value.shape).strides)
+        return lambda run: _viewed(run.outputs[index], back)
 
 
 def _unfinished(_run: Run) -> None:
@@ -172,14 +177,16 @@ def _as_slice(part: Any) -> slice:
 
 def _viewed(array: Any, looks: tuple[Look, ...]) -> Any:
     """By the array's own library. The array has the strides that NumPy's would have, so nothing is copied."""
-    is_tensor = hasattr(array, "permute")
+    package = sys.modules[type(array).__module__.partition(".")[0]]
+    library = package if hasattr(array, "reshape") else array.__array_namespace__()
     for look in looks:
         if isinstance(look, Slice):
             array = array[(*map(_as_slice, look.ranges), ...)]
         elif isinstance(look, Permute):
-            array = array.permute(look.axes) if is_tensor else array.transpose(look.axes)
-        elif isinstance(look, Reshape):
-            array = array.reshape(look.shape)
+            name = next(name for name in ("permute", "permute_dims", "transpose") if hasattr(library, name))
+            array = getattr(library, name)(array, look.axes)
         else:
-            array = sys.modules[type(array).__module__.partition(".")[0]].broadcast_to(array, look.shape)
+            array = (library.reshape if isinstance(look, Reshape) else library.broadcast_to)(
+                array, look.shape
+            )
     return array

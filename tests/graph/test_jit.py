@@ -289,6 +289,11 @@ def test_host_arrays_travel_to_a_device_that_cannot_read_them(pretend):
     result = dpa.jit(lambda a: a * frozen)(x[::-1])
     assert isinstance(result, np.ndarray)
     assert_close(result, x[::-1] * x)
+    whole, flat = dpa.jit(lambda a: (y := (a * frozen).T.copy("K"), y.T.reshape(-1)))(x)
+    assert np.shares_memory(whole, flat)
+    assert_close(whole, (x * x).T)
+    with pytest.raises(TypeError, match="cannot reach"):
+        dpa.jit(lambda a: a.__iadd__(1))(x)
 
 
 def test_captured_settings_take_effect_wherever_they_lie():

@@ -119,8 +119,11 @@ def test_a_write_through_a_reshape_is_lost_only_where_numpy_loses_it():
         np.testing.assert_array_equal(dpa.asnumpy(result), expected)
 
 
-@pytest.mark.skipif(bool(DEVICE), reason="for tensors on the CPU")
-def test_views_of_tensors_are_views():
+@pytest.mark.skipif(bool(DEVICE), reason="for the CPU")
+def test_views_of_tensors_and_of_bare_arrays_are_views():
+    bare = on_device(np.zeros((2, 3), "float32")).get_array()
+    dpa.jit(lambda a: a.T[1:].reshape(2, 1, 2))(bare)[...] = 1
+    assert dpa.asnumpy(bare).tolist() == [[0, 1, 1]] * 2
     x = torch.zeros(2, 3)
     dpa.jit(lambda a: a.T[1:].reshape(2, 1, 2))(x)[...] = 1
     assert x.tolist() == [[0, 1, 1]] * 2
