@@ -123,18 +123,19 @@ class Traced(NDArrayOperatorsMixin):
     def seen(self, look: Look) -> Traced:
         """A view, or a copy where NumPy would make one."""
         graph, layout = self.tracer.graph, look.of(self.layout)
-        if self.is_scalar or not layout:
-            view = Traced.new(self.tracer, graph.view(self.value, look), may_be_scalar=self.is_scalar)
-        else:
-            view, is_idle = (
-                object.__new__(Traced),
-                layout.shape == self.shape and type(look) in (Reshape, Expand),
+        if not layout:
+            return Traced.new(self.tracer, graph.view(self.value, look))
+        if self.is_scalar:
+            return (
+                Traced(self.tracer, self.value).seen(look) if layout.shape or type(look) is Expand else self
             )
-            view.tracer, view.cell, view.layout, view.writable = self.tracer, self.cell, layout, self.writable
-            view.looks = self.looks if is_idle else _followed(self.looks, look)
-            if len(view.looks) > _LONG_CHAIN:
-                view._read = self.cell.value, graph.view(self.value, look)
-        view.writable &= not isinstance(look, Expand)
+        view = object.__new__(Traced)
+        view.tracer, view.cell, view.layout = self.tracer, self.cell, layout
+        view.writable = self.writable and not isinstance(look, Expand)
+        is_idle = layout.shape == self.shape and type(look) in (Reshape, Expand)
+        view.looks = self.looks if is_idle else _followed(self.looks, look)
+        if len(view.looks) > _LONG_CHAIN:
+            view._read = self.cell.value, graph.view(self.value, look)
         return view
 
     def transpose(self, *axes: Any) -> Traced:

@@ -15,7 +15,7 @@ import dparrays as dpa
 from dparrays.graph.builder import Graph
 from dparrays.numpy.function import _tracing
 from dparrays.numpy.tracer import Lessons, Tracer
-from tests.support import DEVICE, FULL, assert_close, normal, on_device
+from tests.support import DEVICE, FULL, assert_close, normal, on_device, viewed
 
 X = np.arange(1, 5, dtype="float32")
 VIEWS = (
@@ -262,6 +262,29 @@ def test_integers_are_reduced_and_clipped_exactly():
     arrays = np.array([[2**60 + 1, 2**60 + 3], [-(2**60) - 7, 5]]), np.uint8([[200, 0], [100, 0]])
     for result, expected in zip(dpa.jit(function)(*map(on_device, arrays)), function(*arrays), strict=True):
         np.testing.assert_array_equal(dpa.asnumpy(result), expected, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["uint64", *["int8", "int32", "int64", "uint16", "bool"] * FULL])
+def test_long_integer_reductions_wrap_as_numpys_do(dtype):
+    def function(x):
+        return [getattr(x, kind)(axes) for kind in ("sum", "max", "min") for axes in (None, 1, (0, 2))]
+
+    x = np.random.default_rng(0).integers(0, 2**64, (3, 5000, 7), "uint64")[:, ::-1]
+    x = x > 2**50 if dtype == "bool" else x.astype(dtype)
+    for result, expected in zip(dpa.jit(function)(viewed(x, "reversed")), function(x), strict=True):
+        np.testing.assert_array_equal(dpa.asnumpy(result), expected, strict=True)
+
+
+def test_a_thousand_layers_on_frozen_arrays():
+    turn = dpa.freeze(np.roll(np.eye(4, dtype="float32"), 1, 0))
+
+    def function(x):
+        weight = turn
+        for _ in range(1000):
+            weight = dpa.linear(weight, turn)
+        return dpa.linear(x, weight)
+
+    assert_close(dpa.jit(function)(on_device(X[None])), X[None] @ np.asarray(turn).T)
 
 
 def test_interleaved_arguments_may_be_written():
