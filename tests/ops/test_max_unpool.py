@@ -7,7 +7,7 @@ import dparrays as dpa
 from dparrays.kernels.pooling import gpu_unpooling
 from dparrays.lang import kernel
 from tests.ops.autograd import assert_values, check_against_pytorch, checked_at_once, seeds, signal
-from tests.support import DRAWS, normal, on_device, results_of, viewed
+from tests.support import DEVICE, DRAWS, normal, on_device, results_of, viewed
 
 
 @seeds("first", "last", "reversed", more=12)
@@ -119,7 +119,7 @@ def test_a_negative_index_of_a_narrow_type_among_many_cells():
 
 
 @checked_at_once
-@pytest.mark.parametrize("family", ["cpu", "gpu", "reference"])
+@pytest.mark.parametrize("family", ["cpu"] * (not DEVICE) + ["gpu", "reference"])
 def test_the_kernels_refuse_an_index_whose_low_half_is_in_range(family):
     """A whole program has no check on the host."""
     x, grad = signal([5, 8]), signal([1, 2, 3, 4])

@@ -90,8 +90,8 @@ class Piece(NamedTuple):
 def tiling_for(plan: Plan, lines: Lines, images: Images, step: Pass) -> Tiling:
     adjacent = lines.channels if lines.channels_last else lines.step_pixels
     runs = [image.view((adjacent,), (1,)) for image in images]
-    has_fours = plan.real_bytes == 4 and all(run.has_vectors(0, 4) for run in runs)
-    lanes = max(vector_lanes(0, *runs), 4 if has_fours else 1)
+    lanes = max(vector_lanes(0, *runs), 4 if all(run.has_vectors(0, 4) for run in runs) else 1)
+    lanes = min(lanes, 2) if plan.real == "float64" else lanes  # or the states would outgrow local memory
     return Tiling(bool(lines.channels_last), lanes, plan.group_size, depth=4 if step.inputs == 1 else 2)
 
 
