@@ -94,7 +94,8 @@ class Fingerprint:
         if isinstance(value, types.ModuleType):
             names = sorted(attributes & vars(value).keys())
             self.names_float64 |= not attributes.isdisjoint(_WIDE_NAMES)
-            return value.__name__ + self._variables(vars(value), names, attributes, not _is_library(value))
+            watched = not _is_library(value) and value.__name__.split(".")[0] != _PACKAGE
+            return value.__name__ + self._variables(vars(value), names, attributes, watched)
         if isinstance(value, (type, types.FunctionType)):
             # A kernel or helper of an installed package is read like a user's own, since it has constants.
             is_compiled = any(isinstance(outer, Fingerprinted) for outer in self._path[-2:-1])
