@@ -60,7 +60,7 @@ def test_products(dtype, tile, place, monkeypatch):
 
     monkeypatch.setattr(product, "choose_tiling", choose)
     x, weight = image((2, 64, 16, 16), dtype), np.zeros((tile.columns, 64, 3, 3), dtype)
-    dpa.conv(x, weight, residual=image((2, tile.columns, 14, 14), dtype), activation="relu")
+    dpa.conv(x, weight, padding=1, residual=image((2, tile.columns, 16, 16), dtype), activation="relu")
     assert_enough_registers(tile, assemble(place, "hopper_product"))
 
 

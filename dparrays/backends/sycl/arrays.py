@@ -107,7 +107,12 @@ class SyclPlace(Place):
     def _wrap(self) -> Any:
         return import_whole("dpnp").ndarray._create_from_usm_ndarray
 
+    def _check_type(self, dtype: str) -> None:
+        if dtype == "float16" and not self.queue.sycl_device.has_aspect_fp16:
+            raise TypeError(f"an array is float16, which {self.label} lacks: keep those on the host")
+
     def _new_array(self, shape: Shape, strides: Shape, dtype: str) -> Memory:
+        self._check_type(dtype)
         size, tensor = math.prod(shape) * itemsize(dtype), import_whole("dpnp").tensor
         memory, address = leased_memory(self.queue, self.usm_type, size, self._new_memory, self.largest_array)
         return tensor.usm_ndarray(shape, numpy_type(dtype), strides if size else None, memory), address
@@ -118,10 +123,7 @@ class SyclPlace(Place):
             raise TypeError(
                 "dpnp has no bfloat16: pass the NumPy array or PyTorch tensor itself to an operation"
             )
-        if type_name(array.dtype) == "float16" and not self.queue.sycl_device.has_aspect_fp16:
-            raise TypeError(
-                f"the array is float16, which {self.label} lacks: pass it to an operation as it is"
-            )
+        self._check_type(type_name(array.dtype))
         refuse_if_forked()
         with _first_use:
             return dpnp.asarray(array, usm_type=usm_type, sycl_queue=self.queue)
