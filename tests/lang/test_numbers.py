@@ -47,6 +47,7 @@ def integer_formulas(a, b, out):
     out[28], out[29], out[30] = np.floor(a), np.power(a, b & 7), np.logical_xor(a, b)
     out[31], out[32], out[33] = int(a & 127) * int(b & 127), np.gcd(a & 127, b & 127), np.lcm(a & 15, b & 7)
     out[34], out[35] = divmod(a, b)
+    out[37], out[38] = np.bitwise_count(a >> 1), math.lcm(a & 127, b & 127)
     for i in range(a & 3):
         out[36] = i * 2**40 + np.left_shift(a & 1, 3) // 8 * np.int64(1) if b else 0
 

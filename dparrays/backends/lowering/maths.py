@@ -77,6 +77,19 @@ def _lcm(a: int, b: int) -> int:
     return abs(a // _gcd(a, b) * b)
 
 
+@device_func
+def _whole_lcm(a: int, b: int) -> int:
+    return _lcm(int(a), int(b))
+
+
+@device_func
+def _count_bits(a: int) -> int:
+    count, rest = 0, abs(int(a)) & (2**64 - 1)  # as a uint64
+    while rest:
+        count, rest = count + 1, rest & (rest - 1)
+    return count
+
+
 def _by_kind(name: str, for_reals: Callable[..., Any]) -> Any:
     """Integers and complex numbers have their own operation of this name, if any."""
 
@@ -112,6 +125,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
 _SHARED = _C | {name: unrolled(f) for name, f in _PLAIN.items()} | {"gcd": _gcd, "lcm": _lcm}
 _MATH = _SHARED | {
     **{name: _rounding(name) for name in ("ceil", "floor", "trunc")},
+    "lcm": _whole_lcm,
     "gamma": builtin("tgamma"),
     "log": unrolled(lambda v, base=None: _C["log"](v) if base is None else _C["log"](v) / _C["log"](base)),
 }
@@ -122,6 +136,7 @@ _UFUNCS = _SHARED | {
     **{name: _by_kind("pos", _C[name]) for name in ("ceil", "floor", "trunc")},
     **dict.fromkeys(("abs", "absolute"), abs),
     "divmod": divmod,
+    "bitwise_count": _count_bits,
     "power": _POWER,
     "float_power": _C["pow"],
     "square": unrolled(lambda v: v * v if getattr(v, "kind", "real") == "real" else _POWER(v, 2)),
