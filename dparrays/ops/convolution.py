@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from ..dtypes import IMAGE_TYPES
 from ..kernels.convolution import IMPLEMENTATIONS
@@ -80,22 +81,7 @@ def conv(
 
 
 def conv_transpose_backward(
-    grad: Array,
-    x: Array,
-    weight: Array,
-    bias: Array | None = None,
-    *,
-    wrt: Sequence[str] | None = None,
-    stride: PerAxis = 1,
-    padding: Padding = 0,
-    output_padding: PerAxis = 0,
-    output_size: PerAxis | None = None,
-    dilation: PerAxis = 1,
-    groups: int = 1,
-    residual: Array | None = None,
-    activation: ActivationLike = None,
-    precision: str = "float32",
-    layout: str | None = None,
+    grad: Array, *args: Any, wrt: Sequence[str] | None = None, **kwargs: Any
 ) -> Gradients:
     """The gradients of `conv_transpose`, given `grad`, that of its result, and its own arguments.
 
@@ -105,26 +91,10 @@ def conv_transpose_backward(
     >>> dpa.conv_transpose_backward(np.ones((1, 1, 4)), np.array([[[1.0, 2.0]]]), [[[3, 4]]], stride=2).weight
     array([[[3., 3.]]])
     """
-    return CONV_TRANSPOSE_BACKWARD(locals())
+    return CONV_TRANSPOSE_BACKWARD.call_with(grad, *args, wrt=wrt, **kwargs)
 
 
-def conv_backward(
-    grad: Array,
-    x: Array,
-    weight: Array,
-    bias: Array | None = None,
-    *,
-    wrt: Sequence[str] | None = None,
-    stride: PerAxis = 1,
-    padding: Padding = 0,
-    padding_mode: str = "zeros",
-    dilation: PerAxis = 1,
-    groups: int = 1,
-    residual: Array | None = None,
-    activation: ActivationLike = None,
-    precision: str = "float32",
-    layout: str | None = None,
-) -> Gradients:
+def conv_backward(grad: Array, *args: Any, wrt: Sequence[str] | None = None, **kwargs: Any) -> Gradients:
     """The gradients of `conv`, given `grad`, that of its result, and its own arguments.
 
     `wrt` names the ones to compute, among "x", "weight", "bias" and "residual".
@@ -133,7 +103,7 @@ def conv_backward(
     >>> dpa.conv_backward(np.ones((1, 1, 2)), np.array([[[1.0, 2.0, 3.0]]]), [[[1, 10]]], wrt=("x",)).x
     array([[[ 1., 11., 10.]]])
     """
-    return CONV_BACKWARD(locals())
+    return CONV_BACKWARD.call_with(grad, *args, wrt=wrt, **kwargs)
 
 
 def weight_windows(

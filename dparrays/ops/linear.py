@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from ..kernels.linear import IMPLEMENTATIONS
 from ..kernels.linear.backward import IMPLEMENTATIONS as BACKWARD_IMPLEMENTATIONS
@@ -35,17 +36,7 @@ def linear(
     return LINEAR(locals())
 
 
-def linear_backward(
-    grad: Array,
-    x: Array,
-    weight: Array,
-    bias: Array | None = None,
-    *,
-    wrt: Sequence[str] | None = None,
-    residual: Array | None = None,
-    activation: ActivationLike = None,
-    precision: str = "float32",
-) -> Gradients:
+def linear_backward(grad: Array, *args: Any, wrt: Sequence[str] | None = None, **kwargs: Any) -> Gradients:
     """The gradients of `linear`, given `grad`, that of its result, and its own arguments.
 
     `wrt` names the ones to compute, among "x", "weight", "bias" and "residual".
@@ -54,7 +45,7 @@ def linear_backward(
     >>> dpa.linear_backward(np.array([[3.0]]), np.array([[1.0, 2.0]]), [[1, 10]]).weight
     array([[3., 6.]])
     """
-    return LINEAR_BACKWARD(locals())
+    return LINEAR_BACKWARD.call_with(grad, *args, wrt=wrt, **kwargs)
 
 
 def _result_shape(call: Call) -> Shape:

@@ -20,6 +20,7 @@ from .arguments import ActivationLike, Array, Padding, PerAxis
 from .convolution import conv, conv_transpose, weight_windows
 
 Copies = list[tuple[Tensor, Tensor]]
+_PASSED_ON = "stride", "dilation", "groups", "activation", "precision", "layout"  # to each chunk's call
 
 
 def _chunk_layout(name: Any) -> Layout:
@@ -65,7 +66,8 @@ class _Stream(ABC):
     _before: int  # padding
     _after: int
 
-    def __init__(self, weight: Array, bias: Array | None, transposed: bool, options: dict[str, Any]) -> None:
+    def __init__(self, weight: Array, bias: Array | None, transposed: bool, given: dict[str, Any]) -> None:
+        options = {name: given[name] for name in _PASSED_ON}
         self._weight, self._bias = freeze(weight), None if bias is None else freeze(bias)
         groups, shape = arguments.integer("groups", options["groups"], 1), self._weight.shape
         if len(shape) == 1:  # a plain filter suits any number of channels
@@ -157,15 +159,7 @@ class ConvStream(_Stream):
         precision: str = "float32",
         layout: str | None = None,
     ) -> None:
-        options = {
-            "stride": stride,
-            "dilation": dilation,
-            "groups": groups,
-            "activation": activation,
-            "precision": precision,
-            "layout": layout,
-        }
-        super().__init__(weight, bias, False, options)
+        super().__init__(weight, bias, False, locals())
         padding = extents.full_padding(padding, [self._window])
         self._same, window = extents.same_padding(padding), self._window
         ((self._before, self._after),) = extents.padding_pairs(padding, 1)
@@ -222,15 +216,7 @@ class ConvTransposeStream(_Stream):
         precision: str = "float32",
         layout: str | None = None,
     ) -> None:
-        options = {
-            "stride": stride,
-            "dilation": dilation,
-            "groups": groups,
-            "activation": activation,
-            "precision": precision,
-            "layout": layout,
-        }
-        super().__init__(weight, bias, True, options)
+        super().__init__(weight, bias, True, locals())
         # The padding is the same for every length, so any that is long enough will do.
         (axis,) = extents.spreading_axes([1 << 40], [self._window], padding, output_padding, None)
         self._before, self._after = axis.before, (1 << 40) * self._window.up_stride - axis.outputs

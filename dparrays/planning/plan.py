@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
+from ..dtypes import itemsize
 from ..language import Kernel, NdItem, Records
 from ..language.fingerprints import Fingerprint
 from ..language.records import outline_of
 from ..language.values import Struct
-from ..layout import Tensor, dense_strides
+from ..layout import Shape, Tensor, dense_strides
 
 if TYPE_CHECKING:
-    from numpy.typing import ArrayLike
+    from numpy.typing import ArrayLike, NDArray
 
 R = TypeVar("R")
 Address: TypeAlias = Any  # a field that is a `Tensor` on the host, and a `Pointer` in a kernel
@@ -28,6 +30,8 @@ ALIGNMENT = 256  # bytes: a whole number of cache lines on every device
 COUNTERS_IN_A_LINE = 16  # of a CPU's cache
 NARROW_INDEX_LIMIT = 1 << 30  # leaves room for the overshoot of a last, partial tile
 _MOST_GROUPS = 1 << 20  # kernels of one item per result loop, so that ranges stay below 2**31
+_MOST_DIGESTS = 1024
+_digests: dict[tuple[Any, ...], str] = {}  # of the forms of arguments
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -100,19 +104,30 @@ class Launch:
         return min(self.groups, self.most_groups or self.groups)
 
     @functools.cached_property
-    def leaves(self) -> list[Any]:
-        """All that the compiled kernel is passed, in order."""
-        return flatten((self.item, self.arguments, self.sizes)) + [self.groups] * bool(self.most_groups)
+    def _walked(self) -> tuple[list[Any], tuple[Any, ...]]:
+        """The leaves, and with their types all that tells the form of the arguments from another."""
+        leaves: list[Any] = []
+        outline: list[Any] = []
+        _walk((self.item, self.arguments, self.sizes), leaves, outline)
+        return leaves, (*outline, *map(type, leaves))
 
     @property
+    def leaves(self) -> list[Any]:
+        """All that the compiled kernel is passed, in order."""
+        return [*self._walked[0], self.groups] if self.most_groups else self._walked[0]
+
+    @functools.cached_property
     def tensors(self) -> list[Tensor]:
-        return [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
+        return [leaf for leaf in self.leaves if type(leaf) is not int and isinstance(leaf, Tensor)]
 
     @functools.cached_property
     def signature(self) -> str:
         """Equal for launches that can share compiled code."""
-        dtypes = ",".join(tensor.dtype for tensor in self.tensors)
-        form = _digest(_form((self.item, self.arguments, self.sizes)))
+        dtypes, outline = ",".join([tensor.dtype for tensor in self.tensors]), self._walked[1]
+        if not (form := _digests.get(outline)):
+            if len(_digests) >= _MOST_DIGESTS:
+                _digests.clear()
+            form = _digests[outline] = Fingerprint(_form((self.item, self.arguments, self.sizes))).digest
         names = "cpu_only", "public", "checks_bounds", "over_range", "most_groups"
         flags = [name for name in names if getattr(self, name)]
         shape = f"{self.group_limit or self.group_size}x{self.resident_groups}"
@@ -121,14 +136,25 @@ class Launch:
         )
 
 
+def _walk(members: tuple[Any, ...], leaves: list[Any], outline: list[Any]) -> None:
+    """Adds the leaves, and for each tuple and struct its class, its length and where it starts."""
+    for member in members:
+        if type(member) is int:
+            leaves.append(member)
+        elif isinstance(member, tuple):
+            outline += type(member), len(member), len(leaves)
+            _walk(member, leaves, outline)
+        elif isinstance(member, Struct):
+            parts, facts = member.take_apart()
+            outline += type(member), facts, len(leaves)
+            _walk(parts, leaves, outline)
+        else:
+            leaves.append(member)
+
+
 def flatten(nested: Any) -> list[Any]:
-    if isinstance(nested, Struct):
-        nested = nested.take_apart()[0]
-    if not isinstance(nested, tuple):
-        return [nested]
-    leaves = []
-    for member in nested:
-        leaves += flatten(member) if isinstance(member, (tuple, Struct)) else [member]
+    leaves: list[Any] = []
+    _walk((nested,), leaves, [])
     return leaves
 
 
@@ -138,19 +164,10 @@ def _form(argument: Any) -> Any:
         parts, facts = argument.take_apart()
         return type(argument), _form(parts), facts
     if isinstance(argument, tuple):
-        return type(argument), *["integer" if type(member) is int else _form(member) for member in argument]
-    return (
-        type(argument)
-        if isinstance(argument, Tensor)
-        else "real"
-        if isinstance(argument, float)
-        else "integer"
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def _digest(form: Any) -> str:
-    return Fingerprint(form).digest
+        return type(argument), *map(_form, argument)
+    if isinstance(argument, Tensor):
+        return type(argument)
+    return "real" if isinstance(argument, float) else "integer"
 
 
 @dataclass
@@ -168,9 +185,7 @@ class Plan:
 
     def __init__(self, device: DeviceInfo, real: str, frozen: frozenset[str] = frozenset()) -> None:
         self.device, self.real, self.frozen = device, real, frozen
-        self.for_gpu = (
-            device.kind == "gpu"
-        )  # also set for `gpu` kernels on a CPU, so that their helpers run too
+        self.for_gpu = device.kind == "gpu"  # also for `gpu` kernels on a CPU, so that their helpers run too
         self.launches: list[Launch] = []
         self.packings: list[Packing] = []
         self.scratch_bytes = self._scratch_used = self.counter_count = 0
@@ -178,7 +193,7 @@ class Plan:
 
     @property
     def real_bytes(self) -> int:
-        return np.dtype(self.real).itemsize
+        return 8 if self.real == "float64" else 4
 
     @property
     def lanes(self) -> int:
@@ -194,11 +209,10 @@ class Plan:
         self, shape: Sequence[int], dtype: str | None = None, order: Sequence[int] | None = None
     ) -> Tensor:
         """Dense memory that lasts for one call. It starts with any contents."""
-        tensor = Tensor(SCRATCH, dtype or self.real, tuple(shape), dense_strides(shape, order))
-        start = self._scratch_used
-        self._scratch_used += round_up(max(tensor.size, 1) * tensor.itemsize, ALIGNMENT)
+        start, size = self._scratch_used, itemsize(dtype := dtype or self.real)
+        self._scratch_used += round_up(max(math.prod(shape), 1) * size, ALIGNMENT)
         self.scratch_bytes = max(self.scratch_bytes, self._scratch_used)
-        return tensor.view(tensor.shape, tensor.strides, start // tensor.itemsize)
+        return Tensor(SCRATCH, dtype, tuple(shape), dense_strides(shape, order), start // size)
 
     @contextmanager
     def passing_scratch(self) -> Iterator[None]:
@@ -212,11 +226,12 @@ class Plan:
         array = np.ascontiguousarray(values, dtype)
         start = len(self.tables)
         self.tables += array.tobytes().ljust(round_up(max(array.nbytes, 1), ALIGNMENT), b"\0")
-        return Tensor(TABLES, dtype, array.shape, dense_strides(array.shape), start // array.itemsize)
+        strides = (1,) if array.ndim == 1 else dense_strides(array.shape)
+        return Tensor(TABLES, dtype, array.shape, strides, start // array.itemsize)
 
-    def records(self, entries: Sequence[R], blank: R | None = None) -> Records[R]:
-        """A table of named tuples of integers. `blank` shows their form if there may be none."""
-        numbers = flatten(tuple(entries))
+    def records(self, entries: Sequence[R] | NDArray[Any], blank: R | None = None) -> Records[R]:
+        """A table of named tuples of integers. `blank` shows their form if they are an array, or none."""
+        numbers = entries if isinstance(entries, np.ndarray) else flatten(tuple(entries))
         return Records(self.table(numbers), outline_of(entries[0] if blank is None else blank))
 
     def scratch_records(self, count: int, blank: R) -> Records[R]:
@@ -248,6 +263,21 @@ class Plan:
         self.launches = others
         packing.key = self._recipe(packing)
         self.packings.append(packing)
+
+    def for_any_size(self, planner: Callable[..., R], *arguments: Any) -> R:
+        """`planner(self, *arguments)`, for a part that plans of other sizes have too, such as a packing.
+
+        It is planned only once if it comes before all scratch and tables that depend on the size. Plans then
+        share its launches and its result, which nobody may change.
+        """
+        taken = len(self.tables), self._scratch_used, self.counter_count, len(self.packings)
+        result, part = _planned(planner, arguments, self.device, self.real, self.frozen, self.for_gpu, taken)
+        self.tables += part.tables
+        self.launches += part.launches
+        self.packings += part.packings
+        self._scratch_used, self.counter_count = part._scratch_used, part.counter_count
+        self.scratch_bytes = max(self.scratch_bytes, part.scratch_bytes)
+        return cast("R", result)
 
     def _recipe(self, packing: Packing) -> str:
         digest = hashlib.sha256(str(packing.packed.size).encode())
@@ -296,17 +326,39 @@ class Plan:
     ) -> None:
         """Run work-groups of `size` items, or of `group_size`. Indices have 32 bits where that is enough."""
         size = size or self.group_size
-        reaches = [
-            abs(end)
-            for tensor in flatten((tensors, sizes))
-            if isinstance(tensor, Tensor)
-            for end in (tensor.size, *tensor.span())
-        ]
-        bits = 32 if max(groups * size, *reaches) < NARROW_INDEX_LIMIT else 64
-        self._add(Launch(kernel, groups, size, tensors, sizes, self.real, bits, resident, cooperative))
+        launch = Launch(kernel, groups, size, tensors, sizes, self.real, 32, resident, cooperative)
+        reach = max(groups * size, *[_reach(tensor.shape, tensor.strides) for tensor in launch.tensors])
+        self._add(launch if reach < NARROW_INDEX_LIMIT else replace(launch, index_bits=64))
 
     def _add(self, launch: Launch) -> None:
         if self.device.limited and not launch.cpu_only:
             launch = replace(launch, most_groups=self.device.compute_units)
         if launch.groups:
             self.launches.append(launch)
+
+
+@functools.lru_cache(1024)
+def _reach(shape: Shape, strides: Shape) -> int:
+    """The largest index into such a tensor."""
+    tensor = Tensor("", "", shape, strides)
+    return max(tensor.size, *map(abs, tensor.span()))
+
+
+@functools.lru_cache(512)
+def _planned(
+    planner: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    device: DeviceInfo,
+    real: str,
+    frozen: frozenset[str],
+    for_gpu: bool,
+    taken: tuple[int, int, int, int],
+) -> tuple[Any, Plan]:
+    """The planner's result, and what it adds to a plan that has `taken` so much."""
+    part = Plan(device, real, frozen)
+    table_bytes, part._scratch_used, part.counter_count, packings = taken
+    part.for_gpu, part.tables = for_gpu, bytearray(table_bytes)
+    part.packings = [cast("Packing", None)] * packings
+    result = planner(part, *arguments)
+    part.tables, part.packings = part.tables[table_bytes:], part.packings[packings:]
+    return result, part

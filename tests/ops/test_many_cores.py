@@ -5,12 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import dparrays as dpa
 from dparrays.backends import default_place
 from dparrays.kernels.blocks.work import first_tasks, next_tasks, streaming_tasks
 from dparrays.language import atomic_add, kernel
 from dparrays.layout import Tensor
-from dparrays.planning.plan import COUNTERS, Plan
-from tests.support import DEVICE
+from dparrays.planning.plan import COUNTERS, Plan, ceil_div
+from tests.ops.test_fast_convolution import on_cpu, plain_sums, plan_of  # noqa: F401
+from tests.support import assert_close, normal, viewed
 
 
 @kernel
@@ -22,7 +24,7 @@ def visit(item, visits, tasks):
         start, stop = next_tasks(item, tasks, start)
 
 
-@pytest.mark.skipif(bool(DEVICE), reason="it is about the CPU")
+@on_cpu
 @pytest.mark.parametrize("cores", [1, 2, 3, 7, 64])
 def test_every_task_is_claimed_once(cores):
     place = default_place()
@@ -38,3 +40,70 @@ def test_every_task_is_claimed_once(cores):
             assert visits.tolist() == [1] * count + [0] * 8
             assert launch.tasks == count
             assert not counters.size or (cores > 1 and elements != 10)
+
+
+def image(shape):
+    return np.zeros((shape[0], *shape[2:], shape[1]), "float32").transpose(0, 3, 1, 2)
+
+
+LAYERS = [  # inputs, outputs, window, stride, side: of ResNet-50 and a U-Net, and BERT's products as pixels
+    (64, 64, 3, 1, 56),
+    (128, 128, 3, 2, 56),
+    (256, 256, 3, 1, 14),
+    (512, 512, 3, 1, 7),
+    (512, 512, 3, 2, 14),
+    (1024, 256, 1, 1, 14),
+    (2048, 512, 1, 1, 7),
+    (1024, 2048, 1, 2, 14),
+    (32, 32, 3, 1, 256),
+    (3072, 768, 1, 1, 11),
+]
+
+
+@on_cpu
+@pytest.mark.parametrize("vector_bytes", [32, 64])
+@pytest.mark.parametrize(("cores", "least"), [(16, 0.85), (64, 0.7)])
+def test_layers_at_batch_one_fill_the_cores(cores, least, vector_bytes, pretend, plan_of):  # noqa: F811
+    pretend(compute_units=cores, vector_bytes=vector_bytes, cache_bytes=vector_bytes << 14)
+    for inputs, outputs, window, stride, side in LAYERS:
+        weight = dpa.freeze(np.zeros((outputs, inputs, window, window), "float32"))
+        plan = plan_of(dpa.conv, image((1, inputs, side, side)), weight, stride=stride, padding=window // 2)
+        (launch,) = plan.launches
+        assert launch.tasks / (cores * ceil_div(launch.tasks, launch.groups)) >= least, weight.shape
+
+
+@on_cpu
+def test_cores_share_out_a_large_weight_and_do_not_each_read_all_of_it(pretend, plan_of):  # noqa: F811
+    pretend(compute_units=16, vector_bytes=64, cache_bytes=1 << 20)
+    x, weight = np.zeros((100, 768), "float32"), dpa.freeze(np.zeros((3072, 768), "float32"))
+    (launch,) = plan_of(dpa.linear, x, weight).launches
+    assert launch.tasks == launch.sizes.b.panels.shape[1]
+
+
+@on_cpu
+@pytest.mark.parametrize(("window", "precision"), [(1, "float32"), (3, "float32"), (3, "direct")])
+def test_the_narrow_panels_and_small_tiles_of_many_cores(window, precision, pretend):
+    pretend(compute_units=64)
+    rng = np.random.default_rng(0)
+    x, weight = normal(rng, (1, 448, 7, 9)), normal(rng, (128, 448, window, window))
+    arguments, options = (viewed(x, "last"), dpa.freeze(weight)), {"padding": window // 2}
+    assert_close(dpa.conv(*arguments, **options, precision=precision), plain_sums(x, weight, **options))
+    grad = normal(rng, (1, 128, 7, 9))
+    found = dpa.conv_backward(
+        viewed(grad, "last"), *arguments, **options, precision=precision, wrt=("weight",)
+    )
+    assert_close(found.weight, plain_sums(x, weight, grad, **options)[1])
+
+
+@on_cpu
+@pytest.mark.parametrize("layer", LAYERS[:7], ids=str)
+def test_neighbouring_sizes_share_a_kernel_and_their_packing(layer, pretend, plan_of):  # noqa: F811
+    pretend(compute_units=2, vector_bytes=64, cache_bytes=1 << 20)
+    inputs, outputs, window, stride, side = layer
+    weight = dpa.freeze(np.zeros((outputs, inputs, window, window), "float32"))
+    plans = [
+        plan_of(dpa.conv, image((1, inputs, n, n)), weight, stride=stride, padding=window // 2)
+        for n in range(side * 9 // 10 + 1, side * 9 // 8 + 2)
+    ]
+    assert len({plan.launches[0].signature for plan in plans}) == 1
+    assert len({id(plan.packings[0]) for plan in plans}) <= 2  # the same objects: they were planned once

@@ -67,7 +67,7 @@ PADDED = {  # x, weight, options, view
 }
 
 
-@pytest.mark.parametrize("name", list(PADDED)[: None if FULL or DEVICE else 2])
+@pytest.mark.parametrize("name", list(PADDED)[: None if FULL or DEVICE else 3])
 def test_infinite_weights_and_gradients_do_not_meet_the_padding(name):
     rng, (x_shape, weight_shape, options, view) = np.random.default_rng(0), PADDED[name]
     given = {key: value for key, value in options.items() if key != "transposed"}

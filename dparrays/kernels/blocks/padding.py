@@ -8,16 +8,20 @@ reads the operands where they lie and works out one result at a time.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from ...language import (
     Array,
+    Kernel,
+    NdItem,
     Pointer,
     Records,
     device_func,
     div_mod,
     inside,
+    kernel,
     lane_sum,
     load,
     offset,
@@ -172,3 +176,30 @@ def finite_checker(lanes: int) -> Callable[[Array], bool]:
         return lane_sum(a + b) == 0.0  # type: ignore[return-value]
 
     return are_finite
+
+
+@functools.cache
+def _checking_kernel(lanes: int) -> Kernel:
+    are_finite = finite_checker(lanes)
+
+    @kernel
+    def check_weights(_item: NdItem, weights: Array, verdict: Pointer) -> None:
+        verdict[0] = 0.0 if are_finite(weights) else math.inf
+
+    return check_weights
+
+
+def plan_suspects(plan: Plan, conv: Convolution, arranged: Tensor) -> Array:
+    """What each CPU worker gives to `finite_checker`, for weights that a kernel reads from `arranged`.
+
+    That is nothing without padding, and for frozen weights one value that stands for all.
+    """
+    if not reads_padding(conv):
+        return arranged.reshaped((0,)).array()
+    (lowest, beyond), weight = conv.weight.span(), conv.weight
+    if weight.buffer not in plan.frozen or beyond - lowest > weight.size:
+        return arranged.reshaped((arranged.span()[1],)).array()
+    with plan.packing(weight, 1, arranged.dtype) as verdict:
+        values = weight.view((beyond - lowest,), (1,), lowest).array()
+        plan.launch_workers(_checking_kernel(plan.lanes), 1, values, sizes=verdict)
+    return verdict.array()

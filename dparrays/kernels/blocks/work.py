@@ -14,9 +14,21 @@ places on, so that ending a launch takes log2(workers) reads. With one part each
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from ...language import NdItem, Pointer, Records, atomic_add, atomic_load, clamp, device_func, unrolled
+from ...language import (
+    Kernel,
+    NdItem,
+    Pointer,
+    Records,
+    atomic_add,
+    atomic_load,
+    clamp,
+    device_func,
+    kernel,
+    unrolled,
+)
 from ...language._hardware import CHUNK_BYTES
 from ...layout import Tensor
 from ...planning.plan import COUNTERS_IN_A_LINE, Plan, Tasks
@@ -74,15 +86,24 @@ def next_tasks(item: NdItem, tasks: Tasks, last_start: int) -> tuple[int, int]:
     return 0, 0
 
 
-def worth_waking(tasks: int, elements: int) -> int:
-    """At most how many CPU workers should share tasks that stream so many elements."""
-    return 1 if elements < _WAKING_ELEMENTS else min(tasks, elements // _FEWEST_ELEMENTS)
+def claiming(name: str, run_task: Callable[..., None]) -> Kernel:
+    """A kernel of `(tasks, operands)` that calls `run_task(task, worker, *operands)` for those it claims."""
+
+    def claim_tasks(item: NdItem, tasks: Tasks, operands: tuple[Any, ...]) -> None:
+        start, stop = first_tasks(item, tasks)
+        while start < stop:
+            for task in range(start, stop):
+                run_task(task, item.get_global_id(0), *operands)
+            start, stop = next_tasks(item, tasks, start)
+
+    claim_tasks.__name__ = name
+    return kernel(claim_tasks)
 
 
 def streaming_tasks(plan: Plan, count: int, elements: int) -> Tasks:
     """For tasks of any size that stream so many elements in all. A small launch needs no counters."""
-    workers = plan.workers(worth_waking(count, elements))
-    each = min(elements // _WAKING_ELEMENTS // max(workers, 1), _MOST_PARTS)
+    workers = plan.workers(1 if elements < _WAKING_ELEMENTS else elements // _FEWEST_ELEMENTS)
+    each = min(elements // _WAKING_ELEMENTS // workers, _MOST_PARTS)
     return plan.tasks(count, workers, parts=workers * max(each, 1))
 
 

@@ -11,7 +11,9 @@ there, so no im2col matrix is made. B is one panel of the packed weights. It tak
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...language import (
@@ -26,18 +28,19 @@ from ...language import (
     unravel,
     unrolled,
 )
-from ...layout import CHANNELS_LAST
+from ...layout import CHANNELS_LAST, Tensor
 from ...planning.plan import DeviceInfo, Plan, ceil_div
 from ...problems import Convolution
 from ..blocks.copy import image_order
 from ..blocks.gemm.cpu.epilogue import Sums, add_to_sums
-from ..blocks.gemm.cpu.kernel import A, B, Placement, Tile, multiplier
+from ..blocks.gemm.cpu.kernel import A, B, Placement, Prefetch, Tile, multiplier
 from ..blocks.gemm.cpu.packing import Term, pack_panels
 from ..blocks.gemm.cpu.schedule import Schedule, Segment, plan_schedule
-from .cpu_layer import Algorithm, LayerPlanner, merged_groups, most_scratch
+from ..blocks.gemm.cpu.sharing import FETCH_TIME
+from .cpu_layer import Algorithm, LayerPlanner, Work, merged_groups, most_scratch
 from .cpu_tasks import Ahead, Kind, Layer, Task, all_finite, look_ahead, prefetch_ahead
-from .phases import refuse_extremes
-from .spatial_tiles import Extent, Tiling, cut_tiles
+from .phases import Tap, refuse_extremes
+from .spatial_tiles import SINGLE, Extent, Tiling
 from .staging import Staging, plan_staging, staged_pitch, stager
 
 _FEWEST_OUTPUTS = 12
@@ -79,7 +82,7 @@ def _algorithm(kind: Kind) -> Algorithm:
         store(c.total, load(c.total, lanes) + sum(sum(row[1:], row[0]) for row in tile))
         prefetch_ahead(c.ahead, kind, at)
 
-    multiply = multiplier(kind.shape, finish_tile, prefetches="b")
+    multiply = multiplier(kind.shape, finish_tile, Prefetch(panel=True))
 
     @device_func
     def prepare(task: Task, layer: Layer, dense: _Dense) -> int:
@@ -107,9 +110,15 @@ def _algorithm(kind: Kind) -> Algorithm:
     return Algorithm(prepare, fill_sums)
 
 
+def _pack_taps(plan: Plan, weight: Tensor, taps: Sequence[Sequence[Tap]], vectors: int, merged: int) -> Array:
+    return pack_panels(
+        plan, weight, [[Term(index)] for own in taps for index, _ in reversed(own)], vectors, merged
+    )
+
+
 def plan_dense(problem: Convolution, plan: Plan) -> None:
     layer, budget = LayerPlanner(problem, plan), plan.device.cache_bytes // 2 // plan.real_bytes
-    phases, shape, pitch = layer.phases, layer.kind.shape, staged_pitch(layer.inputs, plan.lanes)
+    phases, inputs, pitch = layer.phases, layer.inputs, staged_pitch(layer.inputs, plan.lanes)
 
     def too_large(tiling: Tiling, pixels: int) -> bool:
         positions, elements = math.prod(tiling.size), pixels * pitch + math.prod(layer.sums_shape(tiling))
@@ -117,16 +126,16 @@ def plan_dense(problem: Convolution, plan: Plan) -> None:
             return elements * plan.real_bytes > most_scratch(plan.device)
         return elements > budget or positions > _MOST_POSITIONS or layer.is_uneven(tiling)
 
-    tiling, footprint = cut_tiles(layer.positions, phases.shifts, phases.step, too_large)
-    products: list[list[Segment]] = []
-    blocks: list[list[Term]] = []
-    for taps in phases.taps:
-        products.append([])
-        for index, shift in reversed(taps):  # in the pixels' order, so that neighbours join into one segment
-            a, b = footprint.pixel(shift) * pitch, len(blocks) * layer.inputs * shape.nr
-            products[-1].append(Segment(a, b, depth=layer.inputs))
-            blocks.append([Term(index)])
-    workers, positions = layer.workers(tiling), math.prod(tiling.size)
+    staging = math.prod(phases.step) * inputs / plan.lanes * FETCH_TIME
+    work = Work(math.prod, math.prod(problem.weight.shape[3:]) * inputs, staging)
+    tiling, footprint = layer.cut(phases.shifts, SINGLE, too_large, work)
+    shape, workers, positions = layer.kind.shape, layer.workers(tiling), math.prod(tiling.size)
+    weights = plan.for_any_size(_pack_taps, problem.weight, phases.taps, shape.vectors, layer.merged)
+    starts = itertools.count(0, inputs * shape.nr)
+    products = [  # taps go in the pixels' order, so that neighbours join into one segment
+        [Segment(footprint.pixel(shift) * pitch, next(starts), inputs) for _, shift in reversed(taps)]
+        for taps in phases.taps
+    ]
     dense = _Dense(
         staging=plan_staging(
             plan, footprint, layer.cells, pitch=pitch, lines=footprint.pixels, workers=workers
@@ -134,9 +143,8 @@ def plan_dense(problem: Convolution, plan: Plan) -> None:
         pixel_strides=footprint.position_strides(pitch),
         pixel_rows=plan.scratch((workers, positions), "int64").array(),
         sum_rows=plan.scratch((workers, positions), "int64").array(),
-        weights=pack_panels(plan, problem.weight, blocks, shape.vectors, layer.merged),
+        weights=weights,
         schedule=plan_schedule(plan, products, a_step=1, b_step=shape.nr),
     )
-    layer.launch(
-        _algorithm(layer.kind), dense, tiling, footprint, len(products) * ceil_div(positions, shape.mr)
-    )
+    parts = len(products) * ceil_div(positions, shape.mr)
+    layer.launch(_algorithm(layer.kind), dense, tiling, footprint, parts)

@@ -17,28 +17,32 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from ...language import Kernel, NdItem, kernel, offset
-from ...layout import CHANNELS_LAST, Axes, Space, Tensor, dense_strides
-from ...planning.plan import DeviceInfo, Plan, ceil_div
-from ...problems import Convolution
+import numpy as np
+
+from ...language import Kernel, NdItem, kernel
+from ...layout import CHANNELS_LAST, Axes, Shape, Space, Tensor, dense_strides
+from ...planning.plan import DeviceInfo, Plan, ceil_div, flatten
+from ...problems import Convolution, Windows
 from ..blocks.copy import image_order, packed, packed_result, parameter, with_unit_stride
 from ..blocks.epilogue import Epilogue, output
 from ..blocks.gemm.cpu.kernel import choose_microkernel
 from ..blocks.gemm.cpu.schedule import spans
+from ..blocks.gemm.cpu.sharing import Product, cores_for
 from ..blocks.work import first_tasks, next_tasks
 from .cpu_plain import plain_summer
 from .cpu_tasks import Kind, Layer, Phase, open_task, sums_writer
 from .lookahead import plan_inputs_lookahead, plan_lookahead
 from .margins import stretches
-from .phases import Phases, Tap
-from .spatial_tiles import Extent, Footprint, Tiling
+from .phases import Phases, Tap, taps_by_phase
+from .spatial_tiles import Extent, Footprint, Tiling, first_fitting, tilings
 
 _MOST_PHASES = 9  # whose sums are held at once, if they span more than one row
-_LEAST_WORK = 150_000  # vector multiply-adds that pay for waking another core
+_ENOUGH_TASKS = 8  # for each core: the last round of them then costs little, however empty
+_TAP = Tap(0, Space(0, 0, 0))
 
 
 class Algorithm(NamedTuple):
@@ -46,6 +50,14 @@ class Algorithm(NamedTuple):
 
     prepare: Callable[..., int]  # (task, layer, own) gives the count of A's rows
     fill_sums: Callable[..., bool]  # (task, phase number, rows, layer, own) gives whether all are finite
+
+
+class Work(NamedTuple):
+    """An algorithm's products, for estimating their time."""
+
+    rows: Callable[[Extent], int]  # of A, for a spatial tile of this size
+    depth: int  # rows of a panel, over all products
+    preparing: float  # vector multiply-adds that `prepare` takes for a row of A
 
 
 @functools.lru_cache(256)
@@ -98,6 +110,11 @@ def _results(problem: Convolution, plan: Plan) -> Iterator[tuple[Tensor, Tensor 
         yield y.view(y.shape, dense_strides(y.shape, order)), residual  # also along axes of size 1
 
 
+@functools.lru_cache(64)
+def _tap_table(windows: Windows, padding: Space, strides: Shape) -> np.ndarray:
+    return np.array(flatten(taps_by_phase(windows, padding, Space(*strides))))
+
+
 class LayerPlanner:
     """The host's side. Its channels and groups are those after merging."""
 
@@ -118,16 +135,46 @@ class LayerPlanner:
             epilogue=Epilogue(problem.activation.function, problem.residual is not None),
         )
         self.panels = ceil_div(self.outputs, self.kind.shape.nr)  # of a group
-        work = math.prod(self.positions) * problem.weight.size * self.merged // plan.lanes
-        self.cores = plan.workers(ceil_div(work, _LEAST_WORK) or 1)
+        self.cores = cores_for(
+            plan, math.prod(self.positions) * problem.weight.size * self.merged // plan.lanes
+        )
+
+    def tasks(self, tiling: Tiling) -> int:
+        return self.groups * tiling.count * self.panels
 
     def workers(self, tiling: Tiling) -> int:
-        return min(self.groups * tiling.count * self.panels, self.cores)
+        return min(self.tasks(tiling), self.cores)
 
     def is_uneven(self, tiling: Tiling) -> bool:
-        """Whether some cores would idle for long."""
-        tasks = self.groups * tiling.count * self.panels
-        return tasks < 8 * self.cores and tasks % self.cores > 0
+        """Whether one of two cores would idle for long. More cores are left to `cut`."""
+        return self.cores == 2 and self.tasks(tiling) < 16 and self.tasks(tiling) % 2 > 0
+
+    def cut(
+        self,
+        shifts: Sequence[tuple[int, ...]],
+        unit: Space,
+        too_large: Callable[[Tiling, int], bool],
+        work: Work,
+    ) -> tuple[Tiling, Footprint]:
+        """Into tiles that are not `too_large`. Many cores may get smaller ones still, and narrower panels."""
+        cuts = tilings(self.positions, shifts, self.phases.step, unit)
+        tiling, product = (
+            first_fitting(cuts, too_large),
+            Product(self.groups, work.depth, self.outputs, self.cores),
+        )
+        if self.cores > 2:
+            ways, shapes = [], product.shapes(self.kind.shape, self.plan.device)
+            for finer in itertools.chain([tiling], (finer for finer, _ in cuts)):
+                rows = work.rows(finer.size)
+                ways += [
+                    (product.time(s, finer.count, rows, work.preparing) * more, s, finer)
+                    for s, more in shapes
+                ]
+                if self.tasks(finer) >= _ENOUGH_TASKS * self.cores or rows <= 2:
+                    break
+            _, shape, tiling = min(ways)
+            self.kind, self.panels = self.kind._replace(shape=shape), ceil_div(self.outputs, shape.nr)
+        return tiling, Footprint(tiling.size, shifts, self.phases.step, unit)
 
     def sums_shape(self, tiling: Tiling) -> tuple[int, ...]:
         return *map(math.prod, zip(tiling.size, self.held, strict=True)), self.kind.shape.nr
@@ -141,9 +188,9 @@ class LayerPlanner:
         numbers = itertools.product(*map(range, phases.stride))
         return [
             Phase(
-                cell=Space(*(r - lead for r, lead in zip(phase, phases.lead, strict=True))),
+                cell=Space(*map(operator.sub, phase, phases.lead)),
                 taps=taps,
-                sums=offset([r % count for r, count in zip(phase, held, strict=True)], sum_strides),
+                sums=sum(map(operator.mul, map(operator.mod, phase, held), sum_strides)),
                 is_last_held=(index + 1) % math.prod(held) == 0,
             )
             for index, (phase, taps) in enumerate(zip(numbers, spans(phases.taps), strict=True))
@@ -156,9 +203,6 @@ class LayerPlanner:
         problem, plan, phases, weight = self.problem, self.plan, self.phases, self.problem.weight
         workers, shape, nr = self.workers(tiling), self.sums_shape(tiling), self.kind.shape.nr
         strides = dense_strides(shape)
-        offsets = [
-            offset(tap, weight.strides[3:]) for tap in itertools.product(*map(range, weight.shape[3:]))
-        ]
         cells = map(math.prod, zip(tiling.size[1:], phases.stride, strict=True))
         with _results(problem, plan) as (y, residual):
             layer = Layer(
@@ -169,11 +213,11 @@ class LayerPlanner:
                 out=output(y, residual, problem.activation.parameters),
                 merged=self.merged,
                 grid=(self.groups, tiling.count, self.panels),
-                tasks=plan.tasks(self.groups * tiling.count * self.panels, workers),
+                tasks=plan.tasks(self.tasks(tiling), workers),
                 tiling=tiling,
                 phases=plan.records(self._phase_records(Space(*strides[1:4]))),
                 phase_count=len(phases.taps),
-                taps=plan.records([Tap(offsets[i], shift) for i, shift in itertools.chain(*phases.taps)]),
+                taps=plan.records(_tap_table(phases.windows, phases.padding, weight.strides[3:]), _TAP),
                 stretches=plan.records([*itertools.chain(*self.cells)]),
                 stretch_counts=Space(*map(len, self.cells)),
                 up_stride=phases.stride,

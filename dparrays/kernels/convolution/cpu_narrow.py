@@ -59,7 +59,7 @@ from ..blocks.gemm.cpu.kernel import (
     widest_panel,
 )
 from ..blocks.gemm.cpu.schedule import Schedule, Segment, Span, plan_schedule, spans
-from ..blocks.padding import PlainSum, finite_checker, plain_writer, plan_plain_sum, reads_padding
+from ..blocks.padding import PlainSum, finite_checker, plain_writer, plan_plain_sum, plan_suspects
 from ..blocks.work import first_tasks, moved, my_tasks, next_tasks
 from .lookahead import Lookahead, plan_inputs_lookahead, prefetch_part
 from .margins import within
@@ -105,7 +105,7 @@ class _Layer(NamedTuple):
     planes: Array  # (worker, plane, pixel): those that interleave in a row of y are neighbours
     tasks: Tasks
     plain: PlainSum
-    suspects: Array  # the packed weights, or none if they cannot meet the padding
+    suspects: Array
 
 
 class _Planes(NamedTuple):
@@ -386,6 +386,6 @@ def _plan_piece(problem: Convolution, plan: Plan) -> None:
             planes=plan.scratch((workers, plane_count, pitch)).array(),
             tasks=tasks,
             plain=plan_plain_sum(plan, replace(problem, y=y, residual=residual), bias),
-            suspects=weights.data.reshaped((weights.data.size * reads_padding(problem),)).array(),
+            suspects=plan_suspects(plan, problem, weights.data),
         )
         plan.launch_workers(convolve, tasks, sizes=layer)

@@ -41,12 +41,10 @@ def prefetch_part(corners: Sequence[Pointer], box: Lookahead, part: int) -> None
 
 def plan_lookahead(plan: Plan, image: Tensor, shape: Sequence[int], start: int, parts: int) -> Lookahead:
     """For a box of this shape, which lies `start` elements after the corner that the kernel gives."""
-    (box,), line = (
-        merge_axes(image.view(list(map(min, shape, image.shape)), image.strides)),
-        _LINE_BYTES // image.itemsize,
-    )
-    if image.size * image.itemsize <= plan.device.cache_bytes or box.strides[-1:] != (1,):
-        return Lookahead(runs=plan.table([0]), run_count=0, part_size=0)
+    sizes, line = tuple(map(min, shape, image.shape)), _LINE_BYTES // image.itemsize
+    is_cached = image.size * image.itemsize <= plan.device.cache_bytes
+    if is_cached or (box := merge_axes(image.view(sizes, image.strides))[0]).strides[-1:] != (1,):
+        return Lookahead(runs=plan.table([]), run_count=0, part_size=0)
     span = box.shape[-1] + (line - 1) * any(n % line for n in (start, *box.strides[:-1]))
     length = line * _RUN
     axes = [np.arange(size) * stride for size, stride in zip(box.shape[:-1], box.strides, strict=False)]

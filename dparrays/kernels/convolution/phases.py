@@ -41,8 +41,14 @@ def common_lead(problem: Convolution) -> Space:
     return Space(*(p % w.up_stride for w, p in zip(problem.windows, problem.padding, strict=True)))
 
 
+def positions_of(problem: Convolution, lead: Sequence[int]) -> Space:
+    """Counted from `lead` cells before the first output."""
+    axes = zip(problem.y.shape[2:], lead, problem.windows, strict=True)
+    return Space(*[ceil_div(size + more, window.up_stride) for size, more, window in axes])
+
+
 @functools.lru_cache(64)  # they do not depend on the image's size
-def _taps(windows: Windows, padding: Space, strides: Space) -> tuple[tuple[Tap, ...], ...]:
+def taps_by_phase(windows: Windows, padding: Space, strides: Space) -> tuple[tuple[Tap, ...], ...]:
     return tuple(
         tuple(
             Tap(kd * strides.d + kh * strides.h + kw * strides.w, Space(d, h, w))
@@ -61,9 +67,9 @@ class Phases:
         self.padding = Space(*map(operator.sub, problem.padding, lead))
         self.stride = Space(*(window.up_stride for window in problem.windows))
         self.step = Space(*(window.down_stride for window in problem.windows))
-        self.positions = Space(*map(ceil_div, map(operator.add, problem.y.shape[2:], lead), self.stride))
+        self.positions = positions_of(problem, lead)
         # By phase, with the phase along w changing fastest. Within a phase, the shifts descend.
-        self.taps = _taps(problem.windows, self.padding, Space(*tap_strides))
+        self.taps = taps_by_phase(problem.windows, self.padding, Space(*tap_strides))
 
     @property
     def shifts(self) -> list[tuple[int, ...]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ...language import minimum, unravel, unrolled
@@ -15,6 +15,7 @@ from ...planning.plan import ceil_div, round_up
 # How many times larger the union of the taps' inputs may be than a copy for each tap, along each axis.
 # Rows move as whole vectors, so it pays to keep them in one piece.
 _TOLERATED_GAPS = Space(1, 1, 4)
+SINGLE = Space(1, 1, 1)  # the unit of positions that are not transformed
 
 
 class Extent(NamedTuple):
@@ -69,13 +70,9 @@ class Footprint:
     """The staged inputs of a whole tile, as a dense (n, d, h, w) array of pixels."""
 
     def __init__(
-        self,
-        size: Extent,
-        shifts: Sequence[tuple[int, ...]],
-        step: Space,
-        gaps: Sequence[float] = _TOLERATED_GAPS,
+        self, size: Extent, shifts: Sequence[tuple[int, ...]], step: Space, unit: Space = SINGLE
     ) -> None:
-        self.axes = list(map(_axis_footprint, shifts, step, size[1:], gaps))
+        self.axes = list(map(_axis_footprint, shifts, step, size[1:], _gaps(unit)))
         self.step = step
         self.shape = Extent(size.n, *(axis.size for axis in self.axes))
         self.strides = Extent(*dense_strides(self.shape))
@@ -92,34 +89,53 @@ class Footprint:
         return d.cells[shift[0]] * strides.d + h.cells[shift[1]] * strides.h + w.cells[shift[2]]
 
 
+def tilings(
+    positions: Extent, shifts: Sequence[tuple[int, ...]], step: Space, unit: Space
+) -> Iterator[tuple[Tiling, int]]:
+    """Ever finer even cuts into whole `unit`s, each with the pixels that a tile stages."""
+    units, parts, size, grid = [1, *unit], [1] * 4, list(map(round_up, positions, (1, *unit))), [1] * 4
+    gaps, halos = _gaps(unit), [(axis[-1] - axis[0]) / s for axis, s in zip(shifts, step, strict=True)]
+    cells = [size[0], *map(_staged_cells, shifts, step, size[1:], gaps)]
+    # Cut where it adds the least halo: first between samples. Rows move as whole vectors, so they stay long.
+    costs = [1e-30, halos[0] + 0.01, halos[1] + 0.01, halos[2] + 32]
+    worth = [n / cost if n > least else 0 for n, cost, least in zip(size, costs, units, strict=True)]
+    while True:
+        yield Tiling(math.prod(grid), Extent._make(grid), Extent._make(size), positions), math.prod(cells)
+        if not (most := max(worth)):
+            return
+        a = worth.index(most)
+        parts[a] = max(parts[a] + ceil_div(parts[a], 8), ceil_div(positions[a], size[a] - units[a]))
+        size[a] = round_up(ceil_div(positions[a], parts[a]), units[a])
+        grid[a], worth[a] = ceil_div(positions[a], size[a]), size[a] / costs[a] * (size[a] > units[a])
+        cells[a] = _staged_cells(shifts[a - 1], step[a - 1], size[a], gaps[a - 1]) if a else size[a]
+
+
+def first_fitting(cuts: Iterator[tuple[Tiling, int]], too_large: Callable[[Tiling, int], bool]) -> Tiling:
+    """Or else the last."""
+    for tiling, pixels in cuts:
+        if not too_large(tiling, pixels):
+            break
+    return tiling
+
+
 def cut_tiles(
     positions: Extent,
     shifts: Sequence[tuple[int, ...]],
     step: Space,
     too_large: Callable[[Tiling, int], bool],
-    unit: Space = Space(1, 1, 1),  # noqa: B008
+    unit: Space = SINGLE,
 ) -> tuple[Tiling, Footprint]:
-    """Split evenly into whole `unit`s, until `too_large(tiling, staged pixels)` is false or none is left."""
-    units, parts = Extent(1, *unit), [1, 1, 1, 1]
-    halo = Space(*((axis[-1] - axis[0]) / s for axis, s in zip(shifts, step, strict=True)))  # type: ignore[arg-type]
-    # A unit's transform reads its inputs at even distances, so no gap between them may be left out.
-    gaps = [math.inf if n > 1 else tolerated for n, tolerated in zip(unit, _TOLERATED_GAPS, strict=True)]
-    while True:
-        size = Extent(*map(round_up, map(ceil_div, positions, parts), units))
-        grid = Extent(*map(ceil_div, positions, size))
-        tiling = Tiling(count=math.prod(grid), grid=grid, size=size, positions=positions)
-        divisible = [axis for axis in range(4) if size[axis] > units[axis]]
-        pixels = size.n * math.prod(map(_staged_cells, shifts, step, size[1:], gaps))
-        if not divisible or not too_large(tiling, pixels):
-            return tiling, Footprint(size, shifts, step, gaps)
-        # Cut where it adds the least halo, but keep rows long: they move as whole vectors.
-        worth = [math.inf, size.d / (halo.d + 0.01), size.h / (halo.h + 0.01), size.w / (halo.w + 32)]
-        axis = max(divisible, key=worth.__getitem__)
-        parts[axis] = max(
-            parts[axis] + ceil_div(parts[axis], 8), ceil_div(positions[axis], size[axis] - units[axis])
-        )
+    """The coarsest of the `tilings` for which `too_large(tiling, staged pixels)` is false."""
+    tiling = first_fitting(tilings(positions, shifts, step, unit), too_large)
+    return tiling, Footprint(tiling.size, shifts, step, unit)
 
 
+def _gaps(unit: Space) -> list[float]:
+    """A unit's transform reads its inputs at even distances, so no gap between them may be left out."""
+    return [math.inf if n > 1 else tolerated for n, tolerated in zip(unit, _TOLERATED_GAPS, strict=True)]
+
+
+@functools.lru_cache(1024)
 def _staged_cells(shifts: tuple[int, ...], step: int, positions: int, tolerance: float) -> int:
     """All that the taps span, or if that has too many gaps, a cell for each position and tap."""
     run = (positions - 1) * step + 1

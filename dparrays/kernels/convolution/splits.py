@@ -12,14 +12,24 @@ from ..blocks.gemm.cpu.schedule import KC
 from ..blocks.gemm.splits import plan_total
 
 
+def _most_splits(conv: Convolution) -> int:
+    """Each holds a copy of the weights, and all of them should stay smaller than the images."""
+    return max((conv.x.size + conv.y.size) // conv.weight.size // 2, 1)
+
+
+def input_block(plan: Plan, conv: Convolution, fewest: int, panels: int = 1) -> int:
+    """A task's input channels, for at least so many blocks. There are more if splits leave cores idle."""
+    blocks = max(fewest, plan.device.compute_units // (2 * conv.groups * panels * _most_splits(conv)) * 2)
+    return min(round_up(ceil_div(conv.group_inputs, blocks), plan.lanes), conv.group_inputs)
+
+
 def plan_splits(plan: Plan, conv: Convolution, tasks: int, tiles: int, nr: int) -> Tensor:
     """(split, group, input channel and tap in reverse, output channel and any spare ones).
 
-    More splits of the spatial tiles keep the cores busy and the float32 sums short, but each holds a copy of
-    the weights.
+    More splits of the spatial tiles keep the cores busy and the float32 sums short.
     """
     (groups, inputs, outputs, *window), cores = conv.weight.shape, plan.device.compute_units
-    most = max(min(tiles, (conv.x.size + conv.y.size) // conv.weight.size // 2), 1)
+    most = max(min(tiles, _most_splits(conv)), 1)
     for_cores = 1 if tasks >= 8 * cores else cores // math.gcd(cores, tasks)
     splits = min(max(for_cores, ceil_div(tiles, KC)), most)
     return plan.scratch((splits, groups, inputs * math.prod(window), round_up(outputs, nr)))

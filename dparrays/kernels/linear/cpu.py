@@ -58,8 +58,7 @@ def refuse_deep(problem: Linear, device: DeviceInfo) -> str | None:
 
 
 def plan_batched(plan: Plan, x: Tensor, weight: Tensor, y: Tensor, _precision: str) -> None:
-    a, c = (t.pick([None, 1, 0, 2]) for t in (x, y))
-    plan_matmul(plan, a, weight.pick([0, 2, 1]), None, plan.full_lengths(1, y.shape[1]), c, clears=False)
+    plan_matmul(plan, x.pick([1, 0, 2]), weight.pick([0, 2, 1]), None, None, y.pick([1, 0, 2]))
 
 
 def _epilogue(problem: Linear) -> Epilogue:
@@ -128,8 +127,8 @@ def _dot_kernel(lanes: int, epilogue: Epilogue) -> Kernel:
 def plan_linear(problem: Linear, plan: Plan) -> None:
     x, weight, (rows, outputs), epilogue = problem.x, problem.weight, problem.y.shape, _epilogue(problem)
     if _is_outer_product(problem):
-        a, b = (matrix.pick([None, 1, None, 0]) for matrix in (x, weight))
-        plan_outer_products(plan, a, b, plan.full_lengths(1, x.shape[1]), problem.y.pick([None, 0, 1]))
+        a, b = (matrix.pick([1, None, 0]) for matrix in (x, weight))
+        plan_outer_products(plan, a, b, None, problem.y.pick([None, 0, 1]))
         return
     residual, scalars = problem.residual and packed(plan, problem.residual), problem.activation.parameters
     with packed_result(plan, problem.y) as y:
@@ -142,6 +141,5 @@ def plan_linear(problem: Linear, plan: Plan) -> None:
             )
             plan.launch_workers(_dot_kernel(plan.lanes, epilogue), tasks, out, sizes=dots)
             return
-        a, c = (matrix.pick([None, 0, None, 1]) for matrix in (x, y))
-        b, lengths = weight.pick([None, 1, 0]), plan.full_lengths(1, rows)
-        plan_matmul(plan, a, b, problem.bias, lengths, c, clears=False, epilogue=epilogue, out=out)
+        a, b, c = x.pick([0, None, 1]), weight.pick([None, 1, 0]), y.pick([0, None, 1])
+        plan_matmul(plan, a, b, problem.bias, None, c, epilogue=epilogue, out=out)

@@ -21,12 +21,10 @@ from typing import Any, NamedTuple
 from ....language import (
     Array,
     Kernel,
-    NdItem,
     Pointer,
     branch,
     device_func,
     fma,
-    kernel,
     lane_sum,
     lanes_between,
     load,
@@ -45,16 +43,15 @@ from ...blocks.loops import Values
 from ...blocks.reduce.axes import plan_sums
 from ...blocks.stencil import cpu, summing
 from ...blocks.stencil.tiles import Reader, Source, Tile
-from ...blocks.work import my_tasks
+from ...blocks.work import claiming, streaming_tasks
 from ..depthwise import as_stencil, refuse_mixing
 
 _RUN = 256  # tiles that are added in a row, and runs of them, before float32 drifts
-_TASKS, _FEWEST_TILES = 16, 16  # that splitting aims at, and that a split should have
+_TASKS, _FEWEST_TILES = 16, 16  # that splitting aims at on few cores, and that a split should have
 _BLOCK_SUMS = 256  # vectors, which share the first-level cache with the inputs
 
 
 class _Sizes(NamedTuple):
-    tasks: int
     splits: int
     split: int  # tiles
     tiles: int  # for each vector of channels
@@ -135,23 +132,21 @@ def _kernel(tile: Tile) -> Kernel:
         total = lane_sum(load(sums, lanes)) if along_row else load(sums, lanes)
         store(partial, branch(is_first, lambda: total, lambda: total + load(partial, channels)))
 
-    @kernel
-    def depthwise_weights(
-        item: NdItem, x: Array, grad: Array, room: Array, partials: Array, s: _Sizes
+    @device_func
+    def add_split(
+        task: int, worker: int, x: Array, grad: Array, room: Array, partials: Array, s: _Sizes
     ) -> None:
-        (start, stop), sums = my_tasks(item, s.tasks), room.at(item.get_global_id(0))
-        for task in range(start, stop):
-            block, split = unravel(task, (0, s.splits))
-            first, last = block * s.block, min((block + 1) * s.block, s.vectors)
-            begin, end = split * s.split, min((split + 1) * s.split, s.tiles)
-            for run in range(begin, end, _RUN):
-                add_run(x, grad, sums, (first, last), (run, min(run + _RUN, end)), s)
-                for c in range(first, last):
-                    for tap in range(s.taps):
-                        partial = partials.at(split, c * channels) + tap * partials.strides[4]
-                        carry(sums + ((c - first) * s.taps + tap) * lanes, partial, run == begin)
+        (block, split), sums = unravel(task, (0, s.splits)), room.at(worker)
+        first, last = block * s.block, min((block + 1) * s.block, s.vectors)
+        begin, end = split * s.split, min((split + 1) * s.split, s.tiles)
+        for run in range(begin, end, _RUN):
+            add_run(x, grad, sums, (first, last), (run, min(run + _RUN, end)), s)
+            for c in range(first, last):
+                for tap in range(s.taps):
+                    partial = partials.at(split, c * channels) + tap * partials.strides[4]
+                    carry(sums + ((c - first) * s.taps + tap) * lanes, partial, run == begin)
 
-    return depthwise_weights
+    return claiming("depthwise_weights", add_split)
 
 
 def plan_gradient(problem: WeightGradient, plan: Plan) -> None:
@@ -165,10 +160,10 @@ def plan_gradient(problem: WeightGradient, plan: Plan) -> None:
         vectors if along_row else ceil_div(vectors, ceil_div(_BLOCK_SUMS, taps)),
         n * math.prod(others),
     )
-    split = min(max(ceil_div(tiles, ceil_div(_TASKS, blocks)), _FEWEST_TILES), _RUN**2)
+    wanted = max(_TASKS, 2 * plan.device.compute_units)
+    split = min(max(ceil_div(tiles, ceil_div(wanted, blocks)), _FEWEST_TILES), _RUN**2)
     splits, block = ceil_div(tiles, split), ceil_div(vectors, blocks)
     sizes = _Sizes(
-        tasks=ceil_div(vectors, block) * splits,
         splits=splits,
         split=split,
         tiles=tiles,
@@ -179,9 +174,10 @@ def plan_gradient(problem: WeightGradient, plan: Plan) -> None:
         origin=tile.origin(conv.padding),
         zeros=cpu.zero_line(plan, tile, (x,), summing(conv.windows)),
     )
-    room = plan.scratch((plan.workers(sizes.tasks), block * taps * lanes))
+    tasks = streaming_tasks(plan, ceil_div(vectors, block) * splits, grad.size * taps)
+    room = plan.scratch((tasks.workers, block * taps * lanes))
     order = None if along_row else (0, 2, 3, 4, 1)
     partials = plan.scratch((splits, vectors * channels, *weight.shape[2:]), order=order)
     arrays = x.array(Axes), grad.array(Axes), room.array(), partials.array()
-    plan.launch_workers(_kernel(tile), sizes.tasks, *arrays, sizes=sizes)
+    plan.launch_workers(_kernel(tile), tasks, tasks, sizes=(*arrays, sizes))
     plan_sums(plan, "cpu", partials.cut(1, 0, weight.shape[1]), weight)

@@ -19,22 +19,22 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from ....language import Array, Kernel, NdItem, Records, device_func, kernel, offset, unravel
+from ....language import Array, Kernel, Records, device_func, offset, unravel
 from ....layout import Axes, Space, Tensor
-from ....planning.plan import Plan, ceil_div, round_up
+from ....planning.plan import Plan, ceil_div
 from ....problems import Convolution, WeightGradient
 from ...blocks.copy import with_unit_stride
 from ...blocks.gemm.cpu.kernel import A, B, C, Microkernel, choose_microkernel, macro_kernel, spread_pitch
 from ...blocks.gemm.cpu.schedule import Segment
-from ...blocks.work import Address, my_tasks
+from ...blocks.work import Address, claiming
 from ..cpu_layer import merged_groups
 from ..margins import stretches, within
 from ..phases import Phases
 from ..spatial_tiles import Extent, Footprint, Tiling, cut_tiles, locate
-from ..splits import plan_splits, plan_weights
+from ..splits import input_block, plan_splits, plan_weights
 from ..staging import Staging, plan_staging, stager
 from ..winograd import weights as winograd
-from ..winograd.choice import choose
+from ..winograd.choice import choose, pays
 
 _BLOCK_ROWS = 768  # to aim for: enough to pay for staging each panel
 _MOST_POSITIONS = 256  # of a spatial tile
@@ -50,7 +50,7 @@ class _Side(NamedTuple):
 
 
 class _Work(NamedTuple):
-    tasks: tuple[int, int, int]  # splits, groups and blocks
+    grid: tuple[int, int, int]  # of tasks: splits, groups and blocks
     wanted: Address  # whether to do anything
     block_size: int
     tiling: Tiling
@@ -77,37 +77,34 @@ def _kernel(shape: Microkernel, x_last: bool, y_last: bool) -> Kernel:
         stager(lanes, from_last=y_last, to_last=True),
     )
 
-    @kernel
-    def weight_gradient(item: NdItem, x: _Side, y: _Side, work: _Work) -> None:
-        worker, (splits, groups, blocks), block_size = item.get_global_id(0), work.tasks, work.block_size
+    @device_func
+    def add_split(task: int, worker: int, x: _Side, y: _Side, work: _Work) -> None:
         a = A(start=x.staging.memory.at(worker), rows=work.rows, step=x.staged_strides.w)
         b = B(start=y.staging.memory.at(worker), pitch=lanes, step=nr)
-        lines, taps = work.lines + worker * _MOST_POSITIONS, work.partials.shape[3]
-        start, stop = my_tasks(item, splits * groups * blocks * work.wanted[0])
-        for task in range(start, stop):
-            split, group, block = unravel(task, work.tasks)
-            first, channels = block * block_size, min(block_size, x.channels - block * block_size)
-            for index in range(split, max(work.tiling.count, splits), splits):  # even no tile gives zeros
-                tile = locate(index % work.tiling.count, work.tiling)
-                count = _list_lines(lines, tile.size, x, y) if index < work.tiling.count else 0
-                stage_x(x.image, group * x.channels + first, channels, tile, worker, x.staging)
-                for o in range(0, y.channels, nr):
-                    stage_y(y.image, group * y.channels + o, min(nr, y.channels - o), tile, worker, y.staging)
-                    c = C(start=work.partials.at(split, group, first, 0, o), rows=work.partials.strides[3])
-                    multiply_block(a, b, c, channels * taps, lines, count, index == split, False)
+        lines, taps, splits = work.lines + worker * _MOST_POSITIONS, work.partials.shape[3], work.grid[0]
+        split, group, block = unravel(task, work.grid)
+        first, stop = block * work.block_size, max(work.tiling.count, splits) * work.wanted[0]
+        channels = min(work.block_size, x.channels - first)
+        for index in range(split, stop, splits):  # even no tile gives zeros
+            tile = locate(index % work.tiling.count, work.tiling)
+            count = _list_lines(lines, tile.size, x, y) if index < work.tiling.count else 0
+            stage_x(x.image, group * x.channels + first, channels, tile, worker, x.staging)
+            for o in range(0, y.channels, nr):
+                stage_y(y.image, group * y.channels + o, min(nr, y.channels - o), tile, worker, y.staging)
+                c = C(start=work.partials.at(split, group, first, 0, o), rows=work.partials.strides[3])
+                multiply_block(a, b, c, channels * taps, lines, count, index == split, False)
 
-    return weight_gradient
+    return claiming("weight_gradient", add_split)
 
 
 def plan_tiles(problem: WeightGradient, plan: Plan) -> None:
     """Winograd's algorithm if it pays, and plain sums if it does not or if it meets NaN or infinity."""
     conv, merged = problem.conv, merged_groups(problem.conv, plan.device)
-    choice = conv.precision != "direct" and choose(conv, plan.device, "gradient")
     groups, inputs, outputs, *window = conv.weight.shape
     shape = groups // merged, inputs * merged, outputs * merged, *window
     whole = replace(conv, weight=plan.filled(shape))  # only its shape counts
-    if choice:
-        failed = plan.counters(1)
+    if conv.precision != "direct" and pays(conv, plan.device, "gradient"):
+        choice, failed = choose(conv, plan.device, "gradient"), plan.counters(1)
         partials = _plan_plain_sums(whole, plan, failed, winograd.plan_partials(whole, plan, choice, failed))
     else:
         partials = _plan_plain_sums(whole, plan, plan.table([1], "int32"))
@@ -121,9 +118,7 @@ def _plan_plain_sums(conv: Convolution, plan: Plan, wanted: Tensor, partials: Te
         choose_microkernel(plan.device, plan.lanes, outputs),
         [t.shift for t in reversed(phases.taps[0])],
     )
-    block_size = min(
-        round_up(ceil_div(inputs, ceil_div(inputs * len(shifts), _BLOCK_ROWS)), plan.lanes), inputs
-    )
+    block_size = input_block(plan, conv, ceil_div(inputs * len(shifts), _BLOCK_ROWS))
     blocks, budget = groups * ceil_div(inputs, block_size), plan.device.cache_bytes // 3 // plan.real_bytes
 
     def too_large(tiling: Tiling, pixels: int) -> bool:
@@ -140,7 +135,8 @@ def _plan_plain_sums(conv: Convolution, plan: Plan, wanted: Tensor, partials: Te
         spread_pitch(x_footprint.pixels, plan.lanes),
     )
     partials = partials or plan_splits(plan, conv, blocks, tiling.count, shape.nr)
-    splits, workers = partials.shape[0], plan.workers(partials.shape[0] * blocks)
+    tasks = plan.tasks(partials.shape[0] * blocks)
+    splits, workers = partials.shape[0], tasks.workers
     x_side = _Side(
         image=x.array(Axes),
         channels=inputs,
@@ -159,7 +155,7 @@ def _plan_plain_sums(conv: Convolution, plan: Plan, wanted: Tensor, partials: Te
     )
     taps = [x_footprint.pixel(shift) for shift in shifts]
     work = _Work(
-        tasks=(splits, groups, blocks // groups),
+        grid=(splits, groups, blocks // groups),
         wanted=wanted,
         block_size=block_size,
         tiling=tiling,
@@ -167,5 +163,5 @@ def _plan_plain_sums(conv: Convolution, plan: Plan, wanted: Tensor, partials: Te
         lines=plan.scratch_records(workers * _MOST_POSITIONS, Segment(0, 0, 0)),
         partials=partials.split(2, inputs).array(),
     )
-    plan.launch_workers(_kernel(shape, x_last, y_last), splits * blocks, x_side, y_side, sizes=work)
+    plan.launch_workers(_kernel(shape, x_last, y_last), tasks, tasks, sizes=(x_side, y_side, work))
     return partials

@@ -1,16 +1,13 @@
-"""Chooses a Winograd transform for each axis, by counting cycles.
+"""Chooses a Winograd transform for each axis, by estimating times.
 
-Every convolution is a sum of plain ones, whose taps are as far apart as their outputs:
+    time = weights * overlap(tiles, fetching a weight) + tiles * (transforming + moving) * vectors of a tile
 
-- Dilation d takes every d-th position, so d tiles interleave.
-- A stride deals the taps out to pieces that each read every stride-th input. So does a long window.
-- The phases of a transposed convolution share their transformed inputs, and differ in their weights.
+Whether a layer takes this way, and which transforms its kernel unrolls, is decided for large images. A small
+image has too few tiles to hide the fetching of so many weights, and may take a smaller transform through
+`tables.py`. A frozen weight keeps a packed form for each choice, so there are few, and a later one in the
+list has to be clearly quicker.
 
-A piece that has fewer taps than the transform is filled with zeros. That makes the weight of the point
-zero or infinity vanish, and its product is then left out.
-
-Whether a layer takes this way, and which transforms its kernel unrolls, is decided for a large image. The
-size at hand only chooses between those and the ones in `tables.py`.
+Times count vector multiply-adds of the GEMM. The constants were fitted on a Zen 4, where one takes a cycle.
 """
 
 from __future__ import annotations
@@ -18,80 +15,62 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ....language import offset
-from ....layout import CHANNELS_LAST, Space, dense_strides
+from ....layout import CHANNELS_LAST, Space
 from ....planning.plan import DeviceInfo, ceil_div, round_up
-from ....problems import Convolution, Window, Windows
+from ....problems import Convolution, Windows
 from ...blocks.copy import image_order
 from ...blocks.gemm.cpu.kernel import choose_microkernel
-from ...blocks.gemm.cpu.packing import Term
-from ...blocks.windows import phase_taps
 from ..cpu_layer import lanes_for, merged_groups, most_scratch
-from ..phases import Phases, common_lead
-from .transforms import (
-    POINTS,
-    Transform,
-    Transforms,
-    error_growth,
-    input_matrix,
-    output_matrix,
-    weight_matrix,
-)
+from ..phases import common_lead, positions_of
+from .axes import DIRECT, AxisPlans, axis_plans, count_tiles, shortlist
+from .transforms import Transforms, error_growth, input_matrix, output_matrix
 
 _MOST_ERROR_GROWTH = 16.0  # then the error is at most 8e-6 of the largest result
 _MOST_POINTS = 160
-_LONGEST_WINDOW = 256  # along an axis
 SHORT_PITCH = 48  # of V, if its rows fit: a constant spares the GEMM registers
 WIDE_COLUMNS = 4  # vectors of inputs that share a table's terms, if the channels allow
+SHARED_CACHE_BYTES = 12 << 20  # that weights can count on
 _LARGE_SIZES = 32, 70  # along an axis: most sizes that occur suit the best tile for one of these
 _LARGE_BATCH = 64
-SHARED_CACHE_BYTES = 12 << 20  # that weights can count on
+# The points along (d, h, w) that small images may take. Huge frozen weights forgo those in between.
+_FEW_POINTS = (4, 4, 4), (3, 3, 3), (1, 1, 1), (1, 1, 8)
+_POINTS_BETWEEN = (5, 5, 5), (6, 6, 6), (1, 1, 4), (1, 1, 3), (1, 1, 5), (1, 3, 8)
+_HUGE_WEIGHTS = 2_000_000  # each further packed form of so many takes tens of MiB
+_HELD_TILES, _HELD_PHASES = 16, 8  # that a task has in memory at once, roughly
 
-# In units of one vector multiply-add of the GEMM, as measured on a Zen 4.
-_TRANSFORM_COST = 3.0  # for each vector of a tile's points, and each axis
-_TERM_COSTS = 3.0, 1.3  # for each term of a table: a vector at a time, and several
-_MOVE_COSTS = 3.0, 18.0  # to store such a vector and load it again, within a core's cache and beyond
-_FETCH_COSTS = 11.0, 18.0  # for a vector of weights from the shared cache, and from memory
-_PACKING_COST = 20.0  # to make and store one
-_NARROW_COSTS = 1.2, 2.5  # of a multiply-add with positions in the lanes, and if whole images are transposed
-_LEAST_GAIN = 1.25
-_LEAST_GAIN_OF_A_KIND = 1.04  # for which a second transform is worth compiling
-
+_TRANSFORMING = 3.0  # a vector of a tile's points along one axis: two additions, and a share of the shuffling
+_TERM, _WIDE_TERM = 3.0, 1.3  # of a table: a load and a multiply-add, and the lookup unless vectors share it
+_MOVING, _MOVING_FAR = 3.0, 18.0  # to store a vector and load it again: within a core's cache, and beyond
+_FETCHING, _FETCHING_FAR = (
+    11.0,
+    18.0,
+)  # 64 bytes of weights: at 6 a cycle from the shared cache, and from memory
+_PACKING = 20.0  # to sum up a vector of transformed weights, and store it beyond the core's cache
+_NARROW, _NARROW_TRANSPOSED = (
+    1.2,
+    2.5,
+)  # a multiply-add of `cpu_narrow`, and if it has to transpose the images
+_LEAST_GAIN = 1.25  # over plain sums, which are more exact, and have smaller weights
+_CLEARLY = 1.04  # the gain for which another transform is worth compiling, or packing
 
 Purpose = Literal["frozen", "repacked", "gradient"]  # of the weights
-_Way = Literal["plain", "unrolled", "tabled"]  # the first is another kernel's
 
 
-class AxisPlan(NamedTuple):
-    transform: Transform
-    spacing: int  # between the positions of a tile
-    gap: int  # between its inputs
-    starts: tuple[int, ...]  # the shift of each piece's first tap
-    weights: tuple[tuple[tuple[tuple[Term, ...], ...], ...], ...]  # by phase, point and piece
-    products: int  # weights that are not zero
+class _Layer(NamedTuple):
+    """All but the image's size."""
 
-    @property
-    def unit(self) -> int:
-        """The positions that `spacing` interleaved tiles cover."""
-        return self.transform.outputs * self.spacing
-
-    @property
-    def shifts(self) -> tuple[int, ...]:
-        return tuple(
-            sorted(start + k * self.gap for start in self.starts for k in range(self.transform.taps))
-        )
-
-    def tiles(self, positions: int) -> int:
-        whole, rest = divmod(positions, self.unit)
-        return whole * self.spacing + min(rest, self.spacing)
-
-
-AxisPlans = tuple[AxisPlan, ...]
+    windows: Windows
+    padding: Space
+    lead: Space  # that aligns the phases
+    inputs: int  # of merged groups, like the outputs
+    outputs: int
+    lanes: int
+    device: DeviceInfo
+    purpose: Purpose
 
 
 class Choice(NamedTuple):
@@ -105,185 +84,142 @@ class Choice(NamedTuple):
         return _transforms(self.axes)
 
 
-def _transforms(axes: Sequence[AxisPlan]) -> Transforms:
-    return Transforms(*(axis.transform for axis in axes))
+def _transforms(axes: AxisPlans) -> Transforms:
+    return Transforms(*[axis.transform for axis in axes])
 
 
-def count_tiles(axes: Sequence[AxisPlan], size: Sequence[int]) -> int:
-    """Among (n, d, h, w) positions."""
-    return size[0] * math.prod(map(AxisPlan.tiles, axes, size[1:]))
+class _Estimate:
+    """The time of a layer with these transforms, for any number of tiles."""
 
-
-@functools.lru_cache(64)
-def weight_blocks(axes: AxisPlans, window: Space) -> list[list[tuple[int, list[Term]]]]:
-    """For each phase and point, the pieces whose weights are not zero, with the terms of those weights."""
-    strides = dense_strides(window)
-
-    def joined(terms: Sequence[Term]) -> Term:
-        taps, coefficients = zip(*terms, strict=True)
-        return Term(offset(taps, strides), math.prod(coefficients))
-
-    return [
-        [
-            (index, [joined(terms) for terms in itertools.product(*piece)])
-            for index, piece in enumerate(itertools.product(*point))
-            if all(piece)
-        ]
-        for phase in itertools.product(*(axis.weights for axis in axes))
-        for point in itertools.product(*phase)
-    ]
-
-
-def _axis_plan(window: Window, padding: int, transform: Transform) -> AxisPlan:
-    taps = [{shift: tap for tap, shift in phase} for phase in phase_taps(window, padding)]
-    left, starts = set().union(*taps), []
-    spacing = window.dilation // math.gcd(window.dilation, window.up_stride * window.down_stride)
-    spacing = spacing if transform.outputs > 1 else 1
-    gap, matrix = spacing * window.down_stride, weight_matrix(transform)
-    while left:
-        starts.append(min(left))
-        left -= {starts[-1] + k * gap for k in range(transform.taps)}
-    weights = tuple(
-        tuple(
-            tuple(
-                tuple(Term(phase[at], g) for k, g in enumerate(row) if g and (at := start + k * gap) in phase)
-                for start in starts
-            )
-            for row in matrix.tolist()
+    def __init__(self, axes: AxisPlans, layer: _Layer, is_unrolled: bool) -> None:
+        device, lanes, transforms = layer.device, layer.lanes, _transforms(axes)
+        points, nr = (
+            math.prod(t.points for t in transforms),
+            choose_microkernel(device, lanes, layer.outputs).nr,
         )
-        for phase in taps
-    )
-    products = sum(bool(terms) for phase in weights for point in phase for terms in point)
-    return AxisPlan(transform, spacing, gap, tuple(starts), weights, products)
+        pieces, phases = math.prod(len(a.starts) for a in axes), math.prod(a.phases for a in axes)
+        columns = round_up(layer.outputs, nr) // lanes
+        self.weights = math.prod(len(axis.weights) for axis in axes) * layer.inputs * columns  # vectors
+        self.fetching = (
+            _FETCHING_FAR if self.weights * device.vector_bytes > SHARED_CACHE_BYTES else _FETCHING
+        )
+        self.packing = 0 if layer.purpose == "frozen" else _PACKING
+
+        v, m = points * pieces * ceil_div(layer.inputs, lanes), points * phases * columns  # vectors of a tile
+        smallest = math.prod(axis.spacing for axis in axes) * (v + m) * device.vector_bytes  # spatial tile
+        self.is_possible = (
+            math.prod(map(error_growth, transforms)) <= _MOST_ERROR_GROWTH
+            and points <= _MOST_POINTS
+            and 2 * smallest <= most_scratch(device)
+        )
+        sums = math.prod(t.outputs for t in transforms) * min(phases, _HELD_PHASES)
+        self.cached_tiles = device.cache_bytes / ((v + (points + sums) * nr // lanes) * device.vector_bytes)
+        if layer.purpose == "gradient":  # V is made again for each panel, and M for each block of inputs
+            blocks = ceil_div(self.weights // columns * nr * 8, device.cache_bytes)
+            v, m = v * ceil_div(layer.outputs, nr), m * blocks
+        self.vectors = v + m
+        if is_unrolled:
+            self.transforming = (v + m) * sum(t.points > 1 for t in transforms) * _TRANSFORMING
+        else:
+            inward, outward = (
+                math.prod(np.count_nonzero(matrix(t)) / t.points for t in transforms)  # terms for a point
+                for matrix in (input_matrix, output_matrix)
+            )
+            term = _WIDE_TERM if layer.inputs % (WIDE_COLUMNS * lanes) == 0 else _TERM
+            self.transforming = v * inward * term + m * outward * _WIDE_TERM
+
+    def multiplying(self, tiles: int) -> float:
+        overlapped = (round_up(tiles, 2) ** 3 + self.fetching**3) ** (1 / 3)  # a little more than the longer
+        return float(self.weights * (overlapped + self.packing))
+
+    def time(self, tiles: int) -> float:
+        moving = _MOVING_FAR if min(tiles, _HELD_TILES) > self.cached_tiles else _MOVING
+        whole = self.multiplying(tiles) + tiles * (self.transforming + self.vectors * moving)
+        return whole if self.is_possible else math.inf
 
 
-@functools.lru_cache(64)
-def _axis_plans(window: Window, padding: int) -> list[AxisPlan]:
-    """The direct one first."""
-    longest = ceil_div(
-        window.size,
-        window.up_stride
-        * window.down_stride
-        // math.gcd(window.dilation, window.up_stride * window.down_stride),
-    )
-    transforms = [Transform(1, 1)]
-    # Otherwise the windows leave single cells uncovered near both ends, which a transform would mix in.
-    evenly = max(window.down_stride, window.dilation) % min(window.down_stride, window.dilation) == 0
-    if window.down_stride < window.size <= _LONGEST_WINDOW and evenly:
-        transforms += [
-            Transform(points + 1 - r, r) for points in POINTS for r in range(2, min(longest + 1, points))
-        ]
-    return [_axis_plan(window, padding, transform) for transform in transforms]
+def _aligned_padding(layer: _Layer) -> list[int]:
+    return [padding - lead for padding, lead in zip(layer.padding, layer.lead, strict=True)]
 
 
-def _shortlist(window: Window, padding: int, positions: int) -> Iterator[AxisPlan]:
-    """For each count of points, the plan with the least work."""
-    for _, plans in itertools.groupby(_axis_plans(window, padding), lambda plan: plan.transform.points):
-        yield min(plans, key=lambda plan: plan.tiles(positions) * (plan.products + len(plan.starts) + 1))
-
-
-class _Frame(NamedTuple):
-    lead: Space
-    padding: Space
-    positions: Space
-
-
-class _Shape(NamedTuple):
-    batch: int
-    inputs: int  # of merged groups, like the outputs
-    outputs: int
-    lanes: int
-    device: DeviceInfo
-    purpose: Purpose
-
-
-@functools.cache
-def _terms_for_a_point(transforms: Transforms) -> list[float]:
-    """Of its tables, on the way in and out."""
-    return [
-        math.prod(np.count_nonzero(matrix(t)) / t.points for t in transforms)
-        for matrix in (input_matrix, output_matrix)
-    ]
-
-
-def _cost(axes: AxisPlans, positions: Space, s: _Shape, way: _Way) -> float:
-    points = math.prod(axis.transform.points for axis in axes)
-    pieces, phases = math.prod(len(a.starts) for a in axes), math.prod(len(a.weights) for a in axes)
-    tiles, nr = count_tiles(axes, (s.batch, *positions)), choose_microkernel(s.device, s.lanes, s.outputs).nr
-    columns = round_up(s.outputs, nr) // s.lanes
-    weights = math.prod(axis.products for axis in axes) * s.inputs * columns
-    fetch = _FETCH_COSTS[weights * s.device.vector_bytes > SHARED_CACHE_BYTES]
-    products = (round_up(tiles, 2) ** 3 + fetch**3) ** (1 / 3)  # the two overlap, but not perfectly
-    multiplying: float = weights * (products + (s.purpose != "frozen") * _PACKING_COST)
-    if way == "plain":
-        return multiplying
-    v, m = points * pieces * ceil_div(s.inputs, s.lanes), points * phases * columns
-    smallest = math.prod(axis.spacing for axis in axes) * (v + m) * s.device.vector_bytes
-    growth = math.prod(error_growth(axis.transform) for axis in axes)
-    if growth > _MOST_ERROR_GROWTH or points > _MOST_POINTS or 2 * smallest > most_scratch(s.device):
-        return math.inf
-    sums = math.prod(axis.transform.outputs for axis in axes) * min(phases, 8)
-    held = min(tiles, 16) * (v + (points + sums) * nr // s.lanes) * s.device.vector_bytes
-    if s.purpose == "gradient":
-        v, m = v * ceil_div(s.outputs, nr), m * ceil_div(weights // columns * nr * 8, s.device.cache_bytes)
-    each = [sum(axis.transform.points > 1 for axis in axes) * _TRANSFORM_COST] * 2
-    if way == "tabled":
-        inward, outward = _terms_for_a_point(_transforms(axes))
-        each = [inward * _TERM_COSTS[s.inputs % (WIDE_COLUMNS * s.lanes) == 0], outward * _TERM_COSTS[1]]
-    moving = tiles * (v * each[0] + m * each[1] + (v + m) * _MOVE_COSTS[held > s.device.cache_bytes])
-    return multiplying + moving
-
-
-def _is_short(axes: Sequence[AxisPlan], s: _Shape) -> bool:
-    """A vector may be stored from a row's last column on."""
-    before_last = math.prod(len(axis.starts) for axis in axes) * s.inputs - (s.inputs - 1) % s.lanes - 1
-    return before_last + s.lanes <= SHORT_PITCH
-
-
-@functools.lru_cache(64)
-def _for_large_images(windows: Windows, padding: Space, s: _Shape) -> dict[AxisPlans, float]:
+@functools.lru_cache(256)
+def _for_large_images(layer: _Layer) -> dict[AxisPlans, float]:
     """The quickest transforms, and how many times quicker than plain sums they make the whole layer."""
     gains: dict[AxisPlans, float] = {}
     for size in _LARGE_SIZES:
-        positions = Space(*(size * window.dilation for window in windows))
-        direct, *others = itertools.product(*map(_shortlist, windows, padding, positions))
-        costs = {axes: _cost(axes, positions, s, "unrolled") for axes in others or [direct]}
-        best = min(costs, key=costs.__getitem__)
-        if all(costs.get(axes, math.inf) > costs[best] * _LEAST_GAIN_OF_A_KIND for axes in gains):
-            outputs = s.outputs * math.prod(window.up_stride for window in windows)
-            streaming = s.batch * math.prod(positions) * (s.inputs + outputs) / s.lanes * _MOVE_COSTS[1]
-            gains[best] = (_cost(direct, positions, s, "plain") + streaming) / (costs[best] + streaming)
+        image = _LARGE_BATCH, *(size * window.dilation for window in layer.windows)
+        lists = map(shortlist, layer.windows, _aligned_padding(layer), image[1:])
+        direct, *others = itertools.product(*(plans.values() for plans in lists))
+        times = {
+            axes: _Estimate(axes, layer, True).time(count_tiles(axes, image)) for axes in others or [direct]
+        }
+        best = min(times, key=times.__getitem__)
+        if all(times.get(axes, math.inf) > times[best] * _CLEARLY for axes in gains):
+            outputs = layer.outputs * math.prod(window.up_stride for window in layer.windows)
+            streaming = math.prod(image) * (layer.inputs + outputs) / layer.lanes * _MOVING_FAR
+            plain = _Estimate(direct, layer, True).multiplying(math.prod(image))
+            gains[best] = (plain + streaming) / (times[best] + streaming)
     return gains
 
 
-@functools.lru_cache(64)
-def _for_size(
-    windows: Windows, usual: tuple[AxisPlans, ...], frames: tuple[_Frame, ...], s: _Shape
-) -> Choice:
-    """Transforms need the phases aligned by a lead, which for plain sums would only add positions."""
-    (aligned, plain), is_short = frames, all(_is_short(axes, s) for axes in usual)
-    _, *others = itertools.product(*map(_shortlist, windows, aligned.padding, aligned.positions))
-    direct = tuple(_axis_plans(*axis)[0] for axis in zip(windows, plain.padding, strict=True))
-    ways: list[tuple[AxisPlans, _Frame, _Way]] = [(axes, aligned, "unrolled") for axes in usual]
-    ways += [(direct, plain, "tabled"), *((axes, aligned, "tabled") for axes in others)]
-    axes, frame, _ = min(
-        (way for way in ways if _is_short(way[0], s) or not is_short),
-        key=lambda way: _cost(way[0], way[1].positions, s, way[2]),
+def _is_short(axes: AxisPlans, layer: _Layer) -> bool:
+    """A vector may be stored from a row's last column on."""
+    columns = math.prod(len(axis.starts) for axis in axes) * layer.inputs
+    return columns - (layer.inputs - 1) % layer.lanes - 1 + layer.lanes <= SHORT_PITCH
+
+
+@functools.lru_cache(256)
+def _choices(layer: _Layer) -> tuple[float, list[tuple[Choice, _Estimate]]]:
+    """The gain for large images. And the choices, in the order in which they are preferred."""
+    gains = _for_large_images(layer._replace(purpose="frozen") if layer.purpose == "repacked" else layer)
+    lists = list(map(shortlist, layer.windows, _aligned_padding(layer), [_LARGE_SIZES[0]] * 3))
+    weights = layer.inputs * layer.outputs * math.prod(window.size for window in layer.windows)
+    table = _FEW_POINTS + _POINTS_BETWEEN * (layer.purpose != "frozen" or weights < _HUGE_WEIGHTS)
+    smaller = [
+        tuple(plans.get(n, plans[1]) for plans, n in zip(lists, points, strict=True)) for points in table
+    ]
+    direct = tuple(axis_plans(*axis)[0] for axis in zip(layer.windows, layer.padding, strict=True))
+    unrolled, is_short = (
+        tuple(dict.fromkeys(map(_transforms, gains))),
+        all(_is_short(a, layer) for a in gains),
     )
-    return Choice(axes, frame.lead, tuple(dict.fromkeys(map(_transforms, usual))), is_short)
+    choices = []
+    for axes in dict.fromkeys([*gains, *smaller]):
+        is_direct = all(axis.transform == DIRECT for axis in axes)  # then a lead would only add positions
+        axes, lead = (direct, Space(0, 0, 0)) if is_direct else (axes, layer.lead)
+        if _is_short(axes, layer) or not is_short:
+            choices.append((Choice(axes, lead, unrolled, is_short), _Estimate(axes, layer, axes in gains)))
+    return max(gains.values()), choices
 
 
-def choose(problem: Convolution, device: DeviceInfo, purpose: Purpose) -> Choice | None:
-    """None if plain sums are about as quick at any size."""
+def _layer_of(problem: Convolution, device: DeviceInfo, purpose: Purpose) -> _Layer:
     lanes, merged = lanes_for(problem, device), merged_groups(problem, device)
-    aligned, plain = (Phases(problem, (0, 0, 0), lead) for lead in (common_lead(problem), (0, 0, 0)))
     inputs, outputs = problem.group_inputs * merged, problem.group_outputs * merged
-    shape = _Shape(problem.x.shape[0], inputs, outputs, lanes, device, purpose)
-    large = shape._replace(batch=_LARGE_BATCH, purpose="frozen" if purpose == "repacked" else purpose)
-    gains = _for_large_images(problem.windows, aligned.padding, large)
-    gain = max(gains.values())
-    if purpose != "gradient" and plain.step == (1, 1, 1):  # the narrow kernel leaves no lanes idle
+    return _Layer(
+        problem.windows, problem.padding, common_lead(problem), inputs, outputs, lanes, device, purpose
+    )
+
+
+def pays(problem: Convolution, device: DeviceInfo, purpose: Purpose) -> bool:
+    """False if plain sums are about as quick at any size."""
+    layer = _layer_of(problem, device, purpose)
+    gain = _choices(layer)[0]
+    if purpose != "gradient" and all(window.down_stride == 1 for window in problem.windows):
+        # The rival is then `cpu_narrow`, which leaves no lanes idle.
         transposes = problem.groups > 1 and image_order(problem.y) == CHANNELS_LAST
-        gain *= min(_NARROW_COSTS[transposes] * problem.group_outputs / lanes, 1)
-    frames = tuple(_Frame(phases.lead, phases.padding, phases.positions) for phases in (aligned, plain))
-    return _for_size(problem.windows, tuple(gains), frames, shape) if gain > _LEAST_GAIN else None
+        gain *= min((_NARROW_TRANSPOSED if transposes else _NARROW) * problem.group_outputs / layer.lanes, 1)
+    return gain > _LEAST_GAIN
+
+
+def choose(problem: Convolution, device: DeviceInfo, purpose: Purpose) -> Choice:
+    """For the size at hand, of a layer for which it `pays`."""
+    layer = _layer_of(problem, device, purpose)
+    choices = _choices(layer)[1]
+    images = {
+        lead: (problem.x.shape[0], *positions_of(problem, lead)) for lead in {layer.lead, Space(0, 0, 0)}
+    }
+    best, shortest = choices[0][0], math.inf
+    for choice, estimate in choices:
+        if (time := estimate.time(count_tiles(choice.axes, images[choice.lead]))) * _CLEARLY < shortest:
+            best, shortest = choice, time
+    return best

@@ -18,24 +18,37 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ....language import Array, Pointer, Vec, device_func, load, offset, splat, store, unrolled
-from ....layout import Space
+from ....layout import Space, Tensor
 from ....planning.plan import DeviceInfo, Plan, ceil_div
 from ....problems import Convolution
-from ...blocks.gemm.cpu.kernel import A, B, C, Microkernel, Placement, Tile, multiplier, store_tile, tallest
-from ...blocks.gemm.cpu.packing import Term, pack_panels
+from ...blocks.gemm.cpu.kernel import (
+    A,
+    B,
+    C,
+    Microkernel,
+    Placement,
+    Prefetch,
+    Tile,
+    multiplier,
+    store_tile,
+    tallest,
+)
+from ...blocks.gemm.cpu.packing import pack_panels
 from ...blocks.gemm.cpu.schedule import Schedule, Segment, plan_schedule
-from ..cpu_layer import Algorithm, LayerPlanner, most_scratch
+from ..cpu_layer import Algorithm, LayerPlanner, Work, most_scratch
 from ..cpu_tasks import Ahead, Kind, Layer, Phase, Task, all_finite, look_ahead, prefetch_ahead
 from ..margins import covered_stretches
 from ..phases import refuse_extremes
-from ..spatial_tiles import Tiling, cut_tiles
-from .choice import SHARED_CACHE_BYTES, SHORT_PITCH, AxisPlan, choose, count_tiles, weight_blocks
+from ..spatial_tiles import Tiling
+from .axes import AxisPlans, count_tiles, whole_weights
+from .choice import SHARED_CACHE_BYTES, SHORT_PITCH, choose, pays
 from .inputs import Inputs, input_transformer, list_tiles, origins_of, plan_inputs, plan_points, point_strides
 from .tables import Table, chosen, plan_table, table_follower
-from .transforms import Transforms, nested, output_matrix, transform_outputs
+from .transforms import Transform, Transforms, nested, output_matrix, transform_outputs
 
 # How many tiles should share each fetch of U from a core's cache, from the shared one, and from memory.
 _TILES_FOR_A_FETCH = 12, 32, 64
+_INPUT_TIME = 9  # vector multiply-adds, to stage and transform a vector of V
 
 
 def refuse(problem: Convolution, device: DeviceInfo) -> str | None:
@@ -43,7 +56,7 @@ def refuse(problem: Convolution, device: DeviceInfo) -> str | None:
         return "precision='direct' asks for plain sums"
     if reason := refuse_extremes(problem, device):
         return reason
-    return None if choose(problem, device, "frozen") else "its transforms would cost what they save"
+    return None if pays(problem, device, "frozen") else "its transforms would cost what they save"
 
 
 class _Winograd(NamedTuple):
@@ -106,7 +119,7 @@ def _algorithm(kind: Kind, unrolled_kinds: tuple[Transforms, ...], is_short: boo
         store_tile(c.m, tile, at._replace(rows=mr))
         prefetch_ahead(c.ahead, kind, at)
 
-    multiply = multiplier(kind.shape, finish_tile, prefetches="" if is_short else "b", is_padded=True)
+    multiply = multiplier(kind.shape, finish_tile, Prefetch(panel=not is_short), is_padded=True)
 
     @device_func
     def prepare(task: Task, layer: Layer, w: _Winograd) -> int:
@@ -130,56 +143,58 @@ def _algorithm(kind: Kind, unrolled_kinds: tuple[Transforms, ...], is_short: boo
     return Algorithm(prepare, fill_sums)
 
 
-def _list_products(
-    axes: tuple[AxisPlan, ...], window: Space, inputs: int, nr: int
-) -> tuple[list[list[Segment]], list[list[Term]]]:
-    """The segments of each phase's and point's product, and the weight blocks that they read."""
-    products: list[list[Segment]] = []
-    blocks: list[list[Term]] = []
-    for pieces in weight_blocks(axes, window):
-        products.append([])
-        for piece, terms in pieces:
-            products[-1].append(Segment(a=piece * inputs, b=len(blocks) * inputs * nr, depth=inputs))
-            blocks.append(terms)
-    return products, blocks
+def _plan_weights(
+    plan: Plan, weight: Tensor, axes: AxisPlans, shape: Microkernel, merged: int
+) -> tuple[Array, Schedule]:
+    """U, and a product for each phase and point, which has a K segment for each piece."""
+    inputs, points = weight.shape[1] * merged, math.prod(axis.transform.points for axis in axes)
+    weights = whole_weights(axes, Space(*weight.shape[3:]))
+    products: list[list[Segment]] = [[] for _ in range(points * math.prod(axis.phases for axis in axes))]
+    for block, (phase, point, piece, _) in enumerate(weights):
+        products[phase * points + point].append(Segment(piece * inputs, block * inputs * shape.nr, inputs))
+    u = pack_panels(plan, weight, [each.terms for each in weights], shape.vectors, merged)
+    return u, plan_schedule(plan, products, a_step=1, b_step=shape.nr)
 
 
 def plan_winograd(problem: Convolution, plan: Plan) -> None:
     choice = choose(problem, plan.device, "frozen" if problem.weight.buffer in plan.frozen else "repacked")
-    assert choice
     layer, cache = LayerPlanner(problem, plan, choice.lead), plan.device.cache_bytes
-    inputs, shape, axes, transforms = layer.inputs, layer.kind.shape, choice.axes, choice.transforms
-    products, blocks = _list_products(axes, Space(*problem.weight.shape[3:]), inputs, shape.nr)
-    points, depth = math.prod(t.points for t in transforms), math.prod(len(a.starts) for a in axes) * inputs
-    u_bytes = len(blocks) * inputs * layer.panels * shape.nr * plan.real_bytes
+    inputs, (mr, nr), axes = layer.inputs, (layer.kind.shape.mr, layer.kind.shape.nr), choice.axes
+    points = math.prod([axis.transform.points for axis in axes])
+    depth = math.prod([len(axis.starts) for axis in axes]) * inputs  # of V
+    u_rows = math.prod([len(axis.weights) for axis in axes]) * inputs
+    u_bytes, most_bytes = u_rows * layer.panels * nr * plan.real_bytes, most_scratch(plan.device)
     wanted = _TILES_FOR_A_FETCH[(u_bytes > cache // 4) + (u_bytes > SHARED_CACHE_BYTES)]
 
     def too_large(tiling: Tiling, pixels: int) -> bool:
-        tiles, sums = count_tiles(axes, tiling.size), math.prod(layer.sums_shape(tiling))
+        tiles, sums = count_tiles(axes, tiling.size), math.prod(tiling.size) * math.prod(layer.held) * nr
         size = (
-            pixels * inputs + points * (tiles + shape.mr) * (max(depth, SHORT_PITCH) + shape.nr) + sums
+            pixels * inputs + points * (tiles + mr) * (max(depth, SHORT_PITCH) + nr) + sums
         ) * plan.real_bytes
-        fewest = shape.mr * (1 if layer.workers(tiling) < layer.cores else 4)
-        if size > most_scratch(plan.device) or (tiles > fewest and layer.is_uneven(tiling)):
+        if size > most_bytes or (size > cache * 3 // 4 and tiles > wanted):
             return True
-        return size > cache * 3 // 4 and tiles > wanted
+        return layer.is_uneven(tiling) and tiles > mr * (1 if layer.tasks(tiling) < layer.cores else 4)
 
-    shifts, unit = [axis.shifts for axis in axes], Space(*(axis.unit for axis in axes))
-    tiling, footprint = cut_tiles(layer.positions, shifts, layer.phases.step, too_large, unit)
-    tiles, workers = count_tiles(axes, tiling.size), layer.workers(tiling)
+    work = Work(functools.partial(count_tiles, axes), u_rows, points * depth / plan.lanes * _INPUT_TIME)
+    shifts, unit = [axis.shifts for axis in axes], Space(*[axis.unit for axis in axes])
+    tiling, footprint = layer.cut(shifts, unit, too_large, work)
+    tiles, workers, shape = count_tiles(axes, tiling.size), layer.workers(tiling), layer.kind.shape
+    u, schedule = plan.for_any_size(_plan_weights, problem.weight, axes, shape, layer.merged)
     rows = tiles + tallest(plan.device, shape).mr
     if choice.is_short:
         layer.kind = layer.kind._replace(shape=tallest(plan.device, shape))
-    m, matrices = plan_points(plan, points, workers, rows, shape.nr), [output_matrix(t).T for t in transforms]
+    m, cells = plan_points(plan, points, workers, rows, shape.nr), covered_stretches(problem)
     targets = [a.spacing * stride for a, stride in zip(axes, layer.sum_strides(tiling)[1:], strict=True)]
     winograd = _Winograd(
-        inputs=plan_inputs(
-            plan, choice, footprint, covered_stretches(problem), channels=inputs, tiles=rows, workers=workers
-        ),
+        inputs=plan_inputs(plan, choice, footprint, cells, channels=inputs, tiles=rows, workers=workers),
         m=m,
-        table=plan_table(plan, matrices, point_strides(choice, m), targets, choice),
-        u=pack_panels(plan, problem.weight, blocks, shape.vectors, layer.merged),
-        schedule=plan_schedule(plan, products, a_step=1, b_step=shape.nr),
+        table=plan_table(plan, _transposed_output_matrix, point_strides(choice, m), targets, choice),
+        u=u,
+        schedule=schedule,
     )
-    parts = len(products) * ceil_div(tiles, layer.kind.shape.mr)
+    parts = points * len(layer.phases.taps) * ceil_div(tiles, layer.kind.shape.mr)
     layer.launch(_algorithm(layer.kind, choice.unrolled, choice.is_short), winograd, tiling, footprint, parts)
+
+
+def _transposed_output_matrix(transform: Transform) -> Any:
+    return output_matrix(transform).T

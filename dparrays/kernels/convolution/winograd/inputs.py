@@ -8,10 +8,14 @@ A point takes two or three operations for each axis. x comes from memory once, a
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ....language import (
     Array,
@@ -138,19 +142,18 @@ def point_strides(choice: Choice, points: Array) -> list[int]:
     return [n * points.strides[1] for n in dense_strides([t.points for t in choice.transforms])]
 
 
-def _list_columns(
-    choice: Choice, footprint: Footprint, channels: int, pitch: int, lanes: int
-) -> list[Column]:
+@functools.lru_cache(256)
+def _list_columns(starts: tuple[int, ...], channels: int, lanes: int) -> NDArray[np.int64]:
+    """`Column`s, for pieces whose staged inputs have these `starts`."""
     columns: list[Column] = []
-    for piece, start in enumerate(itertools.product(*(axis.starts for axis in choice.axes))):
+    for piece, start in enumerate(starts):
         for c in range(0, channels, lanes):
-            staged, count = footprint.pixel(start) * pitch + c, min(channels - c, lanes)
-            last = columns[-1] if columns else None
-            if last and last.staged + last.lanes == staged and last.lanes + count <= lanes:
+            last, count = columns[-1] if columns else None, min(channels - c, lanes)
+            if last and last.staged + last.lanes == start + c and last.lanes + count <= lanes:
                 columns[-1] = last._replace(lanes=last.lanes + count)  # few channels share a vector
             else:
-                columns.append(Column(staged=staged, v=piece * channels + c, lanes=count))
-    return columns
+                columns.append(Column(start + c, piece * channels + c, count))
+    return np.array(columns)
 
 
 def plan_inputs(
@@ -165,11 +168,13 @@ def plan_inputs(
 ) -> Inputs:
     lanes, axes, transforms = plan.lanes, choice.axes, choice.transforms
     pitch = channels if 2 * channels <= lanes else staged_pitch(round_up(channels, lanes), lanes)
-    columns = _list_columns(choice, footprint, channels, pitch, lanes)
-    v_pitch = SHORT_PITCH if choice.is_short else staged_pitch(round_up(columns[-1].v + lanes, lanes), lanes)
+    pieces = itertools.product(*[axis.starts for axis in axes])
+    columns = _list_columns(tuple(footprint.pixel(start) * pitch for start in pieces), channels, lanes)
+    width = Column(*columns[-1].tolist()).v + lanes
+    v_pitch = SHORT_PITCH if choice.is_short else staged_pitch(round_up(width, lanes), lanes)
     v = plan_points(plan, math.prod(t.points for t in transforms), workers, tiles, v_pitch)
     strides = Space(*(a.gap * stride * pitch for a, stride in zip(axes, footprint.strides[1:], strict=True)))
-    table = plan_table(plan, list(map(input_matrix, transforms)), strides, point_strides(choice, v), choice)
+    table = plan_table(plan, input_matrix, strides, point_strides(choice, v), choice)
     return Inputs(
         staging=plan_staging(plan, footprint, cells, pitch=pitch, lines=footprint.pixels, workers=workers),
         position_strides=footprint.position_strides(pitch),
@@ -177,7 +182,7 @@ def plan_inputs(
         spacing=Space(*(axis.spacing for axis in axes)),
         outputs=Space(*(t.outputs for t in transforms)),
         table=table,
-        columns=plan.records(columns),
+        columns=plan.records(columns, Column(0, 0, 0)),
         column_count=len(columns),
         columns_at_once=WIDE_COLUMNS if table.results and channels % (WIDE_COLUMNS * lanes) == 0 else 1,
         origins=plan.scratch_records(workers * tiles, Extent(0, 0, 0, 0)),

@@ -15,15 +15,16 @@ import numpy as np
 from ....language import Pointer, Vec, branch, device_func, splat, unrolled
 from ....planning.plan import Plan
 from ...blocks.gemm.cpu.kernel import Row, added, store_row
-from ...blocks.gemm.cpu.packing import Term, Terms, plan_terms, row_combiner
+from ...blocks.gemm.cpu.packing import ListedTerms, Term, Terms, list_terms, plan_terms, row_combiner
+from ...blocks.gemm.cpu.schedule import Span
 from ...blocks.work import Address
 from .choice import Choice
-from .transforms import Transforms
+from .transforms import Transform, Transforms
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-Matrices = Sequence["NDArray[np.float64]"]  # (result, value) for each axis
+Matrix = Callable[[Transform], "NDArray[np.float64]"]  # as (result, value)
 
 
 class Table(NamedTuple):
@@ -34,25 +35,28 @@ class Table(NamedTuple):
 
 
 @functools.lru_cache(64)
-def _sums(matrices: tuple[tuple[tuple[float, ...], ...], ...]) -> list[list[Term]]:
-    whole = functools.reduce(np.kron, map(np.array, matrices))
-    return [[Term(int(i), row[i]) for i in np.flatnonzero(row)] for row in whole]
+def _listed(matrix: Matrix, transforms: Transforms) -> tuple[ListedTerms, NDArray[Any], NDArray[Any]]:
+    """The terms of each result, and as (axis, number) the cells of a tile's values and of its results."""
+    matrices = list(map(matrix, transforms))
+    whole, shapes = (
+        np.kron(np.kron(*matrices[:2]), matrices[2]),
+        np.array([each.shape for each in matrices]).T,
+    )
+    results, values = (np.indices(shape).reshape(3, -1) for shape in shapes)
+    return list_terms([[Term(int(i), row[i]) for i in np.flatnonzero(row)] for row in whole]), values, results
 
 
 def plan_table(
-    plan: Plan, matrices: Matrices, sources: Sequence[int], targets: Sequence[int], choice: Choice
+    plan: Plan, matrix: Matrix, sources: Sequence[int], targets: Sequence[int], choice: Choice
 ) -> Table:
     """`sources` and `targets` are the strides of a tile's values and of its results."""
-    if choice.transforms in choice.unrolled:
-        index, nothing = choice.unrolled.index(choice.transforms), plan.table([0])
-        return Table(index, results=0, terms=plan_terms(plan, [[Term(0)]], np.zeros(1)), targets=nothing)
-    results, values = np.array([matrix.shape for matrix in matrices]).T
-    source, target = (
-        np.dot(strides, np.indices(shape).reshape(len(shape), -1))
-        for strides, shape in ((sources, values), (targets, results))
-    )
-    sums = _sums(tuple(tuple(map(tuple, matrix)) for matrix in matrices))
-    return Table(0, results=len(sums), terms=plan_terms(plan, sums, source), targets=plan.table(target))
+    if (transforms := choice.transforms) in choice.unrolled:
+        nothing = plan.table([])
+        terms = Terms(plan.records([], Span(0, 0)), nothing, plan.table([], plan.real))
+        return Table(choice.unrolled.index(transforms), results=0, terms=terms, targets=nothing)
+    listed, values, results = _listed(matrix, transforms)
+    terms = plan_terms(plan, listed, np.dot(sources, values))
+    return Table(0, results=results.shape[1], terms=terms, targets=plan.table(np.dot(targets, results)))
 
 
 def chosen(table: Table, kinds: Sequence[Transforms], apply: Callable[[Transforms], Any]) -> Any:

@@ -25,12 +25,10 @@ import numpy as np
 from ....language import (
     Array,
     Kernel,
-    NdItem,
     Pointer,
     Records,
     Vec,
     device_func,
-    kernel,
     lanes_between,
     load,
     offset,
@@ -41,22 +39,23 @@ from ....language import (
     where,
 )
 from ....layout import Axes, Space, Tensor
-from ....planning.plan import Plan, ceil_div, round_up
+from ....planning.plan import Plan, ceil_div
 from ....problems import Convolution
 from ...blocks.copy import with_unit_stride
 from ...blocks.gemm.cpu.kernel import A, B, C, Microkernel, added, choose_microkernel, macro_kernel, store_row
-from ...blocks.gemm.cpu.packing import Term, Terms, plan_terms, row_combiner
+from ...blocks.gemm.cpu.packing import Term, Terms, list_terms, plan_terms, row_combiner
 from ...blocks.gemm.cpu.schedule import Segment
-from ...blocks.work import Address, my_tasks
+from ...blocks.work import Address, claiming
 from ..cpu_layer import most_scratch
 from ..cpu_tasks import all_finite, input_of
 from ..lookahead import Lookahead, plan_inputs_lookahead, prefetch_part
 from ..margins import covered_stretches, within
 from ..phases import Phases
 from ..spatial_tiles import Extent, Footprint, SpatialTile, Tiling, cut_tiles, locate
-from ..splits import plan_splits
+from ..splits import input_block, plan_splits
 from ..staging import Staging, plan_staging, stager
-from .choice import AxisPlan, Choice, count_tiles, weight_blocks
+from .axes import AxisPlans, count_tiles, whole_weights
+from .choice import Choice
 from .inputs import Inputs, input_transformer, list_tiles, origins_of, plan_inputs, plan_points, point_strides
 from .tables import Table, chosen, plan_table, table_follower
 from .transforms import Transforms, nested, output_matrix, transform_gradients
@@ -86,7 +85,7 @@ class _Work(NamedTuple):
     step: Space
     lookahead: Lookahead
     channels: tuple[int, int]  # of a group: inputs and outputs
-    tasks: tuple[int, int, int, int]  # splits, groups, blocks and panels
+    grid: tuple[int, int, int, int]  # of tasks: splits, groups, blocks and panels
     tiling: Tiling
     products: Records[_Product]
     du: Array  # (worker, product, input channel, NR)
@@ -181,41 +180,37 @@ def _kernel(shape: Microkernel, kinds: tuple[Transforms, ...], x_last: bool, y_l
             prefetch_part((next_x,), work.lookahead, number)
             prefetch_part((next_y,), g.lookahead, number)
 
-    @kernel
-    def winograd_weight_gradient(item: NdItem, g: _Gradient, work: _Work) -> None:
-        (splits, groups, blocks, panels), (inputs, outputs) = work.tasks, work.channels
-        start, stop = my_tasks(item, splits * groups * blocks * panels)
-        for number in range(start, stop):
-            split, group, block, panel = unravel(number, work.tasks)
-            top, left = block * work.du.shape[2], panel * nr
-            task = _Task(
-                worker=item.get_global_id(0),
-                x_channel=group * inputs + top,
-                rows=min(work.du.shape[2], inputs - top),
-                y_channel=group * outputs + left,
-                columns=min(nr, outputs - left),
-                partials=work.partials.at(split, group, top, 0, left),
-            )
-            begin, end = work.tiling.count * split // splits, work.tiling.count * (split + 1) // splits
-            for first in range(begin, end, _LONGEST_RUN):
-                for index in range(first, min(first + _LONGEST_RUN, end)):
-                    add_to_du(task, index, index == first, g, work)
-                sum_taps(task, first == begin, work)
+    @device_func
+    def add_split(number: int, worker: int, g: _Gradient, work: _Work) -> None:
+        (split, group, block, panel), (inputs, outputs) = unravel(number, work.grid), work.channels
+        top, left, splits = block * work.du.shape[2], panel * nr, work.grid[0]
+        task = _Task(
+            worker=worker,
+            x_channel=group * inputs + top,
+            rows=min(work.du.shape[2], inputs - top),
+            y_channel=group * outputs + left,
+            columns=min(nr, outputs - left),
+            partials=work.partials.at(split, group, top, 0, left),
+        )
+        begin, end = work.tiling.count * split // splits, work.tiling.count * (split + 1) // splits
+        for first in range(begin, end, _LONGEST_RUN):
+            for index in range(first, min(first + _LONGEST_RUN, end)):
+                add_to_du(task, index, index == first, g, work)
+            sum_taps(task, first == begin, work)
 
-    return winograd_weight_gradient
+    return claiming("winograd_weight_gradient", add_split)
 
 
 def _list_products(
-    axes: tuple[AxisPlan, ...], window: Space, block_size: int
+    axes: AxisPlans, window: Space, block_size: int
 ) -> tuple[list[_Product], list[list[Term]]]:
     """The products that are not zero, and for each tap, in reverse, its terms among them."""
     products: list[_Product] = []
     taps: list[list[Term]] = [[] for _ in range(math.prod(window))]
-    for point, pieces in enumerate(weight_blocks(axes, window)):
-        for piece, terms in pieces:
-            for tap, coefficient in terms:
-                taps[tap].append(Term(len(products), coefficient))
-            products.append(_Product(point=point, column=piece * block_size))
+    for weight in whole_weights(axes, window):
+        for tap, coefficient in weight.terms:
+            taps[tap].append(Term(len(products), coefficient))
+        products.append(_Product(point=weight.point, column=weight.piece * block_size))
     return products, taps[::-1]
 
 
@@ -224,9 +219,9 @@ def plan_partials(conv: Convolution, plan: Plan, choice: Choice, failed: Tensor)
     (groups, inputs, outputs), axes = conv.weight.shape[:3], choice.axes
     (x, x_last), (y, y_last) = with_unit_stride(plan, conv.x), with_unit_stride(plan, conv.y)
     shape, phases = choose_microkernel(plan.device, plan.lanes, outputs), Phases(conv, (0, 0, 0))
-    row_bytes = math.prod(axis.products for axis in axes) * shape.nr * plan.real_bytes  # of dU
+    row_bytes = math.prod(len(axis.weights) for axis in axes) * shape.nr * plan.real_bytes  # of dU
     fitting = max(plan.device.cache_bytes * 5 // 8 // row_bytes, plan.lanes)
-    block_size = min(round_up(ceil_div(inputs, ceil_div(inputs, fitting)), plan.lanes), inputs)
+    block_size = input_block(plan, conv, ceil_div(inputs, fitting), ceil_div(outputs, shape.nr))
     products, taps = _list_products(axes, Space(*conv.weight.shape[3:]), block_size)
 
     points, pieces = math.prod(a.transform.points for a in axes), math.prod(len(a.starts) for a in axes)
@@ -240,11 +235,11 @@ def plan_partials(conv: Convolution, plan: Plan, choice: Choice, failed: Tensor)
     y_footprint, tiles = Footprint(tiling.size, [(0,)] * 3, Space(1, 1, 1)), count_tiles(axes, tiling.size)
     parts = groups, ceil_div(inputs, block_size), ceil_div(outputs, shape.nr)
     partials = plan_splits(plan, conv, math.prod(parts), tiling.count, shape.nr)
-    splits, workers = partials.shape[0], plan.workers(partials.shape[0] * math.prod(parts))
+    tasks = plan.tasks(partials.shape[0] * math.prod(parts))
+    splits, workers = partials.shape[0], tasks.workers
     du = plan_points(plan, len(products), workers, block_size, shape.nr)
     y_strides, m = y_footprint.position_strides(shape.nr), plan_points(plan, points, workers, tiles, shape.nr)
     tile_strides = Space(*(axis.spacing * stride for axis, stride in zip(axes, y_strides[1:], strict=True)))
-    matrices = list(map(output_matrix, choice.transforms))
     # A gradient whose window holds only padding adds nothing, and must stay out of the transforms.
     y_cells = covered_stretches(conv.adjoint()) if conv.border == "zeros" else within(y)
     gradient = _Gradient(
@@ -255,7 +250,7 @@ def plan_partials(conv: Convolution, plan: Plan, choice: Choice, failed: Tensor)
         position_strides=y_strides,
         tile_strides=tile_strides,
         m=m,
-        table=plan_table(plan, matrices, tile_strides, point_strides(choice, m), choice),
+        table=plan_table(plan, output_matrix, tile_strides, point_strides(choice, m), choice),
         lookahead=plan_inputs_lookahead(plan, y, min(outputs, shape.nr), y_footprint, parts=len(products)),
     )
     work = _Work(
@@ -271,15 +266,15 @@ def plan_partials(conv: Convolution, plan: Plan, choice: Choice, failed: Tensor)
         ),
         step=phases.step,
         channels=(inputs, outputs),
-        tasks=(splits, *parts),
+        grid=(splits, *parts),
         tiling=tiling,
         lookahead=plan_inputs_lookahead(plan, x, block_size, footprint, parts=len(products)),
         products=plan.records(products),
         du=du,
-        terms=plan_terms(plan, taps, np.arange(len(products)) * du.strides[1]),
+        terms=plan_terms(plan, list_terms(taps), np.arange(len(products)) * du.strides[1]),
         partials=partials.split(2, inputs).array(),
         failed=failed,
     )
     gradients = _kernel(shape, choice.unrolled, x_last, y_last)
-    plan.launch_workers(gradients, math.prod(work.tasks), gradient, sizes=work)
+    plan.launch_workers(gradients, tasks, tasks, sizes=(gradient, work))
     return partials

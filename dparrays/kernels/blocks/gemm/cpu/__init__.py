@@ -12,6 +12,6 @@ Each k takes MR * NR multiply-adds, and loads MR + NR values. B is one panel of 
 usually packed. A is read where it lies, so an index table of its rows and a list of K segments make an
 implicit GEMM. Each K block's sum starts from zero, which keeps a long float32 sum from drifting.
 
-`kernel` has these loops, `schedule` cuts K on the host, `packing` makes panels, and `products` plans
-whole matrix products.
+`kernel` has these loops, `schedule` cuts K on the host, `packing` makes panels, `sharing` estimates how
+cores share the work, and `products` plans whole matrix products, whose `rows` may lie anywhere.
 """

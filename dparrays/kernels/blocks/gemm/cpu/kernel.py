@@ -26,6 +26,7 @@ from .schedule import Schedule, Segment
 
 Row = tuple[Vec, ...]
 Tile = tuple[Row, ...]
+_PREFETCHED_ROWS = 8  # a power of two, no less than MR. Taken in turn, each is met twice in a line of 16 k.
 _ALIASING_PITCH = 512  # reals: such rows share two cache sets, where the next tile's would evict this one's
 
 
@@ -51,15 +52,28 @@ def widest_panel(device: DeviceInfo) -> int:
     return 4 if device.vector_bytes == 64 else 2
 
 
+def time_of_a_multiply_add(vectors: int) -> float:
+    """Relative to the processor's limit, in a tile that is so many vectors wide.
+
+    Each value of A is loaded for `vectors` multiply-adds, and the load takes about a tenth of one's time.
+    With a single vector there is a load for every multiply-add, and the loads set the pace.
+    """
+    return 1.25 if vectors == 1 else 1 + 0.1 / vectors
+
+
 def choose_microkernel(device: DeviceInfo, lanes: int, columns: int) -> Microkernel:
-    """The widest panel among those that pad the columns least."""
-    widest, needed = widest_panel(device), ceil_div(columns, lanes)
+    """The quickest for so many columns, counting those that pad the last panel."""
+    return _microkernel_for(widest_panel(device), lanes, ceil_div(columns, lanes))
+
+
+@functools.lru_cache(256)
+def _microkernel_for(widest: int, lanes: int, needed: int) -> Microkernel:
     if widest == 4 and needed == 5:
         return Microkernel((5, 3, 1), needed, lanes)
-    if widest == 2 and needed > 1:  # a single vector would take a load for each multiply-add
+    if widest == 2 and needed > 1:  # AVX2's 16 registers hold 6 x 2 vectors, or 4 x 3
         is_odd = round_up(needed, 3) < round_up(needed, 2)
         return Microkernel((4, 2), 3, lanes) if is_odd else Microkernel((6, 4, 2), 2, lanes)
-    vectors = min(range(widest, 0, -1), key=lambda v: round_up(needed, v) * (1.25 if v == 1 else 1 + 0.1 / v))
+    vectors = min(range(widest, 0, -1), key=lambda v: round_up(needed, v) * time_of_a_multiply_add(v))
     return Microkernel((6, 4, 2) if vectors == widest else (8, 4), vectors, lanes)
 
 
@@ -72,6 +86,16 @@ def tallest(device: DeviceInfo, shape: Microkernel) -> Microkernel:
 def spread_pitch(size: int, lanes: int) -> int:
     """An odd number of vectors, so that rows which are read together lie in different cache sets."""
     return (ceil_div(size, lanes) | 1) * lanes
+
+
+class Prefetch(NamedTuple):
+    """What the microkernel asks the cache for: a line of each in every turn of its loop."""
+
+    rows: bool = False  # of A, for the next tile
+    panel: bool = False  # the K block that follows in a packed B. The tiles of a block share this.
+
+
+NO_PREFETCH = Prefetch()
 
 
 class A(NamedTuple):
@@ -151,8 +175,8 @@ class _Stream(NamedTuple):
     step: int
 
 
-def _microkernel(shape: Microkernel, height: int, prefetches: str, is_padded: bool) -> Callable[..., Tile]:
-    fetches_a, fetches_b = "a" in prefetches, "b" in prefetches
+def _microkernel(shape: Microkernel, height: int, ahead: Prefetch, is_padded: bool) -> Callable[..., Tile]:
+    fetches_a, fetches_b = ahead
     unroll = shape.unroll if height == shape.mr else 1
 
     def zeros(rows: int) -> Tile:
@@ -194,8 +218,11 @@ def _microkernel(shape: Microkernel, height: int, prefetches: str, is_padded: bo
             segment = _segment(segments, index)
             for turn in range(segment.depth // unroll):
                 k = turn * unroll
-                if fetches_a:  # the next tile's rows in turn, if they are spaced like these
-                    prefetch(a_rows[0] + (segment.a + k * a.step + (height + (turn & 7)) * spacing))
+                if (
+                    fetches_a
+                ):  # at this k, in one of the rows below this tile, if they are spaced like its own
+                    below = height + (turn & (_PREFETCHED_ROWS - 1))
+                    prefetch(a_rows[0] + (segment.a + k * a.step + below * spacing))
                 if fetches_b:
                     prefetch(wanted)
                     wanted += stream.step * unroll
@@ -218,18 +245,17 @@ def _segment(segments: Any, index: int) -> Segment:
 def macro_kernel(
     shape: Microkernel,
     epilogue: Callable[..., None] = store_tile,
-    prefetches: str = "",
+    ahead: Prefetch = NO_PREFETCH,
     is_padded: bool = False,
 ) -> Callable[..., None]:
     """`multiply_block(a, b, c, rows, segments, count, is_first, is_last)` takes one K block.
 
     `segments` is a table of `count`, or a single one. `epilogue(c, tile, placement)` gets each tile.
-    If it `prefetches` "a", each tile fetches the next one's rows. With "b", B is packed, and the tiles share
-    the fetching of the block that follows it. If A `is_padded`, MR rows may be read from any of its rows.
+    If A `is_padded`, MR rows may be read from any of its rows.
     """
     mr, (_, medium_height, low_height) = shape.mr, (*shape.heights, 0, 0)[:3]
     tall, medium, low = (
-        _microkernel(shape, height or mr, prefetches, is_padded) for height in (mr, medium_height, low_height)
+        _microkernel(shape, height or mr, ahead, is_padded) for height in (mr, medium_height, low_height)
     )
 
     @device_func
@@ -256,11 +282,11 @@ def macro_kernel(
 def multiplier(
     shape: Microkernel,
     epilogue: Callable[..., None] = store_tile,
-    prefetches: str = "",
+    ahead: Prefetch = NO_PREFETCH,
     is_padded: bool = False,
 ) -> Callable[..., None]:
     """`multiply(a, b, c, rows, schedule, product)` takes all K blocks of one of a schedule's products."""
-    multiply_block = macro_kernel(shape, epilogue, prefetches, is_padded)
+    multiply_block = macro_kernel(shape, epilogue, ahead, is_padded)
 
     @device_func
     def multiply(a: A, b: B, c: Any, rows: int, schedule: Schedule, product: int) -> None:

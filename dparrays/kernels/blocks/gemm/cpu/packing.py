@@ -57,14 +57,23 @@ class Terms(NamedTuple):
     coefficients: Address
 
 
-def plan_terms(plan: Plan, sums: Sequence[Sequence[Term]], offsets: np.ndarray) -> Terms:
+class ListedTerms(NamedTuple):
+    """On the host: all of `Terms` but where the rows lie."""
+
+    sums: np.ndarray
+    taps: np.ndarray
+    coefficients: np.ndarray
+
+
+def list_terms(sums: Sequence[Sequence[Term]]) -> ListedTerms:
+    taps, coefficients = zip(*(term for each in sums for term in each), strict=True)
+    return ListedTerms(np.array(spans(sums)), np.array(taps), np.array(coefficients))
+
+
+def plan_terms(plan: Plan, listed: ListedTerms, offsets: np.ndarray) -> Terms:
     """`offsets` says where each tap's row lies."""
-    terms = [term for each in sums for term in each]
-    return Terms(
-        sums=plan.records(spans(sums)),
-        offsets=plan.table(offsets[[term.tap for term in terms]]),
-        coefficients=plan.table([term.coefficient for term in terms], plan.real),
-    )
+    sums, coefficients = plan.records(listed.sums, Span(0, 0)), plan.table(listed.coefficients, plan.real)
+    return Terms(sums, plan.table(offsets[listed.taps]), coefficients)
 
 
 def row_combiner(vectors: int, lanes: int) -> Callable[[Pointer, Terms, int], Row]:
@@ -181,7 +190,7 @@ def pack_panels(
         source, places = _with_adjacent_taps(
             plan, _block_diagonal(plan, weight, merged) if merged > 1 else weight
         )
-        terms = plan_terms(plan, blocks, places * nr)
+        terms = plan_terms(plan, list_terms(blocks), places * nr)
         work = plan.scratch((plan.workers(tasks), chunk_size, taps, nr))
         pack = _kernel(vectors, plan.lanes, transposes=taps > 1 or source.strides[2] != 1)
         plan.launch_workers(pack, tasks, source.array(), terms, work.array(), sizes=panels)

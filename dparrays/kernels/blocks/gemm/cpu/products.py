@@ -1,10 +1,10 @@
-"""Whole matrix products over the steps of sequences, of which only those before each length are touched.
+"""Whole matrix products for each group g, over rows that may lie anywhere (`rows.py`).
 
-    matmul:          c[n, t, g, :] = a[n, t, g, :] B[g] + bias[g]        # the steps are the GEMM's rows
-    outer products:  c[g] = sum of outer(a[n, t, g, :], b[n, t, g, :])   # the steps are its K
+    matmul:          c[row, g, :] = a[row, g, :] B[g] + bias[g]
+    outer products:  c[g] = sum of outer(a[row, g, :], b[row, g, :])   # the rows are the GEMM's K
 
-Both take 2 * steps * rows * columns operations. `matmul` takes a block of up to 240 steps, where they lie,
-through each panel of B, so B is read once for each block. `outer_products` packs 256 steps of up to 192 of
+Both take 2 * rows * inputs * outputs operations. `matmul` takes a block of up to 240 rows, where they lie,
+through each panel of B, so B is read once for each block. `outer_products` packs 256 rows of up to 192 of
 a's features and of one panel of b's, so b is read once for each 192 rows of c.
 """
 
@@ -20,13 +20,10 @@ from .....language import (
     Kernel,
     NdItem,
     Pointer,
-    Records,
     blocks_in,
-    clamp,
     device_func,
     kernel,
     load,
-    offset,
     private_array,
     splat,
     store,
@@ -37,163 +34,140 @@ from .....layout import Tensor
 from .....planning.plan import Plan, Tasks, ceil_div, round_up
 from ...copy import packed, parameter, plan_copy
 from ...epilogue import PLAIN, Epilogue, Output, output
-from ...work import Address, first_tasks, moved, my_tasks, next_tasks
+from ...work import Address, claiming, first_tasks, moved, next_tasks
 from ..splits import plan_total
 from .epilogue import Result, Sums, copy_bias, tile_finisher
-from .kernel import A, B, C, Microkernel, choose_microkernel, macro_kernel, multiplier, spread_pitch
+from .kernel import A, B, C, Microkernel, Prefetch, choose_microkernel, macro_kernel, multiplier, spread_pitch
 from .packing import pack_matrices
+from .rows import Rows, as_rows, count_rows, length_of_line, list_rows, plan_rows
 from .schedule import KC, Schedule, Segment, plan_schedule
+from .sharing import FETCH_TIME, Product, cores_for
 
-_FEWEST_ROWS, _MOST_ROWS = 24, 240  # of a block of `matmul`
+_FEWEST_ROWS, _MOST_ROWS = 24, 240  # of a block; many cores may need still fewer
 _OUTER_ROWS, _OUTER_DEPTH = 192, 256
 
 
-class _Step(NamedTuple):
-    sequence: int
-    time: int
-
-
-class _Steps(NamedTuple):
-    lengths: Array
-    longest: int
-    listed: Records[_Step]  # room for a block of them for each worker
-
-
-@device_func
-def _count_steps(steps: _Steps) -> int:
-    total = 0
-    for sequence in range(steps.lengths.shape[0]):
-        total += clamp(steps.lengths.at(sequence)[0], 0, steps.longest)
-    return total
-
-
-@device_func
-def _list_steps(steps: _Steps, first: int, count: int, listed: Records[_Step]) -> None:
-    """From the `first`-th of those that exist."""
-    sequence, passed = 0, 0
-    while passed < first + count:
-        length = clamp(steps.lengths.at(sequence)[0], 0, steps.longest)
-        for time in range(max(first - passed, 0), min(first + count - passed, length)):
-            listed[passed + time - first] = _Step(sequence=sequence, time=time)
-        sequence, passed = sequence + 1, passed + length
-
-
-def _step_packer(lanes: int) -> Callable[..., None]:
+def _row_packer(lanes: int) -> Callable[..., None]:
     @device_func
-    def pack_steps(
-        x: Array, listed: Records[_Step], count: int, group: int, first: int, block: Array
-    ) -> None:
+    def pack_rows(x: Array, listed: Pointer, count: int, group: int, first: int, block: Array) -> None:
         """As many features from the `first` on as the block's rows hold, with zeros past the last."""
         for row in range(count):
-            source = x.at(listed[row].sequence, listed[row].time, group, first)
+            source = x.at(0, 0, 0, 0, group, first) + listed[row]
             for at in range(0, block.shape[1], lanes):
-                store(block.at(row) + at, load(source + at, lanes, x.shape[3] - first - at))
+                store(block.at(row) + at, load(source + at, lanes, x.shape[5] - first - at))
 
-    return pack_steps
+    return pack_rows
 
 
-class Gaps(NamedTuple):
-    """Further elements that lie in a after every so many sequences."""
-
-    every: int = 1
-    elements: int = 0
+class _Weights(NamedTuple):
+    panels: Array  # (group, panel, 1, k, NR)
+    bias: Address
+    schedule: Schedule
 
 
 class _Matmul(NamedTuple):
     a: Array
-    gaps: Gaps
-    b: Array  # (group, panel, 1, k, NR)
-    bias: Address
+    b: _Weights
     c: Array
     out: Output
-    schedule: Schedule
     blocks: Array  # (worker, row, k), if a has to be converted to reals
-    tasks: Tasks  # if every sequence has all its steps
+    tasks: Tasks  # if every line has all its rows
     sums: Array  # (worker, row, NR), and after them the panel's bias
     clears: int  # whether c is zeroed past the lengths
 
 
 @functools.lru_cache(256)
 def _matmul_kernel(shape: Microkernel, epilogue: Epilogue, has_spare_columns: bool, converts: bool) -> Kernel:
-    prefetches = "b" if converts or shape.unroll > 1 else "ab"
-    multiply = multiplier(shape, tile_finisher(epilogue, has_spare_columns), prefetches)
-    pack_steps, lanes, nr, room = _step_packer(shape.lanes), shape.lanes, shape.nr, _MOST_ROWS + shape.mr
+    ahead = Prefetch(rows=not converts and shape.unroll == 1, panel=True)
+    multiply = multiplier(shape, tile_finisher(epilogue, has_spare_columns), ahead)
+    pack_rows, lanes, nr, room = _row_packer(shape.lanes), shape.lanes, shape.nr, _MOST_ROWS + 2 * shape.mr
 
     @unrolled
     def rows_of_a(m: _Matmul, worker: int, group: int, sources: Pointer) -> A:
         if converts:
             return A(start=m.blocks.at(worker), rows=m.blocks.strides[1], step=1)
-        return A(start=m.a.at(0, 0, group), rows=sources, step=1)
+        return A(start=m.a.at(0, 0, 0, 0, group), rows=sources, step=1)
 
     @device_func
-    def clear_past_lengths(item: NdItem, steps: _Steps, c: Array) -> None:
-        for index in range(item.get_global_id(0), c.shape[0] * c.shape[2], item.get_global_range(0)):
-            sequence, group = unravel(index, (c.shape[0], c.shape[2]))
-            for time in range(clamp(steps.lengths.at(sequence)[0], 0, steps.longest), steps.longest):
-                for at in range(0, c.shape[3], lanes):
-                    store(c.at(sequence, time, group) + at, splat(0.0, lanes), c.shape[3] - at)
+    def clear_past_lengths(item: NdItem, rows: Rows, c: Array) -> None:
+        for index in range(item.get_global_id(0), c.shape[2] * c.shape[4], item.get_global_range(0)):
+            line, group = unravel(index, (c.shape[2], c.shape[4]))
+            for row in range(length_of_line(rows, line), rows.length):
+                for at in range(0, c.shape[5], lanes):
+                    store(c.at(0, 0, line, row, group) + at, splat(0.0, lanes), c.shape[5] - at)
 
     @kernel
-    def matmul(item: NdItem, steps: _Steps, m: _Matmul) -> None:
-        worker, height, existing = item.get_global_id(0), m.sums.shape[1] - 1, _count_steps(steps)
+    def matmul(item: NdItem, rows: Rows, m: _Matmul) -> None:
+        worker, height, existing = item.get_global_id(0), m.sums.shape[1] - 1, count_rows(rows)
         sources, places = private_array(room, "int64"), private_array(room, "int64")
-        listed, sums = steps.listed + worker * height, Sums(m.sums.at(worker), rows=nr, bias=height * nr)
-        groups, blocks, panels = m.b.shape[0], blocks_in(existing, height), m.b.shape[1]
-        count = groups * blocks * panels
-        tasks = Tasks(count, min(m.tasks.parts, count), m.tasks.workers, m.tasks.claimed)
-        (start, stop), current, rows = first_tasks(item, tasks), -1, 0
+        sums = Sums(m.sums.at(worker), rows=nr, bias=height * nr)
+        grid = groups, blocks, panels = m.b.panels.shape[0], blocks_in(existing, height), m.b.panels.shape[1]
+        total = groups * blocks * panels
+        tasks = Tasks(total, min(m.tasks.parts, total), m.tasks.workers, m.tasks.claimed)
+        (start, stop), listed, count = first_tasks(item, tasks), -1, 0
         while start < stop:
             for task in range(start, stop):
-                group, index, panel = unravel(task, (groups, blocks, panels))
-                if task // panels != current:
-                    current, rows = task // panels, min(height, existing - index * height)
-                    _list_steps(steps, index * height, rows, listed)
+                group, block, panel = unravel(task, grid)
+                if task // panels != listed:
+                    listed, count = task // panels, min(height, existing - block * height)
+                    list_rows(rows, block * height, count, m.a, sources, m.c, places)
+                    for spare in range(count, count + room - _MOST_ROWS):  # the epilogue prefetches ahead
+                        places[spare] = places[count - 1]
                     if converts:
-                        pack_steps(m.a, listed, rows, group, 0, m.blocks[worker])
-                    for row in range(rows + room - _MOST_ROWS):
-                        step = listed[min(row, rows - 1)]
-                        sources[row], places[row] = (
-                            offset(step, m.a.strides[:2]),
-                            offset(step, m.c.strides[:2]),
-                        )
-                        if m.gaps.elements:
-                            sources[row] += step.sequence // m.gaps.every * m.gaps.elements
-                columns = m.c.shape[3] - panel * nr
-                copy_bias(
-                    m.bias + (group * m.c.shape[3] + panel * nr), columns, sums.start + sums.bias, shape
-                )
-                b = B(start=m.b.at(group, panel), pitch=lanes, step=nr)
-                c = Result(sums, moved(m.out, group * m.c.strides[2] + panel * nr), places, columns)
-                multiply(rows_of_a(m, worker, group, sources), b, c, rows, m.schedule, 0)
+                        pack_rows(m.a, sources, count, group, 0, m.blocks[worker])
+                columns = m.c.shape[5] - panel * nr
+                bias = m.b.bias + (group * m.c.shape[5] + panel * nr)
+                copy_bias(bias, columns, sums.start + sums.bias, shape)
+                b = B(start=m.b.panels.at(group, panel), pitch=lanes, step=nr)
+                c = Result(sums, moved(m.out, group * m.c.strides[4] + panel * nr), places, columns)
+                multiply(rows_of_a(m, worker, group, sources), b, c, count, m.b.schedule, 0)
             start, stop = next_tasks(item, tasks, start)
         if m.clears:
-            clear_past_lengths(item, steps, m.c)
+            clear_past_lengths(item, rows, m.c)
 
     return matmul
 
 
 def with_adjacent_features(plan: Plan, x: Tensor) -> Tensor:
     """The tensor, or a copy whose last stride is 1. Groups that share their data still do."""
-    if x.strides[3] == 1 or x.shape[3] == 1:
+    if x.strides[-1] == 1 or x.shape[-1] == 1:
         return x
-    if x.strides[2]:
+    if x.strides[-2]:
         return packed(plan, x)
-    shared = packed(plan, x.cut(2, 0, 1))
-    return shared.view(x.shape, (*shared.strides[:2], 0, 1))
+    shared = packed(plan, x.cut(len(x.shape) - 2, 0, 1))
+    return shared.view(x.shape, (*shared.strides[:-2], 0, 1))
 
 
-def _plan_steps(plan: Plan, lengths: Tensor, longest: int, room: int) -> _Steps:
-    return _Steps(lengths=lengths.array(), longest=longest, listed=plan.scratch_records(room, _Step(0, 0)))
-
-
-def _count_blocks(plan: Plan, rows: int, depth: int, columns: int, panels: int) -> int:
-    """Cores share the rows, unless those are few beside B and its panels divide evenly among the cores."""
-    cores = plan.device.compute_units
+def _cut_rows(plan: Plan, rows: int, product: Product) -> tuple[Microkernel, int]:
+    """The tile, and the height of a block. Its rows of A take up to a third of the core's cache."""
+    usual, (groups, depth, columns, cores) = (
+        choose_microkernel(plan.device, plan.lanes, product.columns),
+        product,
+    )
     fitting = min(max(plan.device.cache_bytes // 3 // plan.real_bytes // depth, 48), _MOST_ROWS)
-    b_is_larger = depth * columns > rows * (depth + columns)
-    if rows <= fitting and b_is_larger and (panels % cores == 0 or panels >= 8 * cores):
-        return 1
-    return min(round_up(ceil_div(rows, fitting), cores), ceil_div(rows, _FEWEST_ROWS))
+    fewest, panels = ceil_div(rows, fitting), groups * ceil_div(columns, usual.nr)
+    if fewest >= cores or cores <= 2:  # whole rows stay in a core's cache from one layer to the next
+        shares_b = depth * columns > rows * (depth + columns) and (panels % cores == 0 or panels >= 8 * cores)
+        blocks = min(round_up(fewest, cores), ceil_div(rows, _FEWEST_ROWS))
+        return usual, round_up(ceil_div(rows, 1 if shares_b and fewest == 1 else blocks), usual.mr)
+    ways, fetching_a_row = [], depth / plan.lanes * FETCH_TIME
+    for shape, handicap in product.shapes(usual, plan.device):
+        panels = groups * ceil_div(columns, shape.nr)
+        whole_rounds = (rounds * cores // panels for rounds in (1, 2, 3, 4, 6, 8))
+        for blocks in {fewest, cores, *(max(blocks, fewest) for blocks in whole_rounds)}:
+            height = round_up(ceil_div(rows, blocks), shape.heights[-1])
+            time = product.time(shape, ceil_div(rows, height), height, fetching_a_row)
+            ways.append((time * handicap, shape, height))
+    return min(ways)[1:]
+
+
+def _plan_weights(plan: Plan, b: Tensor, bias: Tensor | None, shape: Microkernel) -> _Weights:
+    groups, depth, columns = b.shape
+    return _Weights(
+        panels=pack_matrices(plan, b, shape.vectors),
+        bias=parameter(plan, bias, groups * columns),
+        schedule=plan_schedule(plan, [[Segment(a=0, b=0, depth=depth)]], a_step=1, b_step=shape.nr),
+    )
 
 
 def plan_matmul(
@@ -201,111 +175,94 @@ def plan_matmul(
     a: Tensor,
     b: Tensor,
     bias: Tensor | None,
-    lengths: Tensor,
+    lengths: Tensor | None,
     c: Tensor,
     *,
-    clears: bool,
+    clears: bool = False,
     epilogue: Epilogue = PLAIN,
     out: Output | None = None,
-    gaps: Gaps = Gaps(),  # noqa: B008
 ) -> None:
-    """`b` is (group, k, column), and c's columns are adjacent. `clears` zeroes c past the lengths.
+    """`a` is (*rows, group, k), `b` (group, k, column), and `c` (*rows, group, column) with adjacent columns.
 
-    With `gaps`, a must hold reals, and have adjacent features.
+    With `lengths` the rows are (sequence, step), and `clears` zeroes c past them.
     """
-    (batch, longest, groups, depth), columns = a.shape, c.shape[3]
-    shape, width = choose_microkernel(plan.device, plan.lanes, columns), round_up(depth, plan.lanes)
+    (groups, depth, columns), rows = b.shape, math.prod(a.shape[:-2])
+    width, cores = round_up(depth, plan.lanes), cores_for(plan, rows * b.size // plan.lanes, fewest=2)
+    shape, height = _cut_rows(plan, rows, Product(groups, width, columns, cores))
     if plan.device.vector_bytes < 64:  # one k has too few multiply-adds to hide a loop and its prefetches
         shape = shape._replace(unroll=4)
-    blocks = _count_blocks(plan, batch * longest, width, columns, groups * ceil_div(columns, shape.nr))
-    height = round_up(ceil_div(batch * longest, blocks), shape.mr)
-    tasks = plan.tasks(groups * blocks * ceil_div(columns, shape.nr))
-    workers, converts = tasks.workers, a.dtype != plan.real
-    block = plan.scratch((workers, height * converts, spread_pitch(width, plan.lanes))).cut(2, 0, width)
+    weights = plan.for_any_size(_plan_weights, b, bias, shape)
+    tasks = plan.tasks(groups * ceil_div(rows, height) * ceil_div(columns, shape.nr), cores)
+    converts = a.dtype != plan.real
+    block = plan.scratch((tasks.workers, height * converts, spread_pitch(width, plan.lanes))).cut(2, 0, width)
     operands = _Matmul(
-        a=with_adjacent_features(plan, a).array(),
-        gaps=gaps,
-        b=pack_matrices(plan, b, shape.vectors),
-        bias=parameter(plan, bias, groups * columns),
-        c=c.array(),
+        a=as_rows(with_adjacent_features(plan, a)),
+        b=weights,
+        c=as_rows(c),
         out=out or output(c),
-        schedule=plan_schedule(plan, [[Segment(a=0, b=0, depth=depth)]], a_step=1, b_step=shape.nr),
         blocks=block.array(),
         tasks=tasks,
-        sums=plan.scratch((workers, height + 1, shape.nr)).array(),
+        sums=plan.scratch((tasks.workers, height + 1, shape.nr)).array(),
         clears=int(clears),
     )
-    steps = _plan_steps(plan, lengths, longest, workers * height)
-    plan.launch_workers(
-        _matmul_kernel(shape, epilogue, columns % shape.nr > 0, converts), tasks, steps, sizes=operands
-    )
+    multiply = _matmul_kernel(shape, epilogue, columns % shape.nr > 0, converts)
+    plan.launch_workers(multiply, tasks, plan_rows(plan, operands.a, lengths), sizes=operands)
 
 
 class _OuterProducts(NamedTuple):
     a: Array
     b: Array
-    partials: Array  # (split of the steps, group, row, column)
-    a_blocks: Array  # (worker, step, row)
-    b_blocks: Array  # (worker, step, NR)
+    partials: Array  # (split of the rows, group, a's feature, b's feature)
+    a_blocks: Array  # (worker, row, feature)
+    b_blocks: Array  # (worker, row, NR)
 
 
 @functools.cache
 def _outer_kernel(shape: Microkernel) -> Kernel:
-    multiply_block, pack_steps, lanes, nr = (
-        macro_kernel(shape),
-        _step_packer(shape.lanes),
-        shape.lanes,
-        shape.nr,
-    )
+    multiply_block, pack_rows, nr = macro_kernel(shape), _row_packer(shape.lanes), shape.nr
 
-    @kernel
-    def outer_products(item: NdItem, steps: _Steps, p: _OuterProducts) -> None:
-        worker, height, existing = item.get_global_id(0), p.a_blocks.shape[2], _count_steps(steps)
-        a_block, b_block, listed = (
-            p.a_blocks[worker],
-            p.b_blocks[worker],
-            steps.listed + worker * _OUTER_DEPTH,
-        )
-        splits, groups, rows, columns = p.partials.shape
-        start, stop = my_tasks(item, splits * groups * blocks_in(rows, height))
-        for task in range(start, stop):
-            split, group, index = unravel(task, (splits, groups, blocks_in(rows, height)))
-            top, begin, end = index * height, existing * split // splits, existing * (split + 1) // splits
-            for first in range(begin, max(end, begin + 1), _OUTER_DEPTH):  # even no steps give zeros
-                segment = Segment(a=0, b=0, depth=min(_OUTER_DEPTH, end - first))
-                _list_steps(steps, first, segment.depth, listed)
-                pack_steps(p.a, listed, segment.depth, group, top, a_block)
-                for column in range(0, columns, nr):
-                    pack_steps(p.b, listed, segment.depth, group, column, b_block)
-                    a = A(start=a_block.at(0), rows=1, step=a_block.strides[0])
-                    b = B(start=b_block.at(0), pitch=lanes, step=nr)
-                    c = C(start=p.partials.at(split, group, top, column), rows=columns)
-                    multiply_block(a, b, c, min(height, rows - top), segment, 1, first == begin, False)
+    @device_func
+    def add_split(task: int, worker: int, rows: Rows, p: _OuterProducts) -> None:
+        in_a, in_b = private_array(_OUTER_DEPTH, "int64"), private_array(_OUTER_DEPTH, "int64")
+        a_block, b_block, height = p.a_blocks[worker], p.b_blocks[worker], p.a_blocks.shape[2]
+        (splits, groups, features, columns), existing = p.partials.shape, count_rows(rows)
+        split, group, index = unravel(task, (splits, groups, blocks_in(features, height)))
+        top, begin, end = index * height, existing * split // splits, existing * (split + 1) // splits
+        for first in range(begin, max(end, begin + 1), _OUTER_DEPTH):  # even no rows give zeros
+            segment = Segment(a=0, b=0, depth=min(_OUTER_DEPTH, end - first))
+            list_rows(rows, first, segment.depth, p.a, in_a, p.b, in_b)
+            pack_rows(p.a, in_a, segment.depth, group, top, a_block)
+            for column in range(0, columns, nr):
+                pack_rows(p.b, in_b, segment.depth, group, column, b_block)
+                a = A(start=a_block.at(0), rows=1, step=a_block.strides[0])
+                b = B(start=b_block.at(0), pitch=shape.lanes, step=nr)
+                c = C(start=p.partials.at(split, group, top, column), rows=columns)
+                multiply_block(a, b, c, min(height, features - top), segment, 1, first == begin, False)
 
-    return outer_products
+    return claiming("outer_products", add_split)
 
 
-def plan_outer_products(plan: Plan, a: Tensor, b: Tensor, lengths: Tensor, c: Tensor) -> None:
-    (batch, longest, groups, rows), cores = a.shape, plan.device.compute_units
+def plan_outer_products(plan: Plan, a: Tensor, b: Tensor, lengths: Tensor | None, c: Tensor) -> None:
+    (*rows, groups, features), cores = a.shape, plan.device.compute_units
     shape = choose_microkernel(plan.device, plan.lanes, c.shape[2])
-    height = round_up(ceil_div(rows, ceil_div(rows, _OUTER_ROWS)), plan.lanes)
-    blocks, k_blocks = groups * ceil_div(rows, height), ceil_div(batch * longest, _OUTER_DEPTH)
+    k_blocks = ceil_div(math.prod(rows), _OUTER_DEPTH)
+    for_cores = min(cores // (groups * max(k_blocks, 1)), features // _FEWEST_ROWS) if cores > 2 else 1
+    height = round_up(ceil_div(features, max(ceil_div(features, _OUTER_ROWS), for_cores)), plan.lanes)
+    blocks = groups * ceil_div(features, height)
     # More splits keep the cores busy and the float32 sums short, but each holds a copy of c.
     splits = 1 if blocks >= 8 * cores else min(cores // math.gcd(cores, blocks), k_blocks)
     splits = max(splits, ceil_div(k_blocks, KC))
-    partials, workers = (
-        plan.scratch((splits, groups, rows, round_up(c.shape[2], shape.nr))),
-        plan.workers(splits * blocks),
-    )
+    partials = plan.scratch((splits, groups, features, round_up(c.shape[2], shape.nr)))
+    tasks = plan.tasks(splits * blocks)
+    a_blocks = plan.scratch((tasks.workers, _OUTER_DEPTH, spread_pitch(height, plan.lanes)))
     operands = _OuterProducts(
-        a=with_adjacent_features(plan, a).array(),
-        b=with_adjacent_features(plan, b).array(),
+        a=as_rows(with_adjacent_features(plan, a)),
+        b=as_rows(with_adjacent_features(plan, b)),
         partials=partials.array(),
-        a_blocks=plan.scratch((workers, _OUTER_DEPTH, spread_pitch(height, plan.lanes)))
-        .cut(2, 0, height)
-        .array(),
-        b_blocks=plan.scratch((workers, _OUTER_DEPTH, shape.nr)).array(),
+        a_blocks=a_blocks.cut(2, 0, height).array(),
+        b_blocks=plan.scratch((tasks.workers, _OUTER_DEPTH, shape.nr)).array(),
     )
-    steps = _plan_steps(plan, lengths, longest, workers * _OUTER_DEPTH)
-    plan.launch_workers(_outer_kernel(shape), splits * blocks, steps, sizes=operands)
+    plan.launch_workers(
+        _outer_kernel(shape), tasks, tasks, sizes=(plan_rows(plan, operands.a, lengths), operands)
+    )
     plan_copy(plan, plan_total(plan, partials).cut(2, 0, c.shape[2]), c)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -92,12 +93,17 @@ class Product:
 
     def phases(self) -> list[Phase]:
         """The one along w changes fastest."""
-        phases = []
-        for axes in itertools.product(*map(enumerate, map(phase_taps, self.windows, self.padding))):
-            first, taps = zip(*axes, strict=True)
-            pairs = (zip(*tap, strict=True) for tap in itertools.product(*taps))
-            phases.append(Phase(Space(*first), tuple(Tap(Space(*c), Space(*s)) for c, s in pairs)))
-        return phases
+        return _phases(self.windows, self.padding)
+
+
+@functools.lru_cache(64)
+def _phases(windows: Windows, padding: Space) -> list[Phase]:
+    phases = []
+    for axes in itertools.product(*map(enumerate, map(phase_taps, windows, padding))):
+        first, taps = zip(*axes, strict=True)
+        pairs = (zip(*tap, strict=True) for tap in itertools.product(*taps))
+        phases.append(Phase(Space(*first), tuple(Tap(Space(*c), Space(*s)) for c, s in pairs)))
+    return phases
 
 
 def over_steps(x: Tensor, weight: Tensor, y: Tensor, lengths: Tensor) -> Product:

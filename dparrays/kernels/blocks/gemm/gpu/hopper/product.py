@@ -177,8 +177,8 @@ def _plan(plan: Plan, given: Product) -> None:
     tile, boxes = tiling
     entries, found, taps = _tables(product, phases, boxes)
     results, storing = _results(plan, given, form, tiling, zeros)
-    starts = form.folding and form.folding.weights
-    panels = pack_weights(plan, weight, starts, form.pitch, taps, tile, storing.run)
+    starts = form.folding and tuple(form.folding.weights)
+    panels = plan.for_any_size(pack_weights, weight, starts, form.pitch, tuple(taps), tile, storing.run)
     grid = *boxes.grid, len(phases), panels.shape[1]
     sizes = Sizes(
         tiles=math.prod(grid),
@@ -189,9 +189,9 @@ def _plan(plan: Plan, given: Product) -> None:
         is_group=boxes.along((1, 0, 0, 0, 0)),
         blocks=panels.shape[2],
         panel_strides=panels.strides[:4],
-        stages=Stages(tiling.stages, tiling.stage_bytes),
+        stages=Stages(tiling.stage.fitting, tiling.stage.size),
         patch_bytes=math.prod(boxes.patch) * tile.row_bytes,
-        panels_start=tiling.panels_start,
+        panels_start=tiling.stage.panels_start,
         tap_bytes=boxes.tap_rows * tile.row_bytes,
     )
     fallback = plan_fallback(plan, conv, results.bias) if zeros else ()

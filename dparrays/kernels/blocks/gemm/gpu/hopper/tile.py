@@ -81,4 +81,4 @@ def copy_cycles(rows: float, row_bytes: int) -> float:
 
 def overlapped(*cycles: float, power: float = 4) -> float:
     """Of things that happen at once, but not perfectly. The higher the power, the better."""
-    return float(sum(each**power for each in cycles) ** (1 / power))
+    return float(sum([each**power for each in cycles]) ** (1 / power))
