@@ -74,7 +74,7 @@ class Jitted:
         tracer, compiled = self._compile(roots)
         values, new = [*tracer.reads.values], tracer.reads.guard()
         tracer.reads.values.clear()  # the tracer is in cycles, and must not keep the caller's objects alive
-        guard = next((old for old in self._guards if vars(old) == vars(new)), new)
+        guard = next((old for old in self._guards if (old.steps, old.checks) == (new.steps, new.checks)), new)
         signature, arrays = guard.signature(values)
         key, programs = (guard, signature, thread_state.forced, threads.allowed()), self._compiled
         for old in [*programs][: -PROGRAM_LIMIT + 1]:

@@ -11,8 +11,8 @@ from __future__ import annotations
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from operator import attrgetter, itemgetter
+from typing import Any, NamedTuple
 
 from ..arrays import DESCRIBERS, LazyTensorError
 from ..backends.place import Spec
@@ -20,6 +20,7 @@ from ..backends.place import Spec
 MISSING: Any = object()  # in place of an attribute or a variable that is not there
 # How to read, from which position, and either a name or the list's length after all the members.
 Step = tuple[Callable[..., Any], int, Any, int]
+_SPEC, _NAME = itemgetter(2), attrgetter("_name")
 
 
 def described(array: Any) -> tuple[Any, int, Spec]:
@@ -32,8 +33,7 @@ def described(array: Any) -> tuple[Any, int, Spec]:
         return clone, address, spec._replace(writable=False)  # a write would miss the tensor itself
 
 
-@dataclass(frozen=True)
-class Checks:
+class Checks(NamedTuple):
     """The positions of the values that a program depends on. It depends on the type of every one."""
 
     equal: tuple[int, ...]  # settings, functions and classes
@@ -44,9 +44,16 @@ class Checks:
     frozen: tuple[int, ...]
 
 
+def _picker(positions: tuple[int, ...]) -> Callable[[list[Any]], Any]:
+    """An `itemgetter` that gives a sequence for any number of positions."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
+
 class Guard:
     def __init__(self, steps: tuple[Step, ...], checks: Checks) -> None:
-        self.steps, self.checks = steps, checks
+        self.steps, self.checks, self._pickers = steps, checks, [*map(_picker, checks)]
 
     def follow(self, values: list[Any]) -> bool:
         """Takes the steps. False if a container has another length; it may raise if a type is another."""
@@ -61,19 +68,23 @@ class Guard:
 
     def signature(self, values: list[Any]) -> tuple[object, list[tuple[Any, int, Spec]]]:
         """Equal for the calls that one program serves. With it come the arrays that the program is given."""
-        checks, pick = self.checks, values.__getitem__
-        arrays, firsts = [*map(described, map(pick, checks.arrays))], dict[int, int]()
+        equal, spelled, objects, given, contents, frozen = self._pickers
+        arrays, ids = [*map(described, given(values))], [*map(id, objects(values))]
+        firsts: dict[int, Any] = {}
         signature = (
             *map(type, values),
-            *map(pick, checks.equal),
-            *map(repr, map(pick, checks.spelled)),
-            *map(firsts.setdefault, map(id, map(pick, checks.objects)), itertools.count()),
-            *[spec for _, _, spec in arrays],
+            *equal(values),
+            *map(repr, spelled(values)),
+            len({*ids}) < len(ids) and (*map(firsts.setdefault, ids, itertools.count()),),
+            *map(_SPEC, arrays),
+            *map(_NAME, frozen(values)),
+            *map(_digest, contents(values)),
         )
-        if checks.contents or checks.frozen:
-            digests = [hashlib.sha256(values[at].tobytes()).digest() for at in checks.contents]
-            return (signature, *digests, *[values[at]._name for at in checks.frozen]), arrays
         return signature, arrays
+
+
+def _digest(array: Any) -> bytes:
+    return hashlib.sha256(array.tobytes()).digest()
 
 
 class Reads:
