@@ -100,7 +100,8 @@ def _list(table):
 def block(table):
     packages = dict.fromkeys(_PACKAGES.get(peer, peer) for peer in table["peers"])
     versions = ", ".join(f"{name} {table['versions'][name]}" for name in packages)
-    caption = "; ".join(filter(None, [f"{table['title']}, {table['dtype']}", table["hardware"], versions]))
+    hardware = "described CPUs" if table["name"] == "many-cores" else table["hardware"]
+    caption = "; ".join(filter(None, [f"{table['title']}, {table['dtype']}", hardware, versions]))
     if not table["is_race"]:
         return f"{caption}.\n\n{_list(table)}"
     if table["is_light"]:  # these are long, so they are folded
