@@ -13,7 +13,7 @@ from dparrays.layout import Space, Tensor
 from dparrays.planning.plan import Plan
 from dparrays.problems import Convolution, Window
 from tests.ops.test_fast_convolution import assert_alike, on_cpu, plain_sums, plan_of  # noqa: F401
-from tests.support import DEVICE, FULL, assert_close, kernels_for, normal, viewed
+from tests.support import DEVICE, FULL, assert_close, kernels_for, normal, on_device, viewed
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the oracle's, about NaN
 
@@ -80,7 +80,8 @@ def test_infinite_weights_and_gradients_do_not_meet_the_padding(name):
     y, dx, _ = formula(x, bad_weight, grad, **options)
     for each in kernels_for(op, viewed(x, view), bad_weight, **given):
         with dpa.use_kernel(each):
-            assert_alike(op(viewed(x, view), bad_weight, **given), y)
+            for form in bad_weight, dpa.freeze(on_device(bad_weight)):
+                assert_alike(op(viewed(x, view), form, **given), y)
     # The weight's gradient pads the operand that the windows slide over, and multiplies by the other.
     operands = (with_infinities(rng, x), grad) if given != options else (x, with_infinities(rng, grad))
     dw = formula(operands[0], weight, operands[1], **options)[2]

@@ -35,7 +35,6 @@ from ...problems import Convolution, Window
 from .copy import parameter
 from .epilogue import Epilogue, Output, apart, finisher
 from .reduce.sums import Sum, add, empty_sum
-from .windows import phase_taps
 from .work import Address
 
 
@@ -97,12 +96,11 @@ def plan_plain_sum(plan: Plan, conv: Convolution, bias: Tensor | None = None) ->
         up_stride=up_stride,
         down_stride=down_stride,
     )
-    taps = [
-        _Tap(phase, shift, tap * stride)
-        for window, padding, stride in zip(conv.windows, conv.padding, weight.strides[3:], strict=True)
-        for phase, own in enumerate(phase_taps(window, padding))
-        for tap, shift in own
-    ]
+    taps = []
+    for window, padding, stride in zip(conv.windows, conv.padding, weight.strides[3:], strict=True):
+        for tap in range(window.size):  # and not by `phase_taps`, since a stride may have billions of phases
+            back, phase = divmod(tap * window.dilation - padding, window.up_stride)
+            taps.append(_Tap(phase, -back, tap * stride))
     bias = bias or parameter(plan, conv.bias, y.shape[1])
     return PlainSum(x, weight, bias, plan.records([sizes]), plan.records(taps))
 
