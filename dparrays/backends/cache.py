@@ -108,7 +108,7 @@ def fetch(launch: Launch, toolchain: str, compile_kernel: Callable[[Launch], Bin
     """The code for a launch: from the cache, or else compiled and then stored."""
     if binary := find(launch, toolchain):
         return binary
-    with this_thread.exit_deferred, compile_lock, uninterrupted(), _short_turns(), _no_collections():
+    with this_thread.exit_deferred, compile_lock, uninterrupted(), _short_turns(), no_collections():
         binary = compile_kernel(launch)
     activity.compiled += 1
     store(launch, toolchain, binary)
@@ -127,8 +127,8 @@ def _short_turns() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _no_collections() -> Iterator[None]:
-    """A compile makes millions of objects that last. Searching them for cycles would add a tenth to it."""
+def no_collections() -> Iterator[None]:
+    """Compiling and planning make many objects that last. Searching those for cycles would slow them down."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

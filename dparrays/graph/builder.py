@@ -38,6 +38,7 @@ class Graph:
         self.outputs: list[Value] = []
         self.output_strides: list[Shape | None] = []  # None where any will do
         self.overwritten: dict[int, Value] = {}  # the inputs that outputs go to, by the output's index
+        self._known_shapes: dict[object, dict[str, Tensor]] = {}
         self.saved: set[int] = set()  # outputs that only a later program reads, which share one allocation
 
     def input(self, dtype: str, shape: Shape, strides: Shape, constant: str | None = None) -> Value:
@@ -55,7 +56,8 @@ class Graph:
         return len(self.outputs) - 1
 
     def add(self, node: Node) -> list[Value]:
-        node.outputs = [Value(layout, node, node.is_constant) for layout in node.layouts()]
+        is_constant = node.is_constant
+        node.outputs = [Value(layout, node, is_constant) for layout in node.layouts()]
         for value in node.inputs:
             value.uses += 1
         self.nodes.append(node)
@@ -246,7 +248,7 @@ class Graph:
         operands = {name: x for name in declaration.operands if (x := arguments.get(name)) is not None}
         parameters = declaration.signature.parameters
         options = {name: arguments.get(name, parameters[name].default) for name in declaration.options}
-        node = Operation(list(operands.values()), declaration, list(operands), options)
+        node = Operation(list(operands.values()), declaration, list(operands), options, self._known_shapes)
         outputs = self.add(node)
         return dict(zip(node.results, outputs, strict=True))
 

@@ -154,6 +154,7 @@ class Operation(Node):
     declaration: Declaration[..., Any]
     names: list[str]  # of the inputs
     options: dict[str, Any]
+    known_shapes: dict[object, dict[str, Tensor]] = field(repr=False)  # of all the graph's operations
     epilogue: Formula = ()  # of its value and its residual, in place of their sum's activation
     order: Shape | None = None  # of "out", if that is not left to the operation
     folded: tuple[str, ...] = ()  # what else it stands for
@@ -168,7 +169,11 @@ class Operation(Node):
         return dict(zip(self.names, self.inputs, strict=True))
 
     def layouts(self) -> list[Tensor]:
-        results = self.declaration.shapes({name: x.spec for name, x in self.operands.items()}, self.options)
+        operands = {name: x.spec for name, x in self.operands.items()}
+        key = self.declaration, *operands.items(), repr(self.options)  # a model repeats its layers
+        if key not in self.known_shapes:
+            self.known_shapes[key] = self.declaration.shapes(operands, self.options)
+        results = dict(self.known_shapes[key])
         if self.order:
             results["out"] = dense(results["out"].dtype, results["out"].shape, self.order)
         self.results = list(results)

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
+from ..backends.cache import no_collections
 from ..backends.place import Bound, Slot
 from ..planning import selector
 from ..planning.plan import ALIGNMENT, COUNTERS, SCRATCH, round_up
@@ -23,6 +24,7 @@ from .symbols import any_symbolic, resolver, sizes_in
 from .tasks import Planned, Task
 
 ARENA, SAVED = "arena", "saved"  # with a number, the names of a run's blocks of memory
+_LONG_RUN = 8  # tasks: binding them takes several times as long as one more wait for the device does
 _HEADROOM = 1.25  # of what grows with the sizes, so that slightly larger ones fit the same layout
 
 
@@ -67,8 +69,9 @@ class Layout:
 class Schedule:
     def __init__(self, graph: Graph, unaligned: Collection[int] = ()) -> None:
         """`unaligned` lists the inputs that do not start on a multiple of 16 bytes."""
-        optimize(graph)
-        self.lowered = lowered = lower(graph, unaligned)
+        with no_collections():
+            optimize(graph)
+            self.lowered = lowered = lower(graph, unaligned)
         self.place, self.on_host = place, _ = graph.place, graph.on_host
         self.context = (
             place,
@@ -90,9 +93,7 @@ class Schedule:
             self.users.setdefault(work.task, []).append(work)
         self.uses = [[*step.buffers, step] for step in lowered.steps]
         self.varying = {step for step in lowered.steps if _varies(step)}
-        # A foreign call stands alone, and the launches between two of them are one stage.
-        groups = itertools.groupby(lowered.steps, lambda step: isinstance(step, Call) and step)
-        self.stages: list[list[Any]] = [list(steps) for _, steps in groups]
+        self.stages = self._stages()
         self.slots = Slots({name: slot for slot, name in enumerate(lowered.variables)})
         self.read: list[int] = []  # the input in each of the slots that follow
         self.finished = self._releases()
@@ -102,6 +103,20 @@ class Schedule:
         self._layout: Layout | None = None
         for step in lowered.steps:
             self._will_read(step.buffers if isinstance(step, Call) else ())
+
+    def _stages(self) -> list[list[Any]]:
+        """A foreign call stands alone. So does a long run of launches that a new size need not bind again."""
+        stages: list[list[Any]] = []
+        may_grow = False
+        for kind, group in itertools.groupby(self.lowered.steps, lambda s: s if isinstance(s, Call) else s in self.varying):
+            steps = list(group)
+            stands_alone = isinstance(kind, Call) or (not kind and len(steps) >= _LONG_RUN)
+            if may_grow and not stands_alone:
+                stages[-1] += steps
+            else:
+                stages.append(steps)
+            may_grow = not stands_alone
+        return stages
 
     def _releases(self) -> dict[int, Stage]:
         """What follows a stage, to drop the foreign results that nothing reads any more."""

@@ -19,7 +19,7 @@ from ..planning import selector
 from ..planning.plan import ALIGNMENT, SCRATCH, Launch, Plan, Variable, round_up
 from ..runtime import operation
 from ..scalars.formulas import Formula
-from .symbols import deferred, resolver, sizes_in
+from .symbols import Resolver, deferred, resolver, sizes_in
 from .views import same_layout
 
 Spot = tuple[str, int]  # a buffer and a byte offset, or a variable and zero
@@ -61,9 +61,16 @@ class Task:
         self, recipe: Declaration[..., Any] | Expression, operands: Sequence[Operand], options: Sequence[Any]
     ) -> None:
         self.recipe, self.numbers = recipe, (operands, tuple(options))
-        self.places = [size.place for size in sizes_in(self.numbers)]  # on the tape
-        self.resolve = resolver(self.numbers) if self.places else lambda _: (operands, tuple(options))
         self.key = recipe, repr(self.numbers)  # which tells -0.0 from 0.0, and 2 from 2.0
+
+    @functools.cached_property
+    def places(self) -> list[int]:
+        """Those of its symbolic sizes on the tape."""
+        return [size.place for size in sizes_in(self.numbers)]
+
+    @functools.cached_property
+    def resolve(self) -> Resolver:
+        return resolver(self.numbers)
 
     def plan(self, values: Sequence[Any], place: Place, on_host: bool, context: object) -> Planned:
         """At these `values` of the tape. `context` is all else that a plan depends on."""
