@@ -108,7 +108,9 @@ class Schedule:
         """A foreign call stands alone. So does a long run of launches that a new size need not bind again."""
         stages: list[list[Any]] = []
         may_grow = False
-        for kind, group in itertools.groupby(self.lowered.steps, lambda s: s if isinstance(s, Call) else s in self.varying):
+        for kind, group in itertools.groupby(
+            self.lowered.steps, lambda s: s if isinstance(s, Call) else s in self.varying
+        ):
             steps = list(group)
             stands_alone = isinstance(kind, Call) or (not kind and len(steps) >= _LONG_RUN)
             if may_grow and not stands_alone:

@@ -19,6 +19,7 @@ from ..layout import Tensor
 from ..planning import threads
 from . import operation
 from .call import common_place
+from .executable import Executable, Slots
 from .user_launches import REPORT, plan_launch
 from .user_operands import Given, Operands, named_leaves
 
@@ -49,7 +50,7 @@ def _names(kernel: Kernel, count: int) -> list[str]:
     return names + [f"argument {i}" for i in range(len(names), count)]
 
 
-class _Program:
+class _Program(Executable):
     """A run's addresses are those of the arrays, then the numbers' words, then the report's."""
 
     def __init__(
@@ -57,7 +58,9 @@ class _Program:
     ) -> None:
         names = _names(kernel, len(forms))
         specs = {name: form for name, form in named_leaves(forms, names) if isinstance(form, Spec)}
-        self.name, self.place, self.checks_bounds = kernel.body.__name__, common_place(specs), checks_bounds
+        place = common_place(specs)
+        super().__init__(place, place.empty, Slots())
+        self.name, self.checks_bounds = kernel.body.__name__, checks_bounds
         self.operands = operands = Operands(forms, names, self.place, Fingerprint.of(kernel).names_float64)
         self.number_types = [numpy_type(dtype) for dtype in operands.number_types]
         places = list({spec.place for spec in specs.values() if spec.place})
@@ -79,6 +82,7 @@ class _Program:
             raise ValueError(
                 f"it writes to {locked}, which is read-only" + str(error).partition(READ_ONLY)[2]
             ) from None
+        self.stages = [self._run_on_copies if operands.staged else self._launch]
         self.written_tensors: list[int] = []  # which autograd has to hear of
         if launches and any(s.host_tensor or (s.place and s.place.takes_tensors) for s in specs.values()):
             arrays = [i for i, leaf in enumerate(launches[0].leaves) if isinstance(leaf, Tensor)]
@@ -96,36 +100,34 @@ class _Program:
         for slot in self.written_tensors:
             note_write(given.arrays[slot])
         self.place.await_operands(self.on_device)
-        if self.operands.staged:
-            self._run_on_copies(given)
-        elif self.checks_bounds:
-            self._run_checked(given)
-        else:
-            self.launch(addresses)
+        self.execute(given.arrays, addresses)
 
-    def _run_on_copies(self, given: Given) -> None:
+    def _run_on_copies(self, addresses: list[int], arrays: list[Any]) -> None:
         """Only elements that changed are written back, since the arrays may overlap."""
         copies = {}
         for slot in self.operands.staged:
             spec = self.operands.specs[slot]
-            before = np.array(host_bits(given.arrays[slot]), storage_type(spec.dtype), order="C")
-            view = given.addresses[slot], spec
+            before = np.array(host_bits(arrays[slot]), storage_type(spec.dtype), order="C")
+            view = addresses[slot], spec
             if view not in copies:
                 copies[view] = slot, before, self.place.upload(before.copy())
-            given.addresses[slot] = copies[view][2][1]
-        self._run_checked(given) if self.checks_bounds else self.launch(given.addresses)
+            addresses[slot] = copies[view][2][1]
+        self._launch(addresses, arrays)
         for (_, spec), (slot, before, memory) in copies.items():
             if spec.writable:
                 after = np.empty_like(before)
                 self.place.download(memory, after)
                 bits = f"V{before.itemsize}"
-                np.copyto(host_bits(given.arrays[slot]), after, where=after.view(bits) != before.view(bits))
+                np.copyto(host_bits(arrays[slot]), after, where=after.view(bits) != before.view(bits))
 
-    def _run_checked(self, given: Given) -> None:
-        """After an index out of range, every array gets its values back."""
+    def _launch(self, addresses: list[int], arrays: list[Any]) -> None:
+        """If it checks bounds and finds an index out of range, every array gets its values back."""
+        if not self.checks_bounds:
+            self.launch(addresses)
+            return
         saved = [
             (array, _copy(array))
-            for array, spec in zip(given.arrays, self.operands.specs, strict=True)
+            for array, spec in zip(arrays, self.operands.specs, strict=True)
             if spec.writable and not Tensor("", spec.dtype, spec.shape, spec.strides).overlaps_itself()
         ]
         self.place.await_operands(self.on_device)
@@ -133,7 +135,7 @@ class _Program:
             self.place.upload(np.zeros(REPORT.size, REPORT.dtype)),
             np.empty(REPORT.size, REPORT.dtype),
         )
-        self.launch([*given.addresses, report[1]])
+        self.launch([*addresses, report[1]])
         self.place.download(report, found)
         if found[0]:
             for array, values in saved:
