@@ -27,9 +27,8 @@ def assert_same(result, expected, tolerance=2e-4):
         expected.shape,
         expected.stride(),
     )
-    torch.testing.assert_close(
-        result, expected, rtol=0, atol=tolerance * float(expected.detach().abs().max())
-    )
+    largest = float(expected.detach().abs().max()) if expected.numel() else 0
+    torch.testing.assert_close(result, expected, rtol=0, atol=tolerance * largest)
 
 
 class Block(nn.Module):

@@ -328,7 +328,7 @@ def test_a_quantized_model_runs_and_is_explained():
     quantized = torch.ao.quantization.quantize_dynamic(nn.Sequential(*layers))
     dynamic = Lambda(lambda x, net: net(x * 2) * 2, quantized)
     static = Lambda(lambda x: torch.quantize_per_tensor(x * 2, 0.1, 0, torch.qint8).relu().dequantize() * 2)
-    for model in dynamic, static:
+    for model in dynamic, static, quantized:
         fast, x = compiled(model), randn(3, 4)
         assert_same(fast(x), model(x))
         assert dpa.explain(fast, x).steps
@@ -407,10 +407,10 @@ def test_a_shared_constant_is_worked_out_once():
 
 @torch.no_grad()
 def test_long_chains_of_constants_and_views_need_no_recursion():
-    def function(x, weight):
+    def function(x, weight, square):
         for _ in range(sys.getrecursionlimit()):
-            x, weight = x[1:], weight.flip(0)
-        return [x, weight.cumsum(0) * 2]
+            x, weight = x[1:], torch.mm(weight, square).relu()
+        return [x, weight * 2, weight.cumsum(0)]
 
-    given = randn(sys.getrecursionlimit() + 3), randn(4, 2)
+    given = randn(sys.getrecursionlimit() + 3), randn(4, 4), torch.eye(4, device=TORCH_DEVICE)
     assert_same(run_frozen(function, *given)[0], function(*given))

@@ -3,6 +3,7 @@
 hooks, settings  what keeps the tracer from breaking a graph at an LSTM or an integer buffer
 substitutes      layers that PyTorch would take apart, replaced before it does
 training         the joint graph of both passes, and its parting
+stages           a graph in stretches, where sizes depend on the data
 runner           from a graph's inputs to the program for their sizes
 specialized      its translation, that program, and the views that PyTorch makes of its results
 sizes            PyTorch's symbolic sizes as ours
@@ -30,7 +31,7 @@ from . import elementwise, layers, shapes  # noqa: F401  (they file their rules)
 from .contents import watch_optimizers
 from .devices import is_served
 from .hooks import install_hooks
-from .runner import Runner
+from .stages import compile_stages
 from .substitutes import substitute
 from .training import partition
 
@@ -99,11 +100,11 @@ def compile_graph(
         return forward, backward
 
     compile_passes = aot_autograd(
-        inference_compiler=lambda graph, _: Runner(
+        inference_compiler=lambda graph, _: compile_stages(
             graph, precision, frozen=_frozen_inputs() if freeze else ()
         ),
-        fw_compiler=lambda graph, _: Runner(graph, precision, visible=visible),
-        bw_compiler=lambda graph, _: Runner(graph, precision, is_backward=True),
+        fw_compiler=lambda graph, _: compile_stages(graph, precision, visible=visible),
+        bw_compiler=lambda graph, _: compile_stages(graph, precision, is_backward=True),
         partition_fn=parting,
     )
     with _attention_for(inputs):

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from ...dtypes import FLOAT_TYPES
@@ -25,8 +26,8 @@ def _reshape(t: Translation, x: Value, *_sizes: Any) -> Value:
     return t.graph.reshape(x, t.result.shape)
 
 
-@rule(aten.clone, aten.lift_fresh_copy, aten._to_copy)
-def _same(_t: Translation, x: Value, **_options: Any) -> Value:
+@rule(aten.clone, aten.lift_fresh_copy, aten._to_copy, torch.ops.prims.convert_element_type)
+def _same(_t: Translation, x: Value, *_type: Any, **_options: Any) -> Value:
     return x
 
 
@@ -242,6 +243,16 @@ for _kind, _operators in (
     ("min", [aten.amin, aten.min.default]),
 ):
     rule(*_operators)(functools.partial(reduce, _kind))
+
+
+def _reduce_truths(kind: str, t: Translation, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+    if dim is not None and not isinstance(dim, int) and not dim:  # unlike in a sum, that means no axis
+        return t.graph.cast(x, "bool")
+    return reduce(kind, t, t.graph.cast(x, "bool"), dim, keepdim)
+
+
+rule(aten.any)(functools.partial(_reduce_truths, "max"))
+rule(aten.all)(functools.partial(_reduce_truths, "min"))
 
 
 @rule(aten.var.correction)

@@ -13,8 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.nn import functional
+from torch.utils._pytree import tree_leaves
 
 from .. import dynamo, functions
 from ..layers import autocast, stacked_lstm
@@ -170,12 +172,18 @@ def _preferring(ours: Callable[..., Any], theirs: Callable[..., Any], eager: Any
     return call
 
 
+def _has_known_sizes(node: Node) -> bool:
+    """Our operations' checks could not be decided for a size that depends on the data."""
+    noted = tree_leaves([each.meta.get("example_value") for each in (node, *node.all_input_nodes)])
+    return not free_unbacked_symbols([x for x in noted if isinstance(x, (Tensor, torch.SymInt))])
+
+
 def substitute(module: GraphModule) -> None:
     for each in module.modules():  # the body of a checkpoint is a module of its own
         if isinstance(each, GraphModule):
             for node in each.graph.nodes:
                 theirs = getattr(Tensor, node.target, None) if node.op == "call_method" else node.target
-                if callable(theirs) and (ours := _SUBSTITUTES.get(theirs)):
+                if callable(theirs) and (ours := _SUBSTITUTES.get(theirs)) and _has_known_sizes(node):
                     node.op, node.target = (
                         "call_function",
                         _preferring(ours, theirs, node.meta["example_value"]),
