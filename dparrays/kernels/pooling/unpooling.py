@@ -13,14 +13,14 @@ from __future__ import annotations
 import functools
 import math
 
-from ...language import Array, Kernel, NdItem, Pointer, blocks_in, device_func, inside, kernel
+from ...language import Array, Kernel, Pointer, blocks_in, device_func, div_mod, inside
 from ...layout import CHANNELS_LAST, Tensor
-from ...planning.plan import Plan, Tasks, ceil_div
+from ...planning.plan import Plan, ceil_div
 from ...planning.selector import by_family
 from ...problems import MaxUnpooling
 from ..blocks.copy import image_order, packed, packed_result
 from ..blocks.loops import store_zeros
-from ..blocks.work import first_tasks, next_tasks
+from ..blocks.work import claiming
 from .gpu_unpooling import Planes, plan_unpooling
 
 MOST_INPUTS = 2**31 - 2  # of a plane: a winner is an int32, counted from 1
@@ -49,18 +49,16 @@ def _scattering_kernel(lanes: int, has_inner: bool) -> Kernel:
                 y[cell * inner + c] = x[j * inner + c]
         store_zeros(y + cleared * inner, (stop - cleared) * inner, lanes)
 
-    @kernel
-    def unpool(item: NdItem, x: Pointer, indices: Pointer, y: Pointer, tasks: Tasks, s: Planes) -> None:
-        (start, end), parts = first_tasks(item, tasks), tasks.count // s.outer
-        while start < end:
-            for task in range(start, end):
-                plane, part = task // parts, task % parts
-                near, far = plane * s.inputs * s.inner, plane * s.outputs * s.inner
-                first, stop = s.outputs * part // parts, s.outputs * (part + 1) // parts
-                scatter(x + near, indices + near, y + far, first, stop, s)
-            start, end = next_tasks(item, tasks, start)
+    @device_func
+    def unpool(
+        task: int, _worker: int, x: Pointer, indices: Pointer, y: Pointer, parts: int, s: Planes
+    ) -> None:
+        plane, part = task // parts, task % parts
+        near, far = plane * s.inputs * s.inner, plane * s.outputs * s.inner
+        first, stop = s.outputs * part // parts, s.outputs * (part + 1) // parts
+        scatter(x + near, indices + near, y + far, first, stop, s)
 
-    return unpool
+    return claiming("unpool", unpool)
 
 
 @functools.cache
@@ -79,20 +77,17 @@ def _gathering_kernel(block: int) -> Kernel:
                 cell = indices[j * s.inner + c]
                 x[j * s.inner + c] = y[cell * s.inner + c] if won[cell * channels + c] == j else 0.0
 
-    @kernel
-    def unpool_gradient(
-        item: NdItem, x: Pointer, indices: Pointer, y: Pointer, winners: Array, tasks: Tasks, s: Planes
+    @device_func
+    def unpool(
+        task: int, worker: int, x: Pointer, indices: Pointer, y: Pointer, won: Array, s: Planes
     ) -> None:
-        (start, end), blocks = first_tasks(item, tasks), blocks_in(s.inner, block)
-        while start < end:
-            for task in range(start, end):
-                plane, first = task // blocks, task % blocks * block
-                near, far = plane * s.inputs * s.inner + first, plane * s.outputs * s.inner + first
-                channels = 1 if block == 1 else min(block, s.inner - first)  # a constant spares a loop
-                gather(x + near, indices + near, y + far, winners.at(item.get_global_id(0)), channels, s)
-            start, end = next_tasks(item, tasks, start)
+        plane, part = div_mod(task, blocks_in(s.inner, block))
+        first = part * block
+        near, far = plane * s.inputs * s.inner + first, plane * s.outputs * s.inner + first
+        channels = 1 if block == 1 else min(block, s.inner - first)  # a constant spares a loop
+        gather(x + near, indices + near, y + far, won.at(worker), channels, s)
 
-    return unpool_gradient
+    return claiming("unpool_gradient", unpool)
 
 
 def _plan_cpu(plan: Plan, arrays: tuple[Tensor, ...], s: Planes, backward: bool) -> None:
@@ -101,9 +96,11 @@ def _plan_cpu(plan: Plan, arrays: tuple[Tensor, ...], s: Planes, backward: bool)
     tasks = plan.tasks(s.outer * parts, parts=_PARTS_PER_CORE * cores)
     if backward:
         winners = plan.scratch((tasks.workers, s.outputs * min(s.inner, block)), "int32")
-        plan.launch_workers(_gathering_kernel(block), tasks, *arrays, winners.array(), tasks, sizes=s)
+        plan.launch_workers(_gathering_kernel(block), tasks, tasks, sizes=(*arrays, winners.array(), s))
     else:
-        plan.launch_workers(_scattering_kernel(plan.lanes, s.inner > 1), tasks, *arrays, tasks, sizes=s)
+        plan.launch_workers(
+            _scattering_kernel(plan.lanes, s.inner > 1), tasks, tasks, sizes=(*arrays, parts, s)
+        )
 
 
 def _plan(family: str, problem: MaxUnpooling, plan: Plan) -> None:

@@ -20,12 +20,11 @@ from typing import NamedTuple
 from ....language import (
     Array,
     Kernel,
-    NdItem,
     Pointer,
     Vec,
     blocks_in,
     branch,
-    kernel,
+    device_func,
     minimum,
     repeat,
     store,
@@ -34,11 +33,11 @@ from ....language import (
 )
 from ....language._hardware import prefetch
 from ....layout import Axes, Shape, Tensor
-from ....planning.plan import Plan, Tasks, ceil_div, round_up
+from ....planning.plan import Plan, ceil_div, round_up
 from ..copy.movers import mover
 from ..epilogue import plain
 from ..loops import over_vectors
-from ..work import first_tasks, next_tasks, streaming_tasks
+from ..work import claiming, streaming_tasks
 from . import enlarging
 from .taps import Forms, Reading, along_row, at_once, loader, over_planes, summed
 
@@ -51,7 +50,6 @@ _WIDEST_TRANSPOSED = 1 << 12  # columns, of which a second-level cache holds all
 class _Bands(NamedTuple):
     """A task is a band of rows of one plane, or with channels last a block of such a band's columns."""
 
-    tasks: Tasks
     grid: tuple[int, ...]  # n, the channels or the blocks, d, and bands
     rows: int  # of a band
     columns: int  # of a block
@@ -134,27 +132,20 @@ def _rows_kernel(variant: _Variant) -> Kernel:
     needs_line, enlarges, step = variant.needs_line, variant.enlarges, variant.equal_rows
     channels_last = variant.channels_last
 
-    @kernel
-    def resample_rows(item: NdItem, x: Array, y: Array, lines: Array, s: _Bands) -> None:
-        (start, stop), tables = first_tasks(item, s.tasks), s.reading.tables
-        while start < stop:
-            for task in range(start, stop):
-                n, block, d, band = unravel(task, s.grid)
-                c = 0 if channels_last else block
-                for h in range(band * s.rows, min((band + 1) * s.rows, y.shape.h), step):
-                    source, target = x.at(n, c), y.at(n, c, d, h)
-                    if needs_line:
-                        line = lines.at(item.get_global_id(0))
-                        write_line(source, line, (d, h), x.shape.w * s.pixel, s.reading)
-                        write_row(line, target, (d, h), block, y.shape.w, s)
-                    else:
-                        source = (
-                            source if enlarges else x.at(n, c, tables[0].sources[d], tables[1].sources[h])
-                        )
-                        write_row(source, target, (d, h), block, y.shape.w, s)
-            start, stop = next_tasks(item, s.tasks, start)
+    @device_func
+    def write_band(task: int, worker: int, x: Array, y: Array, lines: Array, s: _Bands) -> None:
+        (n, block, d, band), tables = unravel(task, s.grid), s.reading.tables
+        c = 0 if channels_last else block
+        for h in range(band * s.rows, min((band + 1) * s.rows, y.shape.h), step):
+            source, target = x.at(n, c), y.at(n, c, d, h)
+            if needs_line:
+                write_line(source, lines.at(worker), (d, h), x.shape.w * s.pixel, s.reading)
+                write_row(lines.at(worker), target, (d, h), block, y.shape.w, s)
+            else:
+                source = source if enlarges else x.at(n, c, tables[0].sources[d], tables[1].sources[h])
+                write_row(source, target, (d, h), block, y.shape.w, s)
 
-    return resample_rows
+    return claiming("resample_rows", write_band)
 
 
 @functools.cache
@@ -163,32 +154,29 @@ def _transposing_kernel(forms: Forms, lanes: int) -> Kernel:
     along_w = summed(2, forms[2], lanes, loader(lanes))
     column_of = at_once(along_w)
 
-    @kernel
-    def resample_transposed(item: NdItem, x: Array, y: Array, room: Array, tasks: Tasks, s: Reading) -> None:
-        me, rows, inputs, outputs = item.get_global_id(0), y.size // y.shape.w, x.shape.w, y.shape.w
-        lines, columns, results = room.at(me, 0), room.at(me, 1), room.at(me, 2)
-        (start, stop), pitch = first_tasks(item, tasks), blocks_in(inputs, lanes) * lanes
-        while start < stop:
-            for first in range(start * lanes, stop * lanes, lanes):
-                count = min(lanes, rows - first)
-                for row in range(count):
-                    n, c, d, h = unravel(first + row, y.shape[:4])
-                    write_line(x.at(n, c), lines + row * pitch, (d, h), inputs, s)
-                turn(lines, pitch, plain(columns), lanes, count, inputs)
-                for w in range(outputs):
-                    store(results + w * lanes, column_of(columns, (0, 0, w), s))
-                turn(results, lanes, plain(y.data + first * outputs), outputs, outputs, count)
-            start, stop = next_tasks(item, tasks, start)
+    @device_func
+    def write_rows(task: int, worker: int, x: Array, y: Array, room: Array, s: Reading) -> None:
+        lines, columns, results = room.at(worker, 0), room.at(worker, 1), room.at(worker, 2)
+        first, inputs, outputs = task * lanes, x.shape.w, y.shape.w
+        count = min(lanes, y.shape.n * y.shape.c * y.shape.d * y.shape.h - first)
+        pitch = blocks_in(inputs, lanes) * lanes
+        for row in range(count):
+            n, c, d, h = unravel(first + row, y.shape[:4])
+            write_line(x.at(n, c), lines + row * pitch, (d, h), inputs, s)
+        turn(lines, pitch, plain(columns), lanes, count, inputs)
+        for w in range(outputs):
+            store(results + w * lanes, column_of(columns, (0, 0, w), s))
+        turn(results, lanes, plain(y.data + first * outputs), outputs, outputs, count)
 
-    return resample_transposed
+    return claiming("resample_transposed", write_rows)
 
 
 def _plan_transposing(plan: Plan, x: Tensor, y: Tensor, forms: Forms, reading: Reading) -> None:
     tasks = streaming_tasks(plan, ceil_div(math.prod(y.shape[:4]), plan.lanes), x.size + y.size)
     room = plan.scratch((tasks.workers, 3, round_up(max(x.shape[4], y.shape[4]), plan.lanes) * plan.lanes))
-    arguments = x.array(Axes), y.array(Axes), room.array(), tasks
     reading = reading._replace(steps=reading.steps._replace(w=plan.lanes))
-    plan.launch_workers(_transposing_kernel(forms, plan.lanes), tasks, *arguments, sizes=reading)
+    operands = x.array(Axes), y.array(Axes), room.array(), reading
+    plan.launch_workers(_transposing_kernel(forms, plan.lanes), tasks, tasks, sizes=operands)
 
 
 def plan_rows(plan: Plan, x: Tensor, y: Tensor, forms: Forms, reading: Reading, channels_last: bool) -> None:
@@ -207,7 +195,5 @@ def plan_rows(plan: Plan, x: Tensor, y: Tensor, forms: Forms, reading: Reading, 
     grid = (n, ceil_div(w, columns) if channels_last else c, d, ceil_div(h, rows))
     tasks = streaming_tasks(plan, math.prod(grid), x.size + y.size)
     lines = plan.scratch((tasks.workers, x.shape[4] * pixel * variant.needs_line + 4 * plan.lanes))
-    bands = _Bands(tasks, grid, rows, columns, pixel, reading)
-    plan.launch_workers(
-        _rows_kernel(variant), tasks, x.array(Axes), y.array(Axes), lines.array(), sizes=bands
-    )
+    operands = x.array(Axes), y.array(Axes), lines.array(), _Bands(grid, rows, columns, pixel, reading)
+    plan.launch_workers(_rows_kernel(variant), tasks, tasks, sizes=operands)

@@ -21,7 +21,7 @@ from ....layout import CHANNELS_FIRST, CHANNELS_LAST, Shape, Tensor, dense_strid
 from ....planning.plan import Plan, Tasks, ceil_div
 from ....problems import Window, Windows
 from ..copy import image_order, packed, packed_result
-from ..padding import finite_checker, reads_padding
+from ..padding import finite_checker, plan_suspects
 from ..work import first_tasks, next_tasks, streaming_tasks
 from . import Arithmetic, Combiner, Stencil
 from .cpu_reading import reading_channels, reading_rows
@@ -161,7 +161,7 @@ def _plan_tiles(plan: Plan, tile: Tile, stencil: Stencil) -> None:
     blocks = ceil_div(8 * plan.device.compute_units, math.prod(others))
     block = ceil_div(tiles, blocks if tile.along_row else max(blocks, ceil_div(tiles * taps, _BLOCK_WEIGHTS)))
     grid = (ceil_div(tiles, block), *others)
-    tasks, suspects = streaming_tasks(plan, math.prod(grid), y.size * ceil_div(taps, 4)), ()
+    tasks = streaming_tasks(plan, math.prod(grid), y.size * ceil_div(taps, 4))
     stencil = stencil._replace(
         inputs=tuple(with_lanes(plan, tile, image) for image in stencil.inputs),
         residual=stencil.residual and with_lanes(plan, tile, stencil.residual),
@@ -170,10 +170,9 @@ def _plan_tiles(plan: Plan, tile: Tile, stencil: Stencil) -> None:
         y = y if has_lanes(tile, y) else stack.enter_context(packed_result(plan, y, tile.order))
         operands = operands_of(plan, tile, stencil._replace(y=y))
         operands = operands._replace(zeros=zero_line(plan, tile, stencil.inputs, stencil.combiner))
-        if stencil.weight:
-            weights = operands.weight.data
-            count = weights.span()[1] * reads_padding(stencil.as_convolution())
-            suspects = weights.reshaped((count,)).array()
+        suspects = (
+            plan_suspects(plan, stencil.as_convolution(), operands.weight.data) if stencil.weight else ()
+        )
         sizes = _Sizes(tasks, grid, block, tiles, suspects)
         plan.launch_workers(_kernel(tile, stencil.arithmetic), tasks, operands, sizes=sizes)
 

@@ -19,9 +19,9 @@ from ....language import (
     when,
     where,
 )
-from ....planning.plan import Plan, Tasks, ceil_div
+from ....planning.plan import Plan, ceil_div
 from ...blocks.reduce import Values, across_items, combined, load_values, shared_reals
-from ...blocks.work import first_tasks, next_tasks
+from ...blocks.work import claiming
 from . import Context, Total
 from .lines import Partials
 
@@ -74,13 +74,9 @@ def _kernel(total: Total, group_size: int, real_bytes: int) -> Kernel:
     reduction, record = total.reduction, total_recorder(total)
     shared_bytes = shared_reals(len(reduction.identity), group_size) * real_bytes
 
-    @kernel
-    def totals_by_worker(item: NdItem, context: Context, partials: Partials, tasks: Tasks, s: _Sizes) -> None:
-        first, stop = first_tasks(item, tasks)
-        while first < stop:
-            for which in range(first, stop):
-                record(context, partials, which, s.entries)
-            first, stop = next_tasks(item, tasks, first)
+    @unrolled
+    def record_alone(which: int, _worker: int, context: Context, partials: Partials, s: _Sizes) -> None:
+        record(context, partials, which, s.entries)
 
     @unrolled
     def record_together(index: int, member: int, context: Context, partials: Partials, s: _Sizes) -> None:
@@ -94,7 +90,7 @@ def _kernel(total: Total, group_size: int, real_bytes: int) -> Kernel:
     def totals_by_items(item: NdItem, context: Context, partials: Partials, s: _Sizes) -> None:
         record_together(item.get_global_id(0), item.get_local_id(0), context, partials, s)
 
-    return totals_by_items if group_size else totals_by_worker
+    return totals_by_items if group_size else claiming("totals_by_worker", record_alone)
 
 
 def plan_total(plan: Plan, total: Total, context: Context, partials: Partials | None) -> None:
@@ -110,4 +106,4 @@ def plan_total(plan: Plan, total: Total, context: Context, partials: Partials | 
         plan.launch_groups(run, ceil_div(totals * width, plan.group_size), context, partials, sizes=sizes)
     else:
         tasks = plan.tasks(totals, parts=plan.device.compute_units)
-        plan.launch_workers(run, tasks, context, partials, tasks, sizes=sizes)
+        plan.launch_workers(run, tasks, tasks, sizes=(context, partials, sizes))
