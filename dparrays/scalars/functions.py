@@ -15,6 +15,7 @@ from ..language import (
     fast_erfc,
     fast_exp,
     fma,
+    join,
     larger,
     maximum,
     minimum,
@@ -23,6 +24,7 @@ from ..language import (
     where,
 )
 from ..language.typed import cast, quotient, shifted_right
+from ..language.values import EMITTER
 
 exp, log1p, fmod, copysign, rint = map(builtin, ("exp", "log1p", "fmod", "copysign", "rint"))
 
@@ -115,6 +117,14 @@ def floor_quotient(a: Vec, b: Vec) -> Any:
     rest, plain = fmod(a, b), a / b
     whole = rint((a - rest) / b - where(_wraps(rest, b), 1.0, 0.0))
     return where(b == 0.0, plain, copysign(whole, plain))
+
+
+def whole_magnitude(v: Vec) -> Any:
+    """NVIDIA's assembler forgets that a 16-bit one wraps around, so narrow ones pass through 64 bits."""
+    wide = v
+    if v.kind in ("int8", "int16"):
+        wide = join([Vec(EMITTER.get().opaque(cast(v[i], "int64").code), "int64", 1) for i in range(v.lanes)])
+    return where(wide < 0, -wide, wide)
 
 
 def whole_quotient(a: Vec, b: Vec) -> Any:

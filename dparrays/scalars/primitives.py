@@ -96,7 +96,7 @@ _ARITHMETIC = {
     "mul": _both(operator.mul, lambda _, b: b, lambda a, _: a, numpy="multiply", cheap=True),
     "truediv": _real(operator.truediv, lambda _, b: 1.0 / b, lambda a, b: -a / b / b, numpy="divide"),
     "neg": _both(operator.neg, lambda _: -1.0, numpy="negative", defaults=()),
-    "abs": _named(fabs, f.sign, integers=lambda v: where(v < 0, -v, v), numpy="absolute fabs"),
+    "abs": _named(fabs, f.sign, integers=f.whole_magnitude, numpy="absolute fabs"),
     "sign": _both(f.sign, _zero, torch="", defaults=(), jumps=True),
     "square": _both(lambda v: v * v, lambda v: v + v, torch="", defaults=()),
     "sqrt": _named(sqrt, lambda v: 0.5 / sqrt(v)),

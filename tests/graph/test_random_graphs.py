@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import dparrays as dpa
+from dparrays.graph import passes
 from tests.graph.programs import Dialect, inputs, random_function
 from tests.support import FULL, assert_close, on_device
 
@@ -24,3 +25,12 @@ def test_a_random_function_matches_numpy(seed):
     expected = random_function(seed, dialect(conv))(x, y)
     for result, wanted in zip([*results, *given], [*expected, x, y], strict=True):
         assert_close(result, wanted)
+
+
+@pytest.mark.parametrize(
+    "left_out", [p for p in passes.PASSES if p is not passes.expand_padding][:: 1 if FULL else 11]
+)
+@pytest.mark.parametrize("seed", range(1, 8, 2) if FULL else [1])
+def test_so_it_does_with_any_pass_left_out(seed, left_out, monkeypatch):
+    monkeypatch.setattr(passes, "PASSES", [p for p in passes.PASSES if p is not left_out])
+    test_a_random_function_matches_numpy(seed)

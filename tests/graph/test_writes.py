@@ -1,11 +1,18 @@
 """Writes to parts of arrays: NumPy's values, at no more than NumPy's traffic."""
 
+import functools
+import itertools
 import random
 
 import numpy as np
 import pytest
 
 import dparrays as dpa
+from dparrays.graph.builder import Graph
+from dparrays.graph.program import Program
+from dparrays.graph.schedule import Schedule
+from dparrays.ops.softmax import SOFTMAX
+from tests.backends.imagined import ARC, ImaginedPlace, run_on
 from tests.support import FULL, on_device
 
 
@@ -100,3 +107,20 @@ def random_writes(seed):
 @pytest.mark.parametrize("seed", range(300 if FULL else 12))
 def test_random_overlapping_writes_follow_numpy(seed):
     check(random_writes(seed), (9, 9), (9, 9))
+
+
+def test_an_arena_is_cut_into_blocks_that_an_intel_gpu_can_allocate(monkeypatch):
+    place, asked = run_on(ImaginedPlace(ARC), monkeypatch), []
+    place.largest_array, place.allocate = 1 << 20, lambda size: asked.append(size) or (None, 0)
+
+    graph = Graph(place, on_host=False)
+    x = graph.input("float32", (100, 1000), (1000, 1))
+    values = list(itertools.accumulate(range(4), lambda y, _: graph.call(SOFTMAX, x=y), initial=x))
+    graph.output(functools.reduce(functools.partial(graph.map, "add"), values))
+    program = Program(Schedule(graph), lambda *_: (None, 0))
+    program.load([0])
+    program.run([None], [0])
+    assert max(asked) <= 1 << 20 < 3 * 400_000 <= sum(asked)
+    place.largest_array = 300_000
+    with pytest.raises(MemoryError, match="in one piece"):
+        Program(Schedule(graph), lambda *_: (None, 0))
