@@ -1,5 +1,6 @@
 """What every operation promises about layouts, kinds of array, `out` and repeatability."""
 
+import inspect
 import pickle
 
 import numpy as np
@@ -112,6 +113,19 @@ def test_frozen_weights_are_snapshots_for_every_kernel(shape):
         for options, values in zip(cases, expected, strict=True):
             for y in results_of(dpa.conv_transpose, x, snapshot, **options):
                 assert_close(y, values)
+
+
+def test_a_backward_function_takes_the_forward_ones_arguments():
+    x = np.arange(4, dtype="float32")
+    assert list(inspect.signature(dpa.rms_norm_backward).parameters)[:4] == ["grad", "x", "weight", "axis"]
+    for args, kwargs, message in [
+        ((x,), {}, "missing a required argument: 'x'"),
+        ((x, x), {"out": x}, "unexpected keyword argument 'out'"),
+        ((x, x), {"x": x}, "multiple values for argument 'x'"),
+        ((x, x, None, -1), {}, "too many positional arguments"),
+    ]:
+        with pytest.raises(TypeError, match=f"rms_norm_backward.*{message}"):
+            dpa.rms_norm_backward(*args, **kwargs)
 
 
 def test_frozen_lstm_weights():
