@@ -7,6 +7,7 @@ passes need not know of symbols: what they make holds for all the sizes that pas
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -110,6 +111,12 @@ class Size:
 
     def __abs__(self) -> Any:
         return self if self >= 0 else -self
+
+    def __floor__(self) -> Any:
+        return self.symbols.apply(math.floor, self)
+
+    def __ceil__(self) -> Any:
+        return self.symbols.apply(math.ceil, self)
 
     def __bool__(self) -> bool:
         return bool(self != 0)
