@@ -7,7 +7,7 @@ stages           a graph in stretches, where sizes depend on the data
 runner           from a graph's inputs to the program for their sizes
 specialized      its translation, that program, and the views that PyTorch makes of its results
 sizes            PyTorch's symbolic sizes as ours
-translation      an ATen graph as one of ours, by the rules in elementwise, shapes and layers
+translation      an ATen graph as one of ours, by the rules in elementwise, shapes, indexing and layers
 operators        what is asked of a node of an ATen graph
 contents         how graphs recognize a frozen tensor
 calls            what stays with PyTorch, between our launches
@@ -27,7 +27,7 @@ from torch.fx import GraphModule
 from ...graph.explanation import Left, ProgramExplanation
 from ...ops import arguments
 from ...planning.selector import UNTRACED
-from . import elementwise, layers, shapes  # noqa: F401  (they file their rules)
+from . import elementwise, indexing, layers, shapes  # noqa: F401  (they file their rules)
 from .contents import watch_optimizers
 from .devices import is_served
 from .hooks import install_hooks

@@ -37,9 +37,8 @@ def copied(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     y = torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device)
     if 0 not in strides:
         return y.copy_(x)
-    once = tuple(
-        slice(None if stride else 1) for stride in strides
-    )  # `copy_` refuses to broadcast its target
+    # `copy_` refuses to broadcast its target.
+    once = tuple(slice(None if stride else 1) for stride in strides)
     y[once].copy_(x[once])
     return y
 
@@ -150,8 +149,8 @@ class TorchProgram(Program):
         return stage
 
     def bind_call(self, step: Call) -> Stage:
-        viewers = [self._viewer(resolved(x, self.values)) for x in step.operands]
-        (node, sources, others, results), name = resolved(step.node.target, self.values), step.node.name
+        layouts, (node, sources, others, results) = step.resolve(self.values)
+        viewers, name = [*map(self._viewer, layouts)], step.node.name
         slots, given = [self.slots[y.buffer] for y in step.results], dict(others)
 
         def call(tensors: list[Any]) -> list[Any]:

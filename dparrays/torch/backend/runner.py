@@ -103,9 +103,7 @@ class Runner:
         self.device = find_device(module)
         self.models: dict[tuple[int, ...], _Model] = {}  # by the identity of the frozen inputs
         self.latest: _Model | None = None
-        self.moved: set[tuple[int, int]] = (
-            set()
-        )  # frozen inputs that have had other memory, with their identity
+        self.moved: set[tuple[int, int]] = set()  # frozen inputs that have moved once, and their identity
         self.lock = threading.Lock()
         self._freeze(set(frozen))
 

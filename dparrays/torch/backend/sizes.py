@@ -54,9 +54,8 @@ class Sizes:
         for size in () if is_dynamic else self.symbols.given:
             self.symbols.guard(operator.eq, size, example(size))
         self.known: dict[Any, Any] = {}
-        alike: dict[
-            Any, Any
-        ] = {}  # symbols that are equal now, as the lengths of a model's caches are, mostly stay so
+        # Symbols that are equal now, as the lengths of a model's caches are, mostly stay so.
+        alike: dict[Any, Any] = {}
         for symbol, number in self._pairs(noted, inputs):
             if isinstance(symbol, SYMBOLS) and symbol.node.expr.is_Symbol:
                 self.known.setdefault(symbol.node.expr, alike.setdefault(repr(example(number)), number))

@@ -14,7 +14,7 @@ from ...graph.builder import Graph
 from ...graph.explanation import Left, ProgramExplanation
 from ...graph.nodes import Value
 from ...graph.schedule import Schedule
-from ...graph.symbols import resolved
+from ...graph.symbols import resolver
 from ...layout import Shape
 from .calls import TorchProgram, has_memory, with_strides
 from .devices import is_served
@@ -72,6 +72,7 @@ class Translated:
         tensors = [*(inputs[i] for i in self.given), *self.held]
         unaligned = [i for i, tensor in enumerate(tensors) if tensor.data_ptr() & 15]
         self.device, self.symbols, self.schedule = device, sizes.symbols, Schedule(graph, unaligned)
+        self.resolve = resolver(((*self.known.items(),), (*self.returned.items(),)))
 
     def _require(self, output: Node, translation: Translation, is_visible: bool) -> None:
         pending, views, graph = [output], [], translation.graph
@@ -104,8 +105,7 @@ class Specialized:
         self.program.load([tensor.data_ptr() for tensor in (*map(inputs.__getitem__, given), *held)])
         self.held = held
         self.read = [given[i] if i < len(given) else i - len(given) - len(held) for i in self.program.read]
-        self.known = {node: resolved(x, values) for node, x in translated.known.items()}
-        self.returned = {node: resolved(strides, values) for node, strides in translated.returned.items()}
+        self.known, self.returned = map(dict, translated.resolve(values))
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         translated, tensors = self.translated, list(map([*inputs, *self.held].__getitem__, self.read))

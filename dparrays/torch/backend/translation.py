@@ -249,9 +249,7 @@ class Translation:
     def _foreign(self, node: Node, reason: str) -> Any:
         values = {source: self.values[source] for source in node.all_input_nodes}
         (noted, outline), name = tree_flatten(node.meta.get("val")), str(node.target)
-        if name.startswith(
-            ("aten.quantize_per", "aten._make_per")
-        ):  # the tracer takes their results for floats
+        if name.startswith(("aten.quantize_per", "aten._make_per")):  # their results are traced as floats
             raise Unsupported("it has quantized tensors")
         if (
             any(isinstance(value, (list, tuple)) for value in values.values())
