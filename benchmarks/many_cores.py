@@ -24,7 +24,7 @@ from unittest import mock
 import numpy as np
 
 from dparrays.backends.place import Place
-from dparrays.kernels.blocks.gemm.cpu.kernel import time_of_a_multiply_add
+from dparrays.kernels.blocks.gemm.cpu import kernel as gemm
 from dparrays.planning import threads
 from dparrays.planning.plan import COUNTERS, SCRATCH, TABLES, DeviceInfo, round_up
 
@@ -88,7 +88,7 @@ def cycles(launch, device):
         heapq.heapreplace(ends, ends[0] + size)
     own, lanes = launch.sizes, device.vector_bytes // 4
     panels = own.u if hasattr(own, "u") else own.weights if hasattr(own, "weights") else own.b.panels
-    slowness = time_of_a_multiply_add(max(panels.shape[-1] // lanes, 1))  # of a narrow tile
+    slowness = gemm.time_of_a_multiply_add(max(panels.shape[-1] // lanes, 1))  # of a narrow tile
     return max(ends) * (time / sum(sizes) + slowness / lanes / _MULTIPLY_ADDS_A_CYCLE)
 
 
