@@ -66,6 +66,7 @@ FUNCTIONS = {
     "strided": lambda x: functional.conv1d(x[:, None], x.new_ones(1, 1, 3), stride=2),
     "pooling": lambda x: functional.avg_pool2d(x[None, None], 2, ceil_mode=True),
     "resizing": lambda x: functional.interpolate(x[None], size=2 * x.shape[1] + 1),
+    "scaling": lambda x: functional.interpolate(x[None], scale_factor=1.5),
     "storage": lambda x: (x * 2).as_strided((x.shape[0] - 1, 2), (x.shape[1] + 1, 1), 1) * 2,
 }
 SHAPES = (9, 7), (10, 8), (8, 8), (11, 8), (12, 7), (9, 13), (13, 9), (14, 10), (7, 7), (15, 11)
