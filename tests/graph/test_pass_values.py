@@ -108,3 +108,23 @@ def test_a_value_is_not_rebuilt_from_its_leaky_relu_for_a_jump():
     x = -np.arange(32 * 16, dtype="float32").reshape(32, 16)
     _, *floors = dpa.jit(function)(on_device(x), on_device(np.eye(16, dtype="float32")))
     assert all(np.array_equal(dpa.asnumpy(y), x) for y in floors)
+
+
+def test_a_huge_scale_does_not_overflow_terms_that_cancel():
+    x, w = np.full((32, 16), 2.0**66, "float32"), np.resize(np.float32([1, -1]), (16, 16)).T
+    scale = dpa.freeze(np.full(16, 2.0**70, "float32"))
+    assert not dpa.asnumpy(dpa.jit(scaled)(on_device(x), dpa.freeze(w), scale)[1]).any()
+
+
+@pytest.mark.parametrize(("image", "taps"), [("uint8", "float32"), ("float32", "float16")])
+def test_taps_are_summed_for_upsampling_only_in_the_images_own_type(image, taps):
+    weight = dpa.freeze(np.ones((4, 4, 3, 3), taps))
+    function = dpa.jit(lambda x: dpa.conv(dpa.resize(x, scale=2, mode="nearest"), weight, padding=1))
+    launches = dpa.explain(function, on_device(np.ones((1, 4, 6, 6), image))).launches
+    assert {launch.operation.split()[0] for launch in launches} == {"resize", "conv"}
+
+
+def test_zeros_that_an_infinite_weight_meets_stay_outside_the_convolution():
+    x, weight = on_device(np.ones((1, 1, 4), "float32")), dpa.freeze(np.float32([[[np.inf, 1, 1]]]))
+    y = dpa.jit(lambda x: dpa.conv(np.pad(x, [(0, 0), (0, 0), (1, 1)]), weight))(x)
+    np.testing.assert_array_equal(dpa.asnumpy(y).ravel(), [np.nan, np.inf, np.inf, np.inf])

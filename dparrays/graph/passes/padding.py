@@ -12,6 +12,7 @@ from ..nodes import Node, Pad, Value
 from ..symbols import sizes_in
 from ..views import span
 from .common import changed, image_axes, is_call
+from .peeking import peek
 
 
 def fold_padding(graph: Graph) -> None:
@@ -29,6 +30,9 @@ def fold_padding(graph: Graph) -> None:
         if any(any(pad.widths[axis]) for axis in axes[:2]) or (is_zeros and pad.fill != 0):
             return None
         if pairs.any() and not (is_zeros and conv.options["padding_mode"] == "zeros"):
+            return None
+        weight = peek(graph, conv.operands["weight"]) if is_zeros else None
+        if weight is not None and not np.isfinite(weight).all():  # its own padding is not multiplied
             return None
         padding = (pairs + [pad.widths[axis] for axis in axes[2:]]).tolist()
         mode = "zeros" if is_zeros else pad.border

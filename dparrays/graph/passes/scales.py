@@ -18,6 +18,8 @@ from ..views import Slice, span
 from .common import PRODUCTS, changed, image_axes, is_call, is_plain
 from .peeking import LIMITS, peek
 
+_LARGEST_SCALE = 2.0**16  # a larger one could make terms overflow that would have cancelled
+
 
 def normalize(
     graph: Graph, x: Value, mean: Any, var: Any, weight: Any, bias: Any, *, eps: float, remainder: Any = None
@@ -58,7 +60,7 @@ def _keeps_its_digits(graph: Graph, name: str, weight: Value, scale: Value) -> b
         scaled, (least, largest) = before * factors, LIMITS[weight.dtype]
     counts = (before != 0) & (factors != 0)
     lost = ((scaled.max(axis) < least) & counts.any(axis) for axis in (1, 2))
-    return bool(scaled.max() < largest) and not any(map(np.any, lost))
+    return bool(scaled.max() < largest and factors.max() <= _LARGEST_SCALE) and not any(map(np.any, lost))
 
 
 def _scaled_weight(graph: Graph, product: Operation, name: str, scale: Value) -> Value | None:

@@ -65,9 +65,10 @@ def fold_upsampling(graph: Graph) -> None:
             return None
         pairs = zip(weight.shape[2:], padding_pairs(options["padding"], rank), strict=True)
         padding = [[taps - 1 - end for end in pair] for taps, pair in pairs]
-        taps = peek(graph, weight)  # whose sums must not overflow
+        taps = peek(graph, weight) if weight.dtype == x.dtype == resize.operands["x"].dtype else None
         if min(map(min, padding)) < 0 or taps is None:
             return None
+        # The taps are summed in their own type.
         if not float(np.abs(taps).max(initial=0)) * math.prod(factors) < LIMITS[weight.dtype].largest:
             return None
         source, spread = resize.operands["x"], _spread_weight(graph, weight, factors)
