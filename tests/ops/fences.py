@@ -50,6 +50,8 @@ class Fences:
             return dense.transpose(np.argsort(order).tolist()), _describe(memory)[0] + GAP
 
         monkeypatch.setattr(Plan, "scratch", fenced_scratch)
+        # A part that is taken from an earlier plan would bring scratch that was not noted here.
+        monkeypatch.setattr(Plan, "for_any_size", lambda plan, planner, *arguments: planner(plan, *arguments))
         monkeypatch.setattr(place, "allocate", fenced_allocation)
         monkeypatch.setattr(place, "empty", fenced_result)
 
@@ -63,8 +65,15 @@ class Fences:
             assert (after[:GAP] == BLANK).all(), "it wrote before a result"
             assert (after[-GAP:] == BLANK).all(), "it wrote after a result"
         for memory in self.scratches:
-            after = dpa.asnumpy(memory)[: self.pieces[-1][0].scratch_bytes].copy()
+            after = dpa.asnumpy(memory).copy()
             for _, piece in self.pieces:
                 after[piece.offset * piece.itemsize :][: piece.size * piece.itemsize] = BLANK
-            assert after.min() == BLANK, "it wrote outside a piece of scratch"
+            assert after.min() == BLANK, self._stray(np.flatnonzero(after != BLANK))
         return result
+
+    def _stray(self, written):
+        plan, piece = max(
+            self.pieces, key=lambda each: (start := each[1].offset * each[1].itemsize) * (start <= written[0])
+        )
+        kernels = [launch.kernel.origin.__name__ for launch in plan.launches]
+        return f"one of {kernels} wrote scratch bytes {written[0]} to {written[-1]}, past {piece}"
