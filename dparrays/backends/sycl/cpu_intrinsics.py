@@ -21,24 +21,13 @@ _FOR_READING, _KEEP_CLOSEST, _DATA_CACHE = I32(0), I32(3), I32(1)
 
 
 def restore_names(code: bytes) -> bytes:
-    for name in (_DISGUISE + "masked.", _DISGUISE + "prefetch.", _DISGUISE + "fmuladd."):
+    for name in (_DISGUISE + "masked.", _DISGUISE + "prefetch."):
         code = code.replace(name.encode(), name.lower().encode())
     return code
 
 
 class CpuEmitter(SpirvEmitter):
     has_masks = True
-
-    def builtin(self, name: str, *arguments: Number) -> Vec:
-        """`fma` is fused only where the processor can: elsewhere an exact one is 300 times as slow."""
-        if name != "fma":
-            return super().builtin(name, *arguments)
-        a, b, c = self.unify(*arguments, kind="real")
-        suffix = f"v{a.lanes}" * (a.lanes > 1) + _MOVED_AS[itemsize(self.target.real)]
-        call = call_function(
-            self.builder, f"{_DISGUISE}fmuladd.{suffix}", a.code.type, [a.code, b.code, c.code]
-        )
-        return Vec(call, "real", a.lanes)
 
     def convert(self, value: Number, kind: str, lanes: int) -> Vec:
         """The driver converts a 64-bit integer by a call, which spills every register. Halves need none."""

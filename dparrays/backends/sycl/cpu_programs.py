@@ -32,7 +32,8 @@ class Program:
         """Sets `handle`, unless the driver fails."""
         with this_thread.exit_deferred, self.lock:
             if not self.handle:
-                self._own(self.device.compile(self.binary.code))
+                spirv, is_exact = self.binary.code, self.device.has_fma or not self.launch.cpu_only
+                self._own(self.device.compile(spirv if is_exact else opencl.unfused(spirv)))
                 if self.handle and (code := opencl.machine_code(self.handle)):
                     cache.store(self.launch, self.toolchain, self.binary._replace(code=code))
 

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import hashlib
 import os
+from array import array
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
@@ -15,6 +16,7 @@ from .library import SYCL
 
 IN_CALLING_THREAD = 1 << 31  # a queue's property, from cl_intel_exec_by_local_thread
 _BINARY_SIZES, _BINARIES = 0x1165, 0x1166  # what to ask of a program
+_HEADER_WORDS, _OP_EXT_INST, _FMA, _MAD = 5, 12, 26, 42  # of SPIR-V, and of its OpenCL instructions
 
 dpctl.get_platforms()  # SYCL must open its own loader first: the system's would not find the CPU driver
 _slow, _quick = ctypes.CDLL("libOpenCL.so.1"), ctypes.PyDLL("libOpenCL.so.1")  # as in `library`
@@ -49,18 +51,31 @@ def _native(kind: str, wrapper: Any) -> c_void_p:
     return c_void_p(function(c_void_p(wrapper.addressof_ref())))
 
 
-def _processor() -> str:
-    """All that the driver's machine code depends on, beside its version."""
+def _processor() -> tuple[str, bool]:
+    """All that the driver's machine code depends on, beside its version; and whether it may use FMA."""
     with open("/proc/cpuinfo") as lines:
         features = next(line for line in lines if line.startswith("flags"))
     settings = sorted(item for item in os.environ.items() if item[0].startswith("CL_CONFIG_"))
-    return hashlib.sha256(f"{features} {settings}".encode()).hexdigest()[:16]
+    has_fma = "fma" in features.split() and "corei7" not in os.environ.get("CL_CONFIG_CPU_TARGET_ARCH", "")
+    return hashlib.sha256(f"{features} {settings}".encode()).hexdigest()[:16], has_fma
+
+
+def unfused(spirv: bytes) -> bytes:
+    """With `mad`, which may round twice, for `fma`: without the instruction, that is 300 times as slow."""
+    words, at = array("I", spirv), _HEADER_WORDS
+    while at < len(words):
+        length, opcode = divmod(words[at], 1 << 16)
+        if opcode == _OP_EXT_INST and words[at + 4] == _FMA:
+            words[at + 4] = _MAD
+        at += length
+    return words.tobytes()
 
 
 class Device:
     def __init__(self, context: Any, device: Any) -> None:
         self.context, self.handle = _native("context", context), _native("device", device)
-        self.name, self.compiler = device.name, f"{device.name} {device.driver_version} {_processor()}"
+        processor, self.has_fma = _processor()
+        self.name, self.compiler = device.name, f"{device.name} {device.driver_version} {processor}"
 
     def compile(self, spirv: bytes) -> int | None:
         return self._built(_from_spirv(self.context, spirv, len(spirv), None))
