@@ -14,8 +14,7 @@ from typing import Any
 
 from ..layout import Tensor
 
-_COMMUTING = (operator.add, operator.mul)
-_NEUTRAL = {operator.add: 0, operator.sub: 0, operator.mul: 1, operator.floordiv: 1}  # as the second operand
+_NEUTRAL: dict[Callable[..., Any], int] = {operator.add: 0, operator.mul: 1}  # these also commute
 
 
 class Symbols:
@@ -37,7 +36,7 @@ class Symbols:
 
     def apply(self, function: Callable[..., Any], *operands: Any, is_guard: bool = False) -> Size:
         places = tuple(map(self._place, operands))
-        key = function, is_guard, *(sorted(places) if function in _COMMUTING else places)
+        key = function, is_guard, *(sorted(places) if function in _NEUTRAL else places)
         if key not in self._known:
             self.examples.append(function(*[self.examples[place] for place in places]))
             self._known[key] = Size(self, len(self.examples) - 1)
@@ -59,15 +58,40 @@ class Symbols:
         return values
 
 
+def _simplified(function: Callable[..., Any], size: Size, other: Any) -> Any:
+    """Integer arithmetic with the constants gathered, or None. So like layers share their expressions."""
+    symbols = size.symbols
+    if type(other) is Size and function is operator.mul:
+        (a, first), (b, second) = size.split(function), other.split(function)
+        return symbols.apply(function, a, b) * (first * second)
+    if type(other) is not int:
+        return None
+    if function is operator.sub:
+        function, other = operator.add, -other
+    if function in _NEUTRAL:
+        base, constant = size.split(function)
+        if (total := function(constant, other)) == _NEUTRAL[function]:
+            return base
+        if function is operator.mul and not total:
+            return 0
+        result = symbols.apply(function, base, total)
+        result.parts = function, base, total
+        return result
+    base, factor = size.split(operator.mul)
+    if function in (operator.floordiv, operator.mod) and other and not factor % other:
+        return base * (factor // other) if function is operator.floordiv else 0
+    return None
+
+
 def _arithmetic(function: Callable[..., Any], swapped: bool = False) -> Callable[[Size, Any], Any]:
     def method(self: Size, other: Any) -> Any:
-        if type(other) is int and (not swapped or function in _COMMUTING):
-            if other == _NEUTRAL.get(function):
-                return self
-            if function is operator.mul and not other:
-                return 0
-        elif not isinstance(other, (Size, int, float)):
+        if not isinstance(other, (Size, int, float)):
             return NotImplemented
+        is_whole = type(example(self)) is int and type(example(other)) is int
+        if is_whole and (not swapped or function in _NEUTRAL):
+            simple = _simplified(function, self, other)
+            if simple is not None:
+                return simple
         return self.symbols.apply(function, *((other, self) if swapped else (self, other)))
 
     return method
@@ -89,11 +113,16 @@ def _comparison(function: Callable[..., Any]) -> Callable[[Size, Any], Any]:
 class Size:
     """Code that needs a plain number gets one, and so pins the graph to that number."""
 
-    __slots__ = "place", "symbols"
+    __slots__ = "parts", "place", "symbols"
     is_symbolic = True
 
     def __init__(self, symbols: Symbols, place: int) -> None:
         self.symbols, self.place = symbols, place
+        self.parts: tuple[Any, Size, int] | None = None  # if it is a size plus, or times, a constant
+
+    def split(self, function: Callable[..., Any]) -> tuple[Size, int]:
+        """A size and a constant, whose sum or product this is."""
+        return self.parts[1:] if self.parts and self.parts[0] is function else (self, _NEUTRAL[function])
 
     __add__, __radd__ = _arithmetic(operator.add), _arithmetic(operator.add, swapped=True)
     __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, swapped=True)
