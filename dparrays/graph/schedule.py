@@ -72,7 +72,8 @@ class Schedule:
         with no_collections():
             optimize(graph)
             self.lowered = lowered = lower(graph, unaligned)
-        self.place, self.on_host = place, _ = graph.place, graph.on_host
+        self.place = place = graph.place
+        self.on_host = graph.on_host
         self.context = (
             place,
             place.allowed_part(),

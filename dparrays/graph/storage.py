@@ -115,12 +115,18 @@ class Storage:
 
     def place(self, value: Value, reusable: Sequence[Tensor] = (), read: Sequence[Tensor] = ()) -> Tensor:
         """For a result that may lie anywhere, even on a `reusable` one of the tensors that are `read`."""
-        if value in self.tensors:  # a concatenation with a part in it already
-            return self[value]
-        if value in self.homes:
-            whole, region = self.homes[value]
-            return self.assign(value, region.of(self.place(whole)))
-        return self.assign(value, self._vacated(value, reusable, read) or self.fresh(value.layout))
+        parts, whole = [], value  # each lies in the next
+        while whole in self.homes and whole not in self.tensors:
+            parts.append(whole)
+            whole = self.homes[whole][0]
+        if whole not in self.tensors:  # as a concatenation with a part in it already is
+            self.assign(
+                whole, (not parts and self._vacated(whole, reusable, read)) or self.fresh(whole.layout)
+            )
+        for part in reversed(parts):
+            whole, region = self.homes[part]
+            self.assign(part, region.of(self[whole]))
+        return self[value]
 
     def _region_for(self, value: Value, write: Assembly) -> Tensor | None:
         base, part = write.inputs

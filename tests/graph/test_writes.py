@@ -124,3 +124,13 @@ def test_an_arena_is_cut_into_blocks_that_an_intel_gpu_can_allocate(monkeypatch)
     place.largest_array = 300_000
     with pytest.raises(MemoryError, match="in one piece"):
         Program(Schedule(graph), lambda *_: (None, 0))
+
+
+def test_a_long_chain_of_concatenations_needs_no_recursion():
+    def grow(x):
+        y = x
+        for _ in range(1200):
+            y = np.concatenate([y, x])
+        return [y]
+
+    check(grow, (3,))
