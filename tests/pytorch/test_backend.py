@@ -186,6 +186,25 @@ def test_a_comparison_rounds_its_number_to_the_tensors_type():
     assert [y.tolist() for y in compiled(compare)(x, wide)] == [y.tolist() for y in compare(x, wide)]
 
 
+def test_a_divisor_that_wraps_to_zero_is_an_error_as_in_eager():
+    fast = compiled(lambda x, count: (x * 2, count // 256))
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        fast(torch.ones(3), torch.ones(3, dtype=torch.uint8))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_graph_may_be_retained_after_one_that_was_not(dynamic):
+    def function(x):
+        return (x * 2).sin() * 3
+
+    fast, x = torch.compile(function, backend=compile_graph, dynamic=dynamic), randn(4, 16).requires_grad_()
+    expected = torch.autograd.grad(function(x).sum(), x)
+    assert_same(torch.autograd.grad(fast(x).sum(), x), expected)
+    loss = fast(x).sum()
+    for retain in True, True, False:
+        assert_same(torch.autograd.grad(loss, x, retain_graph=retain), expected)
+
+
 def test_an_unknown_option_is_refused():
     with pytest.raises(Exception, match="no option 'frozen': its options are freeze and precision"):
         compiled(torch.relu, frozen=True)(randn(3))

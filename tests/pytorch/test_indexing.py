@@ -38,3 +38,8 @@ def test_an_index_out_of_range_is_an_error_and_nothing_is_lost(name, wrong):
     with pytest.raises(RuntimeError if name == "gather" else IndexError, match="must lie within its axis"):
         fast(x, bad)
     assert torch.equal(fast(x, index), READS[name](x, index))
+
+
+def test_an_index_into_empty_rows_is_not_checked_as_in_eager():
+    x, index = operands()
+    assert compiled(lambda x, i: x[:, :0][i])(x, index + 21).shape == (3, 19, 0)

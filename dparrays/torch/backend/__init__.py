@@ -99,11 +99,18 @@ def compile_graph(
         forward, backward, visible = partition(joint, given, num_fwd_outputs, **rest)
         return forward, backward
 
+    def compile_forward(graph: GraphModule, _inputs: Any) -> Any:
+        # PyTorch refuses `retain_graph` if a backward pass may write over what was saved. Ours never does.
+        facts: Any = TracingContext.get().fw_metadata
+        if facts.bw_donated_idxs:
+            facts.bw_donated_idxs.clear()
+        return compile_stages(graph, precision, visible=visible)
+
     compile_passes = aot_autograd(
         inference_compiler=lambda graph, _: compile_stages(
             graph, precision, frozen=_frozen_inputs() if freeze else ()
         ),
-        fw_compiler=lambda graph, _: compile_stages(graph, precision, visible=visible),
+        fw_compiler=compile_forward,
         bw_compiler=lambda graph, _: compile_stages(graph, precision, is_backward=True),
         partition_fn=parting,
     )

@@ -13,7 +13,6 @@ from torch.fx import map_arg
 from ...dtypes import FLOAT_TYPES, INTEGER_TYPES, torch_type, type_name
 from ...graph.nodes import Value
 from ...scalars.primitives import PRIMITIVES, named_by
-from . import indexing  # noqa: F401
 from .sizes import Unsupported
 from .translation import Translation, aten, rule
 
@@ -127,10 +126,12 @@ def _compare(name: str, t: Translation, *operands: Any) -> Value:
 
 def _step(t: Translation, name: str, *operands: Any, slope: int | None = None) -> Value:
     dtype, last = t.result.dtype, operands[-1]
-    if dtype in INTEGER_TYPES and name in _DIVISIONS and (isinstance(last, Value) or not last):
-        raise Unsupported("PyTorch checks its integers for a division by zero")
-    if dtype in INTEGER_TYPES and name == "pow" and not isinstance(last, Value) and last < 0:
-        raise Unsupported("PyTorch refuses negative powers of integers")
+    if dtype in INTEGER_TYPES:
+        is_number = not isinstance(last, Value)  # which wraps to the type
+        if name in _DIVISIONS and not (is_number and last % 256**t.result.itemsize):
+            raise Unsupported("PyTorch checks its integers for a division by zero")
+        if name == "pow" and is_number and last < 0:
+            raise Unsupported("PyTorch refuses negative powers of integers")
     return t.graph.map(
         "logical_not" if (name, dtype) == ("invert", "bool") else name, *operands, dtype=dtype, slope=slope
     )

@@ -13,8 +13,8 @@ from .translation import Translation, aten, rule
 
 def _take(t: Translation, x: Value, axis: int, index: Value, wraps: bool = False) -> Value:
     """The index's axes stand in place of one of x's."""
-    if not x.shape or "int" not in index.dtype or index.dtype == "uint8":
-        raise Unsupported("it has no axis, or a mask for an index")
+    if not x.shape or not x.size or "int" not in index.dtype or index.dtype == "uint8":
+        raise Unsupported("it has no axis or no elements, or a mask for an index")
     graph, axis = t.graph, axis % len(x.shape)
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     table = graph.permute(x, [*range(axis), *range(axis + 1, len(x.shape)), axis])
