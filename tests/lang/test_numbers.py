@@ -63,6 +63,13 @@ def test_integers(types):
     check(integer_formulas, itertools.product(*map(edges, types)), types, result)
 
 
+def test_a_negated_truth_value_keeps_its_sign_as_a_float():
+    def formulas(a, b, out):
+        out[0], out[1] = (-1 if a > b else 0) * 2.5, -int(a > b)
+
+    check(formulas, [(1, 2), (2, 1)], ("int32", "int32"), "float32")
+
+
 def test_pythons_integers_beside_a_uint64_and_in_a_sum():
     @dl.kernel
     def mix(large, pixels, n, out):

@@ -20,6 +20,7 @@ from ..lowering.writes import written_arguments
 from . import patches
 from .cpu_intrinsics import CpuEmitter, restore_names
 from .emitter import SUB_GROUP_SIZE, SpirvEmitter
+from .rewrites import rewritten
 
 _ENTRY = "dparrays_kernel"
 _TRIPLE = "spirv64v1.4-unknown-unknown"
@@ -123,7 +124,7 @@ def _simplified(module: Any, description: Any) -> tuple[Any, Any]:
         getattr(passes, f"add_{name}_pass")()
     passes.run(linked, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(0)))
     llvm.NewPassManager._dispose(passes)  # llvmlite's own `close` does nothing
-    return linked, machine
+    return rewritten(linked), machine
 
 
 def _written(entry: Any) -> int:
