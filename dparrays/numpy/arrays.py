@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from ..dtypes import numpy_type
+from ..dtypes import FLOAT_TYPES, numpy_type
 from ..graph.nodes import Value, dense
 from ..graph.views import Expand, Look, Permute, Reshape, Slice
 from ..layout import Shape, Tensor
@@ -32,6 +32,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {}  # NumPy's, by name. Each takes th
 _METHODS = "sum mean var std max min any all clip astype ravel squeeze swapaxes round dot repeat"
 _IN_PLACE = "add sub mul matmul truediv floordiv mod pow lshift rshift and xor or"
 _REDUCTIONS = {"add": "sum", "maximum": "max", "minimum": "min"}
+_FIELDS = {"tracer", "layout", "cell", "looks", "writable", "is_scalar", "position", "_read", "_detached"}
 _LONG_CHAIN = 8  # of views, beyond which each is read from the one before
 
 
@@ -65,6 +66,7 @@ class Traced(NDArrayOperatorsMixin):
     writable, is_scalar = True, False
     position: int | None = None  # among the values read, of an array that the caller has
     _read: tuple[Value, Value] | None = None  # the cell's value when it was last read, and what that gave
+    _detached: Traced | None = None  # a tensor's `data`
 
     def __init__(self, tracer: Tracer, value: Value, layout: Tensor | None = None) -> None:
         self.tracer, self.layout = tracer, layout or value.layout
@@ -75,6 +77,8 @@ class Traced(NDArrayOperatorsMixin):
         cls, tracer: Tracer, value: Value, order: Shape | None = None, may_be_scalar: bool = False
     ) -> Traced:
         """A result that NumPy would make in this memory order."""
+        if any(how in ("raise", "call") for _, how in np.geterr().items() - tracer.float_errors):
+            raise refusal("a program reports no floating-point errors; test its result with numpy.isfinite")
         result = cls(tracer, value, dense(value.dtype, value.shape, order))
         result.is_scalar = may_be_scalar and not value.shape
         return result
@@ -139,11 +143,8 @@ class Traced(NDArrayOperatorsMixin):
         return view
 
     def transpose(self, *axes: Any) -> Traced:
-        given = axes[0] if len(axes) == 1 and not isinstance(axes[0], int) else axes
-        order = np.lib.array_utils.normalize_axis_tuple(given or range(self.ndim)[::-1], self.ndim)
-        if len(order) != self.ndim:
-            raise ValueError(f"transpose needs each of the {self.ndim} axes once, not {given}")
-        return self.seen(Permute(order))
+        numbered = np.empty(range(self.ndim))  # each axis has its number for a size
+        return self.seen(Permute(numbered.transpose(*axes).shape))
 
     def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> Traced:
         if order != "C":
@@ -207,6 +208,8 @@ class Traced(NDArrayOperatorsMixin):
         if isinstance(given, Traced) and given.cell is self.cell and given.layout == self.layout:
             return  # as after `x[1:] += 1`
         graph, dtype = self.tracer.graph, self.layout.dtype
+        if isinstance(given, (list, tuple)) and dtype not in FLOAT_TYPES:  # with no detour through floats
+            given = np.array(given, dtype)
         part = self.tracer.operand(given, dtype)
         if not isinstance(part, Value):
             part = graph.full((), part, dtype)
@@ -253,8 +256,10 @@ class Traced(NDArrayOperatorsMixin):
             result = FUNCTIONS[_REDUCTIONS[name]](tracer, *operands, **{"axis": 0} | options)
         elif (name, method) == ("matmul", "__call__"):
             result = FUNCTIONS[name](tracer, *operands, **options)
-        elif method != "__call__" or options.keys() - {"dtype"} or ufunc.nout > 1:
-            raise refusal(f"numpy.{name} is not supported with {', '.join(options) or method}")
+        elif method != "__call__" or ufunc.nout > 1:
+            raise refusal(f"numpy.{name}{f'.{method}'.removesuffix('.__call__')} is not supported")
+        elif options.keys() - {"dtype"}:
+            raise refusal(f"numpy.{name} is not supported with {', '.join(options)}")
         else:
             result = self._apply(ufunc, operands, options.get("dtype"))
         for target in map(tracer.target, out):
@@ -287,11 +292,29 @@ class Traced(NDArrayOperatorsMixin):
             return functools.partial(self._call, name, self)
         original = None if self.position is None else self.tracer.reads.values[self.position]
         if name in ("detach", "data") and self.position and hasattr(original, "detach"):  # PyTorch's
-            detached = self.tracer.mirror.detached(self.position)
-            return detached if name == "data" else lambda: detached
+            if self._detached is None:
+                self._detached = self.tracer.mirror.detached(self.position)
+            return self._detached if name == "data" else lambda: self._detached
         if not name.startswith("_") and (hasattr(self.__class__, name) or hasattr(original, name)):
             raise refusal(f"an array's `{name}` is not supported", self)
         raise AttributeError(f"a traced array has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIELDS:
+            object.__setattr__(self, name, value)
+        elif name != "data" or value is not self._detached:  # as after `tensor.data -= step`
+            raise refusal(f"it assigns to an array's `{name}`; write into the array with `[...] =`")
+
+    def __mul__(self, other: Any) -> Any:
+        if self.is_scalar and isinstance(other, Sequence):
+            raise refusal("a traced number cannot say how often a sequence is repeated", self)
+        return super().__mul__(other)
+
+    __rmul__ = __mul__
+
+    def __pow__(self, other: Any) -> Any:
+        is_square = type(other) is int and other == 2 and not self.is_scalar and self.layout.dtype == "bool"
+        return np.square(self) if is_square else super().__pow__(other)  # they differ in type
 
     def __len__(self) -> int:
         return len(self.hollow())

@@ -111,6 +111,8 @@ def _tracing(tracer: Tracer) -> Iterator[None]:
         refuse_stand_ins(error)
         if tracer.refusal and tracer.refusal is not error:
             raise tracer.refusal from None
+        if real := tracer.mirror.real_classes.get(type(error)):  # or the caller could not catch it
+            vars(object)["__class__"].__set__(error, real)
         raise
     finally:
         thread_state.tracer = outer

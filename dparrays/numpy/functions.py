@@ -41,14 +41,17 @@ def _offered(function: Callable[..., Any], *names: str) -> Callable[..., Any]:
     return function
 
 
+def _type(t: Tracer, dtype: Any) -> str:
+    is_swapped = str(dtype).startswith(">")
+    return t.usable(str(dtype) if is_swapped else type_name(dtype))
+
+
 @_offered
 def _astype(t: Tracer, x: Any, dtype: Any, *, copy: bool = True) -> Traced:
-    array, name = t.traced(x), type_name(dtype)
-    if name not in (*FLOAT_TYPES, "bool") and "int" not in name:
-        raise refusal(f"it cannot compute with {name}")
+    array, name = t.traced(x), _type(t, dtype)
     if name == array.layout.dtype and not copy:
         return array
-    value = t.graph.cast(array.value, t.available(name))
+    value = t.graph.cast(array.value, name)
     return Traced.new(t, value, result_order(np.copy, [array.layout]), array.is_scalar)
 
 
@@ -78,7 +81,11 @@ def _ravel(t: Tracer, a: Any, order: str = "C") -> Traced:
 def _where(t: Tracer, condition: Any, x: Any, y: Any) -> Traced:
     given = t.traced(condition), *map(t.number_or_traced, (x, y))
     dtype = t.common_type(given[1:])
-    operands = t.graph.cast(given[0].value, "bool"), *(t.operand(each, dtype) for each in given[1:])
+    choices = (  # NumPy may wrap an integer that the type cannot hold
+        np.where(True, each, np.zeros((), dtype))[()] if type(each) is int and "int" in dtype else each
+        for each in given[1:]
+    )
+    operands = t.graph.cast(given[0].value, "bool"), *(t.operand(each, dtype) for each in choices)
     return _iterated(t, t.graph.map("select", *operands, dtype=dtype), given)
 
 
@@ -91,7 +98,8 @@ def _clip(
         low = None if type(low) is int and low <= np.iinfo(x.dtype).min else low
         high = None if type(high) is int and high >= np.iinfo(x.dtype).max else high
     low, high = (None if limit is None else t.number_or_traced(limit) for limit in (low, high))
-    y = x if low is None else np.maximum(x, low)
+    y: Any = _astype(t, x, t.common_type([each for each in (x, low, high) if each is not None]), copy=False)
+    y = y if low is None else np.maximum(y, low)
     y = y if high is None else np.minimum(y, high)
     return _iterated(t, y.value, (x, low, high), may_be_scalar=True)
 
@@ -114,18 +122,22 @@ def _reduce(
     t: Tracer, kind: str, a: Any, axis: Any, dtype: Any, keepdims: bool, correction: float = 0
 ) -> Traced:
     x = t.traced(a)
+    axis = None if not x.ndim and axis in (0, -1) else axis
     axes, name = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim), x.layout.dtype
     if kind in ("max", "min") and not math.prod(x.shape[axis] for axis in axes):
         raise ValueError(f"numpy.{kind} has no answer for axes {axes} of an array of shape {x.shape}")
     if dtype is None:
         dtype = name if name in FLOAT_TYPES else getattr(np, kind)(np.ones(2, name)).dtype
     value = _astype(t, x, dtype, copy=False).value
-    result = value.dtype
-    if kind in ("mean", "var") and result not in FLOAT_TYPES:
-        value = t.graph.cast(value, t.graph.widest_float)
+    if kind == "mean" and value.dtype not in FLOAT_TYPES:
+        count = np.int64(math.prod(x.shape[axis] for axis in axes))
+        mean: Traced = _astype(t, _reduce(t, "sum", x, axes, dtype, keepdims) / count, dtype)
+        return mean
+    if kind == "var" and value.dtype not in FLOAT_TYPES:
+        raise refusal(f"numpy.var and numpy.std are not supported in {value.dtype}; give a float type")
     value = reduced(t.graph, value, {"any": "max", "all": "min"}.get(kind, kind), axes, keepdims, correction)
     order = result_order(getattr(np, kind), [x.layout], axis=axes, keepdims=bool(keepdims))
-    return Traced.new(t, t.graph.cast(value, result), order, may_be_scalar=True)
+    return Traced.new(t, value, order, may_be_scalar=True)
 
 
 def _total(
@@ -187,7 +199,7 @@ for _kind in ("matmul", "dot"):
 def _concatenate(t: Tracer, arrays: Sequence[Any], axis: int | None = 0, *, dtype: Any = None) -> Traced:
     parts = [t.traced(x) if axis is not None else t.traced(x).reshape(-1) for x in arrays]
     np.concatenate([part.hollow() for part in parts], axis or 0)  # checks the shapes
-    name = t.common_type(parts) if dtype is None else type_name(dtype)
+    name = t.common_type(parts) if dtype is None else _type(t, dtype)
     value = t.graph.concatenate([t.graph.cast(part.value, name) for part in parts], axis or 0)
     return Traced.new(t, value, result_order(_joined, [part.layout for part in parts], axis=axis or 0))
 
@@ -206,6 +218,10 @@ def _pad(
     t: Tracer, array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0
 ) -> Traced:
     x = t.traced(array)
+    if isinstance(pad_width, dict):
+        raise refusal("numpy.pad is not supported with a dict; give a pair of widths for each axis")
+    if type(constant_values) is int and "int" in x.layout.dtype:  # NumPy may wrap it
+        constant_values = np.pad(np.zeros(0, x.dtype), 1, constant_values=constant_values)[0]
     widths, fill = (
         np.broadcast_to(np.asarray(pad_width), (x.ndim, 2)),
         t.operand(constant_values, x.layout.dtype),
@@ -223,7 +239,7 @@ def _pad(
 
 @_offered
 def _repeat(t: Tracer, a: Any, repeats: int, axis: int | None = None) -> Any:
-    x = t.traced(a) if axis is not None else t.traced(a).reshape(-1)
+    x = t.traced(a) if axis is not None and t.traced(a).ndim else t.traced(a).reshape(-1)
     at = normalize_axis_index(axis or 0, x.ndim)
     if not isinstance(repeats, (int, np.integer)):
         raise refusal("numpy.repeat is supported with one count for all elements", repeats)
@@ -247,7 +263,7 @@ def _flip(t: Tracer, m: Any, axis: Any = None) -> Traced:
 @_offered
 def _full_like(t: Tracer, a: Any, fill_value: Any, dtype: Any = None) -> Traced:
     x = t.traced(a)
-    name = x.layout.dtype if dtype is None else t.available(type_name(dtype))
+    name = x.layout.dtype if dtype is None else _type(t, dtype)
     y = Traced.new(t, t.graph.full(x.shape, 0, name), _order_like(x))
     y[...] = fill_value
     return y

@@ -28,7 +28,7 @@ _PURE = re.compile(
 )
 _IMPURE = re.compile(
     r"""builtins\.(breakpoint|eval|exec|globals|input|open|print)$
-    |numpy\.(random|testing|load|save|fromfile|fromregex|genfromtxt|memmap|seterr|set_print|setbuf)
+    |numpy\.(random|matlib\.rand|testing|load|save|fromfile|fromregex|genfromtxt|memmap|seterr|set_print|setbuf)
     |dparrays\.(lang|ops\.streams|planning\.threads\.set_)""",
     re.VERBOSE,
 )
@@ -38,6 +38,7 @@ _SEEDED = re.compile(r"random\.Random$|numpy\.random\.(.*\.)?(default_rng|[A-Z]\
 _DATA = re.compile(
     r"(argparse|builtins|collections|dparrays|enum|functools|torch\.nn|types)\b|numpy\.(vector|poly)"
 )
+ATOMS = (int, float, str)  # a user's subclass of one may have attributes and methods
 _IMMUTABLE = (
     *(type(None), type(...), type(NotImplemented), numbers.Number, str, bytes, range, slice, enum.Enum),
     *(
@@ -92,6 +93,8 @@ def _is_immutable(kind: Any) -> bool:
         functions = (getattr(x, "fget", None) or getattr(x, "__func__", x) for x in parts)
         has_code = any(type(x) is types.FunctionType and is_users(x) for x in functions)
         return not has_code and is_plain(tuple(member.value for member in kind))
+    if issubclass(kind, ATOMS) and is_users(kind):
+        return False
     return issubclass(kind, _IMMUTABLE) or bool(_IMMUTABLE_BY_NAME.match(name_of(kind)))
 
 
@@ -106,7 +109,11 @@ def is_setting(thing: Any) -> bool:
     if _is_immutable(kind):
         return True
     if issubclass(kind, type):
-        return _is_immutable(thing) or issubclass(thing, BaseException) or is_pure(thing)
+        return (
+            _is_immutable(thing)
+            or (issubclass(thing, BaseException) and not is_users(thing))
+            or is_pure(thing)
+        )
     if kind is np.ufunc:
         return not all("O" in loop for loop in thing.types)  # as from `frompyfunc`
     if kind is types.FunctionType:

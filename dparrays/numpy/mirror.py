@@ -33,7 +33,7 @@ import numpy as np
 
 from ..arrays import DESCRIBERS
 from ..planning.selector import thread_state
-from .libraries import Opaque, holds_data, is_plain, is_setting, is_users
+from .libraries import ATOMS, Opaque, holds_data, is_plain, is_setting, is_users
 from .mistakes import ARRAY_LIBRARIES, refusal
 from .namespaces import LazyAttribute, LazyDataAttribute, LazyDict, Names, Scope, Unset, is_same, whole
 from .objects import COMPOUNDS, MEMBERS, can_be_copied, native_base, slots_of
@@ -129,7 +129,8 @@ class Mirror:
             return join(*map(self.of, self.reads.many(parts, at)))
         if issubclass(kind, type):
             self.reads.setting(at)
-            return self._class(real) if is_users(real) and can_be_copied(real) else Opaque(real)
+            is_copied = is_users(real) and (can_be_copied(real) or issubclass(real, BaseException))
+            return self._class(real) if is_copied else Opaque(real)
         if kind is ModuleType and self.reads.setting(at).__name__ in (*_PLAIN_MODULES, *ARRAY_LIBRARIES):
             return real if real.__name__ in _PLAIN_MODULES else self.of(self.reads.root(np))
         if kind is dict and not is_argument:
@@ -312,7 +313,7 @@ class Mirror:
         if base in (tuple, frozenset):
             copy = base.__new__(kind, [self.of(place, is_argument) for place in places])
         else:
-            contents = base.__getnewargs__(reads.setting(at)) if base in (int, str) else ()  # an enum's
+            contents = base.__getnewargs__(reads.setting(at)) if base in ATOMS else ()
             copy = self._note(at, base.__new__(kind, *contents))
         if base is ModuleType:
             base.__init__(copy, real.__name__)

@@ -78,7 +78,7 @@ def refusal(cause: str, *unknown: Any, line: str | None = None) -> TypeError:
 def refuse_stand_ins(error: Exception) -> None:
     """Turns a library's complaint about a stand-in into a refusal."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if "Traced" in str(error) and (users := [*filter(_is_users, frames)]):
+    if ("Traced" in str(error) or "'Opaque'" in str(error)) and (users := [*filter(_is_users, frames)]):
         operands = [] if frames[-1] is users[-1] else [*frames[-1].f_locals.values()]
         refusal(f"a call needs a real array or number ({error})", *operands, line=users_line(users[-1]))
 

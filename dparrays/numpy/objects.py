@@ -19,7 +19,7 @@ from types import (
 )
 from typing import Any
 
-from .libraries import Opaque
+from .libraries import ATOMS, Opaque
 
 _HEAP_TYPE, _BASE_TYPE = 1 << 9, 1 << 10  # CPython's flags: made at run time; may be subclassed
 
@@ -34,7 +34,7 @@ MEMBERS: dict[type, Callable[[Any], Iterable[Any]]] = {
     **dict.fromkeys((dict, defaultdict), _items),
     OrderedDict: lambda mapping: (*OrderedDict.keys(mapping), *OrderedDict.values(mapping)),
 }
-BASES = (object, type, int, str, SimpleNamespace, ModuleType, *MEMBERS)  # of which instances can be copied
+BASES = (object, type, *ATOMS, SimpleNamespace, ModuleType, *MEMBERS)  # of which instances can be copied
 # What is immutable, but holds other things: how to take it apart, and how to put it together.
 COMPOUNDS: dict[type, tuple[Callable[[Any], Iterable[Any]], Callable[..., Any]]] = {
     MethodType: (operator.attrgetter("__func__", "__self__"), MethodType),

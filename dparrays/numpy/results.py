@@ -14,7 +14,7 @@ from ..graph.nodes import Elementwise, dense
 from ..graph.views import Look, Permute, Reshape, Slice, same_layout
 from ..layout import Tensor, memory_order
 from .arrays import Cell, Traced
-from .libraries import holds_data, is_setting
+from .libraries import ATOMS, holds_data, is_setting
 from .mistakes import refusal
 from .objects import BASES, MEMBERS, native_base, slots_of
 from .scalars import TracedFloat
@@ -70,7 +70,8 @@ class _Planner:
                 self.survey(part)
 
     def _take_apart(self, thing: Any) -> tuple[list[Any], dict[str, Any]]:
-        kind, base = self._real_class(thing), native_base(type(thing))
+        kind = self._real_class(thing)
+        base: Any = native_base(type(thing))
         if (
             base not in BASES
             or base in (type, collections.defaultdict, collections.deque)
@@ -78,7 +79,10 @@ class _Planner:
         ):
             raise refusal(f"it returns a {kind.__name__}; return arrays and numbers, or containers of them")
         slots = {name: getattr(thing, name) for name in slots_of(kind) if hasattr(thing, name)}
-        return [*MEMBERS[base](thing)] if base in MEMBERS else [], slots | getattr(thing, "__dict__", {})
+        members = (
+            MEMBERS[base](thing) if base in MEMBERS else base.__getnewargs__(thing) if base in ATOMS else ()
+        )
+        return [*members], slots | getattr(thing, "__dict__", {})
 
     def _real_class(self, thing: Any) -> type:
         return self.tracer.mirror.real_classes.get(type(thing), type(thing))
@@ -158,7 +162,7 @@ def _container(kind: Any, members: list[Builder], attributes: dict[str, Builder]
 
     def build(run: Run) -> Any:
         parts = [member(run) for member in members]
-        thing = base.__new__(kind, parts) if base in (tuple, frozenset) else base.__new__(kind)
+        thing = base.__new__(kind, *([parts] if base in (tuple, frozenset) else parts * (base in ATOMS)))
         if base in (list, set):
             base.__init__(thing, parts)
         elif issubclass(base, dict):

@@ -14,7 +14,7 @@ import numpy as np
 from .. import backends
 from ..arrays import DESCRIBERS, Frozen, from_list, host_bits
 from ..backends.place import Place, Spec
-from ..dtypes import FLOAT_TYPES, type_name
+from ..dtypes import FLOAT_TYPES, INTEGER_TYPES, type_name
 from ..graph.builder import Graph, Operand
 from ..graph.nodes import Value
 from ..graph.passes.scales import normalize
@@ -32,6 +32,7 @@ from .transport import is_reachable, moved_strides
 if TYPE_CHECKING:
     from ..ops.declaration import Declaration
 
+_TYPES = {*FLOAT_TYPES, *INTEGER_TYPES, "bool"}
 _PLAIN_SUBCLASSES = ("memmap", "Parameter")  # whose arithmetic is their base's
 
 
@@ -59,6 +60,7 @@ class Tracer:
         self.precision, self.lessons, self.floats = precision, lessons, floats
         self.reads, self.tape = Reads(roots), Tape()
         self.mirror = Mirror(self)
+        self.float_errors = np.geterr().items()  # what the caller does about each
         self.refusal: TypeError | None = None  # the first
         self.inputs: dict[Value, Cell | Frozen] = {}  # the caller's arrays, and those that the function made
         self.varying: set[int] = set()  # the positions of the floats from outside that are read on each call
@@ -119,8 +121,7 @@ class Tracer:
         if spec.place and not self.lessons.place:
             self.lessons.place, self.is_abandoned = spec.place, True
             raise Again
-        if spec.dtype not in (*FLOAT_TYPES, "bool") and "int" not in spec.dtype:
-            raise refusal(f"it cannot compute with {spec.dtype}")
+        self.usable(spec.dtype)
         (self.reads.frozen if spec.frozen else self.reads.arrays).append(at)
         strides = spec.strides if is_reachable(spec, place) else moved_strides(spec)
         value = self.graph.input(spec.dtype, spec.shape, strides, real._name if spec.frozen else None)
@@ -175,6 +176,8 @@ class Tracer:
             return Traced(self, self.graph.full((), thing.scalar, dtype))
         if isinstance(thing, (numbers.Number, np.generic)):
             thing = np.asarray(thing)
+        if not is_array(thing) and not isinstance(thing, (list, tuple, range)):
+            raise refusal(f"{name} must be an array, a number or a list, not {thing.__class__.__name__}")
         return self._literal(thing if is_array(thing) else from_list(name, thing, True))
 
     def number_or_traced(self, thing: Any) -> Any:
@@ -193,9 +196,7 @@ class Tracer:
     def _literal(self, array: Any) -> Traced:
         """An array that the function made, as it is now: the function may change it later."""
         spec = _plain_spec(array)
-        if spec.dtype not in (*FLOAT_TYPES, "bool") and "int" not in spec.dtype:
-            raise refusal(f"it cannot compute with {spec.dtype}")
-        dtype = self.available(spec.dtype)
+        dtype = self.usable(spec.dtype)
         frozen = array if spec.frozen and dtype == spec.dtype else Frozen(host_bits(array), dtype)
         key = frozen if frozen is array else (dtype, spec.shape, hashlib.sha256(frozen._bits.data).digest())
         if key not in self._literals:
@@ -215,6 +216,11 @@ class Tracer:
     def available(self, dtype: str) -> str:
         return "float32" if dtype == "float64" and not self.graph.place.info.has_float64 else dtype
 
+    def usable(self, name: str) -> str:
+        if name not in _TYPES:
+            raise refusal(f"it cannot compute with {name}")
+        return self.available(name)
+
     def loop_types(self, ufunc: Any, things: Sequence[Any], dtype: Any) -> list[str]:
         """Of a ufunc's operands and its result."""
         wanted = None if dtype is None else np.dtype(dtype)
@@ -229,7 +235,10 @@ class Tracer:
             return thing.layout.dtype
         if isinstance(thing, (bool, np.generic)):
             return type_name(np.dtype(thing.__class__))
-        return int if isinstance(thing, int) else float
+        kind = int if isinstance(thing, int) else float
+        return (
+            kind if thing.__class__ is kind else type_name(kind)
+        )  # a subclass, such as an IntEnum, does not
 
     def __call__(self, declaration: Declaration[..., Any], arguments: dict[str, Any]) -> Any:
         """Records a call of one of dparrays' operations."""

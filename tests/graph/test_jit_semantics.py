@@ -1,6 +1,7 @@
 """NumPy's views, scalars and floats inside `jit`, against the plain function."""
 
 import dataclasses
+import enum
 import itertools
 import math
 import numbers
@@ -250,6 +251,47 @@ def test_subclasses_with_arithmetic_of_their_own_are_refused():
 def test_rounding_to_tens():
     whole = np.array([123456, -150000, 250000, 49999])
     np.testing.assert_array_equal(dpa.asnumpy(dpa.jit(np.round)(on_device(whole), -5)), np.round(whole, -5))
+
+
+LEVEL = enum.IntEnum("Level", "LOW").LOW
+
+
+def assigned(array, values):
+    array[:] = values
+    return array
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda i, u: (np.where(i > 0, u, -1), np.pad(u, 1, constant_values=-1), (i > 0) ** 2, u * LEVEL),
+        lambda i, u: (np.clip(i, 200, 0.5), np.clip(i, u, np.float16(9)), u.mean(dtype="uint8"), u[0].sum(0)),
+        lambda i, u: (assigned(i[:2].astype("int64"), [2**62 + 1, 1.0]), u[None].transpose(np.array([1, 0]))),
+        # On each of these, LLVM's SPIR-V back end aborted.
+        lambda i, u: [i.astype("uint32") + np.int64(1)],
+        lambda i, u: [(mask := i > 0) | mask],
+        lambda i, u: [np.sign(u) * 2.5, -(i > 0).astype("int64") * 2.5],
+    ],
+)
+def test_small_integers_mix_with_other_types_as_in_numpy(function):
+    arrays = np.int8([-128, 127, -7, 3] * 5), np.uint8([0, 255, 7, 130] * 5)
+    for result, expected in zip(dpa.jit(function)(*map(on_device, arrays)), function(*arrays), strict=True):
+        np.testing.assert_array_equal(dpa.asnumpy(result), expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (np.errstate(divide="raise")(lambda x: x / 0), "floating-point errors"),
+        (lambda x: [1, 2] * x.astype(int)[0], "how often a sequence is repeated"),
+        (lambda x: x.astype(">f4"), ">f4"),
+        (lambda x: x.std(dtype="int32"), "int32"),
+        (lambda x: x == "auto", "not str"),
+    ],
+)
+def test_what_it_would_get_wrong_is_refused(function, cause):
+    with pytest.raises(TypeError, match=f"(?s){cause}.*test_jit_semantics.py, line"):
+        dpa.jit(function)(on_device(X))
 
 
 def test_integers_are_reduced_and_clipped_exactly():

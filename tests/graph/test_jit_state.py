@@ -431,6 +431,42 @@ def test_caches_enums_and_seeded_generators_work():
         held.table[1] += 1
 
 
+@pytest.mark.parametrize("base", [int, float, str, ValueError])
+def test_methods_of_subclasses_of_built_in_types_see_changes(base):
+    held = Plain()
+    kind = type("Own", (base,), {"get": lambda _: held.value})
+    function = dpa.jit(lambda x: x * kind(3).get())
+    for held.value in 2.0, 3.0:
+        assert_close(function(on_device(X)), X * held.value)
+    if base is ValueError:
+
+        def fails():
+            raise kind(3)
+
+        with pytest.raises(kind, match="3"):
+            dpa.jit(fails)()
+    else:
+        result = dpa.jit(lambda: kind(3))()
+        assert (type(result), result) == (kind, base(3))
+
+
+def test_a_tensors_data_may_be_written_but_not_replaced():
+    grad = torch.tensor(X, device="cuda" if "cuda" in str(DEVICE) else "cpu")
+    weight = torch.nn.Parameter(torch.ones_like(grad))
+
+    def step(grad):
+        weight.data -= grad
+        weight.data -= grad
+
+    def replace(grad):
+        weight.data = weight.data - grad
+
+    with pytest.raises(TypeError, match="assigns to an array's `data`"):
+        dpa.jit(replace)(grad)
+    dpa.jit(step)(grad)
+    assert weight.tolist() == (1 - 2 * X).tolist()
+
+
 def test_a_python_activation_reads_what_it_captures():
     held = Plain()
     function = dpa.jit(lambda x: dpa.activate(x, lambda v: max(math.tanh(v), 0.0) * held.value * GAIN))
@@ -507,6 +543,7 @@ EFFECTS = [
     (lambda model: LOGGER.warning("a"), "Logger"),
     (lambda model: os.environ.get("A"), "Environ"),
     (lambda model: np.load("a.npy"), "numpy.load"),
+    (lambda model: setattr(model.weight, "real", 0), "an array's `real`"),
     (lambda model: dpa.set_num_threads(1), "set_num_threads"),
 ]
 
