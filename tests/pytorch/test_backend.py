@@ -205,6 +205,14 @@ def test_a_graph_may_be_retained_after_one_that_was_not(dynamic):
         assert_same(torch.autograd.grad(loss, x, retain_graph=retain), expected)
 
 
+def test_a_mask_becomes_floats_by_way_of_integers():
+    def function(x, labels):
+        return functional.one_hot(labels, 16) * x, x + -(x > 0).int(), (x > 0).byte() * x.double()
+
+    x, labels = randn(16, 16), torch.arange(16, device=TORCH_DEVICE).flip(0)
+    assert_same(compiled(function)(x, labels), function(x, labels), 0)
+
+
 def test_an_unknown_option_is_refused():
     with pytest.raises(Exception, match="no option 'frozen': its options are freeze and precision"):
         compiled(torch.relu, frozen=True)(randn(3))
