@@ -213,6 +213,14 @@ def test_a_mask_becomes_floats_by_way_of_integers():
     assert_same(compiled(function)(x, labels), function(x, labels), 0)
 
 
+def test_an_integers_lowest_bit_becomes_a_mask():
+    def function(x, i, mask):
+        return (i & mask).bool() * x, ((mask // 3 & mask) <= 1) * x
+
+    given = randn(5, 37), (randn(5, 37) * 9).long(), randn(5, 37) > 0
+    assert_same(compiled(function)(*given), function(*given), 0)
+
+
 def test_an_unknown_option_is_refused():
     with pytest.raises(Exception, match="no option 'frozen': its options are freeze and precision"):
         compiled(torch.relu, frozen=True)(randn(3))
