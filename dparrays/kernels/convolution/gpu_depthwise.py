@@ -271,11 +271,12 @@ def _kernel(walk: Walk, epilogue: Epilogue) -> Kernel:
         if item.get_global_id(0) < s.strips.count:
             at = locate(item.get_global_id(0), walk, s.strips)
             weights, start, pending = begin(weight, bias, at)
-            for step in range(at.h, min(at.h + s.strips.height, s.strips.rows) + warm_up):
-                pending = retire(include(pending, weights, x, at, step, s), start, out, at, step, s)
-            if not are_finite(weights):  # they have met the padding, so the strip is written again
+            if not are_finite(weights):  # they would meet the padding
                 box = 1, lanes, 1, s.strips.height * tall, width * wide
                 write_plainly(s.plain, out, (at.n, at.c, 0, at.h * tall, at.w * wide), box, 0, 1)
+                return
+            for step in range(at.h, min(at.h + s.strips.height, s.strips.rows) + warm_up):
+                pending = retire(include(pending, weights, x, at, step, s), start, out, at, step, s)
 
     return depthwise
 
