@@ -15,7 +15,6 @@ from ..language import (
     fast_erfc,
     fast_exp,
     fma,
-    join,
     larger,
     maximum,
     minimum,
@@ -24,7 +23,6 @@ from ..language import (
     where,
 )
 from ..language.typed import cast, quotient, shifted_right
-from ..language.values import EMITTER
 
 exp, log1p, fmod, copysign, rint = map(builtin, ("exp", "log1p", "fmod", "copysign", "rint"))
 
@@ -120,11 +118,7 @@ def floor_quotient(a: Vec, b: Vec) -> Any:
 
 
 def whole_magnitude(v: Vec) -> Any:
-    """NVIDIA's assembler forgets that a 16-bit one wraps around, so narrow ones pass through 64 bits."""
-    wide = v
-    if v.kind in ("int8", "int16"):
-        wide = join([Vec(EMITTER.get().opaque(cast(v[i], "int64").code), "int64", 1) for i in range(v.lanes)])
-    return where(wide < 0, -wide, wide)
+    return where(v < 0, -v, v)
 
 
 def whole_quotient(a: Vec, b: Vec) -> Any:

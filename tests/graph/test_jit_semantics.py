@@ -264,7 +264,7 @@ def assigned(array, values):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda i, u: (np.where(i > 0, u, -1), np.pad(u, 1, constant_values=-1), (i > 0) ** 2, u * LEVEL),
+        lambda i, u: (np.where(i > 0, u, 255), np.pad(u, 1, constant_values=-1), (i > 0) ** 2, u * LEVEL),
         lambda i, u: (np.clip(i, 200, 0.5), np.clip(i, u, np.float16(9)), u.mean(dtype="uint8"), u[0].sum(0)),
         lambda i, u: (assigned(i[:2].astype("int64"), [2**62 + 1, 1.0]), u[None].transpose(np.array([1, 0]))),
         # On each of these, LLVM's SPIR-V back end aborted.
@@ -277,6 +277,20 @@ def test_small_integers_mix_with_other_types_as_in_numpy(function):
     arrays = np.int8([-128, 127, -7, 3] * 5), np.uint8([0, 255, 7, 130] * 5)
     for result, expected in zip(dpa.jit(function)(*map(on_device, arrays)), function(*arrays), strict=True):
         np.testing.assert_array_equal(dpa.asnumpy(result), expected, strict=True)
+
+
+def test_a_choice_that_does_not_fit_wraps_or_is_refused_as_this_numpy_has_it():
+    def outcome(function, array):
+        try:
+            return dpa.asnumpy(function(array)).tolist()
+        except OverflowError as error:
+            return str(error)
+
+    def choose(u):
+        return np.where(u > 7, u, -1)
+
+    array = np.uint8([0, 255, 7, 130])
+    assert outcome(dpa.jit(choose), on_device(array)) == outcome(choose, array)
 
 
 @pytest.mark.parametrize(

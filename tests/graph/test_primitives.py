@@ -77,6 +77,16 @@ def test_integers_are_exact(dtype, kernel):
     assert_same(found, folded(function(a, b)))
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+def test_the_least_integer_stays_negative_when_its_sign_changes(dtype):
+    def function(a):
+        changed = [-a, abs(a), 0 - a, a * -1, a // -1, -abs(a), ~a + 1]
+        return folded([*changed, *(each < 0 for each in changed), *(each >> 1 for each in changed)])
+
+    a = np.array(awkward_integers(dtype), dtype)
+    assert_same(dpa.jit(function)(on_device(a)), function(a))
+
+
 def test_truth_values_follow_numpy():
     a, b = pairs_of([False, True, True, False, True], bool)
     names = "add mul maximum minimum abs lt ge eq ne bitwise_and bitwise_or bitwise_xor invert logical_not"

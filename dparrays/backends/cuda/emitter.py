@@ -79,10 +79,6 @@ class PtxEmitter(Emitter):
             return self._call_by_lane(f"llvm.nvvm.mul.rn.{'f' if self._single else 'd'}", left, right)
         return super().binary(name, left, right)
 
-    def opaque(self, code: Any) -> Any:
-        """ptxas forgets that `abs.s16` wraps around, so NVVM must not narrow an operation to 16 bits."""
-        return self.builder.asm(ir.FunctionType(I64, [I64]), "mov.b64 $0, $1;", "=l,l", [code], False)
-
     def fast_exp(self, value: Vec) -> Vec:
         if not self._single:
             return super().fast_exp(value)

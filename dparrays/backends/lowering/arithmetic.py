@@ -147,10 +147,6 @@ class Arithmetic(ABC):
         is_unsigned = (result.kind, result.lanes) == ("index", 1) and any(map(_is_uint64, sources))
         return self.scalar(types.uint64, result.code) if is_unsigned else result
 
-    def opaque(self, code: Any) -> Any:
-        """The same int64, on which the compiler computes in all 64 bits, if it has to be made to."""
-        return code
-
     def branch(self, condition: Vec, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         builder, results, blocks = self.builder, [], []
         with builder.if_else(condition.code) as arms:

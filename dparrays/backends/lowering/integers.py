@@ -135,10 +135,8 @@ def _power(left: Any, right: Any) -> Vec:
 
 def _unary(make: Callable[[Any, Integer], Any]) -> Callable[[Any], Vec]:
     def apply(value: Any) -> Vec:
-        a, emitter = Integer(value), EMITTER.get()
-        widened = emitter.opaque if a.dtype == "int16" else lambda code: code
-        a.code = widened(a.code)
-        return _typed(widened(make(emitter.builder, a)), a.dtype)
+        a = Integer(value)
+        return _typed(make(EMITTER.get().builder, a), a.dtype)
 
     return apply
 
