@@ -53,7 +53,7 @@ from .depthwise import refuse_mixing
 
 ITEMS, _WAVES = 128, 3
 _REGISTERS, _TOGETHER = 64, 112  # for the weights or for the pending results, and for both
-_LONGEST_STRIDE, _FARTHEST = 4, 1 << 20
+_LONGEST_STRIDE, _TALL, _FARTHEST = 4, 7, 1 << 20
 
 
 class Cell(NamedTuple):
@@ -146,14 +146,13 @@ def choose_walk(conv: Convolution, lanes: int) -> Walk | None:
     if not widths:
         return None
     width = min(widths, key=lambda n: ceil_div(positions, n) * (n + 1))
-    registers = lanes * (taps + results * width) + 3 * len(
-        across.inputs(width)
-    )  # an input has an address too
-    few_bytes = (
-        lanes * loads * conv.x.itemsize < CHUNK_BYTES * down.window.up_stride
-    )  # for loads alone to keep the memory busy
+    # An input has an address too. A tall window's pending results take more while they move down a row.
+    registers = lanes * (taps + results * width) + 3 * len(across.inputs(width))
+    is_tight = registers + lanes * results * (down.pending > _TALL) > 115
+    # Too few for loads alone to keep the memory busy.
+    few_bytes = lanes * loads * conv.x.itemsize < CHUNK_BYTES * down.window.up_stride
     prefetches = few_bytes and len(down.taps) > 1
-    return Walk(down, across, lanes, width, resident=4 if registers <= 115 else 3, ahead=2 * prefetches)
+    return Walk(down, across, lanes, width, resident=3 if is_tight else 4, ahead=2 * prefetches)
 
 
 def refuse_window(conv: Convolution, device: DeviceInfo) -> str | None:
