@@ -62,19 +62,25 @@ def stats_operands(name: str, stats: object) -> tuple[Any, ...]:
         return (None,) * len(GivenStats._fields)
     if not isinstance(stats, GroupStats):
         raise TypeError(f"{name} must be a GroupStats, not {type(stats).__name__}")
-    if stats.mean is None or stats.var is None:
+    return _operands(name, stats.mean, stats.var, stats._remainder, stats._deviation)
+
+
+def _operands(
+    name: str, mean: Any, var: Any, remainder: Any = None, deviation: Any = None
+) -> tuple[Any, ...]:
+    if mean is None or var is None:
         raise TypeError(f"{name} must hold arrays as its mean and var, not None")
+    return mean, _beside(mean, remainder), var, _beside(var, deviation)
 
-    def beside(array: Any, hidden: Any) -> Any:
-        """A hidden field is dropped if its array has since been replaced by another kind."""
-        return hidden if type(hidden) is type(array) and hidden.shape == array.shape else None
 
-    return stats.mean, beside(stats.mean, stats._remainder), stats.var, beside(stats.var, stats._deviation)
+def _beside(array: Any, hidden: Any) -> Any:
+    """A hidden field is dropped if its array has since been replaced by another kind."""
+    return hidden if type(hidden) is type(array) and hidden.shape == array.shape else None
 
 
 def _stats_or_pair(name: str, stats: object) -> tuple[Any, ...]:
     if isinstance(stats, (tuple, list)) and len(stats) == 2:
-        stats = GroupStats(*stats)
+        return _operands(name, *stats)
     if not (stats is None or isinstance(stats, GroupStats)):
         raise TypeError(f"{name} must be a (mean, var) pair or a GroupStats, not {_described(stats)}")
     return stats_operands(name, stats)

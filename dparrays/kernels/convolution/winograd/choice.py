@@ -38,7 +38,7 @@ _LARGE_SIZES = 32, 70  # along an axis: most sizes that occur suit the best tile
 _LARGE_BATCH = 64
 # The points along (d, h, w) that small images may take. Huge frozen weights forgo those in between.
 _FEW_POINTS = (4, 4, 4), (3, 3, 3), (1, 1, 1), (1, 1, 8)
-_POINTS_BETWEEN = (5, 5, 5), (6, 6, 6), (1, 1, 4), (1, 1, 3), (1, 1, 5), (1, 3, 8)
+_POINTS_BETWEEN = (5, 5, 5), (6, 6, 6), (1, 1, 4), (1, 1, 3), (1, 1, 5), (1, 3, 8), (1, 4, 6)
 _HUGE_WEIGHTS = 2_000_000  # each further packed form of so many takes tens of MiB
 _HELD_TILES, _HELD_PHASES = 16, 8  # that a task has in memory at once, roughly
 
