@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[1]
 TOLERANCES = {"float16": 3e-3, "float32": 2e-5, "float64": 1e-11}
 FULL = bool(os.environ.get("DPARRAYS_TEST_FULL"))
 DEVICE = os.environ.get("DPARRAYS_TEST_DEVICE")
+PLANNED_AS_GPU = "cpu" not in (DEVICE or "cpu")  # so is PoCL, which is named by its number
 DRAWS = 12 if FULL else 3  # random sizes for each set of options; new sizes compile nothing
 VIEWS = ("first", "last", "padded", "stepped", "reversed", "yxfb")
 FAMILY = ""  # tests of one family of kernels narrow this to "cpu" or "gpu"

@@ -27,7 +27,7 @@ import pytest
 import torch
 
 import dparrays as dpa
-from tests.support import DEVICE, FULL, assert_close, normal, on_device
+from tests.support import DEVICE, FULL, PLANNED_AS_GPU, assert_close, normal, on_device
 
 X = np.arange(1, 5, dtype="float32")
 GAIN = 1.0
@@ -463,8 +463,13 @@ def test_a_tensors_data_may_be_written_but_not_replaced():
 
     with pytest.raises(TypeError, match="assigns to an array's `data`"):
         dpa.jit(replace)(grad)
-    dpa.jit(step)(grad)
-    assert weight.tolist() == (1 - 2 * X).tolist()
+    if PLANNED_AS_GPU and grad.is_cpu:
+        with pytest.raises(TypeError, match=r"writes to a host array that .* cannot reach"):
+            dpa.jit(step)(grad)
+        assert (weight == 1).all()
+    else:
+        dpa.jit(step)(grad)
+        assert weight.tolist() == (1 - 2 * X).tolist()
 
 
 def test_a_python_activation_reads_what_it_captures():

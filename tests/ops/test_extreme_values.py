@@ -9,9 +9,9 @@ from dparrays.planning.plan import DeviceInfo
 from tests import oracles
 from tests.backends.imagined import ARC, H100, ImaginedPlace, run_on
 from tests.support import (
-    DEVICE,
     DRAWS,
     FULL,
+    PLANNED_AS_GPU,
     assert_close,
     kernels_for,
     normal,
@@ -199,7 +199,7 @@ HUGE = 2**31 + 1
 
 def test_huge_windows_strides_and_dilations():
     def results(op, *args, **options):  # a GPU may have only the reference kernel for these
-        return [op(*args, **options)] if "cuda" in (DEVICE or "") else results_of(op, *args, **options)
+        return [op(*args, **options)] if PLANNED_AS_GPU else results_of(op, *args, **options)
 
     x = on_device(np.arange(1, 25, dtype="float32").reshape(1, 8, 3))
     values, taps = dpa.asnumpy(x), np.array([[[1, 10]]] * 8, "float32")

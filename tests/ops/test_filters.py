@@ -8,7 +8,7 @@ import torch
 import dparrays as dpa
 from dparrays.runtime import operation
 from tests.ops.autograd import assert_values, check_against_pytorch, finished, seeds, signal
-from tests.support import DEVICE, DRAWS, FULL, assert_close, normal, on_device, results_of
+from tests.support import DRAWS, FULL, PLANNED_AS_GPU, assert_close, normal, on_device, results_of
 
 BORDERS = ("reflect", "symmetric", "edge", "wrap")
 
@@ -79,7 +79,7 @@ def test_a_border_takes_no_copy_of_x(monkeypatch):
     near, far, without_border = (plan.scratch_bytes + len(plan.tables) for plan in plans)
     assert near < x.nbytes / 4
     # At such a stride a GPU takes its product, which copies x with any padding.
-    assert far < x.nbytes / 4 + without_border * ("cuda" in (DEVICE or ""))
+    assert far < x.nbytes / 4 + without_border * PLANNED_AS_GPU
 
 
 @pytest.mark.parametrize("dtype", ["int64", "uint8", "uint32"])
