@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import dparrays as dpa
-from tests.support import DEVICE, FULL, assert_close, kernels_for, normal, viewed
+from tests.support import DEVICE, FULL, PLANNED_AS_GPU, assert_close, kernels_for, normal, viewed
 
 
 def gpu_results(op, *arrays, view="last", **options):
@@ -134,6 +134,8 @@ DEPTHWISE = [  # channels, window, stride, dilation, transposed
     (8, (4,), (2,), (1,), True),
     (12, (25,), (1,), (1,), False),
 ]
+# Only NVIDIA's GPUs have the registers for it. Others run these cases with the kernel that they would take.
+SLIDING = "gpu" if PLANNED_AS_GPU and "cuda" not in DEVICE else "gpu_depthwise_channels"
 
 
 @pytest.mark.parametrize("case", DEPTHWISE[: None if DEVICE or FULL else 4], ids=str)
@@ -152,7 +154,7 @@ def test_the_sliding_depthwise_window(case):
         }
         expected, bias = convolve(x, weight, transposed, **options), normal(rng, channels)
         other = normal(rng, expected.shape)
-        with dpa.use_kernel("gpu_depthwise_channels"):
+        with dpa.use_kernel(SLIDING):
             y = op(
                 viewed(x, "last"), weight, bias, residual=viewed(other, "last"), activation="relu", **options
             )
