@@ -14,18 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..language import (
-    Kernel,
-    NdItem,
-    Pointer,
-    kernel,
-    minimum,
-    offset,
-    private_array,
-    repeat,
-    unravel,
-    unrolled,
-)
+from .. import language as lang
+from ..language import Kernel, NdItem, Pointer
 from ..language.typed import cast, load_typed, store_typed
 from ..layout import Shape, Tensor, memory_order
 from ..planning.plan import Plan, ceil_div
@@ -55,22 +45,22 @@ def _identity(kind: str, dtype: str) -> int:
 
 @functools.cache
 def _kernel(primitive: str, identity: int) -> Kernel:
-    @unrolled
+    @lang.unrolled
     def fold(x: Pointer, y: Pointer, at: Any, s: _Sizes) -> None:
-        source, total = x + offset(at, s.x), private_array(1, y.dtype)
+        source, total = x + lang.offset(at, s.x), lang.private_array(1, y.dtype)
 
         def include(i: int) -> None:
             operands = load_typed(total, 1), load_typed(source + i * s.step, 1)
             store_typed(total, apply(primitive, y.dtype, operands))
 
         store_typed(total, cast(identity, y.dtype))
-        repeat(0, minimum(s.length - offset(at, s.starts), _PIECE), include)
-        store_typed(y + offset(at, s.y), load_typed(total, 1))
+        lang.repeat(0, lang.minimum(s.length - lang.offset(at, s.starts), _PIECE), include)
+        store_typed(y + lang.offset(at, s.y), load_typed(total, 1))
 
-    @kernel
+    @lang.kernel
     def fold_pieces(item: NdItem, x: Pointer, y: Pointer, s: _Sizes) -> None:
         for i in range(item.get_global_id(0), s.total, item.get_global_range(0)):
-            fold(x, y, unravel(i, s.shape), s)
+            fold(x, y, lang.unravel(i, s.shape), s)
 
     return fold_pieces
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ..language import NdItem, Pointer, inside, kernel
+from .. import language as lang
+from ..language import NdItem, Pointer
 from ..language.complaints import Complaint
 from ..layout import Tensor
 from ..planning.plan import Plan
@@ -10,11 +11,11 @@ from ..planning.plan import Plan
 _OUT_OF_RANGE = Complaint("lengths must lie between 0 and the steps of x")
 
 
-@kernel
+@lang.kernel
 def check_lengths(item: NdItem, lengths: Pointer, complaint: Complaint, sizes: tuple[int, int, int]) -> None:
     count, stride, steps = sizes
     for index in range(item.get_global_id(0), count, item.get_global_range(0)):
-        complaint.unless(inside(lengths[index * stride], steps + 1), lengths[index * stride])
+        complaint.unless(lang.inside(lengths[index * stride], steps + 1), lengths[index * stride])
 
 
 def plan_length_check(plan: Plan, lengths: Tensor, steps: int) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..language import Vec, splat, where
+from .. import language as lang
+from ..language import Vec
 from ..layout import memory_order
 from ..planning.plan import Plan
 from ..planning.selector import by_family
@@ -20,11 +21,11 @@ def _plan_variance(family: str, problem: Reduce, plan: Plan, count: float) -> No
     x, y, moments = problem.x, problem.y, Moments.of(problem.x, plan.real)
 
     def deviations(e: Elements, _scalars: Any) -> Values:
-        return moments.deviations(e.x, where(is_finite(e.mean), e.mean, 0.0))
+        return moments.deviations(e.x, lang.where(is_finite(e.mean), e.mean, 0.0))
 
     def conclude(sums: Values, scalars: Values) -> dict[str, Vec]:
         count, divisor = scalars
-        return {"y": moments.statistics(sums, count, splat(0.0)).var * (count / divisor)}
+        return {"y": moments.statistics(sums, count, lang.splat(0.0)).var * (count / divisor)}
 
     mean, divisor = plan.scratch(y.shape, order=memory_order(x)), max(count - problem.correction, 0.0)
     plan_sums(plan, family, x, mean, count)

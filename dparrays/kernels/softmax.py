@@ -12,7 +12,8 @@ import math
 import operator
 from typing import Any, NamedTuple
 
-from ..language import Vec, builtin, fast_exp, fma, maximum, where
+from .. import language as lang
+from ..language import Vec
 from ..planning.plan import Plan
 from ..planning.selector import by_family
 from ..problems import Softmax, SoftmaxBackward
@@ -21,7 +22,7 @@ from .blocks.reduce.row import Elements, Row
 from .blocks.reduce.rows import plan_rows
 from .blocks.reduce.sums import SUM, coarse, quotients
 
-_LARGEST = each(maximum, -math.inf)  # it may pass over a NaN, which the sum then meets
+_LARGEST = each(lang.maximum, -math.inf)  # it may pass over a NaN, which the sum then meets
 _TWO_SUMS, _THREE_SUMS = each(operator.add, 0.0, 0.0), each(operator.add, 0.0, 0.0, 0.0)
 
 
@@ -33,19 +34,21 @@ class _Softmax(NamedTuple):
         if self.stashes and again:
             return e.result
         e.fetch_next_row()  # while the exponentials keep the core busy
-        power = fast_exp(e.x - top)
+        power = lang.fast_exp(e.x - top)
         if self.stashes:
             e.store({"result": power})
         return power
 
     def forward(self, row: Row, _scalars: Any) -> None:
         def below_and_at_top(e: Elements) -> Values:
-            return where(e.x - top == 0.0, 0.0, self.power(e, top)), where(e.x - top == 0.0, 1.0, 0.0)
+            return lang.where(e.x - top == 0.0, 0.0, self.power(e, top)), lang.where(
+                e.x - top == 0.0, 1.0, 0.0
+            )
 
         (top,) = row.reduce(_LARGEST, lambda e: (e.x,))
         if self.log:  # the top's own 1 stays out of the sum, where it would swallow a result near zero
             below, ties = row.reduce(_TWO_SUMS, below_and_at_top)
-            term = builtin("log1p")(below + (ties - 1.0))
+            term = lang.builtin("log1p")(below + (ties - 1.0))
             row.write(lambda e: {"result": e.x - top - term})
         else:
             inverse = 1.0 / row.reduce(SUM, lambda e: (self.power(e, top),))[0]
@@ -60,9 +63,9 @@ class _Softmax(NamedTuple):
         def gradient(e: Elements) -> dict[str, Vec]:
             power = self.power(e, top, again=True)
             if self.log:
-                return {"result": fma(-power, level, e.grad)}
+                return {"result": lang.fma(-power, level, e.grad)}
             # In halves, so that the difference fits.
-            return {"result": power * inverse * fma(e.grad, 0.5, level * -0.5) * 2.0}
+            return {"result": power * inverse * lang.fma(e.grad, 0.5, level * -0.5) * 2.0}
 
         (top,) = row.reduce(_LARGEST, lambda e: (e.x,))
         total, *sums = row.reduce(_THREE_SUMS, summands)

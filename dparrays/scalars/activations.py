@@ -7,7 +7,8 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..language import Number, Vec, splat
+from .. import language as lang
+from ..language import Number, Vec
 from .formulas import Formula, Steps, apply, evaluate, is_costly, operations
 from .functions import sigmoid, tanh
 from .primitives import PRIMITIVES
@@ -51,7 +52,7 @@ class ActivationFunction(NamedTuple):
     def value(self, v: Vec, parameters: Sequence[Number], *others: Vec) -> Vec:
         """For unrolled functions. `others` are the further inputs of a formula."""
         if self.formula:
-            return splat(evaluate(self.formula, [v, *others], parameters)[0], v.lanes)
+            return lang.splat(evaluate(self.formula, [v, *others], parameters)[0], v.lanes)
         return apply(self.name, "real", [v, *parameters])
 
     def slope(self, v: Vec, parameters: Sequence[Number]) -> Vec:

@@ -5,98 +5,86 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from .. import language as lang
 from ..dtypes import itemsize
-from ..language import (
-    Vec,
-    builtin,
-    clamp,
-    fabs,
-    fast_divide,
-    fast_erfc,
-    fast_exp,
-    fma,
-    larger,
-    maximum,
-    minimum,
-    splat,
-    unrolled,
-    where,
-)
+from ..language import Vec
 from ..language.typed import cast, quotient, shifted_right
 
-exp, log1p, fmod, copysign, rint = map(builtin, ("exp", "log1p", "fmod", "copysign", "rint"))
+exp, log1p, fmod, copysign, rint = map(lang.builtin, ("exp", "log1p", "fmod", "copysign", "rint"))
 
 _GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 _SATURATED = 30.0  # beyond it, a gate is zero or one even in float64
 _TANH_SERIES = (-1382 / 155925, 62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1.0)
 
 
-@unrolled
+@lang.unrolled
 def sigmoid(v: Vec) -> Vec:
-    return fast_divide(1.0, 1.0 + fast_exp(-v))
+    return lang.fast_divide(1.0, 1.0 + lang.fast_exp(-v))
 
 
 def sigmoid_slope(v: Vec) -> Vec:
-    small = fast_exp(-fabs(v))
+    small = lang.fast_exp(-lang.fabs(v))
     return small / ((1.0 + small) * (1.0 + small))
 
 
-@unrolled
+@lang.unrolled
 def tanh(v: Vec) -> Vec:
     # Near zero the quotient cancels, and the series is exact even in float64.
-    square, series = v * v, splat(_TANH_SERIES[0])
+    square, series = v * v, lang.splat(_TANH_SERIES[0])
     for coefficient in _TANH_SERIES[1:]:
-        series = fma(series, square, coefficient)
-    result: Vec = where(square < 0.01, v * series, 1.0 - fast_divide(2.0, 1.0 + fast_exp(v + v)))
+        series = lang.fma(series, square, coefficient)
+    result: Vec = lang.where(
+        square < 0.01, v * series, 1.0 - lang.fast_divide(2.0, 1.0 + lang.fast_exp(v + v))
+    )
     return result
 
 
 def softplus(v: Vec) -> Vec:
-    return maximum(v, 0.0) + log1p(fast_exp(-fabs(v)))
+    return lang.maximum(v, 0.0) + log1p(lang.fast_exp(-lang.fabs(v)))
 
 
 def normal_share(v: Vec) -> Vec:
-    return 0.5 * fast_erfc(v * -math.sqrt(0.5))
+    return 0.5 * lang.fast_erfc(v * -math.sqrt(0.5))
 
 
 def gelu_tanh_gate(v: Vec) -> Vec:
-    return sigmoid(v * fma(v * v, _GELU_SCALE * _GELU_CUBIC, _GELU_SCALE))
+    return sigmoid(v * lang.fma(v * v, _GELU_SCALE * _GELU_CUBIC, _GELU_SCALE))
 
 
 def gelu_tanh_slope(v: Vec) -> Vec:
-    v = clamp(v, -_SATURATED, _SATURATED)  # or its square overflows
+    v = lang.clamp(v, -_SATURATED, _SATURATED)  # or its square overflows
     gate = gelu_tanh_gate(v)
-    return gate + v * gate * (1.0 - gate) * _GELU_SCALE * fma(v * v, 3 * _GELU_CUBIC, 1.0)
+    return gate + v * gate * (1.0 - gate) * _GELU_SCALE * lang.fma(v * v, 3 * _GELU_CUBIC, 1.0)
 
 
 def mish_gate(v: Vec) -> Vec:
     """tanh(softplus(v)), with one exponential."""
-    e = fast_exp(minimum(v, 20.0))
+    e = lang.fast_exp(lang.minimum(v, 20.0))
     grown = e * (e + 2.0)
-    return fast_divide(grown, grown + 2.0)
+    return lang.fast_divide(grown, grown + 2.0)
 
 
 def mish_slope(v: Vec) -> Any:
     gate = mish_gate(v)
-    return where(v > 20.0, 1.0, gate + v * (1.0 - gate * gate) * sigmoid(v))
+    return lang.where(v > 20.0, 1.0, gate + v * (1.0 - gate * gate) * sigmoid(v))
 
 
 def between(v: Vec, low: float, high: float) -> Any:
-    return where((v > low) & (v < high), 1.0, 0.0)
+    return lang.where((v > low) & (v < high), 1.0, 0.0)
 
 
 def sign(v: Vec) -> Any:
-    return where(v > 0, 1, where(v < 0, -1, where(v == 0, 0, v)))
+    return lang.where(v > 0, 1, lang.where(v < 0, -1, lang.where(v == 0, 0, v)))
 
 
 def share_of_larger(a: Vec, b: Vec) -> Any:
     """Of the gradient of a maximum, which a tie halves."""
-    return where(a == b, 0.5, where(a < b, 0.0, 1.0))
+    return lang.where(a == b, 0.5, lang.where(a < b, 0.0, 1.0))
 
 
 def log_of_sum(a: Vec, b: Vec, scale: float = 1.0) -> Any:
-    gap = where(a == b, 0.0, fabs(a - b))  # infinities have none
-    return larger(a, b) + log1p(exp(gap * -scale)) * (1 / scale)
+    gap = lang.where(a == b, 0.0, lang.fabs(a - b))  # infinities have none
+    return lang.larger(a, b) + log1p(exp(gap * -scale)) * (1 / scale)
 
 
 def _wraps(rest: Vec, divisor: Vec) -> Vec:
@@ -107,30 +95,30 @@ def _wraps(rest: Vec, divisor: Vec) -> Vec:
 def remainder(a: Vec, b: Vec) -> Any:
     """With the divisor's sign, unless it is zero: PyTorch's."""
     rest = fmod(a, b) if a.kind == "real" else whole_remainder(a, b)
-    return where(_wraps(rest, b), rest + b, rest)
+    return lang.where(_wraps(rest, b), rest + b, rest)
 
 
 def floor_quotient(a: Vec, b: Vec) -> Any:
     """From the remainder, since `a / b` may round up to a whole number."""
     rest, plain = fmod(a, b), a / b
-    whole = rint((a - rest) / b - where(_wraps(rest, b), 1.0, 0.0))
-    return where(b == 0.0, plain, copysign(whole, plain))
+    whole = rint((a - rest) / b - lang.where(_wraps(rest, b), 1.0, 0.0))
+    return lang.where(b == 0.0, plain, copysign(whole, plain))
 
 
 def whole_magnitude(v: Vec) -> Any:
-    return where(v < 0, -v, v)
+    return lang.where(v < 0, -v, v)
 
 
 def whole_quotient(a: Vec, b: Vec) -> Any:
     """Rounded towards zero. A divisor of 0 gives 0, and the least integer over -1 wraps: neither may trap."""
     if a.kind.startswith("u"):
-        return where(b == 0, 0, quotient(a, where(b == 0, 1, b)))
+        return lang.where(b == 0, 0, quotient(a, lang.where(b == 0, 1, b)))
     traps = (b == 0) | (b == -1)
-    return where(traps, a * b, quotient(a, where(traps, 1, b)))
+    return lang.where(traps, a * b, quotient(a, lang.where(traps, 1, b)))
 
 
 def whole_remainder(a: Vec, b: Vec) -> Any:
-    return where(b == 0, 0, a - whole_quotient(a, b) * b)
+    return lang.where(b == 0, 0, a - whole_quotient(a, b) * b)
 
 
 def whole_floor_quotient(a: Vec, b: Vec) -> Any:
@@ -141,9 +129,9 @@ def whole_power(base: Vec, exponent: Vec) -> Any:
     """By squaring. A negative power is rounded towards zero."""
     result, square = cast(1, base.kind), base
     for bit in range(8 * itemsize(base.kind)):
-        result = where((shifted_right(exponent, bit) & 1) != 0, result * square, result)
+        result = lang.where((shifted_right(exponent, bit) & 1) != 0, result * square, result)
         square = square * square
-    return where((exponent < 0) & (base != 1) & (base != -1), 0, result)
+    return lang.where((exponent < 0) & (base != 1) & (base != -1), 0, result)
 
 
 def _shifts_within(value: Vec, count: Vec) -> Vec:
@@ -152,9 +140,11 @@ def _shifts_within(value: Vec, count: Vec) -> Vec:
 
 def shift_left(value: Vec, count: Vec) -> Any:
     within = _shifts_within(value, count)
-    return where(within, value << where(within, count, 0), 0)
+    return lang.where(within, value << lang.where(within, count, 0), 0)
 
 
 def shift_right(value: Vec, count: Vec) -> Any:
     within = _shifts_within(value, count)
-    return where(within, shifted_right(value, where(within, count, 0)), 0 - cast(value < 0, value.kind))
+    return lang.where(
+        within, shifted_right(value, lang.where(within, count, 0)), 0 - cast(value < 0, value.kind)
+    )

@@ -11,13 +11,13 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..language import builtin, clamp, fabs, fast_divide, fast_exp, fma, larger, maximum, smaller, sqrt, where
+from .. import language as lang
 from . import functions as f
 
 Arithmetic = Callable[..., Any]
 
-exp, expm1, log, sin, cos, tan = map(builtin, ("exp", "expm1", "log", "sin", "cos", "tan"))
-sinh, cosh, power, hypot, cbrt = map(builtin, ("sinh", "cosh", "pow", "hypot", "cbrt"))
+exp, expm1, log, sin, cos, tan = map(lang.builtin, ("exp", "expm1", "log", "sin", "cos", "tan"))
+sinh, cosh, power, hypot, cbrt = map(lang.builtin, ("sinh", "cosh", "pow", "hypot", "cbrt"))
 _LN2, _BELL = math.log(2), 2 / math.sqrt(math.pi)
 
 
@@ -52,7 +52,7 @@ def _both(value: Arithmetic, *slopes: Arithmetic, **facts: Any) -> Primitive:
 
 def _real(value: Arithmetic | str, *slopes: Arithmetic, **facts: Any) -> Primitive:
     """Of floats alone. A string names a function of C's maths library."""
-    return Primitive(builtin(value) if isinstance(value, str) else value, slopes, **facts)
+    return Primitive(lang.builtin(value) if isinstance(value, str) else value, slopes, **facts)
 
 
 def _named(value: Arithmetic | str, *slopes: Arithmetic, defaults: Any = (), **facts: Any) -> Primitive:
@@ -78,11 +78,11 @@ def _extreme(value: Arithmetic, share: Arithmetic, **facts: Any) -> Primitive:
 
 
 def _elu(v: Any, m: Any) -> Any:
-    return where(v > 0.0, v, m * expm1(v))
+    return lang.where(v > 0.0, v, m * expm1(v))
 
 
 def _elu_slope(v: Any, m: Any) -> Any:
-    return where(v > 0.0, 1.0, m * exp(v))
+    return lang.where(v > 0.0, 1.0, m * exp(v))
 
 
 def _minus_floor_quotient(a: Any, b: Any) -> Any:
@@ -96,36 +96,38 @@ _ARITHMETIC = {
     "mul": _both(operator.mul, lambda _, b: b, lambda a, _: a, numpy="multiply", cheap=True),
     "truediv": _real(operator.truediv, lambda _, b: 1.0 / b, lambda a, b: -a / b / b, numpy="divide"),
     "neg": _both(operator.neg, lambda _: -1.0, numpy="negative", defaults=()),
-    "abs": _named(fabs, f.sign, integers=f.whole_magnitude, numpy="absolute fabs"),
+    "abs": _named(lang.fabs, f.sign, integers=f.whole_magnitude, numpy="absolute fabs"),
     "sign": _both(f.sign, _zero, torch="", defaults=(), jumps=True),
     "square": _both(lambda v: v * v, lambda v: v + v, torch="", defaults=()),
-    "sqrt": _named(sqrt, lambda v: 0.5 / sqrt(v)),
-    "rsqrt": _real(lambda v: 1.0 / sqrt(v), lambda v: -0.5 / (v * sqrt(v))),
+    "sqrt": _named(lang.sqrt, lambda v: 0.5 / lang.sqrt(v)),
+    "rsqrt": _real(lambda v: 1.0 / lang.sqrt(v), lambda v: -0.5 / (v * lang.sqrt(v))),
     "cbrt": _real(cbrt, lambda v: (1 / 3) / (cbrt(v) * cbrt(v))),
     "reciprocal": _named(lambda v: 1.0 / v, lambda v: -1.0 / v / v),
     "pow": _named(
         power,
-        lambda v, m: where(m != 0.0, m * power(v, m - 1.0), 0.0),
-        lambda v, m: where((v == 0.0) & (m >= 0.0), 0.0, power(v, m) * log(v)),
+        lambda v, m: lang.where(m != 0.0, m * power(v, m - 1.0), 0.0),
+        lambda v, m: lang.where((v == 0.0) & (m >= 0.0), 0.0, power(v, m) * log(v)),
         integers=f.whole_power,
         numpy="power float_power",
         defaults=(None,),
     ),
     "hypot": _real(hypot, lambda a, b: a / hypot(a, b), lambda a, b: b / hypot(a, b)),
     "copysign": _real(f.copysign, lambda a, b: f.sign(a) * f.copysign(1.0, b), _zero, jumps=True),
-    "maximum": _extreme(larger, f.share_of_larger, torch="clamp_min maximum"),
-    "minimum": _extreme(smaller, lambda a, b: f.share_of_larger(b, a), torch="clamp_max minimum"),
+    "maximum": _extreme(lang.larger, f.share_of_larger, torch="clamp_min maximum"),
+    "minimum": _extreme(lang.smaller, lambda a, b: f.share_of_larger(b, a), torch="clamp_max minimum"),
     "fmax": _extreme(
-        lambda a, b: where((a > b) | (b != b), a, b), lambda a, b: where((a >= b) | (b != b), 1.0, 0.0)
+        lambda a, b: lang.where((a > b) | (b != b), a, b),
+        lambda a, b: lang.where((a >= b) | (b != b), 1.0, 0.0),
     ),
     "fmin": _extreme(
-        lambda a, b: where((a < b) | (b != b), a, b), lambda a, b: where((a <= b) | (b != b), 1.0, 0.0)
+        lambda a, b: lang.where((a < b) | (b != b), a, b),
+        lambda a, b: lang.where((a <= b) | (b != b), 1.0, 0.0),
     ),
     "select": _both(
-        where,
+        lang.where,
         _zero,
-        lambda c, *_: where(c, 1.0, 0.0),
-        lambda c, *_: where(c, 0.0, 1.0),
+        lambda c, *_: lang.where(c, 1.0, 0.0),
+        lambda c, *_: lang.where(c, 0.0, 1.0),
         torch="where",
         cheap=True,
     ),
@@ -147,10 +149,10 @@ _DISCONTINUOUS = {
         jumps=True,
     ),
     "truncdiv": _real(
-        lambda a, b: builtin("trunc")(a / b), _zero, _zero, integers=f.whole_quotient, jumps=True
+        lambda a, b: lang.builtin("trunc")(a / b), _zero, _zero, integers=f.whole_quotient, jumps=True
     ),
     "fmod": _real(
-        f.fmod, _one, lambda a, b: -builtin("trunc")(a / b), integers=f.whole_remainder, jumps=True
+        f.fmod, _one, lambda a, b: -lang.builtin("trunc")(a / b), integers=f.whole_remainder, jumps=True
     ),
     "remainder": _both(f.remainder, _one, _minus_floor_quotient, numpy="", jumps=True),
     "mod": _real(  # Python's and NumPy's, where even a zero has the divisor's sign
@@ -161,7 +163,9 @@ _DISCONTINUOUS = {
         numpy="remainder",
         jumps=True,
     ),
-    "heaviside": _real(lambda v, m: where(v == 0.0, m, maximum(f.sign(v), 0.0)), _zero, torch="", jumps=True),
+    "heaviside": _real(
+        lambda v, m: lang.where(v == 0.0, m, lang.maximum(f.sign(v), 0.0)), _zero, torch="", jumps=True
+    ),
     "lt": _test(operator.lt, numpy="less"),
     "le": _test(operator.le, numpy="less_equal", cheap=True),
     "gt": _test(operator.gt, numpy="greater"),
@@ -173,8 +177,8 @@ _DISCONTINUOUS = {
     "logical_or": _test(lambda a, b: (a != 0) | (b != 0)),
     "logical_xor": _test(lambda a, b: (a != 0) ^ (b != 0)),
     "isnan": _test(lambda v: v != v),
-    "isinf": _test(lambda v: fabs(v) == math.inf)._replace(integers=lambda v: v != v),
-    "isfinite": _test(lambda v: fabs(v) < math.inf)._replace(integers=lambda v: v == v),
+    "isinf": _test(lambda v: lang.fabs(v) == math.inf)._replace(integers=lambda v: v != v),
+    "isfinite": _test(lambda v: lang.fabs(v) < math.inf)._replace(integers=lambda v: v == v),
     "signbit": _test(lambda v: f.copysign(1.0, v) < 0.0)._replace(integers=lambda v: v < 0),
     "bitwise_and": _bitwise(operator.and_),
     "bitwise_or": _bitwise(operator.or_),
@@ -185,7 +189,7 @@ _DISCONTINUOUS = {
 }
 _ELEMENTARY = {
     "exp": _named(exp, exp),
-    "exp2": _real("exp2", lambda v: builtin("exp2")(v) * _LN2),
+    "exp2": _real("exp2", lambda v: lang.builtin("exp2")(v) * _LN2),
     "expm1": _real(expm1, exp),
     "log": _named(log, lambda v: 1.0 / v),
     "log2": _named("log2", lambda v: (1 / _LN2) / v),
@@ -204,13 +208,13 @@ _ELEMENTARY = {
     "sin": _named(sin, cos),
     "cos": _named(cos, lambda v: -sin(v)),
     "tan": _named(tan, lambda v: 1.0 + tan(v) * tan(v)),
-    "asin": _named("asin", lambda v: 1.0 / sqrt((1.0 - v) * (1.0 + v)), numpy="arcsin"),
-    "acos": _named("acos", lambda v: -1.0 / sqrt((1.0 - v) * (1.0 + v)), numpy="arccos"),
-    "atan": _named("atan", lambda v: 1.0 / fma(v, v, 1.0), numpy="arctan"),
+    "asin": _named("asin", lambda v: 1.0 / lang.sqrt((1.0 - v) * (1.0 + v)), numpy="arcsin"),
+    "acos": _named("acos", lambda v: -1.0 / lang.sqrt((1.0 - v) * (1.0 + v)), numpy="arccos"),
+    "atan": _named("atan", lambda v: 1.0 / lang.fma(v, v, 1.0), numpy="arctan"),
     "atan2": _real(
         "atan2",
-        lambda a, b: b / fma(a, a, b * b),
-        lambda a, b: -a / fma(a, a, b * b),
+        lambda a, b: b / lang.fma(a, a, b * b),
+        lambda a, b: -a / lang.fma(a, a, b * b),
         numpy="arctan2",
         jumps=True,
     ),
@@ -218,25 +222,34 @@ _ELEMENTARY = {
     "cosh": _named(cosh, sinh),
     "tanh": _named(f.tanh, lambda v: 4.0 * f.sigmoid_slope(v + v)),
     "asinh": _named("asinh", lambda v: 1.0 / hypot(v, 1.0), numpy="arcsinh"),
-    "acosh": _named("acosh", lambda v: 1.0 / (sqrt(fabs(v) - 1.0) * sqrt(fabs(v) + 1.0)), numpy="arccosh"),
+    "acosh": _named(
+        "acosh",
+        lambda v: 1.0 / (lang.sqrt(lang.fabs(v) - 1.0) * lang.sqrt(lang.fabs(v) + 1.0)),
+        numpy="arccosh",
+    ),
     "atanh": _named("atanh", lambda v: 1.0 / ((1.0 - v) * (1.0 + v)), numpy="arctanh"),
 }
 _ACTIVATIONS = {
-    "relu": _both(lambda v: maximum(v, 0), lambda v: where(v > 0.0, 1.0, 0.0), defaults=(), cheap=True),
-    "relu6": _named(lambda v: clamp(v, 0.0, 6.0), lambda v: f.between(v, 0.0, 6.0), cheap=True),
+    "relu": _both(
+        lambda v: lang.maximum(v, 0), lambda v: lang.where(v > 0.0, 1.0, 0.0), defaults=(), cheap=True
+    ),
+    "relu6": _named(lambda v: lang.clamp(v, 0.0, 6.0), lambda v: f.between(v, 0.0, 6.0), cheap=True),
     "leaky_relu": _named(
-        lambda v, m: where(v > 0.0, v, v * m),
-        lambda v, m: where(v > 0.0, 1.0, m),
-        lambda v, _: where(v > 0.0, 0.0, v),
+        lambda v, m: lang.where(v > 0.0, v, v * m),
+        lambda v, m: lang.where(v > 0.0, 1.0, m),
+        lambda v, _: lang.where(v > 0.0, 0.0, v),
         torch="_prelu_kernel",
         defaults=(0.01,),
         cheap=True,
     ),
     "clamp": _both(
-        clamp, lambda v, m, n: where((v >= m) & (v <= n), 1.0, 0.0), defaults=(-1.0, 1.0), cheap=True
+        lang.clamp,
+        lambda v, m, n: lang.where((v >= m) & (v <= n), 1.0, 0.0),
+        defaults=(-1.0, 1.0),
+        cheap=True,
     ),
-    "hardtanh": _named(clamp, f.between, defaults=(-1.0, 1.0), cheap=True),
-    "linear": _named(fma, lambda _v, m, _n: m, torch="", defaults=(1.0, 0.0)),
+    "hardtanh": _named(lang.clamp, f.between, defaults=(-1.0, 1.0), cheap=True),
+    "linear": _named(lang.fma, lambda _v, m, _n: m, torch="", defaults=(1.0, 0.0)),
     "elu": _named(_elu, _elu_slope, defaults=(1.0,)),
     "selu": _named(
         lambda v, m, n: n * _elu(v, m),
@@ -245,26 +258,29 @@ _ACTIVATIONS = {
         defaults=(1.6732632423543772, 1.0507009873554805),
     ),
     "hardsigmoid": _named(
-        lambda v, m, n: clamp(fma(v, m, n), 0.0, 1.0),
+        lambda v, m, n: lang.clamp(lang.fma(v, m, n), 0.0, 1.0),
         lambda v, m, n: m * f.between(v * m + n, 0.0, 1.0),
         defaults=(1 / 6, 0.5),
     ),
     "hardswish": _named(
-        lambda v: v * (clamp(v + 3.0, 0.0, 6.0) * (1 / 6)),
-        lambda v: where(v <= -3.0, 0.0, where(v < 3.0, fma(v, 1 / 3, 0.5), 1.0)),
+        lambda v: v * (lang.clamp(v + 3.0, 0.0, 6.0) * (1 / 6)),
+        lambda v: lang.where(v <= -3.0, 0.0, lang.where(v < 3.0, lang.fma(v, 1 / 3, 0.5), 1.0)),
     ),
     "sigmoid": _named(f.sigmoid, f.sigmoid_slope, numpy="expit"),
     "silu": _named(
-        lambda v: fast_divide(v, 1.0 + fast_exp(-v)), lambda v: f.sigmoid(v) * fma(v, 1.0 - f.sigmoid(v), 1.0)
+        lambda v: lang.fast_divide(v, 1.0 + lang.fast_exp(-v)),
+        lambda v: f.sigmoid(v) * lang.fma(v, 1.0 - f.sigmoid(v), 1.0),
     ),
     "gelu": _named(
         lambda v: v * f.normal_share(v),
-        lambda v: f.normal_share(v) + v * fast_exp(v * v * -0.5) * (1 / math.sqrt(2 * math.pi)),
+        lambda v: f.normal_share(v) + v * lang.fast_exp(v * v * -0.5) * (1 / math.sqrt(2 * math.pi)),
     ),
     "gelu_tanh": _named(lambda v: v * f.gelu_tanh_gate(v), f.gelu_tanh_slope),
     "mish": _named(lambda v: v * f.mish_gate(v), f.mish_slope),
     "softplus": _named(f.softplus, f.sigmoid, numpy=""),
-    "softsign": _named(lambda v: v / (1.0 + fabs(v)), lambda v: 1.0 / ((1.0 + fabs(v)) * (1.0 + fabs(v)))),
+    "softsign": _named(
+        lambda v: v / (1.0 + lang.fabs(v)), lambda v: 1.0 / ((1.0 + lang.fabs(v)) * (1.0 + lang.fabs(v)))
+    ),
 }
 PRIMITIVES = _ARITHMETIC | _DISCONTINUOUS | _ELEMENTARY | _ACTIVATIONS
 

@@ -10,7 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ...language import Number, Pointer, Vec, load, store, unrolled
+from ... import language as lang
+from ...language import Number, Pointer, Vec
 from ...layout import Tensor
 from ...scalars.activations import IDENTITY, ActivationFunction
 
@@ -44,22 +45,22 @@ def output(y: Tensor, residual: Tensor | None = None, scalars: tuple[float, ...]
     return Output._make((y, residual or y, scalars))
 
 
-@unrolled
+@lang.unrolled
 def plain(y: Pointer) -> Output:
     """For the `PLAIN` epilogue."""
     return Output(y, y)
 
 
-@unrolled
+@lang.unrolled
 def apart(out: Output, y: int, residual: int) -> Output:
     """Moved by two offsets, for a residual with strides of its own."""
     return out._replace(y=out.y + y, residual=out.residual + residual)
 
 
 def finisher(epilogue: Epilogue) -> Callable[..., None]:
-    @unrolled
+    @lang.unrolled
     def finish(value: Vec, out: Output, at: int = 0, count: int | None = None) -> None:
-        residual = load(out.residual + at, value.lanes, count) if epilogue.has_residual else None
-        store(out.y + at, epilogue.apply(value, residual, out.scalars), count)
+        residual = lang.load(out.residual + at, value.lanes, count) if epilogue.has_residual else None
+        lang.store(out.y + at, epilogue.apply(value, residual, out.scalars), count)
 
     return finish

@@ -20,28 +20,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ... import language as lang
 from ...dtypes import IMAGE_TYPES
-from ...language import (
-    Divisor,
-    Kernel,
-    NdItem,
-    Pointer,
-    Vec,
-    divisor,
-    join,
-    kernel,
-    lane_reduce,
-    lanes_between,
-    larger,
-    load,
-    minimum,
-    offset,
-    store,
-    unravel,
-    unrolled,
-    when,
-    where,
-)
+from ...language import Divisor, Kernel, NdItem, Pointer, Vec
 from ...language.complaints import Complaint
 from ...language.typed import as_index, cast, lane_numbers, load_typed, store_typed
 from ...layout import Shape, Tensor, merge_axes
@@ -98,11 +79,13 @@ def _arrays(problem: Fused) -> _Arrays:
     )
 
 
-@unrolled
+@lang.unrolled
 def _moved(a: _Arrays, position: Sequence[int]) -> _Arrays:
     return a._replace(
-        operands=tuple(p + offset(position, s) for p, s in zip(a.operands, a.operand_strides, strict=True)),
-        results=tuple(p + offset(position, s) for p, s in zip(a.results, a.result_strides, strict=True)),
+        operands=tuple(
+            p + lang.offset(position, s) for p, s in zip(a.operands, a.operand_strides, strict=True)
+        ),
+        results=tuple(p + lang.offset(position, s) for p, s in zip(a.results, a.result_strides, strict=True)),
     )
 
 
@@ -112,27 +95,29 @@ def _read_at(start: Pointer, depth: int, lanes: int, count: int | None, index: V
     if index.lanes == 1:
         return load_typed(start + as_index(skips), lanes, count if lanes > 1 else None)
     last = lanes - 1 if count is None or lanes == 1 else count - 1
-    return join([load_typed(start + minimum(i, last) + as_index(skips[i]), 1) for i in range(index.lanes)])
+    return lang.join(
+        [load_typed(start + lang.minimum(i, last) + as_index(skips[i]), 1) for i in range(index.lanes)]
+    )
 
 
 def _check(complaint: Complaint, count: int | None, holds: Vec, value: Vec) -> None:
     """Lanes from `count` on hold no element."""
     lanes = max(holds.lanes, value.lanes)
     fails = cast(holds, "bool", lanes) ^ True
-    flags = cast(fails if count is None else fails & lanes_between(0, count, lanes), "int32")
+    flags = cast(fails if count is None else fails & lang.lanes_between(0, count, lanes), "int32")
 
     def complain() -> None:
-        wrong = where(flags != 0, cast(value, "int64", lanes), -(2**63))
-        complaint.unless(False, as_index(lane_reduce(wrong, larger)))
+        wrong = lang.where(flags != 0, cast(value, "int64", lanes), -(2**63))
+        complaint.unless(False, as_index(lang.lane_reduce(wrong, lang.larger)))
 
-    when(lane_reduce(flags, operator.or_) != 0, complain)
+    lang.when(lang.lane_reduce(flags, operator.or_) != 0, complain)
 
 
 def _steps(formula: Formula, lanes: int, repeated: tuple[bool, ...]) -> tuple[Callable[..., Any], ...]:
     """Those of one vector. `repeated` says which operands are broadcast along the row."""
     as_reals = tuple(step.detail for step in formula if step.name == "input" and step.dtype == "real")
     stores = tuple(
-        store if step.dtype == "real" else store_typed for step in formula if step.name == "result"
+        lang.store if step.dtype == "real" else store_typed for step in formula if step.name == "result"
     )
 
     tables = tuple(tables_of(formula))
@@ -140,7 +125,7 @@ def _steps(formula: Formula, lanes: int, repeated: tuple[bool, ...]) -> tuple[Ca
     def read(a: _Arrays, at: int, count: int | None = None) -> list[Any]:
         values: list[Any] = []
         for i, (source, strides) in enumerate(zip(a.operands, a.operand_strides, strict=True)):
-            fetch = load if i in as_reals else load_typed
+            fetch = lang.load if i in as_reals else load_typed
             if not isinstance(source, Pointer):
                 step = cast(strides[-1], "int64")
                 values.append(cast(source, "int64") + (cast(at, "int64") + lane_numbers(lanes)) * step)
@@ -178,16 +163,16 @@ class _Blocks(NamedTuple):
 def _cpu_kernel(formula: Formula, lanes: int, repeated: tuple[bool, ...]) -> Kernel:
     read, write = _steps(formula, lanes, repeated)
 
-    @unrolled
+    @lang.unrolled
     def compute(a: _Arrays, at: int, count: int | None = None) -> None:
         write(a, at, read(a, at, count), count)
 
-    @kernel
+    @lang.kernel
     def fused(item: NdItem, a: _Arrays, s: _Blocks) -> None:
         start, stop = first_tasks(item, s.tasks)
         while start < stop:
             for task in range(start, stop):
-                block = unravel(task, s.grid)
+                block = lang.unravel(task, s.grid)
                 top, left = block[-2] * s.block_rows, block[-1] * s.block_columns
                 columns = min(s.block_columns, s.columns - left)
                 whole = columns - columns % lanes
@@ -230,16 +215,16 @@ class _Items(NamedTuple):
 def _gpu_kernel(formula: Formula, lanes: int, repeated: tuple[bool, ...], size: int, depth: int) -> Kernel:
     read, write = _steps(formula, lanes, repeated)
 
-    @unrolled
+    @lang.unrolled
     def compute(group: int, member: int, a: _Arrays, s: _Items) -> None:
         indices = [(group * depth + i) * size + member for i in range(depth)]
-        places = [unravel(minimum(index, s.total - 1), s.shape) for index in indices]
+        places = [lang.unravel(lang.minimum(index, s.total - 1), s.shape) for index in indices]
         lines = [_moved(a, (*place[:-1], place[-1] * lanes)) for place in places]
         loaded = [read(line, 0) for line in lines]
         for index, line, values in zip(indices, lines, loaded, strict=True):
-            when(index < s.total, functools.partial(write, line, 0, values))
+            lang.when(index < s.total, functools.partial(write, line, 0, values))
 
-    @kernel
+    @lang.kernel
     def fused(item: NdItem, a: _Arrays, s: _Items) -> None:
         compute(item.get_group().get_group_id(0), item.get_local_id(0), a, s)
 
@@ -252,7 +237,7 @@ def _plan_gpu(plan: Plan, problem: Fused) -> None:
     tables = zip(tables_of(problem.formula), problem.depths, strict=True)
     lanes = 1 if any(depth % lanes for i, depth in tables if problem.operands[i].strides[-1]) else lanes
     repeated = tuple(lanes > 1 and x.strides[-1] == 0 for x in problem.operands)
-    sizes = _Items(y.size // lanes, tuple(map(divisor, (*y.shape[:-1], y.shape[-1] // lanes))))
+    sizes = _Items(y.size // lanes, tuple(map(lang.divisor, (*y.shape[:-1], y.shape[-1] // lanes))))
     depth = _LOADS if len(stored) == 1 and sum(map(is_costly, problem.formula)) <= 1 else 2
     fused = _gpu_kernel(problem.formula, lanes, repeated, plan.group_size, depth)
     plan.launch_groups(fused, ceil_div(sizes.total, depth * plan.group_size), _arrays(problem), sizes=sizes)
@@ -277,14 +262,14 @@ class _Elements(NamedTuple):
 def _reference_kernel(formula: Formula) -> Kernel:
     read, write = _steps(formula, 1, ())
 
-    @unrolled
+    @lang.unrolled
     def compute(a: _Arrays) -> None:
         write(a, 0, read(a, 0))
 
-    @kernel
+    @lang.kernel
     def fused(item: NdItem, a: _Arrays, s: _Elements) -> None:
         for i in range(item.get_global_id(0), s.total, item.get_global_range(0)):
-            compute(_moved(a, unravel(i, s.shape)))
+            compute(_moved(a, lang.unravel(i, s.shape)))
 
     return fused
 

@@ -4,19 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ...language import (
-    Pointer,
-    Vec,
-    blocks_in,
-    load,
-    minimum,
-    private_array,
-    repeat,
-    splat,
-    store,
-    unrolled,
-    when,
-)
+from ... import language as lang
+from ...language import Pointer, Vec
 
 Values = tuple[Vec, ...]
 RUN = 32  # additions in a row, before a sum starts afresh
@@ -24,30 +13,30 @@ RUN = 32  # additions in a row, before a sum starts afresh
 
 def iterate(start: int, stop: int, state: Values, step: Callable[[Values, int], Values]) -> Values:
     """`state = step(state, i)` for each i of the range. The compiler keeps the state in registers."""
-    slots = [(private_array(value.lanes), value.lanes) for value in state]
+    slots = [(lang.private_array(value.lanes), value.lanes) for value in state]
 
     def save(values: Values) -> None:
         for (slot, lanes), value in zip(slots, values, strict=True):
-            store(slot, splat(value, lanes))
+            lang.store(slot, lang.splat(value, lanes))
 
     def restore() -> Values:
-        return tuple(load(slot, lanes) for slot, lanes in slots)
+        return tuple(lang.load(slot, lanes) for slot, lanes in slots)
 
     save(state)
-    repeat(start, stop, lambda index: save(step(restore(), index)))
+    lang.repeat(start, stop, lambda index: save(step(restore(), index)))
     return restore()
 
 
 def over_vectors(length: int, lanes: int, step: Callable[[int, int | None], None]) -> None:
     """`step(start, None)` for each whole vector, and then `step(start, count)` for a partial one."""
     whole = length // lanes
-    repeat(0, whole, lambda vector: step(vector * lanes, None))
-    when(whole * lanes < length, lambda: step(whole * lanes, length - whole * lanes))
+    lang.repeat(0, whole, lambda vector: step(vector * lanes, None))
+    lang.when(whole * lanes < length, lambda: step(whole * lanes, length - whole * lanes))
 
 
-@unrolled
+@lang.unrolled
 def store_zeros(target: Pointer, count: int, lanes: int) -> None:
-    over_vectors(count, lanes, lambda at, left: store(target + at, splat(0.0, lanes), left))
+    over_vectors(count, lanes, lambda at, left: lang.store(target + at, lang.splat(0.0, lanes), left))
 
 
 def fold(
@@ -65,6 +54,6 @@ def fold(
 
     def include_run(state: Values, run: int) -> Values:
         first = start + run * span
-        return combine(state, fold(first, minimum(first + span, stop), empty, step, combine, levels - 1))
+        return combine(state, fold(first, lang.minimum(first + span, stop), empty, step, combine, levels - 1))
 
-    return iterate(0, blocks_in(stop - start, span), empty, include_run)
+    return iterate(0, lang.blocks_in(stop - start, span), empty, include_run)

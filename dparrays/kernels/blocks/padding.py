@@ -12,23 +12,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...language import (
-    Array,
-    Kernel,
-    NdItem,
-    Pointer,
-    Records,
-    device_func,
-    div_mod,
-    inside,
-    kernel,
-    lane_sum,
-    load,
-    offset,
-    splat,
-    unravel,
-    unrolled,
-)
+from ... import language as lang
+from ...language import Array, Kernel, NdItem, Pointer, Records
 from ...layout import Shape, Space, Tensor
 from ...planning.plan import Plan, ceil_div
 from ...problems import Convolution, Window
@@ -105,31 +90,34 @@ def plan_plain_sum(plan: Plan, conv: Convolution, bias: Tensor | None = None) ->
     return PlainSum(x, weight, bias, plan.records([sizes]), plan.records(taps))
 
 
-@unrolled
+@lang.unrolled
 def _place_in_box(index: int, corner: Shape, box: Shape, y: Shape) -> tuple[bool, Shape]:
-    at = tuple(first + step for first, step in zip(corner, unravel(index, box), strict=True))
-    n, c, d, h, w = map(inside, at, y)
+    at = tuple(first + step for first, step in zip(corner, lang.unravel(index, box), strict=True))
+    n, c, d, h, w = map(lang.inside, at, y)
     return n & c & d & h & w, at
 
 
 def _axis_summer(axis: int, inner: Callable[..., Sum]) -> Callable[..., Sum]:
     """Adds `inner`'s terms for each tap along an axis that joins a cell of x to the result."""
 
-    @device_func
+    @lang.device_func
     def add_taps(total: Sum, x: Pointer, weights: Pointer, at: Shape, first_tap: int, p: PlainSum) -> Sum:
         s = p.sizes[0]
-        (position, phase), stop = div_mod(at[2 + axis], s.up_stride[axis]), first_tap + s.weight[3 + axis]
+        (position, phase), stop = (
+            lang.div_mod(at[2 + axis], s.up_stride[axis]),
+            first_tap + s.weight[3 + axis],
+        )
         for index in range(first_tap, stop):
             tap = p.taps[index]
             cell = position * s.down_stride[axis] + tap.shift
-            if tap.phase == phase and inside(cell, s.x[2 + axis]):
+            if tap.phase == phase and lang.inside(cell, s.x[2 + axis]):
                 total = inner(total, x + cell * s.x_strides[2 + axis], weights + tap.weight, at, stop, p)
         return total
 
     return add_taps
 
 
-@device_func
+@lang.device_func
 def _add_channels(total: Sum, x: Pointer, weights: Pointer, _at: Shape, _tap: int, p: PlainSum) -> Sum:
     s, k = p.sizes[0], 0
     while k < s.weight[1] and total[0] == total[0]:  # NaN is final
@@ -145,16 +133,16 @@ def plain_writer(epilogue: Epilogue) -> Callable[[PlainSum, Output, Shape, Shape
     """`write(plain, out, corner, box, first, step)` makes every `step`-th result in a box of y."""
     finish = finisher(epilogue)
 
-    @device_func
+    @lang.device_func
     def write_plainly(p: PlainSum, out: Output, corner: Shape, box: Shape, first: int, step: int) -> None:
         for index in range(first, box[0] * box[1] * box[2] * box[3] * box[4], step):
             s = p.sizes[0]
             is_in_y, at = _place_in_box(index, corner, box, s.y)
             if is_in_y:
-                group, column = div_mod(at[1], s.weight[2])
-                x = p.x + offset((at[0], group * s.weight[1]), s.x_strides[:2])
-                weights = p.weight + offset((group, 0, column), s.weight_strides)
-                target = apart(out, offset(at, s.y_strides), offset(at, s.residual_strides))
+                group, column = lang.div_mod(at[1], s.weight[2])
+                x = p.x + lang.offset((at[0], group * s.weight[1]), s.x_strides[:2])
+                weights = p.weight + lang.offset((group, 0, column), s.weight_strides)
+                target = apart(out, lang.offset(at, s.y_strides), lang.offset(at, s.residual_strides))
                 finish(_add_window(add(empty_sum(), p.bias[at[1]]), x, weights, at, 0, p)[0], target)
 
     return write_plainly
@@ -164,14 +152,14 @@ def plain_writer(epilogue: Epilogue) -> Callable[[PlainSum, Output, Shape, Shape
 def finite_checker(lanes: int) -> Callable[[Array], bool]:
     """`are_finite(values)`, of a dense vector on a CPU."""
 
-    @device_func
+    @lang.device_func
     def are_finite(values: Array) -> bool:
         first, count = values.at(0), values.shape[0]
-        a = b = splat(0.0, lanes)  # zero times a value is zero or NaN
+        a = b = lang.splat(0.0, lanes)  # zero times a value is zero or NaN
         for at in range(0, count, 2 * lanes):
-            a += load(first + at, lanes, count - at) * 0.0
-            b += load(first + (at + lanes), lanes, count - at - lanes) * 0.0
-        return lane_sum(a + b) == 0.0  # type: ignore[return-value]
+            a += lang.load(first + at, lanes, count - at) * 0.0
+            b += lang.load(first + (at + lanes), lanes, count - at - lanes) * 0.0
+        return lang.lane_sum(a + b) == 0.0  # type: ignore[return-value]
 
     return are_finite
 
@@ -180,7 +168,7 @@ def finite_checker(lanes: int) -> Callable[[Array], bool]:
 def _checking_kernel(lanes: int) -> Kernel:
     are_finite = finite_checker(lanes)
 
-    @kernel
+    @lang.kernel
     def check_weights(_item: NdItem, weights: Array, verdict: Pointer) -> None:
         verdict[0] = 0.0 if are_finite(weights) else math.inf
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ...language import blocks_in, clamp, maximum, minimum, unrolled, where
+from ... import language as lang
 from ...problems import Window
 
 
@@ -19,7 +19,7 @@ class Reach(NamedTuple):
     tap_step: int
 
 
-@unrolled
+@lang.unrolled
 def reach(position: int, padding: int, inputs: int, window: Window) -> Reach:
     """The solutions of `source * up_stride + tap * dilation == position * down_stride + padding`."""
     common = math.gcd(window.up_stride, window.dilation)
@@ -27,16 +27,16 @@ def reach(position: int, padding: int, inputs: int, window: Window) -> Reach:
     target = position * window.down_stride + padding
     residue, (high, low) = target // common % tap_step, divmod(pow(back, -1, tap_step), 1 << 16)
     tap = ((residue * high % tap_step << 16) + residue * low) % tap_step  # in halves, or it could overflow
-    left = target - (minimum(tap, window.size) if tap_step > window.size else tap) * window.dilation
-    source = maximum(left, 0) // window.up_stride
-    first = blocks_in(maximum(source - inputs + 1, 0), back)
-    stop = minimum(blocks_in(maximum(window.size - tap, 0), tap_step), source // back + 1)
+    left = target - (lang.minimum(tap, window.size) if tap_step > window.size else tap) * window.dilation
+    source = lang.maximum(left, 0) // window.up_stride
+    first = lang.blocks_in(lang.maximum(source - inputs + 1, 0), back)
+    stop = lang.minimum(lang.blocks_in(lang.maximum(window.size - tap, 0), tap_step), source // back + 1)
     most = -(-window.size // tap_step)  # never passed, but tells the compiler how short its loop is
-    count = where((target % common == 0) & (left >= 0), clamp(stop - first, 0, most), 0)
+    count = lang.where((target % common == 0) & (left >= 0), lang.clamp(stop - first, 0, most), 0)
     return Reach(count, source - first * back, tap + first * tap_step, -back, tap_step)
 
 
-@unrolled
+@lang.unrolled
 def pair(reached: Reach, index: int) -> tuple[int, int]:
     return reached.source + index * reached.source_step, reached.tap + index * reached.tap_step
 

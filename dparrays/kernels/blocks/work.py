@@ -17,18 +17,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from ...language import (
-    Kernel,
-    NdItem,
-    Pointer,
-    Records,
-    atomic_add,
-    atomic_load,
-    clamp,
-    device_func,
-    kernel,
-    unrolled,
-)
+from ... import language as lang
+from ...language import Kernel, NdItem, Pointer, Records
 from ...language._hardware import CHUNK_BYTES
 from ...layout import Tensor
 from ...planning.plan import COUNTERS_IN_A_LINE, Plan, Tasks
@@ -40,31 +30,31 @@ _FEWEST_ELEMENTS = 2048  # for each worker: they all wake at once, so a further 
 _MOST_PARTS = 16  # for each worker of a streaming kernel: the last ones then end within a sixteenth
 
 
-@unrolled
+@lang.unrolled
 def _share(index: int, shares: int, count: int) -> tuple[int, int]:
     """The start and stop of one of so many even shares of `range(count)`."""
     return count * index // shares, count * (index + 1) // shares
 
 
-@unrolled
+@lang.unrolled
 def _share_holding(member: int, shares: int, count: int) -> int:
     return ((member + 1) * shares - 1) // count
 
 
-@device_func
+@lang.device_func
 def my_tasks(item: NdItem, tasks: int) -> tuple[int, int]:
     """The start and stop of this worker's even share, for kernels that cannot claim their tasks."""
     return _share(item.get_global_id(0), item.get_global_range(0), tasks)
 
 
-@device_func
+@lang.device_func
 def first_tasks(item: NdItem, tasks: Tasks) -> tuple[int, int]:
     """The start and stop of this worker's first part, which no other worker takes."""
     part, stop = _share(item.get_global_id(0), tasks.workers, tasks.parts)
     return _share(part, tasks.parts, tasks.count) if part < stop else (0, 0)
 
 
-@device_func
+@lang.device_func
 def next_tasks(item: NdItem, tasks: Tasks, last_start: int) -> tuple[int, int]:
     """The start and stop of another part, or an empty range at the end."""
     worker, workers = item.get_global_id(0), tasks.workers
@@ -78,8 +68,8 @@ def next_tasks(item: NdItem, tasks: Tasks, last_start: int) -> tuple[int, int]:
             _share(owner, workers, tasks.parts),
             tasks.claimed + owner * COUNTERS_IN_A_LINE,
         )
-        if first + 1 + atomic_load(claimed) < stop:  # to look leaves the line in its owner's cache
-            part = first + 1 + atomic_add(claimed)
+        if first + 1 + lang.atomic_load(claimed) < stop:  # to look leaves the line in its owner's cache
+            part = first + 1 + lang.atomic_add(claimed)
             if part < stop:
                 return _share(part, tasks.parts, tasks.count)
         distance = max(2 * distance, 1)
@@ -97,7 +87,7 @@ def claiming(name: str, run_task: Callable[..., None]) -> Kernel:
             start, stop = next_tasks(item, tasks, start)
 
     claim_tasks.__name__ = name
-    return kernel(claim_tasks)
+    return lang.kernel(claim_tasks)
 
 
 def streaming_tasks(plan: Plan, count: int, elements: int) -> Tasks:
@@ -114,7 +104,7 @@ def vector_lanes(axis: int, *tensors: Tensor | None) -> int:
     return lanes if all(tensor.has_vectors(axis, lanes) for tensor in given) else 1
 
 
-@unrolled
+@lang.unrolled
 def moved(pointers: Pointers, elements: int) -> Pointers:
     """Pointers into arrays with the same strides, advanced together."""
     rebuild = getattr(type(pointers), "_make", tuple)
@@ -123,8 +113,8 @@ def moved(pointers: Pointers, elements: int) -> Pointers:
     )
 
 
-@unrolled
+@lang.unrolled
 def length_of(lengths: Pointer, sequence: int, s: Any) -> int:
     """`s` has the stride of the `lengths`, and the `steps` to which they are clamped."""
-    length: int = clamp(lengths[sequence * s.lengths], 0, s.steps)
+    length: int = lang.clamp(lengths[sequence * s.lengths], 0, s.steps)
     return length

@@ -16,18 +16,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...language import (
-    Array,
-    Pointer,
-    device_func,
-    load,
-    offset,
-    private_array,
-    splat,
-    store,
-    unravel,
-    unrolled,
-)
+from ... import language as lang
+from ...language import Array, Pointer
 from ...layout import CHANNELS_LAST, Tensor
 from ...planning.plan import DeviceInfo, Plan, ceil_div
 from ...problems import Convolution
@@ -76,36 +66,36 @@ def _algorithm(kind: Kind) -> Algorithm:
     lanes, nr = kind.shape.lanes, kind.shape.nr
     stage = stager(lanes, from_last=kind.from_last, to_last=True)
 
-    @unrolled
+    @lang.unrolled
     def finish_tile(c: _C, tile: Tile, at: Placement) -> None:
         add_to_sums(c.sums, tile, at)
-        store(c.total, load(c.total, lanes) + sum(sum(row[1:], row[0]) for row in tile))
+        lang.store(c.total, lang.load(c.total, lanes) + sum(sum(row[1:], row[0]) for row in tile))
         prefetch_ahead(c.ahead, kind, at)
 
     multiply = multiplier(kind.shape, finish_tile, Prefetch(panel=True))
 
-    @device_func
+    @lang.device_func
     def prepare(task: Task, layer: Layer, dense: _Dense) -> int:
         size, inputs = task.tile.size, dense.weights.shape[3]
         stage(layer.x, task.group * inputs, inputs, task.tile, task.worker, dense.staging)
         pixel_rows, sum_rows = dense.pixel_rows.at(task.worker), dense.sum_rows.at(task.worker)
         for line in range(size.n * size.d * size.h):
-            n, d, h = unravel(line, size[:3])
+            n, d, h = lang.unravel(line, size[:3])
             for w in range(size.w):
-                pixel_rows[line * size.w + w] = offset((n, d, h, w), dense.pixel_strides)
-                sum_rows[line * size.w + w] = offset((n, d, h, w), layer.sum_strides)
+                pixel_rows[line * size.w + w] = lang.offset((n, d, h, w), dense.pixel_strides)
+                sum_rows[line * size.w + w] = lang.offset((n, d, h, w), layer.sum_strides)
         return size.n * size.d * size.h * size.w
 
-    @device_func
+    @lang.device_func
     def fill_sums(task: Task, phase: int, positions: int, layer: Layer, dense: _Dense) -> bool:
-        first, total = layer.phases[phase].sums, private_array(lanes)
-        store(total, splat(0.0, lanes))
+        first, total = layer.phases[phase].sums, lang.private_array(lanes)
+        lang.store(total, lang.splat(0.0, lanes))
         a = A(start=dense.staging.memory.at(task.worker), rows=dense.pixel_rows.at(task.worker), step=1)
         b = B(start=dense.weights.at(task.group, task.panel), pitch=lanes, step=nr)
         sums = Sums(start=task.sums + first, rows=dense.sum_rows.at(task.worker), bias=-nr - first)
         c = _C(sums, total, look_ahead(task, phase, positions, kind, layer))
         multiply(a, b, c, positions, dense.schedule, phase)
-        return all_finite(load(total, lanes))
+        return all_finite(lang.load(total, lanes))
 
     return Algorithm(prepare, fill_sums)
 

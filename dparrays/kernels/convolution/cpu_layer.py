@@ -23,7 +23,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...language import Kernel, NdItem, kernel
+from ... import language as lang
+from ...language import Kernel, NdItem
 from ...layout import CHANNELS_LAST, Axes, Shape, Space, Tensor, dense_strides
 from ...planning.plan import DeviceInfo, Plan, ceil_div, flatten
 from ...problems import Convolution, Windows
@@ -65,7 +66,7 @@ def layer_kernel(kind: Kind, algorithm: Algorithm) -> Kernel:
     (prepare, fill_sums), shape = algorithm, kind.shape
     sum_plainly, write_sums = plain_summer(shape), sums_writer(kind)
 
-    @kernel
+    @lang.kernel
     def convolve_tiles(item: NdItem, layer: Layer, own: Any) -> None:
         (start, stop), prepared, rows = first_tasks(item, layer.tasks), -1, 0
         while start < stop:

@@ -23,21 +23,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...language import (
-    Array,
-    Kernel,
-    NdItem,
-    Pointer,
-    Records,
-    branch,
-    device_func,
-    interleave,
-    kernel,
-    load,
-    offset,
-    unravel,
-    unrolled,
-)
+from ... import language as lang
+from ...language import Array, Kernel, NdItem, Pointer, Records
 from ...layout import CHANNELS_FIRST, CHANNELS_LAST, Axes, Shape, Space, Tensor
 from ...planning.plan import DeviceInfo, Plan, Tasks, ceil_div
 from ...problems import Convolution
@@ -117,12 +104,12 @@ class _Planes(NamedTuple):
     bias: Pointer
 
 
-@unrolled
+@lang.unrolled
 def _add_to_planes(c: _Planes, tile: Tile, at: Placement) -> None:
     def put(index: int, row: Row) -> None:
         target = c.start + c.rows[index].plane * c.pitch
         with_bias = lambda: tuple(vector + c.bias[c.rows[index].channel] for vector in row)  # noqa: E731
-        store_row(target, branch(at.is_first, with_bias, lambda: added(row, target)))
+        store_row(target, lang.branch(at.is_first, with_bias, lambda: added(row, target)))
 
     each_row(tile, at, put)
 
@@ -131,17 +118,19 @@ def _interleaver(lanes: int, planes: int, epilogue: Epilogue) -> Callable[[Point
     """Writes `count` results, taking one from each plane in turn."""
     finish, move = finisher(epilogue), mover(lanes, epilogue, transposed=True)
 
-    @unrolled
+    @lang.unrolled
     def interleave_vectors(source: Pointer, pitch: int, out: Output, count: int) -> None:
-        for i, vector in enumerate(interleave([load(source + r * pitch, lanes) for r in range(planes)])):
+        for i, vector in enumerate(
+            lang.interleave([lang.load(source + r * pitch, lanes) for r in range(planes)])
+        ):
             finish(vector, out, i * lanes, count - i * lanes)
 
-    @device_func
+    @lang.device_func
     def by_shuffles(source: Pointer, pitch: int, out: Output, count: int) -> None:
         for at in range(0, count, planes * lanes):
             interleave_vectors(source + at // planes, pitch, moved(out, at), count - at)
 
-    @device_func
+    @lang.device_func
     def by_transposing(source: Pointer, pitch: int, out: Output, count: int) -> None:
         whole = count // planes
         move(source, pitch, out, planes, planes, whole)
@@ -168,32 +157,34 @@ def _kernel(
 
     are_finite, write_plainly = finite_checker(lanes), plain_writer(epilogue)
 
-    @device_func
+    @lang.device_func
     def write_planes(planes: Array, tile: SpatialTile, out: Output, layer: _Layer) -> None:
         (corner, size), up, y, outputs = tile, layer.up_stride, layer.y.shape, layer.bias.shape[1]
         channels, column = 1 if to_last else outputs, corner.w * up.w
         count = min(size.w * up.w, y.w - column) * (outputs if to_last else 1)
         for channel in range(channels):
             for line in range(size.n * size.d * up.d * size.h * up.h):
-                n, d, phase_d, h, phase_h = unravel(line, (size.n, size.d, up.d, size.h, up.h))
+                n, d, phase_d, h, phase_h = lang.unravel(line, (size.n, size.d, up.d, size.h, up.h))
                 depth = (corner.d + d) * up.d + phase_d - layer.lead.d
                 row = (corner.h + h) * up.h + phase_h - layer.lead.h
                 if 0 <= depth < y.d and 0 <= row < y.h:
                     plane = ((phase_d * up.h + phase_h) * channels + channel) * interleaved
-                    source = planes.at(plane) + offset((n, d, h, 0), layer.staged_strides)
-                    target = moved(out, offset((corner.n + n, channel, depth, row, column), layer.y.strides))
+                    source = planes.at(plane) + lang.offset((n, d, h, 0), layer.staged_strides)
+                    target = moved(
+                        out, lang.offset((corner.n + n, channel, depth, row, column), layer.y.strides)
+                    )
                     write_row(source, planes.strides[0], target, count)
 
-    @device_func
+    @lang.device_func
     def convolve_tile(task: int, worker: int, layer: _Layer) -> None:
         (groups, outputs), inputs, planes = layer.bias.shape, layer.weights.shape[2], layer.planes[worker]
-        group, index = unravel(task, (groups, layer.tiling.count))
-        next_group, next_index = unravel(task + 1, (groups, layer.tiling.count))
+        group, index = lang.unravel(task, (groups, layer.tiling.count))
+        next_group, next_index = lang.unravel(task + 1, (groups, layer.tiling.count))
         tile, following = locate(index, layer.tiling), locate(next_index, layer.tiling).corner
         staged = stage(layer.x, group * inputs, inputs, tile, worker, layer.staging)
         wanted = layer.x.at(following.n, next_group * inputs, following.d, following.h, following.w)
         last = tile.size.n - 1, tile.size.d - 1, tile.size.h - 1, tile.size.w - 1
-        for pixel in range(0, offset(last, layer.staged_strides) + 1, nr):
+        for pixel in range(0, lang.offset(last, layer.staged_strides) + 1, nr):
             prefetch_part((wanted,), layer.lookahead, pixel // nr)
             a = A(start=layer.weights.at(group), rows=1, step=mr)
             b = B(start=staged + pixel, pitch=lanes, step=layer.staging.pitch)
@@ -203,7 +194,7 @@ def _kernel(
                 multiply(a, b, c, min(rows.stop - rows.start, mr), layer.schedule, job)
         write_planes(planes, tile, moved(layer.out, group * outputs * layer.y.strides.c), layer)
 
-    @kernel
+    @lang.kernel
     def convolve_narrow(item: NdItem, layer: _Layer) -> None:
         worker = item.get_global_id(0)
         if not are_finite(layer.suspects):
@@ -220,12 +211,12 @@ def _kernel(
     return convolve_narrow
 
 
-@kernel
+@lang.kernel
 def pack_rows(item: NdItem, weight: Array, offsets: Array, packed: Array) -> None:
     groups, blocks, inputs, height = packed.shape
     start, stop = my_tasks(item, groups * inputs)
     for task in range(start, stop):
-        group, c = unravel(task, (groups, inputs))
+        group, c = lang.unravel(task, (groups, inputs))
         for block in range(blocks):
             for row in range(height):
                 packed.at(group, block, c)[row] = weight.at(group, c)[offsets.at(block)[row]]
@@ -380,7 +371,7 @@ def _plan_piece(problem: Convolution, plan: Plan) -> None:
                 inputs,
                 footprint,
                 parts=ceil_div(
-                    offset([n - 1 for n in tiling.size], footprint.position_strides()) + 1, shape.nr
+                    lang.offset([n - 1 for n in tiling.size], footprint.position_strides()) + 1, shape.nr
                 ),
             ),
             planes=plan.scratch((workers, plane_count, pitch)).array(),

@@ -11,19 +11,8 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...language import (
-    Pointer,
-    blocks_in,
-    device_func,
-    lanes_between,
-    maximum,
-    minimum,
-    offset,
-    private_array,
-    unravel,
-    unrolled,
-    where,
-)
+from ... import language as lang
+from ...language import Pointer
 from ..blocks.gemm.cpu.kernel import A, B, Microkernel, Placement, Tile, load_row, macro_kernel, store_row
 from ..blocks.gemm.cpu.schedule import Segment, Span
 from .cpu_tasks import Layer, Phase, Task, input_of
@@ -41,17 +30,18 @@ class _Sums(NamedTuple):
     columns: Span  # those of the group at hand
 
 
-@unrolled
+@lang.unrolled
 def _add_to_columns(c: _Sums, tile: Tile, at: Placement) -> None:
     (row,), lanes, target = tile, tile[0][0].lanes, c.start + at.top * c.pitch
     masks = (
-        lanes_between(c.columns.start - j * lanes, c.columns.stop - j * lanes, lanes) for j in range(len(row))
+        lang.lanes_between(c.columns.start - j * lanes, c.columns.stop - j * lanes, lanes)
+        for j in range(len(row))
     )
     totals = zip(masks, load_row(target, len(row), lanes), row, strict=True)
-    store_row(target, [where(mask, total + product, total) for mask, total, product in totals])
+    store_row(target, [lang.where(mask, total + product, total) for mask, total, product in totals])
 
 
-@unrolled
+@lang.unrolled
 def _reaching(task: Task, tap: Tap, box: int, layer: Layer) -> tuple[Extent, Extent, int]:
     """The positions whose input at this tap lies in a box of x, which is one stretch along each axis.
 
@@ -59,18 +49,20 @@ def _reaching(task: Task, tap: Tap, box: int, layer: Layer) -> tuple[Extent, Ext
     """
     (corner, size), (d, h, w), (deep, high, _) = (
         task.tile,
-        unravel(box, layer.stretch_counts),
+        lang.unravel(box, layer.stretch_counts),
         layer.stretch_counts,
     )
     starts, counts, shifts = [0], [size.n], []
     for axis, stretch in enumerate(layer.stretches[i] for i in (d, deep + h, deep + high + w)):
         step, shift = layer.step[axis], tap.shift[axis] - stretch.shift
         first = corner[1 + axis] * step + shift
-        start, stop = (blocks_in(maximum(end - first, 0), step) for end in (stretch.start, stretch.stop))
+        start, stop = (
+            lang.blocks_in(lang.maximum(end - first, 0), step) for end in (stretch.start, stretch.stop)
+        )
         starts.append(start)
-        counts.append(maximum(minimum(stop, size[1 + axis]) - start, 0))
+        counts.append(lang.maximum(lang.minimum(stop, size[1 + axis]) - start, 0))
         shifts.append(shift)
-    return Extent(*starts), Extent(*counts), offset(shifts, layer.x.strides[2:])
+    return Extent(*starts), Extent(*counts), lang.offset(shifts, layer.x.strides[2:])
 
 
 @functools.cache
@@ -78,7 +70,7 @@ def plain_summer(shape: Microkernel) -> Callable[[Task, Phase, Layer], None]:
     multiply_block = macro_kernel(shape._replace(heights=(1,)), _add_to_columns)
     vectors, lanes, nr, panel_size = shape.vectors, shape.lanes, shape.nr, _DEPTH * shape.nr
 
-    @device_func
+    @lang.device_func
     def add_tap(
         task: Task, tap: Tap, pixels: Pointer, panel: Pointer, segment: Segment, sums: _Sums, layer: Layer
     ) -> None:
@@ -88,23 +80,24 @@ def plain_summer(shape: Microkernel) -> Callable[[Task, Phase, Layer], None]:
         for box in range(counts.d * counts.h * counts.w):
             start, reached, shift = _reaching(task, tap, box, layer)
             for line in range(reached.n * reached.d * reached.h):
-                n, d, h = unravel(line, reached[:3])
+                n, d, h = lang.unravel(line, reached[:3])
                 at = n, start.d + d, start.h + h, start.w
-                a = A(start=pixels + (shift + offset(at, steps)), rows=steps[3], step=strides.c)
-                c = _Sums(sums.start + offset(at, layer.sum_strides), sums.pitch, sums.columns)
+                a = A(start=pixels + (shift + lang.offset(at, steps)), rows=steps[3], step=strides.c)
+                c = _Sums(sums.start + lang.offset(at, layer.sum_strides), sums.pitch, sums.columns)
                 multiply_block(a, b, c, reached.w, segment, 1, False, False)
 
-    @device_func
+    @lang.device_func
     def sum_plainly(task: Task, phase: Phase, layer: Layer) -> None:
         x, weight, size, sums = layer.x, layer.weight, task.tile.size, task.sums + phase.sums
-        panel, inputs, outputs = private_array(panel_size), weight.shape[1], weight.shape[2]
+        panel, inputs, outputs = lang.private_array(panel_size), weight.shape[1], weight.shape[2]
         for position in range(size.n * size.d * size.h * size.w):
             store_row(
-                sums + offset(unravel(position, size), layer.sum_strides), load_row(task.bias, vectors, lanes)
+                sums + lang.offset(lang.unravel(position, size), layer.sum_strides),
+                load_row(task.bias, vectors, lanes),
             )
-        grid = layer.merged, phase.taps.stop - phase.taps.start, blocks_in(inputs, _DEPTH)
+        grid = layer.merged, phase.taps.stop - phase.taps.start, lang.blocks_in(inputs, _DEPTH)
         for part in range(grid[0] * grid[1] * grid[2]):
-            member, index, block = unravel(part, grid)
+            member, index, block = lang.unravel(part, grid)
             group, tap, first = (
                 task.group * layer.merged + member,
                 layer.taps[phase.taps.start + index],

@@ -10,21 +10,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
-from ...language import (
-    Array,
-    Pointer,
-    Records,
-    Vec,
-    blocks_in,
-    device_func,
-    fabs,
-    lane_sum,
-    minimum,
-    offset,
-    unravel,
-    unrolled,
-    when,
-)
+from ... import language as lang
+from ...language import Array, Pointer, Records, Vec
 from ...layout import Axes, Space
 from ...planning.plan import Tasks
 from ..blocks.copy.movers import mover
@@ -92,13 +79,13 @@ class Task(NamedTuple):
     next_x: Pointer  # the corner of the next tile
 
 
-@unrolled
+@lang.unrolled
 def open_task(index: int, worker: int, shape: Microkernel, layer: Layer) -> Task:
-    group, tile_index, panel = unravel(index, layer.grid)
+    group, tile_index, panel = lang.unravel(index, layer.grid)
     outputs, bias = layer.weight.shape[2] * layer.merged, layer.sums.at(worker)
-    first, channels = group * outputs + panel * shape.nr, minimum(outputs - panel * shape.nr, shape.nr)
+    first, channels = group * outputs + panel * shape.nr, lang.minimum(outputs - panel * shape.nr, shape.nr)
     copy_bias(layer.bias + first, channels, bias, shape)
-    next_group, following = unravel(index // layer.grid[2] + 1, layer.grid[:2])
+    next_group, following = lang.unravel(index // layer.grid[2] + 1, layer.grid[:2])
     corner, channel = (
         locate(following, layer.tiling).corner,
         next_group * layer.weight.shape[1] * layer.merged,
@@ -116,14 +103,14 @@ def open_task(index: int, worker: int, shape: Microkernel, layer: Layer) -> Task
     )
 
 
-@unrolled
+@lang.unrolled
 def cell_of(position: Extent, phase: Phase, layer: Layer) -> Axes:
     """Its place in y, which may lie beyond either end."""
     cells = zip(position[1:], layer.up_stride, phase.cell, strict=True)
     return Axes(position.n, 0, *(at * stride + cell for at, stride, cell in cells))
 
 
-@unrolled
+@lang.unrolled
 def input_of(position: Extent, channel: int, x: Array, step: Sequence[int]) -> Pointer:
     """What a position reads at a shift of zero."""
     return x.at(position.n, channel, *(at * size for at, size in zip(position[1:], step, strict=True)))
@@ -140,10 +127,10 @@ class Ahead(NamedTuple):
     y_part: int
 
 
-@unrolled
+@lang.unrolled
 def look_ahead(task: Task, product: int, rows: int, kind: Kind, layer: Layer) -> Ahead:
-    part = product * blocks_in(rows, kind.shape.mr)
-    out = moved(task.out, offset(cell_of(task.tile.corner, layer.phases[0], layer), layer.y.strides))
+    part = product * lang.blocks_in(rows, kind.shape.mr)
+    out = moved(task.out, lang.offset(cell_of(task.tile.corner, layer.phases[0], layer), layer.y.strides))
     return Ahead(task.next_x, layer.x_box, task.panel * layer.parts + part, out, layer.y_box, part)
 
 
@@ -156,27 +143,27 @@ def prefetch_ahead(ahead: Ahead, kind: Kind, at: Placement) -> None:
         prefetch_part([ahead.x], ahead.x_box, ahead.x_part + tile)
         prefetch_part(results, ahead.y_box, ahead.y_part + tile)
 
-    when(at.is_last, prefetch_both)
+    lang.when(at.is_last, prefetch_both)
 
 
-@unrolled
+@lang.unrolled
 def all_finite(total: Vec) -> bool:
     """Of the values that add up to this. A total that overflows only causes needless work."""
-    return cast("bool", fabs(lane_sum(total)) < math.inf)
+    return cast("bool", lang.fabs(lang.lane_sum(total)) < math.inf)
 
 
 def sums_writer(kind: Kind) -> Callable[[Task, Phase, Layer], None]:
     nr, to_last = kind.shape.nr, kind.to_last
     move = mover(kind.shape.lanes, kind.epilogue, transposed=not to_last)
 
-    @device_func
+    @lang.device_func
     def write_sums(task: Task, last_held: Phase, layer: Layer) -> None:
         """Moves the sums that are held through the epilogue, and leaves out those beyond y."""
         y, strides, size, up = layer.y.shape, layer.y.strides, task.tile.size, layer.up_stride
         first, spacing = cell_of(task.tile.corner, last_held, layer), up.h // layer.held_rows
         top, left = first.h - (layer.held_rows - 1), first.w - (up.w - 1)
-        first_row = blocks_in(max(-top, 0), spacing)
-        rows = min(size.h * layer.held_rows, blocks_in(max(y.h - top, 0), spacing)) - first_row
+        first_row = lang.blocks_in(max(-top, 0), spacing)
+        rows = min(size.h * layer.held_rows, lang.blocks_in(max(y.h - top, 0), spacing)) - first_row
         skipped = max(-left, 0)
         pixels = min(size.w * up.w, y.w - left) - skipped
         line, pitch = layer.sum_strides.h // layer.held_rows, strides.w if to_last else strides.c
@@ -186,8 +173,10 @@ def sums_writer(kind: Kind) -> Callable[[Task, Phase, Layer], None]:
             for d in range(size.d):
                 depth = first.d + d * up.d
                 for row in range(first_row, first_row + rows if 0 <= depth < y.d else 0, joined):
-                    source = task.sums + (offset((n, d), layer.sum_strides[:2]) + row * line + skipped * nr)
-                    at = offset((first.n + n, 0, depth, top + row * spacing, left + skipped), strides)
+                    source = task.sums + (
+                        lang.offset((n, d), layer.sum_strides[:2]) + row * line + skipped * nr
+                    )
+                    at = lang.offset((first.n + n, 0, depth, top + row * spacing, left + skipped), strides)
                     move(source, nr, moved(task.out, at), pitch, joined * pixels, task.channels)
 
     return write_sums

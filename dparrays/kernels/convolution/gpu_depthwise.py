@@ -20,26 +20,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ...language import (
-    Array,
-    Divisor,
-    Kernel,
-    NdItem,
-    Pointer,
-    Vec,
-    clamp,
-    divisor,
-    fma,
-    inside,
-    kernel,
-    lane_sum,
-    load,
-    offset,
-    unravel,
-    unrolled,
-    when,
-    where,
-)
+from ... import language as lang
+from ...language import Array, Divisor, Kernel, NdItem, Pointer, Vec
 from ...language._hardware import CHUNK_BYTES, prefetch
 from ...layout import CHANNELS_LAST, Shape, Space, Tensor
 from ...planning.plan import DeviceInfo, Plan, ceil_div
@@ -188,13 +170,15 @@ def cut_strips(plan: Plan, conv: Convolution, walk: Walk) -> Strips:
     height = min(max(ceil_div(rows, ceil_div(_WAVES * at_once, each)), 3 * walk.down.pending - 2), 256)
     height = ceil_div(rows, ceil_div(rows, height))
     grid = y.n, ceil_div(rows, height), runs, y.c // walk.lanes
-    return Strips(math.prod(grid), tuple(map(divisor, grid)), height=height, rows=rows, top=top, left=left)
+    return Strips(
+        math.prod(grid), tuple(map(lang.divisor, grid)), height=height, rows=rows, top=top, left=left
+    )
 
 
-@unrolled
+@lang.unrolled
 def locate(index: int, walk: Walk, strips: Strips) -> Cell:
     """A strip's first position."""
-    n, strip, run, vector = unravel(index, strips.grid)
+    n, strip, run, vector = lang.unravel(index, strips.grid)
     return Cell(n, strip * strips.height, run * walk.width, vector * walk.lanes)
 
 
@@ -206,12 +190,14 @@ def read_step(x: Array, at: Cell, step: int, walk: Walk, strips: Strips) -> dict
     own = columns[max(len(columns) - walk.width * wide, 0) // 2 :][: walk.width * wide]  # and no neighbour's
 
     def nearest(row: int, column: int) -> Pointer:
-        return x.at(at.n, clamp(top + row, 0, size.h - 1), clamp(left + column, 0, size.w - 1), at.c)
+        return x.at(
+            at.n, lang.clamp(top + row, 0, size.h - 1), lang.clamp(left + column, 0, size.w - 1), at.c
+        )
 
     for row in sorted({tap.shift % tall for tap in walk.down.taps}):
         for column in columns:
-            exists = inside(top + row, size.h) & inside(left + column, size.w)
-            inputs[row, column] = where(exists, load(nearest(row, column), walk.lanes), 0.0)
+            exists = lang.inside(top + row, size.h) & lang.inside(left + column, size.w)
+            inputs[row, column] = lang.where(exists, lang.load(nearest(row, column), walk.lanes), 0.0)
         for column in own if walk.ahead else ():
             prefetch(nearest(row + walk.ahead * tall, column))
     return inputs
@@ -232,13 +218,13 @@ def _kernel(walk: Walk, epilogue: Epilogue) -> Kernel:
     cells = tuple(itertools.product(range(tall), range(width * wide)))  # of a row of positions' results
     write_plainly = plain_writer(epilogue)
 
-    @unrolled
+    @lang.unrolled
     def begin(weight: Array, bias: Pointer, at: Cell) -> tuple[tuple[Vec, ...], Vec, tuple[Vec, ...]]:
-        taps, start = itertools.product(down.taps, across.taps), load(bias + at.c, lanes)
-        weights = tuple(load(weight.at(high.cell, tap.cell) + at.c, lanes) for high, tap in taps)
+        taps, start = itertools.product(down.taps, across.taps), lang.load(bias + at.c, lanes)
+        weights = tuple(lang.load(weight.at(high.cell, tap.cell) + at.c, lanes) for high, tap in taps)
         return weights, start, (start,) * (down.pending * len(cells))
 
-    @unrolled
+    @lang.unrolled
     def include(
         pending: Sequence[Vec], weights: Sequence[Vec], x: Array, at: Cell, step: int, s: _Sizes
     ) -> tuple[Vec, ...]:
@@ -247,25 +233,27 @@ def _kernel(walk: Walk, epilogue: Epilogue) -> Kernel:
             age, row = divmod(high.shift, down.window.down_stride)
             for i in range(width):
                 index = age * len(cells) + cells.index((high.phase, i * wide + tap.phase))
-                sums[index] = fma(inputs[row, i * across.window.down_stride + tap.shift], weight, sums[index])
+                sums[index] = lang.fma(
+                    inputs[row, i * across.window.down_stride + tap.shift], weight, sums[index]
+                )
         return tuple(sums)
 
-    @unrolled
+    @lang.unrolled
     def retire(
         pending: Sequence[Vec], start: Vec, out: Output, at: Cell, step: int, s: _Sizes
     ) -> tuple[Vec, ...]:
         for (row, column), total in zip(cells, pending[-len(cells) :], strict=True):
             cell = at._replace(h=(step - warm_up) * tall + row, w=at.w * wide + column)
-            target = apart(out, offset(cell, s.y_strides), offset(cell, s.residual_strides))
+            target = apart(out, lang.offset(cell, s.y_strides), lang.offset(cell, s.residual_strides))
             wanted = (step >= at.h + warm_up) & (cell.h < s.y.h) & (cell.w < s.y.w)
-            when(wanted, functools.partial(finish, total, target))
+            lang.when(wanted, functools.partial(finish, total, target))
         return (start,) * len(cells) + tuple(pending[: -len(cells)])
 
-    @unrolled
+    @lang.unrolled
     def are_finite(weights: Sequence[Vec]) -> Any:
-        return is_finite(lane_sum(sum(weights[1:], weights[0])))
+        return is_finite(lang.lane_sum(sum(weights[1:], weights[0])))
 
-    @kernel
+    @lang.kernel
     def depthwise(item: NdItem, x: Array, weight: Array, bias: Pointer, out: Output, s: _Sizes) -> None:
         if item.get_global_id(0) < s.strips.count:
             at = locate(item.get_global_id(0), walk, s.strips)

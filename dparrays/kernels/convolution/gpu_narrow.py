@@ -17,27 +17,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
-from ...language import (
-    Divisor,
-    Kernel,
-    NdItem,
-    Pointer,
-    Vec,
-    barrier,
-    clamp,
-    divisor,
-    fma,
-    inside,
-    kernel,
-    load,
-    local_memory,
-    minimum,
-    offset,
-    unravel,
-    unrolled,
-    when,
-    where,
-)
+from ... import language as lang
+from ...language import Divisor, Kernel, NdItem, Pointer, Vec
 from ...layout import CHANNELS_FIRST, Axes, Shape, Space, dense_strides
 from ...planning.plan import NARROW_INDEX_LIMIT, DeviceInfo, Plan, ceil_div, round_up
 from ...problems import Convolution
@@ -87,7 +68,9 @@ def refuse(problem: Convolution, _device: DeviceInfo) -> str | None:
 
 def _nearest(d: int, h: int, w: int, size: Space) -> int:
     """Within a plane. Loads from there need no branch, so all of them can be under way at once."""
-    return (clamp(d, 0, size.d - 1) * size.h + clamp(h, 0, size.h - 1)) * size.w + clamp(w, 0, size.w - 1)
+    return (lang.clamp(d, 0, size.d - 1) * size.h + lang.clamp(h, 0, size.h - 1)) * size.w + lang.clamp(
+        w, 0, size.w - 1
+    )
 
 
 def _kernel(
@@ -100,65 +83,65 @@ def _kernel(
     weights, pitch = outputs * volume, round_up(outputs * volume, 4)  # of one input channel
     slab_channels, slab_bytes = _SLAB_SIZE // pitch, _SLAB_SIZE * real_bytes
 
-    @unrolled
+    @lang.unrolled
     def locate(work_group: int, member: int, s: _Sizes) -> tuple[Axes, bool]:
-        group, block = unravel(work_group, (0, s.blocks))
-        n, d, h, w = unravel(minimum(block * items + member, s.items - 1), s.grid)
+        group, block = lang.unravel(work_group, (0, s.blocks))
+        n, d, h, w = lang.unravel(lang.minimum(block * items + member, s.items - 1), s.grid)
         return Axes(n, group, d, h * positions, w), block * items + member < s.items
 
-    @unrolled
+    @lang.unrolled
     def begin(bias: Pointer, at: Axes) -> tuple[Vec, ...]:
         return tuple(bias[at.c * outputs + o] for _, _, o in cells)
 
-    @unrolled
+    @lang.unrolled
     def add_channel(
         totals: Sequence[Vec], plane: Pointer, slab: Pointer, at: Axes, s: _Sizes
     ) -> tuple[Vec, ...]:
-        factors = [load(slab + start, 4) for start in range(0, pitch, 4)]
+        factors = [lang.load(slab + start, 4) for start in range(0, pitch, 4)]
 
         @functools.cache
         def neighbour(shift: Space) -> Vec:
             d, h, w = (a * spacing + b for a, spacing, b in zip(at[2:], step, shift, strict=True))
-            exists = inside(d, s.x.d) & inside(h, s.x.h) & inside(w, s.x.w)
-            return cast("Vec", where(exists, plane[_nearest(d, h, w, s.x)], 0.0))
+            exists = lang.inside(d, s.x.d) & lang.inside(h, s.x.h) & lang.inside(w, s.x.w)
+            return cast("Vec", lang.where(exists, plane[_nearest(d, h, w, s.x)], 0.0))
 
         sums = list(totals)
         for i, (m, phase, o) in enumerate(cells):
             for tap, shift in taps[phase]:
                 vector, lane = divmod(o * volume + tap, 4)
-                sums[i] = fma(
+                sums[i] = lang.fma(
                     neighbour(shift._replace(h=shift.h + m * step.h)), factors[vector][lane], sums[i]
                 )
         return tuple(sums)
 
-    @unrolled
+    @lang.unrolled
     def end(totals: Sequence[Vec], out: Output, at: Axes, s: _Sizes) -> None:
         for total, (m, phase, o) in zip(totals, cells, strict=True):
-            rd, rh, rw = unravel(phase, stride)
+            rd, rh, rw = lang.unravel(phase, stride)
             d, h, w = at.d * stride.d + rd, (at.h + m) * stride.h + rh, at.w * stride.w + rw
             cell = at.n, at.c * outputs + o, d, h, w
-            target = apart(out, offset(cell, s.y_strides), offset(cell, s.residual_strides))
-            when((d < s.y.d) & (h < s.y.h) & (w < s.y.w), functools.partial(finish, total, target))
+            target = apart(out, lang.offset(cell, s.y_strides), lang.offset(cell, s.residual_strides))
+            lang.when((d < s.y.d) & (h < s.y.h) & (w < s.y.w), functools.partial(finish, total, target))
 
-    @unrolled
+    @lang.unrolled
     def looks_finite(totals: Sequence[Vec]) -> bool:
         """A weight that is not finite shows at every position, so the first is enough to look at."""
         return cast("bool", is_finite(sum(totals[1 : len(taps) * outputs], totals[0])))
 
-    @kernel
+    @lang.kernel
     def convolve_narrow(
         item: NdItem, x: Pointer, weight: Pointer, bias: Pointer, out: Output, s: _Sizes
     ) -> None:
-        member, slab = item.get_local_id(0), local_memory(slab_bytes)
+        member, slab = item.get_local_id(0), lang.local_memory(slab_bytes)
         at, exists = locate(item.get_group().get_group_id(0), member, s)
         totals, stop = begin(bias, at), (at.c + 1) * s.inputs
         for first in range(at.c * s.inputs, stop, slab_channels):
             count = min(slab_channels, stop - first)
-            barrier()
+            lang.barrier()
             for index in range(member, count * weights, items):
-                c, tap = unravel(index, (0, weights))
+                c, tap = lang.unravel(index, (0, weights))
                 slab[c * pitch + tap] = weight[first * weights + index]
-            barrier()
+            lang.barrier()
             for c in range(count):
                 plane = x + (at.n * s.x_strides.n + (first + c) * s.x_strides.c)
                 totals = add_channel(totals, plane, slab + c * pitch, at, s)
@@ -181,9 +164,9 @@ def plan_narrow(problem: Convolution, plan: Plan) -> None:
     grid = x.shape[0], phases.positions.d, ceil_div(phases.positions.h, positions), phases.positions.w
     blocks, spaces = ceil_div(math.prod(grid), items), (Space(*x.shape[2:]), Space(*y.shape[2:]))
     sizes = _Sizes(
-        divisor(blocks),
+        lang.divisor(blocks),
         math.prod(grid),
-        tuple(map(divisor, grid)),
+        tuple(map(lang.divisor, grid)),
         problem.group_inputs,
         *spaces,
         Axes(*x.strides),

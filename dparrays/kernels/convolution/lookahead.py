@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ... import language as lang
 from ...dtypes import itemsize
-from ...language import Pointer, minimum, repeat, unrolled
+from ...language import Pointer
 from ...language._hardware import prefetch
 from ...layout import Tensor, merge_axes
 from ...planning.plan import Plan, ceil_div
@@ -30,13 +31,13 @@ class Lookahead(NamedTuple):
     part_size: int  # in runs
 
 
-@unrolled
+@lang.unrolled
 def prefetch_part(corners: Sequence[Pointer], box: Lookahead, part: int) -> None:
     def prefetch_run(run: int) -> None:
         for corner, line in itertools.product(corners, range(_RUN)):
             prefetch(corner + box.runs[run] + line * (_LINE_BYTES // itemsize(corner.dtype)))
 
-    repeat(part * box.part_size, minimum((part + 1) * box.part_size, box.run_count), prefetch_run)
+    lang.repeat(part * box.part_size, lang.minimum((part + 1) * box.part_size, box.run_count), prefetch_run)
 
 
 def plan_lookahead(plan: Plan, image: Tensor, shape: Sequence[int], start: int, parts: int) -> Lookahead:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from ...language import Array, Kernel, NdItem, kernel, offset, unravel
+from ... import language as lang
+from ...language import Array, Kernel, NdItem
 from ...layout import Axes, Shape, Space
 from ...planning.plan import Plan
 from ...problems import Convolution, Windows
@@ -30,12 +31,12 @@ class _Layer(NamedTuple):
 def _kernel(windows: Windows, epilogue: Epilogue) -> Kernel:
     (deep, high, wide), finish = windows, finisher(epilogue)
 
-    @kernel
+    @lang.kernel
     def convolve(item: NdItem, out: Output, layer: _Layer) -> None:
         x, weight, (groups, inputs, outputs) = layer.x, layer.weight, layer.weight.shape[:3]
         for index in range(item.get_global_id(0), layer.y.size, item.get_global_range(0)):
-            at = n, channel, depth, row, column = unravel(index, layer.y.shape)
-            group, o = unravel(channel, (groups, outputs))
+            at = n, channel, depth, row, column = lang.unravel(index, layer.y.shape)
+            group, o = lang.unravel(channel, (groups, outputs))
             d = reach(depth, layer.padding.d, x.shape.d, deep)
             h = reach(row, layer.padding.h, x.shape.h, high)
             w = reach(column, layer.padding.w, x.shape.w, wide)
@@ -46,7 +47,10 @@ def _kernel(windows: Windows, epilogue: Epilogue) -> Kernel:
                         (jd, kd), (jh, kh), (jw, kw) = pair(d, i), pair(h, j), pair(w, k)
                         pixel, tap = x.at(n, group * inputs, jd, jh, jw), weight.at(group, 0, o, kd, kh, kw)
                         total = add(total, dot(pixel, x.strides.c, tap, weight.strides[1], inputs))
-            finish(total[0], apart(out, offset(at, layer.y.strides), offset(at, layer.residual_strides)))
+            finish(
+                total[0],
+                apart(out, lang.offset(at, layer.y.strides), lang.offset(at, layer.residual_strides)),
+            )
 
     return convolve
 

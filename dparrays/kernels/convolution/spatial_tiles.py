@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from ...language import minimum, unravel, unrolled
+from ... import language as lang
 from ...layout import Space, dense_strides
 from ...planning.plan import ceil_div, round_up
 
@@ -37,13 +37,13 @@ class Tiling(NamedTuple):
     positions: Extent
 
 
-@unrolled
+@lang.unrolled
 def locate(index: int, tiling: Tiling) -> SpatialTile:
     """Tiles follow each other down h, along which they share their padding and most of their halo."""
-    n, w, d, h = unravel(index, (tiling.grid.n, tiling.grid.w, tiling.grid.d, tiling.grid.h))
+    n, w, d, h = lang.unravel(index, (tiling.grid.n, tiling.grid.w, tiling.grid.d, tiling.grid.h))
     corner = Extent(*(i * size for i, size in zip((n, d, h, w), tiling.size, strict=True)))
     limits = zip(tiling.size, tiling.positions, corner, strict=True)
-    return SpatialTile(corner, Extent(*(minimum(size, total - first) for size, total, first in limits)))
+    return SpatialTile(corner, Extent(*(lang.minimum(size, total - first) for size, total, first in limits)))
 
 
 class AxisFootprint(NamedTuple):

@@ -5,19 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple, cast
 
-from ...language import (
-    Array,
-    Pointer,
-    Records,
-    device_func,
-    maximum,
-    minimum,
-    offset,
-    splat,
-    store,
-    unrolled,
-    where,
-)
+from ... import language as lang
+from ...language import Array, Pointer, Records
 from ...layout import Space
 from ...planning.plan import COUNTERS_IN_A_LINE, Plan, round_up
 from ..blocks.copy.movers import mover
@@ -96,23 +85,23 @@ def plan_staging(
     )
 
 
-@unrolled
+@lang.unrolled
 def _existing(axis: StagedAxis, index: int, position: int) -> Run:
     """The part of a cut that lies within its stretch, with its source counted from the start of x."""
     cut = axis.cuts[index]
     source = position * axis.step + cut.source
-    skipped = maximum(cut.start - source, 0)
-    length = minimum(cut.length, cut.stop - source) - skipped
-    return Run(source=source + skipped, target=cut.target + skipped, length=maximum(length, 0))
+    skipped = lang.maximum(cut.start - source, 0)
+    length = lang.minimum(cut.length, cut.stop - source) - skipped
+    return Run(source=source + skipped, target=cut.target + skipped, length=lang.maximum(length, 0))
 
 
-@unrolled
+@lang.unrolled
 def _padding_key(corner: Extent, s: Staging) -> Space:
     """Equal for tiles whose padding lies in the same cells, and zero for those that have none."""
 
     def key(first: int, axis: StagedAxis) -> int:
         is_padded = (first * axis.step < axis.unpadded.start) | (first * axis.step >= axis.unpadded.stop)
-        return cast("int", where(is_padded, first + 1, 0))
+        return cast("int", lang.where(is_padded, first + 1, 0))
 
     return Space(*map(key, corner[1:], (s.d, s.h, s.w)))
 
@@ -121,7 +110,7 @@ def stager(lanes: int, *, from_last: bool, to_last: bool) -> Callable[..., Point
     """`stage(x, first_channel, channels, tile, worker, staging)` gives the copy. Flags place channels."""
     move = mover(lanes, transposed=from_last != to_last)
 
-    @device_func
+    @lang.device_func
     def stage_plane(
         plane: Pointer, x: Array, channels: int, corner: Extent, staged: Pointer, s: Staging
     ) -> None:
@@ -143,14 +132,14 @@ def stager(lanes: int, *, from_last: bool, to_last: bool) -> Callable[..., Point
                     else:
                         move(source, strides.c, plain(line), s.pitch, channels, joined * columns.length)
 
-    @device_func
+    @lang.device_func
     def stage(
         x: Array, first_channel: int, channels: int, tile: SpatialTile, worker: int, s: Staging
     ) -> Pointer:
         staged, zeroed, key = s.memory.at(worker), s.zeroed.at(worker), _padding_key(tile.corner, s)
         if key.d + key.h + key.w > 0 and key != (zeroed[0], zeroed[1], zeroed[2]):
             for at in range(0, s.memory.shape[1], lanes):
-                store(staged + at, splat(0.0, lanes))
+                lang.store(staged + at, lang.splat(0.0, lanes))
         zeroed[0], zeroed[1], zeroed[2] = key
         block = channels if from_last else lanes  # the hardware prefetches only so many streams
         for c in range(0, channels, block):
@@ -159,7 +148,7 @@ def stager(lanes: int, *, from_last: bool, to_last: bool) -> Callable[..., Point
                     planes = _existing(s.d, i, tile.corner.d)
                     for d in range(planes.length):
                         source = x.at(tile.corner.n + n, first_channel + c, planes.source + d)
-                        pixel = offset((n, planes.target + d), s.strides[:2])
+                        pixel = lang.offset((n, planes.target + d), s.strides[:2])
                         target = staged + (pixel * s.pitch + c if to_last else c * s.pitch + pixel)
                         stage_plane(source, x, min(block, channels - c), tile.corner, target, s)
         return staged

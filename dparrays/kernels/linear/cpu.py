@@ -13,21 +13,8 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...language import (
-    Array,
-    Kernel,
-    NdItem,
-    Vec,
-    device_func,
-    fma,
-    join,
-    kernel,
-    lane_sum,
-    load,
-    minimum,
-    splat,
-    unrolled,
-)
+from ... import language as lang
+from ...language import Array, Kernel, NdItem, Vec
 from ...layout import Tensor
 from ...planning.plan import DeviceInfo, Plan, Tasks, ceil_div
 from ...problems import Linear
@@ -82,30 +69,30 @@ class _Dots(NamedTuple):
 def _dot_kernel(lanes: int, epilogue: Epilogue) -> Kernel:
     finish, block = finisher(epilogue), KC * lanes
 
-    @unrolled
+    @lang.unrolled
     def zeros() -> tuple[Vec, ...]:
-        return (splat(0.0, lanes),) * (2 * _OUTPUTS)
+        return (lang.splat(0.0, lanes),) * (2 * _OUTPUTS)
 
-    @unrolled
+    @lang.unrolled
     def add_products(totals: Sequence[Vec], d: _Dots, row: int, column: int, k: int) -> tuple[Vec, ...]:
         def vectors(matrix: Array, first: int, count: int) -> list[Vec]:  # lines past the last repeat it
-            lines = (matrix.at(minimum(first + i, matrix.shape[0] - 1)) for i in range(count))
-            return [load(line + k, lanes, matrix.shape[1] - k) for line in lines]
+            lines = (matrix.at(lang.minimum(first + i, matrix.shape[0] - 1)) for i in range(count))
+            return [lang.load(line + k, lanes, matrix.shape[1] - k) for line in lines]
 
         weights = vectors(d.weight, column, _OUTPUTS)
         pairs = [(x, weight) for x in vectors(d.x, row, 2) for weight in weights]
-        return tuple(fma(*pair, total) for pair, total in zip(pairs, totals, strict=True))
+        return tuple(lang.fma(*pair, total) for pair, total in zip(pairs, totals, strict=True))
 
-    @unrolled
+    @lang.unrolled
     def row_sums(totals: Sequence[Vec]) -> Vec:
-        return join([lane_sum(total) for total in totals])
+        return lang.join([lang.lane_sum(total) for total in totals])
 
-    @device_func
+    @lang.device_func
     def multiply(start: int, stop: int, out: Output, d: _Dots) -> None:
         (rows, inputs), outputs = d.x.shape, d.weight.shape[0]
         for column in range(start * _OUTPUTS, stop * _OUTPUTS, _OUTPUTS):
             for row in range(0, rows, 2):
-                upper = lower = load(d.bias + column, _OUTPUTS, outputs - column)
+                upper = lower = lang.load(d.bias + column, _OUTPUTS, outputs - column)
                 for first in range(0, inputs, block):
                     totals = zeros()
                     for k in range(first, min(first + block, inputs), lanes):
@@ -114,7 +101,7 @@ def _dot_kernel(lanes: int, epilogue: Epilogue) -> Kernel:
                 for i in range(min(rows - row, 2)):
                     finish(lower if i else upper, out, (row + i) * outputs + column, outputs - column)
 
-    @kernel
+    @lang.kernel
     def linear_dots(item: NdItem, out: Output, d: _Dots) -> None:
         start, stop = first_tasks(item, d.tasks)
         while start < stop:

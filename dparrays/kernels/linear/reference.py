@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from ...language import Array, Kernel, NdItem, kernel, offset, unravel
+from ... import language as lang
+from ...language import Array, Kernel, NdItem
 from ...layout import Shape
 from ...planning.plan import Plan
 from ...problems import Linear
@@ -27,13 +28,13 @@ class _Layer(NamedTuple):
 def _kernel(epilogue: Epilogue) -> Kernel:
     finish = finisher(epilogue)
 
-    @kernel
+    @lang.kernel
     def linear(item: NdItem, out: Output, layer: _Layer) -> None:
         x, weight, y = layer.x, layer.weight, layer.y
         for index in range(item.get_global_id(0), y.size, item.get_global_range(0)):
-            at = row, column = unravel(index, y.shape)
+            at = row, column = lang.unravel(index, y.shape)
             total = dot(x.at(row), x.strides[1], weight.at(column), weight.strides[1], x.shape[1])
-            place = apart(out, offset(at, y.strides), offset(at, layer.residual_strides))
+            place = apart(out, lang.offset(at, y.strides), lang.offset(at, layer.residual_strides))
             finish(total + layer.bias[column], place)
 
     return linear

@@ -14,7 +14,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ...language import fma
+from ... import language as lang
 from ...layout import Tensor, memory_order
 from ...planning.plan import DeviceInfo, Plan, ceil_div, round_up
 from ...problems import Linear
@@ -31,7 +31,7 @@ Batched = Callable[[Plan, Tensor, Tensor, Tensor, str], None]
 DEEP = 1 << 15  # inputs: no network's layer has so many
 _FEW_RESULTS = 16  # of a deep product, which may each read their operands from the cache
 _SHORTEST_PIECE, _TILE = 2048, 128  # of k, to pay for its partial sums; about the side of a GEMM's tile
-_DOT = Reduction((0.0,), SUM.combine, lambda total, factors: (fma(factors[0], factors[1], total[0]),))
+_DOT = Reduction((0.0,), SUM.combine, lambda total, factors: (lang.fma(factors[0], factors[1], total[0]),))
 
 
 def refuse_thin(problem: Linear, _device: DeviceInfo) -> str | None:

@@ -14,23 +14,8 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from ...language import (
-    Array,
-    Kernel,
-    NdItem,
-    Pointer,
-    Vec,
-    barrier,
-    fma,
-    kernel,
-    minimum,
-    offset,
-    private_array,
-    splat,
-    unravel,
-    unrolled,
-    where,
-)
+from ... import language as lang
+from ...language import Array, Kernel, NdItem, Pointer, Vec
 from ...layout import Tensor
 from ...planning.plan import Plan, ceil_div
 from ...problems import Cell
@@ -48,12 +33,12 @@ _RUN, _LONG_RUN = 16, 64  # products whose loads are under way together; NVIDIA 
 _LONGEST_LAUNCH = 1 << 28  # steps times hidden ** 2: drivers reset a GPU that is busy for seconds
 
 
-@unrolled
+@lang.unrolled
 def _run_total(gates: Pointer, column: Pointer, first: int, run: int, s: Sizes) -> Vec:
-    total = splat(0.0)
+    total = lang.splat(0.0)
     for row in (first + i for i in range(run)):
-        nearest = minimum(row, 4 * s.hidden - 1)
-        total = where(row == nearest, fma(gates[nearest], column[nearest * s.hidden], total), total)
+        nearest = lang.minimum(row, 4 * s.hidden - 1)
+        total = lang.where(row == nearest, lang.fma(gates[nearest], column[nearest * s.hidden], total), total)
     return total
 
 
@@ -61,15 +46,15 @@ def _run_total(gates: Pointer, column: Pointer, first: int, run: int, s: Sizes) 
 def _sequence_kernel(cell: Cell, items: int, run: int) -> Kernel:
     step_back = gradient_function(cell, 1)
 
-    @kernel
+    @lang.kernel
     def backpropagate(item: NdItem, o: Operands, weight: Array, steps: tuple[int, int], s: Sizes) -> None:
-        direction, sequence = unravel(item.get_group().get_group_id(0), (s.directions, s.batch))
+        direction, sequence = lang.unravel(item.get_group().get_group_id(0), (s.directions, s.batch))
         length = length_of(o.lengths, sequence, s)
         for step in range(min(length, steps[1]) - 1, steps[0] - 1, -1):
             time = time_of(step, length, direction, s)
             for unit in range(item.get_local_id(0), s.hidden, items):
                 step_back(o, (sequence, time, direction, unit), s)
-            barrier(True)
+            lang.barrier(True)
             for unit in range(item.get_local_id(0), s.hidden, items):
                 gates, column = o.gates.at(sequence, time, direction), weight.at(direction) + unit
                 total = empty_sum()
@@ -102,12 +87,18 @@ class _Slices(NamedTuple):
 def _slice_kernel(widest: int, lanes: int, cell: Cell) -> Kernel:
     step_back, multiply, nr = gradient_function(cell, lanes), state_multiplier(widest, lanes), VECTORS * lanes
 
-    @kernel
+    @lang.kernel
     def backpropagate(item: NdItem, o: Operands, s: Sizes, slices: _Slices) -> None:
-        gate_rows, h_rows = private_array(WIDEST_SLICE, "int64"), private_array(WIDEST_SLICE, "int64")
+        gate_rows, h_rows = (
+            lang.private_array(WIDEST_SLICE, "int64"),
+            lang.private_array(WIDEST_SLICE, "int64"),
+        )
         start, stop = my_tasks(item, s.directions * slices.count)
         for task in range(start, stop):
-            (direction, part), panels = unravel(task, (s.directions, slices.count)), slices.panels.shape[1]
+            (direction, part), panels = (
+                lang.unravel(task, (s.directions, slices.count)),
+                slices.panels.shape[1],
+            )
             for step in range(s.steps - 1, -1, -1):
                 running = 0
                 for sequence in range(part * slices.size, min((part + 1) * slices.size, s.batch)):
@@ -116,8 +107,8 @@ def _slice_kernel(widest: int, lanes: int, cell: Cell) -> Kernel:
                         time = time_of(step, length, direction, s)
                         for unit in range(0, s.hidden, lanes):
                             step_back(o, (sequence, time, direction, unit), s)
-                        gate_rows[running] = offset((sequence, time, direction), o.gates.strides[:3])
-                        h_rows[running] = offset((direction, sequence), o.h.strides[:2])
+                        gate_rows[running] = lang.offset((sequence, time, direction), o.gates.strides[:3])
+                        h_rows[running] = lang.offset((direction, sequence), o.h.strides[:2])
                         running += 1
                 for turn in range(panels):
                     panel = panels - 1 - turn if step & 1 else turn  # the last ones are still in cache

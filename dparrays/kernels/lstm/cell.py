@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ...language import Vec, clamp, fma, load, offset, store, unrolled, where
+from ... import language as lang
+from ...language import Vec
 from ...layout import Shape
 from ...planning.plan import Plan
 from ...problems import Cell, Lstm, Projection
@@ -51,27 +52,29 @@ class Sizes(NamedTuple):
         return cls(batch, steps, directions, hidden, bits, problem.clip, problem.lengths.strides[0], *strides)
 
 
-@unrolled
+@lang.unrolled
 def time_of(step: int, length: int, direction: int, s: Any) -> int:
-    time: int = where(((s.reversed >> direction) & 1) != 0, length - 1 - step, step)
+    time: int = lang.where(((s.reversed >> direction) & 1) != 0, length - 1 - step, step)
     return time
 
 
 Position = tuple[int, int, int, int]  # sequence, time, direction, unit
 
 
-@unrolled
+@lang.unrolled
 def input_gates(
     o: Operands, at: Position, s: Sizes, lanes: int = 1, count: int | None = None
 ) -> tuple[Vec, ...]:
     """The projection plus the bias, in the weights' order of gates."""
-    projected, bias = o.gates + offset(at, (*s.gates[:3], 1)), o.bias + 4 * at[2] * s.hidden + at[3]
+    projected, bias = o.gates + lang.offset(at, (*s.gates[:3], 1)), o.bias + 4 * at[2] * s.hidden + at[3]
     starts = (block * s.hidden for block in range(4))
-    return tuple(load(projected + start, lanes, count) + load(bias + start, lanes, count) for start in starts)
+    return tuple(
+        lang.load(projected + start, lanes, count) + lang.load(bias + start, lanes, count) for start in starts
+    )
 
 
 def cell_function(cell: Cell) -> Callable[..., tuple[Vec, Vec]]:
-    @unrolled
+    @lang.unrolled
     def advance(
         given: Sequence[Vec],
         recurrent: Sequence[Vec],
@@ -88,14 +91,14 @@ def cell_function(cell: Cell) -> Callable[..., tuple[Vec, Vec]]:
         def keep_record(row: int, value: Vec) -> None:
             if cell.records:
                 first = ((sequence * s.steps + time) * s.directions + direction) * RECORD_ROWS
-                store(o.record + ((first + row) * s.hidden + unit), value, count)
+                lang.store(o.record + ((first + row) * s.hidden + unit), value, count)
 
         def gate(block: int, eye: int | None = None, seen: Vec = c) -> Vec:
             value = given[block] + recurrent[block]
             if cell.peephole and eye is not None:
-                value = fma(load(peephole + eye * s.hidden, c.lanes, count), seen, value)
+                value = lang.fma(lang.load(peephole + eye * s.hidden, c.lanes, count), seen, value)
             keep_record(block, value)
-            return clamp(value, -s.clip, s.clip) if cell.clips else value
+            return lang.clamp(value, -s.clip, s.clip) if cell.clips else value
 
         keep_record(OLD_H, state[0])
         keep_record(OLD_C, c)
@@ -103,7 +106,7 @@ def cell_function(cell: Cell) -> Callable[..., tuple[Vec, Vec]]:
         admit = sigmoid(gate(i, eye=0))
         forget = gate(f, eye=2)  # recorded even if it is not used
         keep = 1.0 - admit if cell.input_forget else sigmoid(forget)
-        c = fma(keep, c, admit * tanh(gate(g)))
+        c = lang.fma(keep, c, admit * tanh(gate(g)))
         return sigmoid(gate(out, eye=1, seen=c)) * tanh(c), c
 
     return advance

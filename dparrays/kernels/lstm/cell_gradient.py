@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...language import Array, Vec, clamp, fabs, fma, load, splat, store, unrolled, where
+from ... import language as lang
+from ...language import Array, Vec
 from ...problems import Cell
 from ...scalars.activations import sigmoid, tanh
 from ..blocks.reduce.sums import add
@@ -29,17 +30,17 @@ class Operands(NamedTuple):
 
 
 def gradient_function(cell: Cell, lanes: int) -> Callable[[Operands, Position, Sizes], None]:
-    @unrolled
+    @lang.unrolled
     def step_back(o: Operands, at: Position, s: Sizes) -> None:
         """Stores the gradient of one step's gates, and carries that of c to the step before."""
         (sequence, time, direction, unit), (i, f, g, out) = at, cell.gates
         count = s.hidden - unit if lanes > 1 else None
 
         def read(array: Array, *position: int) -> Vec:
-            return load(array.at(*position) + unit, lanes, count)
+            return lang.load(array.at(*position) + unit, lanes, count)
 
         def write(array: Array, position: tuple[int, ...], value: Vec) -> None:
-            store(array.at(*position) + unit, value, count)
+            lang.store(array.at(*position) + unit, value, count)
 
         def recorded(row: int) -> Vec:
             return read(o.record, sequence, time, direction, row)
@@ -48,22 +49,24 @@ def gradient_function(cell: Cell, lanes: int) -> Callable[[Operands, Position, S
             return read(o.peephole, direction, index)
 
         def clipped(gate: int) -> Vec:
-            return clamp(recorded(gate), -s.clip, s.clip) if cell.clips else recorded(gate)
+            return lang.clamp(recorded(gate), -s.clip, s.clip) if cell.clips else recorded(gate)
 
         def through_clip(gate: int, gradient: Vec) -> Vec:
-            return where(fabs(recorded(gate)) <= s.clip, gradient, 0.0) if cell.clips else gradient
+            return lang.where(lang.fabs(recorded(gate)) <= s.clip, gradient, 0.0) if cell.clips else gradient
 
         admit, candidate, show = sigmoid(clipped(i)), tanh(clipped(g)), sigmoid(clipped(out))
         old_c = recorded(OLD_C)
         keep = 1.0 - admit if cell.input_forget else sigmoid(clipped(f))
-        new_c = fma(keep, old_c, admit * candidate)
+        new_c = lang.fma(keep, old_c, admit * candidate)
         squashed, dh = tanh(new_c), read(o.h, direction, sequence) + read(o.grad, sequence, time, direction)
         d = {out: through_clip(out, dh * squashed * show * (1.0 - show))}
-        dc = fma(dh * show, 1.0 - squashed * squashed, read(o.c, direction, sequence))
-        dc = fma(d[out], eye(1), dc) if cell.peephole else dc
+        dc = lang.fma(dh * show, 1.0 - squashed * squashed, read(o.c, direction, sequence))
+        dc = lang.fma(d[out], eye(1), dc) if cell.peephole else dc
         admitted = candidate - old_c if cell.input_forget else candidate
         d[i] = through_clip(i, dc * admitted * admit * (1.0 - admit))
-        d[f] = splat(0.0, lanes) if cell.input_forget else through_clip(f, dc * old_c * keep * (1.0 - keep))
+        d[f] = (
+            lang.splat(0.0, lanes) if cell.input_forget else through_clip(f, dc * old_c * keep * (1.0 - keep))
+        )
         d[g] = through_clip(g, dc * admit * (1.0 - candidate * candidate))
         carried = dc * keep + d[i] * eye(0) + d[f] * eye(2) if cell.peephole else dc * keep
         write(o.c, (direction, sequence), carried)

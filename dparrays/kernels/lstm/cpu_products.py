@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import nullcontext
 
-from ...language import device_func
+from ... import language as lang
 from ...planning.plan import Plan, ceil_div, round_up
 from ...problems import Projection
 from ..blocks.copy import packed_result
@@ -31,7 +31,7 @@ def state_multiplier(widest: int, lanes: int) -> Callable[[A, B, C, int, Schedul
         multiplier(Microkernel((2, 1), VECTORS, lanes)),
     )
 
-    @device_func
+    @lang.device_func
     def multiply(a: A, b: B, c: C, rows: int, schedule: Schedule) -> None:
         if rows <= 2:
             low(a, b, c, rows, schedule, 0)

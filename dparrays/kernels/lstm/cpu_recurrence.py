@@ -19,22 +19,8 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...language import (
-    Array,
-    Kernel,
-    NdItem,
-    atomic_add,
-    atomic_load,
-    atomic_max,
-    device_func,
-    kernel,
-    load,
-    offset,
-    private_array,
-    store,
-    unravel,
-    unrolled,
-)
+from ... import language as lang
+from ...language import Array, Kernel, NdItem
 from ...language._hardware import prefetch
 from ...planning.plan import Plan, ceil_div
 from ...problems import Cell, Lstm
@@ -69,23 +55,28 @@ class _Share(NamedTuple):
     index: int  # type: ignore[assignment]
 
 
-@unrolled
+@lang.unrolled
 def _prefetch_cell(o: Operands, at: Position, s: Sizes) -> None:
     """What a cell will read and write can arrive while its products are taken."""
     for block in range(4):
-        prefetch(o.gates + offset(at, (*s.gates[:3], 1)) + block * s.hidden)
-    prefetch(o.y + offset(at, s.y))
+        prefetch(o.gates + lang.offset(at, (*s.gates[:3], 1)) + block * s.hidden)
+    prefetch(o.y + lang.offset(at, s.y))
 
 
 def _step_function(widest: int, lanes: int, cell: Cell) -> Callable[..., None]:
     multiply, advance, nr = state_multiplier(widest, lanes), cell_function(cell), VECTORS * lanes
     area = MR * nr
 
-    @device_func
+    @lang.device_func
     def take_step(o: Operands, share: _Share, step: int, s: Sizes, work: _Work) -> None:
-        direction, sums, running = share.direction, private_array(area), 0
-        rows = private_array(WIDEST_SLICE, "int64")  # of the state, for each sequence that is still running
-        sequences, times = private_array(WIDEST_SLICE, "int64"), private_array(WIDEST_SLICE, "int64")
+        direction, sums, running = share.direction, lang.private_array(area), 0
+        rows = lang.private_array(
+            WIDEST_SLICE, "int64"
+        )  # of the state, for each sequence that is still running
+        sequences, times = (
+            lang.private_array(WIDEST_SLICE, "int64"),
+            lang.private_array(WIDEST_SLICE, "int64"),
+        )
         for sequence in range(share.first, share.stop):
             length = length_of(o.lengths, sequence, s)
             if step < length:
@@ -110,21 +101,21 @@ def _step_function(widest: int, lanes: int, cell: Cell) -> Callable[..., None]:
                     at, state = (sequences[row], times[row], direction, unit), rows[row] + unit
                     given = input_gates(o, at, s, lanes, units)
                     products = load_row(sums + (row - top) * nr, VECTORS, lanes)
-                    old = load(h + state, lanes), load(c + state, lanes)
+                    old = lang.load(h + state, lanes), lang.load(c + state, lanes)
                     new_h, new_c = advance(given, products, old, o, at, s, units)
-                    store(next_h + state, new_h)
-                    store(c + state, new_c)
-                    store(o.y + offset(at, s.y), new_h, units)
+                    lang.store(next_h + state, new_h)
+                    lang.store(c + state, new_c)
+                    lang.store(o.y + lang.offset(at, s.y), new_h, units)
 
     return take_step
 
 
-@device_func
+@lang.device_func
 def _begin(o: Operands, direction: int, sequence: int, s: Sizes, work: _Work) -> None:
     h, c = work.h.at(0, direction, sequence), work.c.at(direction, sequence)
     for unit in range(s.hidden):
-        h[unit] = o.first_h[offset((direction, sequence, unit), s.first_h)]
-        c[unit] = o.first_c[offset((direction, sequence, unit), s.first_c)]
+        h[unit] = o.first_h[lang.offset((direction, sequence, unit), s.first_h)]
+        c[unit] = o.first_c[lang.offset((direction, sequence, unit), s.first_c)]
     for unit in range(s.hidden, work.c.shape[2]):
         h[unit] = c[unit] = 0
 
@@ -133,21 +124,21 @@ def _begin(o: Operands, direction: int, sequence: int, s: Sizes, work: _Work) ->
 def _kernel(widest: int, lanes: int, cell: Cell) -> Kernel:
     take_step = _step_function(widest, lanes, cell)
 
-    @device_func
+    @lang.device_func
     def end(o: Operands, direction: int, sequence: int, s: Sizes, work: _Work) -> None:
         length, last = length_of(o.lengths, sequence, s), (direction * s.batch + sequence) * s.hidden
         h, c = work.h.at(length & 1, direction, sequence), work.c.at(direction, sequence)
         for unit in range(s.hidden):
             o.last_h[last + unit], o.last_c[last + unit] = h[unit], c[unit]
         for time in range(length, s.steps):
-            store_zeros(o.y + offset((sequence, time, direction, 0), s.y), s.hidden, lanes)
+            store_zeros(o.y + lang.offset((sequence, time, direction, 0), s.y), s.hidden, lanes)
 
-    @kernel
+    @lang.kernel
     def lstm(item: NdItem, o: Operands, s: Sizes, work: _Work) -> None:
         directions, slices, shares = work.tasks
         start, stop = my_tasks(item, directions * slices * shares)
         for task in range(start, stop):
-            direction, part, own = unravel(task, work.tasks)
+            direction, part, own = lang.unravel(task, work.tasks)
             first, beyond, steps = part * work.slice_size, min((part + 1) * work.slice_size, s.batch), 0
             for sequence in range(first, beyond):
                 steps = max(steps, length_of(o.lengths, sequence, s))
@@ -155,15 +146,15 @@ def _kernel(widest: int, lanes: int, cell: Cell) -> Kernel:
             for step in range(-1, steps + 1):  # the first and last of these move the state in and out
                 for turn in range(own, own + shares):
                     index = turn - shares if turn >= shares else turn
-                    if atomic_max(work.counters.at(direction, part, index), step + 2) < step + 2:
+                    if lang.atomic_max(work.counters.at(direction, part, index), step + 2) < step + 2:
                         if 0 <= step < steps:
                             take_step(o, _Share(direction, first, beyond, index), step, s, work)
                         for sequence in range(first + index, beyond if step < 0 else 0, shares):
                             _begin(o, direction, sequence, s, work)
                         for sequence in range(first + index, beyond if step == steps else 0, shares):
                             end(o, direction, sequence, s, work)
-                        atomic_add(ended)
-                while atomic_load(ended) < (step + 2) * shares:
+                        lang.atomic_add(ended)
+                while lang.atomic_load(ended) < (step + 2) * shares:
                     pass
 
     return lstm

@@ -20,25 +20,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...language import (
-    Kernel,
-    NdItem,
-    Pointer,
-    Vec,
-    barrier,
-    device_func,
-    div_mod,
-    fma,
-    kernel,
-    load,
-    local_memory,
-    offset,
-    splat,
-    store,
-    unravel,
-    unrolled,
-    when,
-)
+from ... import language as lang
+from ...language import Kernel, NdItem, Pointer, Vec
 from ...language._hardware import grid_barrier
 from ...layout import Shape, Tensor
 from ...planning.plan import Plan, ceil_div
@@ -116,33 +99,33 @@ def _product_function(team: _Team) -> Callable[[Pointer, Pointer, Pointer, _Role
     units, inputs = team.units, team.hidden // _WAYS
     block = math.gcd(inputs, 8)
 
-    @unrolled
+    @lang.unrolled
     def zeros() -> tuple[Vec, ...]:
-        return (splat(0.0, 4),) * _WAYS
+        return (lang.splat(0.0, 4),) * _WAYS
 
-    @unrolled
+    @lang.unrolled
     def add_block(
         totals: Sequence[Vec], h: Pointer, panel: Pointer, first: int, me: _Role
     ) -> tuple[Vec, ...]:
         h, panel = h + first * _WAYS, panel + (first * units + me.unit) * 4
         for k in range(block):
-            weights, states = load(panel + k * units * 4, 4), load(h + k * _WAYS, _WAYS)
-            totals = [fma(weights, states[sequence], total) for sequence, total in enumerate(totals)]
+            weights, states = lang.load(panel + k * units * 4, 4), lang.load(h + k * _WAYS, _WAYS)
+            totals = [lang.fma(weights, states[sequence], total) for sequence, total in enumerate(totals)]
         return tuple(totals)
 
-    @unrolled
+    @lang.unrolled
     def exchange(totals: Sequence[Vec], partials: Pointer, me: _Role) -> tuple[Vec, ...]:
         def partial(way: int, sequence: int) -> Pointer:
             return partials + ((way * _WAYS + sequence) * units + me.unit) * 4
 
         for sequence, total in enumerate(totals):
-            store(partial(me.way, sequence), total)
-        barrier()
-        first, *others = (load(partial(way, me.way), 4) for way in range(_WAYS))
+            lang.store(partial(me.way, sequence), total)
+        lang.barrier()
+        first, *others = (lang.load(partial(way, me.way), 4) for way in range(_WAYS))
         gates = sum(others, first)
         return tuple(gates[gate] for gate in range(4))
 
-    @device_func
+    @lang.device_func
     def product(h: Pointer, panel: Pointer, partials: Pointer, me: _Role) -> tuple[Vec, ...]:
         """The four gates of this item's unit and sequence."""
         totals = zeros()
@@ -156,22 +139,22 @@ def _product_function(team: _Team) -> Callable[[Pointer, Pointer, Pointer, _Role
 def _step_function(team: _Team, cell: Cell) -> Callable[..., None]:
     product, advance = _product_function(team), cell_function(cell)
 
-    @unrolled
+    @lang.unrolled
     def no_gates() -> tuple[Vec, ...]:
-        return (splat(0.0),) * 4
+        return (lang.splat(0.0),) * 4
 
-    @unrolled
+    @lang.unrolled
     def sources(local: Pointer, h: Pointer, panel: Pointer) -> tuple[Pointer, Pointer]:
         partials, copy, _ = team.local_sizes
         h = local + partials if team.copies_h else h
         return h, local + (partials + copy) if team.keeps_panel else panel
 
-    @device_func
+    @lang.device_func
     def take_step(step: int, me: _Role, local: Pointer, m: _Memory, o: Operands, s: Sizes) -> None:
         h, next_h = m.states + (step & 1) * team.state_size, m.states + (1 - (step & 1)) * team.state_size
         c, time = m.states + 2 * team.state_size, time_of(step, me.length, me.direction, s)
         for at in range(4 * me.member, team.local_sizes[1], 4 * team.items):
-            store(local + team.local_sizes[0] + at, load(h + at, 4))
+            lang.store(local + team.local_sizes[0] + at, lang.load(h + at, 4))
         for index in range(me.rank, team.hidden // team.units, team.size):
             unit = index * team.units + me.unit
             old_h, panel = sources(local, h, m.panels + index * team.panel_size)
@@ -179,11 +162,11 @@ def _step_function(team: _Team, cell: Cell) -> Callable[..., None]:
             running, given, old_c = step < me.length and unit < s.hidden, no_gates(), c[own]
             if running:  # fetched before the product, which hides the wait
                 given = input_gates(o, position, s)
-            barrier()
+            lang.barrier()
             gates, new_h = product(old_h, panel, local, me), old_h[own]
             if running:
                 new_h, c[own] = advance(given, gates, (new_h, old_c), o, position, s)
-                o.y[offset(position, s.y)] = new_h
+                o.y[lang.offset(position, s.y)] = new_h
             next_h[own] = new_h
 
     return take_step
@@ -192,17 +175,17 @@ def _step_function(team: _Team, cell: Cell) -> Callable[..., None]:
 def _end_functions(team: _Team) -> tuple[Callable[..., None], Callable[..., None]]:
     """Each item reads and writes only the states that it also updates."""
 
-    @device_func
+    @lang.device_func
     def set_first_state(me: _Role, states: Pointer, o: Operands, s: Sizes) -> None:
         for unit in range(me.rank * team.units + me.unit, team.hidden, team.size * team.units):
-            h = c = splat(0.0)
+            h = c = lang.splat(0.0)
             if me.sequence < s.batch and unit < s.hidden:
-                h = o.first_h[offset((me.direction, me.sequence, unit), s.first_h)]
-                c = o.first_c[offset((me.direction, me.sequence, unit), s.first_c)]
+                h = o.first_h[lang.offset((me.direction, me.sequence, unit), s.first_h)]
+                c = o.first_c[lang.offset((me.direction, me.sequence, unit), s.first_c)]
             own = states + unit * _WAYS + me.way
             own[0], own[2 * team.state_size] = h, c
 
-    @device_func
+    @lang.device_func
     def store_last_state(steps: int, me: _Role, states: Pointer, o: Operands, s: Sizes) -> None:
         stop = s.hidden if me.sequence < s.batch else 0
         for unit in range(me.rank * team.units + me.unit, stop, team.size * team.units):
@@ -210,7 +193,7 @@ def _end_functions(team: _Team) -> tuple[Callable[..., None], Callable[..., None
             own = states + unit * _WAYS + me.way
             o.last_h[last], o.last_c[last] = own[(steps & 1) * team.state_size], own[2 * team.state_size]
             for time in range(me.length, s.steps):
-                o.y[offset((me.sequence, time, me.direction, unit), s.y)] = 0
+                o.y[lang.offset((me.sequence, time, me.direction, unit), s.y)] = 0
 
     return set_first_state, store_last_state
 
@@ -220,26 +203,29 @@ def _kernel(team: _Team, cell: Cell) -> Kernel:
     take_step, (set_first_state, store_last_state) = _step_function(team, cell), _end_functions(team)
     local_bytes, kept_size, kept_start = team.local_bytes, team.local_sizes[2], sum(team.local_sizes[:2])
 
-    @unrolled
+    @lang.unrolled
     def team_barrier(member: int, counter: Pointer, passed: int) -> int:
-        barrier(True)
+        lang.barrier(True)
         if team.waits:
-            when(member == 0, lambda: grid_barrier(counter, (passed + 1) * team.size))
-            barrier(True)
+            lang.when(member == 0, lambda: grid_barrier(counter, (passed + 1) * team.size))
+            lang.barrier(True)
         return passed + 1
 
-    @kernel
+    @lang.kernel
     def lstm(item: NdItem, o: Operands, all_teams: _Memory, launch: _Launch) -> None:
-        s, member, local, barriers = launch.lstm, item.get_local_id(0), local_memory(local_bytes), 0
-        index, rank = div_mod(item.get_group().get_group_id(0), team.size)
-        (direction, first_slice), (way, unit) = div_mod(index, launch.teams), div_mod(member, team.units)
+        s, member, local, barriers = launch.lstm, item.get_local_id(0), lang.local_memory(local_bytes), 0
+        index, rank = lang.div_mod(item.get_group().get_group_id(0), team.size)
+        (direction, first_slice), (way, unit) = (
+            lang.div_mod(index, launch.teams),
+            lang.div_mod(member, team.units),
+        )
         m = _Memory(
             all_teams.panels + direction * 4 * team.hidden * team.hidden,
             all_teams.states + index * 3 * team.state_size,
             all_teams.counters + index * _COUNTER_PITCH,
         )
         for at in range(4 * member, kept_size, 4 * team.items):
-            store(local + kept_start + at, load(m.panels + rank * kept_size + at, 4))
+            lang.store(local + kept_start + at, lang.load(m.panels + rank * kept_size + at, 4))
         for first in range(first_slice * _WAYS, s.batch, launch.teams * _WAYS):
             steps, length = 0, length_of(o.lengths, first + way, s) if first + way < s.batch else 0
             for sequence in range(first, min(first + _WAYS, s.batch)):
@@ -264,13 +250,13 @@ class _Packing(NamedTuple):
     weight_strides: Shape
 
 
-@kernel
+@lang.kernel
 def _pack_recurrent(item: NdItem, weight: Pointer, packed: Pointer, s: _Packing) -> None:
     for index in range(item.get_global_id(0), s.total, item.get_global_range(0)):
-        direction, panel, k, within, gate = unravel(index, s.shape)
-        unit, value = panel * s.shape[3] + within, splat(0.0)
+        direction, panel, k, within, gate = lang.unravel(index, s.shape)
+        unit, value = panel * s.shape[3] + within, lang.splat(0.0)
         if unit < s.hidden and k < s.hidden:
-            value = weight[offset((direction, gate * s.hidden + unit, k), s.weight_strides)]
+            value = weight[lang.offset((direction, gate * s.hidden + unit, k), s.weight_strides)]
         packed[index] = value
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...language import Array, Kernel, NdItem, Pointer, kernel, offset, splat, unravel
+from ... import language as lang
+from ...language import Array, Kernel, NdItem, Pointer
 from ...layout import Shape
 from ...planning.plan import Plan
 from ...problems import Cell, Lstm, Projection
@@ -14,11 +15,11 @@ from ..blocks.work import length_of
 from .cell import Operands, Sizes, cell_function, input_gates, plan_operands, time_of
 
 
-@kernel
+@lang.kernel
 def lstm_project(item: NdItem, x: Array, weight: Array, bias: Array, lengths: Array, y: Array) -> None:
     for index in range(item.get_global_id(0), y.size, item.get_global_range(0)):
-        sequence, time, direction, row = unravel(index, y.shape)
-        value = splat(0.0)
+        sequence, time, direction, row = lang.unravel(index, y.shape)
+        value = lang.splat(0.0)
         if time < lengths.at(sequence)[0]:
             features, weights = x.at(sequence, time, direction), weight.at(direction, row)
             value = (
@@ -42,20 +43,20 @@ class _Recurrence(NamedTuple):
 def _kernel(cell: Cell) -> Kernel:
     advance = cell_function(cell)
 
-    @kernel
+    @lang.kernel
     def lstm(item: NdItem, o: Operands, weight: Pointer, states: Pointer, sizes: _Recurrence) -> None:
         s, block, across = sizes.lstm, sizes.lstm.hidden * sizes.weight[1], sizes.weight[2]
         for index in range(item.get_global_id(0), s.directions * s.batch, item.get_global_range(0)):
-            direction, sequence = unravel(index, (0, s.batch))
+            direction, sequence = lang.unravel(index, (0, s.batch))
             length, h = length_of(o.lengths, sequence, s), states + 3 * index * s.hidden
             next_h, c = h + s.hidden, h + 2 * s.hidden
             for unit in range(s.hidden):
-                h[unit] = o.first_h[offset((direction, sequence, unit), s.first_h)]
-                c[unit] = o.first_c[offset((direction, sequence, unit), s.first_c)]
+                h[unit] = o.first_h[lang.offset((direction, sequence, unit), s.first_h)]
+                c[unit] = o.first_c[lang.offset((direction, sequence, unit), s.first_c)]
             for step in range(length):
                 time = time_of(step, length, direction, s)
                 for unit in range(s.hidden):
-                    row = weight + offset((direction, unit, 0), sizes.weight)
+                    row = weight + lang.offset((direction, unit, 0), sizes.weight)
                     products = (
                         dot(h, 1, row, across, s.hidden),
                         dot(h, 1, row + block, across, s.hidden),
@@ -66,12 +67,12 @@ def _kernel(cell: Cell) -> Kernel:
                     next_h[unit], c[unit] = advance(
                         input_gates(o, at, s), products, (h[unit], c[unit]), o, at, s
                     )
-                    o.y[offset(at, s.y)] = next_h[unit]
+                    o.y[lang.offset(at, s.y)] = next_h[unit]
                 h, next_h = next_h, h
             for unit in range(s.hidden):
                 o.last_h[index * s.hidden + unit], o.last_c[index * s.hidden + unit] = (h[unit], c[unit])
                 for time in range(length, s.steps):
-                    o.y[offset((sequence, time, direction, unit), s.y)] = 0
+                    o.y[lang.offset((sequence, time, direction, unit), s.y)] = 0
 
     return lstm
 

@@ -12,20 +12,8 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
-from ...language import (
-    Divisor,
-    Kernel,
-    NdItem,
-    Pointer,
-    Vec,
-    divisor,
-    fma,
-    kernel,
-    local_memory,
-    offset,
-    unravel,
-    unrolled,
-)
+from ... import language as lang
+from ...language import Divisor, Kernel, NdItem, Pointer, Vec
 from ...layout import Shape
 from ...planning.plan import SCRATCH, DeviceInfo, Plan
 from ...problems import GroupNorm
@@ -59,9 +47,9 @@ def refuse(problem: GroupNorm, _device: DeviceInfo) -> str | None:
     return None
 
 
-@unrolled
+@lang.unrolled
 def _value(x: Pointer, index: int, s: _Sizes) -> Vec:
-    return x[offset(unravel(index, s.shape), s.x_strides)]  # type: ignore[no-any-return]
+    return x[lang.offset(lang.unravel(index, s.shape), s.x_strides)]  # type: ignore[no-any-return]
 
 
 @functools.lru_cache(256)
@@ -69,26 +57,26 @@ def _kernel(items: int, real_bytes: int, moments: Moments, epilogue: Epilogue) -
     reduction, finish = moments.reduction, finisher(epilogue)
     shared_bytes = shared_reals(len(reduction.identity), items) * real_bytes
 
-    @unrolled
+    @lang.unrolled
     def choose_pivot(x: Pointer, first: int, s: _Sizes) -> Vec:
         return pivot_of([_value(x, first + sample, s) for sample in s.samples])
 
-    @unrolled
+    @lang.unrolled
     def include(sums: Values, value: Vec, pivot: Vec) -> Values:
         return reduction.include(sums, moments.deviations(value, pivot))
 
-    @unrolled
+    @lang.unrolled
     def conclude(sums: Values, pivot: Vec, s: _Sizes) -> Standardizer:
         return moments.statistics(sums, s.count, pivot).standardizer(s.eps)
 
-    @unrolled
+    @lang.unrolled
     def normalize(
         x: Pointer, weight: Pointer, bias: Pointer, out: Output, at: Shape, by: Standardizer, s: _Sizes
     ) -> None:
-        cell = apart(out, offset(at, s.y_strides), offset(at, s.residual_strides))
-        finish(fma(by.z(x[offset(at, s.x_strides)]), weight[at[1]], bias[at[1]]), cell)
+        cell = apart(out, lang.offset(at, s.y_strides), lang.offset(at, s.residual_strides))
+        finish(lang.fma(by.z(x[lang.offset(at, s.x_strides)]), weight[at[1]], bias[at[1]]), cell)
 
-    @kernel
+    @lang.kernel
     def group_norm_small(
         item: NdItem, x: Pointer, weight: Pointer, bias: Pointer, out: Output, s: _Sizes
     ) -> None:
@@ -96,10 +84,10 @@ def _kernel(items: int, real_bytes: int, moments: Moments, epilogue: Epilogue) -
         pivot, sums = choose_pivot(x, first, s), start(reduction)
         for index in range(first + member, first + s.count, items):
             sums = include(sums, _value(x, index, s), pivot)
-        sums = across_items(reduction, sums, member, items, local_memory(shared_bytes))
+        sums = across_items(reduction, sums, member, items, lang.local_memory(shared_bytes))
         standardizer = conclude(sums, pivot, s)
         for index in range(first + member, first + s.count, items):
-            normalize(x, weight, bias, out, unravel(index, s.shape), standardizer, s)
+            normalize(x, weight, bias, out, lang.unravel(index, s.shape), standardizer, s)
 
     return group_norm_small
 
@@ -113,7 +101,7 @@ def plan_forward(problem: GroupNorm, plan: Plan) -> None:
         x.size // groups,
         samples_among(x.size // groups),
         float(problem.eps),
-        tuple(map(divisor, x.shape)),
+        tuple(map(lang.divisor, x.shape)),
         *strides,
     )
     epilogue = Epilogue(activation.function, problem.residual is not None)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ...language import NdItem, Pointer, div_mod, kernel, offset, splat, unrolled, where
+from ... import language as lang
+from ...language import NdItem, Pointer
 from ...layout import Shape
 from ...planning.plan import Plan
 from ...planning.selector import Implementation
@@ -23,21 +24,22 @@ class _Tile(NamedTuple):
 def _plan(problem: StatsMerge, plan: Plan) -> None:
     moments = Moments.of(problem.moments, plan.real)
 
-    @unrolled
+    @lang.unrolled
     def merge(tiles: tuple[_Tile, ...], merged: Pointer, counts: Pointer, group: int, shape: Shape) -> None:
-        at = div_mod(group, shape[1])
+        at = lang.div_mod(group, shape[1])
         (a, b), (in_a, in_b) = zip(
-            *((load_moments(t.given, at), t.counts[offset(at, t.count_strides)]) for t in tiles), strict=True
+            *((load_moments(t.given, at), t.counts[lang.offset(at, t.count_strides)]) for t in tiles),
+            strict=True,
         )
-        pivot = where(in_a >= in_b, a.mean, b.mean)  # the larger tile's is typical
-        pivot = where(is_finite(pivot) & (in_a + in_b > 0), pivot, 0.0)
+        pivot = lang.where(in_a >= in_b, a.mean, b.mean)  # the larger tile's is typical
+        pivot = lang.where(is_finite(pivot) & (in_a + in_b > 0), pivot, 0.0)
         sums = moments.reduction.combine(
-            moments.sums(a, splat(in_a), pivot), moments.sums(b, splat(in_b), pivot)
+            moments.sums(a, lang.splat(in_a), pivot), moments.sums(b, lang.splat(in_b), pivot)
         )
         store_moments(merged, shape[0] * shape[1], group, moments.statistics(sums, in_a + in_b, pivot))
         counts[group] = in_a + in_b
 
-    @kernel
+    @lang.kernel
     def merge_statistics(
         item: NdItem, tiles: tuple[_Tile, ...], merged: Pointer, counts: Pointer, shape: Shape
     ) -> None:

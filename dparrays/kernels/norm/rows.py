@@ -13,7 +13,8 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from ...language import Vec, fma, splat, where
+from ... import language as lang
+from ...language import Vec
 from ...layout import Tensor, memory_order
 from ...planning.plan import Plan
 from ...problems import Backward, RowNorm
@@ -44,17 +45,17 @@ class _Norm(NamedTuple):
     def measure(self, row: Row, s: _Scalars) -> Standardizer:
         def about(pivot: Vec, moments: Moments) -> Statistics:
             sums = row.reduce(moments.reduction, lambda e: moments.deviations(e.x, pivot))
-            sums = tuple(total if self.centred or i % 2 else splat(0.0) for i, total in enumerate(sums))
+            sums = tuple(total if self.centred or i % 2 else lang.splat(0.0) for i, total in enumerate(sums))
             return moments.statistics(sums, row.count, pivot)
 
         def quickly() -> tuple[Values, Any]:
-            found = about(splat(0.0), Moments((1.0,)))
+            found = about(lang.splat(0.0), Moments((1.0,)))
             will_do = is_finite(found.var) & (found.mean * found.mean <= 4.0 * found.var)
             return tuple(found.standardizer(s.eps)), will_do
 
         def carefully() -> Values:
-            (mean,) = row.reduce(SUM, lambda e: (e.x * s.share,)) if self.centred else (splat(0.0),)
-            return tuple(about(where(is_finite(mean), mean, 0.0), self.moments).standardizer(s.eps))
+            (mean,) = row.reduce(SUM, lambda e: (e.x * s.share,)) if self.centred else (lang.splat(0.0),)
+            return tuple(about(lang.where(is_finite(mean), mean, 0.0), self.moments).standardizer(s.eps))
 
         return Standardizer(*row.attempt(quickly, carefully))
 
@@ -63,7 +64,7 @@ class _Norm(NamedTuple):
 
     def before_activation(self, e: Elements, z: Vec) -> Vec:
         y = (
-            fma(z, e.weight if "weight" in self.given else 1.0, e.bias)
+            lang.fma(z, e.weight if "weight" in self.given else 1.0, e.bias)
             if "bias" in self.given
             else self.scaled(e, z)
         )
@@ -84,7 +85,7 @@ class _Norm(NamedTuple):
                 g, z = self.g_and_z(e, standardizer, s)
                 return factors(self.scaled(e, g), z, wide)
 
-            return quotients(row.reduce(sums_of_products(wide), summands), wide, splat(row.count))
+            return quotients(row.reduce(sums_of_products(wide), summands), wide, lang.splat(row.count))
 
         def quickly() -> tuple[Values, Any]:
             level, slope = means(False)
@@ -92,7 +93,7 @@ class _Norm(NamedTuple):
 
         def gradients(e: Elements) -> dict[str, Vec]:
             g, z = self.g_and_z(e, standardizer, s)
-            dz = fma(-z, slope, self.scaled(e, g) - level if self.centred else self.scaled(e, g))
+            dz = lang.fma(-z, slope, self.scaled(e, g) - level if self.centred else self.scaled(e, g))
             return {"x_grad": dz * standardizer.scale, "residual_grad": g}
 
         standardizer = self.measure(row, s)

@@ -25,8 +25,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
+from ... import language as lang
 from ...dtypes import QUANTIZED_TYPES
-from ...language import Vec, branch, div_mod, fma, maximum, splat, unrolled
+from ...language import Vec
 from ...planning.plan import SCRATCH, Plan
 from ...problems import GroupNorm, GroupNormBackward
 from ..blocks.epilogue import Epilogue
@@ -51,22 +52,22 @@ from .tables import (
 _PLANNERS = {"cpu": cpu.plan_stages, "gpu": gpu.plan_stages, "reference": reference.plan_stages}
 
 
-@unrolled
+@lang.unrolled
 def _choose_pivot(t: Tables, group: int) -> Vec:
     """Whoever calls it for a group records the same value."""
-    lines, (sample, within) = t.lines, div_mod(group, t.lines.groups)
+    lines, (sample, within) = t.lines, lang.div_mod(group, t.lines.groups)
     first, pixels = t.x + element_at(lines, sample, within, 0, 0), valid_pixels(lines, sample)
 
     def among_valid() -> Vec:
         places = zip(samples_among(lines.per_group), samples_among(pixels), strict=True)
         return pivot_of([first[element_at(lines, 0, 0, *place)] for place in places])
 
-    pivot = branch(
+    pivot = lang.branch(
         pixels > 0,
-        lambda: branch(
+        lambda: lang.branch(
             pixels == lines.pixels, lambda: pivot_of([first[at] for at in t.samples]), among_valid
         ),
-        lambda: splat(0.0),
+        lambda: lang.splat(0.0),
     )
     store_group(t, group, pivot=pivot)
     return pivot
@@ -74,11 +75,13 @@ def _choose_pivot(t: Tables, group: int) -> Vec:
 
 @functools.cache
 def _statistics(moments: Moments, given: bool) -> Stages:
-    @unrolled
+    @lang.unrolled
     def take_given(t: Tables, group: int, _sums: Values) -> None:
-        record_statistics(t, group, load_moments(t.given, div_mod(group, t.lines.groups)), count_of(t, group))
+        record_statistics(
+            t, group, load_moments(t.given, lang.div_mod(group, t.lines.groups)), count_of(t, group)
+        )
 
-    @unrolled
+    @lang.unrolled
     def record(t: Tables, group: int, sums: Values) -> None:
         count = count_of(t, group)
         record_statistics(t, group, moments.statistics(sums, count, load_group(t, group).pivot), count)
@@ -87,7 +90,7 @@ def _statistics(moments: Moments, given: bool) -> Stages:
         return (Total(moments.reduction, take_given),)
     measure = Pass(
         of_group=_choose_pivot,
-        terms=unrolled(lambda _t, pivot, _channel: (pivot,)),
+        terms=lang.unrolled(lambda _t, pivot, _channel: (pivot,)),
         term_count=1,
         apply=lambda elements, terms, _t: moments.deviations(elements.x, *terms),
         reduction=moments.reduction,
@@ -96,15 +99,15 @@ def _statistics(moments: Moments, given: bool) -> Stages:
     return measure, Total(moments.reduction, record)
 
 
-@unrolled
+@lang.unrolled
 def _given_group(t: Tables, group: int) -> Group:
-    found = load_moments(t.given, div_mod(group, t.lines.groups))
+    found = load_moments(t.given, lang.div_mod(group, t.lines.groups))
     return load_group(t, group)._replace(
         mean=found.mean, remainder=found.remainder, scale=found.inverse_deviation(t.eps)
     )
 
 
-@unrolled
+@lang.unrolled
 def _affine_terms(t: Tables, known: Group, channel: int) -> Values:
     """A standardizer that also applies the weight and the bias."""
     weight, bias = load_parameters(t, channel)
@@ -134,12 +137,12 @@ class _Terms(NamedTuple):
     slope: Any = None
 
 
-@unrolled
+@lang.unrolled
 def _summing_terms(t: Tables, known: Group, channel: int) -> Values:
     return *Standardizer.of(known.mean, known.remainder, known.scale), *load_parameters(t, channel)
 
 
-@unrolled
+@lang.unrolled
 def _gradient_terms(t: Tables, known: Group, channel: int) -> Values:
     return (*_summing_terms(t, known, channel), known.level, known.slope)
 
@@ -166,31 +169,31 @@ def _gradients(kind: _Backward) -> Stages:
 
     def g_and_z(elements: Images, terms: _Terms, t: Tables) -> tuple[Vec, Vec]:
         z = Standardizer(*terms[:3]).z(elements.x)
-        y = fma(z, terms.weight, terms.bias)
+        y = lang.fma(z, terms.weight, terms.bias)
         return elements.grad * activation.slope(y + elements.residual if has_residual else y, t.activation), z
 
     def summands(elements: Images, terms: Values, t: Tables) -> Values:
         return factors(*g_and_z(elements, _Terms(*terms), t), wide)
 
-    @unrolled
+    @lang.unrolled
     def record_correction(t: Tables, group: int, sums: Values) -> None:
-        level, slope = quotients(sums, wide, maximum(splat(count_of(t, group)), 1.0))
+        level, slope = quotients(sums, wide, lang.maximum(lang.splat(count_of(t, group)), 1.0))
         store_group(t, group, level=level, slope=slope)
 
     def differentiate(elements: Images, values: Values, t: Tables) -> Values:
         terms = _Terms(*values)
         g, z = g_and_z(elements, terms, t)
         g = elements.result if stashes else g
-        dz = g * terms.weight if constant_stats else fma(-z, terms.slope, g * terms.weight - terms.level)
+        dz = g * terms.weight if constant_stats else lang.fma(-z, terms.slope, g * terms.weight - terms.level)
         return dz * (terms.double_scale * 0.5), g
 
-    @unrolled
+    @lang.unrolled
     def record_parameters(t: Tables, channel: int, sums: Values) -> None:
         t.bias_grad[channel], t.weight_grad[channel] = quotients(sums, wide)
 
-    @unrolled
+    @lang.unrolled
     def record_both(t: Tables, channel: int, sums: Values) -> None:
-        level, slope = quotients(sums, wide, maximum(splat(count_of(t, channel)), 1.0))
+        level, slope = quotients(sums, wide, lang.maximum(lang.splat(count_of(t, channel)), 1.0))
         store_group(t, channel, level=level * t.weight[channel], slope=slope * t.weight[channel])
         record_parameters(t, channel, sums)
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...language import Pointer, Vec, fabs, offset, sqrt, unrolled, where
+from ... import language as lang
+from ...language import Pointer, Vec
 from ...layout import Shape
 from ...planning.plan import Plan
 from ...problems import GivenStats, GroupNorm, GroupNormBackward
@@ -103,7 +104,7 @@ def plan_operands(
         yield Images._make(image or dense[0] for image in dense), tables
 
 
-@unrolled
+@lang.unrolled
 def load_group(t: Tables, group: int) -> Group:
     """The compiler drops the loads of the fields that a stage does not use."""
     return Group._make(load_values(t.groups + group * len(Group._fields), 1, len(Group._fields)))
@@ -114,7 +115,7 @@ def store_group(t: Tables, group: int, **fields: Vec) -> None:
         t.groups[group * len(Group._fields) + Group._fields.index(name)] = value
 
 
-@unrolled
+@lang.unrolled
 def load_parameters(t: Tables, channel: int) -> tuple[Vec, Vec]:
     at = parameter_of(t.lines, channel)
     return t.weight[at], t.bias[at]
@@ -127,21 +128,23 @@ def count_of(t: Tables, group: int) -> int:
 def store_moments(moments: Pointer, groups: int, group: int, found: Statistics) -> None:
     """If they are narrower than the launch's reals, the remainder takes what that rounds off the mean."""
     moments[group] = found.mean
-    lost = where(is_finite(found.mean), found.mean - moments[group], 0.0)
+    lost = lang.where(is_finite(found.mean), found.mean - moments[group], 0.0)
     store_values(moments + group, groups, found._replace(remainder=found.remainder + lost))
 
 
 def load_moments(given: Given, at: tuple[int, int]) -> Statistics:
     """The remainder and the deviation count only while they agree with what the caller may have edited."""
     mean, remainder, var, deviation = (
-        array[offset(at, strides)] for array, strides in zip(*given, strict=True)
+        array[lang.offset(at, strides)] for array, strides in zip(*given, strict=True)
     )
     limits = np.finfo("float64" if given.arrays[2].dtype == "float64" else "float32")
     square, step = deviation * deviation, float(limits.smallest_subnormal)
     overflowed = (var == math.inf) & (deviation > _LARGEST_ROOT)
-    is_root = overflowed | ((deviation > 0.0) & (fabs(square - var) <= 2 * step))
-    remainder = where(fabs(remainder) <= fabs(mean) * float(limits.epsneg), remainder, 0.0)
-    return Statistics(mean, remainder, where(is_root, square, var), where(is_root, deviation, sqrt(var)))
+    is_root = overflowed | ((deviation > 0.0) & (lang.fabs(square - var) <= 2 * step))
+    remainder = lang.where(lang.fabs(remainder) <= lang.fabs(mean) * float(limits.epsneg), remainder, 0.0)
+    return Statistics(
+        mean, remainder, lang.where(is_root, square, var), lang.where(is_root, deviation, lang.sqrt(var))
+    )
 
 
 def record_statistics(t: Tables, group: int, found: Statistics, count: int) -> None:

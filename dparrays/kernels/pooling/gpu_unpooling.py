@@ -16,21 +16,8 @@ import math
 import operator
 from typing import NamedTuple
 
-from ...language import (
-    Divisor,
-    Kernel,
-    NdItem,
-    Pointer,
-    atomic_max,
-    divisor,
-    inside,
-    kernel,
-    store,
-    unravel,
-    unrolled,
-    when,
-    where,
-)
+from ... import language as lang
+from ...language import Divisor, Kernel, NdItem, Pointer
 from ...language.complaints import Complaint
 from ...language.control import unravel_narrow
 from ...layout import Space, Tensor
@@ -66,7 +53,7 @@ class _Winners(NamedTuple):
 
 @functools.cache
 def _tile_kernel(tile: Space, backward: bool) -> Kernel:
-    @unrolled
+    @lang.unrolled
     def move(x: Pointer, indices: Pointer, y: Pointer, index: int, s: _Tiles) -> bool:
         """Returns whether the input's index lies in its tile."""
         (plane, d, h, w, c), inner = unravel_narrow(index, s.grid), s.grid[3].value
@@ -75,14 +62,14 @@ def _tile_kernel(tile: Space, backward: bool) -> Kernel:
         steps = [(i * s.y.h + j) * s.y.w + k for i, j, k in itertools.product(*map(range, tile))]
         found: bool = functools.reduce(operator.or_, (wanted - corner == step for step in steps))
         if backward:
-            when(found, lambda: store(x + index, cells[wanted * inner]))
+            lang.when(found, lambda: lang.store(x + index, cells[wanted * inner]))
             return found
         value, first = x[index], cells + corner * inner
         for step in steps:
-            first[step * inner] = where(wanted - corner == step, value, 0.0)
+            first[step * inner] = lang.where(wanted - corner == step, value, 0.0)
         return found
 
-    @kernel
+    @lang.kernel
     def unpool_tiles(item: NdItem, x: Pointer, indices: Pointer, y: Pointer, s: _Tiles) -> None:
         has_strayed = False
         for index in range(item.get_global_id(0), s.total, item.get_global_range(0)):
@@ -93,41 +80,41 @@ def _tile_kernel(tile: Space, backward: bool) -> Kernel:
     return unpool_tiles
 
 
-@kernel
+@lang.kernel
 def clear_winners(item: NdItem, w: _Winners) -> None:
     size = w.planes.outer * w.planes.outputs * w.planes.inner if w.strays[0] else 0
     for index in range(item.get_global_id(0), size, item.get_global_range(0)):
         w.cells[index] = 0
 
 
-@kernel
+@lang.kernel
 def claim_cells(item: NdItem, indices: Pointer, w: _Winners) -> None:
     s = w.planes
     size = s.outer * s.inputs * s.inner if w.strays[0] else 0
     for index in range(item.get_global_id(0), size, item.get_global_range(0)):
-        plane, j, c = unravel(index, (s.outer, s.inputs, s.inner))
-        s.complaint.unless(inside(indices[index], s.outputs), indices[index])
-        if inside(indices[index], s.outputs):
-            atomic_max(w.cells + (plane * s.outputs + indices[index]) * s.inner + c, j + 1)
+        plane, j, c = lang.unravel(index, (s.outer, s.inputs, s.inner))
+        s.complaint.unless(lang.inside(indices[index], s.outputs), indices[index])
+        if lang.inside(indices[index], s.outputs):
+            lang.atomic_max(w.cells + (plane * s.outputs + indices[index]) * s.inner + c, j + 1)
 
 
-@kernel
+@lang.kernel
 def gather_winners(item: NdItem, x: Pointer, y: Pointer, w: _Winners) -> None:
     s = w.planes
     size = s.outer * s.outputs * s.inner if w.strays[0] else 0
     for index in range(item.get_global_id(0), size, item.get_global_range(0)):
-        plane, _, c = unravel(index, (s.outer, s.outputs, s.inner))
+        plane, _, c = lang.unravel(index, (s.outer, s.outputs, s.inner))
         y[index] = x[(plane * s.inputs + w.cells[index] - 1) * s.inner + c] if w.cells[index] else 0.0
 
 
-@kernel
+@lang.kernel
 def gather_gradients(item: NdItem, x: Pointer, indices: Pointer, y: Pointer, w: _Winners) -> None:
     s = w.planes
     size = s.outer * s.inputs * s.inner if w.strays[0] else 0
     for index in range(item.get_global_id(0), size, item.get_global_range(0)):
-        plane, j, c = unravel(index, (s.outer, s.inputs, s.inner))
+        plane, j, c = lang.unravel(index, (s.outer, s.inputs, s.inner))
         cell = (plane * s.outputs + indices[index]) * s.inner + c
-        x[index] = y[cell] if inside(indices[index], s.outputs) and w.cells[cell] == j + 1 else 0.0
+        x[index] = y[cell] if lang.inside(indices[index], s.outputs) and w.cells[cell] == j + 1 else 0.0
 
 
 def _try_tiles(plan: Plan, arrays: tuple[Tensor, ...], inner: int, backward: bool) -> Tensor | None:
@@ -136,7 +123,7 @@ def _try_tiles(plan: Plan, arrays: tuple[Tensor, ...], inner: int, backward: boo
     tile, rest = zip(*map(divmod, y.shape[2:], x.shape[2:]), strict=True)
     if any(rest) or math.prod(tile) > _LARGEST_TILE or x.size >= NARROW_INDEX_LIMIT:
         return None
-    grid, strays = tuple(map(divisor, (*x.shape[2:], inner))), plan.counters(1)
+    grid, strays = tuple(map(lang.divisor, (*x.shape[2:], inner))), plan.counters(1)
     tiles = _Tiles(x.size, grid, Space(*y.shape[2:]), strays)
     plan.launch_items(_tile_kernel(Space(*tile), backward), ceil_div(x.size, 4), *arrays, sizes=tiles)
     return strays

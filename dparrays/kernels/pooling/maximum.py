@@ -17,7 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from ...language import Vec, larger, maximum, minimum, splat, where
+from ... import language as lang
+from ...language import Vec
 from ...layout import Space, Tensor
 from ...planning.plan import DeviceInfo, Plan
 from ...planning.selector import Implementation
@@ -37,36 +38,36 @@ Planner = Callable[[Stencil, Plan], None]
 def _contender(value: Vec, cell: Vec) -> Values:
     """Of equal values the lower key wins: the first cell, or the last NaN."""
     is_nan = value != value
-    return where(is_nan, math.inf, value), where(is_nan, -1.0 - cell, cell)
+    return lang.where(is_nan, math.inf, value), lang.where(is_nan, -1.0 - cell, cell)
 
 
 def _better(best: Values, other: Values) -> Values:
     """Neither field waits for a comparison of the other."""
-    key = where(other[0] == best[0], minimum(best[1], other[1]), best[1])
-    return maximum(best[0], other[0]), where(other[0] > best[0], other[1], key)
+    key = lang.where(other[0] == best[0], lang.minimum(best[1], other[1]), best[1])
+    return lang.maximum(best[0], other[0]), lang.where(other[0] > best[0], other[1], key)
 
 
 def _cell_of(best: Values) -> Vec:
     """Minus one for a window that only has padding."""
-    cell: Vec = where(best[1] < 0.0, -1.0 - best[1], where(best[1] == math.inf, -1.0, best[1]))
+    cell: Vec = lang.where(best[1] < 0.0, -1.0 - best[1], lang.where(best[1] == math.inf, -1.0, best[1]))
     return cell
 
 
 def _cell(at: Place, size: Space) -> Vec:
     """The mask only makes the conversion cheap. A vector starts less than its lanes before a row."""
     first = ((at.d * size.h + at.h) * size.w + at.w + at.lanes) & (2**31 - 1)
-    return splat(first) + (at.steps() - at.lanes)
+    return lang.splat(first) + (at.steps() - at.lanes)
 
 
 _CONTEST = Reduction((-math.inf, math.inf), _better, _better)
 _LARGEST = Combiner(
     border=(-math.inf,),
-    start=lambda *_: (splat(-math.inf),),
-    include=lambda state, values, _: (larger(state[0], values[0]),),
+    start=lambda *_: (lang.splat(-math.inf),),
+    include=lambda state, values, _: (lang.larger(state[0], values[0]),),
 )
 _WINNER = Combiner(
     border=_CONTEST.identity,
-    start=lambda *_: tuple(map(splat, _CONTEST.identity)),
+    start=lambda *_: tuple(map(lang.splat, _CONTEST.identity)),
     include=lambda state, values, _: _better(state, values),
     result=lambda state, *_: _cell_of(state),
     prepare=lambda values, at, size: _contender(values[0], _cell(at, size)),
@@ -87,7 +88,7 @@ def _plan_forward(planner: Planner, problem: MaxPooling, plan: Plan) -> None:
 
 def _add_if_won(state: Values, values: Values, _weight: None) -> Vec:
     """A state ends with its own cell, and an input is a gradient and its window's winner."""
-    return where(values[1] == state[-1], state[0] + values[0], state[0])  # type: ignore[no-any-return]
+    return lang.where(values[1] == state[-1], state[0] + values[0], state[0])  # type: ignore[no-any-return]
 
 
 @functools.cache
@@ -119,7 +120,7 @@ def _plan_whole(family: str, problem: MaxPooling, plan: Plan) -> None:
 
 def _spread(row: Row, _scalars: Any) -> None:
     winner = _cell_of(row.reduce(_CONTEST, lambda e: _contender(e.x, e.cell)))
-    row.write(lambda e: {"x_grad": where(e.cell == winner, e.grad, 0.0)})
+    row.write(lambda e: {"x_grad": lang.where(e.cell == winner, e.grad, 0.0)})
 
 
 def _plan_whole_backward(family: str, problem: MaxPoolingBackward, plan: Plan) -> None:

@@ -6,7 +6,8 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ...language import NdItem, Vec, blocks_in, kernel, maximum, minimum, splat, unravel, unrolled, where
+from ... import language as lang
+from ...language import NdItem, Vec
 from ...layout import Axes, Shape, Space, Tensor
 from ...planning.plan import Plan
 from ...problems import MaxPooling, MaxPoolingBackward, Pooling, Windows
@@ -31,33 +32,36 @@ class _Box(NamedTuple):
     size: int
 
 
-@unrolled
+@lang.unrolled
 def _box(at: Shape, inputs: Axes, s: _Sizes) -> _Box:
     corner, shape, steps = [], [], []
     for index, window, padding, size in zip(at[2:], s.windows, s.padding, inputs[2:], strict=True):
-        last, step = index * window.down_stride + padding, where(window.up_stride > 1, 1, window.dilation)
+        last, step = (
+            index * window.down_stride + padding,
+            lang.where(window.up_stride > 1, 1, window.dilation),
+        )
         first = last - window.reach + 1
-        start = blocks_in(first + blocks_in(maximum(-first, 0), step) * step, window.up_stride)
-        stop = minimum(blocks_in(maximum(last + 1, 0), window.up_stride), size)
+        start = lang.blocks_in(first + lang.blocks_in(lang.maximum(-first, 0), step) * step, window.up_stride)
+        stop = lang.minimum(lang.blocks_in(lang.maximum(last + 1, 0), window.up_stride), size)
         corner.append(start)
-        shape.append(blocks_in(maximum(stop - start, 0), step))
+        shape.append(lang.blocks_in(lang.maximum(stop - start, 0), step))
         steps.append(step)
     return _Box(tuple(corner), tuple(shape), tuple(steps), math.prod(shape))
 
 
-@unrolled
+@lang.unrolled
 def _member(box: _Box, index: int, at: Shape) -> Shape:
     """In the channel of the result `at`."""
-    inside = zip(box.corner, unravel(index, box.shape), box.steps, strict=True)
+    inside = zip(box.corner, lang.unravel(index, box.shape), box.steps, strict=True)
     return *at[:2], *(first + i * step for first, i, step in inside)
 
 
-@unrolled
+@lang.unrolled
 def _cell(image: Any, at: Shape) -> Any:
     return image.at(*at)
 
 
-@unrolled
+@lang.unrolled
 def _number(at: Shape, size: Axes) -> int:
     """Among the cells of a channel."""
     return (at[2] * size.h + at[3]) * size.w + at[4]
@@ -65,10 +69,10 @@ def _number(at: Shape, size: Axes) -> int:
 
 def _divisor(at: Shape, s: _Sizes) -> Vec:
     """How many cells count in this window."""
-    cells = splat(1.0)
+    cells = lang.splat(1.0)
     for index, window, start, stop in zip(at[2:], s.windows, *s.counted, strict=True) if s.counted else ():
         first = index * window.up_stride * window.down_stride
-        cells = cells * (minimum(first + window.size, stop) - maximum(first, start))
+        cells = cells * (lang.minimum(first + window.size, stop) - lang.maximum(first, start))
     return cells
 
 
@@ -80,7 +84,7 @@ def _launch(plan: Plan, run: Any, sizes: _Sizes, *images: Tensor) -> None:
 def plan_average(problem: Pooling, plan: Plan) -> None:
     gathers, activation = problem.gathers, problem.activation.function
 
-    @unrolled
+    @lang.unrolled
     def average(x: Any, at: Shape, s: _Sizes) -> Vec:
         def entry(index: int) -> Values:
             source = _member(box, index, at)
@@ -92,21 +96,21 @@ def plan_average(problem: Pooling, plan: Plan) -> None:
         sums = combined(PLAIN_AND_COARSE, box.size, entry)
         return quotients(sums, True, _divisor(at, s) if gathers else 1.0)[0]
 
-    @kernel
+    @lang.kernel
     def pool(item: NdItem, x: Any, y: Any, s: _Sizes) -> None:
         for index in range(item.get_global_id(0), y.size, item.get_global_range(0)):
-            at = unravel(index, y.shape)
+            at = lang.unravel(index, y.shape)
             _cell(y, at)[0] = average(x, at, s)
 
     sizes = _Sizes(problem.windows, problem.padding, problem.counted or (), problem.activation.parameters)
     _launch(plan, pool, sizes, problem.x, problem.y)
 
 
-@kernel
+@lang.kernel
 def max_pool(item: NdItem, x: Any, indices: Any, y: Any, s: _Sizes) -> None:
     for index in range(item.get_global_id(0), y.size, item.get_global_range(0)):
-        at = unravel(index, y.shape)
-        box, best, winner = _box(at, x.shape, s), splat(-math.inf), -1
+        at = lang.unravel(index, y.shape)
+        box, best, winner = _box(at, x.shape, s), lang.splat(-math.inf), -1
         for i in range(box.size):
             source = _member(box, i, at)
             value = _cell(x, source)[0]
@@ -115,10 +119,10 @@ def max_pool(item: NdItem, x: Any, indices: Any, y: Any, s: _Sizes) -> None:
         _cell(y, at)[0], indices[at] = best, winner
 
 
-@kernel
+@lang.kernel
 def max_pool_backward(item: NdItem, grad: Any, indices: Any, dx: Any, s: _Sizes) -> None:
     for index in range(item.get_global_id(0), dx.size, item.get_global_range(0)):
-        at = unravel(index, dx.shape)
+        at = lang.unravel(index, dx.shape)
         box, total = _box(at, grad.shape, s), empty_sum()
         for i in range(box.size):
             window = _member(box, i, at)

@@ -6,7 +6,8 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-from ...language import Vec, fma, minimum, splat
+from ... import language as lang
+from ...language import Vec
 from ...problems import Pooling, Windows
 from ...scalars.activations import ActivationFunction
 from ..blocks.loops import Values
@@ -34,8 +35,10 @@ def _combiner(
         """How many of each lane's window count along an axis. Large terms cancel as integers."""
         steps, size = at.steps(spacings[axis]) if axis == 2 else 0.0, windows[axis].size
         start, stop = (limit[axis] - at[axis] * spacings[axis] for limit in (context.starts, context.stops))
-        unclipped = minimum(splat(stop) - steps, float(size))
-        return minimum(unclipped, minimum(splat(size - start) + steps, splat(stop - start)))
+        unclipped = lang.minimum(lang.splat(stop) - steps, float(size))
+        return lang.minimum(
+            unclipped, lang.minimum(lang.splat(size - start) + steps, lang.splat(stop - start))
+        )
 
     def share(value: Vec, at: Place, context: _Context) -> Vec:
         if not whole:
@@ -45,7 +48,7 @@ def _combiner(
         return activation.value(value, context.activation)
 
     def grow(state: Values, values: Values, _weight: None) -> Vec:
-        return state[0] + values[0] if unit == 1 else fma(values[0], unit, state[0])
+        return state[0] + values[0] if unit == 1 else lang.fma(values[0], unit, state[0])
 
     plain = summing(windows, grow)
     if gathers:

@@ -13,7 +13,8 @@ from __future__ import annotations
 import functools
 import math
 
-from ...language import Array, Kernel, Pointer, blocks_in, device_func, div_mod, inside
+from ... import language as lang
+from ...language import Array, Kernel, Pointer
 from ...layout import CHANNELS_LAST, Tensor
 from ...planning.plan import Plan, ceil_div
 from ...planning.selector import by_family
@@ -30,7 +31,7 @@ _PARTS_PER_CORE = 8
 
 @functools.cache
 def _scattering_kernel(lanes: int, has_inner: bool) -> Kernel:
-    @device_func
+    @lang.device_func
     def scatter(x: Pointer, indices: Pointer, y: Pointer, first: int, stop: int, s: Planes) -> None:
         """Cells are cleared just before they are needed, so that they are still in cache."""
         inner = s.inner if has_inner else 1  # a constant spares a loop
@@ -40,7 +41,7 @@ def _scattering_kernel(lanes: int, has_inner: bool) -> Kernel:
                 cell = indices[j * inner + c]
                 if cell < first or cell >= cleared:
                     if cell < first or cell >= stop:
-                        if inside(cell, s.outputs):
+                        if lang.inside(cell, s.outputs):
                             continue
                         s.complaint.unless(False, cell)
                         return
@@ -49,7 +50,7 @@ def _scattering_kernel(lanes: int, has_inner: bool) -> Kernel:
                 y[cell * inner + c] = x[j * inner + c]
         store_zeros(y + cleared * inner, (stop - cleared) * inner, lanes)
 
-    @device_func
+    @lang.device_func
     def unpool(
         task: int, _worker: int, x: Pointer, indices: Pointer, y: Pointer, parts: int, s: Planes
     ) -> None:
@@ -63,12 +64,12 @@ def _scattering_kernel(lanes: int, has_inner: bool) -> Kernel:
 
 @functools.cache
 def _gathering_kernel(block: int) -> Kernel:
-    @device_func
+    @lang.device_func
     def gather(x: Pointer, indices: Pointer, y: Pointer, won: Pointer, channels: int, s: Planes) -> None:
         for j in range(s.inputs):
             for c in range(channels):
                 cell = indices[j * s.inner + c]
-                if not inside(cell, s.outputs):
+                if not lang.inside(cell, s.outputs):
                     s.complaint.unless(False, cell)
                     return
                 won[cell * channels + c] = j
@@ -77,11 +78,11 @@ def _gathering_kernel(block: int) -> Kernel:
                 cell = indices[j * s.inner + c]
                 x[j * s.inner + c] = y[cell * s.inner + c] if won[cell * channels + c] == j else 0.0
 
-    @device_func
+    @lang.device_func
     def unpool(
         task: int, worker: int, x: Pointer, indices: Pointer, y: Pointer, won: Array, s: Planes
     ) -> None:
-        plane, part = div_mod(task, blocks_in(s.inner, block))
+        plane, part = lang.div_mod(task, lang.blocks_in(s.inner, block))
         first = part * block
         near, far = plane * s.inputs * s.inner + first, plane * s.outputs * s.inner + first
         channels = 1 if block == 1 else min(block, s.inner - first)  # a constant spares a loop

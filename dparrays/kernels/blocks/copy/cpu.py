@@ -6,7 +6,8 @@ import functools
 import math
 from typing import NamedTuple
 
-from ....language import Kernel, NdItem, Pointer, device_func, kernel, offset, private_array, unravel
+from .... import language as lang
+from ....language import Kernel, NdItem, Pointer
 from ....layout import Shape, Tensor
 from ....planning.plan import Plan, ceil_div, round_up
 from ..epilogue import plain
@@ -37,10 +38,10 @@ class _Transposition(NamedTuple):
     block_size: int
 
 
-@device_func
+@lang.device_func
 def _list_lines(table: Pointer, first: int, side: _Side) -> int:
     count = min(_SQUARE, side.size - first)
-    outer, inner = unravel(first, (0, side.inner_size))
+    outer, inner = lang.unravel(first, (0, side.inner_size))
     for i in range(count):
         table[i] = outer * side.outer_stride + inner * side.inner_stride
         inner += 1
@@ -53,18 +54,18 @@ def _list_lines(table: Pointer, first: int, side: _Side) -> int:
 def _transposing_kernel(lanes: int) -> Kernel:
     move, move_rows = mover(lanes, transposed=True), mover(lanes)
 
-    @kernel
+    @lang.kernel
     def copy_transposed(item: NdItem, x: Pointer, y: Pointer, workspace: Pointer, s: _Transposition) -> None:
         """A block passes through the cache, so that both arrays are met in long runs."""
-        row_starts, column_starts = private_array(_SQUARE, "int64"), private_array(_SQUARE, "int64")
+        row_starts, column_starts = lang.private_array(_SQUARE, "int64"), lang.private_array(_SQUARE, "int64")
         block = workspace + item.get_global_id(0) * 2 * s.block_size
         turned, pitch = block + s.block_size, s.pitch
         start, stop = my_tasks(item, s.tasks)
         for task in range(start, stop):
-            at = unravel(task, s.grid)
+            at = lang.unravel(task, s.grid)
             top, left = at[-2] * _SQUARE, at[-1] * _SQUARE
             rows, columns = _list_lines(row_starts, top, s.rows), _list_lines(column_starts, left, s.columns)
-            source, target = x + offset(at[:-2], s.x) + left, y + offset(at[:-2], s.y) + top
+            source, target = x + lang.offset(at[:-2], s.x) + left, y + lang.offset(at[:-2], s.y) + top
             if rows < lanes or columns < lanes:
                 move(source, row_starts, plain(target), column_starts, rows, columns)
                 continue

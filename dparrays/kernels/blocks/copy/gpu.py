@@ -6,24 +6,8 @@ import functools
 import math
 from typing import NamedTuple
 
-from ....language import (
-    Divisor,
-    Kernel,
-    NdItem,
-    Pointer,
-    barrier,
-    divisor,
-    join,
-    kernel,
-    load,
-    local_memory,
-    minimum,
-    offset,
-    store,
-    unravel,
-    unrolled,
-    when,
-)
+from .... import language as lang
+from ....language import Divisor, Kernel, NdItem, Pointer
 from ....layout import Shape, Tensor
 from ....planning.plan import Plan, ceil_div
 from ..fused import RANK, padded, plan_converting
@@ -45,25 +29,30 @@ def _transposing_kernel(lanes: int, size: int, itemsize: int) -> Kernel:
     across, pitch = _SIDE // lanes, _SIDE + 1  # the odd pitch spreads a column over the banks
     lines, square_bytes = range(0, _SIDE, size // across), _SIDE * pitch * itemsize
 
-    @unrolled
+    @lang.unrolled
     def move(group: int, member: int, x: Pointer, y: Pointer, square: Pointer, s: _Squares) -> None:
-        *stack, top, left = unravel(group, s.grid)
-        top, left, (line, vector) = top * _SIDE, left * _SIDE, unravel(member, (0, across))
+        *stack, top, left = lang.unravel(group, s.grid)
+        top, left, (line, vector) = top * _SIDE, left * _SIDE, lang.unravel(member, (0, across))
         at = vector * lanes
-        source = x + offset(stack, s.x[:-1]) + minimum(left + at, s.columns - lanes)
-        values = [load(source + minimum(top + line + i, s.rows - 1) * s.x[-1], lanes) for i in lines]
+        source = x + lang.offset(stack, s.x[:-1]) + lang.minimum(left + at, s.columns - lanes)
+        values = [
+            lang.load(source + lang.minimum(top + line + i, s.rows - 1) * s.x[-1], lanes) for i in lines
+        ]
         for i, value in zip(lines, values, strict=True):
             for lane in range(lanes):
                 square[(line + i) * pitch + at + lane] = value[lane]
-        barrier()
+        lang.barrier()
         for i in lines:
-            value = join([square[(at + lane) * pitch + line + i] for lane in range(lanes)])
-            target = y + (offset((*stack, left + line + i), s.y) + top + at)
-            when((left + line + i < s.columns) & (top + at < s.rows), functools.partial(store, target, value))
+            value = lang.join([square[(at + lane) * pitch + line + i] for lane in range(lanes)])
+            target = y + (lang.offset((*stack, left + line + i), s.y) + top + at)
+            lang.when(
+                (left + line + i < s.columns) & (top + at < s.rows),
+                functools.partial(lang.store, target, value),
+            )
 
-    @kernel
+    @lang.kernel
     def copy_transposed(item: NdItem, x: Pointer, y: Pointer, s: _Squares) -> None:
-        move(item.get_group().get_group_id(0), item.get_local_id(0), x, y, local_memory(square_bytes), s)
+        move(item.get_group().get_group_id(0), item.get_local_id(0), x, y, lang.local_memory(square_bytes), s)
 
     return copy_transposed
 
@@ -78,6 +67,6 @@ def plan_transposition(plan: Plan, x: Tensor, y: Tensor) -> None:
     stack = [axis for axis in range(len(x.shape)) if axis not in (down, across)]
     source, target = padded(x.pick([*stack, down]), RANK), padded(y.pick([*stack, across]), RANK)
     grid = (*source.shape[:-1], ceil_div(rows, _SIDE), ceil_div(columns, _SIDE))
-    sizes = _Squares(tuple(map(divisor, grid)), rows, columns, source.strides, target.strides)
+    sizes = _Squares(tuple(map(lang.divisor, grid)), rows, columns, source.strides, target.strides)
     copy = _transposing_kernel(lanes, plan.group_size, plan.real_bytes)
     plan.launch_groups(copy, math.prod(grid), x, y, sizes=sizes)

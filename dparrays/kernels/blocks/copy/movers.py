@@ -5,17 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ....language import (
-    Pointer,
-    branch,
-    device_func,
-    load,
-    load_between,
-    minimum,
-    private_array,
-    transpose,
-    unrolled,
-)
+from .... import language as lang
+from ....language import Pointer
 from ..epilogue import PLAIN, Epilogue, Output, finisher
 from ..gemm.cpu.kernel import store_row
 from ..work import moved
@@ -25,7 +16,7 @@ Mover = Callable[[Pointer, Any, Output, Any, int, int], None]
 _NARROWEST_SQUARE = 4  # below this many rows or columns, single elements beat shuffles
 
 
-@unrolled
+@lang.unrolled
 def _line(pitch: Any, index: int) -> int:
     """Where a line starts. A pitch is a number, or a table for lines that are unevenly spaced."""
     start: int = pitch[index] if isinstance(pitch, Pointer) else pitch * index
@@ -40,13 +31,13 @@ def mover(lanes: int, epilogue: Epilogue = PLAIN, *, transposed: bool = False) -
 def _straight_mover(lanes: int, epilogue: Epilogue) -> Mover:
     finish = finisher(epilogue)
 
-    @device_func
+    @lang.device_func
     def move(source: Pointer, source_pitch: int, out: Output, pitch: int, rows: int, columns: int) -> None:
         if source_pitch == columns == pitch and rows > 0:  # as one row, short ones fill whole vectors
             rows, columns = 1, rows * columns
         for row in range(rows):
             for column in range(0, columns, lanes):
-                value = load(source + row * source_pitch + column, lanes, columns - column)
+                value = lang.load(source + row * source_pitch + column, lanes, columns - column)
                 finish(value, out, row * pitch + column, columns - column)
 
     return move
@@ -58,23 +49,23 @@ def _transposing_mover(lanes: int, epilogue: Epilogue) -> Mover:
     # Only a cheap epilogue is repeated for each line of a square. Others take them from memory, in a loop.
     direct = epilogue.activation.is_cheap
 
-    @unrolled
+    @lang.unrolled
     def turn_square(source: Pointer, pitch: Any, row: int, rows: int, columns: int) -> Any:
         def whole() -> Any:
-            return tuple(load(source + _line(pitch, row + i), lanes) for i in range(lanes))
+            return tuple(lang.load(source + _line(pitch, row + i), lanes) for i in range(lanes))
 
         def ragged() -> Any:  # the last row fills the lanes that nobody stores
-            starts = (_line(pitch, row + minimum(i, rows - 1)) for i in range(lanes))
-            return tuple(load_between(source + start, lanes, 0, columns) for start in starts)
+            starts = (_line(pitch, row + lang.minimum(i, rows - 1)) for i in range(lanes))
+            return tuple(lang.load_between(source + start, lanes, 0, columns) for start in starts)
 
-        return transpose(branch((rows == lanes) & (columns >= lanes), whole, ragged))
+        return lang.transpose(lang.branch((rows == lanes) & (columns >= lanes), whole, ragged))
 
-    @unrolled
+    @lang.unrolled
     def finish_lines(lines: Any, out: Output, pitch: Any, column: int) -> None:
         for i, line in enumerate(lines if direct else ()):
             finish(line, out, _line(pitch, column + i))
 
-    @device_func
+    @lang.device_func
     def move(source: Pointer, source_pitch: Any, out: Output, pitch: Any, rows: int, columns: int) -> None:
         if rows < _NARROWEST_SQUARE:
             for row in range(rows):
@@ -88,7 +79,7 @@ def _transposing_mover(lanes: int, epilogue: Epilogue) -> Mover:
                 for row in range(rows):
                     finish(source[_line(source_pitch, row) + column], out, start + row)
             return
-        square = private_array(area)
+        square = lang.private_array(area)
         for column in range(0, columns, lanes):
             for row in range(0, rows, lanes):
                 count = min(lanes, rows - row)
@@ -98,6 +89,6 @@ def _transposing_mover(lanes: int, epilogue: Epilogue) -> Mover:
                     continue
                 store_row(square, lines)
                 for i in range(min(lanes, columns - column)):
-                    finish(load(square + i * lanes, lanes), out, _line(pitch, column + i) + row, count)
+                    finish(lang.load(square + i * lanes, lanes), out, _line(pitch, column + i) + row, count)
 
     return move

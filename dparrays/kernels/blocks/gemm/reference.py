@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ....language import Array, NdItem, Pointer, Vec, clamp, device_func, fma, kernel, splat, unravel
+from .... import language as lang
+from ....language import Array, NdItem, Pointer, Vec
 from ....layout import Tensor
 from ....planning.plan import Plan
 from ..reduce.sums import add, empty_sum
@@ -10,23 +11,23 @@ from ..reduce.sums import add, empty_sum
 _RUN = 64  # terms that are added without compensation
 
 
-@device_func
+@lang.device_func
 def dot(a: Pointer, a_step: int, b: Pointer, b_step: int, count: int) -> Vec:
     total = empty_sum()
     for first in range(0, count, _RUN):
-        run = splat(0.0)
+        run = lang.splat(0.0)
         for k in range(first, min(first + _RUN, count)):
-            run = fma(a[k * a_step], b[k * b_step], run)
+            run = lang.fma(a[k * a_step], b[k * b_step], run)
         total = add(total, run)
     return total[0]
 
 
-@kernel
+@lang.kernel
 def outer_products(item: NdItem, a: Array, b: Array, lengths: Array, c: Array) -> None:
     for index in range(item.get_global_id(0), c.size, item.get_global_range(0)):
-        (group, i, j), total = unravel(index, c.shape), empty_sum()
+        (group, i, j), total = lang.unravel(index, c.shape), empty_sum()
         for n in range(a.shape[0]):
-            steps = clamp(lengths.at(n)[0], 0, a.shape[1])
+            steps = lang.clamp(lengths.at(n)[0], 0, a.shape[1])
             total = add(
                 total, dot(a.at(n, 0, group, i), a.strides[1], b.at(n, 0, group, j), b.strides[1], steps)
             )

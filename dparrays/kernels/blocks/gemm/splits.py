@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from ....language import Array, NdItem, kernel
+from .... import language as lang
+from ....language import Array, NdItem
 from ....layout import Tensor
 from ....planning.plan import Plan
 from ..reduce.sums import add, empty_sum
 
 
-@kernel
+@lang.kernel
 def add_splits(item: NdItem, partials: Array) -> None:
     splits, size = partials.shape
     for index in range(item.get_global_id(0), size, item.get_global_range(0)):

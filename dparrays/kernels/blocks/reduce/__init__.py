@@ -12,22 +12,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ....language import (
-    Pointer,
-    Vec,
-    barrier,
-    branch,
-    load,
-    shuffle,
-    splat,
-    store,
-    sub_group_rank,
-    sub_group_shuffle,
-    sub_group_size,
-    unrolled,
-    when,
-    where,
-)
+from .... import language as lang
+from ....language import Pointer, Vec
 from ..loops import Values as Values
 from ..loops import fold
 
@@ -51,9 +37,9 @@ def each(function: Callable[[Vec, Vec], Vec], *identity: float) -> Reduction:
     return Reduction(identity, combine, combine)
 
 
-@unrolled
+@lang.unrolled
 def start(reduction: Reduction, lanes: int = 1) -> Values:
-    return tuple(splat(value, lanes) for value in reduction.identity)
+    return tuple(lang.splat(value, lanes) for value in reduction.identity)
 
 
 def combined(reduction: Reduction, count: int, entry: Callable[[int], Values], levels: int = 5) -> Values:
@@ -62,32 +48,36 @@ def combined(reduction: Reduction, count: int, entry: Callable[[int], Values], l
     return fold(0, count, start(reduction), lambda state, i: combine(state, entry(i)), combine, levels)
 
 
-@unrolled
+@lang.unrolled
 def include_if(wanted: Any, reduction: Reduction, state: Values, results: Values) -> Values:
-    return tuple(where(wanted, *pair) for pair in zip(reduction.include(state, results), state, strict=True))
+    return tuple(
+        lang.where(wanted, *pair) for pair in zip(reduction.include(state, results), state, strict=True)
+    )
 
 
-@unrolled
+@lang.unrolled
 def across_lanes(reduction: Reduction, state: Values) -> Values:
     while half := state[0].lanes // 2:
-        low, high = (tuple(shuffle(v, v, range(first, first + half)) for v in state) for first in (0, half))
+        low, high = (
+            tuple(lang.shuffle(v, v, range(first, first + half)) for v in state) for first in (0, half)
+        )
         state = reduction.combine(low, high)
     return state
 
 
-@unrolled
+@lang.unrolled
 def load_values(first: Pointer, pitch: int, count: int, lanes: int = 1) -> Values:
     """`count` vectors that lie `pitch` elements apart."""
-    return tuple(load(first + i * pitch, lanes) for i in range(count))
+    return tuple(lang.load(first + i * pitch, lanes) for i in range(count))
 
 
-@unrolled
+@lang.unrolled
 def store_values(first: Pointer, pitch: int, values: Values) -> None:
     for i, value in enumerate(values):
-        store(first + i * pitch, value)
+        lang.store(first + i * pitch, value)
 
 
-@unrolled
+@lang.unrolled
 def combine_stored(reduction: Reduction, state: Values, first: Pointer, pitch: int) -> Values:
     return reduction.combine(load_values(first, pitch, len(state), state[0].lanes), state)
 
@@ -97,28 +87,31 @@ def shared_reals(reals: int, group_size: int) -> int:
     return reals * group_size // 16
 
 
-@unrolled
+@lang.unrolled
 def across_items(reduction: Reduction, state: Values, item: int, width: int, shared: Pointer) -> Values:
     """Every item gets the states of its aligned run of `width` items, a power of two, combined.
 
     Shuffles do it within a sub-group, and again over the sub-groups' results. The whole work-group must call,
     and `width` is at most the square of a sub-group's size.
     """
-    size, fields, lanes = sub_group_size(), len(state), state[0].lanes
+    size, fields, lanes = lang.sub_group_size(), len(state), state[0].lanes
 
     def butterfly(state: Values, width: int) -> Values:
         for distance in (1 << bit for bit in range(size.bit_length() - 1)):
-            combined = reduction.combine(state, sub_group_shuffle(state, sub_group_rank() ^ distance))
-            state = tuple(where(distance < width, *pair) for pair in zip(combined, state, strict=True))
+            combined = reduction.combine(
+                state, lang.sub_group_shuffle(state, lang.sub_group_rank() ^ distance)
+            )
+            state = tuple(lang.where(distance < width, *pair) for pair in zip(combined, state, strict=True))
         return state
 
     def across_sub_groups() -> Values:
-        when(
-            sub_group_rank() == 0, lambda: store_values(shared + item // size * fields * lanes, lanes, within)
+        lang.when(
+            lang.sub_group_rank() == 0,
+            lambda: store_values(shared + item // size * fields * lanes, lanes, within),
         )
-        barrier()
-        source = (item & -width) // size + (sub_group_rank() & (width // size - 1))
+        lang.barrier()
+        source = (item & -width) // size + (lang.sub_group_rank() & (width // size - 1))
         return butterfly(load_values(shared + source * fields * lanes, lanes, fields, lanes), width // size)
 
     within = butterfly(state, width)
-    return branch(width > size, across_sub_groups, lambda: within)
+    return lang.branch(width > size, across_sub_groups, lambda: within)

@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ....language import Vec, larger, smaller
+from .... import language as lang
+from ....language import Vec
 from ....layout import Tensor, memory_order, merge_axes
 from ....planning.plan import Plan, ceil_div
 from . import Reduction, Values, each
@@ -16,7 +17,7 @@ from .sums import PLAIN_AND_COARSE, coarse, quotients
 
 Entry = Callable[[Elements, Any], Values]  # what a reduction includes, from the elements and the scalars
 Conclusion = Callable[[Values, Any], dict[str, Vec]]  # the outputs, from its last state and the scalars
-_EXTREMES = {"max": each(larger, -math.inf), "min": each(smaller, math.inf)}
+_EXTREMES = {"max": each(lang.larger, -math.inf), "min": each(lang.smaller, math.inf)}
 
 
 def plan_reduction(

@@ -12,7 +12,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ....language import Number, Vec, clamp, fabs, fma, maximum, minimum, splat, sqrt, where
+from .... import language as lang
+from ....language import Number, Vec
 from ....layout import Tensor
 from ....planning.plan import Plan
 from . import Reduction, Values
@@ -33,14 +34,14 @@ class Standardizer(NamedTuple):
 
     @classmethod
     def of(cls, mean: Vec, remainder: Vec, scale: Vec) -> Standardizer:
-        return cls(mean * -0.5, scale + scale, where(is_finite(scale), -remainder * scale, 0.0))
+        return cls(mean * -0.5, scale + scale, lang.where(is_finite(scale), -remainder * scale, 0.0))
 
     @property
     def scale(self) -> Vec:
         return self.double_scale * 0.5
 
     def z(self, x: Vec) -> Vec:
-        return fma(fma(x, 0.5, self.half_mean), self.double_scale, self.shift)
+        return lang.fma(lang.fma(x, 0.5, self.half_mean), self.double_scale, self.shift)
 
 
 class Statistics(NamedTuple):
@@ -50,7 +51,9 @@ class Statistics(NamedTuple):
     deviation: Vec  # its root, which is in range even where the variance is too large or small for its type
 
     def inverse_deviation(self, eps: Vec) -> Vec:
-        scale: Vec = 1.0 / where((self.var == math.inf) | (eps == 0.0), self.deviation, sqrt(self.var + eps))
+        scale: Vec = 1.0 / lang.where(
+            (self.var == math.inf) | (eps == 0.0), self.deviation, lang.sqrt(self.var + eps)
+        )
         return scale
 
     def standardizer(self, eps: Vec) -> Standardizer:
@@ -77,7 +80,7 @@ def samples_among(size: int) -> tuple[int, ...]:
 
 
 def _median(a: Vec, b: Vec, c: Vec) -> Vec:
-    return clamp(c, minimum(a, b), maximum(a, b))
+    return lang.clamp(c, lang.minimum(a, b), lang.maximum(a, b))
 
 
 def pivot_of(samples: Sequence[Vec]) -> Vec:
@@ -87,11 +90,15 @@ def pivot_of(samples: Sequence[Vec]) -> Vec:
     """
     triples = samples[:3], samples[3:6], samples[6:]
     median = _median(*(_median(*triple) for triple in triples))
-    lows, highs = ([functools.reduce(pick, triple) for triple in triples] for pick in (minimum, maximum))
+    lows, highs = (
+        [functools.reduce(pick, triple) for triple in triples] for pick in (lang.minimum, lang.maximum)
+    )
     spread = _median(*(high - low for low, high in zip(lows, highs, strict=True)))
-    has_both_signs = (functools.reduce(minimum, lows) < 0.0) & (functools.reduce(maximum, highs) > 0.0)
-    is_far = fabs(median) > where(has_both_signs, 3.0 * spread, spread)
-    pivot: Vec = where(is_far & is_finite(median), median, 0.0)
+    has_both_signs = (functools.reduce(lang.minimum, lows) < 0.0) & (
+        functools.reduce(lang.maximum, highs) > 0.0
+    )
+    is_far = lang.fabs(median) > lang.where(has_both_signs, 3.0 * spread, spread)
+    pivot: Vec = lang.where(is_far & is_finite(median), median, 0.0)
     return pivot
 
 
@@ -110,23 +117,23 @@ class Moments(NamedTuple):
 
     def deviations(self, x: Vec, pivot: Vec) -> Values:
         """What the reduction includes for an element."""
-        each = (x - pivot if unit == 1 else fma(x, 1 / unit, pivot * (-1 / unit)) for unit in self.units)
+        each = (x - pivot if unit == 1 else lang.fma(x, 1 / unit, pivot * (-1 / unit)) for unit in self.units)
         return tuple(factor for d in each for factor in (d, d))
 
     def sums(self, known: Statistics, count: Vec, pivot: Vec) -> Values:
         """What the reduction would give for values with these statistics."""
         sums = []
         for unit, d in zip(self.units, self.deviations(known.mean, pivot)[::2], strict=True):
-            d, deviation = fma(known.remainder, 1 / unit, d), known.deviation * (1 / unit)
-            sums += [d, fma(d, d, known.var if unit == 1 else deviation * deviation)]
-        return tuple(where(count > 0.0, count * mean, 0.0) for mean in sums)
+            d, deviation = lang.fma(known.remainder, 1 / unit, d), known.deviation * (1 / unit)
+            sums += [d, lang.fma(d, d, known.var if unit == 1 else deviation * deviation)]
+        return tuple(lang.where(count > 0.0, count * mean, 0.0) for mean in sums)
 
     def statistics(self, sums: Values, count: Number, pivot: Vec) -> Statistics:
         """All zero for no values."""
-        fits, size = is_finite(sums[1]), maximum(splat(count), 1.0)
-        unit = where(fits, 1.0, self.units[-1])
-        total, squares = where(fits, sums[0], sums[-2]), where(fits, sums[1], sums[-1])
+        fits, size = is_finite(sums[1]), lang.maximum(lang.splat(count), 1.0)
+        unit = lang.where(fits, 1.0, self.units[-1])
+        total, squares = lang.where(fits, sums[0], sums[-2]), lang.where(fits, sums[1], sums[-1])
         shift, pivot = total / size, pivot / unit
-        mean, var = pivot + shift, maximum(squares / size - shift * shift, 0.0)
-        remainder = where(is_finite(mean), (pivot - mean) + shift, 0.0)
-        return Statistics(mean * unit, remainder * unit, var * unit * unit, sqrt(var) * unit)
+        mean, var = pivot + shift, lang.maximum(squares / size - shift * shift, 0.0)
+        remainder = lang.where(is_finite(mean), (pivot - mean) + shift, 0.0)
+        return Statistics(mean * unit, remainder * unit, var * unit * unit, lang.sqrt(var) * unit)

@@ -20,20 +20,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from ....language import (
-    Divisor,
-    Pointer,
-    Vec,
-    blocks_in,
-    branch,
-    div_mod,
-    lanes_between,
-    load,
-    minimum,
-    splat,
-    store,
-    when,
-)
+from .... import language as lang
+from ....language import Divisor, Pointer, Vec
 from ....language._hardware import prefetch
 from ..loops import fold, iterate
 from . import (
@@ -99,7 +87,9 @@ class Elements:
 
     def __getattr__(self, name: str) -> Vec:
         tiling, source = self._row.tiling, self._address(name)
-        value = load(source, 1) if name in tiling.uniform else load(source, tiling.lanes, self._count)
+        value = (
+            lang.load(source, 1) if name in tiling.uniform else lang.load(source, tiling.lanes, self._count)
+        )
         setattr(self, name, value)
         return value
 
@@ -119,9 +109,9 @@ class Elements:
         tiling = self._row.tiling
         for name, value in results.items():
             if name in tiling.uniform:  # one element, even if the value was worked out in every lane
-                store(self._address(name), value[0])
+                lang.store(self._address(name), value[0])
             elif name in tiling.names:
-                store(self._address(name), splat(value, tiling.lanes), self._count)
+                lang.store(self._address(name), lang.splat(value, tiling.lanes), self._count)
 
 
 class Row:
@@ -142,13 +132,17 @@ class Row:
         self._rows, self._share, self._split = rows, share, split
         self._reductions = self._fields = 0  # that the program has asked for so far
         lanes = tiling.lanes if tiling.along else 1
-        vectors = blocks_in(length, lanes)
+        vectors = lang.blocks_in(length, lanes)
         self._mine, self._whole = vectors, length // lanes  # this item's vectors, and those that are full
         self._held: list[tuple[Elements, Any]] = []
         if share:
-            self._mine = self._whole = div_mod(vectors - share.rank + share.width.value - 1, share.width)[0]
+            self._mine = self._whole = lang.div_mod(
+                vectors - share.rank + share.width.value - 1, share.width
+            )[0]
             places = (share.rank + k * share.width.value for k in range(tiling.held))
-            self._held = [(Elements(self, minimum(at, vectors - 1), None), at < vectors) for at in places]
+            self._held = [
+                (Elements(self, lang.minimum(at, vectors - 1), None), at < vectors) for at in places
+            ]
 
     @property
     def first(self) -> Elements:
@@ -188,7 +182,7 @@ class Row:
             return iterate(0, split.pieces, empty, include_piece)
         if not is_late:
             state = self._reduce_piece(reduction, entry, field)
-            when(self._leads, lambda: store_values(partials + split.piece * split.pitch, lanes, state))
+            lang.when(self._leads, lambda: store_values(partials + split.piece * split.pitch, lanes, state))
         return empty  # nothing that is stored depends on it
 
     def _reduce_piece(self, reduction: Reduction, entry: Callable[[Elements], Values], field: int) -> Values:
@@ -201,7 +195,7 @@ class Row:
 
         def include_one(state: Values, k: int) -> Values:
             masked = tiling.along and not share
-            wanted = lanes_between(0, self.length - k * tiling.lanes, tiling.lanes) if masked else True
+            wanted = lang.lanes_between(0, self.length - k * tiling.lanes, tiling.lanes) if masked else True
             return include_if(wanted, reduction, state, entry(self._elements(k, is_whole=False)))
 
         for elements, exists in self._held:
@@ -221,7 +215,7 @@ class Row:
         if self._share or self._split or not self.tiling.along:
             return careful()
         result, will_do = quick()
-        return branch(will_do, lambda: result, careful)
+        return lang.branch(will_do, lambda: result, careful)
 
     def write(self, results: Callable[[Elements], dict[str, Vec]]) -> None:
         share = self._share
@@ -229,7 +223,9 @@ class Row:
         def write_some(vectors: Sequence[tuple[Elements, Any]]) -> Values:
             found = [results(elements) for elements, _ in vectors]  # all loads come before the stores
             for (elements, exists), values in zip(vectors, found, strict=True):
-                when(exists & share.is_needed if share else True, functools.partial(elements.store, values))
+                lang.when(
+                    exists & share.is_needed if share else True, functools.partial(elements.store, values)
+                )
             return ()
 
         def write_block(_: Values, block: int) -> Values:
@@ -251,4 +247,4 @@ class Row:
     def record(self, results: dict[str, Vec]) -> None:
         """Write arrays that have one element for each row."""
         if not self._has_paused:
-            when(self._leads, functools.partial(self.first.store, results))
+            lang.when(self._leads, functools.partial(self.first.store, results))

@@ -14,19 +14,8 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from ....language import (
-    Divisor,
-    Kernel,
-    NdItem,
-    div_mod,
-    divisor,
-    kernel,
-    local_memory,
-    minimum,
-    offset,
-    unravel,
-    unrolled,
-)
+from .... import language as lang
+from ....language import Divisor, Kernel, NdItem
 from ....layout import Shape, Tensor, memory_order, merge_axes
 from ....planning.plan import Plan, Tasks, ceil_div, round_up
 from ..copy import packed, packed_result
@@ -75,12 +64,12 @@ def _kernel(family: str, program: Program, tiling: Tiling, cut: str, real_bytes:
     lanes = tiling.state_lanes
     shared_bytes = shared_reals(MOST_FIELDS * lanes, tiling.group_size) * real_bytes
 
-    @unrolled
+    @lang.unrolled
     def run(operands: tuple[_Operand, ...], scalars: Any, task: int, s: _Sizes, share: Any = None) -> None:
-        *outer, last = unravel(task, s.grid)
+        *outer, last = lang.unravel(task, s.grid)
         at, split = (*outer, last * lanes), None
-        length = s.length if cut == "never" else minimum(s.length - at[0] * s.span, s.span)
-        arrays = [(operand.first + offset(at, operand.strides), operand.step) for operand in operands]
+        length = s.length if cut == "never" else lang.minimum(s.length - at[0] * s.span, s.span)
+        arrays = [(operand.first + lang.offset(at, operand.strides), operand.step) for operand in operands]
         rows = s.columns - at[-1] if lanes > 1 and not share else None
         if cut == "split":
             partials = s.partials + (task - at[0] * s.rows) * (MOST_FIELDS * lanes)
@@ -89,11 +78,11 @@ def _kernel(family: str, program: Program, tiling: Tiling, cut: str, real_bytes:
             Row(tiling, dict(zip(tiling.names, arrays, strict=True)), length, rows, share, split), scalars
         )
 
-    @unrolled
+    @lang.unrolled
     def run_together(operands: Any, scalars: Any, index: int, member: int, s: _Sizes) -> None:
-        task, rank = div_mod(index, s.width)
-        share = Share(rank, s.width, member, task < s.tasks, local_memory(shared_bytes))
-        run(operands, scalars, minimum(task, s.tasks - 1), s, share)
+        task, rank = lang.div_mod(index, s.width)
+        share = Share(rank, s.width, member, task < s.tasks, lang.local_memory(shared_bytes))
+        run(operands, scalars, lang.minimum(task, s.tasks - 1), s, share)
 
     def rows_by_worker(item: NdItem, operands: Any, scalars: Any, tasks: Tasks, s: _Sizes) -> None:
         first, stop = first_tasks(item, tasks)
@@ -109,7 +98,9 @@ def _kernel(family: str, program: Program, tiling: Tiling, cut: str, real_bytes:
         for task in range(item.get_global_id(0), s.tasks, item.get_global_range(0)):
             run(operands, scalars, task, s)
 
-    return kernel(rows_by_worker if family == "cpu" else rows_by_items if family == "gpu" else rows_in_turn)
+    return lang.kernel(
+        rows_by_worker if family == "cpu" else rows_by_items if family == "gpu" else rows_in_turn
+    )
 
 
 def broadcast(tensor: Tensor, shape: Shape) -> Tensor:
@@ -253,8 +244,10 @@ def _launch(
     cut = "split" if reductions is not None else "apart" if span else "never"
     partials = plan.scratch((tasks, MOST_FIELDS, tiling.state_lanes)) if cut == "split" else ()
     arguments = tuple(a._replace(first=_unbroadcast(a.first)) for a in operands.values()), scalars
-    axes = tuple(map(divisor, counts))
-    sizes = _Sizes(tasks, axes, grid[-1], length, span or 0, divisor(width), partials, tasks // counts[0])
+    axes = tuple(map(lang.divisor, counts))
+    sizes = _Sizes(
+        tasks, axes, grid[-1], length, span or 0, lang.divisor(width), partials, tasks // counts[0]
+    )
     for known in range((reductions or 0) + 1):
         run = _kernel(family, program, tiling._replace(known=known), cut, plan.real_bytes)
         if family == "gpu":

@@ -11,8 +11,9 @@ import math
 import operator
 from typing import Any
 
+from .... import language as lang
 from ....dtypes import QUANTIZED_TYPES
-from ....language import Number, Vec, fabs, fma, splat, unrolled, where
+from ....language import Number, Vec
 from ....layout import Tensor
 from . import Reduction, Values, each
 
@@ -23,20 +24,20 @@ Sum = tuple[Vec, Vec]  # a total, and what rounding has added to it
 
 
 def is_finite(value: Vec) -> Any:
-    return fabs(value) < math.inf
+    return lang.fabs(value) < math.inf
 
 
-@unrolled
+@lang.unrolled
 def empty_sum() -> Sum:
-    return splat(0.0), splat(0.0)
+    return lang.splat(0.0), lang.splat(0.0)
 
 
-@unrolled
+@lang.unrolled
 def add(total: Sum, value: Vec) -> Sum:
     """Kahan's summation, for long serial sums."""
     corrected = value - total[1]
     grown = total[0] + corrected
-    return grown, where(is_finite(grown), (grown - total[0]) - corrected, 0.0)
+    return grown, lang.where(is_finite(grown), (grown - total[0]) - corrected, 0.0)
 
 
 def can_overflow(*tensors: Tensor) -> bool:
@@ -47,7 +48,7 @@ def _add_products(state: Values, factors: Values) -> Values:
     sums: list[Vec] = []
     for at in range(0, len(state), 2):
         a, b = factors[at : at + 2]
-        sums += [state[at] + a, fma(a, b, state[at + 1])]
+        sums += [state[at] + a, lang.fma(a, b, state[at + 1])]
     return tuple(sums)
 
 
@@ -81,5 +82,5 @@ def quotients(sums: Values, wide: bool, count: Number = 1.0) -> Values:
         return tuple(total / count for total in sums)
     pairs = zip(sums[:half], sums[half:], strict=True)
     return tuple(
-        where(is_finite(plain), plain / count, rough / count * COARSE_UNIT) for plain, rough in pairs
+        lang.where(is_finite(plain), plain / count, rough / count * COARSE_UNIT) for plain, rough in pairs
     )

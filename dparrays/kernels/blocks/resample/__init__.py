@@ -14,7 +14,8 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ....language import Array, Divisor, Kernel, NdItem, Pointer, divisor, kernel, store, unravel, unrolled
+from .... import language as lang
+from ....language import Array, Divisor, Kernel, NdItem, Pointer
 from ....layout import CHANNELS_LAST, Axes, Shape, Space, Tensor
 from ....planning.plan import Plan, ceil_div
 from ..copy import image_order, packed, packed_result
@@ -37,10 +38,10 @@ class _Vectors(NamedTuple):
 def _reference_kernel() -> Kernel:
     read = at_once(over_planes((Form(0), Form(0)), 1, summed(2, Form(0), 1, loader(1))))
 
-    @kernel
+    @lang.kernel
     def resample(item: NdItem, x: Array, y: Array, s: Reading) -> None:
         for index in range(item.get_global_id(0), y.size, item.get_global_range(0)):
-            n, c, d, h, w = unravel(index, y.shape)
+            n, c, d, h, w = lang.unravel(index, y.shape)
             y.at(n, c, d, h, w)[0] = read(x.at(n, c), (d, h, w), s)
 
     return resample
@@ -53,24 +54,24 @@ def _gpu_kernel(forms: Forms, lanes: int, channels_last: bool, together: int) ->
     reader, enlarges = over_planes(forms, lanes, along_w), not channels_last and enlarging.suits(forms, lanes)
     enlarger = enlarging.enlarger(forms, lanes, by_element=True) if enlarges else None
 
-    @unrolled
+    @lang.unrolled
     def write(target: Pointer, x: Pointer, at: Shape, s: Reading) -> None:
         if enlarger:
-            store(target, enlarger(at, s)(x, at[2]))
+            lang.store(target, enlarger(at, s)(x, at[2]))
             return
         read = reader(at, s)
         for i, value in enumerate([read(x + i * lanes, None) for i in range(together)]):
-            store(target + i * lanes, value)
+            lang.store(target + i * lanes, value)
 
-    @kernel
+    @lang.kernel
     def resample_vectors(item: NdItem, x: Array, y: Pointer, s: _Vectors) -> None:
         index = item.get_global_id(0)
         if index < s.total:
             if channels_last:
-                n, d, h, w, c = unravel(index, s.shape)
+                n, d, h, w, c = lang.unravel(index, s.shape)
                 c *= lanes * together
             else:
-                n, c, d, h, w = unravel(index, s.shape)
+                n, c, d, h, w = lang.unravel(index, s.shape)
                 w *= lanes
             write(y + index * lanes * together, x.at(n, c), (d, h, w), s.reading)
 
@@ -84,7 +85,7 @@ def _plan_gpu(plan: Plan, x: Tensor, y: Tensor, forms: Forms, reading: Reading, 
         forms = (*forms[:2], wide._replace(repeats=0))
     *outer, inner = (y.shape[axis] for axis in (CHANNELS_LAST if channels_last else range(5)))
     together = inner if channels_last and lanes == 1 and inner <= _FEW_CHANNELS and not wide.copies else 1
-    shape = tuple(map(divisor, (*outer, inner // (lanes * together))))
+    shape = tuple(map(lang.divisor, (*outer, inner // (lanes * together))))
     vectors = _Vectors(y.size // (lanes * together), shape, reading)
     run = _gpu_kernel(forms, lanes, channels_last, together)
     plan.launch_groups(run, ceil_div(vectors.total, plan.group_size), x.array(Axes), y, sizes=vectors)

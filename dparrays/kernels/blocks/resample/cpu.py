@@ -17,20 +17,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ....language import (
-    Array,
-    Kernel,
-    Pointer,
-    Vec,
-    blocks_in,
-    branch,
-    device_func,
-    minimum,
-    repeat,
-    store,
-    unravel,
-    unrolled,
-)
+from .... import language as lang
+from ....language import Array, Kernel, Pointer, Vec
 from ....language._hardware import prefetch
 from ....layout import Axes, Shape, Tensor
 from ....planning.plan import Plan, ceil_div, round_up
@@ -78,10 +66,10 @@ def _line_writer(forms: Forms, lanes: int) -> Callable[..., None]:
     """The line has room for a whole last vector."""
     blender = over_planes(forms, lanes, loader(lanes))
 
-    @unrolled
+    @lang.unrolled
     def write_line(plane: Pointer, line: Pointer, row: Shape, length: int, s: Reading) -> None:
         blend = blender(row, s)
-        over_vectors(length, lanes, lambda at, count: store(line + at, blend(plane + at, count)))
+        over_vectors(length, lanes, lambda at, count: lang.store(line + at, blend(plane + at, count)))
 
     return write_line
 
@@ -93,11 +81,11 @@ def _row_writer(variant: _Variant) -> Callable[..., None]:
     enlarger = enlarging.enlarger(variant.forms, lanes) if variant.enlarges else None
     every = range(variant.equal_rows)
 
-    @unrolled
+    @lang.unrolled
     def write_row(source: Pointer, target: Pointer, row: Shape, block: int, width: int, s: _Bands) -> None:
         def write(rows: Sequence[int], at: int, value: Vec, count: int | None) -> None:
             for i in rows:
-                store(target + i * width * s.pixel + at, value, count)
+                lang.store(target + i * width * s.pixel + at, value, count)
 
         def write_pixel(w: int) -> None:
             read = along_w((*row, w), s.reading)
@@ -112,15 +100,15 @@ def _row_writer(variant: _Variant) -> Callable[..., None]:
             over_vectors(width, lanes, write_vector)
 
         if variant.channels_last:
-            repeat(block * s.columns, minimum((block + 1) * s.columns, width), write_pixel)
+            lang.repeat(block * s.columns, lang.minimum((block + 1) * s.columns, width), write_pixel)
         elif enlarger:
             read = enlarger(row, s.reading)
             over_vectors(width, lanes, lambda w, n: write(every, w, read(source, w), n))
         else:
-            branch(
+            lang.branch(
                 variant.equal_rows == 1 or width <= _WIDEST_INTERLEAVED,
                 lambda: write_along(every),
-                lambda: repeat(0, variant.equal_rows, lambda i: write_along([i], fetches=True)),
+                lambda: lang.repeat(0, variant.equal_rows, lambda i: write_along([i], fetches=True)),
             )
 
     return write_row
@@ -132,9 +120,9 @@ def _rows_kernel(variant: _Variant) -> Kernel:
     needs_line, enlarges, step = variant.needs_line, variant.enlarges, variant.equal_rows
     channels_last = variant.channels_last
 
-    @device_func
+    @lang.device_func
     def write_band(task: int, worker: int, x: Array, y: Array, lines: Array, s: _Bands) -> None:
-        (n, block, d, band), tables = unravel(task, s.grid), s.reading.tables
+        (n, block, d, band), tables = lang.unravel(task, s.grid), s.reading.tables
         c = 0 if channels_last else block
         for h in range(band * s.rows, min((band + 1) * s.rows, y.shape.h), step):
             source, target = x.at(n, c), y.at(n, c, d, h)
@@ -154,18 +142,18 @@ def _transposing_kernel(forms: Forms, lanes: int) -> Kernel:
     along_w = summed(2, forms[2], lanes, loader(lanes))
     column_of = at_once(along_w)
 
-    @device_func
+    @lang.device_func
     def write_rows(task: int, worker: int, x: Array, y: Array, room: Array, s: Reading) -> None:
         lines, columns, results = room.at(worker, 0), room.at(worker, 1), room.at(worker, 2)
         first, inputs, outputs = task * lanes, x.shape.w, y.shape.w
         count = min(lanes, y.shape.n * y.shape.c * y.shape.d * y.shape.h - first)
-        pitch = blocks_in(inputs, lanes) * lanes
+        pitch = lang.blocks_in(inputs, lanes) * lanes
         for row in range(count):
-            n, c, d, h = unravel(first + row, y.shape[:4])
+            n, c, d, h = lang.unravel(first + row, y.shape[:4])
             write_line(x.at(n, c), lines + row * pitch, (d, h), inputs, s)
         turn(lines, pitch, plain(columns), lanes, count, inputs)
         for w in range(outputs):
-            store(results + w * lanes, column_of(columns, (0, 0, w), s))
+            lang.store(results + w * lanes, column_of(columns, (0, 0, w), s))
         turn(results, lanes, plain(y.data + first * outputs), outputs, outputs, count)
 
     return claiming("resample_transposed", write_rows)

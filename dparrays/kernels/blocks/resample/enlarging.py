@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from ....language import Pointer, Vec, branch, join, lanes_between, load, maximum, minimum, shuffle, where
+from .... import language as lang
+from ....language import Pointer, Vec
 from .taps import Forms, Reader, Reading, dot, enlarged_sources, over_planes
 
 Patterns = tuple[tuple[tuple[int, ...], ...], ...]  # [vector of a row][tap][lane]: a place in the window
@@ -29,10 +30,12 @@ def _window_loader(lanes: int, by_element: bool) -> Reader:
     def read(x: Pointer, count: int | None) -> Vec:
         """The last of `count` inputs fills the lanes beyond."""
         if count is None:
-            return load(x, lanes)
+            return lang.load(x, lanes)
         if by_element:
-            return join([x[minimum(count - 1, lane)] for lane in range(lanes)])
-        window: Vec = where(lanes_between(0, count, lanes), load(x, lanes, count), x[count - 1])
+            return lang.join([x[lang.minimum(count - 1, lane)] for lane in range(lanes)])
+        window: Vec = lang.where(
+            lang.lanes_between(0, count, lanes), lang.load(x, lanes, count), x[count - 1]
+        )
         return window
 
     return lambda _at, _s: read
@@ -40,9 +43,9 @@ def _window_loader(lanes: int, by_element: bool) -> Reader:
 
 def _spread(window: Vec, patterns: Patterns, column: int, vector: int = 0) -> tuple[Vec, ...]:
     """Each tap's inputs. The last pattern serves all further vectors."""
-    return branch(
+    return lang.branch(
         vector == len(patterns) - 1 or column == vector * len(patterns[0][0]),
-        lambda: tuple(shuffle(window, window, places) for places in patterns[vector]),
+        lambda: tuple(lang.shuffle(window, window, places) for places in patterns[vector]),
         lambda: _spread(window, patterns, column, vector + 1),
     )
 
@@ -61,14 +64,14 @@ def enlarger(forms: Forms, lanes: int, by_element: bool = False) -> Callable[[An
         blend, table = blender(row, s), s.tables[2]
 
         def read(x: Pointer, column: int) -> Vec:
-            first = maximum(column // wide.enlarges - lead, 0)
+            first = lang.maximum(column // wide.enlarges - lead, 0)
             left = table.cells - first
-            window = branch(
+            window = lang.branch(
                 not by_element and left >= width,
                 lambda: blend(x + first, None),
                 lambda: blend(x + first, left),
             )
-            weights = (load(table.weights + column + k * table.pitch, lanes) for k in range(wide.taps))
+            weights = (lang.load(table.weights + column + k * table.pitch, lanes) for k in range(wide.taps))
             return dot(wide, list(zip(weights, _spread(window, patterns, column), strict=True)))
 
         return read

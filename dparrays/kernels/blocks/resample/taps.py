@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ....language import Pointer, Vec, blocks_in, fma, join, load, shuffle, splat, unrolled
+from .... import language as lang
+from ....language import Pointer, Vec
 from ....layout import Space
 from ....planning.plan import Plan, round_up
 from ..loops import Values, iterate
@@ -111,12 +112,12 @@ def tabulate(plan: Plan, taps: Taps, inputs: int, transposed: bool, unrolls: boo
 
 
 def loader(lanes: int) -> Reader:
-    return lambda _at, _s: lambda x, count: load(x, lanes, count)
+    return lambda _at, _s: lambda x, count: lang.load(x, lanes, count)
 
 
 def at_once(reader: Reader) -> Callable[[Pointer, Any, Reading], Vec]:
     """For a kernel's own body, which cannot hold a `Read`."""
-    return unrolled(lambda x, at, s: reader(at, s)(x, None))
+    return lang.unrolled(lambda x, at, s: reader(at, s)(x, None))
 
 
 def summed(axis: int, form: Form, lanes: int, inner: Reader) -> Reader:
@@ -140,7 +141,7 @@ def summed(axis: int, form: Form, lanes: int, inner: Reader) -> Reader:
                 weight, place = tap(entry, s)
                 return add((so_far[0], so_far[1]), weight * read(x + place, count))
 
-            return iterate(first, stop, (splat(0.0, lanes),) * 2, add_tap)[0]
+            return iterate(first, stop, (lang.splat(0.0, lanes),) * 2, add_tap)[0]
 
         return total
 
@@ -158,14 +159,16 @@ def along_row(form: Form, lanes: int) -> Reader:
         return summed(2, form, 1, loader(1))
 
     def repeated(column: int, x: Pointer, count: int | None) -> Vec:
-        needed = None if count is None else blocks_in(count, form.repeats)
-        inputs = load(x + column // form.repeats, lanes // form.repeats, needed)
-        return shuffle(inputs, inputs, [lane // form.repeats for lane in range(lanes)])
+        needed = None if count is None else lang.blocks_in(count, form.repeats)
+        inputs = lang.load(x + column // form.repeats, lanes // form.repeats, needed)
+        return lang.shuffle(inputs, inputs, [lane // form.repeats for lane in range(lanes)])
 
     def gathered(column: int, table: Table, x: Pointer, _count: int | None) -> Vec:
         entries = [column + k * table.pitch for k in range(form.taps)]
-        values = [join([x[table.sources[entry + lane]] for lane in range(lanes)]) for entry in entries]
-        return dot(form, [(load(table.weights + e, lanes), v) for e, v in zip(entries, values, strict=True)])
+        values = [lang.join([x[table.sources[entry + lane]] for lane in range(lanes)]) for entry in entries]
+        return dot(
+            form, [(lang.load(table.weights + e, lanes), v) for e, v in zip(entries, values, strict=True)]
+        )
 
     if 0 < form.repeats <= lanes:
         return lambda at, _s: functools.partial(repeated, at[2])
@@ -176,5 +179,5 @@ def dot(form: Form, taps: list[tuple[Vec, Vec]]) -> Vec:
     (weight, value), *others = taps
     total = value if form.copies else weight * value
     for weight, value in others:
-        total = fma(weight, value, total)
+        total = lang.fma(weight, value, total)
     return total

@@ -16,7 +16,8 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ....language import Vec, fma, join, splat
+from .... import language as lang
+from ....language import Vec
 from ....layout import Space, Tensor
 from ....problems import Convolution, Windows
 from ..epilogue import PLAIN, Epilogue
@@ -37,8 +38,8 @@ class Place(NamedTuple):
 
     def steps(self, scale: int = 1) -> Vec:
         """How far each lane is from the first."""
-        return join(
-            [splat(float(lane * self.step * scale)) for lane in range(self.lanes if self.step else 1)]
+        return lang.join(
+            [lang.splat(float(lane * self.step * scale)) for lane in range(self.lanes if self.step else 1)]
         )
 
 
@@ -69,16 +70,20 @@ def summing(windows: Windows, term: Callable[[Values, Values, Any], Vec] | None 
 @functools.lru_cache(256)
 def _summing(term: Callable[[Values, Values, Any], Vec] | None, compensated: bool) -> Combiner:
     def include(state: Values, values: Values, weight: Vec) -> Values:
-        return (term(state, values, weight) if term else fma(values[0], weight, state[0]), *state[1:])
+        return (term(state, values, weight) if term else lang.fma(values[0], weight, state[0]), *state[1:])
 
     if not compensated:
         return Combiner((0.0,), lambda bias, _place, _context: (bias,), include)
     return Combiner(  # the state goes on with the compensated sum of the runs before
         border=(0.0,),
-        start=lambda bias, _place, _context: (bias, *(splat(0.0, bias.lanes),) * 2),
+        start=lambda bias, _place, _context: (bias, *(lang.splat(0.0, bias.lanes),) * 2),
         include=include,
         result=lambda state, _place, _context: state[0] + state[1],
-        settle=lambda state: (splat(0.0, state[0].lanes), *add((state[1], state[2]), state[0]), *state[3:]),
+        settle=lambda state: (
+            lang.splat(0.0, state[0].lanes),
+            *add((state[1], state[2]), state[0]),
+            *state[3:],
+        ),
     )
 
 

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....language import Kernel, NdItem, kernel, unravel, unrolled, where
+from .... import language as lang
+from ....language import Kernel, NdItem
 from ....layout import CHANNELS_FIRST, CHANNELS_LAST, Shape, Tensor, dense_strides
 from ....planning.plan import Plan, Tasks, ceil_div
 from ....problems import Window, Windows
@@ -119,30 +120,30 @@ class _Sizes(NamedTuple):
     suspects: Any  # the weights as one array, which is empty unless they may meet the padding
 
 
-@unrolled
+@lang.unrolled
 def _next_line(line: Shape, grid: Shape) -> Shape:
     """Counts on as an odometer does, which spares dividing."""
     following, carry = [], 1
     for index, size in zip(line[::-1], grid[-2::-1], strict=True):
         wraps = index + carry == size
-        following.append(where(wraps, 0, index + carry))
-        carry = where(wraps, 1, 0)
+        following.append(lang.where(wraps, 0, index + carry))
+        carry = lang.where(wraps, 1, 0)
     return tuple(following[::-1])
 
 
 @functools.lru_cache(256)
 def _kernel(tile: Tile, arithmetic: Arithmetic) -> Kernel:
     compute, write_plainly = tile_function(tile, arithmetic), plain_function(arithmetic)
-    are_finite: Any = finite_checker(tile.lanes) if arithmetic.weighted else unrolled(lambda _: True)
+    are_finite: Any = finite_checker(tile.lanes) if arithmetic.weighted else lang.unrolled(lambda _: True)
 
-    @kernel
+    @lang.kernel
     def stencil_tiles(item: NdItem, operands: Operands, s: _Sizes) -> None:
         if not are_finite(s.suspects):
             write_plainly(operands, (0, 0, 0, 0, 0), operands.shape, item.get_global_id(0), s.tasks.workers)
             return
         claimed, stop = first_tasks(item, s.tasks)
         while claimed < stop:
-            start, at = claimed, unravel(claimed, s.grid)
+            start, at = claimed, lang.unravel(claimed, s.grid)
             line, first = at[:4], at[4]
             while start < stop:
                 count, block = min(s.grid[4] - first, stop - start), line[0] * s.block

@@ -15,24 +15,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .... import language as lang
 from ....dtypes import itemsize
-from ....language import (
-    Array,
-    Pointer,
-    Vec,
-    branch,
-    every_nth,
-    inside,
-    lanes_between,
-    load,
-    load_between,
-    maximum,
-    minimum,
-    offset,
-    shuffle,
-    splat,
-    where,
-)
+from ....language import Array, Pointer, Vec
 from ....language._hardware import either, load_masked, prefetch
 from ..loops import Values
 from . import Place
@@ -43,7 +28,7 @@ _FEW_TAPS = 4  # along a row: masks in vector registers then cost more than the 
 
 
 def _inside(index: int, size: int) -> bool:
-    return inside(index, maximum(size, 0))  # which lets LLVM make it one comparison
+    return lang.inside(index, lang.maximum(size, 0))  # which lets LLVM make it one comparison
 
 
 def _read_line(
@@ -53,8 +38,10 @@ def _read_line(
     lines = [image.data + start for image, start in zip(source.images, starts, strict=True)]
     if source.zeros:
         return read([either(exists, lines[0], source.zeros[0])])
-    border = tuple(splat(value, lanes) for value in source.combiner.border)
-    return branch(exists, lambda: tuple(splat(value, lanes) for value in read(lines)), lambda: border)
+    border = tuple(lang.splat(value, lanes) for value in source.combiner.border)
+    return lang.branch(
+        exists, lambda: tuple(lang.splat(value, lanes) for value in read(lines)), lambda: border
+    )
 
 
 def reading_channels(tile: Tile, source: Source, use: Callable[[Reader], Values]) -> Values:
@@ -65,14 +52,14 @@ def reading_channels(tile: Tile, source: Source, use: Callable[[Reader], Values]
         def prepared(lines: list[Pointer]) -> Values:
             shifts = (at.c + (0 if wide.overhangs else at.w * image.strides.w) for image in source.images)
             values = (
-                load(line + shift, tile.lanes, count) for line, shift in zip(lines, shifts, strict=True)
+                lang.load(line + shift, tile.lanes, count) for line, shift in zip(lines, shifts, strict=True)
             )
             place = Place(at.d, at.h + i, at.w + j, tile.lanes, 0)
             return source.combiner.prepare(tuple(values), place, source.context)
 
         exists = not high.overhangs or _inside(at.h + i, size.h)
         exists &= not wide.overhangs or _inside(at.w + j, size.w)
-        starts = [offset(corner, x.strides) + offset((i, j), x.strides[3:]) for x in source.images]
+        starts = [lang.offset(corner, x.strides) + lang.offset((i, j), x.strides[3:]) for x in source.images]
         return _read_line(source, exists, starts, prepared, tile.lanes)
 
     return use(read)
@@ -81,9 +68,11 @@ def reading_channels(tile: Tile, source: Source, use: Callable[[Reader], Values]
 def _load_edge(image: Array, at: int, lanes: int, start: int, stop: int) -> Vec:
     """For types that the processor cannot mask: lanes outside the row are read too, if the array has them."""
     reaches = [(size - 1) * stride for size, stride in zip(image.shape, image.strides, strict=True)]
-    low, high = sum(minimum(r, 0) for r in reaches), sum(maximum(r, 0) for r in reaches)
+    low, high = sum(lang.minimum(r, 0) for r in reaches), sum(lang.maximum(r, 0) for r in reaches)
     safe, first = (at >= low) & (at + lanes - 1 <= high), image.data + at
-    return branch(safe, lambda: load(first, lanes), lambda: load_between(first, lanes, start, stop))
+    return lang.branch(
+        safe, lambda: lang.load(first, lanes), lambda: lang.load_between(first, lanes, start, stop)
+    )
 
 
 class _RowReader:
@@ -100,7 +89,7 @@ class _RowReader:
     def __call__(self, i: int, j: int) -> Values:
         start = self._run_start(j)
         runs = zip(*(self.vector(i, start + k * self.lanes) for k in range(self.stride)), strict=True)
-        return tuple(every_nth(_without_first(run, j - start)) for run in runs)  # one for each image
+        return tuple(lang.every_nth(_without_first(run, j - start)) for run in runs)  # one for each image
 
     def stays_inside(self) -> Any:
         """Whether the tile needs no masks. A tile that is one vector wide then has all its rows too."""
@@ -117,12 +106,12 @@ class _RowReader:
         return min(j - (j - first) % self.stride, max(last - self.stride + 1, first))
 
     def _mask(self, j: int) -> Vec:
-        return lanes_between(-(self.at.w + j), self.size.w - (self.at.w + j), self.lanes)
+        return lang.lanes_between(-(self.at.w + j), self.size.w - (self.at.w + j), self.lanes)
 
     def _vector(self, i: int, j: int) -> Values:
         """The adjacent inputs from there on, prepared, with the border's value outside the image."""
         source, at, combiner = self.source, self.at, self.source.combiner
-        starts = [offset(at[:4], image.strides[:4]) + i * image.strides.h for image in source.images]
+        starts = [lang.offset(at[:4], image.strides[:4]) + i * image.strides.h for image in source.images]
         mask = self.mask(j) if self.masked else None  # before any branch, since later rows use it too
 
         def prepared(lines: list[Pointer]) -> Values:
@@ -130,7 +119,7 @@ class _RowReader:
             values = combiner.prepare(values, Place(at.d, at.h + i, at.w + j, self.lanes, 1), source.context)
             if mask is None or (self.can_mask and combiner.has_zero_border):
                 return values
-            return tuple(where(mask, *pair) for pair in zip(values, combiner.border, strict=True))
+            return tuple(lang.where(mask, *pair) for pair in zip(values, combiner.border, strict=True))
 
         has_all_rows = not self.high.overhangs or (not self.masked and self.wide.positions == 1)
         return _read_line(
@@ -143,7 +132,7 @@ class _RowReader:
         if self.high.window.down_stride > 1 and j == self.columns[0]:  # the processor foresees these badly
             prefetch(line + (w + _FETCHED_AHEAD))
         if not self.masked:
-            return load(line + w, self.lanes)
+            return lang.load(line + w, self.lanes)
         if self.can_mask:
             return load_masked(line + w, self.mask(j))
         return _load_edge(image, start + w, self.lanes, -w, self.size.w - w)
@@ -152,7 +141,11 @@ class _RowReader:
 def _without_first(run: Values, skip: int) -> Values:
     """Of vectors laid end to end. What moves in at the far end means nothing."""
     lanes = range(skip, skip + run[0].lanes)
-    return tuple(shuffle(a, b, lanes) for a, b in zip(run, (*run[1:], run[-1]), strict=True)) if skip else run
+    return (
+        tuple(lang.shuffle(a, b, lanes) for a, b in zip(run, (*run[1:], run[-1]), strict=True))
+        if skip
+        else run
+    )
 
 
 @functools.cache
@@ -167,6 +160,6 @@ def reading_rows(has_mask_registers: bool) -> Callable[[Tile, Source, Callable[[
         )  # by all rows, and need no select
         if are_shared and (has_mask_registers or wide.taps > _FEW_TAPS):
             return use(masked)
-        return branch(plain.stays_inside(), lambda: use(plain), lambda: use(masked))
+        return lang.branch(plain.stays_inside(), lambda: use(plain), lambda: use(masked))
 
     return read_tile

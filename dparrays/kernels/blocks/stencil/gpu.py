@@ -11,20 +11,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ....language import (
-    Divisor,
-    Kernel,
-    NdItem,
-    clamp,
-    divisor,
-    inside,
-    kernel,
-    load,
-    splat,
-    unravel,
-    unrolled,
-    where,
-)
+from .... import language as lang
+from ....language import Divisor, Kernel, NdItem
 from ....layout import CHANNELS_LAST, Shape, Space
 from ....planning.plan import Plan, ceil_div
 from ....problems import Windows
@@ -60,13 +48,14 @@ def _reading(tile: Tile, source: Source, use: Callable[[Reader], Values]) -> Val
     def read(i: int, j: int) -> Values:
         h, w, is_inside = at.h + i, at.w + j, True
         if high.overhangs:
-            h, is_inside = clamp(h, 0, size.h - 1), inside(h, size.h)
+            h, is_inside = lang.clamp(h, 0, size.h - 1), lang.inside(h, size.h)
         if wide.overhangs:
-            w, is_inside = clamp(w, 0, size.w - 1), is_inside & inside(w, size.w)
-        values = tuple(load(image.at(at.n, at.c, at.d, h, w), tile.lanes) for image in source.images)
+            w, is_inside = lang.clamp(w, 0, size.w - 1), is_inside & lang.inside(w, size.w)
+        values = tuple(lang.load(image.at(at.n, at.c, at.d, h, w), tile.lanes) for image in source.images)
         values = combiner.prepare(values, Place(at.d, h, w, tile.lanes, 0), source.context)
         return tuple(
-            splat(where(is_inside, *pair), tile.lanes) for pair in zip(values, combiner.border, strict=True)
+            lang.splat(lang.where(is_inside, *pair), tile.lanes)
+            for pair in zip(values, combiner.border, strict=True)
         )
 
     return use(read)
@@ -92,14 +81,14 @@ def _kernel(tile: Tile, arithmetic: Arithmetic) -> Kernel:
     compute, mend = tile_function(tile, arithmetic), plain_function(arithmetic)
     box = 1, tile.channels, *(span.extent for span in tile.spans)
 
-    @unrolled
+    @lang.unrolled
     def locate(coordinates: Shape) -> Shape:
         return tile.locate(coordinates)
 
-    @kernel
+    @lang.kernel
     def stencil_columns(item: NdItem, operands: Operands, s: _Sizes) -> None:
         if item.get_global_id(0) < s.tiles:
-            coordinates = unravel(item.get_global_id(0), s.grid)
+            coordinates = lang.unravel(item.get_global_id(0), s.grid)
             if not compute(operands, coordinates):
                 mend(operands, locate(coordinates), box, 0, 1)
 
@@ -109,6 +98,6 @@ def _kernel(tile: Tile, arithmetic: Arithmetic) -> Kernel:
 def plan_columns(stencil: Stencil, plan: Plan) -> None:
     tile = tile_for(stencil)
     run, grid = _kernel(tile, stencil.arithmetic), tile.grid(stencil.y.shape)
-    sizes = _Sizes(math.prod(grid), tuple(map(divisor, grid)))
+    sizes = _Sizes(math.prod(grid), tuple(map(lang.divisor, grid)))
     groups = ceil_div(sizes.tiles, plan.group_size)
     plan.launch_groups(run, groups, operands_of(plan, tile, stencil), sizes=sizes, resident=3)

@@ -17,20 +17,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ....language import (
-    Array,
-    Pointer,
-    Vec,
-    branch,
-    device_func,
-    interleave,
-    lane_sum,
-    load,
-    offset,
-    splat,
-    unrolled,
-    when,
-)
+from .... import language as lang
+from ....language import Array, Pointer, Vec
 from ....layout import Axes, Shape, Space, Tensor
 from ....planning.plan import Plan, ceil_div
 from ....problems import Window
@@ -228,10 +216,10 @@ def operands_of(plan: Plan, tile: Tile, stencil: Stencil) -> Operands:
 def plain_function(arithmetic: Arithmetic) -> Callable[[Operands, Shape, Shape, int, int], None]:
     """`padding.plain_writer` for a stencil's operands. Without a weight there is nothing for it to do."""
     if not arithmetic.weighted:
-        return unrolled(lambda *_: None)
+        return lang.unrolled(lambda *_: None)
     write_plainly = plain_writer(arithmetic.epilogue)
 
-    @device_func
+    @lang.device_func
     def write(s: Operands, corner: Shape, box: Shape, first: int, step: int) -> None:
         write_plainly(s.plain, s.out, corner, box, first, step)
 
@@ -249,7 +237,11 @@ def tile_function(tile: Tile, arithmetic: Arithmetic) -> Callable[[Operands, Sha
     settling = 1 << max(2 * RUN // (high.taps * wide.taps), 1).bit_length() - 1  # iterations between two
 
     def per_channel(source: Any, at: Axes, s: Operands) -> Vec:
-        return load(source, 1) if along_row else load(source, lanes, tile.channels_left(at.c, s.shape.c))
+        return (
+            lang.load(source, 1)
+            if along_row
+            else lang.load(source, lanes, tile.channels_left(at.c, s.shape.c))
+        )
 
     def place(at: Axes, a: int, b: int) -> Place:
         return Place(at.d, at.h + high.firsts[a], at.w + wide.firsts[b], lanes, wide.phase_count * along_row)
@@ -264,7 +256,7 @@ def tile_function(tile: Tile, arithmetic: Arithmetic) -> Callable[[Operands, Sha
             if not weighted:
                 return None
             steps = (wide.window.size, 1) if along_row else s.weight.strides[2:]
-            return per_channel(s.weight.at(at.c, *looped) + offset((kh, kw), steps), at, s)
+            return per_channel(s.weight.at(at.c, *looped) + lang.offset((kh, kw), steps), at, s)
 
         states, read = apart_states(flat), functools.cache(read)
         for source, tap, result in tile.links:
@@ -276,16 +268,18 @@ def tile_function(tile: Tile, arithmetic: Arithmetic) -> Callable[[Operands, Sha
         flat = tile.reading(tile, source, functools.partial(include, flat, at, looped, s))
         if not (settle := combiner.settle):
             return flat
-        return branch(
+        return lang.branch(
             number % settling == 0, lambda: sum(map(settle, apart_states(flat).values()), ()), lambda: flat
         )
 
     def store_row(values: Sequence[Vec], row: Axes, s: Operands) -> None:
-        first = apart(s.out, offset(row, s.y_strides), offset(row, s.residual_strides))
+        first = apart(s.out, lang.offset(row, s.y_strides), lang.offset(row, s.residual_strides))
         if along_row:
             phases = wide.phase_count
             vectors = (
-                v for m in range(wide.positions) for v in interleave(values[m * phases : (m + 1) * phases])
+                v
+                for m in range(wide.positions)
+                for v in lang.interleave(values[m * phases : (m + 1) * phases])
             )
             for j, value in enumerate(vectors):
                 finish(value, first, j * lanes, s.shape.w - row.w - j * lanes)
@@ -293,22 +287,22 @@ def tile_function(tile: Tile, arithmetic: Arithmetic) -> Callable[[Operands, Sha
         for j, value in zip(wide.firsts, values, strict=True):
             target = apart(first, j * s.y_strides[4], j * s.residual_strides[4])
             count = tile.channels_left(row.c, s.shape.c)
-            when(j == 0 or row.w + j < s.shape.w, functools.partial(finish, value, target, 0, count))
+            lang.when(j == 0 or row.w + j < s.shape.w, functools.partial(finish, value, target, 0, count))
 
-    @unrolled
+    @lang.unrolled
     def compute(s: Operands, coordinates: Shape) -> Any:
         at = tile.locate(coordinates)
-        bias = splat(per_channel(s.bias + at.c, at, s) if weighted else 0.0, lanes)
+        bias = lang.splat(per_channel(s.bias + at.c, at, s) if weighted else 0.0, lanes)
         flat = sum((combiner.start(bias, place(at, *result), s.context) for result in results), ())
-        flat, step = tuple(splat(v, lanes) for v in flat), functools.partial(gather, at, s)
+        flat, step = tuple(lang.splat(v, lanes) for v in flat), functools.partial(gather, at, s)
         states = apart_states(tile.over_taps(at, s.origin, s.images[0].shape, flat, step))
         for a, row in enumerate(high.firsts):
             values = [
                 combiner.result(states[a, b], place(at, a, b), s.context) for b in range(len(wide.firsts))
             ]
             storing = functools.partial(store_row, values, at._replace(h=at.h + row), s)
-            when(a == 0 or at.h + row < s.shape.h, storing)
+            lang.when(a == 0 or at.h + row < s.shape.h, storing)
         firsts = (v for a in range(high.phase_count) for b in range(wide.phase_count) for v in states[a, b])
-        return not weighted or is_finite(lane_sum(functools.reduce(operator.add, firsts)))
+        return not weighted or is_finite(lang.lane_sum(functools.reduce(operator.add, firsts)))
 
     return compute

@@ -18,24 +18,8 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ....language import (
-    Array,
-    Kernel,
-    Pointer,
-    branch,
-    device_func,
-    fma,
-    lane_sum,
-    lanes_between,
-    load,
-    minimum,
-    offset,
-    splat,
-    store,
-    unravel,
-    unrolled,
-    where,
-)
+from .... import language as lang
+from ....language import Array, Kernel, Pointer
 from ....layout import Axes, Shape, Space, dense_strides
 from ....planning.plan import DeviceInfo, Plan, ceil_div
 from ....problems import WeightGradient, Window
@@ -72,32 +56,36 @@ def _tile_adder(tile: Tile) -> Callable[..., None]:
     steps = dense_strides([*(span.window.size for span in tile.spans), lanes])[:3]
     results = list(itertools.product(range(len(high.firsts)), range(len(wide.firsts))))
 
-    @unrolled
+    @lang.unrolled
     def add_tile(x: Array, grad: Array, sums: Pointer, at: Shape, s: _Sizes) -> None:
         at, size = tile.locate([at[axis] for axis in tile.order]), grad.shape
         places = [(at.h + high.firsts[a], at.w + wide.firsts[b]) for a, b in results]
         counts = [size.w - w if tile.along_row else tile.channels_left(at.c, size.c) for _, w in places]
-        inner = (grad.at(*at[:3], minimum(h, size.h - 1), minimum(w, size.w - 1)) for h, w in places)
-        grads = list(map(load, inner, itertools.repeat(lanes), counts))
-        masks = [not tile.along_row or lanes_between(0, size.w - w, lanes) for _, w in places]
+        inner = (
+            grad.at(*at[:3], lang.minimum(h, size.h - 1), lang.minimum(w, size.w - 1)) for h, w in places
+        )
+        grads = list(map(lang.load, inner, itertools.repeat(lanes), counts))
+        masks = [not tile.along_row or lang.lanes_between(0, size.w - w, lanes) for _, w in places]
 
         def products(read: Reader, k: int = 0, totals: Values = ()) -> Values:
             """It stops at the result's end, where an infinite input times a zero would make NaN."""
-            found = list(totals or (splat(0.0, lanes),) * (high.taps * wide.taps))
+            found = list(totals or (lang.splat(0.0, lanes),) * (high.taps * wide.taps))
             for source, (kh, kw), _ in (link for link in tile.links if link[2] == results[k]):
                 tap = kh * wide.taps + kw
-                found[tap] = where(masks[k], fma(read(*source)[0], grads[k], found[tap]), found[tap])
+                found[tap] = lang.where(
+                    masks[k], lang.fma(read(*source)[0], grads[k], found[tap]), found[tap]
+                )
             if k + 1 == len(results):
                 return tuple(found)
             goes_on = (places[k + 1][0] < size.h) & (places[k + 1][1] < size.w)
-            return branch(goes_on, lambda: products(read, k + 1, tuple(found)), lambda: tuple(found))
+            return lang.branch(goes_on, lambda: products(read, k + 1, tuple(found)), lambda: tuple(found))
 
         def add_taps(_: Values, corner: Axes, looped: Space, _number: int) -> Values:
             source = Source((x,), corner, plain, (), s.zeros)
             found = tile.reading(tile, source, lambda read: products(functools.cache(read)))
             for tap, total in zip(itertools.product(range(high.taps), range(wide.taps)), found, strict=True):
-                target = sums + offset(looped, steps) + offset(tap, steps[1:])
-                store(target, load(target, lanes) + total)
+                target = sums + lang.offset(looped, steps) + lang.offset(tap, steps[1:])
+                lang.store(target, lang.load(target, lanes) + total)
             return ()
 
         tile.over_taps(at, s.origin, x.shape, (), add_taps)
@@ -108,13 +96,13 @@ def _tile_adder(tile: Tile) -> Callable[..., None]:
 def _run_adder(tile: Tile) -> Callable[..., None]:
     add_tile, along_row, lanes = _tile_adder(tile), tile.along_row, tile.lanes
 
-    @device_func
+    @lang.device_func
     def add_run(x: Array, grad: Array, sums: Pointer, vectors: Shape, tiles: Shape, s: _Sizes) -> None:
         start, stop = tiles
         for i in range((vectors[1] - vectors[0]) * s.taps):
-            store(sums + i * lanes, splat(0.0, lanes))
+            lang.store(sums + i * lanes, lang.splat(0.0, lanes))
         while start < stop:
-            n, d, h, first = unravel(start, s.grid)
+            n, d, h, first = lang.unravel(start, s.grid)
             count = min(s.grid[3] - first, stop - start)
             for w in range(first, first + count):
                 for c in range(vectors[0], vectors[0] + 1 if along_row else vectors[1]):
@@ -127,16 +115,18 @@ def _run_adder(tile: Tile) -> Callable[..., None]:
 def _kernel(tile: Tile) -> Kernel:
     add_run, along_row, channels, lanes = _run_adder(tile), tile.along_row, tile.channels, tile.lanes
 
-    @unrolled
+    @lang.unrolled
     def carry(sums: Pointer, partial: Pointer, is_first: bool) -> None:
-        total = lane_sum(load(sums, lanes)) if along_row else load(sums, lanes)
-        store(partial, branch(is_first, lambda: total, lambda: total + load(partial, channels)))
+        total = lang.lane_sum(lang.load(sums, lanes)) if along_row else lang.load(sums, lanes)
+        lang.store(
+            partial, lang.branch(is_first, lambda: total, lambda: total + lang.load(partial, channels))
+        )
 
-    @device_func
+    @lang.device_func
     def add_split(
         task: int, worker: int, x: Array, grad: Array, room: Array, partials: Array, s: _Sizes
     ) -> None:
-        (block, split), sums = unravel(task, (0, s.splits)), room.at(worker)
+        (block, split), sums = lang.unravel(task, (0, s.splits)), room.at(worker)
         first, last = block * s.block, min((block + 1) * s.block, s.vectors)
         begin, end = split * s.split, min((split + 1) * s.split, s.tiles)
         for run in range(begin, end, _RUN):

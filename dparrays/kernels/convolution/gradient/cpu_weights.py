@@ -19,7 +19,8 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from ....language import Array, Kernel, Records, device_func, offset, unravel
+from .... import language as lang
+from ....language import Array, Kernel, Records
 from ....layout import Axes, Space, Tensor
 from ....planning.plan import Plan, ceil_div
 from ....problems import Convolution, WeightGradient
@@ -59,12 +60,12 @@ class _Work(NamedTuple):
     partials: Array  # (split, group, input channel, tap, output channel)
 
 
-@device_func
+@lang.device_func
 def _list_lines(lines: Records[Segment], size: Extent, x: _Side, y: _Side) -> int:
     for line in range(size.n * size.d * size.h):
-        at = unravel(line, size[:3])
+        at = lang.unravel(line, size[:3])
         lines[line] = Segment(
-            a=offset(at, x.staged_strides[:3]), b=offset(at, y.staged_strides[:3]), depth=size.w
+            a=lang.offset(at, x.staged_strides[:3]), b=lang.offset(at, y.staged_strides[:3]), depth=size.w
         )
     return size.n * size.d * size.h
 
@@ -77,12 +78,12 @@ def _kernel(shape: Microkernel, x_last: bool, y_last: bool) -> Kernel:
         stager(lanes, from_last=y_last, to_last=True),
     )
 
-    @device_func
+    @lang.device_func
     def add_split(task: int, worker: int, x: _Side, y: _Side, work: _Work) -> None:
         a = A(start=x.staging.memory.at(worker), rows=work.rows, step=x.staged_strides.w)
         b = B(start=y.staging.memory.at(worker), pitch=lanes, step=nr)
         lines, taps, splits = work.lines + worker * _MOST_POSITIONS, work.partials.shape[3], work.grid[0]
-        split, group, block = unravel(task, work.grid)
+        split, group, block = lang.unravel(task, work.grid)
         first, stop = block * work.block_size, max(work.tiling.count, splits) * work.wanted[0]
         channels = min(work.block_size, x.channels - first)
         for index in range(split, stop, splits):  # even no tile gives zeros

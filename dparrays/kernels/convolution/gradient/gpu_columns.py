@@ -18,24 +18,8 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ....language import (
-    Array,
-    Divisor,
-    NdItem,
-    blocks_in,
-    clamp,
-    divisor,
-    fma,
-    inside,
-    kernel,
-    load,
-    minimum,
-    splat,
-    store,
-    unravel,
-    unrolled,
-    where,
-)
+from .... import language as lang
+from ....language import Array, Divisor, NdItem
 from ....layout import Axes, Shape, Space
 from ....planning.plan import DeviceInfo, Plan, ceil_div
 from ....problems import WeightGradient, Window
@@ -74,8 +58,8 @@ def _item_function(tile: Tile, order: Shape) -> Callable[..., None]:
             tile.spans, at[2:], s.padding, looped, x.shape[2:], strict=True
         ):
             cell = first * span.window.down_stride + padding - tap * span.window.dilation
-            corner.append(cell if span.overhangs else clamp(cell, 0, cells - 1))
-            is_inside &= span.overhangs or inside(cell, cells)
+            corner.append(cell if span.overhangs else lang.clamp(cell, 0, cells - 1))
+            is_inside &= span.overhangs or lang.inside(cell, cells)
 
         def add_products(read: Reader) -> Values:
             totals, read = dict(zip(taps, sums, strict=True)), functools.cache(read)
@@ -83,31 +67,35 @@ def _item_function(tile: Tile, order: Shape) -> Callable[..., None]:
                 sorted(tile.links, key=lambda link: link[2]), lambda link: link[2]
             ):
                 h, w = at.h + high.firsts[a], at.w + wide.firsts[b]
-                factor = load(grad.at(*at[:3], minimum(h, size.h - 1), minimum(w, size.w - 1)), lanes)
+                factor = lang.load(
+                    grad.at(*at[:3], lang.minimum(h, size.h - 1), lang.minimum(w, size.w - 1)), lanes
+                )
                 wanted = is_inside & (h < size.h) & (w < size.w)
                 for source, tap, _ in links:
-                    totals[tap] = where(wanted, fma(read(*source)[0], factor, totals[tap]), totals[tap])
+                    totals[tap] = lang.where(
+                        wanted, lang.fma(read(*source)[0], factor, totals[tap]), totals[tap]
+                    )
             return tuple(totals.values())
 
         return tile.reading(tile, Source((x,), Axes(at.n, at.c, *corner), plain, ()), add_products)
 
-    @unrolled
+    @lang.unrolled
     def run_item(x: Array, grad: Array, partials: Array, item: int, s: _Sizes) -> None:
-        coordinates = unravel(item, s.item_grid)
+        coordinates = lang.unravel(item, s.item_grid)
         split, vector, *looped = (coordinates[order.index(axis)] for axis in range(5))
         channel, first = vector * lanes, split * s.split_pitch
 
         def add_next(sums: Values, index: int) -> Values:
-            n, d, h, w = unravel(first + index * s.tile_pitch, s.grid)
+            n, d, h, w = lang.unravel(first + index * s.tile_pitch, s.grid)
             return add_tile(
                 sums, x, grad, Axes(n, channel, d, high.first(h), wide.first(w)), tuple(looped), s
             )
 
-        count = minimum(blocks_in(s.tiles - first, s.tile_pitch), s.split)
-        empty = (splat(0.0, lanes),) * len(taps)
+        count = lang.minimum(lang.blocks_in(s.tiles - first, s.tile_pitch), s.split)
+        empty = (lang.splat(0.0, lanes),) * len(taps)
         sums = fold(0, count, empty, add_next, lambda a, b: tuple(map(operator.add, a, b)), levels=2)
         for (kh, kw), total in zip(taps, sums, strict=True):
-            store(partials.at(split, channel, looped[0], looped[1] + kh, looped[2] + kw), total)
+            lang.store(partials.at(split, channel, looped[0], looped[1] + kh, looped[2] + kw), total)
 
     return run_item
 
@@ -126,9 +114,9 @@ def plan_gradient(problem: WeightGradient, plan: Plan) -> None:
     partials, item_grid = plan.scratch((splits, *weight.shape[1:]), order=order), (splits, vectors, *looped)
     sizes = _Sizes(
         items=math.prod(item_grid),
-        item_grid=tuple(divisor(item_grid[axis]) for axis in order),
+        item_grid=tuple(lang.divisor(item_grid[axis]) for axis in order),
         tiles=tiles,
-        grid=tuple(map(divisor, (n, *others))),
+        grid=tuple(map(lang.divisor, (n, *others))),
         split_pitch=split if last else 1,
         tile_pitch=1 if last else splits,
         split=split,
@@ -136,7 +124,7 @@ def plan_gradient(problem: WeightGradient, plan: Plan) -> None:
     )
     run_item = _item_function(tile, order)
 
-    @kernel
+    @lang.kernel
     def depthwise_weights(item: NdItem, x: Array, grad: Array, partials: Array, s: _Sizes) -> None:
         if item.get_global_id(0) < s.items:
             run_item(x, grad, partials, item.get_global_id(0), s)

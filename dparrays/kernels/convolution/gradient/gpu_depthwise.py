@@ -18,24 +18,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ....language import (
-    Array,
-    Kernel,
-    NdItem,
-    Pointer,
-    Vec,
-    branch,
-    div_mod,
-    fma,
-    inside,
-    kernel,
-    load,
-    minimum,
-    splat,
-    store,
-    unrolled,
-    where,
-)
+from .... import language as lang
+from ....language import Array, Kernel, NdItem, Pointer, Vec
 from ....language._hardware import prefetch
 from ....layout import CHANNELS_LAST
 from ....planning.plan import DeviceInfo, Plan, ceil_div
@@ -76,32 +60,34 @@ def _kernel(walk: Walk, ragged: bool) -> Kernel:
     """Rows and columns outside y are left out and not read as zeros, since x may be infinite."""
     (down, across, lanes, width, *_), warm_up = walk, walk.down.pending - 1
 
-    @unrolled
+    @lang.unrolled
     def zeros(count: int) -> Vectors:
-        return (splat(0.0, lanes),) * count
+        return (lang.splat(0.0, lanes),) * count
 
-    @unrolled
+    @lang.unrolled
     def with_next_row(rows: Sequence[Vec], y: Array, at: Cell, step: int) -> Vectors:
         def nearest(row: int, column: int) -> Pointer:
-            return y.at(at.n, minimum(row, y.shape[1] - 1), minimum(at.w + column, y.shape[2] - 1), at.c)
+            return y.at(
+                at.n, lang.minimum(row, y.shape[1] - 1), lang.minimum(at.w + column, y.shape[2] - 1), at.c
+            )
 
         for i in range(width * bool(walk.ahead)):
             prefetch(nearest(step + walk.ahead, i))
-        return *(load(nearest(step, i), lanes) for i in range(width)), *rows[:-width]
+        return *(lang.load(nearest(step, i), lanes) for i in range(width)), *rows[:-width]
 
-    @unrolled
+    @lang.unrolled
     def include(
         sums: Sequence[Vec], rows: Sequence[Vec], x: Array, y: Array, at: Cell, step: int, s: _Sizes
     ) -> Vectors:
         inputs = read_step(x, at, step, walk, s.strips)
-        height = minimum(s.strips.height, s.strips.rows - at.h)
+        height = lang.minimum(s.strips.height, s.strips.rows - at.h)
 
         def add_row(totals: Vectors, age: int, row: int) -> Vectors:
             for i, grad in enumerate(rows[age * width : (age + 1) * width]):
                 factors = (inputs[row, i * across.window.down_stride + tap.shift] for tap in across.taps)
                 exists = not ragged or at.w + i < y.shape[2]
                 totals = tuple(
-                    where(exists, fma(f, grad, t), t) for f, t in zip(factors, totals, strict=True)
+                    lang.where(exists, lang.fma(f, grad, t), t) for f, t in zip(factors, totals, strict=True)
                 )
             return totals
 
@@ -109,22 +95,22 @@ def _kernel(walk: Walk, ragged: bool) -> Kernel:
         for tap in down.taps:
             age, row = divmod(tap.shift, down.window.down_stride)
             own = tuple(sums[len(updated) : len(updated) + len(across.taps)])
-            updated += branch(
-                inside(step - age - at.h, height),
+            updated += lang.branch(
+                lang.inside(step - age - at.h, height),
                 functools.partial(add_row, own, age, row),
                 functools.partial(tuple, own),
             )
         return tuple(updated)
 
-    @unrolled
+    @lang.unrolled
     def write(sums: Sequence[Vec], partials: Array, index: int, s: _Sizes) -> None:
-        split, vector = div_mod(index, s.strips.grid[3])
+        split, vector = lang.div_mod(index, s.strips.grid[3])
         for (high, tap), total in zip(itertools.product(down.taps, across.taps), sums, strict=True):
-            store(partials.at(split, high.cell, tap.cell) + vector * lanes, total)
+            lang.store(partials.at(split, high.cell, tap.cell) + vector * lanes, total)
 
     taps, pending = len(down.taps) * len(across.taps), down.pending * width
 
-    @kernel
+    @lang.kernel
     def depthwise_gradient(item: NdItem, x: Array, y: Array, partials: Array, s: _Sizes) -> None:
         if item.get_global_id(0) < s.items:
             sums = zeros(taps)

@@ -5,20 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ....language import (
-    Array,
-    NdItem,
-    Pointer,
-    Vec,
-    blocks_in,
-    device_func,
-    fma,
-    inside,
-    kernel,
-    offset,
-    splat,
-    unravel,
-)
+from .... import language as lang
+from ....language import Array, NdItem, Pointer, Vec
 from ....layout import Axes, Shape, Space
 from ....planning.plan import Plan, ceil_div
 from ....problems import WeightGradient
@@ -44,44 +32,44 @@ class _Sizes(NamedTuple):
     y_strides: Axes
 
 
-@device_func
+@lang.device_func
 def _sum_segments(x: Pointer, y: Pointer, at: Shape, start: int, stop: int, s: _Sizes) -> Vec:
     """For one weight. A tap that falls outside x is left out."""
     group, c, kd, kh, kw, o = at
     shift, total = s.lowest_shift.w + kw * s.dilation.w, empty_sum()
-    first, last = blocks_in(max(-shift, 0), s.step.w), blocks_in(max(s.x.w - shift, 0), s.step.w)
+    first, last = lang.blocks_in(max(-shift, 0), s.step.w), lang.blocks_in(max(s.x.w - shift, 0), s.step.w)
     for segment in range(start, stop):
-        n, d, h, part = unravel(segment, s.segments)
+        n, d, h, part = lang.unravel(segment, s.segments)
         jd = d * s.step.d + s.lowest_shift.d + kd * s.dilation.d
         jh = h * s.step.h + s.lowest_shift.h + kh * s.dilation.h
-        if inside(jd, s.x.d) and inside(jh, s.x.h):
-            inputs = x + offset((n, group * s.grid[2] + c, jd, jh, shift), s.x_strides)
-            grads = y + offset((n, group * s.grid[6] + o, d, h, 0), s.y_strides)
-            dot = splat(0.0, 1)
+        if lang.inside(jd, s.x.d) and lang.inside(jh, s.x.h):
+            inputs = x + lang.offset((n, group * s.grid[2] + c, jd, jh, shift), s.x_strides)
+            grads = y + lang.offset((n, group * s.grid[6] + o, d, h, 0), s.y_strides)
+            dot = lang.splat(0.0, 1)
             for w in range(max(first, part * _SEGMENT), min(last, (part + 1) * _SEGMENT, s.width)):
-                dot = fma(inputs[w * s.step.w * s.x_strides.w], grads[w * s.y_strides.w], dot)
+                dot = lang.fma(inputs[w * s.step.w * s.x_strides.w], grads[w * s.y_strides.w], dot)
             total = add(total, dot)
             if total[0] != total[0]:  # NaN is final
                 break
     return total[0]
 
 
-@kernel
+@lang.kernel
 def weight_gradient(item: NdItem, x: Pointer, y: Pointer, partials: Array, s: _Sizes) -> None:
     segments, splits = s.segment_count, s.grid[0]
     for index in range(item.get_global_id(0), s.total, item.get_global_range(0)):
-        split, group, c, kd, kh, kw, o = unravel(index, s.grid)
+        split, group, c, kd, kh, kw, o = lang.unravel(index, s.grid)
         start, stop = segments * split // splits, segments * (split + 1) // splits
         total = _sum_segments(x, y, (group, c, kd, kh, kw, o), start, stop, s)
         partials.at(split, group, ((c * s.grid[3] + kd) * s.grid[4] + kh) * s.grid[5] + kw, o)[0] = total
 
 
-@kernel
+@lang.kernel
 def mend_weights(item: NdItem, x: Pointer, y: Pointer, weight: Array, s: _Sizes) -> None:
     """An item takes some of the input channels, for all the taps of one output channel."""
     segments, (shares, groups, inputs, deep, high, wide, outputs) = s.segment_count, s.grid
     for index in range(item.get_global_id(0), shares * groups * outputs, item.get_global_range(0)):
-        share, group, o = unravel(index, (shares, groups, outputs))
+        share, group, o = lang.unravel(index, (shares, groups, outputs))
         for kd in range(deep):
             for kh in range(high):
                 for kw in range(wide):

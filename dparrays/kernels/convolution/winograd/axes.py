@@ -18,7 +18,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ....language import offset
+from .... import language as lang
 from ....layout import Space, dense_strides
 from ....planning.plan import ceil_div
 from ....problems import Window
@@ -105,11 +105,11 @@ def whole_weights(axes: AxisPlans, window: Space) -> list[Weight]:
 
     def joined(terms: Sequence[Term]) -> Term:
         taps, coefficients = zip(*terms, strict=True)
-        return Term(offset(taps, tap_strides), math.prod(coefficients))
+        return Term(lang.offset(taps, tap_strides), math.prod(coefficients))
 
     found = []
     for weights in itertools.product(*(axis.weights for axis in axes)):
         *places, terms = zip(*weights, strict=True)
-        phase, point, piece = map(offset, places, numbering)
+        phase, point, piece = map(lang.offset, places, numbering)
         found.append(Weight(phase, point, piece, tuple(map(joined, itertools.product(*terms)))))
     return sorted(found)

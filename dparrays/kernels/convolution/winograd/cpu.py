@@ -17,7 +17,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ....language import Array, Pointer, Vec, device_func, load, offset, splat, store, unrolled
+from .... import language as lang
+from ....language import Array, Pointer, Vec
 from ....layout import Space, Tensor
 from ....planning.plan import DeviceInfo, Plan, ceil_div
 from ....problems import Convolution
@@ -75,28 +76,31 @@ class _C(NamedTuple):
 def _output_transformer(kinds: Sequence[Transforms], shape: Microkernel) -> Callable[..., Vec]:
     lanes, follow = shape.lanes, table_follower(shape.vectors, shape.lanes, adds_bias=True)
 
-    @unrolled
+    @lang.unrolled
     def transform(m: Pointer, bias: Pointer, sums: Pointer, strides: Space, w: _Winograd) -> Any:
         def apply(transforms: Transforms) -> Vec:
             def read(point: Sequence[int]) -> Vec:
-                return load(m + transforms.number(point) * w.m.strides[1], lanes)
+                return lang.load(m + transforms.number(point) * w.m.strides[1], lanes)
 
-            level, total = load(bias, lanes), splat(0.0, lanes)
+            level, total = lang.load(bias, lanes), lang.splat(0.0, lanes)
             for at, value in nested(transform_outputs, transforms, read):
-                store(sums + offset(at, strides), value + level)
+                lang.store(sums + lang.offset(at, strides), value + level)
                 total += value
             return total
 
         return chosen(w.table, kinds, apply)
 
-    @device_func
+    @lang.device_func
     def transform_tiles(task: Task, phase: Phase, tiles: int, layer: Layer, w: _Winograd) -> Vec:
         """Returns the total of the sums."""
         between, apart, origins = layer.sum_strides, w.inputs.spacing, origins_of(task.worker, w.inputs)
         strides = Space(between.d * apart.d, between.h * apart.h, between.w * apart.w)
-        total = splat(0.0, lanes)
+        total = lang.splat(0.0, lanes)
         for tile in range(tiles):
-            m, sums = w.m.at(task.worker, 0, tile), task.sums + (phase.sums + offset(origins[tile], between))
+            m, sums = (
+                w.m.at(task.worker, 0, tile),
+                task.sums + (phase.sums + lang.offset(origins[tile], between)),
+            )
             if w.table.results:
                 total += follow(m, sums, w.table, task.bias)
                 continue
@@ -114,23 +118,23 @@ def _algorithm(kind: Kind, unrolled_kinds: tuple[Transforms, ...], is_short: boo
     nr, fill_v = kind.shape.nr, input_transformer(unrolled_kinds, lanes, kind.from_last)
     transform_tiles = _output_transformer(unrolled_kinds, kind.shape)
 
-    @unrolled
+    @lang.unrolled
     def finish_tile(c: _C, tile: Tile, at: Placement) -> None:
         store_tile(c.m, tile, at._replace(rows=mr))
         prefetch_ahead(c.ahead, kind, at)
 
     multiply = multiplier(kind.shape, finish_tile, Prefetch(panel=not is_short), is_padded=True)
 
-    @device_func
+    @lang.device_func
     def prepare(task: Task, layer: Layer, w: _Winograd) -> int:
         tiles, inputs, v = list_tiles(task.tile.size, task.worker, w.inputs), w.u.shape[3], w.inputs.v
         fill_v(layer.x, task.group * inputs, inputs, task.tile, tiles, task.worker, w.inputs)
         for point in range(v.shape[1]):  # stale rows may hold subnormal numbers, which are slow
             for at in range(tiles * v.strides[2], (tiles + -tiles % lowest) * v.strides[2], lanes):
-                store(v.at(task.worker, point) + at, splat(0.0, lanes))
+                lang.store(v.at(task.worker, point) + at, lang.splat(0.0, lanes))
         return tiles
 
-    @device_func
+    @lang.device_func
     def fill_sums(task: Task, phase: int, tiles: int, layer: Layer, w: _Winograd) -> bool:
         u = B(start=w.u.at(task.group, task.panel), pitch=lanes, step=nr)
         pitch, points = SHORT_PITCH if is_short else w.inputs.v.strides[2], w.m.shape[1]

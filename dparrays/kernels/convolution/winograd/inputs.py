@@ -17,19 +17,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ....language import (
-    Array,
-    Pointer,
-    Records,
-    Vec,
-    device_func,
-    load,
-    minimum,
-    offset,
-    store,
-    unravel,
-    unrolled,
-)
+from .... import language as lang
+from ....language import Array, Pointer, Records, Vec
 from ....layout import Space, dense_strides
 from ....planning.plan import Plan, round_up
 from ...blocks.gemm.cpu.kernel import spread_pitch
@@ -63,25 +52,25 @@ class Inputs(NamedTuple):
     v: Array  # (worker, point, tile, piece and input channel)
 
 
-@unrolled
+@lang.unrolled
 def _count_along(positions: int, outputs: int, spacing: int) -> int:
     """As `AxisPlan.tiles`."""
     unit = outputs * spacing
-    return positions // unit * spacing + minimum(positions % unit, spacing)
+    return positions // unit * spacing + lang.minimum(positions % unit, spacing)
 
 
-@unrolled
+@lang.unrolled
 def _origin_along(tile: int, outputs: int, spacing: int) -> int:
     return tile // spacing * spacing * outputs + tile % spacing
 
 
-@unrolled
+@lang.unrolled
 def origins_of(worker: int, inputs: Inputs) -> Records[Extent]:
     origins: Records[Extent] = inputs.origins + worker * inputs.v.shape[2]
     return origins
 
 
-@device_func
+@lang.device_func
 def list_tiles(size: Extent, worker: int, inputs: Inputs) -> int:
     """Fills in the origins for a spatial tile of this size, and counts them."""
     outputs, apart, origins = inputs.outputs, inputs.spacing, origins_of(worker, inputs)
@@ -89,7 +78,7 @@ def list_tiles(size: Extent, worker: int, inputs: Inputs) -> int:
     high = _count_along(size.h, outputs.h, apart.h)
     wide = _count_along(size.w, outputs.w, apart.w)
     for line in range(size.n * deep * high):
-        n, d, h = unravel(line, (size.n, deep, high))
+        n, d, h = lang.unravel(line, (size.n, deep, high))
         depth, row = _origin_along(d, outputs.d, apart.d), _origin_along(h, outputs.h, apart.h)
         for w in range(wide):
             origins[line * wide + w] = Extent(n, depth, row, _origin_along(w, outputs.w, apart.w))
@@ -100,24 +89,24 @@ def input_transformer(kinds: Sequence[Transforms], lanes: int, from_last: bool) 
     stage = stager(lanes, from_last=from_last, to_last=True)
     follow, follow_wide = (table_follower(vectors, lanes) for vectors in (1, WIDE_COLUMNS))
 
-    @unrolled
+    @lang.unrolled
     def transform(staged: Pointer, v: Pointer, inputs: Inputs) -> None:
         def read(at: Sequence[int]) -> Vec:
-            return load(staged + offset(at, inputs.input_strides), lanes)
+            return lang.load(staged + lang.offset(at, inputs.input_strides), lanes)
 
         def apply(transforms: Transforms) -> None:
             for point, value in nested(transform_inputs, transforms, read):
-                store(v + transforms.number(point) * inputs.v.strides[1], value)
+                lang.store(v + transforms.number(point) * inputs.v.strides[1], value)
 
         chosen(inputs.table, kinds, apply)
 
-    @device_func
+    @lang.device_func
     def fill_v(
         x: Array, first: int, channels: int, box: SpatialTile, tiles: int, worker: int, inputs: Inputs
     ) -> None:
         staged, origins = stage(x, first, channels, box, worker, inputs.staging), origins_of(worker, inputs)
         for tile in range(tiles):
-            source = staged + offset(origins[tile], inputs.position_strides)
+            source = staged + lang.offset(origins[tile], inputs.position_strides)
             row = inputs.v.at(worker, 0, tile)
             for index in range(0, inputs.column_count, inputs.columns_at_once):
                 column = inputs.columns[index]

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ....language import Pointer, Vec, branch, device_func, splat, unrolled
+from .... import language as lang
+from ....language import Pointer, Vec
 from ....planning.plan import Plan
 from ...blocks.gemm.cpu.kernel import Row, added, store_row
 from ...blocks.gemm.cpu.packing import ListedTerms, Term, Terms, list_terms, plan_terms, row_combiner
@@ -62,21 +63,21 @@ def plan_table(
 def chosen(table: Table, kinds: Sequence[Transforms], apply: Callable[[Transforms], Any]) -> Any:
     """`apply(transforms)` for those that serve. There are two at most."""
     first, *other = (functools.partial(apply, transforms) for transforms in kinds)
-    return branch(table.unrolled == 0, first, *other) if other else first()
+    return lang.branch(table.unrolled == 0, first, *other) if other else first()
 
 
 def table_follower(vectors: int, lanes: int, adds_bias: bool = False) -> Callable[..., Vec]:
     """`follow(source, target, table, bias)` transforms rows of so many vectors, and returns their total."""
     combine = row_combiner(vectors, lanes)
 
-    @unrolled
+    @lang.unrolled
     def finish(row: Row, target: Pointer, bias: Pointer, total: Vec) -> Vec:
         store_row(target, added(row, bias) if adds_bias else row)
         return sum(row, total)
 
-    @device_func
+    @lang.device_func
     def follow(source: Pointer, target: Pointer, table: Table, bias: Pointer) -> Vec:
-        total = splat(0.0, lanes)
+        total = lang.splat(0.0, lanes)
         for index in range(table.results):
             total = finish(combine(source, table.terms, index), target + table.targets[index], bias, total)
         return total

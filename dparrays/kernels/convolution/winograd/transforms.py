@@ -18,7 +18,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ....language import Vec, fma
+from .... import language as lang
+from ....language import Vec
 
 # The finite points, by the count of all. Pairs of opposite sign share half of their additions. With few
 # binary digits, A and B are exact in float32, and these sizes keep the rounding errors lowest.
@@ -95,7 +96,11 @@ def _weighted_sum(terms: Sequence[tuple[float, Vec]]) -> Vec:
     total = total if scale == 1 else total * float(scale)
     for scale, value in others:
         total = (
-            total + value if scale == 1 else total - value if scale == -1 else fma(float(scale), value, total)
+            total + value
+            if scale == 1
+            else total - value
+            if scale == -1
+            else lang.fma(float(scale), value, total)
         )
     return total
 

@@ -22,22 +22,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....language import (
-    Array,
-    Kernel,
-    Pointer,
-    Records,
-    Vec,
-    device_func,
-    lanes_between,
-    load,
-    offset,
-    splat,
-    store,
-    unravel,
-    unrolled,
-    where,
-)
+from .... import language as lang
+from ....language import Array, Kernel, Pointer, Records, Vec
 from ....layout import Axes, Space, Tensor
 from ....planning.plan import Plan, ceil_div
 from ....problems import Convolution
@@ -107,24 +93,24 @@ def _m_filler(kinds: Sequence[Transforms], shape: Microkernel, from_last: bool) 
     lanes, follow = shape.lanes, table_follower(shape.vectors, shape.lanes)
     stage = stager(lanes, from_last=from_last, to_last=True)
 
-    @unrolled
+    @lang.unrolled
     def transform(staged: Pointer, m: Pointer, g: _Gradient) -> None:
         def read(at: Sequence[int]) -> Vec:
-            return load(staged + offset(at, g.tile_strides), lanes)
+            return lang.load(staged + lang.offset(at, g.tile_strides), lanes)
 
         def apply(transforms: Transforms) -> None:
             for point, value in nested(
                 transform_gradients, transforms, read, [t.outputs for t in transforms]
             ):
-                store(m + transforms.number(point) * g.m.strides[1], value)
+                lang.store(m + transforms.number(point) * g.m.strides[1], value)
 
         chosen(g.table, kinds, apply)
 
-    @device_func
+    @lang.device_func
     def fill_m(task: _Task, box: SpatialTile, origins: Records[Extent], tiles: int, g: _Gradient) -> None:
         staged = stage(g.y, task.y_channel, task.columns, box, task.worker, g.staging)
         for tile in range(tiles):
-            source, m = staged + offset(origins[tile], g.position_strides), g.m.at(task.worker, 0, tile)
+            source, m = staged + lang.offset(origins[tile], g.position_strides), g.m.at(task.worker, 0, tile)
             if g.table.results:
                 follow(source, m, g.table, m)
                 continue
@@ -137,18 +123,18 @@ def _m_filler(kinds: Sequence[Transforms], shape: Microkernel, from_last: bool) 
 def _tap_summer(shape: Microkernel) -> Callable[..., None]:
     combine, lanes = row_combiner(shape.vectors, shape.lanes), shape.lanes
 
-    @unrolled
+    @lang.unrolled
     def add_columns(total: Vec, row: Sequence[Vec], columns: int) -> Vec:
-        masks = (lanes_between(0, columns - j * lanes, lanes) for j in range(len(row)))
-        return total + sum(where(mask, vector, 0.0) for mask, vector in zip(masks, row, strict=True))
+        masks = (lang.lanes_between(0, columns - j * lanes, lanes) for j in range(len(row)))
+        return total + sum(lang.where(mask, vector, 0.0) for mask, vector in zip(masks, row, strict=True))
 
-    @device_func
+    @lang.device_func
     def sum_taps(task: _Task, is_first: bool, work: _Work) -> None:
-        total = splat(0.0, lanes)
+        total = lang.splat(0.0, lanes)
         for c in range(task.rows):
             for tap in range(work.partials.shape[3]):
                 row = combine(work.du.at(task.worker, 0, c), work.terms, tap)
-                target = task.partials + offset((c, tap), work.partials.strides[2:4])
+                target = task.partials + lang.offset((c, tap), work.partials.strides[2:4])
                 store_row(target, row if is_first else added(row, target))
                 total = add_columns(total, row, task.columns)
         if not all_finite(total):
@@ -163,7 +149,7 @@ def _kernel(shape: Microkernel, kinds: tuple[Transforms, ...], x_last: bool, y_l
     fill_m, sum_taps = _m_filler(kinds, shape, y_last), _tap_summer(shape)
     multiply_block, nr = macro_kernel(shape), shape.nr
 
-    @device_func
+    @lang.device_func
     def add_to_du(task: _Task, index: int, is_first: bool, g: _Gradient, work: _Work) -> None:
         worker, inputs, box = task.worker, work.inputs, locate(index, work.tiling)
         tiles, following = list_tiles(box.size, worker, inputs), locate(index + 1, work.tiling).corner
@@ -180,9 +166,9 @@ def _kernel(shape: Microkernel, kinds: tuple[Transforms, ...], x_last: bool, y_l
             prefetch_part((next_x,), work.lookahead, number)
             prefetch_part((next_y,), g.lookahead, number)
 
-    @device_func
+    @lang.device_func
     def add_split(number: int, worker: int, g: _Gradient, work: _Work) -> None:
-        (split, group, block, panel), (inputs, outputs) = unravel(number, work.grid), work.channels
+        (split, group, block, panel), (inputs, outputs) = lang.unravel(number, work.grid), work.channels
         top, left, splits = block * work.du.shape[2], panel * nr, work.grid[0]
         task = _Task(
             worker=worker,

@@ -15,7 +15,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ....language import Vec, load, splat, store, unrolled
+from .... import language as lang
+from ....language import Vec
 from ...blocks.reduce import Reduction, Values
 
 Images = Any  # a `tables.Images`, of pointers or of the elements at them
@@ -47,24 +48,24 @@ Stages = tuple[Pass | Total, ...]
 
 def read(images: Images, lanes: int, count: int | None = None) -> Images:
     """The compiler drops the loads that a pass does not use."""
-    return images._make(load(image, lanes, count) for image in images)
+    return images._make(lang.load(image, lanes, count) for image in images)
 
 
-@unrolled
+@lang.unrolled
 def results_at(
     step: Pass, images: Images, terms: Values, context: Context, lanes: int, count: int | None = None
 ) -> Values:
     return step.apply(read(images, lanes, count), terms, context)
 
 
-@unrolled
+@lang.unrolled
 def write(step: Pass, results: Values, images: Images, count: int | None = None) -> Values:
     for name, result in zip(step.writes, results, strict=False):
-        store(getattr(images, name), result, count)
+        lang.store(getattr(images, name), result, count)
     return results
 
 
-@unrolled
+@lang.unrolled
 def visit(
     step: Pass, images: Images, terms: Values, context: Context, lanes: int, count: int | None = None
 ) -> Values:
@@ -72,6 +73,6 @@ def visit(
     return write(step, results_at(step, images, terms, context, lanes, count), images, count)
 
 
-@unrolled
+@lang.unrolled
 def clear(step: Pass, images: Images, lanes: int, count: int | None = None) -> None:
-    write(step, (splat(0.0, lanes),) * len(step.writes), images, count)
+    write(step, (lang.splat(0.0, lanes),) * len(step.writes), images, count)

@@ -15,7 +15,8 @@ import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ....language import Kernel, NdItem, device_func, div_mod, kernel, unrolled
+from .... import language as lang
+from ....language import Kernel, NdItem
 from ....planning.plan import Plan, Tasks
 from ...blocks.work import first_tasks, next_tasks, streaming_tasks
 from . import Context, Images, Pass, Stages, Total, cpu_first, cpu_last
@@ -37,7 +38,7 @@ class _Schedule(NamedTuple):
 def _totalling_step(total: Total) -> Step:
     record = total_recorder(total)
 
-    @device_func
+    @lang.device_func
     def total_groups(_images: Images, context: Context, cut: Cut, _worker: int, unit: int, part: int) -> None:
         groups = cut.lines.groups if cut.lines.channels_last else 1
         first, stop = portion(groups, part, cut) if cut.parts > _MOST_REPEATS else (0, groups)
@@ -53,7 +54,7 @@ def _reducing_step(make: Callable[[int, Pass], Step], lanes: int, step: Pass) ->
         return full
     quick = make(lanes, step._replace(reduction=step.reduction.quick))
 
-    @device_func
+    @lang.device_func
     def reduce_part(images: Images, context: Context, cut: Cut, worker: int, unit: int, part: int) -> None:
         if not quick(images, context, cut, worker, unit, part):
             full(images, context, cut, worker, unit, part)
@@ -62,7 +63,7 @@ def _reducing_step(make: Callable[[int, Pass], Step], lanes: int, step: Pass) ->
 
 
 def _then(before: Callable[..., None], number: int, step: Step, cut: int) -> Callable[..., None]:
-    @device_func
+    @lang.device_func
     def run_stages(
         images: Images, context: Context, s: _Schedule, worker: int, units: Any, part: int
     ) -> None:
@@ -88,7 +89,7 @@ def _cutting_stages(stages: Stages) -> list[int]:
 @functools.lru_cache(256)
 def _kernel(stages: Stages, channels_last: bool, lanes: int) -> Kernel:
     order, owners = cpu_last if channels_last else cpu_first, _cutting_stages(stages)
-    run: Callable[..., None] = unrolled(lambda _images, _context, _s, _worker, _units, _part: None)
+    run: Callable[..., None] = lang.unrolled(lambda _images, _context, _s, _worker, _units, _part: None)
     for number, stage in enumerate(stages):
         if isinstance(stage, Total):
             step = _totalling_step(stage)
@@ -98,12 +99,12 @@ def _kernel(stages: Stages, channels_last: bool, lanes: int) -> Kernel:
             step = order.writing_step(lanes, stage)
         run = _then(run, number, step, sorted(set(owners)).index(owners[number]))
 
-    @kernel
+    @lang.kernel
     def run_units(item: NdItem, images: Images, context: Context, s: _Schedule) -> None:
         first, stop = first_tasks(item, s.tasks)
         while first < stop:
             for task in range(first, stop, s.batch):
-                unit, part = div_mod(task, s.cuts[0].parts)
+                unit, part = lang.div_mod(task, s.cuts[0].parts)
                 run(images, context, s, item.get_global_id(0), (unit, unit + min(s.batch, stop - task)), part)
             first, stop = next_tasks(item, s.tasks, first)
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
-from ....language import branch, clamp, device_func, div_mod, lanes_between, minimum, unrolled
+from .... import language as lang
 from ....planning.plan import Plan, ceil_div, round_up
 from ...blocks.reduce import Values, across_lanes, include_if, start
 from ...blocks.work import moved
@@ -63,9 +63,9 @@ class _Group(NamedTuple):
     length: int  # of its lines' valid pixels
 
 
-@unrolled
+@lang.unrolled
 def _find(lines: Lines, group: int) -> _Group:
-    sample, within = div_mod(group, lines.groups)
+    sample, within = lang.div_mod(group, lines.groups)
     return _Group(
         group * lines.per_group,
         within * lines.per_group,
@@ -74,18 +74,24 @@ def _find(lines: Lines, group: int) -> _Group:
     )
 
 
-@unrolled
+@lang.unrolled
 def _locate(cut: Cut, group: _Group, index: int) -> _Piece:
     """A group's `index`-th piece."""
     lines, pieces = cut.lines, cut.partials.pieces.value
 
     def of_several() -> tuple[int, ...]:
-        within, number = div_mod(index, pieces)
-        extent = minimum(lines.pixels - number * cut.span, cut.span)
-        return within, number, number * cut.span, clamp(group.length - number * cut.span, 0, extent), extent
+        within, number = lang.div_mod(index, pieces)
+        extent = lang.minimum(lines.pixels - number * cut.span, cut.span)
+        return (
+            within,
+            number,
+            number * cut.span,
+            lang.clamp(group.length - number * cut.span, 0, extent),
+            extent,
+        )
 
     whole = index, 0 * index, 0 * index, group.length, lines.pixels
-    within, number, pixel, length, extent = branch(pieces == 1, lambda: whole, of_several)
+    within, number, pixel, length, extent = lang.branch(pieces == 1, lambda: whole, of_several)
     start = group.start + within * cut.stack * lines.line_pitch + pixel
     return _Piece(group.line + within, (group.channel + within) * cut.stack, number, start, length, extent)
 
@@ -93,20 +99,20 @@ def _locate(cut: Cut, group: _Group, index: int) -> _Piece:
 def reducing_step(lanes: int, step: Pass) -> Step:
     of_group, terms_of, reduction, chains = step.of_group, step.terms, step.reduction, _chains(lanes)
 
-    @unrolled
+    @lang.unrolled
     def include_block(states: Any, images: Images, terms: Values, context: Context) -> Any:
         results = (visit(step, moved(images, i * lanes), terms, context, lanes) for i in range(chains))
         return tuple(map(reduction.include, states, results))
 
-    @unrolled
+    @lang.unrolled
     def begin() -> tuple[Values, ...]:
         return (start(reduction, lanes),) * chains
 
-    @unrolled
+    @lang.unrolled
     def join(states: tuple[Values, ...], rest: Values) -> Values:
         return across_lanes(reduction, functools.reduce(reduction.combine, states, rest))
 
-    @device_func
+    @lang.device_func
     def reduce_group(images: Images, context: Context, cut: Cut, _worker: int, group: int, part: int) -> bool:
         (first, stop), place = portion(cut.partials.of_group, part, cut), _find(cut.lines, group)
         known, finite = of_group(context, group), True
@@ -120,7 +126,9 @@ def reducing_step(lanes: int, step: Pass) -> Step:
                     states = include_block(states, moved(run, at), terms, context)
                 for at in range(in_blocks, piece.length, lanes):
                     results = visit(step, moved(run, at), terms, context, lanes, piece.length - at)
-                    rest = include_if(lanes_between(0, piece.length - at, lanes), reduction, rest, results)
+                    rest = include_if(
+                        lang.lanes_between(0, piece.length - at, lanes), reduction, rest, results
+                    )
             finite &= leave_partial(reduction, cut, piece.line, piece.number, join(states, rest))
         return finite
 
@@ -130,7 +138,7 @@ def reducing_step(lanes: int, step: Pass) -> Step:
 def writing_step(lanes: int, step: Pass) -> Step:
     of_group, terms_of = step.of_group, step.terms
 
-    @device_func
+    @lang.device_func
     def write_line(run: Images, terms: Values, context: Context, start: int, length: int) -> None:
         """The last vector overlaps the one before, since AMD's masked stores are slow.
 
@@ -148,7 +156,7 @@ def writing_step(lanes: int, step: Pass) -> Step:
             visit(step, moved(run, at), terms, context, lanes)
         write(step, last, moved(run, length - lanes))
 
-    @device_func
+    @lang.device_func
     def write_group(images: Images, context: Context, cut: Cut, _worker: int, group: int, part: int) -> None:
         first, stop = portion(cut.lines.per_group * cut.partials.pieces.value, part, cut)
         place, known = _find(cut.lines, group), of_group(context, group)

@@ -16,7 +16,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from ....language import Pointer, clamp, device_func, lanes_between, minimum, unrolled
+from .... import language as lang
+from ....language import Pointer
 from ....planning.plan import Plan, ceil_div, round_up
 from ...blocks.reduce import Values, combine_stored, include_if, load_values, start, store_values
 from ...blocks.work import moved
@@ -39,19 +40,19 @@ def cut_lines(plan: Plan, lines: Lines, reducing: Pass | None) -> Cut:
     return Cut(lines, partials, lines.samples, parts, piece_rows * width, width, tables)
 
 
-@unrolled
+@lang.unrolled
 def _locate(cut: Cut, sample: int, piece: int) -> tuple[int, int, int]:
     """The element where a piece starts, how many of its elements are valid, and how many it has."""
     lines, skipped = cut.lines, piece * cut.span
-    extent = minimum(lines.pixels * lines.channels - skipped, cut.span)
-    length = clamp(valid_pixels(lines, sample) * lines.channels - skipped, 0, extent)
+    extent = lang.minimum(lines.pixels * lines.channels - skipped, cut.span)
+    length = lang.clamp(valid_pixels(lines, sample) * lines.channels - skipped, 0, extent)
     return sample * lines.pixels * lines.channels + skipped, length, extent
 
 
 def _table_filler(step: Pass) -> Callable[[Context, Cut, int, int], Pointer]:
     of_group, terms_of = step.of_group, step.terms
 
-    @device_func
+    @lang.device_func
     def fill_table(context: Context, cut: Cut, worker: int, sample: int) -> Pointer:
         lines, table = cut.lines, cut.tables + worker * _TABLE_ROWS * cut.width
         row_pixels = cut.width // lines.channels
@@ -71,19 +72,19 @@ def reducing_step(lanes: int, step: Pass) -> Step:
     term_count, fields = step.term_count, len(reduction.identity)
     assert term_count + fields <= _TABLE_ROWS
 
-    @unrolled
+    @lang.unrolled
     def include_rows(
         images: Images, apart: int, context: Context, column: Pointer, width: int, count: int | None
     ) -> None:
         """A block of rows, or the first `count` lanes of one row."""
         terms, state = load_values(column, width, term_count, lanes), start(reduction, lanes)
-        wanted = count is None or lanes_between(0, count, lanes)
+        wanted = count is None or lang.lanes_between(0, count, lanes)
         for row in (moved(images, i * apart) for i in range(_BLOCK if count is None else 1)):
             state = include_if(wanted, reduction, state, visit(step, row, terms, context, lanes, count))
         states = column + term_count * width
         store_values(states, width, combine_stored(reduction, state, states, width))
 
-    @device_func
+    @lang.device_func
     def reduce_sample(
         images: Images, context: Context, cut: Cut, worker: int, sample: int, part: int
     ) -> bool:
@@ -118,7 +119,7 @@ def reducing_step(lanes: int, step: Pass) -> Step:
 def writing_step(lanes: int, step: Pass) -> Step:
     fill_table, term_count = _table_filler(step), step.term_count
 
-    @unrolled
+    @lang.unrolled
     def write_pair(images: Images, apart: int, terms: Values, context: Context) -> None:
         """Two rows share their terms, and two streams come from memory sooner than one."""
         rows = images, moved(images, apart)
@@ -126,7 +127,7 @@ def writing_step(lanes: int, step: Pass) -> Step:
         for row, values in zip(rows, results, strict=True):
             write(step, values, row)
 
-    @device_func
+    @lang.device_func
     def write_sample(images: Images, context: Context, cut: Cut, worker: int, sample: int, part: int) -> None:
         table = fill_table(context, cut, worker, sample)
         first, stop = portion(cut.partials.pieces.value, part, cut)

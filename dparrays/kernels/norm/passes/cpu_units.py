@@ -12,7 +12,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ....language import branch, unrolled
+from .... import language as lang
 from ....planning.plan import Plan
 from ...blocks.loops import store_zeros
 from ...blocks.reduce import Reduction, Values
@@ -38,7 +38,7 @@ class Cut(NamedTuple):
 Step = Callable[[Images, Context, Cut, int, int, int], Any]  # also the worker, the unit and the part
 
 
-@unrolled
+@lang.unrolled
 def leave_partial(reduction: Reduction, cut: Cut, line: int, piece: int, state: Values) -> bool:
     """Whether it is finite, which a reducing step reports of all its partials."""
     store_partial(cut.partials, line, piece, reduction.widen(state))
@@ -54,13 +54,13 @@ def count_parts(plan: Plan, lines: Lines, units: int) -> int:
     return parts * max(min(cores // 4, size // (units * parts * _SMALLEST_SHARED), 4), 1)
 
 
-@unrolled
+@lang.unrolled
 def portion(count: int, part: int, cut: Cut) -> tuple[int, int]:
     ends = count * part, count * (part + 1)
-    return branch(cut.parts == 1, lambda: ends, lambda: (ends[0] // cut.parts, ends[1] // cut.parts))
+    return lang.branch(cut.parts == 1, lambda: ends, lambda: (ends[0] // cut.parts, ends[1] // cut.parts))
 
 
-@unrolled
+@lang.unrolled
 def clear_between(step: Pass, images: Images, first: int, stop: int, lanes: int) -> None:
     for name in step.writes:
         store_zeros(getattr(images, name) + first, stop - first, lanes)

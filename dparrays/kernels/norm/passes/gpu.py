@@ -13,7 +13,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from ....language import Kernel, NdItem, Pointer, barrier, device_func, kernel, local_memory, unrolled
+from .... import language as lang
+from ....language import Kernel, NdItem, Pointer
 from ....planning.plan import Plan
 from ...blocks.reduce import (
     Values,
@@ -41,23 +42,23 @@ def _kernel(tiling: Tiling, step: Pass, real_bytes: int) -> Kernel:
     shared_bytes = max(table_size + states_size, 1) * real_bytes
     assert not (reduction and step.writes)
 
-    @unrolled
+    @lang.unrolled
     def take_some(
         state: Values, images: Images, terms: Values, context: Context, piece: Piece, at: int
     ) -> Values:
         cells = read_ahead(tiling, images, piece, at, streaming=not reduction and step.inputs == 1)
         return apply_to(cells, step, terms, context, state)
 
-    @device_func
+    @lang.device_func
     def store_line(state: Values, piece: Piece, item: int, shared: Pointer, grid: Grid) -> None:
         total = across_items(reduction, across_lanes(reduction, state), item, piece.team_size, shared)
         if piece.vectors and piece.rank == 0:
             store_partial(grid.partials, piece.line, piece.number, total)
 
-    @device_func
+    @lang.device_func
     def store_lines(state: Values, piece: Piece, item: int, shared: Pointer, grid: Grid) -> None:
         store_values(shared + item * lanes, pitch, state)
-        barrier()
+        lang.barrier()
         if item < piece.block_lines:
             total, apart = start(reduction), grid.teams.value * lanes
             for rank in range(piece.team_size):
@@ -66,9 +67,9 @@ def _kernel(tiling: Tiling, step: Pass, real_bytes: int) -> Kernel:
 
     store_partials: Callable[..., None] = store_lines if channels_last else store_line
 
-    @kernel
+    @lang.kernel
     def reduce_pieces(item: NdItem, images: Images, context: Context, grid: Grid) -> None:
-        shared, member = local_memory(shared_bytes), item.get_local_id(0)
+        shared, member = lang.local_memory(shared_bytes), item.get_local_id(0)
         piece = locate(tiling, item.get_group().get_group_id(0), member, grid)
         terms = find_terms(tiling, step, context, piece, member, shared, grid)
         state, at = start(reduction, lanes), piece.rank
@@ -76,12 +77,12 @@ def _kernel(tiling: Tiling, step: Pass, real_bytes: int) -> Kernel:
             state, at = take_some(state, images, terms, context, piece, at), at + depth * piece.team_size
         store_partials(state, piece, member, shared + table_size, grid)
 
-    @kernel
+    @lang.kernel
     def write_pieces(item: NdItem, images: Images, context: Context, grid: Grid) -> None:
         # Backwards, since what the pass before read last is still in cache.
         work_group, member = grid.work_groups - 1 - item.get_group().get_group_id(0), item.get_local_id(0)
         piece = locate(tiling, work_group, member, grid)
-        terms = find_terms(tiling, step, context, piece, member, local_memory(shared_bytes), grid)
+        terms = find_terms(tiling, step, context, piece, member, lang.local_memory(shared_bytes), grid)
         at = piece.rank
         while at < piece.valid:
             take_some((), images, terms, context, piece, at)

@@ -13,21 +13,8 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from ....language import (
-    Divisor,
-    Kernel,
-    NdItem,
-    Pointer,
-    barrier,
-    blocks_in,
-    div_mod,
-    divisor,
-    kernel,
-    local_memory,
-    minimum,
-    unrolled,
-    when,
-)
+from .... import language as lang
+from ....language import Divisor, Kernel, NdItem, Pointer
 from ....planning.plan import Plan
 from ...blocks.loops import Values, iterate
 from ...blocks.reduce import across_items, across_lanes, shared_reals, start
@@ -60,7 +47,7 @@ def _run_pass(
     terms = step.terms(context, step.of_group(context, channel), channel * s.lines.per_group)
 
     def cell(index: int) -> Cell:
-        line, vector = div_mod(minimum(index, s.vectors - 1), s.length)
+        line, vector = lang.div_mod(lang.minimum(index, s.vectors - 1), s.length)
         place = moved(images, line_start(s.lines, channel, line) + vector * tiling.lanes)
         return Cell(place, read(place, tiling.lanes), index < s.vectors)
 
@@ -69,7 +56,7 @@ def _run_pass(
         return apply_to(cells, step, terms, context, state)
 
     empty = start(step.reduction, tiling.lanes) if step.reduction else ()
-    return iterate(0, blocks_in(s.vectors, _DEPTH * tiling.group_size), empty, visit)
+    return iterate(0, lang.blocks_in(s.vectors, _DEPTH * tiling.group_size), empty, visit)
 
 
 @functools.lru_cache(256)
@@ -77,7 +64,7 @@ def _kernel(tiling: Tiling, stages: Stages, real_bytes: int) -> Kernel:
     fields = max(len(stage.reduction.identity) for stage in stages if isinstance(stage, Total))
     shared_bytes = shared_reals(fields, tiling.group_size) * real_bytes
 
-    @unrolled
+    @lang.unrolled
     def run_stages(
         images: Images, context: Context, channel: int, item: int, shared: Pointer, s: _Sizes
     ) -> None:
@@ -87,13 +74,13 @@ def _kernel(tiling: Tiling, stages: Stages, real_bytes: int) -> Kernel:
                 continue
             state = across_lanes(stage.reduction, state)
             sums = across_items(stage.reduction, state, item, tiling.group_size, shared)
-            when(item == 0, functools.partial(stage.record, context, channel, sums))
-            barrier(fences_global=True)
+            lang.when(item == 0, functools.partial(stage.record, context, channel, sums))
+            lang.barrier(fences_global=True)
 
-    @kernel
+    @lang.kernel
     def normalize_channels(item: NdItem, images: Images, context: Context, s: _Sizes) -> None:
         channel = item.get_group().get_group_id(0)
-        run_stages(images, context, channel, item.get_local_id(0), local_memory(shared_bytes), s)
+        run_stages(images, context, channel, item.get_local_id(0), lang.local_memory(shared_bytes), s)
 
     return normalize_channels
 
@@ -102,5 +89,5 @@ def plan_stages(plan: Plan, stages: Stages, images: Images, context: Context) ->
     lines = context.lines
     tiling = tiling_for(plan, lines, images, next(stage for stage in stages if isinstance(stage, Pass)))
     length = lines.pixels // tiling.lanes
-    sizes = _Sizes(lines, divisor(length), length * lines.per_group)
+    sizes = _Sizes(lines, lang.divisor(length), length * lines.per_group)
     plan.launch_groups(_kernel(tiling, stages, plan.real_bytes), lines.groups, images, context, sizes=sizes)

@@ -24,19 +24,8 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
-from ....language import (
-    Divisor,
-    Pointer,
-    barrier,
-    clamp,
-    div_mod,
-    divisor,
-    minimum,
-    unravel,
-    unrolled,
-    when,
-    where,
-)
+from .... import language as lang
+from ....language import Divisor, Pointer
 from ....language._hardware import last_use
 from ....planning.plan import Plan, ceil_div
 from ...blocks.reduce import Reduction, Values, include_if, load_values, store_values
@@ -117,55 +106,57 @@ def cut_lines(plan: Plan, lines: Lines, reduction: Reduction | None, tiling: Til
     return Grid(
         lines,
         work_groups,
-        teams=divisor(teams),
-        team_size=divisor(team_size),
-        channel_blocks=divisor(blocks),
-        lines_per_group=divisor(lines.per_group),
+        teams=lang.divisor(teams),
+        team_size=lang.divisor(team_size),
+        channel_blocks=lang.divisor(blocks),
+        lines_per_group=lang.divisor(lines.per_group),
         line_vectors=line_vectors,
         piece_vectors=team_size * each,
         partials=Partials.of(plan, lines, pieces, reduction),
     )
 
 
-@unrolled
+@lang.unrolled
 def locate(tiling: Tiling, work_group: int, item: int, grid: Grid) -> Piece:
     lanes, lines, teams, team_size = tiling.lanes, grid.lines, grid.teams.value, grid.team_size.value
     if tiling.channels_last:
-        sample, number, block = unravel(work_group, (0, grid.partials.pieces, grid.channel_blocks))
-        (rank, team), channel = div_mod(item, grid.teams), block * teams * lanes
-        block_lines, team_line = minimum(teams * lanes, lines.channels - channel), team * lanes
+        sample, number, block = lang.unravel(work_group, (0, grid.partials.pieces, grid.channel_blocks))
+        (rank, team), channel = lang.div_mod(item, grid.teams), block * teams * lanes
+        block_lines, team_line = lang.minimum(teams * lanes, lines.channels - channel), team * lanes
         line, has_work = sample * lines.channels + channel, (rank < team_size) & (team_line < block_lines)
         pixel = sample * lines.pixels + number * grid.piece_vectors
         start, step = pixel * lines.channels + channel + team_line, lines.channels
         valid = valid_pixels(lines, sample)
     else:
-        team, rank = div_mod(item, grid.team_size)
-        line, number = div_mod(work_group * teams + team, grid.partials.pieces)
+        team, rank = lang.div_mod(item, grid.team_size)
+        line, number = lang.div_mod(work_group * teams + team, grid.partials.pieces)
         has_work, block_lines, team_line = line < lines.samples * lines.channels, 1, 0
-        line, step = where(has_work, line, 0), lanes
-        start = line_start(lines, *div_mod(line, grid.lines_per_group)) + number * grid.piece_vectors * lanes
-        valid = valid_pixels(lines, div_mod(line, grid.partials.channels)[0]) // lanes
-    before, start = number * grid.piece_vectors, where(has_work, start, 0)
-    vectors = where(has_work, minimum(grid.piece_vectors, grid.line_vectors - before), 0)
-    valid = clamp(valid - before, 0, vectors)
+        line, step = lang.where(has_work, line, 0), lanes
+        start = (
+            line_start(lines, *lang.div_mod(line, grid.lines_per_group)) + number * grid.piece_vectors * lanes
+        )
+        valid = valid_pixels(lines, lang.div_mod(line, grid.partials.channels)[0]) // lanes
+    before, start = number * grid.piece_vectors, lang.where(has_work, start, 0)
+    vectors = lang.where(has_work, lang.minimum(grid.piece_vectors, grid.line_vectors - before), 0)
+    valid = lang.clamp(valid - before, 0, vectors)
     return Piece(rank, team_size, line, block_lines, team_line, number, start, step, vectors, valid)
 
 
-@unrolled
+@lang.unrolled
 def find_terms(
     tiling: Tiling, step: Pass, context: Context, piece: Piece, item: int, table: Pointer, grid: Grid
 ) -> Values:
     """With channels last, an item works out those of one line, and they meet in the local `table`."""
 
     def of_line(line: int) -> Values:
-        known = step.of_group(context, div_mod(line, grid.lines_per_group)[0])
-        return step.terms(context, known, div_mod(line, grid.partials.channels)[1])
+        known = step.of_group(context, lang.div_mod(line, grid.lines_per_group)[0])
+        return step.terms(context, known, lang.div_mod(line, grid.partials.channels)[1])
 
     if not tiling.channels_last:
         return of_line(piece.line)
     pitch = tiling.group_size  # from one term to the next
-    when(item < piece.block_lines, lambda: store_values(table + item, pitch, of_line(piece.line + item)))
-    barrier()
+    lang.when(item < piece.block_lines, lambda: store_values(table + item, pitch, of_line(piece.line + item)))
+    lang.barrier()
     return load_values(table + piece.team_line, pitch, step.term_count, tiling.lanes)
 
 
@@ -181,7 +172,7 @@ def read_ahead(tiling: Tiling, images: Images, piece: Piece, first: int, streami
     """An item's next vectors. With `streaming`, they do not push what is yet to be read out of the cache."""
     cells = []
     for index in (first + i * piece.team_size for i in range(tiling.depth)):
-        place = moved(images, piece.start + minimum(index, piece.valid - 1) * piece.step)
+        place = moved(images, piece.start + lang.minimum(index, piece.valid - 1) * piece.step)
         place = place._make(map(last_use, place)) if streaming else place
         cells.append(Cell(place, read(place, tiling.lanes), index < piece.valid))
     return cells
@@ -197,5 +188,5 @@ def apply_to(cells: list[Cell], step: Pass, terms: Values, context: Context, sta
         if step.reduction:
             state = include_if(cell.exists, step.reduction, state, step.apply(cell.elements, terms, context))
         else:
-            when(cell.exists, functools.partial(write_results, cell))
+            lang.when(cell.exists, functools.partial(write_results, cell))
     return state

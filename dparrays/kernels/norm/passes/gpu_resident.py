@@ -14,7 +14,8 @@ import functools
 import math
 from typing import Any
 
-from ....language import NdItem, Pointer, barrier, branch, div_mod, kernel, local_memory, unrolled, when
+from .... import language as lang
+from ....language import NdItem, Pointer
 from ....language._hardware import grid_barrier
 from ....planning.plan import TABLES, Plan
 from ...blocks.copy import plan_copy
@@ -56,12 +57,12 @@ def plan_resident(
     reduction, waits = total.reduction, grid.partials.of_group > 1
     shared_bytes = shared_reals(len(reduction.identity), group_size) * plan.real_bytes
 
-    @unrolled
+    @lang.unrolled
     def arrive(counter: Pointer, arrivals: int) -> None:
         if waits:
             grid_barrier(counter, arrivals)
 
-    @unrolled
+    @lang.unrolled
     def take_piece(
         index: int,
         item: int,
@@ -76,33 +77,35 @@ def plan_resident(
         terms = find_terms(tiling, reducing, context, piece, item, shared, grid)
         state = apply_to(cells, reducing, terms, context, start(reduction))
         state = across_items(reduction, across_lanes(reduction, state), item, group_size, shared)
-        group = div_mod(piece.line, grid.lines_per_group)[0]
+        group = lang.div_mod(piece.line, grid.lines_per_group)[0]
 
         def publish() -> None:
             counter = counters + group * _COUNTER_PITCH
             store_partial(partials, piece.line, piece.number, state)
             arrive(counter, partials.of_group)
-            when(index == group * partials.of_group, lambda: arrive(counter + 1, 0))  # the next may start
+            lang.when(
+                index == group * partials.of_group, lambda: arrive(counter + 1, 0)
+            )  # the next may start
 
-        when(item == 0, publish)
-        barrier(fences_global=True)
+        lang.when(item == 0, publish)
+        lang.barrier(fences_global=True)
         # Every piece records its group's total, with the same values.
         entry = functools.partial(entry_of, total, context, partials, group, item)
-        whole = branch(item < partials.of_group, entry, lambda: start(reduction))
+        whole = lang.branch(item < partials.of_group, entry, lambda: start(reduction))
         whole = across_items(reduction, whole, item, group_size, shared)
-        when(item == 0, lambda: total.record(context, group, whole))
-        barrier(fences_global=True)
+        lang.when(item == 0, lambda: total.record(context, group, whole))
+        lang.barrier(fences_global=True)
         apply_to(cells, writing, find_terms(tiling, writing, context, piece, item, shared, grid), context)
 
-    @kernel
+    @lang.kernel
     def reduce_and_write(
         item: NdItem, images: Images, context: Context, counters: Pointer, grid: Grid
     ) -> None:
-        shared, index = local_memory(shared_bytes), item.get_group().get_group_id(0)
+        shared, index = lang.local_memory(shared_bytes), item.get_group().get_group_id(0)
         group = index // grid.partials.of_group
         if group % 2 and item.get_local_id(0) == 0:  # a late start: then half compute while half move data
             arrive(counters + (group - 1) * _COUNTER_PITCH + 1, grid.partials.of_group + 1)
-        barrier()
+        lang.barrier()
         while index < grid.work_groups:
             take_piece(index, item.get_local_id(0), images, context, counters, shared, grid)
             index += item.get_global_range(0) // group_size

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from ....language import Divisor, branch, clamp, div_mod, divisor, unrolled, where
+from .... import language as lang
+from ....language import Divisor
 from ....layout import CHANNELS_LAST, Tensor
 from ....planning.plan import Plan
 from ...blocks.copy import image_order
@@ -46,7 +47,7 @@ class Lines(NamedTuple):
             step_pixels=pixels // max(steps, 1),
             group_pitch=channels // groups * pixels,
             line_pitch=pixels,
-            repeats=divisor(1),
+            repeats=lang.divisor(1),
         )
 
     def across_batch(self) -> Lines:
@@ -58,33 +59,35 @@ class Lines(NamedTuple):
             channels=self.channels * self.samples,
             per_group=self.samples,
             line_pitch=self.channels * self.pixels,
-            repeats=divisor(self.samples),
+            repeats=lang.divisor(self.samples),
         )
 
 
-@unrolled
+@lang.unrolled
 def parameter_of(lines: Lines, channel: int) -> int:
-    return branch(lines.repeats.value == 1, lambda: channel, lambda: div_mod(channel, lines.repeats)[0])
+    return lang.branch(
+        lines.repeats.value == 1, lambda: channel, lambda: lang.div_mod(channel, lines.repeats)[0]
+    )
 
 
-@unrolled
+@lang.unrolled
 def line_start(lines: Lines, group: int, within: int) -> int:
     """With channels first, of a group of the batch."""
     return group * lines.group_pitch + within * lines.line_pitch
 
 
-@unrolled
+@lang.unrolled
 def valid_pixels(lines: Lines, sample: int) -> int:
     """They come first in a line. The rest are never read, and are written as zeros."""
-    length: int = clamp(lines.lengths[sample * lines.lengths_stride], 0, lines.steps)
+    length: int = lang.clamp(lines.lengths[sample * lines.lengths_stride], 0, lines.steps)
     return length * lines.step_pixels
 
 
-@unrolled
+@lang.unrolled
 def element_at(lines: Lines, sample: int, group: int, within: int, pixel: int) -> int:
     """Of a sample's group, and a line within that."""
     last = (sample * lines.pixels + pixel) * lines.channels + group * lines.per_group + within
-    at: int = where(
+    at: int = lang.where(
         lines.channels_last != 0, last, line_start(lines, sample * lines.groups + group, within) + pixel
     )
     return at
@@ -102,10 +105,13 @@ class Partials(NamedTuple):
             (lines.samples, lines.channels, pieces, len(reduction.identity) if reduction else 0)
         )
         return cls(
-            states, divisor(pieces), divisor(lines.channels), lines.per_group * pieces if reduction else 0
+            states,
+            lang.divisor(pieces),
+            lang.divisor(lines.channels),
+            lines.per_group * pieces if reduction else 0,
         )
 
 
-@unrolled
+@lang.unrolled
 def store_partial(partials: Partials, line: int, piece: int, state: Values) -> None:
     store_values(partials.states + (line * partials.pieces.value + piece) * len(state), 1, state)

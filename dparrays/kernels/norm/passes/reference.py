@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ....language import Kernel, NdItem, div_mod, kernel, unravel, unrolled
+from .... import language as lang
+from ....language import Kernel, NdItem
 from ....planning.plan import Plan
 from ...blocks.reduce import Reduction, Values, combined, start
 from ...blocks.work import moved
@@ -12,18 +13,18 @@ from .totals import plan_total
 
 
 def _reducing_kernel(step: Pass) -> Kernel:
-    @unrolled
+    @lang.unrolled
     def reduce_line(images: Images, context: Context, partials: Partials, lines: Lines, line: int) -> None:
-        sample, channel = div_mod(line, lines.channels)
+        sample, channel = lang.div_mod(line, lines.channels)
         terms = step.terms(context, step.of_group(context, line // lines.per_group), channel)
 
         def entry(pixel: int) -> Values:
-            cell = moved(images, element_at(lines, sample, *div_mod(channel, lines.per_group), pixel))
+            cell = moved(images, element_at(lines, sample, *lang.div_mod(channel, lines.per_group), pixel))
             return reduction.include(start(reduction), visit(step, cell, terms, context, 1))
 
         store_partial(partials, line, 0, combined(reduction, valid_pixels(lines, sample), entry))
 
-    @kernel
+    @lang.kernel
     def reduce_lines(
         item: NdItem, images: Images, context: Context, partials: Partials, lines: Lines
     ) -> None:
@@ -37,12 +38,12 @@ def _reducing_kernel(step: Pass) -> Kernel:
 def _writing_kernel(step: Pass) -> Kernel:
     of_group, terms_of = step.of_group, step.terms
 
-    @kernel
+    @lang.kernel
     def write_elements(item: NdItem, images: Images, context: Context, lines: Lines) -> None:
         size = lines.samples * lines.channels * lines.pixels
         for index in range(item.get_global_id(0), size, item.get_global_range(0)):
-            sample, channel, pixel = unravel(index, (lines.samples, lines.channels, lines.pixels))
-            group, within = div_mod(channel, lines.per_group)
+            sample, channel, pixel = lang.unravel(index, (lines.samples, lines.channels, lines.pixels))
+            group, within = lang.div_mod(channel, lines.per_group)
             cell = moved(images, element_at(lines, sample, group, within, pixel))
             if pixel < valid_pixels(lines, sample):
                 known = of_group(context, sample * lines.groups + group)

@@ -6,19 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ....language import (
-    Divisor,
-    Kernel,
-    NdItem,
-    branch,
-    div_mod,
-    divisor,
-    kernel,
-    local_memory,
-    unrolled,
-    when,
-    where,
-)
+from .... import language as lang
+from ....language import Divisor, Kernel, NdItem
 from ....planning.plan import Plan, ceil_div
 from ...blocks.reduce import Values, across_items, combined, load_values, shared_reals
 from ...blocks.work import claiming
@@ -30,18 +19,18 @@ def entry_of(total: Total, context: Context, partials: Partials, which: int, ind
     """The `index`-th partial of a group or of a channel."""
     fields = len(total.reduction.identity)
     if total.by_channel:
-        sample, piece = div_mod(index, partials.pieces)
+        sample, piece = lang.div_mod(index, partials.pieces)
         at = (sample * partials.channels.value + which) * partials.pieces.value + piece
     else:
         at = which * partials.of_group + index
     state = load_values(partials.states + at * fields, 1, fields)
     if not total.weight:
         return state
-    weight = total.weight(context, div_mod(div_mod(at, partials.pieces)[0], partials.channels)[1])
+    weight = total.weight(context, lang.div_mod(lang.div_mod(at, partials.pieces)[0], partials.channels)[1])
     return tuple(weight * field for field in state)
 
 
-@unrolled
+@lang.unrolled
 def total_of(
     total: Total, context: Context, partials: Partials, which: int, entries: tuple[int, ...]
 ) -> Values:
@@ -53,10 +42,12 @@ def total_of(
 
 
 def total_recorder(total: Total) -> Callable[[Context, Partials, int, int], None]:
-    @unrolled
+    @lang.unrolled
     def record(context: Context, partials: Partials, which: int, entries: int) -> None:
         only = functools.partial(entry_of, total, context, partials, which, 0)
-        state = branch(entries == 1, only, lambda: total_of(total, context, partials, which, (0, entries, 1)))
+        state = lang.branch(
+            entries == 1, only, lambda: total_of(total, context, partials, which, (0, entries, 1))
+        )
         total.record(context, which, state)
 
     return record
@@ -74,19 +65,19 @@ def _kernel(total: Total, group_size: int, real_bytes: int) -> Kernel:
     reduction, record = total.reduction, total_recorder(total)
     shared_bytes = shared_reals(len(reduction.identity), group_size) * real_bytes
 
-    @unrolled
+    @lang.unrolled
     def record_alone(which: int, _worker: int, context: Context, partials: Partials, s: _Sizes) -> None:
         record(context, partials, which, s.entries)
 
-    @unrolled
+    @lang.unrolled
     def record_together(index: int, member: int, context: Context, partials: Partials, s: _Sizes) -> None:
-        (which, rank), width = div_mod(index, s.width), s.width.value
-        count = where(which < s.totals, div_mod(s.entries - rank + width - 1, s.width)[0], 0)
+        (which, rank), width = lang.div_mod(index, s.width), s.width.value
+        count = lang.where(which < s.totals, lang.div_mod(s.entries - rank + width - 1, s.width)[0], 0)
         state = total_of(total, context, partials, which, (rank, count, width))
-        state = across_items(reduction, state, member, width, local_memory(shared_bytes))
-        when((which < s.totals) & (rank == 0), lambda: total.record(context, which, state))
+        state = across_items(reduction, state, member, width, lang.local_memory(shared_bytes))
+        lang.when((which < s.totals) & (rank == 0), lambda: total.record(context, which, state))
 
-    @kernel
+    @lang.kernel
     def totals_by_items(item: NdItem, context: Context, partials: Partials, s: _Sizes) -> None:
         record_together(item.get_global_id(0), item.get_local_id(0), context, partials, s)
 
@@ -101,7 +92,7 @@ def plan_total(plan: Plan, total: Total, context: Context, partials: Partials | 
     if total.by_channel:
         totals, entries = lines.channels, lines.samples * partials.pieces.value
     width = min(1 << (max(entries, 1) - 1).bit_length(), plan.group_size)
-    sizes = _Sizes(totals, entries, divisor(width))
+    sizes = _Sizes(totals, entries, lang.divisor(width))
     if plan.for_gpu:
         plan.launch_groups(run, ceil_div(totals * width, plan.group_size), context, partials, sizes=sizes)
     else:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .....language import Pointer, branch, load, minimum, repeat, store, unrolled, when, where
+from ..... import language as lang
+from .....language import Pointer
 from .....language._hardware import prefetch
 from ...epilogue import Epilogue, Output, finisher
 from ...work import moved
@@ -29,14 +30,14 @@ class Result(NamedTuple):
     columns: int  # of the panel, that exist
 
 
-@unrolled
+@lang.unrolled
 def copy_bias(bias: Pointer, columns: int, target: Pointer, shape: Microkernel) -> None:
     for at in range(0, shape.nr, shape.lanes):
-        store(target + at, load(bias + at, shape.lanes, columns - at))
+        lang.store(target + at, lang.load(bias + at, shape.lanes, columns - at))
 
 
 def _total(sums: Sums, index: int, row: Row, at: Placement) -> Row:
-    return added(row, sums.start + where(at.is_first, sums.bias, row_start(sums.rows, index)))
+    return added(row, sums.start + lang.where(at.is_first, sums.bias, row_start(sums.rows, index)))
 
 
 def add_to_sums(sums: Sums, tile: Tile, at: Placement) -> None:
@@ -48,7 +49,7 @@ def add_to_sums(sums: Sums, tile: Tile, at: Placement) -> None:
 def tile_finisher(epilogue: Epilogue, has_spare_columns: bool) -> Callable[[Result, Tile, Placement], None]:
     finish = finisher(epilogue)
 
-    @unrolled
+    @lang.unrolled
     def finish_tile(c: Result, tile: Tile, at: Placement) -> None:
         def finish_row(index: int, row: Row) -> None:  # these stores overlap with the next tile's products
             out, later = (moved(c.out, c.out_rows[index + rows]) for rows in (0, len(tile)))
@@ -66,9 +67,11 @@ def tile_finisher(epilogue: Epilogue, has_spare_columns: bool) -> Callable[[Resu
             finish_row(index, load_row(source, len(tile[0]), tile[0][0].lanes))
 
         if epilogue.activation.is_cheap:
-            branch(at.is_last, from_registers, lambda: add_to_sums(c.sums, tile, at))
+            lang.branch(at.is_last, from_registers, lambda: add_to_sums(c.sums, tile, at))
         else:  # in a loop, since the code of a whole tile would be long and would spill
             add_to_sums(c.sums, tile, at)
-            when(at.is_last, lambda: repeat(at.top, at.top + minimum(at.rows, len(tile)), from_sums))
+            lang.when(
+                at.is_last, lambda: lang.repeat(at.top, at.top + lang.minimum(at.rows, len(tile)), from_sums)
+            )
 
     return finish_tile

@@ -6,20 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .....language import (
-    Pointer,
-    Vec,
-    blocks_in,
-    branch,
-    device_func,
-    fma,
-    load,
-    minimum,
-    splat,
-    store,
-    unrolled,
-    when,
-)
+from ..... import language as lang
+from .....language import Pointer, Vec
 from .....language._hardware import prefetch
 from .....planning.plan import DeviceInfo, ceil_div, round_up
 from .schedule import Schedule, Segment
@@ -126,35 +114,35 @@ class Placement(NamedTuple):
     is_last: bool
 
 
-@unrolled
+@lang.unrolled
 def row_start(rows: Any, index: int) -> int:
     start: int = rows[index] if isinstance(rows, Pointer) else rows * index
     return start
 
 
-@unrolled
+@lang.unrolled
 def load_row(source: Pointer, vectors: int, lanes: int) -> Row:
-    return tuple(load(source + j * lanes, lanes) for j in range(vectors))
+    return tuple(lang.load(source + j * lanes, lanes) for j in range(vectors))
 
 
-@unrolled
+@lang.unrolled
 def store_row(target: Pointer, row: Sequence[Vec]) -> None:
     for j, vector in enumerate(row):
-        store(target + j * vector.lanes, vector)
+        lang.store(target + j * vector.lanes, vector)
 
 
-@unrolled
+@lang.unrolled
 def added(row: Row, source: Pointer) -> Row:
-    return tuple(vector + load(source + j * vector.lanes, vector.lanes) for j, vector in enumerate(row))
+    return tuple(vector + lang.load(source + j * vector.lanes, vector.lanes) for j, vector in enumerate(row))
 
 
 def each_row(tile: Tile, at: Placement, finish: Callable[[int, Row], None]) -> None:
     """Calls `finish(index, row)` for the rows that exist."""
     for i, row in enumerate(tile):
-        when(i == 0 or i < at.rows, functools.partial(finish, at.top + i, row))
+        lang.when(i == 0 or i < at.rows, functools.partial(finish, at.top + i, row))
 
 
-@unrolled
+@lang.unrolled
 def store_tile(c: C, tile: Tile, at: Placement) -> None:
     """The plain epilogue: the first K block overwrites C, and the others add to it."""
 
@@ -162,7 +150,7 @@ def store_tile(c: C, tile: Tile, at: Placement) -> None:
         target = c.start + row_start(c.rows, index)
         store_row(target, added(row, target) if add else row)
 
-    branch(
+    lang.branch(
         at.is_first,
         *(functools.partial(each_row, tile, at, functools.partial(put, add)) for add in (False, True)),
     )
@@ -180,35 +168,36 @@ def _microkernel(shape: Microkernel, height: int, ahead: Prefetch, is_padded: bo
     unroll = shape.unroll if height == shape.mr else 1
 
     def zeros(rows: int) -> Tile:
-        return ((splat(0.0, shape.lanes),) * shape.vectors,) * rows
+        return ((lang.splat(0.0, shape.lanes),) * shape.vectors,) * rows
 
-    @unrolled
+    @lang.unrolled
     def begin(a: A, top: int, rows: int) -> tuple[Tile, tuple[Pointer, ...]]:
         """Unless A is padded, rows past its last one repeat that."""
         starts = (
-            row_start(a.rows, top + i if is_padded else minimum(top + i, rows - 1)) for i in range(height)
+            row_start(a.rows, top + i if is_padded else lang.minimum(top + i, rows - 1))
+            for i in range(height)
         )
         return zeros(height), tuple(a.start + start for start in starts)
 
-    @unrolled
+    @lang.unrolled
     def add_outer_products(
         tile: Tile, a_rows: Sequence[Pointer], a: A, b: B, segment: Segment, first: int, count: int
     ) -> Tile:
         for k in (first + i for i in range(count)):
             b_row = b.start + (segment.b + k * b.step)
-            columns = [load(b_row + j * b.pitch, shape.lanes) for j in range(shape.vectors)]
-            factors = (splat(row[segment.a + k * a.step], shape.lanes) for row in a_rows)
+            columns = [lang.load(b_row + j * b.pitch, shape.lanes) for j in range(shape.vectors)]
+            factors = (lang.splat(row[segment.a + k * a.step], shape.lanes) for row in a_rows)
             tile = tuple(
-                tuple(map(functools.partial(fma, factor), columns, totals))
+                tuple(map(functools.partial(lang.fma, factor), columns, totals))
                 for factor, totals in zip(factors, tile, strict=True)
             )
         return tile
 
-    @unrolled
+    @lang.unrolled
     def padded(tile: Tile) -> Tile:
         return tile + zeros(shape.mr - height)
 
-    @device_func
+    @lang.device_func
     def microkernel(a: A, b: B, top: int, rows: int, segments: Any, count: int, stream: _Stream) -> Tile:
         (tile, a_rows), wanted = begin(a, top, rows), stream.start
         spacing = row_start(a.rows, min(top + 1, rows - 1)) - row_start(a.rows, top)
@@ -235,7 +224,7 @@ def _microkernel(shape: Microkernel, height: int, ahead: Prefetch, is_padded: bo
     return microkernel
 
 
-@unrolled
+@lang.unrolled
 def _segment(segments: Any, index: int) -> Segment:
     found: Segment = segments if isinstance(segments, Segment) else segments[index]
     return found
@@ -258,11 +247,11 @@ def macro_kernel(
         _microkernel(shape, height or mr, ahead, is_padded) for height in (mr, medium_height, low_height)
     )
 
-    @device_func
+    @lang.device_func
     def multiply_block(
         a: A, b: B, c: Any, rows: int, segments: Any, count: int, is_first: bool, is_last: bool
     ) -> None:
-        depth, step = 0, blocks_in(b.step, max(blocks_in(rows, mr), 1))
+        depth, step = 0, lang.blocks_in(b.step, max(lang.blocks_in(rows, mr), 1))
         for index in range(count):
             depth += _segment(segments, index).depth
         following = b.start + (_segment(segments, 0).b + depth * b.step)
@@ -288,7 +277,7 @@ def multiplier(
     """`multiply(a, b, c, rows, schedule, product)` takes all K blocks of one of a schedule's products."""
     multiply_block = macro_kernel(shape, epilogue, ahead, is_padded)
 
-    @device_func
+    @lang.device_func
     def multiply(a: A, b: B, c: Any, rows: int, schedule: Schedule, product: int) -> None:
         blocks = schedule.products[product]
         for index in range(blocks.start, blocks.stop):

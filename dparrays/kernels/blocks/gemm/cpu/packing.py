@@ -14,22 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .....language import (
-    Array,
-    Kernel,
-    NdItem,
-    Pointer,
-    Records,
-    Vec,
-    blocks_in,
-    device_func,
-    fma,
-    kernel,
-    splat,
-    store,
-    unravel,
-    unrolled,
-)
+from ..... import language as lang
+from .....language import Array, Kernel, NdItem, Pointer, Records, Vec
 from .....language._hardware import prefetch
 from .....layout import Tensor
 from .....planning.plan import Plan, ceil_div
@@ -77,16 +63,16 @@ def plan_terms(plan: Plan, listed: ListedTerms, offsets: np.ndarray) -> Terms:
 
 
 def row_combiner(vectors: int, lanes: int) -> Callable[[Pointer, Terms, int], Row]:
-    @unrolled
+    @lang.unrolled
     def zero_row() -> Row:
-        return (splat(0.0, lanes),) * vectors
+        return (lang.splat(0.0, lanes),) * vectors
 
-    @unrolled
+    @lang.unrolled
     def add_term(row: Row, source: Pointer, coefficient: Vec) -> Row:
         taps = load_row(source, vectors, lanes)
-        return tuple(fma(tap, coefficient, total) for tap, total in zip(taps, row, strict=True))
+        return tuple(lang.fma(tap, coefficient, total) for tap, total in zip(taps, row, strict=True))
 
-    @device_func
+    @lang.device_func
     def combine(rows: Pointer, terms: Terms, index: int) -> Row:
         row, span = zero_row(), terms.sums[index]
         for term in range(span.start, span.stop):
@@ -101,11 +87,11 @@ def _kernel(vectors: int, lanes: int, transposes: bool) -> Kernel:
     """Without `transposes`, there is one tap and the output channels are adjacent already."""
     move, combine, nr = mover(lanes, transposed=transposes), row_combiner(vectors, lanes), vectors * lanes
 
-    @device_func
+    @lang.device_func
     def fetch_chunk(source: Pointer, weight: Array, inputs: int, outputs: int, chunk_rows: Pointer) -> None:
         taps, input_stride, output_stride = weight.shape[3], weight.strides[1], weight.strides[2]
         for at in range(0, inputs * taps * nr if outputs < nr else 0, lanes):
-            store(chunk_rows + at, splat(0.0, lanes))
+            lang.store(chunk_rows + at, lang.splat(0.0, lanes))
         if not transposes:
             move(source, input_stride, plain(chunk_rows), nr, inputs, outputs)
             return
@@ -120,7 +106,7 @@ def _kernel(vectors: int, lanes: int, transposes: bool) -> Kernel:
                 joined * taps,
             )
 
-    @device_func
+    @lang.device_func
     def prefetch_chunk(source: Pointer, weight: Array, inputs: int, part: int, parts: int) -> None:
         """Its runs of adjacent elements lie too far apart for the hardware's prefetcher."""
         (_, input_stride, output_stride, _), taps = weight.strides, weight.shape[3]
@@ -131,13 +117,13 @@ def _kernel(vectors: int, lanes: int, transposes: bool) -> Kernel:
             for at in range(0, length * taps, _LINE):
                 prefetch(source + (run * pitch + at))
 
-    @kernel
+    @lang.kernel
     def pack_panels(item: NdItem, weight: Array, terms: Terms, work: Array, panels: Array) -> None:
         chunk_rows, chunk_size, taps = work.at(item.get_global_id(0)), work.shape[1], weight.shape[3]
-        grid = panels.shape[0], panels.shape[1], blocks_in(weight.shape[1], chunk_size)
+        grid = panels.shape[0], panels.shape[1], lang.blocks_in(weight.shape[1], chunk_size)
         start, stop = my_tasks(item, grid[0] * grid[1] * grid[2])
         for task in range(start, stop):
-            group, panel, chunk = unravel(task, grid)
+            group, panel, chunk = lang.unravel(task, grid)
             first = chunk * chunk_size
             inputs, outputs = min(chunk_size, weight.shape[1] - first), min(nr, weight.shape[2] - panel * nr)
             fetch_chunk(weight.at(group, first, panel * nr), weight, inputs, outputs, chunk_rows)

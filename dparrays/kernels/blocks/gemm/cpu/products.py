@@ -15,21 +15,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .....language import (
-    Array,
-    Kernel,
-    NdItem,
-    Pointer,
-    blocks_in,
-    device_func,
-    kernel,
-    load,
-    private_array,
-    splat,
-    store,
-    unravel,
-    unrolled,
-)
+from ..... import language as lang
+from .....language import Array, Kernel, NdItem, Pointer
 from .....layout import Tensor
 from .....planning.plan import Plan, Tasks, ceil_div, round_up
 from ...copy import packed, parameter, plan_copy
@@ -48,13 +35,13 @@ _OUTER_ROWS, _OUTER_DEPTH = 192, 256
 
 
 def _row_packer(lanes: int) -> Callable[..., None]:
-    @device_func
+    @lang.device_func
     def pack_rows(x: Array, listed: Pointer, count: int, group: int, first: int, block: Array) -> None:
         """As many features from the `first` on as the block's rows hold, with zeros past the last."""
         for row in range(count):
             source = x.at(0, 0, 0, 0, group, first) + listed[row]
             for at in range(0, block.shape[1], lanes):
-                store(block.at(row) + at, load(source + at, lanes, x.shape[5] - first - at))
+                lang.store(block.at(row) + at, lang.load(source + at, lanes, x.shape[5] - first - at))
 
     return pack_rows
 
@@ -82,32 +69,36 @@ def _matmul_kernel(shape: Microkernel, epilogue: Epilogue, has_spare_columns: bo
     multiply = multiplier(shape, tile_finisher(epilogue, has_spare_columns), ahead)
     pack_rows, lanes, nr, room = _row_packer(shape.lanes), shape.lanes, shape.nr, _MOST_ROWS + 2 * shape.mr
 
-    @unrolled
+    @lang.unrolled
     def rows_of_a(m: _Matmul, worker: int, group: int, sources: Pointer) -> A:
         if converts:
             return A(start=m.blocks.at(worker), rows=m.blocks.strides[1], step=1)
         return A(start=m.a.at(0, 0, 0, 0, group), rows=sources, step=1)
 
-    @device_func
+    @lang.device_func
     def clear_past_lengths(item: NdItem, rows: Rows, c: Array) -> None:
         for index in range(item.get_global_id(0), c.shape[2] * c.shape[4], item.get_global_range(0)):
-            line, group = unravel(index, (c.shape[2], c.shape[4]))
+            line, group = lang.unravel(index, (c.shape[2], c.shape[4]))
             for row in range(length_of_line(rows, line), rows.length):
                 for at in range(0, c.shape[5], lanes):
-                    store(c.at(0, 0, line, row, group) + at, splat(0.0, lanes), c.shape[5] - at)
+                    lang.store(c.at(0, 0, line, row, group) + at, lang.splat(0.0, lanes), c.shape[5] - at)
 
-    @kernel
+    @lang.kernel
     def matmul(item: NdItem, rows: Rows, m: _Matmul) -> None:
         worker, height, existing = item.get_global_id(0), m.sums.shape[1] - 1, count_rows(rows)
-        sources, places = private_array(room, "int64"), private_array(room, "int64")
+        sources, places = lang.private_array(room, "int64"), lang.private_array(room, "int64")
         sums = Sums(m.sums.at(worker), rows=nr, bias=height * nr)
-        grid = groups, blocks, panels = m.b.panels.shape[0], blocks_in(existing, height), m.b.panels.shape[1]
+        grid = groups, blocks, panels = (
+            m.b.panels.shape[0],
+            lang.blocks_in(existing, height),
+            m.b.panels.shape[1],
+        )
         total = groups * blocks * panels
         tasks = Tasks(total, min(m.tasks.parts, total), m.tasks.workers, m.tasks.claimed)
         (start, stop), listed, count = first_tasks(item, tasks), -1, 0
         while start < stop:
             for task in range(start, stop):
-                group, block, panel = unravel(task, grid)
+                group, block, panel = lang.unravel(task, grid)
                 if task // panels != listed:
                     listed, count = task // panels, min(height, existing - block * height)
                     list_rows(rows, block * height, count, m.a, sources, m.c, places)
@@ -221,12 +212,12 @@ class _OuterProducts(NamedTuple):
 def _outer_kernel(shape: Microkernel) -> Kernel:
     multiply_block, pack_rows, nr = macro_kernel(shape), _row_packer(shape.lanes), shape.nr
 
-    @device_func
+    @lang.device_func
     def add_split(task: int, worker: int, rows: Rows, p: _OuterProducts) -> None:
-        in_a, in_b = private_array(_OUTER_DEPTH, "int64"), private_array(_OUTER_DEPTH, "int64")
+        in_a, in_b = lang.private_array(_OUTER_DEPTH, "int64"), lang.private_array(_OUTER_DEPTH, "int64")
         a_block, b_block, height = p.a_blocks[worker], p.b_blocks[worker], p.a_blocks.shape[2]
         (splits, groups, features, columns), existing = p.partials.shape, count_rows(rows)
-        split, group, index = unravel(task, (splits, groups, blocks_in(features, height)))
+        split, group, index = lang.unravel(task, (splits, groups, lang.blocks_in(features, height)))
         top, begin, end = index * height, existing * split // splits, existing * (split + 1) // splits
         for first in range(begin, max(end, begin + 1), _OUTER_DEPTH):  # even no rows give zeros
             segment = Segment(a=0, b=0, depth=min(_OUTER_DEPTH, end - first))

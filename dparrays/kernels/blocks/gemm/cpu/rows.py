@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from .....language import Array, Pointer, clamp, device_func, offset, unravel
+from ..... import language as lang
+from .....language import Array, Pointer
 from .....layout import Shape, Tensor
 from .....planning.plan import TABLES, Plan
 
@@ -31,12 +32,12 @@ def plan_rows(plan: Plan, operand: Array, lengths: Tensor | None) -> Rows:
     return Rows(operand.shape[:3], operand.shape[3], lengths.array())
 
 
-@device_func
+@lang.device_func
 def length_of_line(rows: Rows, line: int) -> int:
-    return clamp(rows.lengths.at(line)[0], 0, rows.length) if rows.lengths.shape[0] else rows.length
+    return lang.clamp(rows.lengths.at(line)[0], 0, rows.length) if rows.lengths.shape[0] else rows.length
 
 
-@device_func
+@lang.device_func
 def count_rows(rows: Rows) -> int:
     total = 0 if rows.lengths.shape[0] else rows.batch[0] * rows.batch[1] * rows.batch[2] * rows.length
     for line in range(rows.lengths.shape[0]):
@@ -44,14 +45,14 @@ def count_rows(rows: Rows) -> int:
     return total
 
 
-@device_func
+@lang.device_func
 def list_rows(rows: Rows, first: int, count: int, a: Array, in_a: Pointer, b: Array, in_b: Pointer) -> None:
     """Fills two index tables, from the `first`-th row of those that exist."""
     line = 0 if rows.lengths.shape[0] else first // max(rows.length, 1)
     passed = line * rows.length
     while passed < first + count:
-        length, at = length_of_line(rows, line), unravel(line, rows.batch)
+        length, at = length_of_line(rows, line), lang.unravel(line, rows.batch)
         for row in range(max(first - passed, 0), min(first + count - passed, length)):
-            in_a[passed + row - first] = offset(at, a.strides[:3]) + row * a.strides[3]
-            in_b[passed + row - first] = offset(at, b.strides[:3]) + row * b.strides[3]
+            in_a[passed + row - first] = lang.offset(at, a.strides[:3]) + row * a.strides[3]
+            in_b[passed + row - first] = lang.offset(at, b.strides[:3]) + row * b.strides[3]
         line, passed = line + 1, passed + length

@@ -19,32 +19,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..... import language as lang
 from .....dtypes import itemsize
-from .....language import (
-    Divisor,
-    Kernel,
-    NdItem,
-    Pointer,
-    Records,
-    barrier,
-    blocks_in,
-    carve,
-    device_func,
-    div_mod,
-    divisor,
-    index_type,
-    inside,
-    kernel,
-    load,
-    local_memory,
-    maximum,
-    minimum,
-    offset,
-    unravel,
-    unrolled,
-    when,
-    where,
-)
+from .....language import Divisor, Kernel, NdItem, Pointer, Records
 from .....language._hardware import CHUNK_BYTES, start_copy
 from .....language.records import outline_of
 from .....layout import Shape, Space, Tensor
@@ -143,15 +120,17 @@ class _Source(NamedTuple):
     extent: Space
 
 
-@unrolled
+@lang.unrolled
 def _input_of(row: Row, step: Step, extent: Space) -> int:
     """Its offset in x, or -1 for the padding."""
-    d, h, w = (inside(at + shift, size) for at, shift, size in zip(row.cell, step.shift, extent, strict=True))
-    found: int = where(d & h & w, row.source + step.row, -1)
+    d, h, w = (
+        lang.inside(at + shift, size) for at, shift, size in zip(row.cell, step.shift, extent, strict=True)
+    )
+    found: int = lang.where(d & h & w, row.source + step.row, -1)
     return found
 
 
-@device_func
+@lang.device_func
 def _mend_column(totals: Pointer, pitch: int, rows: int, column: Column, taps: int, source: _Source) -> None:
     """Plain sums in place of those that are NaN, perhaps only from an infinite weight times the padding."""
     for line in range(rows):
@@ -170,11 +149,11 @@ def _loader(tile: Tile) -> tuple[Callable[[], tuple[int, int, Shape]], Fetch]:
     chunks, depth = tile.depth // tile.chunk, tile.depth
     rows, columns = (range(0, count, tile.items // chunks) for count in (tile.rows, tile.columns))
 
-    @unrolled
+    @lang.unrolled
     def first_cursor() -> tuple[int, int, Shape]:
         return 0, 0, (0,) * (len(rows) + len(columns))
 
-    @unrolled
+    @lang.unrolled
     def find_sources(source: _Source, tap: int, member: int) -> Shape:
         step, line = source.taps[tap], member // chunks
         found = [_input_of(source.lists.rows[line + i], step, source.extent) for i in rows]
@@ -182,21 +161,23 @@ def _loader(tile: Tile) -> tuple[Callable[[], tuple[int, int, Shape]], Fetch]:
             source.lists.columns[(line + i) % tile.columns].source + step.column for i in columns
         )
 
-    @unrolled
+    @lang.unrolled
     def start_copies(stage: Pointer, source: _Source, starts: Shape, k: int, member: int) -> None:
-        line, chunk = div_mod(member, chunks)
+        line, chunk = lang.div_mod(member, chunks)
         target, k = stage + tile.place(line, chunk * tile.chunk), k + chunk * tile.chunk
-        wanted, k = k < source.depth, where(k < source.depth, k, 0)
+        wanted, k = k < source.depth, lang.where(k < source.depth, k, 0)
         for row, start in zip(rows, starts, strict=False):
-            start_copy(target + row * tile.pitch, source.x + (maximum(start, 0) + k), wanted & (start >= 0))
+            start_copy(
+                target + row * tile.pitch, source.x + (lang.maximum(start, 0) + k), wanted & (start >= 0)
+            )
         for column, start in zip(columns, starts[len(rows) :], strict=True):
             ends = target + (tile.rows + column) * tile.pitch, source.weight + (start + k)
-            when(
+            lang.when(
                 columns.step <= tile.columns or line < tile.columns,
                 functools.partial(start_copy, *ends, wanted),
             )
 
-    @device_func
+    @lang.device_func
     def fetch(
         stage: Pointer, cursor: tuple[int, int, Shape], member: int, source: _Source
     ) -> tuple[int, int, Shape]:
@@ -213,21 +194,21 @@ def _writer(tile: Tile, epilogue: Epilogue, run: int, lanes: int) -> Callable[..
     """`run` adjacent columns lie side by side in y, and are stored `lanes` at a time."""
     finish, vectors, items = finisher(epilogue), tile.rows * tile.columns // lanes, tile.items
 
-    @unrolled
+    @lang.unrolled
     def write_four(first: int, result: Pointer, lists: _Lists, out: Output) -> None:
         for i in range(min(4, vectors // items)):
-            outer, line, inner = unravel(first + i * items, (0, tile.rows, run // lanes))
+            outer, line, inner = lang.unravel(first + i * items, (0, tile.rows, run // lanes))
             across = outer * run + inner * lanes
             row, column = lists.rows[line], lists.columns[across]
-            value = load(result + (line * tile.result_pitch + across), lanes) + load(
+            value = lang.load(result + (line * tile.result_pitch + across), lanes) + lang.load(
                 lists.biases + across, lanes
             )
-            when(
+            lang.when(
                 column.phase < row.stored_phases,
                 functools.partial(finish, value, out, row.target + column.target),
             )
 
-    @device_func
+    @lang.device_func
     def write(member: int, result: Pointer, lists: _Lists, out: Output) -> None:
         for first in range(0, vectors, 4 * items):
             write_four(first + member, result, lists, out)
@@ -243,31 +224,31 @@ def _kernel(
     multiply_tile, height, width, depth = pipeline(tile, fetch, long), tile.rows, tile.columns, tile.depth
     pitch = tile.result_pitch
 
-    @unrolled
+    @lang.unrolled
     def claim_memory() -> tuple[Pointer, _Lists]:
-        index, row_words = index_type(), height * len(flatten(Row()))
+        index, row_words = lang.index_type(), height * len(flatten(Row()))
         lists_start = tile.bytes + width * tile.real_bytes
-        memory = local_memory(lists_start + (row_words + width * len(Column())) * itemsize(index))
-        words, biases = carve(memory, lists_start, index), memory + tile.bytes // tile.real_bytes
+        memory = lang.local_memory(lists_start + (row_words + width * len(Column())) * itemsize(index))
+        words, biases = lang.carve(memory, lists_start, index), memory + tile.bytes // tile.real_bytes
         return memory, _Lists(
             Records(words, outline_of(Row())), Records(words + row_words, outline_of(Column())), biases
         )
 
-    @unrolled
+    @lang.unrolled
     def describe_row(index: int, rows: int, job: Job, listed: Pointer, s: _Sizes) -> Row:
-        n, d, h, w = unravel(
-            listed[minimum(index, rows - 1)] if ragged else minimum(index, rows - 1), s.positions
+        n, d, h, w = lang.unravel(
+            listed[lang.minimum(index, rows - 1)] if ragged else lang.minimum(index, rows - 1), s.positions
         )
         cell = Space(d * s.down_stride.d, h * s.down_stride.h, w * s.down_stride.w)
         at = Space(d * s.up_stride.d + job.phase.d, h * s.up_stride.h + job.phase.h, w * s.up_stride.w)
         stored = (index < rows) & (at.d < s.y.d) & (at.h < s.y.h)
-        source, target = offset((n, *cell), s.x_strides[1:]), offset((n, *at), s.y_strides[1:])
-        return Row(source, target, where(stored, minimum(s.y.w - at.w, s.up_stride.w), 0), cell)
+        source, target = lang.offset((n, *cell), s.x_strides[1:]), lang.offset((n, *at), s.y_strides[1:])
+        return Row(source, target, lang.where(stored, lang.minimum(s.y.w - at.w, s.up_stride.w), 0), cell)
 
-    @kernel
+    @lang.kernel
     def product(item: NdItem, o: _Operands, s: _Sizes) -> None:
         member, (memory, lists) = item.get_local_id(0), claim_memory()
-        group, row_tile, job_index = unravel(item.get_group().get_group_id(0), s.grid)
+        group, row_tile, job_index = lang.unravel(item.get_group().get_group_id(0), s.grid)
         job, top, rows = o.jobs[job_index], row_tile * height, o.present[0] if ragged else s.rows
         if top >= rows:
             return
@@ -278,11 +259,11 @@ def _kernel(
             lists.columns[member], lists.biases[member] = column, o.bias[group * s.channels + column.channel]
         x, weight = o.x + group * s.x_strides[0], o.weight + group * s.weight_stride
         source = _Source(x, weight, o.taps + job.first_tap, lists, s.depth, s.x)
-        multiply_tile(member, memory, job.taps * blocks_in(s.depth, depth), first_cursor(), source)
+        multiply_tile(member, memory, job.taps * lang.blocks_in(s.depth, depth), first_cursor(), source)
         if padded:  # a weight that is not finite shows in every row of its column
             if member < width and memory[member] * 0.0 != 0.0:
                 _mend_column(memory + member, pitch, height, lists.columns[member], job.taps, source)
-            barrier()
+            lang.barrier()
         write(member, memory, lists, moved(o.out, group * s.y_strides[0]))
 
     return product
@@ -301,7 +282,7 @@ def _tables(
     channels_inner = y.strides[5] == 1 or (y.strides[4] != 1 and abs(y.strides[5]) < abs(y.strides[4]))
     jobs, columns, steps = list[Job](), list[Column](), list[Step]()
     for run in runs:
-        firsts = [offset(phase.taps[0].cell, weight.strides[1:4]) if phase.taps else 0 for phase in run]
+        firsts = [lang.offset(phase.taps[0].cell, weight.strides[1:4]) if phase.taps else 0 for phase in run]
         found = [
             Column(
                 first + o * weight.strides[4],
@@ -318,7 +299,11 @@ def _tables(
         jobs += [Job(len(steps), len(run[0].taps), run[0].first)] * ceil_div(len(found), width)
         for cell, shift in run[0].taps:
             steps.append(
-                Step(shift, offset(shift, x.strides[2:5]), offset(cell, weight.strides[1:4]) - firsts[0])
+                Step(
+                    shift,
+                    lang.offset(shift, x.strides[2:5]),
+                    lang.offset(cell, weight.strides[1:4]) - firsts[0],
+                )
             )
     return jobs, columns, steps
 
@@ -341,9 +326,9 @@ def _plan(plan: Plan, product: Product) -> None:
     long = max(job.taps for job in jobs) * x.shape[5] > tile.longest_sum
     grid = y.shape[0], ceil_div(math.prod(positions), tile.rows), len(jobs)
     sizes = _Sizes(
-        grid=tuple(map(divisor, grid)),
+        grid=tuple(map(lang.divisor, grid)),
         rows=math.prod(positions),
-        positions=tuple(map(divisor, positions)),
+        positions=tuple(map(lang.divisor, positions)),
         depth=x.shape[5],
         channels=channels,
         x=Space(*x.shape[2:5]),

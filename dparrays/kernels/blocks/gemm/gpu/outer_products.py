@@ -16,26 +16,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .....language import (
-    Divisor,
-    Kernel,
-    NdItem,
-    Pointer,
-    blocks_in,
-    div_mod,
-    divisor,
-    inside,
-    kernel,
-    load,
-    local_memory,
-    minimum,
-    offset,
-    store,
-    unravel,
-    unrolled,
-    when,
-    where,
-)
+from ..... import language as lang
+from .....language import Divisor, Kernel, NdItem, Pointer
 from .....language._hardware import start_copy
 from .....layout import Shape, Space, Tensor
 from .....planning.plan import Plan, ceil_div, round_up
@@ -83,36 +65,38 @@ def _loader(tile: Tile, ragged: bool) -> tuple[Callable[..., tuple[tuple[Space, 
     across = max(tile.items // tile.depth, 8)
     rows, columns = (range(0, count, across * tile.chunk) for count in (tile.rows, tile.columns))
 
-    @unrolled
+    @lang.unrolled
     def find_taps(member: int, top: int, s: _Sizes) -> tuple[tuple[Space, int], ...]:
         found = []
         for row in (top + member % across * tile.chunk + i for i in rows):
-            *cell, channel = unravel(minimum(row, s.rows - tile.chunk), s.row_grid)
+            *cell, channel = lang.unravel(lang.minimum(row, s.rows - tile.chunk), s.row_grid)
             shift = Space(*(s.padding[axis] - cell[axis] * s.dilation[axis] for axis in range(3)))
-            spare = shift._replace(d=where(row < s.rows, shift.d, s.x.d))  # rows past the last fall outside x
-            found.append((spare, offset(shift, s.x_strides[2:]) + channel))
+            spare = shift._replace(
+                d=lang.where(row < s.rows, shift.d, s.x.d)
+            )  # rows past the last fall outside x
+            found.append((spare, lang.offset(shift, s.x_strides[2:]) + channel))
         return tuple(found)
 
-    @unrolled
+    @lang.unrolled
     def fetch(stage: Pointer, first: int, member: int, source: _Source) -> int:
-        (line, chunk), s = div_mod(member, across), source.sizes
+        (line, chunk), s = lang.div_mod(member, across), source.sizes
         for k in range(0, tile.depth, tile.items // across):
-            n, *cell = unravel(minimum(first + line + k, s.pixels - 1), s.pixel_grid)
+            n, *cell = lang.unravel(lang.minimum(first + line + k, s.pixels - 1), s.pixel_grid)
             present = (first + line + k < s.pixels) & (
                 not ragged or cell[2] < length_of(source.lengths, n, s)
             )
             corner = [at * stride for at, stride in zip(cell, s.down_stride, strict=True)]
             target = stage + tile.place(chunk * tile.chunk, line + k)
             for row, (shift, skip) in zip(rows, source.taps, strict=True):
-                d, h, w = (inside(corner[axis] + shift[axis], s.x[axis]) for axis in range(3))
-                start = where(present & d & h & w, offset((n, *corner), s.x_strides[1:]) + skip, 0)
+                d, h, w = (lang.inside(corner[axis] + shift[axis], s.x[axis]) for axis in range(3))
+                start = lang.where(present & d & h & w, lang.offset((n, *corner), s.x_strides[1:]) + skip, 0)
                 start_copy(target + tile.place(row, 0), source.x + start, present & d & h & w)
             for column in columns:
                 channel = source.left + chunk * tile.chunk + column
-                start = offset((n, *cell), s.y_strides[1:]) + where(channel < s.columns, channel, 0)
+                start = lang.offset((n, *cell), s.y_strides[1:]) + lang.where(channel < s.columns, channel, 0)
                 ends = target + tile.place(tile.rows + column, 0), source.y + start
                 copy = functools.partial(start_copy, *ends, present & (channel < s.columns))
-                when(columns.step <= tile.columns or chunk * tile.chunk < tile.columns, copy)
+                lang.when(columns.step <= tile.columns or chunk * tile.chunk < tile.columns, copy)
         return first + tile.depth
 
     return find_taps, fetch
@@ -124,12 +108,12 @@ def _kernel(tile: Tile, ragged: bool, long: bool) -> Kernel:
     multiply_tile, local_bytes, pitch = pipeline(tile, fetch, long), tile.bytes, tile.result_pitch
     height, width, depth, items = tile.rows, tile.columns, tile.depth, tile.items
 
-    @kernel
+    @lang.kernel
     def weight_gradient(
         item: NdItem, x: Pointer, y: Pointer, lengths: Pointer, partials: Pointer, s: _Sizes
     ) -> None:
-        member, memory = item.get_local_id(0), local_memory(local_bytes)
-        split, group, row_tile, column_tile = unravel(item.get_group().get_group_id(0), s.grid)
+        member, memory = item.get_local_id(0), lang.local_memory(local_bytes)
+        split, group, row_tile, column_tile = lang.unravel(item.get_group().get_group_id(0), s.grid)
         top, left, first = row_tile * height, column_tile * width, split * s.share
         source = _Source(
             x + group * s.x_strides[0],
@@ -139,12 +123,14 @@ def _kernel(tile: Tile, ragged: bool, long: bool) -> Kernel:
             left,
             s,
         )
-        multiply_tile(member, memory, blocks_in(min(s.share, s.pixels - first), depth), first, source)
+        multiply_tile(member, memory, lang.blocks_in(min(s.share, s.pixels - first), depth), first, source)
         for index in range(4 * member, height * width, 4 * items):
-            row, column = div_mod(index, width)
+            row, column = lang.div_mod(index, width)
             if top + row < s.rows and left + column < s.columns:
-                target = partials + (offset((split, group, top + row), s.partial_strides) + left + column)
-                store(target, load(memory + (row * pitch + column), 4))
+                target = partials + (
+                    lang.offset((split, group, top + row), s.partial_strides) + left + column
+                )
+                lang.store(target, lang.load(memory + (row * pitch + column), 4))
 
     return weight_gradient
 
@@ -173,12 +159,12 @@ def _plan_partials(plan: Plan, product: Product, dtype: str) -> Tensor:
     share = _share(plan, tile, math.prod(tiles), pixels, most_splits)
     partials = plan.scratch((ceil_div(pixels, share), groups, *window, x.shape[5], round_up(columns, 4)))
     sizes = _Sizes(
-        grid=tuple(map(divisor, (partials.shape[0], *tiles))),
+        grid=tuple(map(lang.divisor, (partials.shape[0], *tiles))),
         pixels=pixels,
-        pixel_grid=tuple(map(divisor, pixel_grid)),
+        pixel_grid=tuple(map(lang.divisor, pixel_grid)),
         share=share,
         rows=rows,
-        row_grid=tuple(map(divisor, (*window, x.shape[5]))),
+        row_grid=tuple(map(lang.divisor, (*window, x.shape[5]))),
         columns=columns,
         x=Space(*x.shape[2:5]),
         padding=product.padding,

@@ -14,7 +14,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .....language import Pointer, barrier, carve, device_func, unrolled, where
+from ..... import language as lang
+from .....language import Pointer
 from .....language._hardware import commit_copies
 from .tiles import Tile, Totals
 
@@ -22,12 +23,12 @@ from .tiles import Tile, Totals
 Fetch = Callable[[Pointer, Any, int, Any], Any]
 
 
-@unrolled
+@lang.unrolled
 def carry_over(kept: Totals, totals: Totals) -> tuple[Totals, Totals]:
     """Moves the totals into `kept`, if there is any. What rounding leaves behind stays, if it is finite."""
     sums = [a + b for a, b in zip(kept, totals, strict=False)]
     rests = [(a - total) + b for a, b, total in zip(kept, totals, sums, strict=False)]
-    return tuple(sums), tuple(where(rest * 0.0 == 0.0, rest, 0.0) for rest in rests) or totals
+    return tuple(sums), tuple(lang.where(rest * 0.0 == 0.0, rest, 0.0) for rest in rests) or totals
 
 
 def pipeline(tile: Tile, fetch: Fetch, long: bool) -> Callable[[int, Pointer, int, Any, Any], None]:
@@ -37,30 +38,30 @@ def pipeline(tile: Tile, fetch: Fetch, long: bool) -> Callable[[int, Pointer, in
     ring_size = tile.stages * tile.stage_size
     run = tile.longest_sum // 2 // tile.depth if long else 1 << 30
 
-    @unrolled
+    @lang.unrolled
     def begin(memory: Pointer) -> tuple[Pointer, Totals, Totals]:
-        return carve(memory, tile.stages_start, tile.dtype), tile.zeros() * long, tile.zeros()
+        return lang.carve(memory, tile.stages_start, tile.dtype), tile.zeros() * long, tile.zeros()
 
-    @unrolled
+    @lang.unrolled
     def await_stage() -> None:
         tile.await_stage(ahead - 1)
-        barrier()
+        lang.barrier()
 
-    @unrolled
+    @lang.unrolled
     def multiply(totals: Totals, stage: Pointer, member: int, memory: Pointer) -> Totals:
         return tile.multiply(totals, stage, member, memory)
 
-    @unrolled
+    @lang.unrolled
     def end_run(kept: Totals, totals: Totals) -> tuple[Totals, Totals]:
         return carry_over(kept, tile.settled(totals))
 
-    @unrolled
+    @lang.unrolled
     def spill(kept: Totals, totals: Totals, memory: Pointer, member: int) -> None:
-        barrier()
+        lang.barrier()
         tile.spill(kept or totals, memory, member)
-        barrier()
+        lang.barrier()
 
-    @device_func
+    @lang.device_func
     def multiply_tile(member: int, memory: Pointer, blocks: int, cursor: Any, source: Any) -> None:
         (stages, kept, totals), filling, reading = begin(memory), 0, 0
         for first in range(-ahead, blocks, run):

@@ -13,30 +13,9 @@ import functools
 import math
 from typing import NamedTuple
 
+from ..... import language as lang
 from .....dtypes import itemsize
-from .....language import (
-    Divisor,
-    NdItem,
-    Pointer,
-    blocks_in,
-    div_mod,
-    divisor,
-    kernel,
-    load,
-    maximum,
-    minimum,
-    offset,
-    repeat,
-    splat,
-    store,
-    sub_group_rank,
-    sub_group_size,
-    sub_group_sum,
-    unravel,
-    unrolled,
-    when,
-    where,
-)
+from .....language import Divisor, NdItem, Pointer
 from .....language._hardware import CHUNK_BYTES
 from .....layout import Shape, Tensor
 from .....planning.plan import Plan, ceil_div
@@ -77,28 +56,28 @@ class Absent(NamedTuple):
     zeros: tuple[float, ...]  # a vector
 
 
-@unrolled
+@lang.unrolled
 def _copy_chunks(x: Pointer, copy: Pointer, first: int, ranks: int, stop: int, s: _Sizes) -> None:
     indices, lanes, values = [first + i * ranks for i in range(_LOADS)], CHUNK_BYTES // itemsize(x.dtype), []
     for index in indices:
-        *row, chunk = unravel(minimum(index, stop - 1), s.grid)
-        values.append(load(x + (offset(row, s.x_strides[1:]) + chunk * lanes), lanes))
+        *row, chunk = lang.unravel(lang.minimum(index, stop - 1), s.grid)
+        values.append(lang.load(x + (lang.offset(row, s.x_strides[1:]) + chunk * lanes), lanes))
     for index, value in zip(indices, values, strict=True):
-        when(index < stop, functools.partial(store, copy + index * lanes, value))
+        lang.when(index < stop, functools.partial(lang.store, copy + index * lanes, value))
 
 
-@kernel
+@lang.kernel
 def list_steps(
     item: NdItem, lengths: Pointer, rows: Pointer, present: Pointer, x: Pointer, copy: Pointer, s: _Sizes
 ) -> None:
-    (block, part), items = div_mod(item.get_group().get_group_id(0), s.parts), item.get_local_range(0)
+    (block, part), items = lang.div_mod(item.get_group().get_group_id(0), s.parts), item.get_local_range(0)
     rank = part * items + item.get_local_id(0)
     ranks = s.parts.value * items
     first = block * s.share
     before = 0
-    for sequence in range(sub_group_rank(), first, sub_group_size()):
+    for sequence in range(lang.sub_group_rank(), first, lang.sub_group_size()):
         before += length_of(lengths, sequence, s)
-    before = sub_group_sum(before)
+    before = lang.sub_group_sum(before)
     for sequence in range(first, min(first + s.share, s.batch)):
         length = length_of(lengths, sequence, s)
         source, target = x + sequence * s.x_strides[0], copy + before * s.copy_stride
@@ -125,10 +104,10 @@ def list_rows(plan: Plan, product: Product, copies: bool) -> Listing:
         steps=steps,
         lengths=product.lengths.strides[0],
         share=share,
-        parts=divisor(parts),
+        parts=lang.divisor(parts),
         chunks=copies * x.shape[2] * depth // lanes,
         copy_stride=copy.strides[0],
-        grid=tuple(map(divisor, (steps, x.shape[2], depth // lanes))),
+        grid=tuple(map(lang.divisor, (steps, x.shape[2], depth // lanes))),
         x_strides=x.strides[:3],
     )
     count = ceil_div(batch, share) * parts
@@ -149,30 +128,32 @@ def absent_steps(product: Product) -> Absent:
         lengths=lengths.strides[0],
         steps=y.shape[1],
         rows=math.prod(y.shape[:3]),
-        grid=tuple(map(divisor, y.shape[:3])),
+        grid=tuple(map(lang.divisor, y.shape[:3])),
         vectors=y.shape[3] // lanes,
         strides=(*y.strides[:3], y.strides[3] * lanes),
         zeros=(0.0,) * lanes,
     )
 
 
-@unrolled
+@lang.unrolled
 def clear_absent(rank: int, ranks: int, a: Absent) -> None:
     """This item's share, if there are any. `ranks` is a multiple of `_CLEARERS`."""
-    (team, member), teams = div_mod(rank, _CLEARERS), ranks // _CLEARERS
+    (team, member), teams = lang.div_mod(rank, _CLEARERS), ranks // _CLEARERS
 
     def clear_row(turn: int) -> None:
-        sequence, step, group = unravel(team + turn * teams, a.grid)
-        target = a.y + offset((sequence, step, group, member), a.strides)
-        left = where(step < length_of(a.given_lengths, sequence, a), 0, maximum(a.vectors - member, 0))
-        zeros, pitch = splat(0.0, len(a.zeros)), _CLEARERS * a.strides[3]
-        repeat(0, blocks_in(left, _CLEARERS), lambda i: store(target + i * pitch, zeros))
+        sequence, step, group = lang.unravel(team + turn * teams, a.grid)
+        target = a.y + lang.offset((sequence, step, group, member), a.strides)
+        left = lang.where(
+            step < length_of(a.given_lengths, sequence, a), 0, lang.maximum(a.vectors - member, 0)
+        )
+        zeros, pitch = lang.splat(0.0, len(a.zeros)), _CLEARERS * a.strides[3]
+        lang.repeat(0, lang.blocks_in(left, _CLEARERS), lambda i: lang.store(target + i * pitch, zeros))
 
     if a:
-        repeat(0, blocks_in(maximum(a.rows - team, 0), teams), clear_row)
+        lang.repeat(0, lang.blocks_in(lang.maximum(a.rows - team, 0), teams), clear_row)
 
 
-@kernel
+@lang.kernel
 def clear_steps(item: NdItem, absent: Absent) -> None:
     clear_absent(item.get_global_id(0), item.get_global_range(0), absent)
 

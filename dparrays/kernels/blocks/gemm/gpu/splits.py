@@ -9,27 +9,8 @@ import functools
 import math
 from typing import NamedTuple
 
-from .....language import (
-    Divisor,
-    Kernel,
-    NdItem,
-    Pointer,
-    Vec,
-    barrier,
-    div_mod,
-    divisor,
-    kernel,
-    load,
-    local_memory,
-    minimum,
-    offset,
-    splat,
-    store,
-    unravel,
-    unrolled,
-    when,
-    where,
-)
+from ..... import language as lang
+from .....language import Divisor, Kernel, NdItem, Pointer, Vec
 from .....layout import Shape, Tensor, memory_order
 from .....planning.plan import Plan, ceil_div
 from .pipeline import carry_over
@@ -54,44 +35,57 @@ def _kernel(items: int, lanes: int, parts: int, real_bytes: int) -> Kernel:
     across, pitch = _COLUMNS // lanes, _COLUMNS + 1
     height, local_bytes = items // across // parts, items // across * pitch * real_bytes
 
-    @unrolled
+    @lang.unrolled
     def zeros() -> tuple[Vec, ...]:
-        return (splat(0.0, lanes),)
+        return (lang.splat(0.0, lanes),)
 
-    @unrolled
+    @lang.unrolled
     def find_source(partials: Pointer, corner: Shape, member: int, s: _Sizes) -> Pointer:
-        (*groups, left, top), (row, _, vector) = corner, unravel(member, (0, parts, across))
-        column = minimum(left * across + vector, (s.columns - 1) // lanes) * lanes
-        cell = unravel(minimum(top * height + row, s.rows - 1), s.row_grid)
-        return partials + offset((0, *groups, column, *cell), s.partial_strides)
+        (*groups, left, top), (row, _, vector) = corner, lang.unravel(member, (0, parts, across))
+        column = lang.minimum(left * across + vector, (s.columns - 1) // lanes) * lanes
+        cell = lang.unravel(lang.minimum(top * height + row, s.rows - 1), s.row_grid)
+        return partials + lang.offset((0, *groups, column, *cell), s.partial_strides)
 
-    @unrolled
+    @lang.unrolled
     def add_batch(totals: tuple[Vec, ...], source: Pointer, first: int, s: _Sizes) -> tuple[Vec, ...]:
         splits = [first + i * parts for i in range(_LOADS)]
-        values = [load(source + minimum(i, s.splits - 1) * s.partial_strides[0], lanes) for i in splits]
-        return (sum((where(i < s.splits, v, 0.0) for i, v in zip(splits, values, strict=True)), totals[0]),)
+        values = [
+            lang.load(source + lang.minimum(i, s.splits - 1) * s.partial_strides[0], lanes) for i in splits
+        ]
+        return (
+            sum((lang.where(i < s.splits, v, 0.0) for i, v in zip(splits, values, strict=True)), totals[0]),
+        )
 
-    @unrolled
+    @lang.unrolled
     def write(total: Vec, square: Pointer, target: Pointer, corner: Shape, member: int, s: _Sizes) -> None:
-        (*groups, left, top), (line, vector) = corner, div_mod(member, across)
+        (*groups, left, top), (line, vector) = corner, lang.div_mod(member, across)
         for lane in range(lanes):
             square[line * pitch + vector * lanes + lane] = total[lane]
-        barrier()
+        lang.barrier()
         for index in (member + i for i in range(0, height * _COLUMNS, items)):
-            column, row = div_mod(minimum(index, height * _COLUMNS - 1), height)
+            column, row = lang.div_mod(lang.minimum(index, height * _COLUMNS - 1), height)
             first, *others = (square[(row * parts + part) * pitch + column] for part in range(parts))
             column, row = left * _COLUMNS + column, top * height + row
             wanted = (index < height * _COLUMNS) & (column < s.columns) & (row < s.rows)
-            cell = *groups, minimum(column, s.columns - 1), *unravel(minimum(row, s.rows - 1), s.row_grid)
-            when(wanted, functools.partial(store, target + offset(cell, s.total_strides), sum(others, first)))
+            cell = (
+                *groups,
+                lang.minimum(column, s.columns - 1),
+                *lang.unravel(lang.minimum(row, s.rows - 1), s.row_grid),
+            )
+            lang.when(
+                wanted,
+                functools.partial(
+                    lang.store, target + lang.offset(cell, s.total_strides), sum(others, first)
+                ),
+            )
 
-    @kernel
+    @lang.kernel
     def add_splits(item: NdItem, partials: Pointer, target: Pointer, s: _Sizes) -> None:
-        member, corner = item.get_local_id(0), unravel(item.get_group().get_group_id(0), s.grid)
+        member, corner = item.get_local_id(0), lang.unravel(item.get_group().get_group_id(0), s.grid)
         source, kept, rests = find_source(partials, corner, member, s), zeros(), zeros()
         for first in range(member // across % parts, s.splits, _LOADS * parts):
             kept, rests = carry_over(kept, add_batch(rests, source, first, s))
-        write(kept[0], local_memory(local_bytes), target, corner, member, s)
+        write(kept[0], lang.local_memory(local_bytes), target, corner, member, s)
 
     return add_splits
 
@@ -107,11 +101,11 @@ def plan_total(plan: Plan, partials: Tensor, total: Tensor) -> None:
     parts = 1 if plenty or splits <= _LOADS else min(lines, 8) if splits <= 32 * _LOADS else lines
     grid = *total.shape[:2], ceil_div(total.shape[2], _COLUMNS), ceil_div(row_count, lines // parts)
     sizes = _Sizes(
-        grid=tuple(map(divisor, grid)),
+        grid=tuple(map(lang.divisor, grid)),
         splits=splits,
         columns=total.shape[2],
         rows=row_count,
-        row_grid=tuple(map(divisor, total.shape[3:])),
+        row_grid=tuple(map(lang.divisor, total.shape[3:])),
         partial_strides=partials.strides,
         total_strides=total.strides,
     )

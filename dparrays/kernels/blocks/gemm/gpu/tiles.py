@@ -11,8 +11,9 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
+from ..... import language as lang
 from .....dtypes import HALF_TYPES, itemsize
-from .....language import Pointer, Vec, fma, join, load, shuffle, splat, store, unravel
+from .....language import Pointer, Vec
 from .....language._hardware import CHUNK_BYTES, await_copies, load_fragments, mma
 from .....planning.plan import Plan
 
@@ -77,7 +78,7 @@ class Tile:
         await_copies(pending)
 
     def zeros(self) -> Totals:
-        return (splat(0.0, 4),) * (self.rows * self.columns // self.items // 4)
+        return (lang.splat(0.0, 4),) * (self.rows * self.columns // self.items // 4)
 
     def multiply(self, totals: Totals, stage: Pointer, member: int, memory: Pointer) -> Totals:
         raise NotImplementedError
@@ -96,36 +97,37 @@ class RegisterTile(Tile):
     def _lines(self, member: int) -> tuple[list[range], list[int], list[int]]:
         """Items go in 2 x 2 squares, since neighbours that read one address share the access."""
         side = math.isqrt(self.items)
-        top, left, high, across, low, right = unravel(member, (0, side // 8, 2, 4, 2, 2))
+        top, left, high, across, low, right = lang.unravel(member, (0, side // 8, 2, 4, 2, 2))
         ranks = (top * 2 + high) * 2 + low, (left * 4 + across) * 2 + right
         runs = [1 if self.k_adjacent else min(n // side, self.chunk, 4) for n in (self.rows, self.columns)]
         starts = [range(0, n, side * run) for n, run in zip((self.rows, self.columns), runs, strict=True)]
         return starts, runs, [rank * run for rank, run in zip(ranks, runs, strict=True)]
 
     def zeros(self) -> Totals:
-        return (splat(0.0),) * (self.rows * self.columns // self.items)
+        return (lang.splat(0.0),) * (self.rows * self.columns // self.items)
 
     def multiply(self, totals: Totals, stage: Pointer, member: int, memory: Pointer) -> Totals:
         (rows, columns), (tall, wide), (top, left) = self._lines(member)
         a, b, sums = stage + self.place(top, 0), stage + self.place(self.rows + left, 0), list(totals)
         deep = min(self.chunk, 4) if self.k_adjacent else 1  # a read runs along k, or else across it
         for k in range(0, self.depth, deep):
-            factors = [load(a + self.place(row, k), tall * deep) for row in rows]
+            factors = [lang.load(a + self.place(row, k), tall * deep) for row in rows]
             for j, column in enumerate(columns):
-                weights = load(b + self.place(column, k), wide * deep)
+                weights = lang.load(b + self.place(column, k), wide * deep)
                 for step, across, (i, factor), down in itertools.product(
                     range(deep), range(wide), enumerate(factors), range(tall)
                 ):
                     at = ((j * len(rows) + i) * tall + down) * wide + across
-                    sums[at] = fma(factor[down + step], weights[across + step], sums[at])
+                    sums[at] = lang.fma(factor[down + step], weights[across + step], sums[at])
         return tuple(sums)
 
     def spill(self, totals: Totals, result: Pointer, member: int) -> None:
         (rows, columns), (tall, wide), (top, left) = self._lines(member)
         first = result + (top * self.result_pitch + left)
         for i, (column, row, down) in enumerate(itertools.product(columns, rows, range(tall))):
-            store(
-                first + ((row + down) * self.result_pitch + column), join(totals[i * wide : (i + 1) * wide])
+            lang.store(
+                first + ((row + down) * self.result_pitch + column),
+                lang.join(totals[i * wide : (i + 1) * wide]),
             )
 
 
@@ -151,7 +153,7 @@ class MmaTile(Tile):
         """Its top and left, and the starts of its blocks from there."""
         height = min(self.rows // 2, 64)
         warps_across = self.items // _WARP // (self.rows // height)
-        down, across, _ = unravel(member, (0, warps_across, _WARP))
+        down, across, _ = lang.unravel(member, (0, warps_across, _WARP))
         width = self.columns // warps_across
         return down * height, across * width, range(0, height, 16), range(0, width, 8)
 
@@ -159,7 +161,7 @@ class MmaTile(Tile):
         top, left, rows, columns = self.warp_part(member)
         sums = list(totals)
         transposed = not self.k_adjacent
-        _, second, first, line = unravel(
+        _, second, first, line = lang.unravel(
             member, (0, 2, 2, 8)
         )  # an item points to a line of one of four 8 x 8 blocks
         across, along, step = (0, line, 1) if transposed else (line, 0, self.pitch)
@@ -173,12 +175,12 @@ class MmaTile(Tile):
         return tuple(sums)
 
     def spill(self, totals: Totals, result: Pointer, member: int) -> None:
-        (top, left, rows, columns), (_, line, pair) = self.warp_part(member), unravel(member, (0, 8, 4))
+        (top, left, rows, columns), (_, line, pair) = self.warp_part(member), lang.unravel(member, (0, 8, 4))
         first = result + ((top + line) * self.result_pitch + left + pair * 2)
         for total, (row, column) in zip(totals, itertools.product(rows, columns), strict=True):
             for half in range(2):
                 target = first + ((row + 8 * half) * self.result_pitch + column)
-                store(target, shuffle(total, total, (2 * half, 2 * half + 1)))
+                lang.store(target, lang.shuffle(total, total, (2 * half, 2 * half + 1)))
 
 
 def choose_tile(plan: Plan, dtype: str, columns: int, depth: int, *, k_adjacent: bool) -> Tile:

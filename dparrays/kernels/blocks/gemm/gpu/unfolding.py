@@ -11,26 +11,9 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..... import language as lang
 from .....dtypes import itemsize
-from .....language import (
-    Divisor,
-    Kernel,
-    NdItem,
-    Pointer,
-    Vec,
-    clamp,
-    div_mod,
-    divisor,
-    inside,
-    join,
-    kernel,
-    minimum,
-    offset,
-    store,
-    unravel,
-    unrolled,
-    where,
-)
+from .....language import Divisor, Kernel, NdItem, Pointer, Vec
 from .....language._hardware import CHUNK_BYTES
 from .....layout import Shape
 from .....planning.plan import Plan, ceil_div, round_up
@@ -53,24 +36,28 @@ class _Sizes(NamedTuple):
 
 @functools.cache
 def _kernel(lanes: int) -> Kernel:
-    @unrolled
+    @lang.unrolled
     def unfold_chunk(index: int, x: Pointer, s: _Sizes) -> Vec:
-        *line, position, chunk = unravel(index, s.grid)
+        *line, position, chunk = lang.unravel(index, s.grid)
         values = []
         for lane in range(lanes):
-            tap, channel = div_mod(chunk * lanes + lane, s.pitch)
+            tap, channel = lang.div_mod(chunk * lanes + lane, s.pitch)
             w = position * s.down_stride + s.first_shift + tap * s.dilation
             value = x[
-                offset((*line, clamp(w, 0, s.width - 1), minimum(channel, s.channels - 1)), s.x_strides)
+                lang.offset(
+                    (*line, lang.clamp(w, 0, s.width - 1), lang.minimum(channel, s.channels - 1)), s.x_strides
+                )
             ]
-            values.append(where((tap < s.taps) & (channel < s.channels) & inside(w, s.width), value, 0.0))
-        return join(values)
+            values.append(
+                lang.where((tap < s.taps) & (channel < s.channels) & lang.inside(w, s.width), value, 0.0)
+            )
+        return lang.join(values)
 
-    @kernel
+    @lang.kernel
     def unfold(item: NdItem, x: Pointer, unfolded: Pointer, s: _Sizes) -> None:
         index = item.get_global_id(0)
         if index < s.chunks:
-            store(unfolded + index * lanes, unfold_chunk(index, x, s))
+            lang.store(unfolded + index * lanes, unfold_chunk(index, x, s))
 
     return unfold
 
@@ -107,9 +94,9 @@ def unfolded(plan: Plan, product: Product, dtype: str, whole: bool) -> tuple[Pro
     grid = *copy.shape[:5], copy.shape[5] // lanes
     sizes = _Sizes(
         chunks=math.prod(grid),
-        grid=tuple(map(divisor, grid)),
+        grid=tuple(map(lang.divisor, grid)),
         channels=x.shape[5],
-        pitch=divisor(pitch),
+        pitch=lang.divisor(pitch),
         taps=taps,
         width=x.shape[4],
         first_shift=product.padding.w + 1 - window.reach,

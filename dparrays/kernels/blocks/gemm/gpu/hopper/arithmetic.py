@@ -14,7 +14,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ......language import Pointer, Vec, join
+from ...... import language as lang
+from ......language import Pointer, Vec
 from ......language._hopper import (
     WGMMA_BYTES,
     Matrix,
@@ -31,17 +32,17 @@ from ......language._hopper import (
 def split_left(words: Sequence[Vec]) -> tuple[Vec, Vec]:
     """Four float32s of x as a vector of x_high, and one of pairs (x_low, x_high)."""
     parts = [split_tf32(word) for word in words]
-    return join([p.high for p in parts]), join([bfloat16_pair(p.low, p.high) for p in parts])
+    return lang.join([p.high for p in parts]), lang.join([bfloat16_pair(p.low, p.high) for p in parts])
 
 
 def split_right(values: Sequence[Vec]) -> tuple[Vec, Vec]:
     """Four float32s of w as a vector of w_high, and one of pairs (w, w_low)."""
     parts = [split_tf32(value) for value in values]
-    return join([p.high for p in parts]), join([bfloat16_pair(p.capped, p.low) for p in parts])
+    return lang.join([p.high for p in parts]), lang.join([bfloat16_pair(p.capped, p.low) for p in parts])
 
 
 def rounded(values: Sequence[Vec]) -> Vec:
-    return join([round_to_tf32(value) for value in values])
+    return lang.join([round_to_tf32(value) for value in values])
 
 
 def add_rounded_product(

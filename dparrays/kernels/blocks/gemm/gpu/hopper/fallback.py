@@ -12,7 +12,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ......language import Records, Vec, device_func, div_mod, splat, unrolled, where
+from ...... import language as lang
+from ......language import Records, Vec
 from ......layout import Shape, Tensor
 from ......planning.plan import Plan
 from ......problems import Convolution
@@ -58,12 +59,12 @@ def plan_fallback(plan: Plan, conv: Convolution, bias: Tensor) -> Fallback:
     return Fallback(plan_plain_sum(plan, conv, bias), conv.y.span()[0], plan.records(_axes(conv.y)))
 
 
-@unrolled
+@lang.unrolled
 def cell_at(target: int, f: Fallback) -> Shape:
     cell, rest = [0] * 5, target - f.lowest
     for axis in (f.axes[i] for i in range(5)):
-        index, rest = div_mod(rest, axis.pitch)
-        cell = [where(axis.number == i, axis.first + index * axis.step, cell[i]) for i in range(5)]
+        index, rest = lang.div_mod(rest, axis.pitch)
+        cell = [lang.where(axis.number == i, axis.first + index * axis.step, cell[i]) for i in range(5)]
     return tuple(cell)
 
 
@@ -71,40 +72,40 @@ def fallback_functions(tile: Tile, storing: Storing) -> tuple[Callable[..., bool
     each, rows, width, run = tile.columns // 8, 2 * tile.strips, tile.columns, storing.run
     write_plainly, has_groups = plain_writer(storing.epilogue), storing.zeros == "groups"
 
-    @unrolled
+    @lang.unrolled
     def looks_finite(totals: Sequence[Vec]) -> bool:
         """A weight that is not finite shows in every row of its column, so one row is enough to look at."""
         first_row = (total[0] + total[1] for total in totals[:each])
         return not has_groups and is_finite(functools.reduce(operator.add, first_row))
 
-    @unrolled
+    @lang.unrolled
     def has_nan(totals: Sequence[Vec], place: Place, consumer: int, member: int, r: Results) -> bool:
         """Or infinities of both signs, which does no harm. Spare rows hold anything, and do not count."""
-        total = splat(0.0)
+        total = lang.splat(0.0)
         for strip in range(tile.strips):
             sums = functools.reduce(operator.add, totals[strip * each : (strip + 1) * each])
             for half in range(2):
                 row = find_row(place, consumer * rows + strip * 2 + half, member, r)
-                total += where(row.stored, sums[2 * half] + sums[2 * half + 1], 0.0)
+                total += lang.where(row.stored, sums[2 * half] + sums[2 * half + 1], 0.0)
         return total != total  # type: ignore[return-value]
 
-    @unrolled
+    @lang.unrolled
     def locate(index: int, place: Place, consumer: int, member: int, r: Results) -> tuple[bool, int]:
         """Whether one of an item's results is stored, and where."""
-        row_index, column_index = div_mod(index, width // QUAD)
+        row_index, column_index = lang.div_mod(index, width // QUAD)
         row = find_row(place, consumer * rows + row_index, member, r)
         number = place.column_tile * width + column_of(member % QUAD, column_index, run)
         stored = row.stored & (number < r.columns)
         if not r.folded:
             return stored, row.start + number * r.column_stride
-        column = r.folded.columns[where(stored, number, 0)]
+        column = r.folded.columns[lang.where(stored, number, 0)]
         return stored & ((row.phases & column.phase) != 0), row.start + column.target
 
-    @device_func
+    @lang.device_func
     def is_spoiled(totals: Sequence[Vec], place: Place, consumer: int, member: int, r: Results) -> bool:
         return not looks_finite(totals) and has_nan(totals, place, consumer, member, r)
 
-    @device_func
+    @lang.device_func
     def finish_plainly(place: Place, consumer: int, member: int, r: Results, f: Fallback) -> None:
         for index in range(rows * width // QUAD):
             stored, target = locate(index, place, consumer, member, r)

@@ -12,7 +12,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from ......language import offset
+from ...... import language as lang
 from ......layout import Space, Tensor
 from ......planning.plan import ceil_div
 from ......problems import Window
@@ -76,7 +76,7 @@ def folded(product: Product) -> Folding | None:
         return tensor.view(shape, strides)
 
     d, h, w = (Window(w.size // s) if s > 1 else w for w, s in zip(product.windows, stride, strict=True))
-    start, bits = offset(lead, y.strides[2:5]), [is_used(bit) << bit for bit, _ in phases]
+    start, bits = lang.offset(lead, y.strides[2:5]), [is_used(bit) << bit for bit, _ in phases]
     return Folding(
         product=replace(
             product,
@@ -86,8 +86,10 @@ def folded(product: Product) -> Folding | None:
             windows=(d, h, w),
             padding=Space(*map(int.__floordiv__, product.padding, stride)),
         ),
-        columns=[Column(offset((*cell, c), y.strides[2:]) - start, c, bits[bit]) for (bit, cell), c in pairs],
-        weights=[offset((*cell, c), weight.strides[1:5]) for (_, cell), c in pairs],
+        columns=[
+            Column(lang.offset((*cell, c), y.strides[2:]) - start, c, bits[bit]) for (bit, cell), c in pairs
+        ],
+        weights=[lang.offset((*cell, c), weight.strides[1:5]) for (_, cell), c in pairs],
         run=math.gcd(stride.w, lead.w, y.shape[4]),
         first_phases=Space(*(phases_at(axis, 0) for axis in range(3))),
         last_phases=Space(*(phases_at(axis, positions[axis] - 1) for axis in range(3))),

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+from ...... import language as lang
 from ......dtypes import HALF_TYPES
-from ......language import Pointer, barrier, div_mod, store, sub_group_shuffle, unravel
+from ......language import Pointer
 from ......language._hardware import CHUNK_BYTES
 from ......language._hopper import (
     WARP,
@@ -60,7 +61,7 @@ class HalfTile(_WarpgroupTile):
 
     def multiply(self, totals: Totals, stage: Pointer, member: int, memory: Pointer) -> Totals:
         sums, block_bytes = begin_wgmmas(totals), self.depth * _ROW_BYTES
-        own = stage + sub_group_shuffle(member // WARPGROUP, 0) * (_BLOCK * self.depth)
+        own = stage + lang.sub_group_shuffle(member // WARPGROUP, 0) * (_BLOCK * self.depth)
         for k in range(0, self.depth, 16):
             a = Matrix(own, k * _ROW_BYTES, _ROW_BYTES, transposed_pitch=block_bytes)
             b = Matrix(stage, 2 * self.place(self.rows, k), _ROW_BYTES, transposed_pitch=block_bytes)
@@ -89,16 +90,16 @@ class SingleTile(_WarpgroupTile):
         return super().longest_sum * self.depth // 2  # each stage's sum counts as one term
 
     def multiply(self, totals: Totals, stage: Pointer, member: int, memory: Pointer) -> Totals:
-        first, column = div_mod(member, self.columns)
+        first, column = lang.div_mod(member, self.columns)
         for chunk in (first + i for i in range(0, _ROW_BYTES // CHUNK_BYTES, self.items // self.columns)):
             source = stage + self.place(self.rows + column, chunk // 2 * 8 + chunk % 2)
             target = memory + swizzled(column * _ROW_BYTES + chunk * CHUNK_BYTES, _ROW_BYTES) // 4
             values = [source[self.place(0, k)] for k in range(0, 8, 2)]
             for i, part in enumerate(split_right(values) if self.split else [rounded(values)]):
-                store(target + i * self.columns * self.depth, part)
+                lang.store(target + i * self.columns * self.depth, part)
         publish()
-        barrier()
-        warp, line, word = unravel(member, (0, 8, 4))
+        lang.barrier()
+        warp, line, word = lang.unravel(member, (0, 8, 4))
         source, steps = stage + self.place(warp * 16 + line, 2 * word), range(0, self.depth, WGMMA_BYTES // 4)
         fragments = [[source[self.place(down, k + odd)] for odd in (0, 1) for down in (0, 8)] for k in steps]
         return (add_split_product if self.split else add_rounded_product)(

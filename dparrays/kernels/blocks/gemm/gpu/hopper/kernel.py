@@ -20,19 +20,8 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ......language import (
-    Divisor,
-    Kernel,
-    NdItem,
-    Pointer,
-    Records,
-    Vec,
-    device_func,
-    kernel,
-    offset,
-    unravel,
-    unrolled,
-)
+from ...... import language as lang
+from ......language import Divisor, Kernel, NdItem, Pointer, Records, Vec
 from ......language._hardware import CHUNK_BYTES, load_fragments, prefetch
 from ......language._hopper import (
     WGMMA_BYTES,
@@ -99,39 +88,39 @@ class Sizes(NamedTuple):
     tap_bytes: int  # from one tap's rows of the patch to the next one's
 
 
-@unrolled
+@lang.unrolled
 def _locate(index: int, o: Operands, s: Sizes) -> tuple[Place, PhaseEntry]:
-    *boxes, phase_index, column_tile = unravel(index, s.grid)
+    *boxes, phase_index, column_tile = lang.unravel(index, s.grid)
     corner, phase = tuple(i * side.value for i, side in zip(boxes, s.box, strict=True)), o.phases[phase_index]
     place = Place(
         corner=corner,
         box=s.box,
         positions=phase.positions,
         first_result=phase.first_result,
-        group=offset(corner, s.is_group),
+        group=lang.offset(corner, s.is_group),
         column_tile=column_tile,
     )
     return place, phase
 
 
 def _producer(tile: Tile) -> Callable[[int, Ring, Operands, Sizes], None]:
-    @unrolled
+    @lang.unrolled
     def fetch(ring: Ring, place: Place, block: int, segment: Segment, o: Operands, s: Sizes) -> None:
         axes = zip(place.corner, s.down_stride, segment.shift, strict=True)
         corner = *(at * stride + shift for at, stride, shift in axes), block * tile.depth
         first = place.group, place.column_tile, block, segment.first_tap
-        panels = o.panels + offset(first, s.panel_strides)
+        panels = o.panels + lang.offset(first, s.panel_strides)
         stage, filled = await_vacant(ring, s.patch_bytes + segment.taps * tile.panel_bytes)
         start_box_copy(stage, o.x, corner, filled)
         start_bulk_copy(stage + s.panels_start, panels, segment.taps * tile.panel_bytes, filled)
 
-    @unrolled
+    @lang.unrolled
     def prefetch_tables(o: Operands) -> None:
         """Together, or else each would miss the cache in turn before the first copy."""
         prefetch_map(o.x)
         prefetch(o.segments.data)
 
-    @device_func
+    @lang.device_func
     def produce(index: int, ring: Ring, o: Operands, s: Sizes) -> None:
         prefetch_tables(o)
         while index < s.tiles:
@@ -160,7 +149,7 @@ def _multiplier(tile: Tile) -> Callable[..., tuple[Totals, Ring]]:
         return tuple(sums)
 
     def add_split_tap(totals: Totals, stage: Pointer, rows: int, panel: Pointer, member: int) -> Totals:
-        warp, chunk, row = unravel(member, (0, 2, 16))  # each item points to 16 bytes of its warp's rows
+        warp, chunk, row = lang.unravel(member, (0, 2, 16))  # each item points to 16 bytes of its warp's rows
         at = swizzled(rows + (warp * 16 + row) * row_bytes + chunk * CHUNK_BYTES, row_bytes)
         sums: list[Vec] = []
         # The swizzle XORs a row's chunk number with bits of the row's number. `at` points into the row's
@@ -172,7 +161,7 @@ def _multiplier(tile: Tile) -> Callable[..., tuple[Totals, Ring]]:
 
     add_tap, consumer_bytes = add_split_tap if tile.split else start_tap, tile.strips * strip_bytes
 
-    @unrolled
+    @lang.unrolled
     def multiply(totals: Totals, stage: Pointer, taps: int, consumer: int, member: int, s: Sizes) -> Totals:
         def step(totals: Totals, tap: int) -> Totals:
             rows = consumer * consumer_bytes + tap * s.tap_bytes
@@ -181,7 +170,7 @@ def _multiplier(tile: Tile) -> Callable[..., tuple[Totals, Ring]]:
         totals = iterate(0, taps, totals, step)
         return totals if tile.split else await_wgmmas(totals)  # meanwhile, another consumer multiplies
 
-    @device_func
+    @lang.device_func
     def multiply_tile(
         totals: Totals, phase: PhaseEntry, consumer: int, member: int, ring: Ring, o: Operands, s: Sizes
     ) -> tuple[Totals, Ring]:
@@ -200,11 +189,11 @@ def _consumer(tile: Tile, storing: Storing) -> Callable[[int, int, int, Ring, Op
     multiply, (begin, finish) = _multiplier(tile), result_functions(tile, storing)
     is_spoiled, finish_plainly = fallback_functions(tile, storing)
 
-    @device_func
+    @lang.device_func
     def finish_all(totals: Totals, place: Place, consumer: int, member: int, o: Operands) -> None:
         finish(totals, place, consumer, member, o.results)
 
-    @device_func
+    @lang.device_func
     def finish_checked(totals: Totals, place: Place, consumer: int, member: int, o: Operands) -> None:
         if is_spoiled(totals, place, consumer, member, o.results):
             finish_plainly(place, consumer, member, o.results, o.fallback)
@@ -213,7 +202,7 @@ def _consumer(tile: Tile, storing: Storing) -> Callable[[int, int, int, Ring, Op
 
     conclude = finish_checked if storing.zeros else finish_all
 
-    @device_func
+    @lang.device_func
     def consume(index: int, consumer: int, member: int, ring: Ring, o: Operands, s: Sizes) -> None:
         while index < s.tiles:
             place, phase = _locate(index, o, s)
@@ -228,13 +217,13 @@ def _consumer(tile: Tile, storing: Storing) -> Callable[[int, int, int, Ring, Op
 
 @functools.cache
 def product_kernel(tile: Tile, storing: Storing) -> Kernel:
-    @device_func
+    @lang.device_func
     def assist(work_group: int, rank: int, o: Operands, s: Sizes) -> None:
         clear_absent(work_group * ASSISTANTS + rank, s.work_groups * ASSISTANTS, o.absent)
 
     take_role = share_roles(tile, _producer(tile), _consumer(tile, storing), assist)
 
-    @kernel
+    @lang.kernel
     def hopper_product(item: NdItem, o: Operands, s: Sizes) -> None:
         take_role(item, o, s)
 

@@ -21,27 +21,9 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ...... import language as lang
 from ......dtypes import HALF_TYPES
-from ......language import (
-    Divisor,
-    Kernel,
-    NdItem,
-    Pointer,
-    Records,
-    Vec,
-    device_func,
-    div_mod,
-    divisor,
-    kernel,
-    offset,
-    shuffle,
-    splat,
-    store,
-    unravel,
-    unrolled,
-    when,
-    where,
-)
+from ......language import Divisor, Kernel, NdItem, Pointer, Records, Vec
 from ......language._hopper import (
     WGMMA_ROWS,
     Matrix,
@@ -102,19 +84,19 @@ class _Sizes(NamedTuple):
 
 
 def _producer(tile: Tile) -> Callable[[int, Ring, _Operands, _Sizes], None]:
-    @unrolled
+    @lang.unrolled
     def find_corner(index: int, group: int, s: _Sizes) -> Shape:
-        axes = zip(unravel(index, s.box_grid), s.box, s.is_group, strict=True)
+        axes = zip(lang.unravel(index, s.box_grid), s.box, s.is_group, strict=True)
         return tuple(i * side + group * is_group for i, side, is_group in axes)
 
-    @unrolled
+    @lang.unrolled
     def fetch_y(stage: Pointer, filled: Pointer, corner: Shape, left: int, o: _Operands, s: _Sizes) -> None:
         for column in range(0, tile.columns, y_row_bytes(tile) // 2):
             start_box_copy(
                 stage + s.pixels * column * 2, o.y, (*corner, column + left * tile.columns), filled
             )
 
-    @unrolled
+    @lang.unrolled
     def fetch_x(
         target: Pointer, filled: Pointer, corner: Shape, patch: _Patch, o: _Operands, s: _Sizes
     ) -> None:
@@ -123,11 +105,11 @@ def _producer(tile: Tile) -> Callable[[int, Ring, _Operands, _Sizes], None]:
             target, o.x, (*(at * stride + shift for at, stride, shift in axes), patch.channel), filled
         )
 
-    @device_func
+    @lang.device_func
     def produce(work_group: int, ring: Ring, o: _Operands, s: _Sizes) -> None:
         prefetch_map(o.x)
         prefetch_map(o.y)
-        split, group, job, column_tile = unravel(work_group, s.grid)
+        split, group, job, column_tile = lang.unravel(work_group, s.grid)
         patches, count = o.patches + o.first_patches[job], o.first_patches[job + 1] - o.first_patches[job]
         for index in range(split * s.share, min((split + 1) * s.share, s.boxes)):
             corner = find_corner(index, group, s)
@@ -144,11 +126,13 @@ def _consumer(tile: Tile) -> Callable[[int, int, int, Ring, _Operands, _Sizes], 
     each, y_bytes, per_strip = tile.columns // 8, y_row_bytes(tile), WGMMA_ROWS // tile.depth
     consumers, per_consumer = tile.consumers, tile.strips * per_strip
 
-    @unrolled
+    @lang.unrolled
     def begin(pieces: Records[_Piece]) -> tuple[Totals, Shape]:
-        return (splat(0.0, 4),) * (each * tile.strips), tuple(pieces[i].start for i in range(per_consumer))
+        return (lang.splat(0.0, 4),) * (each * tile.strips), tuple(
+            pieces[i].start for i in range(per_consumer)
+        )
 
-    @unrolled
+    @lang.unrolled
     def start_step(totals: Totals, stage: Pointer, starts: Shape, pixel: int, s: _Sizes) -> Totals:
         sums = list(begin_wgmmas(totals))
         y = Matrix(stage, pixel * y_bytes, y_bytes, transposed_pitch=s.pixels * y_bytes)
@@ -160,27 +144,27 @@ def _consumer(tile: Tile) -> Callable[[int, int, int, Ring, _Operands, _Sizes], 
         commit_wgmmas()
         return tuple(sums)
 
-    @unrolled
+    @lang.unrolled
     def settle(totals: Totals) -> Totals:
         return await_wgmmas(totals)
 
-    @unrolled
+    @lang.unrolled
     def write(
         totals: Totals, pieces: Records[_Piece], partials: Pointer, left: int, member: int, s: _Sizes
     ) -> None:
-        warp, line, pair = unravel(member, (0, 8, QUAD))
+        warp, line, pair = lang.unravel(member, (0, 8, QUAD))
         left = left * tile.columns + 2 * pair
         for strip, half in (divmod(i, 2) for i in range(2 * tile.strips)):
-            index, row = div_mod(strip * WGMMA_ROWS + warp * 16 + half * 8 + line, tile.depth)
+            index, row = lang.div_mod(strip * WGMMA_ROWS + warp * 16 + half * 8 + line, tile.depth)
             target = partials + ((pieces[index].first_row + row) * s.partial_strides[2] + left)
-            stop = where(row < pieces[index].rows, s.columns - left, 0)
+            stop = lang.where(row < pieces[index].rows, s.columns - left, 0)
             for i, total in enumerate(totals[strip * each : (strip + 1) * each]):
-                value: Vec = shuffle(total, total, (2 * half, 2 * half + 1))
-                when(8 * i < stop, functools.partial(store, target + 8 * i, value))
+                value: Vec = lang.shuffle(total, total, (2 * half, 2 * half + 1))
+                lang.when(8 * i < stop, functools.partial(lang.store, target + 8 * i, value))
 
-    @device_func
+    @lang.device_func
     def consume(work_group: int, consumer: int, member: int, ring: Ring, o: _Operands, s: _Sizes) -> None:
-        split, group, job, column_tile = unravel(work_group, s.grid)
+        split, group, job, column_tile = lang.unravel(work_group, s.grid)
         pieces = o.pieces + (job * consumers + consumer) * per_consumer
         totals, starts = begin(pieces)
         for _ in range(min(s.share, s.boxes - split * s.share)):
@@ -190,7 +174,12 @@ def _consumer(tile: Tile) -> Callable[[int, int, int, Ring, _Operands, _Sizes], 
             totals = settle(totals)
             ring = vacate(ring, member)
         write(
-            totals, pieces, o.partials + offset((split, group, 0), s.partial_strides), column_tile, member, s
+            totals,
+            pieces,
+            o.partials + lang.offset((split, group, 0), s.partial_strides),
+            column_tile,
+            member,
+            s,
         )
 
     return consume
@@ -200,7 +189,7 @@ def _consumer(tile: Tile) -> Callable[[int, int, int, Ring, _Operands, _Sizes], 
 def _kernel(tile: Tile) -> Kernel:
     take_role = share_roles(tile, _producer(tile), _consumer(tile))
 
-    @kernel
+    @lang.kernel
     def hopper_outer_products(item: NdItem, o: _Operands, s: _Sizes) -> None:
         take_role(item, o, s)
 
@@ -242,7 +231,7 @@ def _tables(tiling: Tiling, window: Shape, channels: int) -> tuple[list[int], li
                     + index * tiling.patch_pitch
                     + below * boxes.tap_rows * tile.row_bytes
                 )
-                row = offset(tap.cell, dense_strides(window)) * channels + channel
+                row = lang.offset(tap.cell, dense_strides(window)) * channels + channel
                 pieces.append(_Piece(start, row, channels - channel))
         pieces += [pieces[-1]._replace(rows=0)] * (-len(pieces) % (tile.rows // tile.depth))
         firsts.append(len(patches))
@@ -259,10 +248,10 @@ def plan_partials(plan: Plan, product: Product, tiling: Tiling) -> Tensor:
     grid = splits, groups, len(tiling.jobs), ceil_div(columns, tile.columns)
     is_group = boxes.along((1, 0, 0, 0, 0))
     sizes = _Sizes(
-        grid=tuple(map(divisor, grid)),
+        grid=tuple(map(lang.divisor, grid)),
         boxes=tiling.count,
         share=tiling.share,
-        box_grid=tuple(divisor(1 if own else n) for n, own in zip(boxes.grid, is_group, strict=True)),
+        box_grid=tuple(lang.divisor(1 if own else n) for n, own in zip(boxes.grid, is_group, strict=True)),
         box=boxes.box,
         is_group=is_group,
         down_stride=boxes.down_stride,

@@ -12,24 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...... import language as lang
 from ......dtypes import itemsize
-from ......language import (
-    Divisor,
-    Kernel,
-    NdItem,
-    Pointer,
-    Vec,
-    div_mod,
-    divisor,
-    join,
-    kernel,
-    minimum,
-    offset,
-    store,
-    unravel,
-    unrolled,
-    where,
-)
+from ......language import Divisor, Kernel, NdItem, Pointer, Vec
 from ......language._hardware import CHUNK_BYTES
 from ......language._hopper import swizzled
 from ......layout import Shape, Tensor
@@ -67,31 +52,35 @@ def _panel_kernel(dtype: str, row_bytes: int, split: bool) -> Kernel:
     size = itemsize(dtype)
     lanes = CHUNK_BYTES // size
 
-    @unrolled
+    @lang.unrolled
     def pack_chunk(index: int, weight: _Weights, panels: Pointer, s: _Panels) -> None:
-        group, tile, row, block, chunk, tap = unravel(index, s.grid)
-        eight, quad_rank, odd = unravel(row, (0, QUAD, 2))  # see `wgmma`
+        group, tile, row, block, chunk, tap = lang.unravel(index, s.grid)
+        eight, quad_rank, odd = lang.unravel(row, (0, QUAD, 2))  # see `wgmma`
         column = tile * s.grid[2].value + column_of(quad_rank, 2 * eight + odd, s.run)
-        column = minimum(column, s.columns - 1)
+        column = lang.minimum(column, s.columns - 1)
         source = weight.values + (group * s.group_stride + weight.columns[column] + weight.taps[tap])
-        own_k = div_mod(column, s.inner_columns)[0]
+        own_k = lang.div_mod(column, s.inner_columns)[0]
 
         def element(k: int) -> Vec:
-            outer_k, inner_k = div_mod(minimum(k, s.depth - 1), s.pitch)
+            outer_k, inner_k = lang.div_mod(lang.minimum(k, s.depth - 1), s.pitch)
             wanted = (k < s.depth) & (inner_k < s.inner_depth) & ((s.diagonal == 0) | (outer_k == own_k))
-            value: Vec = where(
-                wanted, source[offset((outer_k, minimum(inner_k, s.inner_depth - 1)), s.depth_strides)], 0.0
+            value: Vec = lang.where(
+                wanted,
+                source[lang.offset((outer_k, lang.minimum(inner_k, s.inner_depth - 1)), s.depth_strides)],
+                0.0,
             )
             return value
 
         values = [element(block * (row_bytes // size) + chunk * lanes + lane) for lane in range(lanes)]
         within = swizzled(row * row_bytes + chunk * CHUNK_BYTES, row_bytes) // size
-        target = panels + (offset((group, tile, block, tap), s.panel_strides) + within)
-        parts = split_right(values) if split else [rounded(values) if dtype == "float32" else join(values)]
+        target = panels + (lang.offset((group, tile, block, tap), s.panel_strides) + within)
+        parts = (
+            split_right(values) if split else [rounded(values) if dtype == "float32" else lang.join(values)]
+        )
         for i, part in enumerate(parts):
-            store(target + i * (row_bytes // size) * s.grid[2].value, part)
+            lang.store(target + i * (row_bytes // size) * s.grid[2].value, part)
 
-    @kernel
+    @lang.kernel
     def pack_panels(item: NdItem, weight: _Weights, panels: Pointer, s: _Panels) -> None:
         if item.get_global_id(0) < s.chunks:
             pack_chunk(item.get_global_id(0), weight, panels, s)
@@ -124,19 +113,19 @@ def pack_weights(
         panels = memory.reshaped(shape)
         sizes = _Panels(
             chunks=math.prod(grid),
-            grid=tuple(map(divisor, grid)),
+            grid=tuple(map(lang.divisor, grid)),
             columns=columns,
             run=run,
             depth=depth,
-            inner_columns=divisor(weight.shape[2]),
+            inner_columns=lang.divisor(weight.shape[2]),
             inner_depth=weight.shape[4],
-            pitch=divisor(pitch),
+            pitch=lang.divisor(pitch),
             diagonal=int(weight.shape[1] > 1),
             group_stride=weight.strides[0],
             depth_strides=weight.strides[3:5],
             panel_strides=panels.strides[:4],
         )
-        by_tap = [offset(tap.cell, weight.strides[5:]) for tap in taps]
+        by_tap = [lang.offset(tap.cell, weight.strides[5:]) for tap in taps]
         source = _Weights(weight, plan.table(by_column), plan.table(by_tap))
         pack = _panel_kernel(tile.dtype, tile.row_bytes, tile.split)
         plan.launch_groups(pack, ceil_div(sizes.chunks, plan.group_size), source, panels, sizes=sizes)

@@ -8,8 +8,8 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
+from ...... import language as lang
 from ......dtypes import HALF_TYPES
-from ......language import divisor, offset
 from ......language._hardware import CHUNK_BYTES
 from ......layout import Shape, Tensor
 from ......planning.plan import DeviceInfo, Plan, ceil_div
@@ -70,7 +70,7 @@ def _tables(
             taps += segment
         left = [size - first for size, first in zip(y.shape[2:5], phase.first, strict=True)]
         positions = boxes.along((*y.shape[:2], *map(ceil_div, left, product.up_stride)))
-        start = offset(phase.first, y.strides[2:5])
+        start = lang.offset(phase.first, y.strides[2:5])
         entries.append(PhaseEntry(first_segment, len(found), positions, start))
     return entries, found, taps
 
@@ -114,7 +114,7 @@ def _results(plan: Plan, given: Product, form: _Form, tiling: Tiling, zeros: str
             rows=form.listed.rows,
             present=form.listed.present,
             is_row=boxes.along((0, 0, 0, 0, 1)),
-            steps=divisor(given.y.shape[4]),
+            steps=lang.divisor(given.y.shape[4]),
             strides=given.y.pick([1, 4]).strides,
         )
         results = results._replace(listed=listed)
@@ -183,8 +183,8 @@ def _plan(plan: Plan, given: Product) -> None:
     sizes = Sizes(
         tiles=math.prod(grid),
         work_groups=_work_groups(plan, math.prod(grid), tile.resident, phases, panels.shape[1]),
-        grid=tuple(map(divisor, grid)),
-        box=tuple(map(divisor, boxes.box)),
+        grid=tuple(map(lang.divisor, grid)),
+        box=tuple(map(lang.divisor, boxes.box)),
         down_stride=boxes.down_stride,
         is_group=boxes.along((1, 0, 0, 0, 0)),
         blocks=panels.shape[2],

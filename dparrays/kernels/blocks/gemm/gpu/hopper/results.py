@@ -13,22 +13,8 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from ......language import (
-    Divisor,
-    Records,
-    Vec,
-    div_mod,
-    join,
-    load,
-    minimum,
-    offset,
-    splat,
-    store,
-    unravel,
-    unrolled,
-    when,
-    where,
-)
+from ...... import language as lang
+from ......language import Divisor, Records, Vec
 from ......language._hardware import prefetch
 from ......language._hopper import WGMMA_ROWS, fresh
 from ......layout import Shape
@@ -111,34 +97,34 @@ class _Result(NamedTuple):
     stored: bool
 
 
-@unrolled
+@lang.unrolled
 def column_of(quad_rank: int, index: int, run: int) -> int:
     """Which of a tile's columns is an item's `index`th total of a row."""
     return (index // run * QUAD + quad_rank) * run + index % run
 
 
-@unrolled
+@lang.unrolled
 def is_present(at: Shape, r: Results) -> bool:
-    return not r.listed or offset(at, r.listed.is_row) < r.listed.present[0]
+    return not r.listed or lang.offset(at, r.listed.is_row) < r.listed.present[0]
 
 
-@unrolled
+@lang.unrolled
 def find_row(place: Place, index: int, member: int, r: Results) -> Row:
     """An item has two rows of each strip, eight apart: `index` counts those through all strips."""
-    (strip, half), (warp, line, _) = div_mod(index, 2), unravel(member, (0, 8, QUAD))
-    within = unravel(strip * WGMMA_ROWS + warp * 16 + half * 8 + line, place.box)
+    (strip, half), (warp, line, _) = lang.div_mod(index, 2), lang.unravel(member, (0, 8, QUAD))
+    within = lang.unravel(strip * WGMMA_ROWS + warp * 16 + half * 8 + line, place.box)
     at, in_box = tuple(map(operator.add, place.corner, within)), within[0] < place.box[0].value
     stored = functools.reduce(operator.and_, map(operator.lt, at, place.positions), in_box)
-    start, phases = place.first_result + offset(at, r.strides), -1
+    start, phases = place.first_result + lang.offset(at, r.strides), -1
     if r.listed:
         stored &= is_present(at, r)
-        step = r.listed.rows[where(stored, offset(at, r.listed.is_row), 0)]
-        start += offset(div_mod(where(stored, step, 0), r.listed.steps), r.listed.strides)
+        step = r.listed.rows[lang.where(stored, lang.offset(at, r.listed.is_row), 0)]
+        start += lang.offset(lang.div_mod(lang.where(stored, step, 0), r.listed.steps), r.listed.strides)
     if r.folded:
         for axis, position in enumerate(at):
-            phases &= where(position == 0, r.folded.first_phases[axis], -1)
-            phases &= where(position == place.positions[axis] - 1, r.folded.last_phases[axis], -1)
-    return Row(at, start, place.first_result + offset(at, r.residual_strides), stored, phases)
+            phases &= lang.where(position == 0, r.folded.first_phases[axis], -1)
+            phases &= lang.where(position == place.positions[axis] - 1, r.folded.last_phases[axis], -1)
+    return Row(at, start, place.first_result + lang.offset(at, r.residual_strides), stored, phases)
 
 
 def result_functions(
@@ -150,11 +136,11 @@ def result_functions(
     def find_column(first: int, place: Place, member: int, r: Results) -> tuple[Column, bool]:
         """The nearest that exists, and whether it is this one."""
         index = place.column_tile * tile.columns + column_of(member % QUAD, 0, run) + column_of(0, first, run)
-        nearest = minimum(index, r.columns - lanes)
+        nearest = lang.minimum(index, r.columns - lanes)
         plain = Column(nearest if lanes > 1 else nearest * r.column_stride, nearest, 1)
         return r.folded.columns[nearest] if r.folded else plain, index < r.columns
 
-    @unrolled
+    @lang.unrolled
     def begin(place: Place, consumer: int, member: int, r: Results) -> tuple[Vec, ...]:
         """The totals start as the bias. The residual sets out for the L2 cache."""
         member, line = fresh(member), list[Vec]()
@@ -163,12 +149,12 @@ def result_functions(
             for left in range(0, tile.columns, QUAD * _LINE):
                 column = place.column_tile * tile.columns + left + member % QUAD * min(_LINE, 2 * each)
                 wanted = row.stored & (column < r.columns)
-                prefetch(r.out.residual + where(wanted, row.residual_start + column, 0))
+                prefetch(r.out.residual + lang.where(wanted, row.residual_start + column, 0))
         for first in firsts:
             bias = r.bias + (place.group * r.channels + find_column(first, place, member, r)[0].channel)
-            vector = splat(bias[0], lanes) if storing.lanes_are_phases else load(bias, lanes)
+            vector = lang.splat(bias[0], lanes) if storing.lanes_are_phases else lang.load(bias, lanes)
             line += [vector[lane] for lane in range(lanes)]
-        return tuple(join(line[i : i + 2] * 2) for i in range(0, 2 * each, 2)) * tile.strips
+        return tuple(lang.join(line[i : i + 2] * 2) for i in range(0, 2 * each, 2)) * tile.strips
 
     def results(
         totals: Sequence[Vec], place: Place, consumer: int, member: int, r: Results
@@ -179,20 +165,20 @@ def result_functions(
         for index, first in sorted(itertools.product(rows, firsts), key=lambda pair: pair[bool(r.folded)]):
             (strip, half), row, (column, exists) = divmod(index, 2), row_at(index), column_at(first)
             own = totals[strip * each : (strip + 1) * each]
-            value = join([own[i // 2][2 * half + i % 2] for i in range(first, first + lanes)])
+            value = lang.join([own[i // 2][2 * half + i % 2] for i in range(first, first + lanes)])
             stored = row.stored & exists & ((row.phases & column.phase) != 0)
             yield _Result(value, row.start + column.target, row.residual_start + column.target, stored)
 
-    @unrolled
+    @lang.unrolled
     def finish(totals: Sequence[Vec], place: Place, consumer: int, member: int, r: Results) -> None:
         """In batches, whose loads are under way together."""
         size = 1 if not (epilogue.has_residual or r.folded) else 6 if tile.registers[1] > 128 else 2
         due = results(totals, place, consumer, fresh(member), r)
         while batch := list(itertools.islice(due, size)):
-            sources = (r.out.residual + where(result.stored, result.residual_at, 0) for result in batch)
-            residuals = [load(source, lanes) if epilogue.has_residual else None for source in sources]
+            sources = (r.out.residual + lang.where(result.stored, result.residual_at, 0) for result in batch)
+            residuals = [lang.load(source, lanes) if epilogue.has_residual else None for source in sources]
             for result, residual in zip(batch, residuals, strict=True):
                 value = epilogue.apply(result.value, residual, r.out.scalars)
-                when(result.stored, functools.partial(store, r.out.y + result.at, value))
+                lang.when(result.stored, functools.partial(lang.store, r.out.y + result.at, value))
 
     return begin, finish

@@ -12,19 +12,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ......language import (
-    NdItem,
-    Pointer,
-    barrier,
-    carve,
-    device_func,
-    div_mod,
-    local_memory,
-    sub_group_shuffle,
-    unrolled,
-    when,
-    where,
-)
+from ...... import language as lang
+from ......language import NdItem, Pointer
 from ......language._hopper import (
     WARP,
     WARPGROUP,
@@ -58,13 +47,15 @@ class Ring(NamedTuple):
     parity: int  # of the laps so far
 
 
-@unrolled
+@lang.unrolled
 def advanced(ring: Ring) -> Ring:
     last = ring.stage == ring.stages.count - 1
-    return ring._replace(stage=where(last, 0, ring.stage + 1), parity=ring.parity ^ where(last, 1, 0))
+    return ring._replace(
+        stage=lang.where(last, 0, ring.stage + 1), parity=ring.parity ^ lang.where(last, 1, 0)
+    )
 
 
-@unrolled
+@lang.unrolled
 def await_vacant(ring: Ring, size: int) -> tuple[Pointer, Pointer]:
     """The stage, and the mbarrier for copies of `size` bytes in all."""
     await_phase(ring.vacant + ring.stage, ring.parity ^ 1)
@@ -72,19 +63,19 @@ def await_vacant(ring: Ring, size: int) -> tuple[Pointer, Pointer]:
     return ring.memory + ring.stage * ring.stages.size, ring.filled + ring.stage
 
 
-@unrolled
+@lang.unrolled
 def await_filled(ring: Ring) -> Pointer:
     await_phase(ring.filled + ring.stage, ring.parity)
     return ring.memory + ring.stage * ring.stages.size
 
 
-@unrolled
+@lang.unrolled
 def vacate(ring: Ring, member: int) -> Ring:
-    when(member % WARP == 0, lambda: arrive(ring.vacant + ring.stage))
+    lang.when(member % WARP == 0, lambda: arrive(ring.vacant + ring.stage))
     return advanced(ring)
 
 
-@unrolled
+@lang.unrolled
 def _rest(*_: Any) -> None:
     pass
 
@@ -97,25 +88,27 @@ def share_roles(tile: Tile, produce: Role, consume: Role, assist: Role = _rest) 
     """
     (producer_registers, consumer_registers), warps = tile.registers, tile.consumers * WARPGROUP // WARP
 
-    @unrolled
+    @lang.unrolled
     def new_ring(stages: Stages) -> Ring:
-        memory = local_memory(tile.local_bytes)
-        mbarriers = carve(memory, tile.ring_bytes, "int64")
-        return Ring(carve(memory, 0, "uint8"), mbarriers, mbarriers + MOST_STAGES, stages, 0, 0)
+        memory = lang.local_memory(tile.local_bytes)
+        mbarriers = lang.carve(memory, tile.ring_bytes, "int64")
+        return Ring(lang.carve(memory, 0, "uint8"), mbarriers, mbarriers + MOST_STAGES, stages, 0, 0)
 
-    @device_func
+    @lang.device_func
     def take_role(item: NdItem, operands: Any, sizes: Any) -> None:
         work_group, ring = item.get_group().get_group_id(0), new_ring(sizes.stages)
-        warpgroup, member = div_mod(item.get_local_id(0), WARPGROUP)
-        warpgroup = sub_group_shuffle(warpgroup, 0)  # so that the compiler knows that a warp agrees on it
+        warpgroup, member = lang.div_mod(item.get_local_id(0), WARPGROUP)
+        warpgroup = lang.sub_group_shuffle(
+            warpgroup, 0
+        )  # so that the compiler knows that a warp agrees on it
         if item.get_local_id(0) < sizes.stages.count:
             init_mbarrier(ring.filled + member, 1)
             init_mbarrier(ring.vacant + member, warps)
             publish()
-        barrier()
+        lang.barrier()
         if warpgroup == 0:
             release_registers(producer_registers)
-            if sub_group_shuffle(member, 0) >= WARP:
+            if lang.sub_group_shuffle(member, 0) >= WARP:
                 assist(work_group, member - WARP, operands, sizes)
             elif member == 0:
                 produce(work_group, ring, operands, sizes)
