@@ -8,8 +8,6 @@ from ..language.complaints import Complaint
 from ..layout import Tensor
 from ..planning.plan import Plan
 
-_OUT_OF_RANGE = Complaint("lengths must lie between 0 and the steps of x")
-
 
 @lang.kernel
 def check_lengths(item: NdItem, lengths: Pointer, complaint: Complaint, sizes: tuple[int, int, int]) -> None:
@@ -18,6 +16,7 @@ def check_lengths(item: NdItem, lengths: Pointer, complaint: Complaint, sizes: t
         complaint.unless(lang.inside(lengths[index * stride], steps + 1), lengths[index * stride])
 
 
-def plan_length_check(plan: Plan, lengths: Tensor, steps: int) -> None:
+def plan_length_check(plan: Plan, lengths: Tensor, steps: int, counted: str) -> None:
     sizes = lengths.size, lengths.strides[0], steps
-    plan.launch_items(check_lengths, lengths.size, lengths, _OUT_OF_RANGE, sizes=sizes)
+    complaint = Complaint(f"lengths must lie between 0 and the {counted}")
+    plan.launch_items(check_lengths, lengths.size, lengths, complaint, sizes=sizes)

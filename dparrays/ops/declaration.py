@@ -89,7 +89,9 @@ class Declaration(Generic[Parameters, Returned]):
         self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         loose = [p for p in parameters if p.name not in self.bundles]
-        self.arrays = ["x", *(p.name for p in loose if p.annotation.startswith("Array") and p.name != "x")]
+        arrays = [p.name for p in loose if p.annotation.startswith("Array")]
+        self.lead = "x" if "x" in arrays else next(name for name in arrays if name != "grad")
+        self.arrays = [self.lead, *(name for name in arrays if name != self.lead)]
         self.options = [p.name for p in loose if p.name not in self.arrays]
         parts = (part for name, bundle in self.bundles.items() for part in bundle.parts(name))
         self.operands = [*self.arrays, *parts]

@@ -19,7 +19,7 @@ from ..runtime import Call
 OPERANDS = ("lengths", "indices")
 
 
-def lengths(call: Call, batch: int, steps: int) -> Tensor:
+def lengths(call: Call, batch: int, steps: int, counted: str = "steps of x") -> Tensor:
     """One length for each sequence. Kernels clamp them, so a bad one is safe until it is reported."""
     spec = call.specs.get("lengths")
     if spec is None:
@@ -34,12 +34,12 @@ def lengths(call: Call, batch: int, steps: int) -> Tensor:
         if values and not 0 <= min(values) <= max(values) <= steps:
             wrong = next(i for i, length in enumerate(values) if not 0 <= length <= steps)
             raise ValueError(
-                f"lengths must lie between 0 and the {steps} steps of x, "
+                f"lengths must lie between 0 and the {steps} {counted}, "
                 f"but lengths[{wrong}] is {values[wrong]}"
             )
 
     given = call.integers("lengths", check)
-    plan_length_check(call.plan, given, steps)
+    plan_length_check(call.plan, given, steps, counted)
     return given
 
 

@@ -30,8 +30,9 @@ def _blanks(declaration: Declaration[..., Any], operands: Named, options: Named)
         for name, tensor in operands.items()
         if tensor is not None
     }
+    lead = operands[declaration.lead]
     return {
-        name: operands["x"].new_empty_strided(result.shape, result.strides, dtype=torch_type(result.dtype))
+        name: lead.new_empty_strided(result.shape, result.strides, dtype=torch_type(result.dtype))
         for name, result in declaration.shapes(specs, options).items()
     }
 
@@ -116,7 +117,10 @@ class CustomOp:
         return dict(zip(self.results, results if len(self.results) > 1 else [results], strict=True))
 
     def _schema(self) -> list[str]:
-        parts = [f"Tensor{'?' * (name != 'x')} {name.replace('.', ' ').split()[-1]}" for name in self.tensors]
+        parts = [
+            f"Tensor{'?' * (name != self.declaration.lead)} {name.replace('.', ' ').split()[-1]}"
+            for name in self.tensors
+        ]
         return parts + [part.format(name) for name, each in self.carriers.items() for part in each.schema]
 
     def _unpack(self, values: Sequence[Any]) -> tuple[Named, Named]:

@@ -27,7 +27,7 @@ def pause_openmp(elements: int) -> None:
 
 
 def run(declaration: Declaration[..., Any], operands: Named, options: Named) -> Named:
-    if not operands["x"].is_cpu:
+    if not operands[declaration.lead].is_cpu:
         return declaration.run(operands, options)
     pause_openmp(sum([t.numel() for t in operands.values() if t is not None]))
     before, threads.limits.own = threads.limits.own, torch.get_num_threads()

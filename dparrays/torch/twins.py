@@ -37,8 +37,10 @@ def twin(
             or not known.issuperset(named)
         ):
             _refuse_binding(declared.name, signature, ordered, named)
-        if isinstance(arguments["x"], torch.fx.Proxy):
-            return torch.overrides.handle_torch_function(function, [arguments["x"]], *ordered, **named)
+        if isinstance(arguments[declared.lead], torch.fx.Proxy):
+            return torch.overrides.handle_torch_function(
+                function, [arguments[declared.lead]], *ordered, **named
+            )
         if is_transformed():  # a custom op would give a tangent of zero, without a word
             raise NotImplementedError(
                 f"dparrays.torch's {declared.name} supports neither forward-mode differentiation "
@@ -76,9 +78,9 @@ def _refuse_binding(name: str, signature: inspect.Signature, ordered: Any, named
 
 
 def _operands(declaration: Declaration[..., Any], arguments: Named) -> Named:
-    x = arguments["x"]
+    x = arguments[declaration.lead]
     if not isinstance(x, Tensor):
-        raise TypeError(f"x must be a tensor, not {type(x).__name__}")
+        raise TypeError(f"{declaration.lead} must be a tensor, not {type(x).__name__}")
     return {
         name: value if value is None or isinstance(value, Tensor) else _small_operand(name, value, x)
         for name, value in zip(declaration.operands, declaration.split(arguments), strict=True)
@@ -93,4 +95,6 @@ def _small_operand(name: str, value: Any, x: Tensor) -> Tensor:
         refuse_masks(value)
     if name in ("lengths", "indices"):
         return torch.tensor(value, dtype=None if len(value) else torch.int64)
+    if name == "mask" and (mask := torch.tensor(value, device=x.device)).dtype == torch.bool:
+        return mask
     return torch.tensor(value, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device)
