@@ -1,8 +1,8 @@
 """Twenty-four ordinary NumPy programs.
 
-`PROGRAMS` maps a name to (function, make), where `make(rng, scale)` gives the arguments. At a scale of 1 each takes
-NumPy 20 to 200 ms, and the work grows in proportion to it. A function returns its results or updates its arguments,
-so compare both, on fresh copies.
+`PROGRAMS` maps a name to (function, make), where `make(rng, scale)` gives the arguments. At a scale of 1 each
+takes NumPy 20 to 200 ms, and the work grows in proportion to it. A function returns its results or updates
+its arguments, so compare both, on fresh copies.
 """
 
 import numpy as np
