@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import os
 import re
 
@@ -18,6 +19,13 @@ def pytest_configure(config):
         os.environ["DPARRAYS_TEST_FULL"] = "1"
     if config.getoption("--device"):
         os.environ["DPARRAYS_TEST_DEVICE"] = config.getoption("--device")
+    # Idle threads of NumPy and PyTorch would spin on the cores where the other workers compile.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection searches all of PyTorch
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -34,7 +34,8 @@ def test_each_stand_in_replaces_a_part_of_numba_dpex(name):
     ("module", "use"),
     [
         ("kernel_api_impl.spirv.target", "self.replace_dpnp_ufunc_with_ocl_intrinsics("),
-        ("kernel_api_impl.spirv.codegen", "def _optimize_final_module(self)"),
+        ("kernel_api_impl.spirv.codegen", "def _finalize_specific(self)"),
+        ("kernel_api_impl.spirv.target", "self.insert_func_defn(mathimpl.registry.functions)"),
         ("kernel_api_impl.spirv.dispatcher", "self._get_dispatcher_for_current_target()"),
         ("kernel_api_impl.spirv.dispatcher", "self.check_queue_equivalence_of_args("),
         ("kernel_api_impl.spirv.dispatcher", "self._compile_to_spirv("),

@@ -8,6 +8,7 @@ import re
 from ...layout import Tensor
 from ...planning.plan import Launch
 from ..cache import Binary
+from ..lowering import shortcuts
 from ..lowering.bridge import Bridge
 from ..lowering.writes import written_arguments
 from . import patches, tensor_maps
@@ -29,6 +30,7 @@ def compile_kernel(launch: Launch) -> Binary:
         _bridge.compiling(launch) as (function, signature),
         patches.imagined_card(CAPABILITY),
         patches.numbas_errors_caught(),
+        shortcuts.taken("numba.cuda.core"),
     ):
         ptx, _ = _cuda.compile_ptx(function, signature, cc=CAPABILITY, launch_bounds=bounds)
     name = launch.kernel.origin.__name__.encode("ascii", "replace").decode()

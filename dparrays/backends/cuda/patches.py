@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from numba.core import errors
+
+from ..lowering.shortcuts import replaced
 
 
 def load() -> Any:
@@ -26,24 +26,16 @@ def load() -> Any:
     return importlib.import_module("numba.cuda")
 
 
-@contextmanager
-def imagined_card(capability: tuple[Any, ...]) -> Iterator[None]:
+def imagined_card(capability: tuple[Any, ...]) -> Any:
     """Typing a device function asks the current GPU what it can do. There may be none, or another."""
-    dispatcher: Any = importlib.import_module("numba.cuda.dispatcher")
-    ask, card = dispatcher.get_current_device, SimpleNamespace(compute_capability=capability)
-    with importlib.import_module("numba.core.compiler_lock").global_compiler_lock:
-        dispatcher.get_current_device = lambda: card
-        try:
-            yield
-        finally:
-            dispatcher.get_current_device = ask
+    card = SimpleNamespace(compute_capability=capability)
+    return replaced(importlib.import_module("numba.cuda.dispatcher"), "get_current_device", lambda: card)
 
 
-@contextmanager
-def numbas_errors_caught() -> Iterator[None]:
+def numbas_errors_caught() -> Any:
     """Its type inference catches only its own errors. Numba's lose their line, and get no second try."""
     inference: Any = importlib.import_module("numba.cuda.core.typeinfer")
-    network = inference.ConstraintNetwork
+    append = inference.ConstraintNetwork.append
 
     def append_relayed(self: Any, constraint: Any) -> None:
         def relayed(inferer: Any) -> None:
@@ -52,12 +44,7 @@ def numbas_errors_caught() -> Iterator[None]:
             except errors.TypingError as error:
                 raise inference.TypingError(str(error)) from error
 
-        vars(relayed)["loc"] = constraint.loc
+        vars(relayed).update(vars(constraint))
         append(self, relayed)
 
-    with importlib.import_module("numba.core.compiler_lock").global_compiler_lock:
-        append, network.append = network.append, append_relayed
-        try:
-            yield
-        finally:
-            network.append = append
+    return replaced(inference.ConstraintNetwork, "append", append_relayed)

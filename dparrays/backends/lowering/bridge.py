@@ -42,7 +42,7 @@ from .types import (
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "and", "or")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _POSITIONAL = "_positional"
-_REMEMBERED_KERNELS = 16  # whose helpers stay compiled for the next, at up to 3 MB a kernel
+_REMEMBERED_KERNELS = 64  # whose helpers stay compiled for the next, at about 1 MB a kernel
 
 Conclude = Callable[[Emitter, Any], tuple[Any, Any]]
 
@@ -112,7 +112,6 @@ class Bridge:
         )
         for lookup in lookups:
             lookup._cache.clear()
-            lookup.versions = list(dict(lookup.versions).items())  # numba-dpex adds the same at each compile
         context.data_model_manager._cache.clear()
 
     def _translate(self, function: Function) -> FunctionType:
@@ -181,6 +180,7 @@ class Bridge:
                 self._result_types[key] = self._run(body, conclude, builder, kinds, codes)[0]
             except (ArithmeticError, AttributeError, LookupError, NameError, TypeError, ValueError) as error:
                 raise mistakes.in_unrolled_code(error) from error
+            builder.discard()
         return self._result_types[key]
 
     def _result(self, emitter: Emitter, value: Any) -> tuple[Any, Any]:

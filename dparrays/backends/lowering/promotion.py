@@ -51,6 +51,10 @@ def compute(name: str, *values: Any) -> Any:
     return (floats.COMPLEX if any(map(floats.is_complex, values)) else floats.REAL)[name](*values)
 
 
+def _are_indices(kinds: Any) -> bool:
+    return all(types.unliteral(kind) == types.int64 for kind in kinds)
+
+
 def _is_overruled(name: str, kinds: Any) -> bool:
     if not 0 < len(kinds) <= 4 or not all(isinstance(kind, (types.Number, types.Boolean)) for kind in kinds):
         return False
@@ -91,6 +95,8 @@ def install(context: Any) -> None:
                 arguments = [types.int64 if isinstance(a, types.Integer) else a for a in arguments]
             elif isinstance(key, Hashable) and key in OVERRULED and _is_overruled(OVERRULED[key], arguments):
                 return resolve(function, list(map(OperandType, arguments)), keywords)
+        if marked and key in (min, max) and 1 < len(arguments) <= 4 and _are_indices(arguments):
+            return resolve(function, list(map(OperandType, arguments)), keywords)  # Numba compiles a function
         found = resolve(function, arguments, keywords)
         if found is None or not any(kind in (*_NARROWER,) for kind in (found.return_type, *found.args)):
             return found

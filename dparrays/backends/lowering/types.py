@@ -13,6 +13,7 @@ from ...language.values import Struct
 from ...layout import Tensor
 from .emitter import Emitter
 from .target import pointer_type, vector_type
+from .variables import Builder
 
 
 class VecType(types.Type):  # type: ignore[misc]
@@ -172,4 +173,4 @@ def scratch_builder(context: Any, argument_types: tuple[Any, ...]) -> tuple[Any,
     """A builder and arguments whose code is thrown away: enough to learn a result's type."""
     signature = ir.FunctionType(ir.VoidType(), [context.get_value_type(t) for t in argument_types])
     function = ir.Function(ir.Module(), signature, "typing")
-    return ir.IRBuilder(function.append_basic_block()), function.args
+    return Builder(function.append_basic_block()), function.args

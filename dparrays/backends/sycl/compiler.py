@@ -14,8 +14,10 @@ from numba.core import types
 
 from ...planning.plan import Launch
 from ..cache import Binary
+from ..lowering import shortcuts
 from ..lowering.bridge import Bridge
 from ..lowering.target import ADDRESS_SPACES, I32, I64, Target
+from ..lowering.variables import Builder
 from ..lowering.writes import written_arguments
 from . import patches
 from .cpu_intrinsics import CpuEmitter, restore_names
@@ -65,7 +67,7 @@ def _entry_module(description: Any, text: str) -> Any:
         entry.set_metadata("vec_type_hint", module.add_metadata([hint, I32(0)]))
     if "sub_group_shuffle" in text:
         entry.set_metadata("intel_reqd_sub_group_size", module.add_metadata([I32(SUB_GROUP_SIZE)]))
-    builder, words = ir.IRBuilder(entry.append_basic_block()), entry.args
+    builder, words = Builder(entry.append_basic_block()), entry.args
     if in_block:
         words = [builder.load(builder.gep(entry.args[0], [I64(i)])) for i in range(len(kinds))]
     codes = [_from_word(builder, *pair) for pair in zip(words, packer.argument_types, strict=False)]
@@ -79,13 +81,20 @@ def _entry_module(description: Any, text: str) -> Any:
     else:
         run()
     builder.ret_void()
+    builder.drop_unused()
     return llvm.parse_assembly(
         str(module).replace(", !intel_reqd", " !intel_reqd")
     )  # llvmlite adds the comma
 
 
-def _linked(module: Any, description: Any) -> Any:
-    module = module.clone()
+def _linked(library: Any, description: Any) -> Any:
+    """With its entry point and each of its helpers, which are linked only here."""
+    library._ensure_finalized()
+    libraries, module = [library], library.final_module.clone()
+    for caller in libraries:
+        libraries += [each for each in dict.fromkeys(caller._linking_libraries) if each not in libraries]
+    for helper in libraries[1:]:
+        module.link_in(helper.final_module, preserve=True)
     module.link_in(_entry_module(description, str(module)))
     module.triple = _TRIPLE
     for function in module.functions:
@@ -116,9 +125,9 @@ def _has_distinct_ids(code: bytes) -> bool:
     return len(set(ids)) == len(ids) and max(ids) < words[_BOUND]
 
 
-def _simplified(module: Any, description: Any) -> tuple[Any, Any]:
+def _simplified(library: Any, description: Any) -> tuple[Any, Any]:
     """With its entry point, and a new machine for it: one that has been used before crashes."""
-    linked, passes = _linked(module, description), llvm.create_new_module_pass_manager()
+    linked, passes = _linked(library, description), llvm.create_new_module_pass_manager()
     machine = llvm.Target.from_triple(_TRIPLE).create_target_machine(opt=0, codemodel="default")
     for name in _PASSES.split():
         getattr(passes, f"add_{name}_pass")()
@@ -132,17 +141,17 @@ def _written(entry: Any) -> int:
     return written_arguments(str(entry), pointers)
 
 
-def _to_spirv(module: Any, description: Any) -> Binary:
+def _to_spirv(library: Any, description: Any) -> Binary:
     """LLVM remembers the ids of blocks by their function's address, even after the function is gone.
 
     That is LLVM's issue 160613. One kernel in thousands lands on an old address and gets stale ids, which
     would crash the driver. A new process, which has no old addresses, then makes it again.
     """
-    linked, machine = _simplified(module, description)
+    linked, machine = _simplified(library, description)
     written = _written(linked.get_function(_ENTRY)) if _bridge.target.public else 0
     code = machine.emit_object(linked)
     if not _has_distinct_ids(code):
-        bitcode = _simplified(module, description)[0].as_bitcode()
+        bitcode = _simplified(library, description)[0].as_bitcode()
         command = [sys.executable, "-c", _EMIT_ELSEWHERE, *sys.path]
         code = subprocess.run(command, input=bitcode, stdout=subprocess.PIPE, check=True).stdout
         if not _has_distinct_ids(code):
@@ -157,6 +166,6 @@ _bridge = Bridge(_dpex.target, _emitter, _dpex.device_func)
 
 
 def compile_kernel(launch: Launch) -> Binary:
-    with _bridge.compiling(launch) as (function, signature):
+    with _bridge.compiling(launch) as (function, signature), shortcuts.taken("numba.core"):
         binary: Binary = _dpex.kernel(function).get_compile_result(signature).kernel_device_ir_module
     return binary

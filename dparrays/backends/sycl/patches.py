@@ -125,14 +125,15 @@ class _Options(cpu.CPUTargetOptions):  # type: ignore[misc]
 
 
 def load(to_spirv: Callable[[Any, Any], object]) -> SimpleNamespace:
-    """The compiler. `to_spirv(module, description)` finishes a kernel, from its LLVM module."""
+    """The compiler. `to_spirv(library, description)` finishes a kernel."""
     for name in _NUMBA_LOWERINGS:
         importlib.import_module(f"numba.cpython.{name}")
 
     # It calls dpnp's ufuncs by name.
     part(f"{_SPIRV}.target").SPIRVTargetContext.replace_dpnp_ufunc_with_ocl_intrinsics = lambda _: None
-    # llvmlite 0.45 dropped the pass manager that it uses.
-    part(f"{_SPIRV}.codegen").SPIRVCodeLibrary._optimize_final_module = lambda _: None
+    # It would link each helper into each caller, and optimize with a pass manager that llvmlite has dropped.
+    library = part(f"{_SPIRV}.codegen").SPIRVCodeLibrary
+    library._ensure_finalized = library._finalize_specific
     descriptor = part("core.descriptor")
     descriptor.DpexKernelTarget.options = _Options
 
@@ -145,11 +146,11 @@ def load(to_spirv: Callable[[Any, Any], object]) -> SimpleNamespace:
     # Our arrays name no queue: the launcher has checked that they share one.
     dispatcher._SPIRVKernelCompiler.check_queue_equivalence_of_args = lambda *_: None
 
-    def compile_to_spirv(_compiler: Any, library: Any, description: Any, _context: Any) -> object:
-        library.finalize()
-        return to_spirv(library.final_module, description)
+    dispatcher._SPIRVKernelCompiler._compile_to_spirv = lambda _, *compiled: to_spirv(*compiled[:2])
 
-    dispatcher._SPIRVKernelCompiler._compile_to_spirv = compile_to_spirv
+    # Each refresh of the context would file these again, and so forget which lowering fits which types.
+    descriptor.dpex_kernel_target.target_context.refresh()
+    part(f"{_SPIRV}.math.mathimpl").registry.functions.clear()
 
     # Importing the decorators files `dpjit` under a target, which has to exist.
     target_extension.target_registry[_COPY] = type("NoDpjit", (target_extension.Generic,), {})
