@@ -68,11 +68,14 @@ def _host_spec(
     dtype: np.dtype[Any], shape: Shape, byte_strides: Shape, aligned: bool, writable: bool, whole: bool
 ) -> Spec:
     strides = tuple(stride // (dtype.itemsize or 1) for stride in byte_strides)
+    whole = whole and not any(
+        stride % (dtype.itemsize or 1) for stride, n in zip(byte_strides, shape, strict=True) if n > 1
+    )
     return Spec(type_name(dtype), shape, strides, None, aligned, writable, whole and dtype.isnative)
 
 
 class LazyTensorError(TypeError):
-    """PyTorch has yet to negate it or fill it with zeros. A reader may use its `clone()` instead."""
+    """PyTorch has yet to negate it, conjugate it or fill it with zeros. Its `clone()` is plain."""
 
 
 def _describe_tensor(tensor: Any) -> tuple[int, Spec]:
@@ -85,7 +88,7 @@ def _describe_tensor(tensor: Any) -> tuple[int, Spec]:
         address, strides = tensor.data_ptr(), tensor.stride()
     except RuntimeError:
         raise TypeError("tensors must be plain ones, not sparse, nested or transformed") from None
-    if tensor.is_neg() or (not address and tensor._is_zerotensor()):
+    if tensor.is_neg() or tensor.is_conj() or (not address and tensor._is_zerotensor()):
         raise LazyTensorError("this tensor's memory does not hold its values yet: pass its clone()")
     if not (tensor.is_cuda or tensor.is_cpu):
         raise TypeError(f"tensors must be plain ones on the CPU or a CUDA device, not on {tensor.device}")

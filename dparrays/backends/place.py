@@ -112,6 +112,10 @@ class Place(ABC):
         """Like `bind`, for many launches that will mostly run on the same addresses."""
         return self.bind(launches, held)
 
+    def bind_checked(self, launches: Sequence[Bound], held: object = None) -> Runner:
+        """Like `bind_repeated`, but a kernel's complaint is raised even if that takes a wait."""
+        return self.bind_repeated(launches, held)
+
     def compile(self, launch: Launch) -> Binary:
         """Put one kernel in the disk cache. It must not touch the device, as a forked child may call it."""
         return Binary("", b"")

@@ -34,6 +34,8 @@ def _bits(number: Any, dtype: str, real: str) -> int:
 class Program(Executable):
     """Planning it needs only the schedule. It has to be loaded before it runs."""
 
+    waits_for_complaints = False  # even on NVIDIA, where a bad index would otherwise fail an assertion
+
     def __init__(self, schedule: Schedule, new_array: NewArray, values: Sequence[Any] = ()) -> None:
         """`values` are those of the graph's symbols."""
         super().__init__(schedule.place, new_array, schedule.slots)
@@ -172,7 +174,8 @@ class Program(Executable):
             self.schedule.constants if is_fixed else self.constants,
             [self.plans[work.task] for work in works],
         )
-        return launching(self.place.bind_repeated(bound, held)) if bound else lambda _addresses, _arrays: None
+        bind = self.place.bind_checked if self.waits_for_complaints else self.place.bind_repeated
+        return launching(bind(bound, held)) if bound else lambda _addresses, _arrays: None
 
     def bind_call(self, step: Call) -> Stage:
         """For a front end that makes foreign nodes."""

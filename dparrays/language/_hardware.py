@@ -65,5 +65,8 @@ def load_fragments(row: Pointer, transposed: bool) -> tuple[Vec, ...]:
 
 
 def mma(dtype: str, a: Sequence[Vec], b: Sequence[Vec], total: Vec) -> Vec:
-    """The sub-group's 16 x 8 totals, plus four fragments (16 x 16) times two (8 x 16) transposed."""
+    """The sub-group's 16 x 8 totals, plus four fragments (16 x 16) times two (8 x 16) transposed.
+
+    For float64, which needs `hopper`, fragments are single reals and the depth is 8.
+    """
     return EMITTER.get().mma(dtype, a, b, total)

@@ -14,12 +14,17 @@ class Report(int):
     rule: str
     error: type[Exception]
 
+    def check(self, is_broken: int, value: int) -> None:
+        """Takes the two words at the address."""
+        if is_broken:
+            raise self.error(f"{self.rule}, but one is {value}")
+
 
 class Complaint(Struct):
     """An argument that states a rule, such as "indices must not be negative". Its words are a constant.
 
-    On a SYCL device, a broken rule raises `error` once the program's launches have ended. On NVIDIA
-    nobody waits, so it is a device-side assertion, which every later wait raises, as PyTorch's do.
+    A broken rule raises `error` once the program's launches have ended. On NVIDIA, where nobody waits unless
+    they ask to, it is otherwise a device-side assertion, which every later wait raises, as PyTorch's do.
     """
 
     parts, facts = ("report",), ("rule",)
@@ -31,4 +36,4 @@ class Complaint(Struct):
 
     def unless(self, holds: Any, value: int) -> None:
         """The kernel may go on, so it still has to skip or clamp the value."""
-        when(holds ^ True, lambda: EMITTER.get().complain(self, value))  # type: ignore[attr-defined]
+        when(holds ^ True, lambda: EMITTER.get().complain(self, value))

@@ -164,6 +164,7 @@ class Call:
     def _element_type(self, name: str) -> str:
         dtype, roles = self.specs[name].dtype, self.roles
         allowed = roles.image_types if name in (roles.lead, roles.target) else FLOAT_TYPES
+        allowed = ("bool", *allowed) if name == "mask" else allowed
         if dtype not in allowed:
             raise TypeError(f"{name} must be one of {', '.join(allowed)}, not {dtype}")
         return dtype

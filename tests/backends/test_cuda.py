@@ -11,10 +11,11 @@ import pytest
 import torch
 
 import dparrays as dpa
-from dparrays import cli
+from dparrays import backends, cli
 from dparrays.backends.cuda import arrays, captures, graphs
 from dparrays.runtime import operation
 from tests import oracles
+from tests.backends.test_complaints import checking
 from tests.ops.test_conventions import EXPECTED, IMAGE_CALLS, WEIGHT, X
 from tests.support import DEVICE, assert_close, normal, on_device, python, results_of
 
@@ -301,3 +302,13 @@ def test_a_callers_graph_keeps_a_program_until_it_is_gone(layers):
     captures._libc.sem_post(ended)
     captures.forget_ended()
     assert capture not in captures._kept
+
+
+def test_a_complaint_that_is_waited_for_leaves_the_card_usable():
+    place = backends.find_place("cuda:0")
+    run = place.bind_checked([(checking(place.info), [(0, 0)])] * 5)
+    good, bad = (place.upload(np.array([3] * 299 + [last])) for last in (9, -7))
+    for _ in range(3):  # the later ones replay a graph
+        with pytest.raises(ValueError, match="values must be digits, but one is -7"):
+            run([bad[1]])
+        run([good[1]])

@@ -9,12 +9,13 @@ import re
 from abc import abstractmethod
 from collections.abc import Sequence
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from cuda.bindings import driver
 
 from ...dtypes import itemsize, numpy_type, storage_type, tensor_bits, torch_type, type_name
+from ...language.complaints import Report
 from ...layout import Shape
 from ...planning.plan import Launch
 from ..cache import Binary
@@ -23,7 +24,7 @@ from . import captures
 from .binaries import fetch_cubin
 from .card import count_devices, find_card, is_capturing
 from .graphs import FEWEST_LAUNCHES, Replayer
-from .launcher import Launcher
+from .launcher import Checked, Launcher
 from .library import check
 
 if TYPE_CHECKING:
@@ -97,6 +98,11 @@ class CudaPlace(Place):
         if len(launches) < FEWEST_LAUNCHES:
             return self.bind(launches, held)
         return Replayer(self.card, self.stream, launches, held)
+
+    def bind_checked(self, launches: Sequence[Bound], held: object = None) -> Runner:
+        if not any(isinstance(leaf, Report) for launch, _ in launches for leaf in launch.leaves):
+            return self.bind_repeated(launches, held)
+        return Checked(lambda: cast("Launcher", self.bind_repeated(launches, held)))
 
     def synchronize(self) -> None:
         if is_capturing(self.stream()):

@@ -145,10 +145,15 @@ class PtxEmitter(Emitter):
         codes = [self.builder.ptrtoint(address, I64), *(chunk[i].code for i in range(4))]
         self._asm(_VOID, "st.global.cs.v4.b32 [$0], {$1,$2,$3,$4};", "l,r,r,r,r,~{memory}", codes)
 
-    def complain(self, complaint: Complaint, _value: Number) -> None:
-        """As C's `assert` does: the message, a file, a line, a function, and the size of a character."""
-        rule, file, function = (self._text(text) for text in (complaint.rule, "dparrays", "kernel"))
-        self.call("__assertfail", _VOID, [rule, file, I32(0), function, I64(1)])
+    def complain(self, complaint: Complaint, value: Number) -> None:
+        """Where nobody will read a report, as C's `assert` does."""
+        is_read = self.builder.icmp_unsigned("!=", self.exactly(complaint.report)[1], I64(0))
+        with self.builder.if_else(is_read) as (reporting, asserting):
+            with reporting:
+                super().complain(complaint, value)
+            with asserting:
+                rule, file, function = (self._text(text) for text in (complaint.rule, "dparrays", "kernel"))
+                self.call("__assertfail", _VOID, [rule, file, I32(0), function, I64(1)])
 
     def _text(self, text: str) -> Any:
         characters = cgutils.make_bytearray(text.encode() + b"\0")
@@ -221,6 +226,11 @@ class PtxEmitter(Emitter):
 
     def mma(self, dtype: str, a: Sequence[Vec], b: Sequence[Vec], total: Vec) -> Vec:
         codes = [value.code for value in (*a, *b, *(total[lane] for lane in range(4)))]
-        text = _MMA.replace(".f16", ".bf16") if dtype == "bfloat16" else _MMA
-        sums = self._asm(ir.LiteralStructType([_F32] * 4), text, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", codes)
+        text, kinds = _MMA, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"
+        if dtype == "bfloat16":
+            text = _MMA.replace(".f16", ".bf16")
+        elif dtype == "float64":
+            text = _MMA.replace("k16", "k8").replace("f32", "f64").replace("f16", "f64")
+            kinds = "=d," * 4 + ",".join("d" * 10)
+        sums = self._asm(ir.LiteralStructType([codes[-1].type] * 4), text, kinds, codes)
         return self.join([Vec(self.builder.extract_value(sums, i), "real", 1) for i in range(4)])

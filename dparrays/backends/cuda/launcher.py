@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from array import array
 from collections.abc import Callable, Sequence
-from ctypes import addressof, byref, c_uint64
+from ctypes import addressof, byref, c_int64, c_uint64, memset
 from typing import Any, NamedTuple
 
 from cuda.bindings import driver
 
+from ...language.complaints import Report
 from ...planning.plan import Launch
 from ..arguments import Addresses, lay_out
 from ..place import Bound, Slot
@@ -19,6 +21,7 @@ from .library import check, raise_for
 from .tensor_maps import TensorMaps
 
 _BLOCK, _SIZE = 1, 2  # CU_LAUNCH_PARAM_BUFFER_POINTER and CU_LAUNCH_PARAM_BUFFER_SIZE
+_PORTABLE_AND_MAPPED = 3  # host memory that every card can write
 
 Stream = Callable[[], int]  # gives a library's current stream
 
@@ -38,6 +41,7 @@ class Launcher:
         self.card, self.context, self.lock = card, int(card.context), threading.RLock()
         self.stream, self.held, self.others = stream, held, others
         self.configured = 0  # the stream that the steps name
+        self.reports: list[tuple[Any, int, Report]] = []  # a launch's words, and which one takes the address
         self.addresses, self.start = Addresses(), library.cuda().cuLaunchKernelEx
         with card.current():  # tensor maps need a context, which autograd's thread may not have yet
             self.steps = [self._lay_out(*bound) for bound in launches]
@@ -52,6 +56,7 @@ class Launcher:
                 users[slot].append((maps, i, skip))
             else:
                 users[slot].append((words, offsets[i] // 8, skip))
+        self.reports += [(words, offsets[i] // 8, launch.leaves[i]) for i in form.reports]
         each = block = None
         if launch.cooperative or maps:
             table = array("Q", [*[first + at for at in offsets], maps.address if maps else 0])
@@ -90,6 +95,31 @@ class Launcher:
             for call, _, _ in self.steps:
                 if error := self.start(*call):
                     raise_for(error)
+
+
+class Checked:
+    """Waits for the launches, and raises what their kernels complain of, which leaves the card usable."""
+
+    def __init__(self, bind: Callable[[], Launcher]) -> None:
+        self.launcher, self.asserting = (launcher := bind()), functools.cache(bind)
+        with launcher.card.outside_capture():
+            self.start = int(check(driver.cuMemHostAlloc(16 * len(launcher.reports), _PORTABLE_AND_MAPPED)))
+        self.held = launcher.card.own(self.start, driver.cuMemFreeHost)
+        self.notes = (c_int64 * 2 * len(launcher.reports)).from_address(self.start)
+        for (words, at, _), note in zip(launcher.reports, self.notes, strict=True):
+            words[at] = addressof(note)
+
+    def __call__(self, addresses: Sequence[int]) -> None:
+        launcher = self.launcher
+        if is_capturing(stream := launcher.stream()):  # nobody can wait
+            return self.asserting()(addresses)
+        with launcher.lock, launcher.card.current():
+            memset(self.start, 0, 16 * len(self.notes))
+            launcher(addresses)
+            check(driver.cuStreamSynchronize(stream))
+            for (_, _, report), note in zip(launcher.reports, self.notes, strict=True):
+                report.check(*note)
+        return None
 
 
 def _order(earlier: int, later: int) -> None:

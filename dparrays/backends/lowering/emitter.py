@@ -11,6 +11,7 @@ from llvmlite import ir
 from ...dtypes import INDEX_TYPES, itemsize
 from ...language import MemoryScope, Number, Pointer, Vec
 from ...language._hardware import CHUNK_BYTES
+from ...language.complaints import Complaint
 from .arithmetic import Arithmetic
 from .atomics import Atomics
 from .elements import Elements
@@ -154,6 +155,12 @@ class Emitter(Arithmetic):
             before = self.update(operation, counter.code, operand)
         self.fence(MemoryScope.DEVICE)
         return Vec(self.resize(before, self.element("index", 1)), "index", 1)
+
+    def complain(self, complaint: Complaint, value: Number) -> None:
+        """Writes a flag and the value, which the launcher reads. Any item's value will do."""
+        address = self.builder.inttoptr(self.exactly(complaint.report)[1], I64.as_pointer(1))
+        report = Pointer(address, "int64", "global")
+        report[0], report[1] = 1, value
 
     def prefetch(self, pointer: Pointer) -> None:
         """Only a CPU has use for it."""

@@ -10,7 +10,6 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from ...language import MemoryScope, Number, Pointer, Vec, clamp, fma
-from ...language.complaints import Complaint
 from ..lowering.emitter import Emitter
 from ..lowering.target import I32, I64, vector_type
 
@@ -69,12 +68,6 @@ class SpirvEmitter(Emitter):
         builder, integers = self.builder, vector_type(I32, value.lanes)
         bits = builder.shl(builder.bitcast(rounded.code, integers), ir.Constant(integers, 23))
         return Vec(builder.bitcast(bits, value.code.type), "real", value.lanes) * series
-
-    def complain(self, complaint: Complaint, value: Number) -> None:
-        """Writes a flag and the value, which the launcher reads. Any item's value will do."""
-        address = self.builder.inttoptr(self.exactly(complaint.report)[1], I64.as_pointer(1))
-        report = Pointer(address, "int64", "global")
-        report[0], report[1] = 1, value
 
     def multiply_high(self, a: Any, b: Any) -> Any:
         # Not OpenCL's mul_hi, whose result the CPU driver takes to differ between items, so that it gathers.

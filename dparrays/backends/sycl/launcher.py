@@ -98,9 +98,8 @@ class BaseLauncher(ABC):
             for report, _ in self.reports:
                 report[0] = 0
             self.run()
-            for (is_broken, value), about in self.reports:
-                if is_broken:
-                    raise about.error(f"{about.rule}, but one is {value}")
+            for words, report in self.reports:
+                report.check(*words)
 
     @abstractmethod
     def run(self) -> None:
