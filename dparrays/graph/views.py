@@ -126,7 +126,19 @@ class Strided(NamedTuple):
         return x.view(self.shape, [step * stride for stride in self.strides], step * self.start)
 
 
-Look: TypeAlias = "Permute | Reshape | Slice | Expand | Strided"
+class Picked(NamedTuple):
+    """One element of the last axis for each position of the others, at an index that is affine in them."""
+
+    start: int
+    steps: Shape
+
+    def of(self, x: Tensor) -> Tensor:
+        *strides, last = x.strides
+        pairs = zip(strides, self.steps, strict=True)
+        return x.view(x.shape[:-1], [stride + step * last for stride, step in pairs], self.start * last)
+
+
+Look: TypeAlias = "Permute | Reshape | Slice | Expand | Strided | Picked"
 
 
 def seen(look: Look, x: Tensor) -> Tensor:
