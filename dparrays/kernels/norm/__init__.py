@@ -3,19 +3,33 @@
 stages          group norm and batch norm as passes over the images: start here
 tables          what the stages are given, and leave for each other
 passes/         how each device runs them
-gpu_small       group norm of small arrays, in one launch
 merging         the statistics of two tiles together
 rows            layer norm and RMS norm
 """
 
+from functools import partial
+
+from ...planning.plan import DeviceInfo
 from ...planning.selector import Implementation, by_family
-from . import gpu_small, rows
+from ...problems import GroupNorm
+from . import rows
 from .stages import plan_backward, plan_forward
+
+_MOST_ELEMENTS, _LARGEST_GROUP = 1 << 19, 1 << 13  # for which launches cost more than the work
+
+
+def _refuse_large(problem: GroupNorm, _device: DeviceInfo) -> str | None:
+    if problem.given or problem.lengths or problem.across_batch:
+        return "it works out the statistics of whole groups within a sample"
+    if problem.x.size > min(_MOST_ELEMENTS, _LARGEST_GROUP * problem.count.size):
+        return f"it is for at most {_MOST_ELEMENTS} values, in groups of at most {_LARGEST_GROUP}"
+    return None
+
 
 _CPU, *_OTHERS = by_family(plan_forward, cpu="cpu_vectors", gpu="gpu_teams")
 IMPLEMENTATIONS = (
     _CPU,
-    Implementation("gpu_small", "gpu", gpu_small.plan_forward, gpu_small.refuse),
+    Implementation("gpu_small", "gpu", partial(plan_forward, "small"), _refuse_large),
     *_OTHERS,
 )
 BACKWARD_IMPLEMENTATIONS = by_family(plan_backward, cpu="cpu_vectors", gpu="gpu_teams")

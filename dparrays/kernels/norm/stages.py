@@ -34,7 +34,7 @@ from ..blocks.epilogue import Epilogue
 from ..blocks.reduce import Values
 from ..blocks.reduce.moments import Moments, Standardizer, pivot_of, range_for, samples_among
 from ..blocks.reduce.sums import can_overflow, factors, quotients, sums_of_products
-from .passes import Pass, Stages, Total, cpu, gpu, reference
+from .passes import Pass, Stages, Total, cpu, gpu, gpu_groups, reference
 from .passes.lines import element_at, valid_pixels
 from .tables import (
     Group,
@@ -49,7 +49,7 @@ from .tables import (
     store_group,
 )
 
-_PLANNERS = {"cpu": cpu.plan_stages, "gpu": gpu.plan_stages, "reference": reference.plan_stages}
+_PASSES = {"cpu": cpu, "gpu": gpu, "small": gpu_groups, "reference": reference}
 
 
 @lang.unrolled
@@ -222,7 +222,7 @@ def plan_forward(family: str, problem: GroupNorm, plan: Plan) -> None:
         if y:
             of_group = load_group if records else _given_group
             stages += (_normalization(epilogue, y.dtype in QUANTIZED_TYPES, of_group),)
-        _PLANNERS[family](plan, stages, images, t)
+        _PASSES[family].plan_stages(plan, stages, images, t)
 
 
 def plan_backward(family: str, problem: GroupNormBackward, plan: Plan) -> None:
@@ -241,4 +241,4 @@ def plan_backward(family: str, problem: GroupNormBackward, plan: Plan) -> None:
             wants_parameters=bool(problem.weight_grad or problem.bias_grad),
         )
         measuring = () if forward.given else _statistics(Moments.of(forward.x, plan.real), False)
-        _PLANNERS[family](plan, measuring + _gradients(kind), images, t)
+        _PASSES[family].plan_stages(plan, measuring + _gradients(kind), images, t)

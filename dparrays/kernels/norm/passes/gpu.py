@@ -1,4 +1,4 @@
-"""The stages on a GPU: a launch for each, unless `gpu_resident` or `gpu_channels` can join some.
+"""The stages on a GPU: a launch for each, unless `gpu_resident` or `gpu_groups` can join some.
 
     terms = those of the line (with channels last, worked out once and shared through local memory)
     for each of the item's vectors of its team's piece, `depth` at a time, all loads first:
@@ -26,8 +26,8 @@ from ...blocks.reduce import (
     store_values,
 )
 from ...blocks.work import moved
-from . import Context, Images, Pass, Stages, Total, clear, gpu_channels
-from .gpu_pieces import Grid, Piece, Tiling, apply_to, cut_lines, find_terms, locate, read_ahead, tiling_for
+from . import Context, Images, Pass, Stages, Total, clear, gpu_groups
+from .gpu_pieces import Grid, Piece, Tiling, apply_to, cut_lines, find_terms, lanes_for, locate, read_ahead
 from .gpu_resident import held_vectors, plan_resident
 from .lines import store_partial
 from .totals import plan_total
@@ -97,15 +97,16 @@ def _kernel(tiling: Tiling, step: Pass, real_bytes: int) -> Kernel:
 
 def plan_stages(plan: Plan, stages: Stages, images: Images, context: Context) -> None:
     lines, partials = context.lines, None
-    if gpu_channels.suits(plan, stages, lines):
-        gpu_channels.plan_stages(plan, stages, images, context)
+    if gpu_groups.suits_batch_norm(plan, stages, lines):
+        gpu_groups.plan_stages(plan, stages, images, context, lanes_for(plan, lines, images))
         return
     while stages:
         stage, held = stages[0], 0
         if isinstance(stage, Total):
             plan_total(plan, stage, context, partials)
         else:
-            tiling = tiling_for(plan, lines, images, stage)
+            depth = 4 if stage.inputs == 1 else 2
+            tiling = Tiling(bool(lines.channels_last), lanes_for(plan, lines, images), plan.group_size, depth)
             held = held_vectors(plan, stages[:3], images, lines, tiling)
             grid = cut_lines(plan, lines, stage.reduction, tiling, held)
             partials = grid.partials if stage.reduction else partials

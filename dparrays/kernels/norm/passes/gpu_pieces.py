@@ -76,12 +76,11 @@ class Piece(NamedTuple):
     valid: int  # how many of them lie within the sample's length
 
 
-def tiling_for(plan: Plan, lines: Lines, images: Images, step: Pass) -> Tiling:
+def lanes_for(plan: Plan, lines: Lines, images: Images) -> int:
     adjacent = lines.channels if lines.channels_last else lines.step_pixels
     runs = [image.view((adjacent,), (1,)) for image in images]
     lanes = max(vector_lanes(0, *runs), 4 if all(run.has_vectors(0, 4) for run in runs) else 1)
-    lanes = min(lanes, 2) if plan.real == "float64" else lanes  # or the states would outgrow local memory
-    return Tiling(bool(lines.channels_last), lanes, plan.group_size, depth=4 if step.inputs == 1 else 2)
+    return min(lanes, 2) if plan.real == "float64" else lanes  # or the states would outgrow local memory
 
 
 def cut_lines(plan: Plan, lines: Lines, reduction: Reduction | None, tiling: Tiling, each: int = 0) -> Grid:
