@@ -122,10 +122,8 @@ def _state_forward(call: Call, options: Options) -> GroupNorm:
             raise ValueError(
                 f"out_scale must be above 0 and finite, for an int8 or uint8 result, not {scale} for {dtype}"
             )
-    activation, groups = (
-        parse_activation(options.activation),
-        _state_groups(call, options.groups, layout, wanted),
-    )
+    activation = parse_activation(options.activation)
+    groups = _state_groups(call, options.groups, layout, wanted)
     y = arguments.image_result(call, layout, groups.x.shape, dtype)
     return normalization.forward(call, options, layout, replace(groups, out_scale=scale), activation, y)
 

@@ -103,10 +103,8 @@ def _axis_summer(axis: int, inner: Callable[..., Sum]) -> Callable[..., Sum]:
     @lang.device_func
     def add_taps(total: Sum, x: Pointer, weights: Pointer, at: Shape, first_tap: int, p: PlainSum) -> Sum:
         s = p.sizes[0]
-        (position, phase), stop = (
-            lang.div_mod(at[2 + axis], s.up_stride[axis]),
-            first_tap + s.weight[3 + axis],
-        )
+        position, phase = lang.div_mod(at[2 + axis], s.up_stride[axis])
+        stop = first_tap + s.weight[3 + axis]
         for index in range(first_tap, stop):
             tap = p.taps[index]
             cell = position * s.down_stride[axis] + tap.shift

@@ -159,10 +159,8 @@ class LayerPlanner:
     ) -> tuple[Tiling, Footprint]:
         """Into tiles that are not `too_large`. Many cores may get smaller ones still, and narrower panels."""
         cuts = tilings(self.positions, shifts, self.phases.step, unit)
-        tiling, product = (
-            first_fitting(cuts, too_large),
-            Product(self.groups, work.depth, self.outputs, self.cores),
-        )
+        tiling = first_fitting(cuts, too_large)
+        product = Product(self.groups, work.depth, self.outputs, self.cores)
         if self.cores > 2:
             ways, shapes = [], product.shapes(self.kind.shape, self.plan.device)
             for finer in itertools.chain([tiling], (finer for finer, _ in cuts)):

@@ -144,16 +144,12 @@ def _interleaver(lanes: int, planes: int, epilogue: Epilogue) -> Callable[[Point
 def _kernel(
     shape: Microkernel, from_last: bool, to_last: bool, interleaved: int, epilogue: Epilogue
 ) -> Kernel:
-    stage, multiply = (
-        stager(shape.lanes, from_last=from_last, to_last=False),
-        multiplier(shape, _add_to_planes),
-    )
-    write_row, mr, nr, lanes = (
-        _interleaver(shape.lanes, interleaved, epilogue),
-        shape.mr,
-        shape.nr,
-        shape.lanes,
-    )
+    stage = stager(shape.lanes, from_last=from_last, to_last=False)
+    multiply = multiplier(shape, _add_to_planes)
+    write_row = _interleaver(shape.lanes, interleaved, epilogue)
+    mr = shape.mr
+    nr = shape.nr
+    lanes = shape.lanes
 
     are_finite, write_plainly = finite_checker(lanes), plain_writer(epilogue)
 
@@ -292,22 +288,18 @@ def plan_narrow(problem: Convolution, plan: Plan) -> None:
 
 
 def _plan_piece(problem: Convolution, plan: Plan) -> None:
-    (groups, inputs, outputs), weight, widest = (
-        problem.weight.shape[:3],
-        problem.weight,
-        widest_panel(plan.device),
-    )
+    groups, inputs, outputs = problem.weight.shape[:3]
+    weight = problem.weight
+    widest = widest_panel(plan.device)
     # Phases with the same shifts fill taller tiles. Along w, a lead would misalign y's rows.
     d, h, _ = (
         p * (w.size % w.up_stride == 0) for w, p in zip(problem.windows, common_lead(problem), strict=True)
     )
     phases = Phases(problem, weight.strides[3:], lead=Space(d, h, 0))
     jobs, offsets = _cut_jobs(phases.taps, outputs, weight.strides[2], widest)
-    shape, plane_count, up = (
-        Microkernel(offsets.shape[1:], _vectors(offsets.shape[1], widest), plan.lanes),
-        len(phases.taps) * outputs,
-        phases.stride.w,
-    )
+    shape = Microkernel(offsets.shape[1:], _vectors(offsets.shape[1], widest), plan.lanes)
+    plane_count = len(phases.taps) * outputs
+    up = phases.stride.w
     from_order, to_order = _orders(problem, plan)
     to_last, budget = to_order == CHANNELS_LAST, plan.device.cache_bytes // 3 // plan.real_bytes
 
@@ -334,10 +326,8 @@ def _plan_piece(problem: Convolution, plan: Plan) -> None:
         ]
         for job, span in zip(jobs, spans(job.shifts for job in jobs), strict=True)
     ]
-    x, residual = (
-        packed(plan, problem.x, from_order),
-        problem.residual and packed(plan, problem.residual, to_order),
-    )
+    x = packed(plan, problem.x, from_order)
+    residual = problem.residual and packed(plan, problem.residual, to_order)
     weights = _pack_weights(plan, weight, offsets)
     epilogue = Epilogue(problem.activation.function, residual is not None)
     convolve = _kernel(

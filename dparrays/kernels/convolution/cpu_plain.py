@@ -47,11 +47,9 @@ def _reaching(task: Task, tap: Tap, box: int, layer: Layer) -> tuple[Extent, Ext
 
     They are a corner and a size within the tile. With them comes the offset in x of the tap's inputs.
     """
-    (corner, size), (d, h, w), (deep, high, _) = (
-        task.tile,
-        lang.unravel(box, layer.stretch_counts),
-        layer.stretch_counts,
-    )
+    corner, size = task.tile
+    d, h, w = lang.unravel(box, layer.stretch_counts)
+    deep, high, _ = layer.stretch_counts
     starts, counts, shifts = [0], [size.n], []
     for axis, stretch in enumerate(layer.stretches[i] for i in (d, deep + h, deep + high + w)):
         step, shift = layer.step[axis], tap.shift[axis] - stretch.shift
@@ -98,11 +96,9 @@ def plain_summer(shape: Microkernel) -> Callable[[Task, Phase, Layer], None]:
         grid = layer.merged, phase.taps.stop - phase.taps.start, lang.blocks_in(inputs, _DEPTH)
         for part in range(grid[0] * grid[1] * grid[2]):
             member, index, block = lang.unravel(part, grid)
-            group, tap, first = (
-                task.group * layer.merged + member,
-                layer.taps[phase.taps.start + index],
-                block * _DEPTH,
-            )
+            group = task.group * layer.merged + member
+            tap = layer.taps[phase.taps.start + index]
+            first = block * _DEPTH
             columns = Span(member * outputs, min((member + 1) * outputs, task.channels))
             segment = Segment(a=0, b=0, depth=min(_DEPTH, inputs - first))
             for column in range(columns.start, columns.stop):

@@ -86,10 +86,8 @@ def open_task(index: int, worker: int, shape: Microkernel, layer: Layer) -> Task
     first, channels = group * outputs + panel * shape.nr, lang.minimum(outputs - panel * shape.nr, shape.nr)
     copy_bias(layer.bias + first, channels, bias, shape)
     next_group, following = lang.unravel(index // layer.grid[2] + 1, layer.grid[:2])
-    corner, channel = (
-        locate(following, layer.tiling).corner,
-        next_group * layer.weight.shape[1] * layer.merged,
-    )
+    corner = locate(following, layer.tiling).corner
+    channel = next_group * layer.weight.shape[1] * layer.merged
     return Task(
         worker=worker,
         group=group,
@@ -136,10 +134,8 @@ def look_ahead(task: Task, product: int, rows: int, kind: Kind, layer: Layer) ->
 
 def prefetch_ahead(ahead: Ahead, kind: Kind, at: Placement) -> None:
     def prefetch_both() -> None:
-        tile, results = (
-            at.top // kind.shape.mr,
-            [ahead.out.y, *[ahead.out.residual] * kind.epilogue.has_residual],
-        )
+        tile = at.top // kind.shape.mr
+        results = [ahead.out.y, *[ahead.out.residual] * kind.epilogue.has_residual]
         prefetch_part([ahead.x], ahead.x_box, ahead.x_part + tile)
         prefetch_part(results, ahead.y_box, ahead.y_part + tile)
 

@@ -89,16 +89,12 @@ def _slice_kernel(widest: int, lanes: int, cell: Cell) -> Kernel:
 
     @lang.kernel
     def backpropagate(item: NdItem, o: Operands, s: Sizes, slices: _Slices) -> None:
-        gate_rows, h_rows = (
-            lang.private_array(WIDEST_SLICE, "int64"),
-            lang.private_array(WIDEST_SLICE, "int64"),
-        )
+        gate_rows = lang.private_array(WIDEST_SLICE, "int64")
+        h_rows = lang.private_array(WIDEST_SLICE, "int64")
         start, stop = my_tasks(item, s.directions * slices.count)
         for task in range(start, stop):
-            (direction, part), panels = (
-                lang.unravel(task, (s.directions, slices.count)),
-                slices.panels.shape[1],
-            )
+            direction, part = lang.unravel(task, (s.directions, slices.count))
+            panels = slices.panels.shape[1]
             for step in range(s.steps - 1, -1, -1):
                 running = 0
                 for sequence in range(part * slices.size, min((part + 1) * slices.size, s.batch)):

@@ -26,10 +26,8 @@ def plan_projection(problem: Projection, plan: Plan) -> None:
 
 def state_multiplier(widest: int, lanes: int) -> Callable[[A, B, C, int, Schedule], None]:
     """For as few rows as one. A microkernel that is not `VECTORS` wide takes a panel in parts."""
-    tall, low = (
-        multiplier(Microkernel((MR, 4), widest, lanes)),
-        multiplier(Microkernel((2, 1), VECTORS, lanes)),
-    )
+    tall = multiplier(Microkernel((MR, 4), widest, lanes))
+    low = multiplier(Microkernel((2, 1), VECTORS, lanes))
 
     @lang.device_func
     def multiply(a: A, b: B, c: C, rows: int, schedule: Schedule) -> None:

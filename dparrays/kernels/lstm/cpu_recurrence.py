@@ -73,10 +73,8 @@ def _step_function(widest: int, lanes: int, cell: Cell) -> Callable[..., None]:
         rows = lang.private_array(
             WIDEST_SLICE, "int64"
         )  # of the state, for each sequence that is still running
-        sequences, times = (
-            lang.private_array(WIDEST_SLICE, "int64"),
-            lang.private_array(WIDEST_SLICE, "int64"),
-        )
+        sequences = lang.private_array(WIDEST_SLICE, "int64")
+        times = lang.private_array(WIDEST_SLICE, "int64")
         for sequence in range(share.first, share.stop):
             length = length_of(o.lengths, sequence, s)
             if step < length:

@@ -215,10 +215,8 @@ def _kernel(team: _Team, cell: Cell) -> Kernel:
     def lstm(item: NdItem, o: Operands, all_teams: _Memory, launch: _Launch) -> None:
         s, member, local, barriers = launch.lstm, item.get_local_id(0), lang.local_memory(local_bytes), 0
         index, rank = lang.div_mod(item.get_group().get_group_id(0), team.size)
-        (direction, first_slice), (way, unit) = (
-            lang.div_mod(index, launch.teams),
-            lang.div_mod(member, team.units),
-        )
+        direction, first_slice = lang.div_mod(index, launch.teams)
+        way, unit = lang.div_mod(member, team.units)
         m = _Memory(
             all_teams.panels + direction * 4 * team.hidden * team.hidden,
             all_teams.states + index * 3 * team.state_size,

@@ -36,10 +36,8 @@ class _Box(NamedTuple):
 def _box(at: Shape, inputs: Axes, s: _Sizes) -> _Box:
     corner, shape, steps = [], [], []
     for index, window, padding, size in zip(at[2:], s.windows, s.padding, inputs[2:], strict=True):
-        last, step = (
-            index * window.down_stride + padding,
-            lang.where(window.up_stride > 1, 1, window.dilation),
-        )
+        last = index * window.down_stride + padding
+        step = lang.where(window.up_stride > 1, 1, window.dilation)
         first = last - window.reach + 1
         start = lang.blocks_in(first + lang.blocks_in(lang.maximum(-first, 0), step) * step, window.up_stride)
         stop = lang.minimum(lang.blocks_in(lang.maximum(last + 1, 0), window.up_stride), size)

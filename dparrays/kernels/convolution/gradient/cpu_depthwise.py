@@ -146,10 +146,8 @@ def plan_gradient(problem: WeightGradient, plan: Plan) -> None:
     along_row, channels = tile.along_row, tile.channels
     x, grad = (cpu.with_lanes(plan, tile, image) for image in (conv.x, conv.y))
     (n, vectors, *others), taps = tile.counts(grad.shape), math.prod(weight.shape[2:])
-    blocks, tiles = (
-        vectors if along_row else ceil_div(vectors, ceil_div(_BLOCK_SUMS, taps)),
-        n * math.prod(others),
-    )
+    blocks = vectors if along_row else ceil_div(vectors, ceil_div(_BLOCK_SUMS, taps))
+    tiles = n * math.prod(others)
     wanted = max(_TASKS, 2 * plan.device.compute_units)
     split = min(max(ceil_div(tiles, ceil_div(wanted, blocks)), _FEWEST_TILES), _RUN**2)
     splits, block = ceil_div(tiles, split), ceil_div(vectors, blocks)

@@ -73,10 +73,8 @@ def _list_lines(lines: Records[Segment], size: Extent, x: _Side, y: _Side) -> in
 @functools.cache
 def _kernel(shape: Microkernel, x_last: bool, y_last: bool) -> Kernel:
     multiply_block, lanes, nr = macro_kernel(shape), shape.lanes, shape.nr
-    stage_x, stage_y = (
-        stager(lanes, from_last=x_last, to_last=False),
-        stager(lanes, from_last=y_last, to_last=True),
-    )
+    stage_x = stager(lanes, from_last=x_last, to_last=False)
+    stage_y = stager(lanes, from_last=y_last, to_last=True)
 
     @lang.device_func
     def add_split(task: int, worker: int, x: _Side, y: _Side, work: _Work) -> None:
@@ -115,10 +113,8 @@ def plan_tiles(problem: WeightGradient, plan: Plan) -> None:
 def _plan_plain_sums(conv: Convolution, plan: Plan, wanted: Tensor, partials: Tensor | None = None) -> Tensor:
     (groups, inputs, outputs), phases = conv.weight.shape[:3], Phases(conv, (0, 0, 0))
     (x, x_last), (y, y_last) = with_unit_stride(plan, conv.x), with_unit_stride(plan, conv.y)
-    shape, shifts = (
-        choose_microkernel(plan.device, plan.lanes, outputs),
-        [t.shift for t in reversed(phases.taps[0])],
-    )
+    shape = choose_microkernel(plan.device, plan.lanes, outputs)
+    shifts = [t.shift for t in reversed(phases.taps[0])]
     block_size = input_block(plan, conv, ceil_div(inputs * len(shifts), _BLOCK_ROWS))
     blocks, budget = groups * ceil_div(inputs, block_size), plan.device.cache_bytes // 3 // plan.real_bytes
 
@@ -131,10 +127,8 @@ def _plan_plain_sums(conv: Convolution, plan: Plan, wanted: Tensor, partials: Te
     tiling, x_footprint = cut_tiles(
         Extent(x.shape[0], *phases.positions), phases.shifts, phases.step, too_large
     )
-    y_footprint, pitch = (
-        Footprint(tiling.size, [(0,)] * 3, Space(1, 1, 1)),
-        spread_pitch(x_footprint.pixels, plan.lanes),
-    )
+    y_footprint = Footprint(tiling.size, [(0,)] * 3, Space(1, 1, 1))
+    pitch = spread_pitch(x_footprint.pixels, plan.lanes)
     partials = partials or plan_splits(plan, conv, blocks, tiling.count, shape.nr)
     tasks = plan.tasks(partials.shape[0] * blocks)
     splits, workers = partials.shape[0], tasks.workers

@@ -93,10 +93,8 @@ class _Estimate:
 
     def __init__(self, axes: AxisPlans, layer: _Layer, is_unrolled: bool) -> None:
         device, lanes, transforms = layer.device, layer.lanes, _transforms(axes)
-        points, nr = (
-            math.prod(t.points for t in transforms),
-            choose_microkernel(device, lanes, layer.outputs).nr,
-        )
+        points = math.prod(t.points for t in transforms)
+        nr = choose_microkernel(device, lanes, layer.outputs).nr
         pieces, phases = math.prod(len(a.starts) for a in axes), math.prod(a.phases for a in axes)
         columns = round_up(layer.outputs, nr) // lanes
         self.weights = math.prod(len(axis.weights) for axis in axes) * layer.inputs * columns  # vectors
@@ -179,10 +177,8 @@ def _choices(layer: _Layer) -> tuple[float, list[tuple[Choice, _Estimate]]]:
         tuple(plans.get(n, plans[1]) for plans, n in zip(lists, points, strict=True)) for points in table
     ]
     direct = tuple(axis_plans(*axis)[0] for axis in zip(layer.windows, layer.padding, strict=True))
-    unrolled, is_short = (
-        tuple(dict.fromkeys(map(_transforms, gains))),
-        all(_is_short(a, layer) for a in gains),
-    )
+    unrolled = tuple(dict.fromkeys(map(_transforms, gains)))
+    is_short = all(_is_short(a, layer) for a in gains)
     choices = []
     for axes in dict.fromkeys([*gains, *smaller]):
         is_direct = all(axis.transform == DIRECT for axis in axes)  # then a lead would only add positions

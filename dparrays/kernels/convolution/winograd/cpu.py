@@ -97,10 +97,8 @@ def _output_transformer(kinds: Sequence[Transforms], shape: Microkernel) -> Call
         strides = Space(between.d * apart.d, between.h * apart.h, between.w * apart.w)
         total = lang.splat(0.0, lanes)
         for tile in range(tiles):
-            m, sums = (
-                w.m.at(task.worker, 0, tile),
-                task.sums + (phase.sums + lang.offset(origins[tile], between)),
-            )
+            m = w.m.at(task.worker, 0, tile)
+            sums = task.sums + (phase.sums + lang.offset(origins[tile], between))
             if w.table.results:
                 total += follow(m, sums, w.table, task.bias)
                 continue

@@ -39,10 +39,8 @@ class Table(NamedTuple):
 def _listed(matrix: Matrix, transforms: Transforms) -> tuple[ListedTerms, NDArray[Any], NDArray[Any]]:
     """The terms of each result, and as (axis, number) the cells of a tile's values and of its results."""
     matrices = list(map(matrix, transforms))
-    whole, shapes = (
-        np.kron(np.kron(*matrices[:2]), matrices[2]),
-        np.array([each.shape for each in matrices]).T,
-    )
+    whole = np.kron(np.kron(*matrices[:2]), matrices[2])
+    shapes = np.array([each.shape for each in matrices]).T
     results, values = (np.indices(shape).reshape(3, -1) for shape in shapes)
     return list_terms([[Term(int(i), row[i]) for i in np.flatnonzero(row)] for row in whole]), values, results
 
