@@ -4,8 +4,9 @@
     forward,  for each cell:      y[cell] = x[winner[cell]], or 0 without one
     backward, for each input j:   x[j] = y[indices[j]] if j won there, else 0
 
-There is no arithmetic. A CPU's worker goes through all of a plane's inputs in order. With too few planes, it
-only writes a range of the cells, or backward a block of the channels. `gpu_unpooling` has a GPU's way.
+There is no arithmetic. A CPU's worker goes through all of a plane's inputs in order, a block at a time.
+A block's least and greatest index say whether it is in range, and how far to clear. With too few planes, a
+worker only writes a range of the cells, or backward a block of the channels. `gpu_unpooling` has a GPU's way.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import math
 
 from ... import language as lang
 from ...language import Array, Kernel, Pointer
+from ...language.typed import as_index, cast, load_typed
 from ...layout import CHANNELS_LAST, Tensor
 from ...planning.plan import Plan, ceil_div
 from ...planning.selector import by_family
@@ -25,8 +27,18 @@ from ..blocks.work import claiming
 from .gpu_unpooling import Planes, plan_unpooling
 
 MOST_INPUTS = 2**31 - 2  # of a plane: a winner is an int32, counted from 1
-_CHANNEL_BLOCK, _CLEARED_AHEAD = 32, 256  # elements
+_CHANNEL_BLOCK, _BLOCK, _SCANNED = 32, 512, 64  # elements
 _PARTS_PER_CORE = 8
+
+
+@lang.unrolled
+def _widened(low: int, high: int, indices: Pointer, count: int) -> tuple[int, int]:
+    """A range that also holds the next `_SCANNED` indices. If there are only `count`, it holds zero."""
+    vectors = [cast(load_typed(indices + at, 8, count - at), "int64") for at in range(0, _SCANNED, 8)]
+    least, most = (functools.reduce(pick, vectors) for pick in (lang.minimum, lang.maximum))
+    return lang.minimum(low, as_index(lang.lane_min(least))), lang.maximum(
+        high, as_index(lang.lane_max(most))
+    )
 
 
 @functools.cache
@@ -35,19 +47,23 @@ def _scattering_kernel(lanes: int, has_inner: bool) -> Kernel:
     def scatter(x: Pointer, indices: Pointer, y: Pointer, first: int, stop: int, s: Planes) -> None:
         """Cells are cleared just before they are needed, so that they are still in cache."""
         inner = s.inner if has_inner else 1  # a constant spares a loop
-        cleared, ahead = first, _CLEARED_AHEAD // inner + 1
-        for j in range(s.inputs):
-            for c in range(inner):
-                cell = indices[j * inner + c]
-                if cell < first or cell >= cleared:
-                    if cell < first or cell >= stop:
-                        if lang.inside(cell, s.outputs):
-                            continue
-                        s.complaint.unless(False, cell)
-                        return
-                    store_zeros(y + cleared * inner, (min(cell + ahead, stop) - cleared) * inner, lanes)
-                    cleared = min(cell + ahead, stop)
-                y[cell * inner + c] = x[j * inner + c]
+        cleared, block = first, lang.blocks_in(_BLOCK, inner)
+        for start in range(0, s.inputs, block):
+            end, low, high = min(start + block, s.inputs), s.outputs, -1
+            for at in range(start * inner, end * inner, _SCANNED):
+                near = max(min(at, end * inner - _SCANNED), 0)  # the last ones overlap those before
+                low, high = _widened(low, high, indices + near, end * inner - near)
+            s.complaint.unless(low >= 0 and high < s.outputs, low if low < 0 else high)
+            if low >= stop or high < first:
+                continue
+            needed = lang.clamp(high + 1, cleared, stop)
+            store_zeros(y + cleared * inner, (needed - cleared) * inner, lanes)
+            cleared = needed
+            for j in range(start, end):
+                for c in range(inner):
+                    cell = indices[j * inner + c]
+                    if first <= cell < stop:
+                        y[cell * inner + c] = x[j * inner + c]
         store_zeros(y + cleared * inner, (stop - cleared) * inner, lanes)
 
     @lang.device_func
