@@ -58,13 +58,13 @@ class Elementwise:
 
 @dataclass(frozen=True)
 class Backward(Generic[Forward]):
-    """Of a layer with parameters. The gradients that are not wanted are None."""
+    """The gradients that are not wanted are None."""
 
     forward: Forward  # its y is the gradient of the result
     x_grad: Tensor | None
-    weight_grad: Tensor | None
-    bias_grad: Tensor | None
-    residual_grad: Tensor | None
+    weight_grad: Tensor | None = None
+    bias_grad: Tensor | None = None
+    residual_grad: Tensor | None = None
 
 
 def adjoint_weight(weight: Tensor) -> Tensor:
@@ -106,7 +106,7 @@ class Convolution:
         return Convolution(self.y, weight, self.x, (d, h, w), padding, precision=self.precision)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ConvolutionBackward(Backward[Convolution]):
     transposed: bool
 
@@ -152,12 +152,6 @@ class MaxPooling:
     indices: Tensor | None  # int64 places in x's flattened (d, h, w), with the shape of y
     windows: Windows  # like `padding`, as in a `Pooling` that gathers, but they may be dilated
     padding: Space
-
-
-@dataclass(frozen=True)
-class MaxPoolingBackward:
-    forward: MaxPooling  # its y is the gradient of the result, and its indices, if any, are filled already
-    x_grad: Tensor
 
 
 @dataclass(frozen=True)
@@ -236,7 +230,7 @@ class GroupNorm:
     across_batch: bool = False  # batch norm: a group is one channel of all samples, and statistics have n = 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GroupNormBackward(Backward[GroupNorm]):
     grad: Tensor  # the forward problem has no y
     constant_stats: bool
@@ -265,12 +259,6 @@ class Softmax:
     y: Tensor
     axis: int
     log: bool
-
-
-@dataclass(frozen=True)
-class SoftmaxBackward:
-    forward: Softmax  # its y is the gradient of the result
-    x_grad: Tensor
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from .. import language as lang
 from ..language import Vec
 from ..planning.plan import Plan
 from ..planning.selector import by_family
-from ..problems import Softmax, SoftmaxBackward
+from ..problems import Backward, Softmax
 from .blocks.reduce import Values, each
 from .blocks.reduce.row import Elements, Row
 from .blocks.reduce.rows import plan_rows
@@ -41,9 +41,8 @@ class _Softmax(NamedTuple):
 
     def forward(self, row: Row, _scalars: Any) -> None:
         def below_and_at_top(e: Elements) -> Values:
-            return lang.where(e.x - top == 0.0, 0.0, self.power(e, top)), lang.where(
-                e.x - top == 0.0, 1.0, 0.0
-            )
+            is_top = e.x - top == 0.0
+            return lang.where(is_top, 0.0, self.power(e, top)), lang.where(is_top, 1.0, 0.0)
 
         (top,) = row.reduce(_LARGEST, lambda e: (e.x,))
         if self.log:  # the top's own 1 stays out of the sum, where it would swallow a result near zero
@@ -73,8 +72,9 @@ class _Softmax(NamedTuple):
         row.write(gradient)
 
 
-def _plan(family: str, problem: Softmax | SoftmaxBackward, plan: Plan) -> None:
+def _plan(family: str, problem: Softmax | Backward[Softmax], plan: Plan) -> None:
     call, result = (problem, problem.y) if isinstance(problem, Softmax) else (problem.forward, problem.x_grad)
+    assert result
     stashes = family == "cpu" and result.dtype == plan.real and not (call.log and call is problem)
     softmax, axis = _Softmax(call.log, stashes), range(call.axis, call.axis + 1)
     program, grad = (softmax.forward, None) if call is problem else (softmax.backward, call.y)
@@ -82,4 +82,4 @@ def _plan(family: str, problem: Softmax | SoftmaxBackward, plan: Plan) -> None:
         plan_rows(plan, family, program, axis, {"x": call.x, "grad": grad}, {"result": result}, reductions=2)
 
 
-IMPLEMENTATIONS = BACKWARD_IMPLEMENTATIONS = by_family(_plan, cpu="cpu_rows", gpu="gpu_rows")
+IMPLEMENTATIONS = by_family(_plan, cpu="cpu_rows", gpu="gpu_rows")

@@ -113,12 +113,13 @@ def spatial_rank(shape: Shape, layout: Any, least: int = 1) -> int:
     return len(shape) - 2
 
 
-def image_layout(call: Call, layout: object, least_spatial: int = 1) -> Layout:
+def image(call: Call, layout: object, least_spatial: int = 1) -> tuple[Tensor, Layout]:
+    """x with the axes (n, c, d, h, w), and how the caller's axes lie among those."""
     shape = call.specs["x"].shape
     rank, parsed = spatial_rank(shape, layout, least_spatial), Layout.parse(layout, len(shape))
     if rank < least_spatial:
         raise ValueError(f"layout {layout!r} must name a spatial axis")
-    return parsed
+    return parsed.canonical(call.required("x")), parsed
 
 
 def spatial_sizes(x: Tensor, layout: Layout) -> Shape:
@@ -169,7 +170,8 @@ def image_gradient(call: Call, layout: Layout, shape: Sequence[int]) -> Tensor:
     return layout.canonical(call.shaped("grad", layout.shown(shape), "the result's"))
 
 
-def x_gradient(call: Call, layout: Layout) -> Tensor:
-    x = call.given("x")
+def image_gradients(call: Call, layout: Layout, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Room for the gradient of x, and the `image_gradient`."""
+    x, grad = call.given("x"), image_gradient(call, layout, shape)
     like = x if any(x.strides) else call.given("grad")  # a stand-in that only gives the shape has no order
-    return layout.canonical(call.result("x gradient", x.shape, layout.order_of(like)))
+    return layout.canonical(call.result("x gradient", x.shape, layout.order_of(like))), grad

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from ..kernels.norm import BACKWARD_IMPLEMENTATIONS, IMPLEMENTATIONS
-from ..layout import Layout
-from ..problems import GroupNorm, GroupNormBackward
-from ..runtime import Call
-from ..scalars.activations import parse_activation
-from . import arguments, normalization
 from .arguments import ActivationLike, Array
-from .declaration import Declaration, Options
-from .results import Gradients
+from .declaration import Declaration
+from .group_norm import KEPT_STATS, collect_norm, state_norm
+from .results import OF_A_LAYER, Gradients
 from .statistics import STATS, STATS_OR_PAIR, GroupStats
 
 
@@ -55,38 +52,19 @@ def batch_norm_backward(grad: Array, *args: Any, saved: GroupStats | None = None
     return BATCH_NORM_BACKWARD.call_with(grad, *args, saved=saved, **kwargs)
 
 
-def _state_channels(call: Call, layout: Layout, return_stats: bool) -> GroupNorm:
-    x = normalization.image(call, layout)
-    channels = x.shape[1]
-    moments, count = normalization.statistics(call, (channels,), return_stats)
-    return GroupNorm(x, channels, moments.pick([0, None, 1]), count.pick([None, 0]), across_batch=True)
-
-
-def _state_forward(call: Call, options: Options) -> GroupNorm:
-    layout = arguments.image_layout(call, options.layout, 0)
-    groups = _state_channels(call, layout, arguments.flag("return_stats", options.return_stats))
-    y = arguments.image_result(call, layout, groups.x.shape)
-    return normalization.forward(call, options, layout, groups, parse_activation(options.activation), y)
-
-
-def _state_backward(call: Call, options: Options) -> GroupNormBackward:
-    layout = arguments.image_layout(call, options.layout, 0)
-    return normalization.backward(call, options, layout, _state_channels(call, layout, False))
-
-
 BATCH_NORM = Declaration(
     batch_norm,
-    _state_forward,
+    partial(state_norm, False),
     IMPLEMENTATIONS,
     bundles={"stats": STATS_OR_PAIR},
-    collect=normalization.collect,
-    kept=normalization.KEPT,
+    collect=collect_norm,
+    kept=KEPT_STATS,
     in_place=("x", "residual"),
 )
 BATCH_NORM_BACKWARD = BATCH_NORM.declare_backward(
     batch_norm_backward,
-    _state_backward,
+    partial(state_norm, True),
     BACKWARD_IMPLEMENTATIONS,
-    of=normalization.DIFFERENTIABLE,
+    of=OF_A_LAYER,
     bundles={"saved": STATS},
 )

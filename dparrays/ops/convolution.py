@@ -9,14 +9,14 @@ from typing import Any
 from ..dtypes import IMAGE_TYPES
 from ..kernels.convolution import IMPLEMENTATIONS
 from ..kernels.convolution.gradient import IMPLEMENTATIONS as BACKWARD_IMPLEMENTATIONS
-from ..layout import Layout, Shape, Tensor
+from ..layout import Shape, Tensor
 from ..problems import BORDERS, Convolution, ConvolutionBackward, Window, adjoint_weight
 from ..runtime import Call
-from ..scalars.activations import Activation, parse_activation, parse_differentiable
+from ..scalars.activations import parse_activation
 from . import arguments, extents
 from .arguments import ActivationLike, Array, Padding, PerAxis
 from .declaration import Declaration, Options
-from .results import Gradients, Wanted
+from .results import OF_A_LAYER, Gradients, Wanted
 
 
 def conv_transpose(
@@ -124,9 +124,10 @@ def weight_windows(
     return windows if transposed else [window.adjoint() for window in windows]
 
 
-def _for_each_channel(kernel: Tensor, channels: int) -> Tensor:
-    """A plain filter as a depthwise weight."""
-    return kernel.view((channels, 1, *kernel.shape), (0, 0, *kernel.strides))
+def _spread_over(weight: Tensor, rank: int, channels: int) -> Tensor:
+    """A plain filter as a depthwise weight. Any other weight stays as it is."""
+    is_filter = len(weight.shape) == rank
+    return weight.view((channels, 1, *weight.shape), (0, 0, *weight.strides)) if is_filter else weight
 
 
 def _canonical_weight(weight: Tensor, groups: int, transposed: bool) -> Tensor:
@@ -135,105 +136,75 @@ def _canonical_weight(weight: Tensor, groups: int, transposed: bool) -> Tensor:
     return grouped if transposed else adjoint_weight(grouped)
 
 
-class _Statement:
-    """The checks that both passes share."""
-
-    def __init__(self, call: Call, options: Options, transposed: bool) -> None:
-        self.call, self.transposed, self.border = call, transposed, "zeros"
-        self.precision = arguments.precision(options.precision)
-        self.layout: Layout = arguments.image_layout(call, options.layout)
-        self.x, rank = self.layout.canonical(call.required("x")), self.layout.spatial_rank
-        whole = not transposed and "weight" in call.specs and "int" in call.specs["weight"].dtype
-        weight = call.whole_numbers("weight") if whole else call.required("weight")
-        self.groups, (batch, channels) = arguments.integer("groups", options.groups, 1), self.x.shape[:2]
-        if channels % self.groups:
-            raise ValueError(f"groups must divide the {channels} channels of x, but is {self.groups}")
-        self.is_filter = len(weight.shape) == rank
-        if self.is_filter:
-            if not channels:
-                raise ValueError(f"x must have at least one channel, not shape {call.given('x').shape}")
-            self.groups, weight = channels, _for_each_channel(weight, channels)
-        windows = weight_windows(
-            weight.shape, rank, self.transposed, self.groups, options.stride, options.dilation
+def _checked_weight(
+    transposed: bool, call: Call, options: Options, channels: int, rank: int
+) -> tuple[Tensor, list[Window]]:
+    whole = not transposed and "weight" in call.specs and "int" in call.specs["weight"].dtype
+    given = call.whole_numbers("weight") if whole else call.required("weight")
+    groups = arguments.integer("groups", options.groups, 1)
+    if channels % groups:
+        raise ValueError(f"groups must divide the {channels} channels of x, but is {groups}")
+    if len(given.shape) == rank:
+        if not channels:
+            raise ValueError(f"x must have at least one channel, not shape {call.given('x').shape}")
+        groups, given = channels, _spread_over(given, rank, channels)
+    windows = weight_windows(given.shape, rank, transposed, groups, options.stride, options.dilation)
+    weight = _canonical_weight(given, groups, transposed)
+    if (taken := groups * weight.shape[1]) != channels:
+        raise ValueError(
+            f"weight must take the {channels} channels of x, not {taken} (weight is {given.shape}, "
+            f"groups is {groups}, x is {call.given('x').shape}, layout is {options.layout!r})"
         )
-        self.weight = _canonical_weight(weight, self.groups, self.transposed)
-        if (taken := self.groups * self.weight.shape[1]) != channels:
-            raise ValueError(
-                f"weight must take the {channels} channels of x, not {taken} (weight is {weight.shape}, "
-                f"groups is {self.groups}, x is {call.given('x').shape}, layout is {options.layout!r})"
-            )
-        if self.transposed:
-            self.axes = extents.spreading_axes(
-                self.x.shape[-rank:], windows, options.padding, options.output_padding, options.output_size
-            )
-        else:
-            padding = extents.full_padding(options.padding, windows)
-            self.axes = extents.gathering_axes(self.x.shape[-rank:], windows, padding)
-            self.border = _BORDERS[arguments.word("padding_mode", options.padding_mode, _BORDERS)]
-            if self.border != "zeros":
-                arguments.spatial_sizes(self.x, self.layout)
-        self.shape = (
-            batch,
-            self.groups * self.weight.shape[2],
-            *extents.space([a.outputs for a in self.axes], 1),
+    return weight, windows
+
+
+def _state(
+    transposed: bool, backward: bool, call: Call, options: Options
+) -> Convolution | ConvolutionBackward:
+    precision, (x, layout) = arguments.precision(options.precision), arguments.image(call, options.layout)
+    rank, border = layout.spatial_rank, "zeros"
+    (weight, windows), inputs = _checked_weight(transposed, call, options, x.shape[1], rank), x.shape[-rank:]
+    if transposed:
+        axes = extents.spreading_axes(
+            inputs, windows, options.padding, options.output_padding, options.output_size
         )
-        if self.layout.axes[1] is None and self.shape[1] != 1:
-            raise ValueError(
-                f"layout {options.layout!r} has no channel axis, but weight makes {self.shape[1]} channels"
-            )
-
-    def canonical_weight(self, weight: Tensor) -> Tensor:
-        weight = _for_each_channel(weight, self.groups) if self.is_filter else weight
-        return _canonical_weight(weight, self.groups, self.transposed)
-
-    def problem(self, y: Tensor, activation: Activation) -> Convolution:
-        windows, padding = extents.geometry(self.axes, gathers=not self.transposed)
-        bias = self.call.optional("bias", self.shape[1:2], "one value for each output channel")
-        residual = arguments.image_operand(self.call, self.layout, "residual", self.shape)
-        return Convolution(
-            self.x, self.weight, y, windows, padding, bias, residual, activation, self.precision, self.border
+    else:
+        axes = extents.gathering_axes(inputs, windows, extents.full_padding(options.padding, windows))
+        border = _BORDERS[arguments.word("padding_mode", options.padding_mode, _BORDERS)]
+        if border != "zeros":
+            arguments.spatial_sizes(x, layout)
+    groups, _, outputs = weight.shape[:3]
+    shape = extents.result_shape((x.shape[0], groups * outputs), axes)
+    if layout.axes[1] is None and shape[1] != 1:
+        raise ValueError(
+            f"layout {options.layout!r} has no channel axis, but weight makes {shape[1]} channels"
         )
-
-
-def _state_forward(transposed: bool, call: Call, options: Options) -> Convolution:
-    statement = _Statement(call, options, transposed)
-    y = arguments.image_result(call, statement.layout, statement.shape)
-    return statement.problem(y, parse_activation(options.activation))
-
-
-def _state_backward(transposed: bool, call: Call, options: Options) -> ConvolutionBackward:
-    statement, wanted = _Statement(call, options, transposed), Wanted(call, options.wrt, _DIFFERENTIABLE)
-    layout = statement.layout
-    grad = arguments.image_gradient(call, layout, statement.shape)
-    forward = statement.problem(grad, parse_differentiable(options.activation))
-    order = layout.order_of(call.given("x"))
-    x_grad = wanted.gradient("x", order)
-    weight_grad = wanted.gradient("weight")
-    residual_grad = wanted.gradient("residual", order)
-    return ConvolutionBackward(
-        forward=forward,
-        x_grad=x_grad and layout.canonical(x_grad),
-        weight_grad=weight_grad and statement.canonical_weight(weight_grad),
-        bias_grad=wanted.gradient("bias"),
-        residual_grad=residual_grad and layout.canonical(residual_grad),
-        transposed=statement.transposed,
-    )
+    y = (arguments.image_gradient if backward else arguments.image_result)(call, layout, shape)
+    bias = call.optional("bias", shape[1:2], "one value for each output channel")
+    residual = arguments.image_operand(call, layout, "residual", shape)
+    geometry, activation = extents.geometry(axes, not transposed), parse_activation(options.activation)
+    forward = Convolution(x, weight, y, *geometry, bias, residual, activation, precision, border)
+    if not backward:
+        return forward
+    found = Wanted(call, options.wrt).of_layer(layout.order_of(call.given("x")), layout.canonical)
+    if gradient := found["weight_grad"]:
+        found["weight_grad"] = _canonical_weight(_spread_over(gradient, rank, groups), groups, transposed)
+    return ConvolutionBackward(forward, **found, transposed=transposed)
 
 
 _BORDERS = {border: border for border in BORDERS} | {"replicate": "edge", "circular": "wrap"}
-_DIFFERENTIABLE = ("x", "weight", "bias", "residual")
 
-CONV = Declaration(conv, partial(_state_forward, False), IMPLEMENTATIONS, image_types=IMAGE_TYPES)
+CONV = Declaration(conv, partial(_state, False, False), IMPLEMENTATIONS, image_types=IMAGE_TYPES)
 CONV_BACKWARD = CONV.declare_backward(
     conv_backward,
-    partial(_state_backward, False),
+    partial(_state, False, True),
     BACKWARD_IMPLEMENTATIONS,
-    of=_DIFFERENTIABLE,
+    of=OF_A_LAYER,
     image_types=IMAGE_TYPES,
 )
 CONV_TRANSPOSE = Declaration(
-    conv_transpose, partial(_state_forward, True), IMPLEMENTATIONS, sizes=["output_size"]
+    conv_transpose, partial(_state, True, False), IMPLEMENTATIONS, sizes=["output_size"]
 )
 CONV_TRANSPOSE_BACKWARD = CONV_TRANSPOSE.declare_backward(
-    conv_transpose_backward, partial(_state_backward, True), BACKWARD_IMPLEMENTATIONS, of=_DIFFERENTIABLE
+    conv_transpose_backward, partial(_state, True, True), BACKWARD_IMPLEMENTATIONS, of=OF_A_LAYER
 )

@@ -24,6 +24,10 @@ def space(values: Sequence[int], absent: int) -> Space:
     return Space(*[absent] * (3 - len(values)), *values)
 
 
+def result_shape(samples_and_channels: Sequence[int], axes: Sequence[Axis]) -> tuple[int, ...]:
+    return *samples_and_channels[:2], *space([axis.outputs for axis in axes], 1)
+
+
 def geometry(axes: Sequence[Axis], gathers: bool) -> tuple[Windows, Space]:
     """The windows and padding of a problem. Gathering is spreading with the taps in reverse."""
     d, h, w = [Window(), Window(), *(axis.window for axis in axes)][-3:]

@@ -1,22 +1,23 @@
-"""Group normalization, its statistics and its gradient."""
+"""Group normalization, its statistics and its gradient. Batch norm shares the statement."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..dtypes import FLOAT_TYPES, QUANTIZED_TYPES, type_name
 from ..kernels.norm import BACKWARD_IMPLEMENTATIONS, IMPLEMENTATIONS
 from ..layout import Layout
-from ..problems import GroupNorm, GroupNormBackward
+from ..problems import GivenStats, GroupNorm, GroupNormBackward
 from ..runtime import Call
 from ..scalars.activations import parse_activation
-from . import arguments, integers, normalization
+from . import arguments, integers
 from .arguments import ActivationLike, Array
-from .declaration import Declaration, Options
-from .results import Gradients
-from .statistics import STATS, GroupStats, collect_stats
+from .declaration import Declaration, Kept, Named, Options, only_result
+from .results import OF_A_LAYER, Gradients, Wanted
+from .statistics import STATS, GroupStats, collect_stats, given_stats, stats_names
 
 _TYPES = (*FLOAT_TYPES, *QUANTIZED_TYPES)
 
@@ -78,22 +79,29 @@ def group_norm_backward(grad: Array, *args: Any, saved: GroupStats | None = None
     return GROUP_NORM_BACKWARD.call_with(grad, *args, saved=saved, **kwargs)
 
 
-def _state_groups(call: Call, groups: object, layout: Layout, return_stats: bool) -> GroupNorm:
-    x, groups = normalization.image(call, layout), arguments.integer("groups", groups, 1)
-    batch, channels = x.shape[:2]
+def _state_groups(call: Call, options: Options, returns_stats: bool) -> tuple[GroupNorm, Layout]:
+    """The statistics alone. Without `groups` among the options, each channel of the whole batch is one."""
+    x, layout = arguments.image(call, options.layout, least_spatial=0)
+    (batch, channels), across_batch = x.shape[:2], not hasattr(options, "groups")
+    if not channels:
+        raise ValueError(f"x must have at least one channel, not shape {call.given('x').shape}")
+    groups = channels if across_batch else arguments.integer("groups", options.groups, 1)
     if channels % groups:
         raise ValueError(f"groups must divide the {channels} channels of x, but is {groups}")
-    moments, count = normalization.statistics(call, (batch, groups), return_stats)
+    shape = (groups,) if across_batch else (batch, groups)
+    rows, plan = (len(GivenStats._fields), *shape), call.plan
+    moments = call.result("moments", rows, dtype=plan.real) if returns_stats else plan.scratch(rows)
+    count = call.result("count", shape, dtype="int64") if returns_stats else plan.scratch(shape, "int64")
+    if across_batch:
+        return GroupNorm(
+            x, groups, moments.pick([0, None, 1]), count.pick([None, 0]), across_batch=True
+        ), layout
     if "lengths" not in call.specs:
-        return GroupNorm(x, groups, moments, count)
+        return GroupNorm(x, groups, moments, count), layout
     if not layout.spatial_rank:
         raise ValueError(f"lengths need a spatial axis, but x has shape {call.given('x').shape}")
     steps = x.shape[-layout.spatial_rank]
-    return GroupNorm(x, groups, moments, count, integers.lengths(call, batch, steps), steps)
-
-
-def _state_statistics(call: Call, options: Options) -> GroupNorm:
-    return _state_groups(call, options.groups, arguments.image_layout(call, options.layout, 0), True)
+    return GroupNorm(x, groups, moments, count, integers.lengths(call, batch, steps), steps), layout
 
 
 def _result_type(call: Call, dtype: Any) -> str:
@@ -113,47 +121,72 @@ def _result_type(call: Call, dtype: Any) -> str:
     return name
 
 
-def _state_forward(call: Call, options: Options) -> GroupNorm:
-    layout, dtype = arguments.image_layout(call, options.layout, 0), _result_type(call, options.dtype)
-    wanted, scale = arguments.flag("return_stats", options.return_stats), 1.0
-    if options.out_scale is not None:
-        scale = arguments.real("out_scale", options.out_scale)
-        if dtype not in QUANTIZED_TYPES or scale in (0, math.inf):
-            raise ValueError(
-                f"out_scale must be above 0 and finite, for an int8 or uint8 result, not {scale} for {dtype}"
-            )
-    activation = parse_activation(options.activation)
-    groups = _state_groups(call, options.groups, layout, wanted)
-    y = arguments.image_result(call, layout, groups.x.shape, dtype)
-    return normalization.forward(call, options, layout, replace(groups, out_scale=scale), activation, y)
+def _out_scale(given: object, dtype: str) -> float:
+    scale = 1.0 if given is None else arguments.real("out_scale", given)
+    if given is not None and (dtype not in QUANTIZED_TYPES or scale in (0, math.inf)):
+        raise ValueError(
+            f"out_scale must be above 0 and finite, for an int8 or uint8 result, not {scale} for {dtype}"
+        )
+    return scale
 
 
-def _state_backward(call: Call, options: Options) -> GroupNormBackward:
-    layout = arguments.image_layout(call, options.layout, 0)
-    return normalization.backward(call, options, layout, _state_groups(call, options.groups, layout, False))
+def state_norm(backward: bool, call: Call, options: Options) -> GroupNorm | GroupNormBackward:
+    returns_stats = not backward and arguments.flag("return_stats", options.return_stats)
+    (groups, layout), given = _state_groups(call, options, returns_stats), None
+    for argument in ("saved", "stats"):  # constants win over saved statistics
+        if (names := stats_names(argument))[0] in call.specs:
+            given = given_stats(call, names, groups.count.shape[groups.across_batch :])
+    shape = groups.x.shape
+    forward = replace(
+        groups,
+        weight=call.optional("weight", shape[1:2], "one value for each channel"),
+        bias=call.optional("bias", shape[1:2], "one value for each channel"),
+        residual=arguments.image_operand(call, layout, "residual", shape),
+        given=given,
+        eps=arguments.real("eps", options.eps),
+        activation=parse_activation(options.activation),
+    )
+    if backward:
+        found = Wanted(call).of_layer(layout.order_of(call.given("x")), layout.canonical)
+        grad = layout.canonical(call.shaped("grad", call.given("x").shape, "that of x"))
+        return GroupNormBackward(forward, **found, grad=grad, constant_stats="stats.mean" in call.specs)
+    if groups.across_batch:
+        return replace(forward, y=arguments.image_result(call, layout, shape))
+    dtype = _result_type(call, options.dtype)
+    scale = _out_scale(options.out_scale, dtype)
+    return replace(forward, y=arguments.image_result(call, layout, shape, dtype), out_scale=scale)
 
 
+def collect_norm(results: Named, arguments: Named) -> Any:
+    y, given = only_result(results, arguments), arguments["stats"]
+    if not arguments["return_stats"]:
+        return y
+    count = None if given is None or isinstance(given, (tuple, list)) else given.count
+    return y, collect_stats(results if count is None else results | {"count": count})
+
+
+KEPT_STATS = Kept("return_stats", ("moments", "count"), collect_stats)
 GROUP_STATS = Declaration(
     group_stats,
-    _state_statistics,
+    lambda call, options: _state_groups(call, options, returns_stats=True)[0],
     IMPLEMENTATIONS,
     collect=lambda results, _: collect_stats(results),
     image_types=_TYPES,
 )
 GROUP_NORM = Declaration(
     group_norm,
-    _state_forward,
+    partial(state_norm, False),
     IMPLEMENTATIONS,
     bundles={"stats": STATS},
-    collect=normalization.collect,
-    kept=normalization.KEPT,
+    collect=collect_norm,
+    kept=KEPT_STATS,
     in_place=("x", "residual"),
     image_types=_TYPES,
 )
 GROUP_NORM_BACKWARD = GROUP_NORM.declare_backward(
     group_norm_backward,
-    _state_backward,
+    partial(state_norm, True),
     BACKWARD_IMPLEMENTATIONS,
-    of=normalization.DIFFERENTIABLE,
+    of=OF_A_LAYER,
     bundles={"saved": STATS},
 )

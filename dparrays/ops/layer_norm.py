@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any
 
 from ..kernels.norm import ROW_BACKWARD_IMPLEMENTATIONS, ROW_IMPLEMENTATIONS
-from ..layout import Tensor, memory_order
+from ..layout import memory_order
 from ..problems import Backward, RowNorm
 from ..runtime import Call
-from ..scalars.activations import Activation, parse_activation, parse_differentiable
+from ..scalars.activations import parse_activation
 from . import arguments
 from .arguments import ActivationLike, Array, Axes
 from .declaration import Declaration, Options
-from .results import Gradients, Wanted
+from .results import OF_A_LAYER, Gradients, Wanted
 
 
 def layer_norm(
@@ -80,52 +80,34 @@ def rms_norm_backward(grad: Array, *args: Any, **kwargs: Any) -> Gradients:
     return RMS_NORM_BACKWARD.call_with(grad, *args, **kwargs)
 
 
-def _problem(centred: bool, call: Call, options: Options, y: Tensor, activation: Activation) -> RowNorm:
-    x = call.required("x")
+def _state(centred: bool, backward: bool, call: Call, options: Options) -> RowNorm | Backward[RowNorm]:
+    x, order = call.required("x"), memory_order(call.given("x"))
     axes = arguments.adjacent_axes(options.axis, len(x.shape))
     row = x.shape[axes.start : axes.stop]
-    return RowNorm(
+    forward = RowNorm(
         x=x,
-        y=y,
+        y=call.shaped("grad", x.shape, "that of x") if backward else call.result("out", x.shape, order),
         axes=axes,
         weight=call.optional("weight", row, "that of the normalized axes"),
         bias=call.optional("bias", row, "that of the normalized axes"),
         residual=call.optional("residual", x.shape, "that of x"),
         eps=arguments.real("eps", options.eps),
-        activation=activation,
+        activation=parse_activation(options.activation),
         centred=centred,
     )
+    return Backward(forward, **Wanted(call).of_layer(order)) if backward else forward
 
 
-def _state_forward(centred: bool, call: Call, options: Options) -> RowNorm:
-    x = call.given("x")
-    y = call.result("out", x.shape, memory_order(x))
-    return _problem(centred, call, options, y, parse_activation(options.activation))
-
-
-def _state_backward(centred: bool, call: Call, options: Options) -> Backward[RowNorm]:
-    x, wanted = call.given("x"), Wanted(call, None, _DIFFERENTIABLE)
-    grad = call.shaped("grad", x.shape, "that of x")
-    return Backward(
-        forward=_problem(centred, call, options, grad, parse_differentiable(options.activation)),
-        x_grad=wanted.gradient("x", memory_order(x)),
-        weight_grad=wanted.gradient("weight"),
-        bias_grad=wanted.gradient("bias"),
-        residual_grad=wanted.gradient("residual", memory_order(x)),
-    )
-
-
-_DIFFERENTIABLE = ("x", "weight", "bias", "residual")
 _IN_PLACE = ("x", "residual")
 
-LAYER_NORM = Declaration(layer_norm, partial(_state_forward, True), ROW_IMPLEMENTATIONS, in_place=_IN_PLACE)
+LAYER_NORM = Declaration(layer_norm, partial(_state, True, False), ROW_IMPLEMENTATIONS, in_place=_IN_PLACE)
 LAYER_NORM_BACKWARD = LAYER_NORM.declare_backward(
-    layer_norm_backward, partial(_state_backward, True), ROW_BACKWARD_IMPLEMENTATIONS, of=_DIFFERENTIABLE
+    layer_norm_backward, partial(_state, True, True), ROW_BACKWARD_IMPLEMENTATIONS, of=OF_A_LAYER
 )
-RMS_NORM = Declaration(rms_norm, partial(_state_forward, False), ROW_IMPLEMENTATIONS, in_place=_IN_PLACE)
+RMS_NORM = Declaration(rms_norm, partial(_state, False, False), ROW_IMPLEMENTATIONS, in_place=_IN_PLACE)
 RMS_NORM_BACKWARD = RMS_NORM.declare_backward(
     rms_norm_backward,
-    partial(_state_backward, False),
+    partial(_state, False, True),
     ROW_BACKWARD_IMPLEMENTATIONS,
     of=("x", "weight", "residual"),
 )

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from ..dtypes import IMAGE_TYPES
 from ..kernels.pooling.maximum import BACKWARD_IMPLEMENTATIONS, IMPLEMENTATIONS
-from ..problems import MaxPooling, MaxPoolingBackward
+from ..problems import Backward, MaxPooling
 from ..runtime import Call
 from . import arguments, extents
 from .arguments import Array, Padding, PerAxis
@@ -48,33 +49,19 @@ def max_pool_backward(grad: Array, *args: Any, **kwargs: Any) -> Gradients:
     return MAX_POOL_BACKWARD.call_with(grad, *args, **kwargs)
 
 
-class _Statement:
-    """The checks that both passes share."""
-
-    def __init__(self, call: Call, options: Options) -> None:
-        self.layout = arguments.image_layout(call, options.layout)
-        self.x = self.layout.canonical(call.required("x"))
-        inputs = arguments.spatial_sizes(self.x, self.layout)
-        windows = extents.pooling_windows(len(inputs), options.window, options.stride, options.dilation)
-        axes = extents.pooling_axes(inputs, windows, options.padding, options.ceil_mode)
-        self.shape = (*self.x.shape[:2], *extents.space([axis.outputs for axis in axes], 1))
-        self.geometry = extents.geometry(axes, gathers=True)
-
-
-def _state_forward(call: Call, options: Options) -> MaxPooling:
-    statement, indices = _Statement(call, options), None
-    layout = statement.layout
-    y = arguments.image_result(call, layout, statement.shape, call.dtype)
+def _state(backward: bool, call: Call, options: Options) -> MaxPooling | Backward[MaxPooling]:
+    x, layout = arguments.image(call, options.layout)
+    inputs = arguments.spatial_sizes(x, layout)
+    windows = extents.pooling_windows(len(inputs), options.window, options.stride, options.dilation)
+    axes = extents.pooling_axes(inputs, windows, options.padding, options.ceil_mode)
+    shape, geometry = extents.result_shape(x.shape, axes), extents.geometry(axes, gathers=True)
+    if backward:
+        x_grad, grad = arguments.image_gradients(call, layout, shape)
+        return Backward(MaxPooling(x, grad, None, *geometry), x_grad)
+    y, indices = arguments.image_result(call, layout, shape, call.dtype), None
     if arguments.flag("return_indices", options.return_indices):
-        indices = arguments.image_result(call, layout, statement.shape, "int64", "indices")
-    return MaxPooling(statement.x, y, indices, *statement.geometry)
-
-
-def _state_backward(call: Call, options: Options) -> MaxPoolingBackward:
-    statement = _Statement(call, options)
-    grad = arguments.image_gradient(call, statement.layout, statement.shape)
-    forward = MaxPooling(statement.x, grad, None, *statement.geometry)
-    return MaxPoolingBackward(forward, arguments.x_gradient(call, statement.layout))
+        indices = arguments.image_result(call, layout, shape, "int64", "indices")
+    return MaxPooling(x, y, indices, *geometry)
 
 
 def _collect(results: Named, arguments: Named) -> Any:
@@ -84,12 +71,12 @@ def _collect(results: Named, arguments: Named) -> Any:
 
 MAX_POOL = Declaration(
     max_pool,
-    _state_forward,
+    partial(_state, False),
     IMPLEMENTATIONS,
     collect=_collect,
     kept=Kept("return_indices", ("indices",), large=True),
     image_types=IMAGE_TYPES,
 )
 MAX_POOL_BACKWARD = MAX_POOL.declare_backward(
-    max_pool_backward, _state_backward, BACKWARD_IMPLEMENTATIONS, of=("x",), image_types=IMAGE_TYPES
+    max_pool_backward, partial(_state, True), BACKWARD_IMPLEMENTATIONS, of=("x",), image_types=IMAGE_TYPES
 )

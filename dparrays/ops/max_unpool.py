@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 from ..dtypes import IMAGE_TYPES
 from ..kernels.pooling.unpooling import IMPLEMENTATIONS, MOST_INPUTS
-from ..layout import Layout, Shape, Tensor
 from ..problems import MaxUnpooling
 from ..runtime import Call
 from . import arguments, extents, integers
@@ -48,35 +48,24 @@ def max_unpool_backward(grad: Array, *args: Any, **kwargs: Any) -> Gradients:
     return MAX_UNPOOL_BACKWARD.call_with(grad, *args, **kwargs)
 
 
-def _operands(call: Call, options: Options) -> tuple[Layout, Tensor, Tensor, Shape, bool]:
-    """The layout, x, the indices, the result's shape, and whether the windows overlap."""
-    layout = arguments.image_layout(call, options.layout)
-    x = layout.canonical(call.required("x"))
+def _state(backward: bool, call: Call, options: Options) -> MaxUnpooling:
+    x, layout = arguments.image(call, options.layout)
     inputs = arguments.spatial_sizes(x, layout)
     if isinstance(cells := math.prod(inputs), int) and cells > MOST_INPUTS:  # symbolic sizes wait for the run
         raise ValueError(f"x must have at most {MOST_INPUTS} cells in a channel, not {cells}")
     windows = extents.pooling_windows(len(inputs), options.window, options.stride)
     axes = extents.spreading_axes(inputs, windows, options.padding, 0, options.output_size)
-    sizes = extents.space([axis.outputs for axis in axes], 1)
-    indices = integers.indices(call, call.given("x").shape, math.prod(sizes))
-    overlaps = any(window.size > window.up_stride for window in windows)
-    return layout, x, layout.canonical(indices), (*x.shape[:2], *sizes), overlaps
-
-
-def _state_forward(call: Call, options: Options) -> MaxUnpooling:
-    layout, x, indices, shape, overlaps = _operands(call, options)
-    return MaxUnpooling(x, indices, arguments.image_result(call, layout, shape), overlaps)
-
-
-def _state_backward(call: Call, options: Options) -> MaxUnpooling:
-    layout, _, indices, shape, overlaps = _operands(call, options)
-    grad = arguments.image_gradient(call, layout, shape)
-    return MaxUnpooling(arguments.x_gradient(call, layout), indices, grad, overlaps, backward=True)
+    shape, overlaps = extents.result_shape(x.shape, axes), any(w.size > w.up_stride for w in windows)
+    indices = layout.canonical(integers.indices(call, call.given("x").shape, math.prod(shape[2:])))
+    if not backward:
+        return MaxUnpooling(x, indices, arguments.image_result(call, layout, shape), overlaps)
+    x_grad, grad = arguments.image_gradients(call, layout, shape)
+    return MaxUnpooling(x_grad, indices, grad, overlaps, backward=True)
 
 
 MAX_UNPOOL = Declaration(
-    max_unpool, _state_forward, IMPLEMENTATIONS, sizes=["output_size"], image_types=IMAGE_TYPES
+    max_unpool, partial(_state, False), IMPLEMENTATIONS, sizes=["output_size"], image_types=IMAGE_TYPES
 )
 MAX_UNPOOL_BACKWARD = MAX_UNPOOL.declare_backward(
-    max_unpool_backward, _state_backward, IMPLEMENTATIONS, of=("x",), image_types=IMAGE_TYPES
+    max_unpool_backward, partial(_state, True), IMPLEMENTATIONS, of=("x",), image_types=IMAGE_TYPES
 )

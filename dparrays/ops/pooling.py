@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from ..dtypes import IMAGE_TYPES
-from ..kernels.pooling import IMPLEMENTATIONS
-from ..kernels.pooling.gradient import IMPLEMENTATIONS as UNPOOLING_BACKWARD_IMPLEMENTATIONS
+from ..kernels.pooling.average import IMPLEMENTATIONS, UNPOOLING_BACKWARD_IMPLEMENTATIONS
 from ..layout import Space
 from ..problems import Pooling, UnpoolingBackward, Window
 from ..runtime import Call
-from ..scalars.activations import IDENTITY, Activation, parse_activation, parse_differentiable
+from ..scalars.activations import IDENTITY, parse_activation
 from . import arguments, extents
 from .arguments import ActivationLike, Array, Padding, PerAxis
 from .declaration import Declaration, Options
@@ -61,36 +61,26 @@ def avg_unpool(
     return AVG_UNPOOL(locals())
 
 
-class _Statement:
-    """The checks that both passes share. Pooling `gathers`, and unpooling does not."""
-
-    def __init__(self, call: Call, options: Options, gathers: bool) -> None:
-        self.call, self.gathers, self.layout = call, gathers, arguments.image_layout(call, options.layout)
-        self.x, rank = self.layout.canonical(call.required("x")), self.layout.spatial_rank
-        inputs = arguments.spatial_sizes(self.x, self.layout) if gathers else self.x.shape[-rank:]
-        windows = extents.pooling_windows(rank, options.window, options.stride)
-        if gathers:
-            self.axes = extents.pooling_axes(inputs, windows, options.padding, options.ceil_mode)
-        else:
-            self.axes = _unpooling_axes(inputs, windows, options)
-        outputs = [axis.outputs for axis in self.axes]
-        self.shape = (*self.x.shape[:2], *extents.space(outputs, 1))
-        counted = _counted_cells(self.axes, inputs if gathers else outputs, options.count_include_pad)
-        self.counted = counted if gathers or arguments.flag("divide", options.divide) else None
-
-    def forward(self, activation: Activation) -> Pooling:
-        y = arguments.image_result(self.call, self.layout, self.shape)
-        geometry = extents.geometry(self.axes, self.gathers)
-        return Pooling(self.x, y, *geometry, self.gathers, self.counted, activation)
-
-    def adjoint(self) -> Pooling:
-        """From the result's gradient to that of x, along the same windows and with the same divisors."""
-        grad = arguments.image_gradient(self.call, self.layout, self.shape)
-        x_grad = arguments.x_gradient(self.call, self.layout)
-        geometry = extents.geometry(
-            [a._replace(window=a.window.adjoint()) for a in self.axes], not self.gathers
-        )
-        return Pooling(grad, x_grad, *geometry, not self.gathers, self.counted, IDENTITY)
+def _state(gathers: bool, backward: bool, call: Call, options: Options) -> Pooling | UnpoolingBackward:
+    """Pooling `gathers`, and unpooling does not. Each one's backward pass is the other."""
+    x, layout = arguments.image(call, options.layout)
+    inputs = arguments.spatial_sizes(x, layout) if gathers else x.shape[-layout.spatial_rank :]
+    windows = extents.pooling_windows(len(inputs), options.window, options.stride)
+    if gathers:
+        axes = extents.pooling_axes(inputs, windows, options.padding, options.ceil_mode)
+    else:
+        axes = _unpooling_axes(inputs, windows, options)
+    shape = extents.result_shape(x.shape, axes)
+    activation = IDENTITY if gathers else parse_activation(options.activation)
+    cells = _counted_cells(axes, inputs if gathers else shape[-len(axes) :], options.count_include_pad)
+    counted = cells if gathers or arguments.flag("divide", options.divide) else None
+    if not backward:
+        y = arguments.image_result(call, layout, shape)
+        return Pooling(x, y, *extents.geometry(axes, gathers), gathers, counted, activation)
+    x_grad, grad = arguments.image_gradients(call, layout, shape)
+    geometry = extents.geometry([a._replace(window=a.window.adjoint()) for a in axes], not gathers)
+    adjoint = Pooling(grad, x_grad, *geometry, not gathers, counted, IDENTITY)
+    return adjoint if gathers else UnpoolingBackward(adjoint, x, activation)
 
 
 def _unpooling_axes(inputs: Sequence[int], windows: Sequence[Window], options: Options) -> list[extents.Axis]:
@@ -114,28 +104,11 @@ def _counted_cells(
     return extents.space(starts, 0), extents.space(stops, 1)
 
 
-def _state_pooling(call: Call, options: Options) -> Pooling:
-    return _Statement(call, options, gathers=True).forward(IDENTITY)
-
-
-def _state_pooling_backward(call: Call, options: Options) -> Pooling:
-    return _Statement(call, options, gathers=True).adjoint()
-
-
-def _state_unpooling(call: Call, options: Options) -> Pooling:
-    return _Statement(call, options, gathers=False).forward(parse_activation(options.activation))
-
-
-def _state_unpooling_backward(call: Call, options: Options) -> UnpoolingBackward:
-    statement = _Statement(call, options, gathers=False)
-    return UnpoolingBackward(statement.adjoint(), statement.x, parse_differentiable(options.activation))
-
-
-AVG_POOL = Declaration(avg_pool, _state_pooling, IMPLEMENTATIONS, image_types=IMAGE_TYPES)
-AVG_POOL_BACKWARD = AVG_POOL.declare_backward(None, _state_pooling_backward, IMPLEMENTATIONS, of=("x",))
+AVG_POOL = Declaration(avg_pool, partial(_state, True, False), IMPLEMENTATIONS, image_types=IMAGE_TYPES)
+AVG_POOL_BACKWARD = AVG_POOL.declare_backward(None, partial(_state, True, True), IMPLEMENTATIONS, of=("x",))
 AVG_UNPOOL = Declaration(
-    avg_unpool, _state_unpooling, IMPLEMENTATIONS, sizes=["output_size"], image_types=IMAGE_TYPES
+    avg_unpool, partial(_state, False, False), IMPLEMENTATIONS, sizes=["output_size"], image_types=IMAGE_TYPES
 )
 AVG_UNPOOL_BACKWARD = AVG_UNPOOL.declare_backward(
-    None, _state_unpooling_backward, UNPOOLING_BACKWARD_IMPLEMENTATIONS, of=("x",)
+    None, partial(_state, False, True), UNPOOLING_BACKWARD_IMPLEMENTATIONS, of=("x",)
 )

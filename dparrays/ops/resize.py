@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 from ..dtypes import IMAGE_TYPES
 from ..kernels.resize import IMPLEMENTATIONS, MODES
-from ..layout import Layout, Tensor
 from ..problems import Resize
 from ..runtime import Call
 from . import arguments, extents
@@ -58,50 +58,31 @@ def _scaled(cells: int, scale: float) -> int:
     return size
 
 
-class _Statement:
-    """The checks that both passes share."""
-
-    def __init__(self, call: Call, options: Options) -> None:
-        self.layout: Layout = arguments.image_layout(call, options.layout)
-        self.x = self.layout.canonical(call.required("x"))
-        inputs = arguments.spatial_sizes(self.x, self.layout)
-        self.mode = arguments.word("mode", options.mode, MODES)
-        self.align_corners = arguments.flag("align_corners", options.align_corners)
-        self.copies = self.mode.startswith("nearest")
-        if self.align_corners and self.copies:
-            raise ValueError(f"align_corners is for modes 'linear' and 'cubic', not {self.mode!r}")
-        if (options.size is None) == (options.scale is None):
-            raise ValueError("exactly one of size and scale must be given")
-        self.scales: tuple[float | None, ...] = (None,) * len(inputs)
-        if options.scale is None:
-            sizes = arguments.sizes_per_axis("size", options.size, len(inputs))
-        else:
-            scales = [
-                arguments.real("scale", s)
-                for s in arguments.one_per_axis("scale", options.scale, len(inputs))
-            ]
-            self.scales, sizes = tuple(scales), list(map(_scaled, inputs, scales))
-        self.shape = (*self.x.shape[:2], *extents.space(sizes, 1))
-
-    def problem(self, x: Tensor, y: Tensor, backward: bool) -> Resize:
-        return Resize(x, y, self.mode, self.align_corners, self.scales, backward)
+def _state(backward: bool, call: Call, options: Options) -> Resize:
+    x, layout = arguments.image(call, options.layout)
+    inputs, mode = arguments.spatial_sizes(x, layout), arguments.word("mode", options.mode, MODES)
+    align_corners, copies = arguments.flag("align_corners", options.align_corners), mode.startswith("nearest")
+    if align_corners and copies:
+        raise ValueError(f"align_corners is for modes 'linear' and 'cubic', not {mode!r}")
+    if (options.size is None) == (options.scale is None):
+        raise ValueError("exactly one of size and scale must be given")
+    scales: list[Any] = [None] * len(inputs)
+    if options.scale is None:
+        sizes = arguments.sizes_per_axis("size", options.size, len(inputs))
+    else:
+        scales = [
+            arguments.real("scale", s) for s in arguments.one_per_axis("scale", options.scale, len(inputs))
+        ]
+        sizes = list(map(_scaled, inputs, scales))
+    shape = *x.shape[:2], *extents.space(sizes, 1)
+    if backward:
+        x, y = arguments.image_gradients(call, layout, shape)
+    else:
+        y = arguments.image_result(call, layout, shape, call.dtype if copies else None)
+    return Resize(x, y, mode, align_corners, tuple(scales), backward)
 
 
-def _state_forward(call: Call, options: Options) -> Resize:
-    statement = _Statement(call, options)
-    y = arguments.image_result(
-        call, statement.layout, statement.shape, call.dtype if statement.copies else None
-    )
-    return statement.problem(statement.x, y, backward=False)
-
-
-def _state_backward(call: Call, options: Options) -> Resize:
-    statement = _Statement(call, options)
-    grad = arguments.image_gradient(call, statement.layout, statement.shape)
-    return statement.problem(arguments.x_gradient(call, statement.layout), grad, backward=True)
-
-
-RESIZE = Declaration(resize, _state_forward, IMPLEMENTATIONS, sizes=["size"], image_types=IMAGE_TYPES)
+RESIZE = Declaration(resize, partial(_state, False), IMPLEMENTATIONS, sizes=["size"], image_types=IMAGE_TYPES)
 RESIZE_BACKWARD = RESIZE.declare_backward(
-    resize_backward, _state_backward, IMPLEMENTATIONS, of=("x",), image_types=IMAGE_TYPES
+    resize_backward, partial(_state, True), IMPLEMENTATIONS, of=("x",), image_types=IMAGE_TYPES
 )

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..dtypes import FLOAT_TYPES
 from ..layout import Tensor
 from ..runtime import Call
+
+OF_A_LAYER = ("x", "weight", "bias", "residual")  # the operands that have gradients
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -40,7 +42,7 @@ def collect_gradients(results: dict[str, Any]) -> Gradients:
 class Wanted:
     """Makes the results of a backward pass, as far as its `wrt` asks for them."""
 
-    def __init__(self, call: Call, wrt: Any, names: Sequence[str]) -> None:
+    def __init__(self, call: Call, wrt: Any = None, names: Sequence[str] = OF_A_LAYER) -> None:
         self.call, self.names = call, names if wrt is None else [wrt] if isinstance(wrt, str) else wrt
         if not isinstance(self.names, (tuple, list, set, frozenset)):
             raise TypeError(f"wrt must be a tuple of argument names, not {wrt!r}")
@@ -55,3 +57,11 @@ class Wanted:
         return self.call.result(
             f"{name} gradient", given.shape, order, given.dtype if given.dtype in FLOAT_TYPES else None
         )
+
+    def of_layer(
+        self, order: Sequence[int], view: Callable[[Tensor], Tensor] = lambda t: t
+    ) -> dict[str, Any]:
+        """The fields of a `Backward`. Those of x and the residual lie in this order, and get this `view`."""
+        x, residual = self.gradient("x", order), self.gradient("residual", order)
+        parameters = {f"{name}_grad": self.gradient(name) for name in ("weight", "bias")}
+        return {"x_grad": x and view(x), "residual_grad": residual and view(residual), **parameters}

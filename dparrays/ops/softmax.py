@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from functools import partial
 
-from ..kernels.softmax import BACKWARD_IMPLEMENTATIONS, IMPLEMENTATIONS
+from ..kernels.softmax import IMPLEMENTATIONS
 from ..layout import memory_order
-from ..problems import Softmax, SoftmaxBackward
+from ..problems import Backward, Softmax
 from ..runtime import Call
 from . import arguments
 from .arguments import Array
@@ -54,24 +54,18 @@ def log_softmax_backward(grad: Array, x: Array, axis: int = -1) -> Gradients:
     return LOG_SOFTMAX_BACKWARD(locals())
 
 
-def _state_forward(log: bool, call: Call, options: Options) -> Softmax:
-    x = call.required("x")
-    y = call.result("out", x.shape, memory_order(call.given("x")))
-    return Softmax(x, y, arguments.axis(options.axis, len(x.shape)), log)
+def _state(log: bool, backward: bool, call: Call, options: Options) -> Softmax | Backward[Softmax]:
+    x, order = call.required("x"), memory_order(call.given("x"))
+    y = call.shaped("grad", x.shape, "that of x") if backward else call.result("out", x.shape, order)
+    forward = Softmax(x, y, arguments.axis(options.axis, len(x.shape)), log)
+    return Backward(forward, call.result("x gradient", x.shape, order)) if backward else forward
 
 
-def _state_backward(log: bool, call: Call, options: Options) -> SoftmaxBackward:
-    x = call.required("x")
-    grad = call.shaped("grad", x.shape, "that of x")
-    forward = Softmax(x, grad, arguments.axis(options.axis, len(x.shape)), log)
-    return SoftmaxBackward(forward, call.result("x gradient", x.shape, memory_order(call.given("x"))))
-
-
-SOFTMAX = Declaration(softmax, partial(_state_forward, False), IMPLEMENTATIONS, in_place=("x",))
+SOFTMAX = Declaration(softmax, partial(_state, False, False), IMPLEMENTATIONS, in_place=("x",))
 SOFTMAX_BACKWARD = SOFTMAX.declare_backward(
-    softmax_backward, partial(_state_backward, False), BACKWARD_IMPLEMENTATIONS, of=("x",)
+    softmax_backward, partial(_state, False, True), IMPLEMENTATIONS, of=("x",)
 )
-LOG_SOFTMAX = Declaration(log_softmax, partial(_state_forward, True), IMPLEMENTATIONS, in_place=("x",))
+LOG_SOFTMAX = Declaration(log_softmax, partial(_state, True, False), IMPLEMENTATIONS, in_place=("x",))
 LOG_SOFTMAX_BACKWARD = LOG_SOFTMAX.declare_backward(
-    log_softmax_backward, partial(_state_backward, True), BACKWARD_IMPLEMENTATIONS, of=("x",)
+    log_softmax_backward, partial(_state, True, True), IMPLEMENTATIONS, of=("x",)
 )

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .. import language as lang
 from ..language import Number, Vec
 from .formulas import Formula, Steps, apply, evaluate, is_costly, operations
-from .functions import sigmoid, tanh
 from .primitives import PRIMITIVES
 from .python_activations import trace_formula
-
-__all__ = ["sigmoid", "tanh"]
 
 DEFAULTS = {name: each.defaults for name, each in PRIMITIVES.items() if each.defaults is not None}
 ALIASES = {
@@ -91,27 +88,21 @@ class Activation(NamedTuple):
 IDENTITY = Activation()
 
 
-def _of_function(function: Callable[[float], float]) -> Activation:
-    formula, constants = trace_formula(function)
+def traced(activation: Any) -> Any:
+    """A caller's `activation` as plain data, by which a plan can be found again."""
+    if not callable(activation):
+        return activation
+    formula, constants = trace_formula(activation)
     return Activation("function", constants, formula)
 
 
-def traced(activation: Any) -> Any:
-    """A caller's `activation` as plain data, by which a plan can be found again."""
-    return activation if not callable(activation) else _of_function(activation)
-
-
-def parse_differentiable(activation: object) -> Activation:
+def parse_activation(activation: object) -> Activation:
+    """Check a name, or a `traced` function. Backward passes trace none."""
     if callable(activation):
         name = getattr(activation, "__qualname__", type(activation).__name__)
         raise TypeError(
             f"activation must be a name in a backward pass: the function {name} has no known derivative"
         )
-    return parse_activation(activation)
-
-
-def parse_activation(activation: object) -> Activation:
-    """Check a `traced` activation."""
     if isinstance(activation, Activation):
         return activation
     if activation is None:
@@ -139,3 +130,6 @@ def parse_activation(activation: object) -> Activation:
     if name in ("clamp", "hardtanh") and parameters[0] > parameters[1]:
         raise ValueError(f"activation {name!r} needs its lower limit first, not {parameters}")
     return Activation(name, parameters)
+
+
+parse_differentiable = parse_activation

@@ -11,7 +11,7 @@ from ...language import Vec
 from ...layout import Shape
 from ...planning.plan import Plan
 from ...problems import Cell, Lstm, Projection
-from ...scalars.activations import sigmoid, tanh
+from ...scalars.functions import sigmoid, tanh
 from ..blocks.copy import packed, parameter
 from ..blocks.gemm.cpu.products import with_adjacent_features
 from ..blocks.work import Address

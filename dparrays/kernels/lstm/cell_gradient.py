@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ... import language as lang
 from ...language import Array, Vec
 from ...problems import Cell
-from ...scalars.activations import sigmoid, tanh
+from ...scalars.functions import sigmoid, tanh
 from ..blocks.reduce.sums import add
 from ..blocks.work import Address
 from .cell import OLD_C, Position, Sizes

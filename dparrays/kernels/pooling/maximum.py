@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,19 +19,18 @@ import numpy as np
 from ... import language as lang
 from ...language import Vec
 from ...layout import Space, Tensor
-from ...planning.plan import DeviceInfo, Plan
-from ...planning.selector import Implementation
-from ...problems import MaxPooling, MaxPoolingBackward
+from ...planning.plan import Plan
+from ...problems import Backward, MaxPooling
 from ..blocks.copy import image_order, plan_copy
 from ..blocks.reduce import Reduction, Values
 from ..blocks.reduce.axes import plan_extremes, plan_reduction
 from ..blocks.reduce.row import Row
 from ..blocks.reduce.rows import plan_rows
-from ..blocks.stencil import Combiner, Place, Stencil, cpu, gpu, summing
-from . import reference, whole
+from ..blocks.stencil import Combiner, Place, Stencil, summing
+from .choice import PIXELS, Geometry, Planner, implementations
+from .reference import plan_maximum, plan_maximum_backward
 
 _MOST_CELLS = (1 << 24) - 16  # of a channel, for float32 to number them
-Planner = Callable[[Stencil, Plan], None]
 
 
 def _contender(value: Vec, cell: Vec) -> Values:
@@ -98,9 +96,9 @@ def _collector(plain: Combiner) -> Combiner:
     )
 
 
-def _plan_backward(planner: Planner, problem: MaxPoolingBackward, plan: Plan) -> None:
-    forward, dx, (windows, padding) = problem.forward, problem.x_grad, whole.adjoint_geometry(problem.forward)
-    inputs = forward.y, _plan_winners(planner, forward, plan)
+def _plan_backward(planner: Planner, problem: Backward[MaxPooling], plan: Plan) -> None:
+    grad, dx, windows, padding, _ = _backward_geometry(problem)
+    inputs = grad, _plan_winners(planner, problem.forward, plan)
     combiner = _collector(summing(windows, _add_if_won))
     planner(Stencil(inputs, dx, windows, padding, combiner, Space(*dx.shape[2:])), plan)
 
@@ -123,40 +121,29 @@ def _spread(row: Row, _scalars: Any) -> None:
     row.write(lambda e: {"x_grad": lang.where(e.cell == winner, e.grad, 0.0)})
 
 
-def _plan_whole_backward(family: str, problem: MaxPoolingBackward, plan: Plan) -> None:
+def _plan_whole_backward(family: str, problem: Backward[MaxPooling], plan: Plan) -> None:
     x = problem.forward.x
     inputs = {"x": x, "cell": _cells(plan, x), "grad": problem.forward.y}
-    plan_rows(plan, family, _spread, whole.PIXELS, inputs, {"x_grad": problem.x_grad}, reductions=1)
+    plan_rows(plan, family, _spread, PIXELS, inputs, {"x_grad": problem.x_grad}, reductions=1)
 
 
-def _refuse(name: str, problem: MaxPooling | MaxPoolingBackward, device: DeviceInfo) -> str | None:
-    forward = problem if isinstance(problem, MaxPooling) else problem.forward
-    if (forward.indices or forward is not problem) and math.prod(forward.x.shape[2:]) > _MOST_CELLS:
-        return f"it numbers at most {_MOST_CELLS} cells of a channel"
-    if name.endswith("global"):
-        return whole.refuse(forward, device)
-    if name == "cpu_rows" and isinstance(problem, MaxPoolingBackward):
-        return cpu.refuse_rows(problem.x_grad, whole.adjoint_geometry(forward)[0])
-    if name == "cpu_rows":
-        return cpu.refuse_rows(forward.y, forward.windows)
-    return gpu.refuse(forward.windows, forward.padding) if name == "gpu_columns" else None
+def _refuse_large(x: Tensor) -> str | None:
+    is_large = math.prod(x.shape[2:]) > _MOST_CELLS
+    return f"it numbers at most {_MOST_CELLS} cells of a channel" if is_large else None
 
 
-def _implementations(of_whole: Any, of_stencils: Any, formula: Any) -> list[Implementation]:
-    kernels = [
-        ("cpu_global", "cpu", functools.partial(of_whole, "cpu")),
-        ("gpu_global", "gpu", functools.partial(of_whole, "gpu")),
-        ("cpu_rows", "cpu", functools.partial(of_stencils, cpu.plan_rows)),
-        ("cpu_channels", "cpu", functools.partial(of_stencils, cpu.plan_channels)),
-        ("gpu_columns", "gpu", functools.partial(of_stencils, gpu.plan_columns)),
-    ]
-    tuned = [
-        Implementation(name, family, plan, functools.partial(_refuse, name)) for name, family, plan in kernels
-    ]
-    return [*tuned, Implementation("reference", "reference", formula)]
+def _backward_geometry(problem: Backward[MaxPooling]) -> Geometry:
+    assert problem.x_grad
+    return Geometry.of(problem.forward).adjoint()._replace(y=problem.x_grad)
 
 
-IMPLEMENTATIONS = _implementations(_plan_whole, _plan_forward, reference.plan_maximum)
-BACKWARD_IMPLEMENTATIONS = _implementations(
-    _plan_whole_backward, _plan_backward, reference.plan_maximum_backward
+IMPLEMENTATIONS = implementations(
+    Geometry.of, _plan_whole, _plan_forward, plan_maximum, lambda p: p.indices and _refuse_large(p.x)
+)
+BACKWARD_IMPLEMENTATIONS = implementations(
+    _backward_geometry,
+    _plan_whole_backward,
+    _plan_backward,
+    plan_maximum_backward,
+    lambda p: _refuse_large(p.x_grad),
 )

@@ -10,10 +10,10 @@ from ... import language as lang
 from ...language import NdItem, Vec
 from ...layout import Axes, Shape, Space, Tensor
 from ...planning.plan import Plan
-from ...problems import MaxPooling, MaxPoolingBackward, Pooling, Windows
+from ...problems import Backward, MaxPooling, Pooling, Windows
 from ..blocks.reduce import Values, combined
 from ..blocks.reduce.sums import PLAIN_AND_COARSE, add, coarse, empty_sum, quotients
-from .whole import adjoint_geometry
+from .choice import Geometry
 
 
 class _Sizes(NamedTuple):
@@ -134,7 +134,9 @@ def plan_maximum(problem: MaxPooling, plan: Plan) -> None:
     _launch(plan, max_pool, _Sizes(problem.windows, problem.padding), problem.x, indices, problem.y)
 
 
-def plan_maximum_backward(problem: MaxPoolingBackward, plan: Plan) -> None:
+def plan_maximum_backward(problem: Backward[MaxPooling], plan: Plan) -> None:
     forward, indices = problem.forward, plan.scratch(problem.forward.y.shape, "int64")
     plan_maximum(replace(forward, y=plan.scratch(forward.y.shape), indices=indices), plan)
-    _launch(plan, max_pool_backward, _Sizes(*adjoint_geometry(forward)), forward.y, indices, problem.x_grad)
+    grad, _, windows, padding, _ = Geometry.of(forward).adjoint()
+    assert problem.x_grad
+    _launch(plan, max_pool_backward, _Sizes(windows, padding), grad, indices, problem.x_grad)
