@@ -14,7 +14,7 @@ from ..planning.plan import Variable
 from ..scalars.formulas import Formula, Scalar, copying, describe, operations, parametrized
 from .builder import Graph
 from .expressions import as_activation
-from .nodes import Assembly, Elementwise, Foreign, Operation, Positions, Value, View, dense, real_type
+from .nodes import Assembly, Elementwise, Foreign, Operation, Positions, Update, Value, View, dense, real_type
 from .steps import Call, Lowered, Work
 from .storage import Storage, coincide, is_whole, may_overlap
 from .tasks import Expression, Operand, Spot, Task
@@ -66,10 +66,8 @@ class _Lowering:
 
     def _lower_assembly(self, node: Assembly) -> None:
         storage, (y,), sources = self.storage, node.outputs, [self.storage[x] for x in node.inputs]
-        if node.overlaps and (evicted := storage.evictions(node.inputs[0])) is not None:
-            for x in evicted:
-                storage.assign(x, self._copied(storage[x], dense(x.dtype, x.shape, memory_order(x.layout))))
-            whole, part = storage.assign(y, sources[0]), storage[node.inputs[1]]
+        if node.overlaps and self._take_over(node.inputs[0], y):
+            whole, part = storage[y], storage[node.inputs[1]]
             target = node.regions[1].of(whole)
             is_apart = coincide(part, target) or not may_overlap(part, target)
             sources[1] = part if is_apart else self._copied(part, dense(part.dtype, part.shape))
@@ -80,6 +78,34 @@ class _Lowering:
         for work in copies:
             work.title = "write" if node.overlaps else "concatenate"
         self._commit(copies, [y])
+
+    def _take_over(self, old: Value, new: Value) -> bool:
+        """Gives a value the place of the one that it changes, unless a copy would be less work."""
+        storage, place = self.storage, self.storage[old]
+        if (evicted := storage.evictions(old)) is None:
+            return False
+        for x in evicted:
+            storage.assign(x, self._copied(storage[x], dense(x.dtype, x.shape, memory_order(x.layout))))
+        storage.assign(new, place)
+        return True
+
+    def _lower_update(self, node: Update) -> None:
+        storage, declaration, written = self.storage, node.declaration, dict[int, Tensor]()
+        for i, y in zip(node.written, node.outputs, strict=True):
+            x = node.inputs[i]
+            if any(storage[x].buffer == w.buffer for w in written.values()) or not self._take_over(x, y):
+                self._commit([self._copy(storage[x], storage.place(y))], ())
+            written[i] = storage[y]
+
+        def apart(x: Tensor) -> Tensor:
+            overlaps = any(may_overlap(x, y) for y in written.values())
+            return self._copied(x, dense(x.dtype, x.shape, memory_order(x))) if overlaps else x
+
+        given = [written.get(i) or apart(self._stored(x)) for i, x in enumerate(node.inputs)]
+        tensors = dict(zip(node.names, given, strict=True))
+        options = [node.options[name] for name in declaration.options]
+        task = Task(declaration, [Operand.of(*pair) for pair in tensors.items()], options)
+        self._commit([self._work(task, tensors, declaration.name, given[node.written[0]], ())], ())
 
     def _lower_operation(self, node: Operation) -> None:
         storage, declaration, options = self.storage, node.declaration, dict(node.options)

@@ -185,6 +185,24 @@ class Operation(Node):
 
 
 @dataclass(eq=False)
+class Update(Node):
+    """An operation that changes some operands, or copies of them. Its outputs are their new contents."""
+
+    declaration: Declaration[..., Any]
+    names: list[str]  # of the inputs
+    options: dict[str, Any]
+    written: list[int]  # the inputs that it changes
+
+    def layouts(self) -> list[Tensor]:
+        written = (self.inputs[i] for i in self.written)
+        return [dense(x.dtype, x.shape, memory_order(x.layout)) for x in written]
+
+    @property
+    def is_constant(self) -> bool:
+        return False
+
+
+@dataclass(eq=False)
 class Assembly(Node):
     """Each input goes to a region of the output: a concatenation, or an array with a part replaced."""
 
