@@ -14,7 +14,8 @@ from typing import TypeAlias
 
 from ..dtypes import GRAPH_TYPES, HALF_TYPES, INTEGER_TYPES
 from ..kernels.blocks.combining import SET, Combiner
-from ..kernels.scatter import IMPLEMENTATIONS, Scatter
+from ..kernels.scatter import IMPLEMENTATIONS
+from ..kernels.scatter.operands import Scatter
 from ..layout import Shape, dense_strides, memory_order
 from ..ops.arguments import Array
 from ..ops.declaration import Declaration, Options

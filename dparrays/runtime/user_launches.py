@@ -151,14 +151,15 @@ def _over_groups(space: NdRange, device: DeviceInfo) -> tuple[Callable[..., Any]
 
 
 def plan_launch(
-    kernel: Kernel, space: Range | NdRange, operands: Operands, device: DeviceInfo, checks_bounds: bool
+    kernel: Kernel, space: Range | NdRange, operands: Operands, device: DeviceInfo, report: Tensor | None
 ) -> Launch:
+    """With a `report`, it checks bounds."""
     locate, sizes, geometry = (
         _over_range(space, device) if isinstance(space, Range) else _over_groups(space, device)
     )
     if operands.local_bytes and isinstance(space, Range):
         raise TypeError("a LocalAccessor belongs to a work-group: launch over an NdRange")
-    if operands.local_bytes + 8 * checks_bounds > device.local_bytes:
+    if operands.local_bytes + 8 * bool(report) > device.local_bytes:
         raise ValueError(
             f"its LocalAccessors have {operands.local_bytes:,} bytes, "
             f"but {device.name} allows {device.local_bytes:,}"
@@ -175,10 +176,10 @@ def plan_launch(
     return Launch(
         _entry(kernel, locate, _takes_item(kernel, len(operands.arguments)), operands.local_bytes, in_strips),
         arguments=(operands.arguments,),
-        sizes=sizes._replace(report=REPORT) if checks_bounds else sizes,
+        sizes=sizes._replace(report=report or ()),
         real=operands.real,
         public=True,
-        checks_bounds=checks_bounds,
+        checks_bounds=bool(report),
         over_range=isinstance(space, Range),
         **geometry,
     )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import math
+import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,8 +12,10 @@ import numpy as np
 
 from ..arrays import DESCRIBERS
 from ..backends.place import Place, Spec
-from ..dtypes import KERNEL_TYPES, itemsize, type_name
-from ..language import Array, LocalAccessor, carve, private_array
+from ..dtypes import KERNEL_TYPES, itemsize, numpy_type, type_name
+from ..language import Array, Kernel, LocalAccessor, Pointer, carve, private_array
+from ..language.fingerprints import Fingerprint
+from ..language.typed import load_typed, store_typed
 from ..language.values import EMITTER, Struct
 from ..layout import Tensor, dense_strides
 from ..planning.plan import Variable, ceil_div, round_up
@@ -36,9 +40,9 @@ class Given:
         self.arrays: list[Any] = []
         self.addresses: list[int] = []
         self.numbers: list[Any] = []
-        self.forms = tuple(map(self._take, arguments))
+        self.forms = tuple(map(self.take, arguments))
 
-    def _take(self, argument: Any) -> Any:
+    def take(self, argument: Any) -> Any:
         if dtype := _PYTHON_NUMBERS.get(type(argument)):
             self.numbers.append(argument)
             return "uint64" if dtype == "int64" and argument >= 1 << 63 else dtype
@@ -52,11 +56,17 @@ class Given:
             return type_name(argument.dtype)
         if isinstance(argument, tuple):
             return Members(
-                type(argument) if hasattr(argument, "_make") else tuple, tuple(map(self._take, argument))
+                type(argument) if hasattr(argument, "_make") else tuple, tuple(map(self.take, argument))
             )
         if isinstance(argument, (int, float)):  # an enumeration's member, say
-            return self._take(int(argument) if isinstance(argument, int) else float(argument))
+            return self.take(int(argument) if isinstance(argument, int) else float(argument))
         return argument if isinstance(argument, LocalAccessor) else type(argument)
+
+
+def names_for(kernel: Kernel, arguments: Sequence[Any]) -> list[str]:
+    parameters, count = list(inspect.signature(kernel.body).parameters), len(arguments)
+    names = parameters[len(parameters) > count :][:count]
+    return names + [f"argument {i}" for i in range(len(names), count)]
 
 
 def named_leaves(forms: Sequence[Any], names: Sequence[str]) -> Iterator[tuple[str, Any]]:
@@ -73,20 +83,32 @@ def named_leaves(forms: Sequence[Any], names: Sequence[str]) -> Iterator[tuple[s
             yield name, form
 
 
+def words_of(number: Any, dtype: str) -> tuple[int, ...]:
+    try:
+        bits = np.array(number, numpy_type(dtype)).tobytes().ljust(8, b"\0")
+    except OverflowError:
+        raise ValueError("an integer argument does not fit in 64 bits") from None
+    return struct.unpack("QQ"[: len(bits) // 8], bits)
+
+
 class Scalar(Struct):
-    """A number of any type, as 64-bit words that are given anew for each run."""
+    """A number of any type, as 64-bit words that are given anew for each run, or else at an address."""
 
     parts, facts = ("words",), ("dtype",)
 
     def __init__(self, dtype: str) -> None:
-        self.words: tuple[Any, ...] = (Variable(dtype),) * ceil_div(itemsize(dtype), 8)
+        self.words: Any = (Variable(dtype),) * ceil_div(itemsize(dtype), 8)
         self.dtype = dtype
 
     def value(self) -> Any:
-        memory = private_array(len(self.words), "int64")
-        for i, word in enumerate(self.words):
-            memory[i] = word
-        return EMITTER.get().elements.load(carve(memory, 0, self.dtype), None)
+        elements, memory = EMITTER.get().elements, private_array(2, "int64")
+        number = carve(memory, 0, self.dtype)
+        if isinstance(self.words, Pointer):
+            store_typed(number, load_typed(self.words, 1))
+        else:
+            for i, word in enumerate(self.words):
+                memory[i] = word
+        return elements.load(number, None)
 
 
 class LocalArray(Struct):
@@ -99,17 +121,13 @@ class LocalArray(Struct):
 class Operands:
     """What a launch passes for arguments of these forms."""
 
-    def __init__(self, forms: Sequence[Any], names: Sequence[str], place: Place, wants_float64: bool) -> None:
-        typed = {getattr(form, "dtype", form) for _, form in named_leaves(forms, names)} - {
-            "float",
-            "complex",
-        }
-        self.place, self.real = place, _real_type(typed, wants_float64, place)
-        self.local_bytes = 0
-        self.specs: list[Spec] = []
+    def __init__(self, kernel: Kernel, forms: Sequence[Any], place: Place) -> None:
+        typed = {getattr(form, "dtype", form) for _, form in named_leaves(forms, names_for(kernel, forms))}
+        self.real = _real_type(typed - {"float", "complex"}, Fingerprint.of(kernel).names_float64, place)
+        self.place, self.local_bytes = place, 0
+        self.arrays: list[Array] = []  # each in a buffer that is named by its place here
+        self.scalars: list[Scalar] = []
         self.staged: list[int] = []  # the arrays that the device cannot use where they lie
-        self.number_types: list[str] = []
-        self.is_array: list[bool] = []  # for each address or word, in the order that they are passed
         self.arguments = tuple(map(self._pass, forms))
 
     def _pass(self, form: Any) -> Any:
@@ -122,20 +140,18 @@ class Operands:
             self.local_bytes = round_up(start + form.nbytes, 4)
             return LocalArray(start, form.shape, form.dtype)
         scalar = Scalar({"float": self.real, "complex": f"complex{16 * itemsize(self.real)}"}.get(form, form))
-        self.number_types.append(scalar.dtype)
-        self.is_array += [False] * len(scalar.words)
+        self.scalars.append(scalar)
         return scalar
 
     def _array(self, spec: Spec) -> Array:
         strides = spec.strides
         if not spec.place and not (spec.regular and self.place.reads_host_memory):
-            self.staged.append(len(self.specs))
+            self.staged.append(len(self.arrays))
             strides = dense_strides(spec.shape)
-        self.specs.append(spec)
-        self.is_array.append(True)
         adjacent = bool(spec.shape) and (strides[-1] == 1 or spec.shape[-1] == 1 or not math.prod(spec.shape))
-        data = Tensor("argument", spec.dtype, spec.shape, strides)
-        return Array(data, spec.shape, strides, adjacent, spec.writable)
+        data = Tensor(str(len(self.arrays)), spec.dtype, spec.shape, strides)
+        self.arrays.append(Array(data, spec.shape, strides, adjacent, spec.writable))
+        return self.arrays[-1]
 
 
 def _real_type(dtypes: set[str], wants_float64: bool, place: Place) -> str:
