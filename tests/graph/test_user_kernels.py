@@ -3,21 +3,40 @@
 import numpy as np
 import pytest
 
+import dparrays as dpa
 import dparrays.lang as dl
+from dparrays.arrays import DESCRIBERS
+from dparrays.graph.builder import Graph
+from dparrays.graph.program import Program
+from dparrays.graph.schedule import Schedule
 from dparrays.graph.user_kernels import Argument, call_kernel
-from tests.graph.sketches import run_sketch
-from tests.support import DEVICE
+from tests.support import on_device
+
+
+def run_sketch(sketch, *given):
+    """With no front end."""
+    arrays = [*map(on_device, given)]
+    addresses, specs = zip(*(DESCRIBERS[type(a)](a) for a in arrays), strict=True)
+    graph = Graph(specs[0].place, on_host=False)
+    made = sketch(graph, *(graph.input(*spec[:3]) for spec in specs))
+    for value in made if isinstance(made, (list, tuple)) else [made]:
+        graph.output(value)
+    program = Program(Schedule(graph), graph.place.empty)
+    program.waits_for_complaints = True
+    program.load(addresses)
+    results = program.run(*([each[i] for i in program.read] for each in (arrays, addresses)))
+    return [dpa.asnumpy(y) for y in results]
 
 
 @dl.kernel
-def axpy(item, y, x, numbers):
+def axpy(item, x, numbers, y):
     i = item.get_id(0)
     y[i] += numbers[0] * x[i + numbers[1]]
 
 
 def launched(graph, kernel, space, y, *others):
     """The new y, which has to be all that is written."""
-    written = call_kernel(graph, kernel, space, (y, *others))
+    written = call_kernel(graph, kernel, space, (*others, y))
     assert list(written) == [y]
     return written[y]
 
@@ -37,7 +56,7 @@ def test_a_kernel_changes_only_its_own_copy_of_a_value():
 
 def test_an_array_that_is_passed_twice_is_one_memory():
     @dl.kernel
-    def twice(item, a, b, step):
+    def twice(item, a, step, b):
         a[item.get_id(0)] += step
         b[item.get_id(0)] *= 2
 
@@ -67,7 +86,6 @@ def test_work_groups_and_several_results():
     assert y.tolist() == [0, 2, 4, 6, 4, 6, 8, 10]
 
 
-@pytest.mark.skipif("cuda" in (DEVICE or ""), reason="it is an assertion on the card")
 def test_bounds_are_checked_on_request(monkeypatch):
     def shifted(by):
         return lambda graph, x: launched(graph, axpy, dl.Range(4), Argument(x), Argument(x), (1.0, by))
