@@ -23,7 +23,7 @@ from typing import NamedTuple
 from ... import language as lang
 from ...language import Kernel, NdItem, Pointer, Vec
 from ...language._hardware import grid_barrier
-from ...layout import Shape, Tensor
+from ...layout import Tensor
 from ...planning.plan import Plan, ceil_div
 from ...problems import Cell, Lstm, Projection
 from ..blocks.copy import plan_copy
@@ -241,29 +241,16 @@ def _kernel(team: _Team, cell: Cell) -> Kernel:
     return lstm
 
 
-class _Packing(NamedTuple):
-    total: int
-    shape: Shape
-    hidden: int
-    weight_strides: Shape
-
-
-@lang.kernel
-def _pack_recurrent(item: NdItem, weight: Pointer, packed: Pointer, s: _Packing) -> None:
-    for index in range(item.get_global_id(0), s.total, item.get_global_range(0)):
-        direction, panel, k, within, gate = lang.unravel(index, s.shape)
-        unit, value = panel * s.shape[3] + within, lang.splat(0.0)
-        if unit < s.hidden and k < s.hidden:
-            value = weight[lang.offset((direction, gate * s.hidden + unit, k), s.weight_strides)]
-        packed[index] = value
-
-
 def _pack(plan: Plan, weight: Tensor, team: _Team) -> Tensor:
     """With zeros past the last unit."""
-    shape = weight.shape[0], team.hidden // team.units, team.hidden, team.units, 4
-    sizes = _Packing(math.prod(shape), shape, hidden=weight.shape[2], weight_strides=weight.strides)
-    with plan.packing(weight, sizes.total) as packed:
-        plan.launch_items(_pack_recurrent, sizes.total, weight, packed, sizes=sizes)
+    (directions, _, hidden), by_gate = weight.shape, weight.split(1, 4)
+    with plan.packing(weight, directions * 4 * team.hidden**2) as packed:
+        if hidden < team.hidden:
+            given, by_gate = by_gate, plan.scratch((directions, 4, team.hidden, team.hidden))
+            plan_copy(plan, plan.filled(by_gate.shape), by_gate)
+            plan_copy(plan, given, by_gate.cut(2, 0, hidden).cut(3, 0, hidden))
+        panels = by_gate.split(2, team.hidden // team.units).pick([0, 2, 4, 3, 1])
+        plan_copy(plan, panels, packed.reshaped(panels.shape))
     return packed
 
 
