@@ -5,7 +5,7 @@ partial result for each piece of each line (one channel of one sample). A `Total
 by group or by channel.
 
     lines, totals   the images' geometry and the partials; combining those
-    reference       a work item for each line or element
+    reference       a work item for each line
     cpu*            one kernel, in which a worker takes a group or a sample through all stages
     gpu*            a launch for each stage, or one that keeps groups in registers or in cache
 """

@@ -1,66 +1,53 @@
-"""The stages as plain loops, for `reference` kernels: a work item for each line or element."""
+"""The stages as plain loops, for `reference` kernels: a work item for each line."""
 
 from __future__ import annotations
 
 from .... import language as lang
 from ....language import Kernel, NdItem
 from ....planning.plan import Plan
-from ...blocks.reduce import Reduction, Values, combined, start
+from ...blocks.loops import iterate
+from ...blocks.reduce import Values, combined, start
 from ...blocks.work import moved
 from . import Context, Images, Pass, Stages, Total, clear, visit
-from .lines import Lines, Partials, element_at, store_partial, valid_pixels
+from .lines import Partials, element_at, store_partial, valid_pixels
 from .totals import plan_total
 
 
-def _reducing_kernel(step: Pass) -> Kernel:
+def _kernel(step: Pass) -> Kernel:
     @lang.unrolled
-    def reduce_line(images: Images, context: Context, partials: Partials, lines: Lines, line: int) -> None:
+    def run_line(images: Images, context: Context, partials: Partials, line: int) -> None:
+        lines, reduction = context.lines, step.reduction
         sample, channel = lang.div_mod(line, lines.channels)
         terms = step.terms(context, step.of_group(context, line // lines.per_group), channel)
 
+        def cell(pixel: int) -> Images:
+            return moved(images, element_at(lines, sample, *lang.div_mod(channel, lines.per_group), pixel))
+
         def entry(pixel: int) -> Values:
-            cell = moved(images, element_at(lines, sample, *lang.div_mod(channel, lines.per_group), pixel))
-            return reduction.include(start(reduction), visit(step, cell, terms, context, 1))
+            results = visit(step, cell(pixel), terms, context, 1)
+            return reduction.include(start(reduction), results) if reduction else ()
 
-        store_partial(partials, line, 0, combined(reduction, valid_pixels(lines, sample), entry))
-
-    @lang.kernel
-    def reduce_lines(
-        item: NdItem, images: Images, context: Context, partials: Partials, lines: Lines
-    ) -> None:
-        for line in range(item.get_global_id(0), lines.samples * lines.channels, item.get_global_range(0)):
-            reduce_line(images, context, partials, lines, line)
-
-    reduction: Reduction = step.reduction
-    return reduce_lines
-
-
-def _writing_kernel(step: Pass) -> Kernel:
-    of_group, terms_of = step.of_group, step.terms
+        valid = valid_pixels(lines, sample)
+        if reduction:
+            store_partial(partials, line, 0, combined(reduction, valid, entry))
+        else:
+            iterate(0, valid, (), lambda _, pixel: entry(pixel))
+            lang.repeat(valid, lines.pixels, lambda pixel: clear(step, cell(pixel), 1))
 
     @lang.kernel
-    def write_elements(item: NdItem, images: Images, context: Context, lines: Lines) -> None:
-        size = lines.samples * lines.channels * lines.pixels
-        for index in range(item.get_global_id(0), size, item.get_global_range(0)):
-            sample, channel, pixel = lang.unravel(index, (lines.samples, lines.channels, lines.pixels))
-            group, within = lang.div_mod(channel, lines.per_group)
-            cell = moved(images, element_at(lines, sample, group, within, pixel))
-            if pixel < valid_pixels(lines, sample):
-                known = of_group(context, sample * lines.groups + group)
-                visit(step, cell, terms_of(context, known, channel), context, 1)
-            else:
-                clear(step, cell, 1)
+    def run_lines(item: NdItem, images: Images, context: Context, partials: Partials, count: int) -> None:
+        for line in range(item.get_global_id(0), count, item.get_global_range(0)):
+            run_line(images, context, partials, line)
 
-    return write_elements
+    return run_lines
 
 
 def plan_stages(plan: Plan, stages: Stages, images: Images, context: Context) -> None:
-    lines, partials = context.lines, None
+    partials, count = None, context.lines.samples * context.lines.channels
     for stage in stages:
         if isinstance(stage, Total):
             plan_total(plan, stage, context, partials)
-        elif stage.reduction:
-            partials, count = Partials.of(plan, lines, 1, stage.reduction), lines.samples * lines.channels
-            plan.launch_items(_reducing_kernel(stage), count, images, context, partials, sizes=lines)
         else:
-            plan.launch_items(_writing_kernel(stage), images[0].size, images, context, sizes=lines)
+            own = Partials.of(plan, context.lines, 1, stage.reduction)
+            plan.launch_items(_kernel(stage), count, images, context, own, sizes=count)
+            partials = own if stage.reduction else partials
