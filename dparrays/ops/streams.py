@@ -94,9 +94,7 @@ class _Stream(ABC):
         kept = _join([chunk, self._kept], self._options["layout"])["out"]
         inputs = self._start + kept.shape[self._layout.axes[2]]
         stop = max(self._settled(inputs), self._outputs)
-        result = self._emit(
-            kept, inputs, stop
-        )  # before any change, so that a bad chunk leaves the stream as it was
+        result = self._emit(kept, inputs, stop)  # first, so that a bad chunk leaves the stream as it was
         start = min(max(self._first_input(stop), self._start), inputs)
         self._kept = self._cut(kept, start - self._start, None)
         self._start = start

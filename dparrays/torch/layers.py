@@ -164,18 +164,11 @@ class LSTM(_Converted, nn.LSTM):
     def _run_packed(self, packed: PackedSequence, hx: tuple[Tensor, Tensor] | None) -> Any:
         data, batch_sizes = packed.data, packed.batch_sizes
         self._check(data, hx, batch_sizes)
-        present = (
-            torch.arange(int(batch_sizes[0]), device="cpu") < batch_sizes[:, None]
-        )  # by step and sequence
+        present = torch.arange(int(batch_sizes[0]), device="cpu") < batch_sizes[:, None]  # (step, sequence)
         places = present.ravel().nonzero()[:, 0].to(data.device)
-        x = (
-            data.new_empty(present.numel(), data.shape[1])
-            .index_copy_(0, places, data)
-            .view(*present.shape, -1)
-        )
-        y, state = self._run(
-            x, hx and self.permute_hidden(hx, packed.sorted_indices), present.sum(0), time_major=True
-        )
+        x = data.new_empty(present.numel(), data.shape[1]).index_copy_(0, places, data)
+        first = hx and self.permute_hidden(hx, packed.sorted_indices)
+        y, state = self._run(x.view(*present.shape, -1), first, present.sum(0), time_major=True)
         result = PackedSequence(y.flatten(0, 1).index_select(0, places), *packed[1:])
         return result, self.permute_hidden(state, packed.unsorted_indices)
 

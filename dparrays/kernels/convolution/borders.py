@@ -135,10 +135,9 @@ def as_floats(image: Tensor, plan: Plan) -> Tensor:
 def _plan(
     kernel: Implementation, reads: Reads, kernels: Sequence[Implementation], conv: Convolution, plan: Plan
 ) -> None:
-    def plan_on_floats(
-        part: Convolution, plan: Plan
-    ) -> None:  # they lie otherwise than x: it may refuse them
-        plan_part([kernel, *kernels], replace(part, x=as_floats(part.x, plan)), plan, kernel.family)
+    def plan_on_floats(part: Convolution, plan: Plan) -> None:
+        floats = replace(part, x=as_floats(part.x, plan))  # which lie otherwise than x: it may refuse them
+        plan_part([kernel, *kernels], floats, plan, kernel.family)
 
     converts = conv.x.dtype not in FLOAT_TYPES and not reads.integers
     has_whole_samples = not converts or fits(plan, math.prod(conv.x.shape[1:]))
@@ -162,9 +161,8 @@ def with_borders(kernels: dict[Implementation, Reads]) -> list[Implementation]:
 
     def adapted(kernel: Implementation, reads: Reads) -> Implementation:
         def refuse(conv: Convolution, device: DeviceInfo) -> str | None:
-            return (
-                kernel.refuse(conv, device) if 0 not in conv.weight.shape else None
-            )  # the reference runs it
+            is_empty = 0 in conv.weight.shape  # then the reference runs it
+            return None if is_empty else kernel.refuse(conv, device)
 
         return kernel._replace(plan=functools.partial(_plan, kernel, reads, list(kernels)), refuse=refuse)
 

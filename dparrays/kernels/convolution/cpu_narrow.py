@@ -31,22 +31,11 @@ from ...problems import Convolution
 from ..blocks.copy import image_order, packed, packed_result, parameter
 from ..blocks.copy.movers import mover
 from ..blocks.epilogue import Epilogue, Output, finisher, output
-from ..blocks.gemm.cpu.kernel import (
-    A,
-    B,
-    Microkernel,
-    Placement,
-    Row,
-    Tile,
-    added,
-    each_row,
-    multiplier,
-    spread_pitch,
-    store_row,
-    widest_panel,
-)
+from ..blocks.gemm.cpu import kernel as gemm
+from ..blocks.gemm.cpu.kernel import A, B, Microkernel, Placement, Row, Tile
 from ..blocks.gemm.cpu.schedule import Schedule, Segment, Span, plan_schedule, spans
 from ..blocks.padding import PlainSum, finite_checker, plain_writer, plan_plain_sum, plan_suspects
+from ..blocks.reduce import load_values
 from ..blocks.work import first_tasks, moved, my_tasks, next_tasks
 from .lookahead import Lookahead, plan_inputs_lookahead, prefetch_part
 from .margins import within
@@ -109,9 +98,9 @@ def _add_to_planes(c: _Planes, tile: Tile, at: Placement) -> None:
     def put(index: int, row: Row) -> None:
         target = c.start + c.rows[index].plane * c.pitch
         with_bias = lambda: tuple(vector + c.bias[c.rows[index].channel] for vector in row)  # noqa: E731
-        store_row(target, lang.branch(at.is_first, with_bias, lambda: added(row, target)))
+        gemm.store_row(target, lang.branch(at.is_first, with_bias, lambda: gemm.added(row, target)))
 
-    each_row(tile, at, put)
+    gemm.each_row(tile, at, put)
 
 
 def _interleaver(lanes: int, planes: int, epilogue: Epilogue) -> Callable[[Pointer, int, Output, int], None]:
@@ -120,9 +109,7 @@ def _interleaver(lanes: int, planes: int, epilogue: Epilogue) -> Callable[[Point
 
     @lang.unrolled
     def interleave_vectors(source: Pointer, pitch: int, out: Output, count: int) -> None:
-        for i, vector in enumerate(
-            lang.interleave([lang.load(source + r * pitch, lanes) for r in range(planes)])
-        ):
+        for i, vector in enumerate(lang.interleave(load_values(source, pitch, planes, lanes))):
             finish(vector, out, i * lanes, count - i * lanes)
 
     @lang.device_func
@@ -144,13 +131,12 @@ def _interleaver(lanes: int, planes: int, epilogue: Epilogue) -> Callable[[Point
 def _kernel(
     shape: Microkernel, from_last: bool, to_last: bool, interleaved: int, epilogue: Epilogue
 ) -> Kernel:
-    stage = stager(shape.lanes, from_last=from_last, to_last=False)
-    multiply = multiplier(shape, _add_to_planes)
-    write_row = _interleaver(shape.lanes, interleaved, epilogue)
-    mr = shape.mr
-    nr = shape.nr
-    lanes = shape.lanes
-
+    mr, nr, lanes = shape.mr, shape.nr, shape.lanes
+    stage, multiply = (
+        stager(lanes, from_last=from_last, to_last=False),
+        gemm.multiplier(shape, _add_to_planes),
+    )
+    write_row = _interleaver(lanes, interleaved, epilogue)
     are_finite, write_plainly = finite_checker(lanes), plain_writer(epilogue)
 
     @lang.device_func
@@ -288,9 +274,8 @@ def plan_narrow(problem: Convolution, plan: Plan) -> None:
 
 
 def _plan_piece(problem: Convolution, plan: Plan) -> None:
-    groups, inputs, outputs = problem.weight.shape[:3]
-    weight = problem.weight
-    widest = widest_panel(plan.device)
+    weight, widest = problem.weight, gemm.widest_panel(plan.device)
+    groups, inputs, outputs = weight.shape[:3]
     # Phases with the same shifts fill taller tiles. Along w, a lead would misalign y's rows.
     d, h, _ = (
         p * (w.size % w.up_stride == 0) for w, p in zip(problem.windows, common_lead(problem), strict=True)
@@ -317,7 +302,10 @@ def _plan_piece(problem: Convolution, plan: Plan) -> None:
     tiling, footprint = cut_tiles(
         Extent(problem.x.shape[0], *phases.positions), phases.shifts, phases.step, too_large
     )
-    pitch, tasks = spread_pitch(footprint.pixels + shape.nr, plan.lanes), plan.tasks(groups * tiling.count)
+    pitch, tasks = (
+        gemm.spread_pitch(footprint.pixels + shape.nr, plan.lanes),
+        plan.tasks(groups * tiling.count),
+    )
     workers, bias = tasks.workers, parameter(plan, problem.bias, groups * outputs)
     products = [
         [
@@ -333,11 +321,9 @@ def _plan_piece(problem: Convolution, plan: Plan) -> None:
     convolve = _kernel(
         shape, from_order == CHANNELS_LAST, to_last, up * (outputs if to_last else 1), epilogue
     )
-    with (
-        nullcontext(problem.y)
-        if _is_written_in_place(problem, to_order)
-        else packed_result(plan, problem.y, to_order) as y
-    ):
+    staged_strides, is_direct = footprint.position_strides(), _is_written_in_place(problem, to_order)
+    turns = ceil_div(lang.offset([n - 1 for n in tiling.size], staged_strides) + 1, shape.nr)  # of NR pixels
+    with nullcontext(problem.y) if is_direct else packed_result(plan, problem.y, to_order) as y:
         layer = _Layer(
             x=x.array(Axes),
             weights=weights,
@@ -354,16 +340,8 @@ def _plan_piece(problem: Convolution, plan: Plan) -> None:
             schedule=plan_schedule(plan, products, a_step=shape.mr, b_step=pitch),
             up_stride=phases.stride,
             lead=phases.lead,
-            staged_strides=footprint.position_strides(),
-            lookahead=plan_inputs_lookahead(
-                plan,
-                x,
-                inputs,
-                footprint,
-                parts=ceil_div(
-                    lang.offset([n - 1 for n in tiling.size], footprint.position_strides()) + 1, shape.nr
-                ),
-            ),
+            staged_strides=staged_strides,
+            lookahead=plan_inputs_lookahead(plan, x, inputs, footprint, parts=turns),
             planes=plan.scratch((workers, plane_count, pitch)).array(),
             tasks=tasks,
             plain=plan_plain_sum(plan, replace(problem, y=y, residual=residual), bias),

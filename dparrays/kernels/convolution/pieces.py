@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -52,14 +53,8 @@ def pieces(plan: Plan, box: Box, copied: Callable[[Box], int]) -> Iterator[Box]:
     size = copied(box)
     for axis, outputs in enumerate(box if not fits(plan, size) else ()):
         count = min(ceil_div(size * plan.real_bytes, _COPY_BYTES), len(outputs))
-        parts = [
-            [
-                *box[:axis],
-                outputs[len(outputs) * i // count : len(outputs) * (i + 1) // count],
-                *box[axis + 1 :],
-            ]
-            for i in range(count)
-        ]
+        ends = itertools.pairwise(len(outputs) * i // count for i in range(count + 1 if count else 0))
+        parts = [[*box[:axis], outputs[start:stop], *box[axis + 1 :]] for start, stop in ends]
         if parts and 4 * copied(parts[count // 2]) <= 3 * size:  # or else the windows' overlap is most of it
             for part in parts:
                 yield from pieces(plan, part, copied)

@@ -40,8 +40,5 @@ def plan_weights(plan: Plan, partials: Tensor, weight: Tensor, merged: int = 1) 
     total, (groups, inputs, outputs, *taps) = plan_total(plan, partials), weight.shape
     (group, row, column), weight = total.strides, weight.flipped((3, 4, 5)).split(0, groups // merged)
     channel, *by_tap = (row * math.prod(taps[axis:]) for axis in range(4))
-    plan_copy(
-        plan,
-        total.view(weight.shape, (group, inputs * channel + outputs * column, channel, column, *by_tap)),
-        weight,
-    )
+    strides = group, inputs * channel + outputs * column, channel, column, *by_tap
+    plan_copy(plan, total.view(weight.shape, strides), weight)

@@ -70,9 +70,7 @@ def _step_function(widest: int, lanes: int, cell: Cell) -> Callable[..., None]:
     @lang.device_func
     def take_step(o: Operands, share: _Share, step: int, s: Sizes, work: _Work) -> None:
         direction, sums, running = share.direction, lang.private_array(area), 0
-        rows = lang.private_array(
-            WIDEST_SLICE, "int64"
-        )  # of the state, for each sequence that is still running
+        rows = lang.private_array(WIDEST_SLICE, "int64")  # of the state, for each sequence still running
         sequences = lang.private_array(WIDEST_SLICE, "int64")
         times = lang.private_array(WIDEST_SLICE, "int64")
         for sequence in range(share.first, share.stop):

@@ -135,16 +135,8 @@ def plan_forward(family: str, problem: RowNorm, plan: Plan) -> None:
         return
     with range_for(plan, problem.x, problem.eps):
         norm, inputs, scalars = _prepare(problem, plan)
-        plan_rows(
-            plan,
-            family,
-            norm.forward,
-            problem.axes,
-            inputs,
-            {"y": problem.y},
-            scalars,
-            reductions=1 + norm.centred,
-        )
+        outputs, passes = {"y": problem.y}, 1 + norm.centred
+        plan_rows(plan, family, norm.forward, problem.axes, inputs, outputs, scalars, reductions=passes)
 
 
 def plan_backward(family: str, problem: Backward[RowNorm], plan: Plan) -> None:
@@ -157,16 +149,8 @@ def plan_backward(family: str, problem: Backward[RowNorm], plan: Plan) -> None:
         statistics = {name: plan.scratch(each_row, order=memory_order(x)) for name in names}
         if x.size:
             outputs = {"x_grad": problem.x_grad, "residual_grad": problem.residual_grad, **statistics}
-            plan_rows(
-                plan,
-                family,
-                norm.backward,
-                forward.axes,
-                inputs,
-                outputs,
-                scalars,
-                reductions=2 + norm.centred,
-            )
+            axes, passes = forward.axes, 2 + norm.centred
+            plan_rows(plan, family, norm.backward, axes, inputs, outputs, scalars, reductions=passes)
         if statistics:
             steps = sums_of_products(norm.wide), norm.parameter_summands, norm.parameter_gradients
             plan_reduction(plan, family, *steps, inputs | statistics, gradients, scalars)

@@ -4,7 +4,8 @@
         for each tile along the band, in the order of memory:  compute it
 
 So each line of input and of results is one plain stream, and what depends on the band is worked out once.
-The lanes are channels if those are last, and otherwise run along the row. A single row is its own column.
+The lanes are channels if those are last (`channel_tile`), and otherwise run along the row (`row_tile`).
+A column of 7 under a window 3 high takes 9 loads for 21 multiply-adds. A single row is its own column.
 """
 
 from __future__ import annotations
@@ -59,20 +60,24 @@ def refuse_channels(y: Tensor) -> str | None:
 def _column(
     window: Window, padding: int, size: int, stencil: Stencil, phases: int = 1, fewest: int = 1
 ) -> Span:
-    """A stride needs more lines, each a stream for the processor to fetch ahead. Pooling waits for those."""
+    """With a stride it is shorter, since it reads more lines, and a processor fetches only so many ahead.
+
+    Pooling has no arithmetic to hide that behind, so there only overlapping windows gain by a second result.
+    """
     stride = window.up_stride * window.down_stride
     pooled = 2 if window.size > stride else fewest
     vectors = _VECTORS if stride == 1 else 4 if stencil.weight else pooled
     span = Span.of(window, padding, max(vectors // (window.up_stride * phases * len(stencil.inputs)), 1))
-    shares = stride == 1 and size >= 4 * window.dilation and span.phases
-    return span._replace(spacing=window.dilation) if shares else span
+    interleaves = stride == 1 and size >= 4 * window.dilation and span.phases  # so that results share inputs
+    return span._replace(spacing=window.dilation) if interleaves else span
 
 
 def row_tile(plan: Plan, stencil: Stencil) -> Tile:
     images, y, (deep, high, wide), padding = stencil[:4]
-    is_small = high.size * wide.size <= 32 and high.up_stride * wide.up_stride <= 9
+    is_small = high.size * wide.size <= 32 and high.up_stride * wide.up_stride <= 9  # enough to unroll whole
     repeats_rows = high.up_stride >= high.size > 1 and len(images) == 1  # which then have no load to share
     if y.shape[3] == 1 or repeats_rows or not (high.up_stride == 1 or is_small):
+        # No column, but up to 8 vectors side by side.
         down, positions = Span(high), max(8 // (len(images) * wide.up_stride * wide.down_stride), 1)
     else:
         fewest = 2 if high.down_stride == 2 else 1  # to repay the work of finding a tile
@@ -94,7 +99,7 @@ def channel_tile(plan: Plan, stencil: Stencil) -> Tile:
 
 
 def zero_line(plan: Plan, tile: Tile, images: tuple[Tensor, ...], combiner: Combiner) -> tuple[Tensor, ...]:
-    """To stand in for the lines beyond the border, if it may."""
+    """A line of zeros, if that may be read in place of those beyond the border, which spares branches."""
     (_, high, wide), x = tile.spans, images[0]
     low, stop = x.pick([4] if tile.along_row else [1] if wide.overhangs else [1, 4]).span()
     wanted = high.overhangs or (wide.overhangs and not tile.along_row)
@@ -114,8 +119,8 @@ def with_lanes(plan: Plan, tile: Tile, image: Tensor) -> Tensor:
 
 class _Sizes(NamedTuple):
     tasks: Tasks
-    grid: Shape  # the blocks of the tiles' last axis, and their other axes
-    block: int
+    grid: Shape  # of tasks: the blocks of the tiles' last axis, and then their other axes
+    block: int  # tiles of a task: vectors of channels whose weights stay in cache, or a stretch of a row
     tiles: int  # along the last axis
     suspects: Any  # the weights as one array, which is empty unless they may meet the padding
 
@@ -179,6 +184,7 @@ def _plan_tiles(plan: Plan, tile: Tile, stencil: Stencil) -> None:
 
 
 def _fold_batch(stencil: Stencil, plan: Plan) -> Stencil:
+    """With the batch last in memory, one sample of `channels * batch` channels."""
     batch, channels = stencil.y.shape[:2]
 
     def folded(image: Tensor) -> Tensor:

@@ -155,10 +155,8 @@ def reading_rows(has_mask_registers: bool) -> Callable[[Tile, Source, Callable[[
         can_mask = has_mask_registers or all(itemsize(image.data.dtype) >= 4 for image in source.images)
         source, wide = source if can_mask else source._replace(zeros=()), tile.spans[2]
         plain, masked = (_RowReader(tile, source, can_mask, masked) for masked in (False, True))
-        are_shared = (
-            wide.positions == 1 and source.combiner.has_zero_border
-        )  # by all rows, and need no select
-        if are_shared and (has_mask_registers or wide.taps > _FEW_TAPS):
+        are_cheap = wide.positions == 1 and source.combiner.has_zero_border  # all rows share them
+        if are_cheap and (has_mask_registers or wide.taps > _FEW_TAPS):
             return use(masked)
         return lang.branch(plain.stays_inside(), lambda: use(plain), lambda: use(masked))
 

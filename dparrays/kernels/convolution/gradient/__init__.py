@@ -36,12 +36,8 @@ def _before_activation(problem: ConvolutionBackward, plan: Plan, family: str) ->
         return grad
     values = plan.scratch(grad.shape, order=image_order(grad))
     plan_part(convolution.IMPLEMENTATIONS, replace(forward, y=values, activation=IDENTITY), plan, family)
-    plan_part(
-        elementwise.IMPLEMENTATIONS,
-        Elementwise(values, grad, values, forward.activation, slope=True),
-        plan,
-        family,
-    )
+    times_slope = Elementwise(values, grad, values, forward.activation, slope=True)
+    plan_part(elementwise.IMPLEMENTATIONS, times_slope, plan, family)
     return values
 
 

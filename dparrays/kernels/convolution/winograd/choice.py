@@ -1,13 +1,16 @@
-"""Chooses a Winograd transform for each axis, by estimating times.
+"""Chooses a Winograd transform for each axis, by estimating times in vector multiply-adds of the GEMM.
 
-    time = weights * overlap(tiles, fetching a weight) + tiles * (transforming + moving) * vectors of a tile
+    time = weights * (max(tiles, fetching) + packing) + tiles * (transforming + moving)
 
-Whether a layer takes this way, and which transforms its kernel unrolls, is decided for large images. A small
-image has too few tiles to hide the fetching of so many weights, and may take a smaller transform through
-`tables.py`. A frozen weight keeps a packed form for each choice, so there are few, and a later one in the
-list has to be clearly quicker.
+`weights` counts the vectors of U, each of which meets every tile. With few tiles, fetching it takes longer
+than that. Each tile also has its vectors of V and M transformed, stored and loaded. Take F(4 x 4, 3 x 3) from
+64 to 64 channels in 16 lanes. U has 36 * 64 * 4 = 9,216 vectors, and a tile has 2 * 36 * 4 = 288. They take 6
+each to transform and 3 to move, so its 16 outputs take 11,808, where plain sums take 36,864.
 
-Times count vector multiply-adds of the GEMM. The constants were fitted on a Zen 4, where one takes a cycle.
+Whether a layer `pays`, and which transforms its kernel unrolls, is decided once, for large images. For the
+size at hand, `choose` may take a smaller transform through `tables.py`, since that has fewer weights to
+fetch. A frozen weight keeps a packed form for each choice, so there are few, and a later one must be clearly
+quicker.
 """
 
 from __future__ import annotations
@@ -36,24 +39,19 @@ WIDE_COLUMNS = 4  # vectors of inputs that share a table's terms, if the channel
 SHARED_CACHE_BYTES = 12 << 20  # that weights can count on
 _LARGE_SIZES = 32, 70  # along an axis: most sizes that occur suit the best tile for one of these
 _LARGE_BATCH = 64
-# The points along (d, h, w) that small images may take. Huge frozen weights forgo those in between.
+# The points along each axis that small images may take. Huge frozen weights forgo those in between.
 _FEW_POINTS = (4, 4, 4), (3, 3, 3), (1, 1, 1), (1, 1, 8)
 _POINTS_BETWEEN = (5, 5, 5), (6, 6, 6), (1, 1, 4), (1, 1, 3), (1, 1, 5), (1, 3, 8), (1, 4, 6)
 _HUGE_WEIGHTS = 2_000_000  # each further packed form of so many takes tens of MiB
 _HELD_TILES, _HELD_PHASES = 16, 8  # that a task has in memory at once, roughly
 
-_TRANSFORMING = 3.0  # a vector of a tile's points along one axis: two additions, and a share of the shuffling
+# Times for one vector. They were fitted on a Zen 4, where the unit is a cycle.
+_TRANSFORMING = 3.0  # along one axis: two additions, and a share of the shuffling
 _TERM, _WIDE_TERM = 3.0, 1.3  # of a table: a load and a multiply-add, and the lookup unless vectors share it
-_MOVING, _MOVING_FAR = 3.0, 18.0  # to store a vector and load it again: within a core's cache, and beyond
-_FETCHING, _FETCHING_FAR = (
-    11.0,
-    18.0,
-)  # 64 bytes of weights: at 6 a cycle from the shared cache, and from memory
-_PACKING = 20.0  # to sum up a vector of transformed weights, and store it beyond the core's cache
-_NARROW, _NARROW_TRANSPOSED = (
-    1.2,
-    2.5,
-)  # a multiply-add of `cpu_narrow`, and if it has to transpose the images
+_MOVING, _MOVING_FAR = 3.0, 18.0  # a store and a load: within a core's cache, and beyond
+_FETCHING, _FETCHING_FAR = 11.0, 18.0  # 64 bytes, at 6 a cycle from the shared cache, and from memory
+_PACKING = 20.0  # to sum up transformed weights, and store them beyond the core's cache
+_NARROW, _NARROW_TRANSPOSED = 1.2, 2.5  # a multiply-add of `cpu_narrow`, and if it transposes the images
 _LEAST_GAIN = 1.25  # over plain sums, which are more exact, and have smaller weights
 _CLEARLY = 1.04  # the gain for which another transform is worth compiling, or packing
 
@@ -103,17 +101,20 @@ class _Estimate:
         )
         self.packing = 0 if layer.purpose == "frozen" else _PACKING
 
-        v, m = points * pieces * ceil_div(layer.inputs, lanes), points * phases * columns  # vectors of a tile
-        smallest = math.prod(axis.spacing for axis in axes) * (v + m) * device.vector_bytes  # spatial tile
+        v = points * pieces * ceil_div(layer.inputs, lanes)  # vectors of V for a tile
+        m = points * phases * columns  # and of M
+        least_scratch = math.prod(axis.spacing for axis in axes) * (v + m) * device.vector_bytes
         self.is_possible = (
             math.prod(map(error_growth, transforms)) <= _MOST_ERROR_GROWTH
             and points <= _MOST_POINTS
-            and 2 * smallest <= most_scratch(device)
+            and 2 * least_scratch <= most_scratch(device)
         )
+        # A task holds all of V, and one panel of M and of the sums.
         sums = math.prod(t.outputs for t in transforms) * min(phases, _HELD_PHASES)
         self.cached_tiles = device.cache_bytes / ((v + (points + sums) * nr // lanes) * device.vector_bytes)
         if layer.purpose == "gradient":  # V is made again for each panel, and M for each block of inputs
-            blocks = ceil_div(self.weights // columns * nr * 8, device.cache_bytes)
+            panel_bytes = self.weights // columns * nr * 4  # of dU, for which a block has half the cache
+            blocks = ceil_div(2 * panel_bytes, device.cache_bytes)
             v, m = v * ceil_div(layer.outputs, nr), m * blocks
         self.vectors = v + m
         if is_unrolled:
@@ -127,7 +128,7 @@ class _Estimate:
             self.transforming = v * inward * term + m * outward * _WIDE_TERM
 
     def multiplying(self, tiles: int) -> float:
-        overlapped = (round_up(tiles, 2) ** 3 + self.fetching**3) ** (1 / 3)  # a little more than the longer
+        overlapped = (round_up(tiles, 2) ** 3 + self.fetching**3) ** (1 / 3)  # a smooth maximum
         return float(self.weights * (overlapped + self.packing))
 
     def time(self, tiles: int) -> float:
@@ -142,7 +143,10 @@ def _aligned_padding(layer: _Layer) -> list[int]:
 
 @functools.lru_cache(256)
 def _for_large_images(layer: _Layer) -> dict[AxisPlans, float]:
-    """The quickest transforms, and how many times quicker than plain sums they make the whole layer."""
+    """The quickest transforms, and how many times quicker than plain sums they make the whole layer.
+
+    Both ways also stream the images from and to memory.
+    """
     gains: dict[AxisPlans, float] = {}
     for size in _LARGE_SIZES:
         image = _LARGE_BATCH, *(size * window.dilation for window in layer.windows)

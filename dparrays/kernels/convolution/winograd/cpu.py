@@ -22,18 +22,8 @@ from ....language import Array, Pointer, Vec
 from ....layout import Space, Tensor
 from ....planning.plan import DeviceInfo, Plan, ceil_div
 from ....problems import Convolution
-from ...blocks.gemm.cpu.kernel import (
-    A,
-    B,
-    C,
-    Microkernel,
-    Placement,
-    Prefetch,
-    Tile,
-    multiplier,
-    store_tile,
-    tallest,
-)
+from ...blocks.gemm.cpu import kernel as gemm
+from ...blocks.gemm.cpu.kernel import A, B, C, Microkernel, Placement, Prefetch, Tile
 from ...blocks.gemm.cpu.packing import pack_panels
 from ...blocks.gemm.cpu.schedule import Schedule, Segment, plan_schedule
 from ..cpu_layer import Algorithm, LayerPlanner, Work, most_scratch
@@ -45,7 +35,7 @@ from .axes import AxisPlans, count_tiles, whole_weights
 from .choice import SHARED_CACHE_BYTES, SHORT_PITCH, choose, pays
 from .inputs import Inputs, input_transformer, list_tiles, origins_of, plan_inputs, plan_points, point_strides
 from .tables import Table, chosen, plan_table, table_follower
-from .transforms import Transform, Transforms, nested, output_matrix, transform_outputs
+from .transforms import Transforms, nested, transform_outputs, transposed_output_matrix
 
 # How many tiles should share each fetch of U from a core's cache, from the shared one, and from memory.
 _TILES_FOR_A_FETCH = 12, 32, 64
@@ -118,10 +108,10 @@ def _algorithm(kind: Kind, unrolled_kinds: tuple[Transforms, ...], is_short: boo
 
     @lang.unrolled
     def finish_tile(c: _C, tile: Tile, at: Placement) -> None:
-        store_tile(c.m, tile, at._replace(rows=mr))
+        gemm.store_tile(c.m, tile, at._replace(rows=mr))
         prefetch_ahead(c.ahead, kind, at)
 
-    multiply = multiplier(kind.shape, finish_tile, Prefetch(panel=not is_short), is_padded=True)
+    multiply = gemm.multiplier(kind.shape, finish_tile, Prefetch(panel=not is_short), is_padded=True)
 
     @lang.device_func
     def prepare(task: Task, layer: Layer, w: _Winograd) -> int:
@@ -182,21 +172,17 @@ def plan_winograd(problem: Convolution, plan: Plan) -> None:
     tiling, footprint = layer.cut(shifts, unit, too_large, work)
     tiles, workers, shape = count_tiles(axes, tiling.size), layer.workers(tiling), layer.kind.shape
     u, schedule = plan.for_any_size(_plan_weights, problem.weight, axes, shape, layer.merged)
-    rows = tiles + tallest(plan.device, shape).mr
+    rows = tiles + gemm.tallest(plan.device, shape).mr
     if choice.is_short:
-        layer.kind = layer.kind._replace(shape=tallest(plan.device, shape))
+        layer.kind = layer.kind._replace(shape=gemm.tallest(plan.device, shape))
     m, cells = plan_points(plan, points, workers, rows, shape.nr), covered_stretches(problem)
     targets = [a.spacing * stride for a, stride in zip(axes, layer.sum_strides(tiling)[1:], strict=True)]
     winograd = _Winograd(
         inputs=plan_inputs(plan, choice, footprint, cells, channels=inputs, tiles=rows, workers=workers),
         m=m,
-        table=plan_table(plan, _transposed_output_matrix, point_strides(choice, m), targets, choice),
+        table=plan_table(plan, transposed_output_matrix, point_strides(choice, m), targets, choice),
         u=u,
         schedule=schedule,
     )
     parts = points * len(layer.phases.taps) * ceil_div(tiles, layer.kind.shape.mr)
     layer.launch(_algorithm(layer.kind, choice.unrolled, choice.is_short), winograd, tiling, footprint, parts)
-
-
-def _transposed_output_matrix(transform: Transform) -> Any:
-    return output_matrix(transform).T

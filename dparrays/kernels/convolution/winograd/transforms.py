@@ -83,6 +83,10 @@ def output_matrix(transform: Transform) -> NDArray[np.float64]:
     return _evaluation(POINTS[transform.points], transform.outputs)
 
 
+def transposed_output_matrix(transform: Transform) -> NDArray[np.float64]:
+    return output_matrix(transform).T
+
+
 @functools.cache
 def error_growth(transform: Transform) -> float:
     """The rounding error of its worst output over that of a plain sum, for independent values."""
@@ -95,13 +99,10 @@ def _weighted_sum(terms: Sequence[tuple[float, Vec]]) -> Vec:
     (scale, total), *others = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
     total = total if scale == 1 else total * float(scale)
     for scale, value in others:
-        total = (
-            total + value
-            if scale == 1
-            else total - value
-            if scale == -1
-            else lang.fma(float(scale), value, total)
-        )
+        if abs(scale) == 1:
+            total = total + value if scale == 1 else total - value
+        else:
+            total = lang.fma(float(scale), value, total)
     return total
 
 

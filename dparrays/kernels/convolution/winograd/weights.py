@@ -239,17 +239,10 @@ def plan_partials(conv: Convolution, plan: Plan, choice: Choice, failed: Tensor)
         table=plan_table(plan, output_matrix, tile_strides, point_strides(choice, m), choice),
         lookahead=plan_inputs_lookahead(plan, y, min(outputs, shape.nr), y_footprint, parts=len(products)),
     )
+    cells = covered_stretches(conv)
     work = _Work(
         x=x.array(Axes),
-        inputs=plan_inputs(
-            plan,
-            choice,
-            footprint,
-            covered_stretches(conv),
-            channels=block_size,
-            tiles=tiles,
-            workers=workers,
-        ),
+        inputs=plan_inputs(plan, choice, footprint, cells, channels=block_size, tiles=tiles, workers=workers),
         step=phases.step,
         channels=(inputs, outputs),
         grid=(splits, *parts),

@@ -16,7 +16,8 @@ as many teams as fit, and they are laid out so that neighbouring items read neig
         team          a  b  c  d | a  b  c  d       each with its own vector of channels
         first reads   pixel 0    | pixel 1
 
-`cut_lines` chooses these numbers on the host, and `locate` finds an item's piece from them.
+`cut_lines` chooses these numbers on the host, and `locate` finds an item's piece from them. Longer pieces
+leave fewer partials, but also fewer items to keep the memory busy.
 """
 
 from __future__ import annotations
@@ -86,6 +87,7 @@ def lanes_for(plan: Plan, lines: Lines, images: Images) -> int:
 def cut_lines(plan: Plan, lines: Lines, reduction: Reduction | None, tiling: Tiling, each: int = 0) -> Grid:
     """An item reads `each` vectors, or by default the power of two that leaves the device enough items."""
     lanes, group_size, count = tiling.lanes, tiling.group_size, lines.samples * lines.channels
+    # The vectors that each item would read if the device had just enough of them.
     even_share = count * lines.pixels // (lanes * group_size * _GROUPS_PER_UNIT * plan.device.compute_units)
     each = each or min(max(1 << max(even_share.bit_length() - 1, 0), _FEWEST_VECTORS), _MOST_VECTORS)
     if tiling.channels_last:
