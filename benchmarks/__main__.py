@@ -18,7 +18,8 @@ from .tables import tables
 from .timing import OURS
 from .workers import Contest, Schedule
 
-_DISTRIBUTIONS = {"PyTorch": "torch", "ONNX Runtime": "onnxruntime", "OpenVINO": "openvino", "ncnn": "ncnn"}
+_PACKAGES = {"PyTorch": "torch", "ONNX Runtime": "onnxruntime", "OpenVINO": "openvino", "ncnn": "ncnn"}
+_PACKAGES |= {"NumPy": "numpy", "dpnp": "dpnp", "CuPy": "cupy", "JAX": "jax"}
 
 
 def _parser():
@@ -43,10 +44,12 @@ def _machine(options):
         fields = dict(re.findall(r"(?m)^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text()))
         kind = f"family {fields['cpu family']}, {'AVX-512' if 'avx512f' in fields['flags'] else 'no AVX-512'}"
         hardware = f"{options.threads} cores of {fields['model name']} ({kind})"
-    versions = dict.fromkeys(_DISTRIBUTIONS, "(not installed)")
-    for name, distribution in _DISTRIBUTIONS.items():
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(distribution)
+    versions = {}
+    providers = metadata.packages_distributions()
+    for name, package in _PACKAGES.items():
+        versions[name] = (
+            metadata.version(providers[package][0]) if package in providers else "(not installed)"
+        )
     return {"hardware": hardware, "versions": versions}
 
 
@@ -69,7 +72,7 @@ def measure(contests, options):
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the workers are ended too
     with contextlib.suppress(KeyboardInterrupt), contextlib.closing(Schedule(options).run(contests)) as run:
         for contest in run:
-            facts = {name: value for name, value in contest.table._asdict().items() if name != "prepare"}
+            facts = {name: value for name, value in contest.table._asdict().items() if not callable(value)}
             table = found.setdefault(contest.table.name, facts | machine | {"cases": {}})
             table["cases"][contest.case] = contest.records
             if options.save:

@@ -5,6 +5,8 @@ takes NumPy 20 to 200 ms, and the work grows in proportion to it. A function ret
 its arguments, so compare both, on fresh copies.
 """
 
+import importlib.util
+
 import numpy as np
 
 
@@ -391,4 +393,18 @@ PROGRAMS = {
     "asian_option": (asian_option, make_asian_option),
 }
 
-IN_PLACE = {"jacobi_poisson", "lid_driven_cavity", "nbody", "mlp_training_step", "rank_two_update"}
+WRITES = {  # the positions of the arguments that they change
+    "jacobi_poisson": (0,),
+    "lid_driven_cavity": (0, 1, 2),
+    "nbody": (0, 1),
+    "mlp_training_step": (2, 3, 4, 5),
+    "rank_two_update": (0,),
+}
+
+
+def using(library):
+    """A copy of this module, in which another array library stands for NumPy."""
+    module = importlib.util.module_from_spec(__spec__)
+    __spec__.loader.exec_module(module)
+    module.np = library
+    return module

@@ -13,7 +13,7 @@ from .workers import over_the_other
 
 ROOT = Path(__file__).parents[1]
 PAGES = ROOT / "README.md", ROOT / "docs/performance.md"
-_HEADLINES = ("convolutional", "float32", "transformers", "training")
+_HEADLINES = ("programs", "convolutional", "float32", "transformers", "training")
 _PACKAGES = {EAGER: "PyTorch", "Inductor": "PyTorch"}
 
 
@@ -22,8 +22,10 @@ def _number(value):
 
 
 def _markdown(heads, rows, left=2):
-    rule = "|" + "---|" * left + "--:|" * (len(heads) - left)
-    first, *rest = (f"| {' | '.join(cells)} |" for cells in (heads, *rows))
+    """Of the columns on the `left`, those with no entry are left out."""
+    kept = [at for at in range(len(heads)) if at >= left or any(row[at] for row in rows)]
+    rule = "|" + "".join("---|" if at < left else "--:|" for at in kept)
+    first, *rest = (f"| {' | '.join(cells[at] for at in kept)} |" for cells in (heads, *rows))
     return "\n".join([first, rule, *rest])
 
 
@@ -104,7 +106,7 @@ def block(table):
     caption = "; ".join(filter(None, [f"{table['title']}, {table['dtype']}", hardware, versions]))
     if not table["is_race"]:
         return f"{caption}.\n\n{_list(table)}"
-    if table["is_light"]:  # these are long, so they are folded
+    if table["is_light"] and table["name"] not in _HEADLINES:  # these are long, so they are folded
         summary = (
             f"{table['title']}: {_means(table)}; slower in {len(_losses(table))} of {len(table['cases'])}"
         )
@@ -157,7 +159,10 @@ def troubles(tables):
             busy += [f"{name}/{case}"] * records[OURS]["machine was busy"]
             for engine, record in records.items():
                 if fault(table, record):
-                    reason = record.get("error") or f"differs from eager by {record['difference']:.1g}"
+                    reason = (
+                        record.get("error")
+                        or f"differs from {table['peers'][0]} by {record['difference']:.1g}"
+                    )
                     lines.append(f"{name}/{case}, {engine}: {reason}")
     return "\n".join(lines + [f"Other programs ran during: {' '.join(busy)}"] * bool(busy))
 

@@ -4,9 +4,10 @@ import numpy as np
 
 import dparrays as dpa
 
-from . import layers
+from . import array_libraries, layers, programs
 from .cases import CASES, operands, orders
 from .engines import dparrays_call, placed, torch_call
+from .timing import Job
 
 _TIMED = (
     CASES["cpu"]
@@ -56,6 +57,15 @@ class Layers(_Timed):
         name, order = title.split()
         layer, make = layers.LAYERS[name], layers.dparrays_call if engine == "dparrays" else layers.torch_call
         self.call = make(layer, *layers.operands(layer, order))
+        self.call()
+
+
+class Programs(_Timed):
+    param_names = ("case", "engine")
+    params = (list(programs.PROGRAMS), ["dparrays", "NumPy", "dpnp", "JAX"])
+
+    def setup(self, name, engine):
+        self.call = array_libraries.calls_for(Job(engine, name, "cpu", "", 0, ""))["first"]
         self.call()
 
 

@@ -4,12 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from . import single, sizes, whole
+from . import array_libraries, single, sizes, whole
 from .cases import CASES
 from .layers import LAYERS
 from .models import CONVOLUTIONAL, MODELS, TRANSFORMERS
 from .peers import RUNTIMES
-from .timing import EAGER
+from .programs import PROGRAMS
+from .timing import EAGER, relative_difference
 
 
 class Table(NamedTuple):
@@ -19,11 +20,12 @@ class Table(NamedTuple):
     inputs: dict[str, str]  # by case
     peers: tuple[str, ...]
     dtype: str
-    tolerance: float  # for the difference from eager's result, over its largest value
+    tolerance: float  # for the difference from the first peer's result
     is_race: bool = True  # else its figures are measured once, and have no speed-up
     is_light: bool = False  # whether one process may serve case after case
     on_request: bool = False  # whether it runs only if `--only` names it
     at_once: int = 1000  # how many of its cases fit in memory together
+    compare: Callable = relative_difference
 
 
 def _shape(sizes):
@@ -109,6 +111,17 @@ def _layer_tables(on_gpu):
     yield table("convert", "Layers after `convert`", single.converted, inputs, (EAGER,), on_request=True)
 
 
+def _program_tables(device):
+    peers = ("CuPy", "JAX") if device == "cuda" else ("NumPy", "dpnp", "JAX")
+    table = functools.partial(Table, inputs=dict.fromkeys(PROGRAMS, ""), dtype="mostly float64", tolerance=1)
+    checked = {"compare": array_libraries.disagreement, "is_light": True, "at_once": 4}
+    yield table("programs", "NumPy programs", array_libraries.warm, peers=peers, **checked)
+    yield table(
+        "programs-cold", "First calls", array_libraries.cold, peers=("JAX",), is_race=False, at_once=4
+    )
+
+
 def tables(device, with_inductor=False):
     """In the order of the run: what takes longest to prepare comes first."""
-    return [*_model_tables(device == "cuda", with_inductor), *_layer_tables(device == "cuda")]
+    on_gpu = device == "cuda"
+    return [*_model_tables(on_gpu, with_inductor), *_program_tables(device), *_layer_tables(on_gpu)]

@@ -38,6 +38,12 @@ def digest(result):
     return values[:: len(values) // 100_003 | 1].float().cpu().numpy().copy()
 
 
+def relative_difference(found, expected):
+    return (
+        np.abs(found - expected).max() / np.abs(expected).max() if found.shape == expected.shape else np.inf
+    )
+
+
 def timed(calls, timer, to_result=lambda y: y):
     """On a GPU the third result is checked: by then an engine has tuned itself, and replays CUDA graphs."""
     results = {}

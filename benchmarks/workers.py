@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from .models import LIBRARY_MODULES
-from .timing import EAGER, OTHER, OURS, Job
+from .timing import OTHER, OURS, Job
 
 _ROUND_PATIENCE = 120  # seconds
 _context = multiprocessing.get_context("forkserver")
@@ -112,13 +112,10 @@ class Contest:
                     self.results[engine] = answer
 
     def check(self):
-        """Notes the largest difference from eager's result, over its largest value."""
-        expected = self.results.get(EAGER)
+        """Notes the largest difference from the first peer's result."""
+        expected = self.results.get(next(iter(self.table.peers), None))
         for engine, results in self.results.items() if expected else ():
-            pairs = [(found, expected.get(variant, expected["first"])) for variant, found in results.items()]
-            errors = [
-                np.abs(a - b).max() / np.abs(b).max() if a.shape == b.shape else np.inf for a, b in pairs
-            ]
+            errors = [self.table.compare(y, expected.get(v, expected["first"])) for v, y in results.items()]
             self.records[engine]["difference"] = float(np.max(errors, initial=0))
 
     def take_turns(self, engines, rounds):
