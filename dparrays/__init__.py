@@ -13,6 +13,7 @@ from .ops.group_norm import group_norm, group_norm_backward, group_stats
 from .ops.layer_norm import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
 from .ops.linear import linear, linear_backward
 from .ops.lstm import lstm, lstm_backward, lstm_project
+from .ops.matmul import matmul
 from .ops.max_pool import max_pool, max_pool_backward
 from .ops.max_unpool import max_unpool, max_unpool_backward
 from .ops.pooling import avg_pool, avg_unpool
@@ -59,6 +60,7 @@ __all__ = [
     "lstm",
     "lstm_backward",
     "lstm_project",
+    "matmul",
     "max_pool",
     "max_pool_backward",
     "max_unpool",

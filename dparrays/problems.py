@@ -131,13 +131,27 @@ class WeightGradient:
 class Linear:
     """`y = activation(x @ weight.T + bias + residual)`. Any of the matrices may be a transposed view."""
 
-    x: Tensor  # (row, input)
-    weight: Tensor  # (output, input)
-    y: Tensor  # (row, output)
-    bias: Tensor | None = None
+    x: Tensor  # (batch, row, input)
+    weight: (
+        Tensor  # (batch, output, input). If it equals x, the product is symmetric, and has no other terms.
+    )
+    y: Tensor  # (batch, row, output)
+    bias: Tensor | None = None  # like the next two, only in a batch of one
     residual: Tensor | None = None
     activation: Activation = IDENTITY
     precision: str = "float32"
+    is_frozen: bool = False  # the weight
+    paired: bool = (
+        False  # if set, the weight and the bias have two rows for each output: the second makes its residual
+    )
+
+
+@dataclass(frozen=True)
+class Contractions:
+    """For each (a, b, y), whose axes are the same or of size 1: y sums `a * b` over those that it lacks."""
+
+    products: list[tuple[Tensor, Tensor, Tensor]]
+    precision: str
 
 
 LinearBackward = Backward[Linear]

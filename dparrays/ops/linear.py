@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..kernels.linear import IMPLEMENTATIONS
@@ -57,41 +58,78 @@ def _result_shape(call: Call) -> Shape:
     return (*x[:-1], weight[0])
 
 
+def _rows(call: Call, tensor: Tensor, written: bool = False) -> Tensor:
+    return call.rows(tensor, written).pick([None, 0, 1])
+
+
 def _problem(call: Call, options: Options, shape: Shape, y: Tensor, activation: Activation) -> Linear:
     residual = call.optional("residual", shape, "the result's")
     return Linear(
-        x=call.rows(call.required("x")),
-        weight=call.required("weight"),
+        x=_rows(call, call.required("x")),
+        weight=call.required("weight").pick([None, 0, 1]),
         y=y,
         bias=call.optional("bias", shape[-1:], "one value for each output"),
-        residual=residual and call.rows(residual),
+        residual=residual and _rows(call, residual),
         activation=activation,
         precision=arguments.precision(options.precision),
+        is_frozen=call.specs["weight"].frozen,
     )
 
 
 def _state_forward(call: Call, options: Options) -> Linear:
     shape = _result_shape(call)
-    y = call.rows(call.result("out", shape), written=True)
+    y = _rows(call, call.result("out", shape), written=True)
     return _problem(call, options, shape, y, parse_activation(options.activation))
 
 
 def _state_backward(call: Call, options: Options) -> LinearBackward:
     shape, wanted = _result_shape(call), Wanted(call, options.wrt, _DIFFERENTIABLE)
-    grad = call.rows(call.shaped("grad", shape, "the result's"))
+    grad = _rows(call, call.shaped("grad", shape, "the result's"))
     x_grad, residual_grad = wanted.gradient("x"), wanted.gradient("residual")
     return LinearBackward(
         forward=_problem(call, options, shape, grad, parse_differentiable(options.activation)),
-        x_grad=x_grad and call.rows(x_grad),
+        x_grad=x_grad and _rows(call, x_grad),
         weight_grad=wanted.gradient("weight"),
         bias_grad=wanted.gradient("bias"),
-        residual_grad=residual_grad and call.rows(residual_grad),
+        residual_grad=residual_grad and _rows(call, residual_grad),
     )
+
+
+def gated_linear(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    activation: ActivationLike = None,
+    precision: str = "float32",
+    out: Array | None = None,
+) -> None:
+    """For graphs: `linear` whose outputs come in pairs, of a value and its residual, and give one result."""
+
+
+def _state_gated(call: Call, options: Options) -> Linear:
+    *leading, outputs = shape = _result_shape(call)
+    y = _rows(call, call.result("out", (*leading, outputs // 2)), written=True)
+    return replace(_problem(call, options, shape, y, parse_activation(options.activation)), paired=True)
+
+
+def gram(
+    x: Array, *, activation: ActivationLike = None, precision: str = "float32", out: Array | None = None
+) -> None:
+    """For graphs: `linear(x, x)` of a matrix, which needs half the products."""
+
+
+def _state_gram(call: Call, options: Options) -> Linear:
+    x = call.required("x").pick([None, 0, 1])
+    y, activation = call.result("out", (x.shape[1],) * 2), parse_activation(options.activation)
+    return Linear(x, x, y.pick([None, 0, 1]), None, None, activation, arguments.precision(options.precision))
 
 
 _DIFFERENTIABLE = ("x", "weight", "bias", "residual")
 
 LINEAR = Declaration(linear, _state_forward, IMPLEMENTATIONS)
+GATED_LINEAR = Declaration(gated_linear, _state_gated, IMPLEMENTATIONS)
+GRAM = Declaration(gram, _state_gram, IMPLEMENTATIONS)
 LINEAR_BACKWARD = LINEAR.declare_backward(
     linear_backward, _state_backward, BACKWARD_IMPLEMENTATIONS, of=_DIFFERENTIABLE
 )

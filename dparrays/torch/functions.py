@@ -11,6 +11,7 @@ from ..ops.group_norm import GROUP_NORM
 from ..ops.layer_norm import LAYER_NORM, RMS_NORM
 from ..ops.linear import LINEAR
 from ..ops.lstm import LSTM
+from ..ops.matmul import MATMUL
 from ..ops.max_pool import MAX_POOL
 from ..ops.max_unpool import MAX_UNPOOL
 from ..ops.pooling import AVG_POOL, AVG_UNPOOL
@@ -186,6 +187,18 @@ linear = twin(
     >>> dparrays.torch.linear(x, torch.tensor([[1.0, 10.0]])).sum().backward()
     >>> x.grad
     tensor([ 1., 10.])
+    """,
+)
+
+matmul = twin(
+    MATMUL,
+    """`dparrays.matmul` with autograd.
+
+    >>> import torch, dparrays.torch
+    >>> b = torch.ones(2, 1, requires_grad=True)
+    >>> dparrays.torch.matmul(torch.tensor([[[1.0, 2.0]], [[3.0, 4.0]]]), b).sum().backward()
+    >>> b.grad.ravel()
+    tensor([4., 6.])
     """,
 )
 

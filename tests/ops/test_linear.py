@@ -47,7 +47,15 @@ def test_empty_axes(rows, inputs, outputs):
     assert_values([gradients.bias], [rows] * outputs)
 
 
-THIN = [(1, 400_000, 1), (3000, 50, 1), (50, 3000, 1), (1, 700, 37), (2, 40_000, 3), (9, 350_001, 5)]
+THIN = [
+    (1, 400_000, 1),
+    (3000, 50, 1),
+    (50, 3000, 1),
+    (1, 700, 37),
+    (2, 40_000, 3),
+    (1, 90, 300),
+    (9, 350_001, 5),
+]
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -62,11 +70,9 @@ def test_thin_and_deep_products(rows, inputs, outputs, transposed):
     expected = np.abs(x.astype(float) @ weight.T + bias + residual)
     arguments = (*(on_device(m.T.copy()).T if transposed else on_device(m) for m in (x, weight)), bias)
     options = {"residual": on_device(residual), "activation": "abs"}
-    names = [name for name in kernels_for(dpa.linear, *arguments, **options) if name[4:] in ("thin", "deep")]
-    chosen = dpa.explain(dpa.linear, *arguments, **options).chosen
-    assert chosen in names or (chosen, outputs) == ("cpu_tiles", 37)
-    assert DEVICE or chosen.startswith("cpu")
-    for name in {name[:3]: name for name in reversed(names)}.values():
+    names = [name for name in kernels_for(dpa.linear, *arguments, **options) if name != "reference"]
+    assert dpa.explain(dpa.linear, *arguments, **options).chosen.endswith("thin")
+    for name in names if rows > 1 < outputs else [name for name in names if name.endswith("thin")]:
         out = Guarded(np.full(expected.shape, np.nan, "float32"), "padded")
         with dpa.use_kernel(name):
             assert_close(dpa.linear(*arguments, **options, out=out.array), expected, context=name)

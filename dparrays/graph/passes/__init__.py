@@ -13,6 +13,7 @@ from .inverses import recover_from_activations
 from .order import choose_order
 from .padding import expand_padding, fold_padding
 from .scales import fold_scales
+from .siblings import join_siblings, split_gates
 from .simplify import simplify
 from .upsampling import fold_upsampling
 
@@ -26,7 +27,9 @@ PASSES = (
     recover_from_activations,
     partial(fuse_epilogues, broadcasts=False),  # step by step, as far as one further operand allows
     fuse_elementwise,
+    split_gates,
     fuse_epilogues,  # whole chains, which may read the producer's value more than once
+    join_siblings,
     choose_order,
     gather_foreign,
 )

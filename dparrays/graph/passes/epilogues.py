@@ -35,16 +35,20 @@ def _with_unary_sources(node: Elementwise, y: Value) -> Elementwise:
     return replace(node, inputs=inputs, formula=steps.finish(*steps.splice(node.formula, places)))
 
 
+def add_ending(producer: Operation, steps: Steps, value: int, residual: int) -> int:
+    """What it makes of its value and its residual, as further steps."""
+    if producer.epilogue:
+        return steps.splice(producer.epilogue, [value, residual])[0]
+    total = steps.add("add", "real", value, residual) if "residual" in producer.names else value
+    return parse_activation(producer.options["activation"]).add_to(steps, total)
+
+
 def _extended(producer: Operation, follower: Elementwise, y: Value) -> Formula:
     steps = Steps()
     value, residual = steps.input(0), -1
     if "residual" in producer.names or len(follower.inputs) > 1:
         residual = steps.input(1)
-    if producer.epilogue:
-        (value,) = steps.splice(producer.epilogue, [value, residual])
-    else:
-        total = steps.add("add", "real", value, residual) if "residual" in producer.names else value
-        value = parse_activation(producer.options["activation"]).add_to(steps, total)
+    value = add_ending(producer, steps, value, residual)
     return steps.finish(
         *steps.splice(follower.formula, [value if x is y else residual for x in follower.inputs])
     )

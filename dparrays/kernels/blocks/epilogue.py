@@ -11,9 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ... import language as lang
-from ...language import Number, Pointer, Vec
+from ...language import Array, Number, Pointer, Vec
 from ...layout import Tensor
-from ...scalars.activations import IDENTITY, ActivationFunction
+from ...planning.plan import Plan
+from ...scalars.activations import IDENTITY, Activation, ActivationFunction
 
 
 class Output(NamedTuple):
@@ -43,6 +44,39 @@ PLAIN = Epilogue()
 def output(y: Tensor, residual: Tensor | None = None, scalars: tuple[float, ...] = ()) -> Output:
     """On the host. `scalars` are the parameters of the activation."""
     return Output._make((y, residual or y, scalars))
+
+
+class Ending(NamedTuple):
+    """A `Target` as a kernel has it. Its arrays have one shape, and strides of their own."""
+
+    y: Array
+    bias: Array
+    residual: Array
+    scalars: tuple[Number, ...]
+
+
+class Target(NamedTuple):
+    """On the host: where sums go, and what happens to them on the way. The tensors have one shape."""
+
+    y: Tensor
+    bias: Tensor | None = None
+    residual: Tensor | None = None
+    activation: Activation = IDENTITY
+
+    @property
+    def epilogue(self) -> Epilogue:
+        return Epilogue(self.activation.function, self.residual is not None)
+
+    def viewed(self, look: Callable[[Tensor], Tensor]) -> Target:
+        y, bias, residual, activation = self
+        return Target(look(y), bias and look(bias), residual and look(residual), activation)
+
+    def pick(self, axes: Sequence[int | None]) -> Target:
+        return self.viewed(lambda tensor: tensor.pick(axes))
+
+    def ending(self, plan: Plan) -> Ending:
+        y, bias, residual = self.y, self.bias or plan.filled(self.y.shape), self.residual or self.y
+        return Ending(y.array(), bias.array(), residual.array(), self.activation.parameters)
 
 
 @lang.unrolled

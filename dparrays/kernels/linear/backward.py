@@ -37,11 +37,14 @@ def _plan(family: str, problem: LinearBackward, plan: Plan) -> None:
     if problem.residual_grad:
         plan_copy(plan, grad, problem.residual_grad)
     if problem.bias_grad:
-        plan_sums(plan, family, grad, problem.bias_grad.pick([None, 0]))
-    products = ((grad, forward.weight, problem.x_grad), (grad.pick([1, 0]), forward.x, problem.weight_grad))
-    for left, right, result in products:
-        if result:
-            _plan_product(Linear(left, right.pick([1, 0]), result, precision=forward.precision), plan, family)
+        plan_sums(plan, family, grad.pick([1, 2]), problem.bias_grad.pick([None, 0]))
+    weight, x, precision = forward.weight.pick([0, 2, 1]), forward.x.pick([0, 2, 1]), forward.precision
+    if problem.x_grad:
+        product = Linear(grad, weight, problem.x_grad, precision=precision, is_frozen=forward.is_frozen)
+        _plan_product(product, plan, family)
+    if problem.weight_grad:
+        product = Linear(grad.pick([0, 2, 1]), x, problem.weight_grad.pick([None, 0, 1]), precision=precision)
+        _plan_product(product, plan, family)
 
 
 IMPLEMENTATIONS = by_family(_plan, cpu="cpu_tiles", gpu="gpu_tiles")

@@ -1,16 +1,29 @@
-"""`linear` on a GPU: the GEMM block's plain product, or for a weight's gradient its sum of outer products."""
+"""Which form of the GPU's GEMM a product takes."""
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ...layout import Tensor
-from ...planning.plan import DeviceInfo, Plan
+from ...planning.plan import DeviceInfo, Plan, ceil_div
 from ...problems import Linear
+from ..blocks.copy import packed
+from ..blocks.epilogue import PLAIN
 from ..blocks.gemm import gpu
-from . import thin
+from ..blocks.gemm.thin import plan_sum
+from . import forms
+
+_FEWEST = 4  # rows or columns: a thin product's tile holds them all
+_SMALL_RESULT = 32 * 32  # of each matrix in a batch, which would leave a GEMM's tile mostly empty
+_LARGE_MATRIX = 1 << 21  # elements, from which tensor cores beat several tiles of a thin product
+_DEEPEST_PAIRS = 1 << 14  # k, that a thin product sums in one piece
+_SHALLOWEST_OUTER = 128  # k: with fewer, the partial sums cost more than transposing both operands
+_TILE, _LONGEST_PIECE = 128, 1 << 15  # the side of a large tile, and the k that Hopper's sums allow
+_SHALLOWEST_SPLIT, _SHORTEST_PIECE = 3072, 768  # bytes of k, that pay for another launch and for a piece
 
 
-def _lifted(matrix: Tensor) -> Tensor:
-    return matrix.pick([None, None, None, None, 0, 1])
+def _lifted(matrices: Tensor) -> Tensor:
+    return matrices.pick([0, None, None, None, 1, 2])
 
 
 def _as_product(problem: Linear) -> gpu.Product:
@@ -25,34 +38,72 @@ def _as_product(problem: Linear) -> gpu.Product:
     )
 
 
+def refuse_thin(problem: Linear, device: DeviceInfo) -> str | None:
+    (batch, rows, columns), x = problem.y.shape, problem.x
+    if problem.paired and (rows > forms.FEW or x.shape[2] > _DEEPEST_PAIRS):
+        return "it takes pairs only for few rows and short sums"
+    if min(rows, columns) <= _FEWEST or (batch > 1 and rows * columns <= _SMALL_RESULT):
+        return None
+    if min(rows, columns) > forms.FEW:
+        return f"it takes up to {forms.FEW} rows or columns"
+    matrix, needs_no_copy = (
+        (x, x.strides[2] == 1) if forms.has_few_columns(problem) else (problem.weight, problem.is_frozen)
+    )
+    if needs_no_copy and matrix.size >= _LARGE_MATRIX * batch and not refuse_hopper(problem, device):
+        return "gpu_hopper streams so large a matrix faster"
+    return None
+
+
 def _is_outer_product(problem: Linear) -> bool:
-    """Neither operand has the summed axis innermost, and the sum is all there is."""
-    transposed = problem.x.strides[1] != 1 and problem.weight.strides[1] != 1
-    return transposed and not problem.bias and not problem.residual and problem.activation.is_identity
+    """Without tensor cores for its type, even a symmetric product that has to be transposed first is."""
+    x, weight = problem.x, problem.weight
+    as_it_lies = forms.is_transposed(x) and forms.is_transposed(weight) and not problem.paired
+    return (as_it_lies or (x == weight and x.dtype == "float64")) and x.shape[2] >= _SHALLOWEST_OUTER
 
 
-def refuse_deep(problem: Linear, device: DeviceInfo) -> str | None:
-    return "gpu_tiles splits its sums" if _is_outer_product(problem) else thin.refuse_deep(problem, device)
-
-
-def plan_batched(plan: Plan, x: Tensor, weight: Tensor, y: Tensor, precision: str) -> None:
-    x, weight, y = (t.pick([0, None, None, None, 1, 2]) for t in (x, weight, y))
-    gpu.plan_product(plan, gpu.Product(x, weight, y, precision=precision))
+def _count_pieces(problem: Linear, plan: Plan) -> int:
+    """Of k, so that large tiles fill the device."""
+    (_, rows, columns), depth = problem.y.shape, problem.x.shape[2] * problem.x.itemsize
+    filling = plan.device.compute_units // (ceil_div(rows, _TILE) * ceil_div(columns, _TILE))
+    return min(filling, depth // _SHORTEST_PIECE) if depth >= _SHALLOWEST_SPLIT else 1
 
 
 def refuse_hopper(problem: Linear, device: DeviceInfo) -> str | None:
     if _is_outer_product(problem):
         return "both operands are transposed"
-    return gpu.hopper.refuse(_as_product(problem), device)
+    x, weight = (t.cut(2, 0, min(t.shape[2], _LONGEST_PIECE)) for t in (problem.x, problem.weight))
+    return gpu.hopper.refuse(_as_product(replace(problem, x=x, weight=weight)), device)
+
+
+def _plan_hopper(problem: Linear, plan: Plan) -> None:
+    def plan_whole(part: Linear, plan: Plan) -> None:
+        gpu.hopper.plan_product(plan, _as_product(part))
+
+    forms.plan_split("gpu", plan_whole, problem, plan, _count_pieces(problem, plan), _LONGEST_PIECE)
 
 
 def plan_hopper(problem: Linear, plan: Plan) -> None:
-    gpu.hopper.plan_product(plan, _as_product(problem))
+    if problem.paired and problem.y.has_vectors(2, 8) and problem.x.shape[2] <= _LONGEST_PIECE:
+        y = problem.y.but(shape=(*problem.y.shape[:2], problem.weight.shape[1]))
+        gpu.hopper.plan_product(plan, replace(_as_product(replace(problem, y=y)), paired=True))
+    else:
+        forms.unpaired(_plan_hopper)(problem, plan)
 
 
 def plan_tiles(problem: Linear, plan: Plan) -> None:
+    def plan_whole(part: Linear, plan: Plan) -> None:
+        gpu.plan_gathered(plan, _as_product(part))
+
     if not _is_outer_product(problem):
-        gpu.plan_gathered(plan, _as_product(problem))
+        forms.plan_split("gpu", plan_whole, problem, plan, _count_pieces(problem, plan), 1 << 40)
         return
-    y, x = (_lifted(matrix.pick([1, 0])) for matrix in (problem.x, problem.weight))
-    gpu.plan_outer_products(plan, gpu.Product(x, _lifted(problem.y), y, precision=problem.precision))
+    left, right, target = problem.x.pick([0, 2, 1]), problem.weight.pick([0, 2, 1]), forms.target_of(problem)
+    if left == right and left.strides[2] != 1:
+        left = right = packed(plan, left)
+    is_plain = not problem.bias and target.epilogue == PLAIN
+    total = problem.y if is_plain else plan.scratch(problem.y.shape)
+    product = gpu.Product(_lifted(right), _lifted(total), _lifted(left), precision=problem.precision)
+    gpu.plan_outer_products(plan, product)
+    if not is_plain:
+        plan_sum(plan, "gpu", total.pick([None, 0, 1, 2]), target)
+    forms.plan_mirror(problem, plan)

@@ -17,13 +17,13 @@ import numpy as np
 from ..... import language as lang
 from .....language import Array, Kernel, NdItem, Pointer, Records, Vec
 from .....language._hardware import prefetch
-from .....layout import Tensor
+from .....layout import Shape, Tensor
 from .....planning.plan import Plan, ceil_div
 from ...copy import packed, plan_copy
 from ...copy.movers import mover
 from ...epilogue import plain
 from ...work import Address, my_tasks
-from .kernel import Row, load_row, store_row
+from .kernel import Microkernel, Row, load_row, store_row
 from .schedule import Span, spans
 
 _LINE = 16  # float32 elements in a cache line
@@ -137,6 +137,39 @@ def _kernel(vectors: int, lanes: int, transposes: bool) -> Kernel:
                     store_row(target + i * nr, combine(chunk_rows + i * taps * nr, terms, block))
 
     return pack_panels
+
+
+def panel_packer(shape: Microkernel, transposes: bool) -> Callable[[Pointer, Shape, int, int, Pointer], None]:
+    """`pack(source, strides, depth, columns, panel)`, for a task that makes a K block of B for itself.
+
+    The columns are adjacent, or if it `transposes` k is, and the panel then has room for whole vectors of k.
+    """
+    lanes, nr = shape.lanes, shape.nr
+
+    @lang.unrolled
+    def copy_row(source: Pointer, columns: int, target: Pointer) -> None:
+        store_row(target, [lang.load(source + at, lanes, columns - at) for at in range(0, nr, lanes)])
+
+    @lang.unrolled
+    def turn_square(
+        source: Pointer, pitch: int, depth: int, left: int, columns: int, target: Pointer
+    ) -> None:
+        starts = (source + lang.minimum(left + i, columns - 1) * pitch for i in range(lanes))
+        for k, line in enumerate(lang.transpose([lang.load_between(p, lanes, 0, depth) for p in starts])):
+            lang.store(target + (k * nr + left), line)
+
+    @lang.device_func
+    def pack_straight(source: Pointer, strides: Shape, depth: int, columns: int, panel: Pointer) -> None:
+        for k in range(depth):
+            copy_row(source + k * strides[0], columns, panel + k * nr)
+
+    @lang.device_func
+    def pack_transposed(source: Pointer, strides: Shape, depth: int, columns: int, panel: Pointer) -> None:
+        for left in range(0, nr, lanes):
+            for k in range(0, depth, lanes):
+                turn_square(source + k, strides[1], depth - k, left, columns, panel + k * nr)
+
+    return pack_transposed if transposes else pack_straight
 
 
 def _with_adjacent_taps(plan: Plan, weight: Tensor) -> tuple[Tensor, np.ndarray]:

@@ -4,8 +4,11 @@
     outer products:  c[g] = sum of outer(a[row, g, :], b[row, g, :])   # the rows are the GEMM's K
 
 Both take 2 * rows * inputs * outputs operations. `matmul` takes a block of up to 240 rows, where they lie,
-through each panel of B, so B is read once for each block. `outer_products` packs 256 rows of up to 192 of
-a's features and of one panel of b's, so b is read once for each 192 rows of c.
+through each panel of B, so B is read once for each block. B is packed beforehand if it is frozen or there are
+many blocks, and otherwise by each task, one K block at a time, in its core's cache.
+
+`outer_products` packs 256 rows of up to 192 of a's features and of one panel of b's, so b is read once for
+each 192 rows of c. If a is b, it leaves out the tiles below the diagonal.
 """
 
 from __future__ import annotations
@@ -13,25 +16,26 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..... import language as lang
 from .....language import Array, Kernel, NdItem, Pointer
 from .....layout import Tensor
 from .....planning.plan import Plan, Tasks, ceil_div, round_up
-from ...copy import packed, parameter, plan_copy
+from ...copy import packed, parameter
 from ...epilogue import PLAIN, Epilogue, Output, output
-from ...work import Address, claiming, first_tasks, moved, next_tasks
-from ..splits import plan_total
+from ...work import claiming, first_tasks, moved, next_tasks
 from .epilogue import Result, Sums, copy_bias, tile_finisher
-from .kernel import A, B, C, Microkernel, Prefetch, choose_microkernel, macro_kernel, multiplier, spread_pitch
-from .packing import pack_matrices
+from .kernel import A, B, C, Microkernel, Prefetch, choose_microkernel, macro_kernel, spread_pitch
+from .packing import pack_matrices, panel_packer
 from .rows import Rows, as_rows, count_rows, length_of_line, list_rows, plan_rows
-from .schedule import KC, Schedule, Segment, plan_schedule
+from .schedule import KC, Segment
 from .sharing import FETCH_TIME, Product, cores_for
 
 _FEWEST_ROWS, _MOST_ROWS = 24, 240  # of a block; many cores may need still fewer
 _OUTER_ROWS, _OUTER_DEPTH = 192, 256
+_MOST_REPACKINGS = 2  # of B by the tasks, that cost less than a trip through memory
+_SMALLEST_PART = 4096  # vector multiply-adds, that pay for claiming them
 
 
 def _row_packer(lanes: int) -> Callable[..., None]:
@@ -47,9 +51,11 @@ def _row_packer(lanes: int) -> Callable[..., None]:
 
 
 class _Weights(NamedTuple):
-    panels: Array  # (group, panel, 1, k, NR)
-    bias: Address
-    schedule: Schedule
+    panels: Array  # (group, panel, 1, k, NR); or if the tasks pack, (worker, 1, 1, a K block, NR)
+    source: Any  # in that case an array of (group, k, column), and otherwise ()
+    bias: Array  # (group, column)
+    depth: int
+    kc: int
 
 
 class _Matmul(NamedTuple):
@@ -64,9 +70,13 @@ class _Matmul(NamedTuple):
 
 
 @functools.lru_cache(256)
-def _matmul_kernel(shape: Microkernel, epilogue: Epilogue, has_spare_columns: bool, converts: bool) -> Kernel:
-    ahead = Prefetch(rows=not converts and shape.unroll == 1, panel=True)
-    multiply = multiplier(shape, tile_finisher(epilogue, has_spare_columns), ahead)
+def _matmul_kernel(
+    shape: Microkernel, epilogue: Epilogue, has_spare_columns: bool, converts: bool, transposes: bool | None
+) -> Kernel:
+    """`transposes` is None if B is packed already."""
+    packs, pack_panel = transposes is not None, panel_packer(shape, bool(transposes))
+    ahead = Prefetch(rows=not converts and shape.unroll == 1, panel=not packs)
+    multiply_block = macro_kernel(shape, tile_finisher(epilogue, has_spare_columns), ahead)
     pack_rows, lanes, nr, room = _row_packer(shape.lanes), shape.lanes, shape.nr, _MOST_ROWS + 2 * shape.mr
 
     @lang.unrolled
@@ -74,6 +84,18 @@ def _matmul_kernel(shape: Microkernel, epilogue: Epilogue, has_spare_columns: bo
         if converts:
             return A(start=m.blocks.at(worker), rows=m.blocks.strides[1], step=1)
         return A(start=m.a.at(0, 0, 0, 0, group), rows=sources, step=1)
+
+    @lang.device_func
+    def packed_block(b: _Weights, _worker: int, group: int, panel: int, k: int, _depth: int) -> Pointer:
+        return b.panels.at(group, panel, 0, k)
+
+    @lang.device_func
+    def pack_block(b: _Weights, worker: int, group: int, panel: int, k: int, depth: int) -> Pointer:
+        source, columns = b.source.at(group, k, panel * nr), b.source.shape[2] - panel * nr
+        pack_panel(source, b.source.strides[1:], depth, columns, b.panels.at(worker))
+        return b.panels.at(worker)
+
+    block_of_b = pack_block if packs else packed_block
 
     @lang.device_func
     def clear_past_lengths(item: NdItem, rows: Rows, c: Array) -> None:
@@ -89,9 +111,9 @@ def _matmul_kernel(shape: Microkernel, epilogue: Epilogue, has_spare_columns: bo
         sources, places = lang.private_array(room, "int64"), lang.private_array(room, "int64")
         sums = Sums(m.sums.at(worker), rows=nr, bias=height * nr)
         grid = groups, blocks, panels = (
-            m.b.panels.shape[0],
+            m.c.shape[4],
             lang.blocks_in(existing, height),
-            m.b.panels.shape[1],
+            lang.blocks_in(m.c.shape[5], nr),
         )
         total = groups * blocks * panels
         tasks = Tasks(total, min(m.tasks.parts, total), m.tasks.workers, m.tasks.claimed)
@@ -107,11 +129,13 @@ def _matmul_kernel(shape: Microkernel, epilogue: Epilogue, has_spare_columns: bo
                     if converts:
                         pack_rows(m.a, sources, count, group, 0, m.blocks[worker])
                 columns = m.c.shape[5] - panel * nr
-                bias = m.b.bias + (group * m.c.shape[5] + panel * nr)
-                copy_bias(bias, columns, sums.start + sums.bias, shape)
-                b = B(start=m.b.panels.at(group, panel), pitch=lanes, step=nr)
+                copy_bias(m.b.bias.at(group, panel * nr), columns, sums.start + sums.bias, shape)
+                a = rows_of_a(m, worker, group, sources)
                 c = Result(sums, moved(m.out, group * m.c.strides[4] + panel * nr), places, columns)
-                multiply(rows_of_a(m, worker, group, sources), b, c, count, m.b.schedule, 0)
+                for k in range(0, m.b.depth, m.b.kc):
+                    segment = Segment(a=k, b=0, depth=min(m.b.kc, m.b.depth - k))
+                    b = B(block_of_b(m.b, worker, group, panel, k, segment.depth), pitch=lanes, step=nr)
+                    multiply_block(a, b, c, count, segment, 1, k == 0, k + m.b.kc >= m.b.depth)
             start, stop = next_tasks(item, tasks, start)
         if m.clears:
             clear_past_lengths(item, rows, m.c)
@@ -139,7 +163,7 @@ def _cut_rows(plan: Plan, rows: int, product: Product) -> tuple[Microkernel, int
     fewest, panels = ceil_div(rows, fitting), groups * ceil_div(columns, usual.nr)
     if fewest >= cores or cores <= 2:  # whole rows stay in a core's cache from one layer to the next
         shares_b = depth * columns > rows * (depth + columns) and (panels % cores == 0 or panels >= 8 * cores)
-        blocks = min(round_up(fewest, cores), ceil_div(rows, _FEWEST_ROWS))
+        blocks = fewest if groups >= 8 * cores else min(round_up(fewest, cores), ceil_div(rows, _FEWEST_ROWS))
         return usual, round_up(ceil_div(rows, 1 if shares_b and fewest == 1 else blocks), usual.mr)
     ways, fetching_a_row = [], depth / plan.lanes * FETCH_TIME
     for shape, handicap in product.shapes(usual, plan.device):
@@ -152,13 +176,15 @@ def _cut_rows(plan: Plan, rows: int, product: Product) -> tuple[Microkernel, int
     return min(ways)[1:]
 
 
-def _plan_weights(plan: Plan, b: Tensor, bias: Tensor | None, shape: Microkernel) -> _Weights:
+def _plan_weights(plan: Plan, b: Tensor, bias: Tensor | None, shape: Microkernel, packers: int) -> _Weights:
+    """So many workers pack B as they go. With none, it is packed beforehand."""
     groups, depth, columns = b.shape
-    return _Weights(
-        panels=pack_matrices(plan, b, shape.vectors),
-        bias=parameter(plan, bias, groups * columns),
-        schedule=plan_schedule(plan, [[Segment(a=0, b=0, depth=depth)]], a_step=1, b_step=shape.nr),
-    )
+    biases = parameter(plan, bias, columns).view((groups, columns), (columns if bias else 0, 1)).array()
+    kc = ceil_div(depth, ceil_div(depth, KC))
+    if not packers:
+        return _Weights(pack_matrices(plan, b, shape.vectors), (), biases, depth, kc)
+    panels = plan.scratch((packers, 1, 1, round_up(kc, plan.lanes), shape.nr))
+    return _Weights(panels.array(), b.array(), biases, depth, kc)
 
 
 def plan_matmul(
@@ -182,8 +208,10 @@ def plan_matmul(
     shape, height = _cut_rows(plan, rows, Product(groups, width, columns, cores))
     if plan.device.vector_bytes < 64:  # one k has too few multiply-adds to hide a loop and its prefetches
         shape = shape._replace(unroll=4)
-    weights = plan.for_any_size(_plan_weights, b, bias, shape)
-    tasks = plan.tasks(groups * ceil_div(rows, height) * ceil_div(columns, shape.nr), cores)
+    blocks, parts = ceil_div(rows, height), max(rows * b.size // plan.lanes // _SMALLEST_PART, cores)
+    packs = b.buffer not in plan.frozen and blocks <= _MOST_REPACKINGS and 1 in b.strides[1:]
+    weights = plan.for_any_size(_plan_weights, b, bias, shape, packs * cores)
+    tasks = plan.tasks(groups * blocks * ceil_div(columns, shape.nr), cores, parts)
     converts = a.dtype != plan.real
     block = plan.scratch((tasks.workers, height * converts, spread_pitch(width, plan.lanes))).cut(2, 0, width)
     operands = _Matmul(
@@ -196,7 +224,9 @@ def plan_matmul(
         sums=plan.scratch((tasks.workers, height + 1, shape.nr)).array(),
         clears=int(clears),
     )
-    multiply = _matmul_kernel(shape, epilogue, columns % shape.nr > 0, converts)
+    multiply = _matmul_kernel(
+        shape, epilogue, columns % shape.nr > 0, converts, b.strides[2] != 1 if packs else None
+    )
     plan.launch_workers(multiply, tasks, plan_rows(plan, operands.a, lengths), sizes=operands)
 
 
@@ -206,6 +236,7 @@ class _OuterProducts(NamedTuple):
     partials: Array  # (split of the rows, group, a's feature, b's feature)
     a_blocks: Array  # (worker, row, feature)
     b_blocks: Array  # (worker, row, NR)
+    is_symmetric: int
 
 
 @functools.cache
@@ -223,37 +254,42 @@ def _outer_kernel(shape: Microkernel) -> Kernel:
             segment = Segment(a=0, b=0, depth=min(_OUTER_DEPTH, end - first))
             list_rows(rows, first, segment.depth, p.a, in_a, p.b, in_b)
             pack_rows(p.a, in_a, segment.depth, group, top, a_block)
-            for column in range(0, columns, nr):
+            for column in range(top // nr * nr if p.is_symmetric else 0, columns, nr):
                 pack_rows(p.b, in_b, segment.depth, group, column, b_block)
                 a = A(start=a_block.at(0), rows=1, step=a_block.strides[0])
                 b = B(start=b_block.at(0), pitch=shape.lanes, step=nr)
                 c = C(start=p.partials.at(split, group, top, column), rows=columns)
-                multiply_block(a, b, c, min(height, features - top), segment, 1, first == begin, False)
+                bottom = min(column + nr, features) if p.is_symmetric else features
+                multiply_block(a, b, c, min(height, bottom - top), segment, 1, first == begin, False)
 
     return claiming("outer_products", add_split)
 
 
-def plan_outer_products(plan: Plan, a: Tensor, b: Tensor, lengths: Tensor | None, c: Tensor) -> None:
-    (*rows, groups, features), cores = a.shape, plan.device.compute_units
-    shape = choose_microkernel(plan.device, plan.lanes, c.shape[2])
+def plan_outer_partials(plan: Plan, a: Tensor, b: Tensor, lengths: Tensor | None) -> Tensor:
+    """From two of (*rows, group, feature), as (split of the rows, group, a's feature, b's feature)."""
+    (*rows, groups, features), columns, cores = a.shape, b.shape[-1], plan.device.compute_units
+    shape, is_symmetric = choose_microkernel(plan.device, plan.lanes, columns), a == b
     k_blocks = ceil_div(math.prod(rows), _OUTER_DEPTH)
     for_cores = min(cores // (groups * max(k_blocks, 1)), features // _FEWEST_ROWS) if cores > 2 else 1
     height = round_up(ceil_div(features, max(ceil_div(features, _OUTER_ROWS), for_cores)), plan.lanes)
     blocks = groups * ceil_div(features, height)
     # More splits keep the cores busy and the float32 sums short, but each holds a copy of c.
-    splits = 1 if blocks >= 8 * cores else min(cores // math.gcd(cores, blocks), k_blocks)
+    even = min(cores, ceil_div(4 * cores, blocks)) if is_symmetric else cores // math.gcd(cores, blocks)
+    splits = 1 if blocks >= 8 * cores else min(even, k_blocks)
     splits = max(splits, ceil_div(k_blocks, KC))
-    partials = plan.scratch((splits, groups, features, round_up(c.shape[2], shape.nr)))
+    partials = plan.scratch((splits, groups, features, round_up(columns, shape.nr)))
     tasks = plan.tasks(splits * blocks)
     a_blocks = plan.scratch((tasks.workers, _OUTER_DEPTH, spread_pitch(height, plan.lanes)))
+    a = with_adjacent_features(plan, a)
     operands = _OuterProducts(
-        a=as_rows(with_adjacent_features(plan, a)),
-        b=as_rows(with_adjacent_features(plan, b)),
+        a=as_rows(a),
+        b=as_rows(a if is_symmetric else with_adjacent_features(plan, b)),
         partials=partials.array(),
         a_blocks=a_blocks.cut(2, 0, height).array(),
         b_blocks=plan.scratch((tasks.workers, _OUTER_DEPTH, shape.nr)).array(),
+        is_symmetric=int(is_symmetric),
     )
     plan.launch_workers(
         _outer_kernel(shape), tasks, tasks, sizes=(plan_rows(plan, operands.a, lengths), operands)
     )
-    plan_copy(plan, plan_total(plan, partials).cut(2, 0, c.shape[2]), c)
+    return partials.cut(3, 0, columns)

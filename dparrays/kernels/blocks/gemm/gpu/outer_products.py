@@ -6,7 +6,7 @@
 
 With channels last, both operands arrive in aligned chunks however a tap shifts the pixels. It takes
 2 operations for each weight and pixel. x is read once for each tap and tile of columns, and y once for each
-tile of rows.
+tile of rows. If x is y, tiles whose columns all lie past their rows are left out, and hold anything.
 """
 
 from __future__ import annotations
@@ -45,6 +45,7 @@ class _Sizes(NamedTuple):
     down_stride: Space
     dilation: Space
     steps: int
+    is_symmetric: int
     lengths: int  # this and the rest are strides
     x_strides: Shape  # (group, n, d, h, w), like the next
     y_strides: Shape
@@ -115,6 +116,8 @@ def _kernel(tile: Tile, ragged: bool, long: bool) -> Kernel:
         member, memory = item.get_local_id(0), lang.local_memory(local_bytes)
         split, group, row_tile, column_tile = lang.unravel(item.get_group().get_group_id(0), s.grid)
         top, left, first = row_tile * height, column_tile * width, split * s.share
+        if s.is_symmetric and top + height <= left:
+            return
         source = _Source(
             x + group * s.x_strides[0],
             y + group * s.y_strides[0],
@@ -150,13 +153,15 @@ def _share(plan: Plan, tile: Tile, tiles: int, pixels: int, most_splits: int) ->
 def _plan_partials(plan: Plan, product: Product, dtype: str) -> Tensor:
     """As (split, group, the window's d, h and w, k, column)."""
     (groups, *pixel_grid, columns), window = product.y.shape, [window.size for window in product.windows]
-    x, y, lengths = in_chunks(plan, product.x, dtype), in_chunks(plan, product.y, dtype), product.lengths
+    x, lengths, is_symmetric = in_chunks(plan, product.x, dtype), product.lengths, product.x == product.y
+    y = x if is_symmetric else in_chunks(plan, product.y, dtype)
     pixels, rows = math.prod(pixel_grid), math.prod(window) * x.shape[5]
     tile = hopper_tiles.choose_tile(plan, dtype, columns, product.precision)
     tile = tile or choose_tile(plan, dtype, columns, pixels, k_adjacent=False)
     tiles = groups, ceil_div(rows, tile.rows), ceil_div(columns, tile.columns)
     most_splits = 2 * (x.size + y.size) // (groups * rows * columns) + 1  # each holds a copy of the weights
-    share = _share(plan, tile, math.prod(tiles), pixels, most_splits)
+    skipped = sum(left // tile.rows for left in range(0, columns, tile.columns)) if is_symmetric else 0
+    share = _share(plan, tile, math.prod(tiles) - groups * skipped, pixels, most_splits)
     partials = plan.scratch((ceil_div(pixels, share), groups, *window, x.shape[5], round_up(columns, 4)))
     sizes = _Sizes(
         grid=tuple(map(lang.divisor, (partials.shape[0], *tiles))),
@@ -171,6 +176,7 @@ def _plan_partials(plan: Plan, product: Product, dtype: str) -> Tensor:
         down_stride=product.down_stride,
         dilation=Space(*(window.dilation for window in product.windows)),
         steps=pixel_grid[3],
+        is_symmetric=int(is_symmetric),
         lengths=lengths.strides[0] if lengths else 0,
         x_strides=x.strides[:5],
         y_strides=y.strides[:5],

@@ -56,6 +56,7 @@ class Product:
     precision: str = "float32"
     lengths: Tensor | None = None  # of each n along w, in a plain product: rows beyond are absent
     zero_fill: bool = True  # whether absent rows of y must become zeros
+    paired: bool = False  # for Hopper: columns 2 j and 2 j + 1 are the value and the residual of y's column j
 
     @property
     def epilogue(self) -> Epilogue:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ..... import language as lang
 from .....dtypes import HALF_TYPES, itemsize
@@ -19,6 +19,7 @@ from .....planning.plan import Plan
 
 Totals = tuple[Vec, ...]
 _WARP = 32
+DEEP_DOUBLES = 1024
 
 
 def longest_sum(dtype: str) -> int:
@@ -183,8 +184,39 @@ class MmaTile(Tile):
                 lang.store(target, lang.shuffle(total, total, (2 * half, 2 * half + 1)))
 
 
+class DoubleTile(MmaTile):
+    """For float64 on Hopper's tensor cores, whose blocks are 8 deep. An item has two k of each of its lines.
+
+    Which two does not matter while both operands agree, so they are those that spread reads over all banks.
+    """
+
+    pitch, place = Tile.pitch, Tile.place
+
+    def multiply(self, totals: Totals, stage: Pointer, member: int, memory: Pointer) -> Totals:
+        (top, left, rows, columns), (_, line, rank) = self.warp_part(member), lang.unravel(member, (0, 8, 4))
+        rank_step, block_step = (4, 2) if self.k_adjacent else (2, 8)  # through the stage's 16 k
+        a, b = (stage + self.place(first + line, rank * rank_step) for first in (top, self.rows + left))
+        sums = list(totals)
+
+        def pair(source: Pointer) -> Any:
+            return lang.load(source, 2) if self.k_adjacent else (source[0], source[self.pitch])
+
+        for k in 0, block_step:
+            weights = [pair(b + self.place(column, k)) for column in columns]
+            for i, row in enumerate(rows):
+                upper, lower = (pair(a + self.place(row + down, k)) for down in (0, 8))
+                for at, weight in enumerate(weights, i * len(columns)):
+                    factor = upper[0], lower[0], upper[1], lower[1]
+                    sums[at] = mma(self.dtype, factor, (weight[0], weight[1]), sums[at])
+        return tuple(sums)
+
+
 def choose_tile(plan: Plan, dtype: str, columns: int, depth: int, *, k_adjacent: bool) -> Tile:
     device, chunk = plan.device, CHUNK_BYTES // itemsize(dtype)
+    if device.hopper and dtype == "float64":  # two work-groups hide each other's epilogue, one loads less
+        width = 32 if columns <= 32 else 64 if columns <= 64 or depth < DEEP_DOUBLES else 128
+        items, stages, resident = (8 * _WARP, 4, 1) if width == 128 else (4 * _WARP, 3, 2)
+        return DoubleTile(128, width, 16, stages, items, dtype, plan.real_bytes, k_adjacent, resident)
     tensor_cores = device.tensor_cores and device.sub_group_size == _WARP and dtype in HALF_TYPES
     items = 4 * _WARP if tensor_cores else plan.group_size
     rows = 128 if items > 64 and dtype != "float64" and device.local_bytes >= 96 << 10 else 64

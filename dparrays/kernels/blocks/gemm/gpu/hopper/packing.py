@@ -34,7 +34,10 @@ class _Weights(NamedTuple):
 
 class _Panels(NamedTuple):
     chunks: int
-    grid: tuple[Divisor, ...]  # groups, tiles of columns, rows of a panel, blocks of k, chunks of a row, taps
+    grid: tuple[
+        Divisor, ...
+    ]  # groups, tiles of columns, rows of a panel, blocks of k, chunks, taps, rows again
+    width: int  # of a tile
     columns: int
     run: int
     depth: int
@@ -54,9 +57,10 @@ def _panel_kernel(dtype: str, row_bytes: int, split: bool) -> Kernel:
 
     @lang.unrolled
     def pack_chunk(index: int, weight: _Weights, panels: Pointer, s: _Panels) -> None:
-        group, tile, row, block, chunk, tap = lang.unravel(index, s.grid)
+        group, tile, row, block, chunk, tap, inner_row = lang.unravel(index, s.grid)
+        row = row * s.grid[6].value + inner_row
         eight, quad_rank, odd = lang.unravel(row, (0, QUAD, 2))  # see `wgmma`
-        column = tile * s.grid[2].value + column_of(quad_rank, 2 * eight + odd, s.run)
+        column = tile * s.width + column_of(quad_rank, 2 * eight + odd, s.run)
         column = lang.minimum(column, s.columns - 1)
         source = weight.values + (group * s.group_stride + weight.columns[column] + weight.taps[tap])
         own_k = lang.div_mod(column, s.inner_columns)[0]
@@ -78,7 +82,7 @@ def _panel_kernel(dtype: str, row_bytes: int, split: bool) -> Kernel:
             split_right(values) if split else [rounded(values) if dtype == "float32" else lang.join(values)]
         )
         for i, part in enumerate(parts):
-            lang.store(target + i * (row_bytes // size) * s.grid[2].value, part)
+            lang.store(target + i * (row_bytes // size) * s.width, part)
 
     @lang.kernel
     def pack_panels(item: NdItem, weight: _Weights, panels: Pointer, s: _Panels) -> None:
@@ -108,12 +112,14 @@ def pack_weights(
     depth = weight.shape[3] * pitch
     panel_size = tile.panel_bytes // itemsize(tile.dtype)
     shape = groups, ceil_div(columns, tile.columns), ceil_div(depth, tile.depth), len(taps), panel_size
-    grid = *shape[:2], tile.columns, shape[2], tile.row_bytes // CHUNK_BYTES, len(taps)
+    abreast = tile.columns if weight.strides[2] == 1 else 1  # so that neighbouring items read neighbours
+    grid = *shape[:2], tile.columns // abreast, shape[2], tile.row_bytes // CHUNK_BYTES, len(taps), abreast
     with plan.packing(weight, math.prod(shape), tile.dtype) as memory:
         panels = memory.reshaped(shape)
         sizes = _Panels(
             chunks=math.prod(grid),
             grid=tuple(map(lang.divisor, grid)),
+            width=tile.columns,
             columns=columns,
             run=run,
             depth=depth,

@@ -118,7 +118,7 @@ def _results(plan: Plan, given: Product, form: _Form, tiling: Tiling, zeros: str
             strides=given.y.pick([1, 4]).strides,
         )
         results = results._replace(listed=listed)
-    return results, Storing(given.epilogue, lanes, are_phases, zeros)
+    return results, Storing(given.epilogue, lanes, are_phases, zeros, given.paired)
 
 
 def _work_groups(plan: Plan, tiles: int, resident: int, phases: list[Phase], column_tiles: int) -> int:

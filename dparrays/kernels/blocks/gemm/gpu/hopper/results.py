@@ -75,6 +75,7 @@ class Storing(NamedTuple):
     lanes: int  # of one access
     lanes_are_phases: bool  # and not channels
     zeros: str  # that it multiplies beside the formula's terms: "", "padding" or "groups" (`fallback.py`)
+    paired: bool = False  # see `Product`
 
     @property
     def run(self) -> int:
@@ -137,7 +138,8 @@ def result_functions(
         """The nearest that exists, and whether it is this one."""
         index = place.column_tile * tile.columns + column_of(member % QUAD, 0, run) + column_of(0, first, run)
         nearest = lang.minimum(index, r.columns - lanes)
-        plain = Column(nearest if lanes > 1 else nearest * r.column_stride, nearest, 1)
+        target = nearest // 2 if storing.paired else nearest if lanes > 1 else nearest * r.column_stride
+        plain = Column(target, nearest, 1)
         return r.folded.columns[nearest] if r.folded else plain, index < r.columns
 
     @lang.unrolled
@@ -174,6 +176,10 @@ def result_functions(
         """In batches, whose loads are under way together."""
         size = 1 if not (epilogue.has_residual or r.folded) else 6 if tile.registers[1] > 128 else 2
         due = results(totals, place, consumer, fresh(member), r)
+        for result in due if storing.paired else ():
+            even, odd = (lang.shuffle(result.value, result.value, range(i, lanes, 2)) for i in (0, 1))
+            value = epilogue._replace(has_residual=True).apply(even, odd, r.out.scalars)
+            lang.when(result.stored, functools.partial(lang.store, r.out.y + result.at, value))
         while batch := list(itertools.islice(due, size)):
             sources = (r.out.residual + lang.where(result.stored, result.residual_at, 0) for result in batch)
             residuals = [lang.load(source, lanes) if epilogue.has_residual else None for source in sources]

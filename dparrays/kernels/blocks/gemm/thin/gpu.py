@@ -1,0 +1,174 @@
+"""A thin product on a GPU. A team of items in one sub-group takes a small tile of results, for a piece of k.
+
+    each item, for every team-th vector of k (dots) or every team-th k (axpys), several at a time:
+        tile += few[rows, k] x matrix[columns, k]
+    the team adds up its tiles by shuffles, and its first item applies the epilogue
+
+Neighbouring items read neighbouring vectors of the matrix: in dots they belong to one team, and in axpys to
+neighbouring teams. It takes 2 * rows * columns * k operations, and no local memory. Device memory sees the
+matrix once, and further tiles of rows find it in the caches.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+from ..... import language as lang
+from .....language import Array, Divisor, Kernel, NdItem, Vec
+from .....language._hardware import CHUNK_BYTES
+from .....layout import Tensor
+from .....planning.plan import Plan, ceil_div, round_up
+from ...copy import packed
+from ...epilogue import Ending, Epilogue, Target
+from ...loops import Values, iterate
+from ..gpu.tiles import longest_sum
+
+_LOADS = 8  # of the matrix, that an item has under way. A round of them takes memory's latency.
+_ROUNDS_OF_A_LAUNCH = 4  # which take as long as the launch that adds up the pieces
+_BUSY, _PLENTY = 256, 4096  # items for each compute unit: that keep memory busy, and that end evenly
+
+
+class _Tile(NamedTuple):
+    rows: int
+    columns: int
+    deep: int  # adjacent k of a load: 1 for axpys
+    along_k: bool
+    steps: int  # of a round
+    stored: int = 1  # adjacent results of one access
+    paired: bool = False
+
+
+class _Sizes(NamedTuple):
+    grid: tuple[Divisor, ...]  # pieces, batches, and tiles of columns and rows; for axpys, the other way
+    teams: int
+    team: tuple[Divisor, ...]  # its size, and the distance between its items
+    shuffles: int
+    span: int  # of a piece
+
+
+def _multiplied(tile: _Tile, few: Array, matrix: Array, at: tuple[int, ...], rank: int, s: _Sizes) -> Values:
+    """An item's share of the tile, row by row."""
+    (piece, batch, top, left), stride = at, s.team[0].value * tile.deep
+    stop = lang.minimum((piece + 1) * s.span, few.shape[2])
+    rows = [lang.minimum(top + i, few.shape[1] - 1) for i in range(tile.rows)]
+    columns = [lang.minimum(left + j, matrix.shape[1] - 1) for j in range(tile.columns)]
+
+    def load(k: int) -> tuple[list[Vec], list[Vec]]:
+        factors = [lang.load(few.at(batch, row, k), tile.deep) for row in rows]
+        if tile.along_k:
+            return factors, [lang.load(matrix.at(batch, column, k), tile.deep) for column in columns]
+        vector = lang.load(matrix.at(batch, left, k), tile.columns)
+        return factors, [vector[j] for j in range(tile.columns)]
+
+    def take_round(totals: Values, index: int) -> Values:
+        first = piece * s.span + rank * tile.deep + index * tile.steps * stride
+        ks = [first + step * stride for step in range(tile.steps)]
+        for k, loaded in zip(ks, [load(lang.minimum(k, stop - tile.deep)) for k in ks], strict=True):
+            sums = list(totals)
+            for lane, (i, (a, b)) in itertools.product(
+                range(tile.deep), enumerate(itertools.product(*loaded))
+            ):
+                sums[i] = lang.fma(a[lane], b[lane], sums[i])
+            totals = tuple(lang.where(k < stop, *pair) for pair in zip(sums, totals, strict=True))
+        return totals
+
+    zeros = (lang.splat(0.0),) * (tile.rows * tile.columns)
+    return iterate(0, lang.blocks_in(s.span, tile.steps * stride), zeros, take_round)
+
+
+@functools.lru_cache(256)
+def _kernel(tile: _Tile, epilogue: Epilogue) -> Kernel:
+    def finish(totals: Values, e: Ending, at: tuple[int, ...], j: int) -> None:
+        *line, column = at
+        biased = [total + e.bias.at(*line, column + j + i)[0] for i, total in enumerate(totals)]
+        if tile.paired:
+            lang.store(e.y.at(*line, (column + j) // 2), epilogue.apply(biased[0], biased[1], e.scalars))
+            return
+        residual = lang.load(e.residual.at(*line, column + j), tile.stored) if epilogue.has_residual else None
+        lang.store(e.y.at(*line, column + j), epilogue.apply(lang.join(biased), residual, e.scalars))
+
+    @lang.unrolled
+    def take_tile(index: int, few: Array, matrix: Array, e: Ending, s: _Sizes) -> None:
+        (outer, rank, inner), spacing = lang.unravel(index, (0, *s.team)), s.team[1].value
+        team, together = outer * spacing + inner, 2 if tile.paired else tile.stored
+        piece, batch, *corner = lang.unravel(lang.minimum(team, s.teams - 1), s.grid)
+        down, across = corner[::-1] if tile.along_k else corner
+        top, left = down * tile.rows, across * tile.columns
+
+        def exchange(totals: Values, level: int) -> Values:
+            other = lang.sub_group_rank() ^ (spacing << level)
+            return tuple(total + lang.sub_group_shuffle(total, other) for total in totals)
+
+        own = _multiplied(tile, few, matrix, (piece, batch, top, left), rank, s)
+        totals = iterate(0, s.shuffles, own, exchange)
+        for i, j in itertools.product(range(tile.rows), range(0, tile.columns, together)):
+            exists = (team < s.teams) & (top + i < few.shape[1]) & (left + j < matrix.shape[1])
+            results = totals[i * tile.columns + j :][:together]
+            write = functools.partial(finish, results, e, (piece, batch, top + i, left), j)
+            lang.when(exists & (rank == 0), write)
+
+    @lang.kernel
+    def thin_product(item: NdItem, few: Array, matrix: Array, e: Ending, s: _Sizes) -> None:
+        take_tile(item.get_global_id(0), few, matrix, e, s)
+
+    return thin_product
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def _lanes(axis: int, *tensors: Tensor) -> int:
+    fitting = (n for n in (8, 4, 2) if n * tensors[0].itemsize <= CHUNK_BYTES)
+    return next((n for n in fitting if all(t.has_vectors(axis, n) for t in tensors)), 1)
+
+
+def plan_pieces(plan: Plan, few: Tensor, matrix: Tensor, target: Target) -> Tensor | None:
+    """The partial sums, unless there is one piece, which goes to the target.
+
+    If the matrix has twice the columns of y, they are pairs of a value and its residual, and make one piece.
+    """
+    (batch, rows, depth), columns, device = few.shape, matrix.shape[1], plan.device
+    height, paired = min(_power_of_two(rows), 4), columns > target.y.shape[2]
+    if paired or columns == 1 or (depth > 1 and abs(matrix.strides[2]) < abs(matrix.strides[1])):
+        few = packed(plan, few) if matrix.strides[2] == 1 and few.strides[2] != 1 else few
+        width = 1 if columns == 1 else max(height, 2)
+        tile = _Tile(height, width, _lanes(2, matrix, few), True, _LOADS // max(width, 2), paired=paired)
+    else:
+        tile = _Tile(height, _lanes(1, matrix), 1, False, _LOADS if depth > 4 and height == 1 else 4)
+    across, down = ceil_div(columns, tile.columns), ceil_div(rows, tile.rows)
+    tiles, rounds = batch * across * down, ceil_div(depth, tile.deep * tile.steps)
+
+    size = min(_power_of_two(rounds), device.sub_group_size)
+    if not tile.along_k:  # eight teams side by side read a cache line
+        wanted = _power_of_two(ceil_div(_BUSY * device.compute_units, tiles))
+        size = min(size, wanted, device.sub_group_size // min(_power_of_two(across), 8))
+    rounds, pieces = ceil_div(rounds, size), ceil_div(depth, size * longest_sum(plan.real) // 2)
+    if rounds > 2 * _ROUNDS_OF_A_LAUNCH and tiles * size < _BUSY * device.compute_units:
+        plenty = _PLENTY * device.compute_units // (tiles * size)
+        pieces = max(pieces, min(plenty, rounds // _ROUNDS_OF_A_LAUNCH))
+    span = round_up(ceil_div(depth, 1 if paired else pieces), size * tile.deep * tile.steps)
+
+    partials = plan.scratch((ceil_div(depth, span), *target.y.shape)) if span < depth else None
+    target = Target(partials) if partials else target.pick([None, 0, 1, 2])
+    if not tile.along_k and all(
+        t.has_vectors(3, tile.columns) for t in (target.y, target.residual or target.y)
+    ):
+        tile = tile._replace(stored=tile.columns)
+    grid = target.y.shape[0], batch, *((across, down) if tile.along_k else (down, across))
+    sizes = _Sizes(
+        grid=tuple(map(lang.divisor, grid)),
+        teams=math.prod(grid),
+        team=(lang.divisor(size), lang.divisor(1 if tile.along_k else device.sub_group_size // size)),
+        shuffles=size.bit_length() - 1,
+        span=span,
+    )
+    items = sizes.teams * size  # small work-groups spread a small product over more compute units
+    group_size = 64 if items < _PLENTY * device.compute_units else plan.group_size
+    multiply = _kernel(tile, Epilogue(target.activation.function, paired or target.residual is not None))
+    operands = few.array(), matrix.array(), target.ending(plan)
+    plan.launch_groups(multiply, ceil_div(items, group_size), *operands, sizes=sizes, size=group_size)
+    return partials
