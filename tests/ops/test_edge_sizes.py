@@ -222,6 +222,9 @@ CASES = {
         "ro",
         {"r": 12, "i": 20, "o": 24},
     ),
+    "matmul": Case(
+        dpa.matmul, lambda a, b: a @ b, {"a": "nri", "b": "nio"}, "nro", {"n": 2, "r": 20, "i": 20, "o": 24}
+    ),
     "lstm": Case(
         dpa.lstm,
         lstm,
@@ -274,7 +277,7 @@ def expectation(case, sizes, arrays, options, rng):
     }
     y = case.oracle(*(leaf.requires_grad_() for leaf in leaves.values()), **constants)
     shape = [n if wanted else 0 for n, wanted in zip(y.shape, shape_of(case.result, sizes), strict=True)]
-    grad = normal(rng, shape, arrays["x"].dtype)
+    grad = normal(rng, shape, next(iter(arrays.values())).dtype)
     y.backward(torch.tensor(grad, dtype=torch.float64) if grad.size else torch.zeros_like(y))
     gradients = {name: leaves[name].grad.numpy() if a.size else a for name, a in arrays.items()}
     return y.detach().numpy() if grad.size else grad, grad, gradients

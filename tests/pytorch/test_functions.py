@@ -59,6 +59,7 @@ CALLS = {
         [(5, 2), (2,)],
     ),
     "linear": (lambda m, x, w, b: m.linear(x.mT, w, b, activation="tanh"), [(2, 4, 3), (5, 4), (5,)]),
+    "matmul": (lambda m, a, b: m.matmul(a.mT, b), [(2, 1, 4, 3), (3, 4, 2)]),
     "resize by a scale": (lambda m, x: m.resize(x, scale=1.5, mode="linear"), [(2, 2, 5)]),
     "resize to a size": (lambda m, x: m.resize(x, x.shape[0] + 2, mode="linear", layout="wc"), [(5, 2)]),
     "max_unpool": (lambda m, x: m.max_unpool(x, [[[1, 1, 4]]], 2), [(1, 1, 3)]),
