@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from .arrays import asarray, asnumpy, devices, freeze
 from .numpy import jit
+from .ops.attention import attention
 from .ops.batch_norm import batch_norm, batch_norm_backward
 from .ops.convolution import conv, conv_backward, conv_transpose, conv_transpose_backward
 from .ops.elementwise import activate, reorder
@@ -35,6 +36,7 @@ __all__ = [
     "activate",
     "asarray",
     "asnumpy",
+    "attention",
     "avg_pool",
     "avg_unpool",
     "batch_norm",

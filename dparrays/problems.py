@@ -286,6 +286,47 @@ class Reduce:
 
 
 @dataclass(frozen=True)
+class Attention:
+    q: Tensor  # (batch, head, query, size), like y
+    k: Tensor  # (batch, shared head, key, size), like v
+    v: Tensor
+    y: Tensor
+    mask: Tensor | None  # (batch, head, query, key), or 1 along any of them. It may repeat along the batch.
+    lengths: Tensor | None
+    causal: bool
+    window: int | None
+    given_scale: float | None
+    precision: str
+    empty: float = 0.0  # the result of a query that sees no key
+    hidden: float = -math.inf  # the score of a key that a boolean mask hides
+    skips: bool = True  # whether keys and values that the mask hides may be left unread
+
+    @property
+    def scale(self) -> float:
+        return 1 / math.sqrt(max(self.q.shape[3], 1)) if self.given_scale is None else self.given_scale
+
+    @property
+    def sharing(self) -> int:
+        """The heads of q for each one of k."""
+        return self.q.shape[1] // max(self.k.shape[1], 1)
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """How many keys a query may see before its own place, and after it."""
+        farthest = max(self.q.shape[2], self.k.shape[2])
+        behind = min(self.window - 1, farthest) if self.window else farthest
+        return behind, 0 if self.causal else behind
+
+    @property
+    def collapsed_mask(self) -> Tensor | None:
+        """With size 1 and stride 0 wherever it is broadcast."""
+        if not self.mask:
+            return None
+        axes = enumerate(zip(self.mask.shape, self.mask.strides, strict=True))
+        return self.mask.pick([axis if size > 1 and stride else None for axis, (size, stride) in axes])
+
+
+@dataclass(frozen=True)
 class Projection:
     x: Tensor
     weight: Tensor  # (direction, 4 * hidden, input)

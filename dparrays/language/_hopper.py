@@ -78,6 +78,16 @@ def await_phase(mbarrier: Pointer, parity: int) -> None:
     _hopper().await_phase(mbarrier, parity)
 
 
+def await_barrier(number: int, items: int) -> None:
+    """Wait until so many items, these included, have come to one of the work-group's barriers 1 to 15."""
+    _hopper().meet("sync", number, items)
+
+
+def arrive_at_barrier(number: int, items: int) -> None:
+    """Come to it without waiting."""
+    _hopper().meet("arrive", number, items)
+
+
 @unrolled
 def start_box_copy(target: Pointer, tensor_map: Pointer, corner: Sequence[int], mbarrier: Pointer) -> None:
     """Copy a box of a `TensorMap`. What lies outside the tensor arrives as zeros, and its bytes count."""
@@ -150,6 +160,15 @@ def round_to_tf32(value: Vec) -> Vec:
     return _hopper().round_to_tf32(value)
 
 
+def half_pair(dtype: str, first: Vec, second: Vec) -> Vec:
+    """A real whose bits are those of two float16s or bfloat16s."""
+    return _hopper().half_pair(dtype, first, second)
+
+
 def bfloat16_pair(first: Vec, second: Vec) -> Vec:
-    """A real whose bits are those of two bfloat16s."""
-    return _hopper().bfloat16_pair(first, second)
+    return half_pair("bfloat16", first, second)
+
+
+def exp2(value: Vec) -> Vec:
+    """One instruction for each lane, good to two units in the last place. Subnormal results are zero."""
+    return _hopper().exp2(value)

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 if not find_spec("torch"):
     raise ImportError("dparrays.torch needs PyTorch: install dparrays with its `torch` extra")
 
+from .attention import attention
 from .conversion import convert
 from .functions import (
     avg_pool,
@@ -26,6 +27,7 @@ from .functions import (
 )
 
 __all__ = [
+    "attention",
     "avg_pool",
     "avg_unpool",
     "batch_norm",

@@ -133,6 +133,13 @@ def reduction(kind, axes, usual):
 
 SEQUENCES = {"b": 3, "t": 3, "i": 5, "u": 6}  # g is the four gates of the u hidden units
 CASES = {
+    "attention": Case(
+        dpa.attention,
+        lambda q, k, v: (q @ k.mT / max(q.shape[3], 1) ** 0.5).softmax(3) @ v,
+        {"q": "nhid", "k": "nhjd", "v": "nhje"},
+        "nhie",
+        {"n": 2, "h": 2, "i": 20, "j": 12, "d": 8, "e": 8},
+    ),
     "activate": row_case(
         dpa.activate,
         lambda x, residual, activation: (x + residual).relu(),

@@ -68,6 +68,9 @@ class HopperInstructions:
     def await_phase(self, mbarrier: Pointer, parity: Number) -> None:
         self._run(_AWAIT_PHASE, mbarrier, parity)
 
+    def meet(self, manner: str, number: Number, items: int) -> None:
+        self._run(f"bar.{manner} $0, {items};", number)
+
     def start_box_copy(
         self, target: Pointer, tensor_map: Pointer, corner: Sequence[Number], mbarrier: Pointer
     ) -> None:
@@ -137,8 +140,12 @@ class HopperInstructions:
         high = self.round_to_tf32(capped)
         return Split(capped, high, whole - high)
 
-    def bfloat16_pair(self, first: Vec, second: Vec) -> Vec:
-        return self._word("cvt.rn.bf16x2.f32 $0, $2, $1;", first, second)
+    def half_pair(self, dtype: str, first: Vec, second: Vec) -> Vec:
+        return self._word(f"cvt.rn.{'b' * (dtype == 'bfloat16')}f16x2.f32 $0, $2, $1;", first, second)
+
+    def exp2(self, value: Vec) -> Vec:
+        codes = (self._compute("ex2.approx.ftz.f32 $0, $1;", _F32, value[i].code) for i in range(value.lanes))
+        return self.emitter.join([Vec(code, "real", 1) for code in codes])
 
     def _word(self, text: str, *values: Vec) -> Vec:
         word = self._compute(text, I32, *(value.code for value in values))

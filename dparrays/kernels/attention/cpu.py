@@ -1,0 +1,388 @@
+"""Attention on a CPU, transposed, so that each lane is a row and the softmax never crosses lanes.
+
+    for each task:
+        pack its rows of q, scaled and transposed, in panels of three vectors
+        for each block of keys that it sees:
+            copy the block's keys and values into dense reals, if any panel sees them
+            for each panel, with the keys of the block that it sees:
+                scores[key][row]   = keys[key][:] @ panel                 8 keys at a time; 4 with AVX2
+                the running softmax turns the scores into weights
+                sums[column][row]  = sums * factor + values[:][column] @ weights      likewise
+        store sums / total, transposed back
+
+A score takes 2 (size + value size) operations in the two products, and about 20 in the softmax. A task of up
+to 288 rows reads its keys and values once, from the L2 cache unless it is the first of its team.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ... import language as lang
+from ...language import Kernel, Pointer, Vec
+from ...planning.plan import Plan, ceil_div, round_up
+from ...problems import Attention
+from ..blocks.loops import Values, iterate, over_vectors
+from ..blocks.work import Address, claiming, moved
+from . import work
+from .softmax import RunningSoftmax
+from .work import HIDDEN, MIXED, Task, Work
+
+_VECTORS = 3  # of a panel
+_KEYS = 128  # of a block: a panel's scores then take half of the L1 cache
+_MOST_ROWS = 288
+_TASKS_FOR_A_CORE = 4  # so that none is long idle at the end
+
+
+class _Scratch(NamedTuple):
+    """A worker's own. The first four have a part for each panel."""
+
+    queries: Address
+    sums: Address
+    tops: Address
+    totals: Address
+    keys: Address
+    values: Address
+    scores: Address
+    rows: Address  # a vector's worth of them, on their way into or out of the lanes
+    limits: Address  # the start and stop of the keys that each row of a panel sees
+
+
+def copy_row(target: Pointer, source: Pointer, step: int, count: int, lanes: int) -> None:
+    """To reals, in whole vectors."""
+    lang.branch(
+        step == 1,
+        lambda: over_vectors(
+            count, lanes, lambda at, left: lang.store(target + at, work.load_bias(source + at, lanes, left))
+        ),
+        lambda: lang.repeat(
+            0, count, lambda at: lang.store(target + at, work.load_bias(source + at * step, 1))
+        ),
+    )
+
+
+def store_row(target: Pointer, step: int, source: Pointer, count: int, lanes: int) -> None:
+    lang.branch(
+        step == 1,
+        lambda: over_vectors(
+            count, lanes, lambda at, left: lang.store(target + at, lang.load(source + at, lanes), left)
+        ),
+        lambda: lang.repeat(0, count, lambda at: lang.store(target + at * step, source[at])),
+    )
+
+
+def mask_state(w: Work, task: Task, first: int, last: int, start: int, stop: int, lanes: int) -> int:
+    """What the mask does to these keys, for the queries from `first` to `last`."""
+    if not w.mask:
+        return work.CLEAR
+    count = lang.where(w.mask.strides[4] == 0, lang.minimum(stop - start, 1), stop - start)
+    whole, corner = count // lanes, work.mask_row(w, task, first, 0) + start * w.mask.strides[4]
+
+    def note_row(summary: Values, row: Pointer) -> Values:
+        summary = iterate(
+            0, whole, summary, lambda s, i: work.noted(s, work.load_bias(row + i * lanes, lanes))
+        )
+        left = count - whole * lanes
+        return lang.branch(
+            left > 0,
+            lambda: work.noted(
+                summary, work.load_bias(row + whole * lanes, lanes, left), lang.lanes_between(0, left, lanes)
+            ),
+            lambda: summary,
+        )
+
+    def note_member(summary: Values, member: int) -> Values:
+        rows, queries = corner + member * w.mask.strides[3], lang.minimum(last + 1 - first, w.mask.shape[2])
+        return iterate(0, queries, summary, lambda s, i: note_row(s, rows + i * w.mask.strides[2]))
+
+    top, magnitude = iterate(0, w.mask.shape[3], RunningSoftmax.empty(lanes), note_member)
+    return work.state_of(w, lang.lane_max(top), lang.lane_sum(magnitude))
+
+
+class _Panels(NamedTuple):
+    """What the kernel is compiled for, with its steps."""
+
+    lanes: int
+    height: int  # of a product's tile
+    longest: int  # of a row of q or v, rounded up
+
+    @property
+    def width(self) -> int:
+        return _VECTORS * self.lanes
+
+    @property
+    def pitch(self) -> int:
+        """Of staged keys and values: an odd number of vectors, which spreads them over the cache's sets."""
+        return self.longest + self.lanes
+
+    @property
+    def row_pitch(self) -> int:
+        return max(self.longest, _KEYS) + self.lanes
+
+    def of_panel(self, s: _Scratch, panel: int) -> _Scratch:
+        first = panel * self.width
+        queries, sums = moved((s.queries, s.sums), first * self.longest)
+        return s._replace(queries=queries, sums=sums, tops=s.tops + first, totals=s.totals + first)
+
+    def turn_in(
+        self,
+        s: _Scratch,
+        row: Callable[[int], Pointer],
+        step: int,
+        count: int,
+        use: Callable[[int, Vec], None],
+    ) -> None:
+        """`use(i, vector)` gets element i of a vector's worth of rows."""
+        lanes, pitch = self.lanes, self.row_pitch
+
+        def turn(square: int) -> None:
+            rows = [lang.load(s.rows + (r * pitch + square * lanes), lanes) for r in range(lanes)]
+            for i, vector in enumerate(lang.transpose(rows)):
+                use(square * lanes + i, vector)
+
+        lang.repeat(0, lanes, lambda r: copy_row(s.rows + r * pitch, row(r), step, count, lanes))
+        lang.repeat(0, lang.blocks_in(count, lanes), turn)
+
+    def begin(self, w: Work, task: Task, s: _Scratch, vector: int) -> None:
+        panel, within = lang.div_mod(vector, _VECTORS)
+        own, lanes = self.of_panel(s, panel), self.lanes
+        queries, sums, tops, totals = moved(own[:4], within * lanes)
+        self.turn_in(
+            s,
+            lambda r: w.q.at(task.batch, task.team, *work.find_row(w, task, vector * lanes + r)),
+            w.q.strides[4],
+            w.q.shape[4],
+            lambda i, q: lang.store(queries + i * self.width, q * w.scale),
+        )
+        columns = lang.blocks_in(w.v.shape[3], lanes) * lanes
+        lang.repeat(0, columns, lambda i: lang.store(sums + i * self.width, lang.splat(0.0, lanes)))
+        for target, value in zip((tops, totals), RunningSoftmax.empty(lanes), strict=True):
+            lang.store(target, value)
+
+    def finish(self, w: Work, task: Task, s: _Scratch, vector: int) -> None:
+        panel, within = lang.div_mod(vector, _VECTORS)
+        own, lanes, pitch, columns = self.of_panel(s, panel), self.lanes, self.row_pitch, w.v.shape[3]
+        _, sums, tops, totals = moved(own[:4], within * lanes)
+        softmax = RunningSoftmax(lang.load(tops, lanes), lang.load(totals, lanes))
+
+        def turn(square: int) -> None:
+            found = [lang.load(sums + (square * lanes + i) * self.width, lanes) for i in range(lanes)]
+            for r, row in enumerate(lang.transpose([softmax.result(each, w.empty) for each in found])):
+                lang.store(s.rows + (r * pitch + square * lanes), row)
+
+        def store(r: int) -> None:
+            store_row(
+                work.result_row(w, task, vector * lanes + r),
+                w.y.strides[5],
+                s.rows + r * pitch,
+                columns,
+                lanes,
+            )
+            work.store_stats(w, task, vector * lanes + r, RunningSoftmax(tops[r], totals[r]))
+
+        lang.repeat(0, lang.blocks_in(columns, lanes), turn)
+        lang.repeat(0, lang.minimum(work.count_rows(w, task) - vector * lanes, lanes), store)
+
+    def multiply(self, a: Pointer, steps: tuple[int, int], b: Pointer, depth: int, vectors: int) -> Values:
+        """A tile, row after row. `steps` are those of `a` from row to row, and along the depth."""
+
+        def add(tile: Values, k: int) -> Values:
+            row = [lang.load(b + (k * self.width + j * self.lanes), self.lanes) for j in range(vectors)]
+            factors = ((a + k * steps[1])[i * steps[0]] for i in range(self.height))
+            terms = ((factor, vector) for factor in factors for vector in row)
+            return tuple(lang.fma(*term, total) for term, total in zip(terms, tile, strict=True))
+
+        return iterate(0, depth, (lang.splat(0.0, self.lanes),) * (self.height * vectors), add)
+
+    def places(self, rows: Pointer, first: int, height: int, vectors: int) -> list[Pointer]:
+        start = rows + first * self.width
+        return [start + (i * self.width + j * self.lanes) for i in range(height) for j in range(vectors)]
+
+    def score(self, w: Work, s: _Scratch, count: int, vectors: int) -> None:
+        def score_tile(tile: int) -> None:
+            first = tile * self.height
+            scores = self.multiply(
+                s.keys + first * self.pitch, (self.pitch, 1), s.queries, w.q.shape[4], vectors
+            )
+            for target, value in zip(self.places(s.scores, first, self.height, vectors), scores, strict=True):
+                lang.store(target, value)
+
+        lang.repeat(0, lang.blocks_in(count, self.height), score_tile)
+
+    def absorb(self, w: Work, s: _Scratch, count: int, vectors: int) -> None:
+        lanes = self.lanes
+
+        def raise_peaks(peaks: Values, key: int) -> Values:
+            pairs = zip(peaks, self.places(s.scores, key, 1, vectors), strict=True)
+            return tuple(lang.maximum(peak, lang.load(at, lanes)) for peak, at in pairs)
+
+        def weigh(totals: Values, key: int) -> Values:
+            places = self.places(s.scores, key, 1, vectors)
+            weights = [each.weight(lang.load(at, lanes)) for each, at in zip(softmaxes, places, strict=True)]
+            for at, weight in zip(places, weights, strict=True):
+                lang.store(at, weight)
+            return tuple(total + weight for total, weight in zip(totals, weights, strict=True))
+
+        def add_tile(tile: int) -> None:
+            first = tile * self.height
+            parts = self.multiply(s.values + first, (1, self.pitch), s.scores, count, vectors)
+            for i, at in enumerate(self.places(s.sums, first, self.height, vectors)):
+                lang.store(
+                    at,
+                    lang.fma(
+                        lang.load(at, lanes), lang.load(s.limits + i % vectors * lanes, lanes), parts[i]
+                    ),
+                )
+
+        softmaxes, stats = [], [moved((s.tops, s.totals), j * lanes) for j in range(vectors)]
+        for j, peak in enumerate(iterate(0, count, (lang.splat(-math.inf, lanes),) * vectors, raise_peaks)):
+            softmax, factor = RunningSoftmax(*(lang.load(at, lanes) for at in stats[j])).raised(peak)
+            softmaxes.append(softmax)
+            lang.store(s.limits + j * lanes, factor)  # AVX2 has no register to spare for it
+        for j, weights in enumerate(iterate(0, count, (lang.splat(0.0, lanes),) * vectors, weigh)):
+            for at, value in zip(stats[j], softmaxes[j].added(weights), strict=True):
+                lang.store(at, value)
+        lang.repeat(0, lang.blocks_in(w.v.shape[3], self.height), add_tile)
+
+    def add_mask(self, w: Work, task: Task, s: _Scratch, row: int, start: int, count: int) -> None:
+        """To the vector of scores that begins with this row."""
+        scores, step = s.scores + row % self.width, w.mask.strides[4]
+
+        def add(key: int, bias: Vec) -> None:
+            at = scores + key * self.width
+            lang.store(at, work.biased(w, lang.load(at, self.lanes), bias))
+
+        self.turn_in(
+            s,
+            lambda r: work.mask_row(w, task, *work.find_row(w, task, row + r)) + start * step,
+            step,
+            count,
+            add,
+        )
+
+    def hide_edges(self, w: Work, task: Task, s: _Scratch, row: int, start: int, count: int) -> None:
+        """Likewise."""
+        scores, lanes = s.scores + row % self.width, self.lanes
+
+        def find_limits(r: int) -> None:
+            query = work.find_row(w, task, row + r)[0]
+            for n, limit in enumerate(work.seen_keys(w, task, query, query)):
+                s.limits[n * lanes + r] = lang.clamp(limit - start, 0, count)
+
+        def hide(place: Values, key: int) -> Values:
+            at, seen = scores + key * self.width, (place[0] >= low) & (place[0] < high)
+            lang.store(at, lang.where(seen, lang.load(at, lanes), -math.inf))
+            return (place[0] + 1.0,)
+
+        lang.repeat(0, lanes, find_limits)
+        low, high = lang.load(s.limits, lanes), lang.load(s.limits + lanes, lanes)
+        iterate(0, count, (lang.splat(0.0, lanes),), hide)
+
+    def attend(self, w: Work, task: Task, s: _Scratch, block: int) -> None:
+        lanes, rows, origin = self.lanes, work.count_rows(w, task), work.first_key(task, block, _KEYS)
+        staged = lang.private_array(1, "int32")
+        staged[0] = 0
+
+        def within_block(first: int, last: int) -> tuple[int, int]:
+            start, stop = work.seen_keys(w, task, first, last)
+            return lang.maximum(start, origin), lang.minimum(stop, origin + _KEYS)
+
+        def stage_key(key: int) -> None:
+            for target, x in ((s.keys, w.k), (s.values, w.v)):
+                source = x.at(task.batch, task.head, key)
+                copy_row(target + (key - origin) * self.pitch, source, x.strides[3], x.shape[3], lanes)
+
+        def stage() -> None:
+            lang.repeat(*within_block(task.first, task.first + task.queries - 1), stage_key)
+            staged[0] = 1
+
+        def visit(panel: int) -> None:
+            row = panel * self.width
+            first, last = (work.find_row(w, task, r)[0] for r in (row, row + self.width - 1))
+            (start, stop), vectors = (
+                within_block(first, last),
+                lang.minimum(lang.blocks_in(rows - row, lanes), _VECTORS),
+            )
+
+            def at_its_width(step: Callable[..., None], own: _Scratch, most: int = _VECTORS) -> None:
+                narrower = functools.partial(at_its_width, step, own, most - 1)
+                lang.branch(most == 1 or vectors == most, lambda: step(w, own, stop - start, most), narrower)
+
+            def each_vector(wanted: Any, step: Callable[..., None]) -> None:
+                lang.repeat(
+                    0,
+                    lang.where(wanted, vectors, 0),
+                    lambda j: step(w, task, s, row + j * lanes, start, stop - start),
+                )
+
+            def run(state: int) -> None:
+                lang.when(staged[0] == 0, stage)
+                keys, values = moved((s.keys, s.values), (start - origin) * self.pitch)
+                own = self.of_panel(s, panel)._replace(keys=keys, values=values)
+                at_its_width(self.score, own)
+                if w.mask:
+                    each_vector(state == MIXED, self.add_mask)
+                each_vector(work.has_edge(w, task, first, last, start, stop), self.hide_edges)
+                at_its_width(self.absorb, own)
+
+            def survey() -> None:
+                state = mask_state(w, task, first, last, start, stop, lanes)
+                lang.when(state != HIDDEN, lambda: run(state))
+
+            lang.when(start < stop, survey)
+
+        lang.repeat(0, lang.blocks_in(rows, self.width), visit)
+
+
+@functools.cache
+def _kernel(panels: _Panels) -> Kernel:
+    @lang.unrolled
+    def run_task(index: int, worker: int, w: Work, scratch: _Scratch, pitch: int) -> None:
+        task, s = work.find_task(w, index), moved(scratch, worker * pitch)
+        vectors = lang.blocks_in(work.count_rows(w, task), panels.lanes)
+        lang.repeat(0, vectors, lambda vector: panels.begin(w, task, s, vector))
+        lang.repeat(*work.seen_blocks(w, task, _KEYS), lambda block: panels.attend(w, task, s, block))
+        lang.repeat(0, vectors, lambda vector: panels.finish(w, task, s, vector))
+
+    return claiming("attention_panels", run_task)
+
+
+def launch_with_scratch(plan: Plan, kernel: Kernel, w: Work, sizes: Any) -> None:
+    """Each worker gets the fields of a named tuple of `sizes`, in whole cache lines."""
+    tasks, padded = (
+        plan.tasks(w.tasks, parts=32 * plan.device.compute_units),
+        [round_up(n, 16) for n in sizes],
+    )
+    memory = plan.scratch((tasks.workers, sum(padded)))
+    parts = sizes._make(memory.cut(1, sum(padded[:i]), sum(padded[: i + 1])) for i in range(len(sizes)))
+    plan.launch_workers(kernel, tasks, tasks, sizes=(w, parts, sum(padded)))
+
+
+def plan_attention(problem: Attention, plan: Plan) -> None:
+    (batch, heads, queries, size), cores = problem.q.shape, plan.device.compute_units
+    panels = _Panels(
+        plan.lanes,
+        min(8 if plan.device.vector_bytes == 64 else 4, plan.lanes),
+        round_up(max(size, problem.v.shape[3]), 64),
+    )
+    wanted, of_a_head = _TASKS_FOR_A_CORE * cores if cores > 1 else 1, queries * problem.sharing
+    tiles = max(ceil_div(of_a_head, _MOST_ROWS), ceil_div(wanted * problem.sharing, batch * heads))
+    rows = round_up(ceil_div(of_a_head, tiles), panels.width)
+    tiling = work.tiling_for(problem, rows, _KEYS).split(problem, cores, 2)
+    staged = (_KEYS + panels.height) * panels.pitch
+    sizes = _Scratch(
+        queries=rows * panels.longest,
+        sums=rows * panels.longest,
+        tops=rows,
+        totals=rows,
+        keys=staged,
+        values=staged,
+        scores=_KEYS * panels.width,
+        rows=plan.lanes * panels.row_pitch,
+        limits=panels.width,
+    )
+    with work.planned_work(plan, problem, tiling, on_gpu=False) as w:
+        launch_with_scratch(plan, _kernel(panels), w, sizes)

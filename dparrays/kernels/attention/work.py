@@ -1,0 +1,344 @@
+"""How the tuned kernels cut attention into tasks, and which keys a task sees.
+
+A team is adjacent heads, its members, that share their keys. A row is one query of one member, and a tile is
+the rows of some consecutive queries, so that a team reads its keys once. A task is a tile with all its keys,
+or with one split of them, whose partial results a second launch merges.
+
+Tiles count back from the last query, and blocks end at a sample's last key. So the causal diagonal meets
+their corners, and no block reaches past the length: it is the first one that may start before key 0.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from ... import language as lang
+from ...language import Array, Divisor, NdItem, Pointer, Vec
+from ...language.typed import load_typed
+from ...layout import Shape, Tensor
+from ...planning.plan import Plan, ceil_div, round_up
+from ...problems import Attention
+from ..blocks.copy import packed
+from ..blocks.loops import Values, iterate
+from .softmax import RunningSoftmax
+
+HIDDEN, CLEAR, MIXED = 0, 1, 2  # what a mask does to a block: hides all of it, changes nothing, or neither
+_MOST_SPLITS = 32
+_SECTION_BYTES = 12 << 20  # of keys and values that stay in a GPU's L2 cache while their tiles pass
+_SURVEYORS, _SURVEY_LOADS = 64, 8  # items along a block's keys; the loads that each has under way
+
+
+class Tiling(NamedTuple):
+    members: int
+    queries: int  # of a tile
+    keys: int  # of a block
+    tiles: int  # of all teams
+    splits: int = 1
+
+    def split(self, problem: Attention, wanted: int, fewest_blocks: int) -> Tiling:
+        """Into at most `wanted` tasks, if that leaves each of them enough to do."""
+        keys = min(problem.k.shape[2], sum(problem.reach) + self.queries)
+        most = min(wanted // self.tiles, ceil_div(keys, self.keys) // fewest_blocks, _MOST_SPLITS)
+        return self._replace(splits=max(most, 1))
+
+
+def tiling_for(problem: Attention, rows: int, keys: int) -> Tiling:
+    """The teams that need the fewest tiles of at most so many rows, and of those the largest."""
+    (batch, heads, queries, _), sharing = problem.q.shape, problem.sharing
+    options = [
+        Tiling(
+            members,
+            min(rows // members, queries),
+            keys,
+            batch * heads // members * ceil_div(queries, rows // members),
+        )
+        for members in range(min(sharing, rows), 0, -1)
+        if sharing % members == 0
+    ]
+    return min(options, key=lambda tiling: tiling.tiles)
+
+
+class Work(NamedTuple):
+    q: Any  # (batch, team, query, member, size)
+    k: Any  # (batch, shared head, key, size), like the next
+    v: Any
+    y: Array  # (split, batch, team, query, member, size)
+    stats: Any  # like y, with each row's top and total; empty unless the results are partial
+    mask: Any  # like q, with size 1 and stride 0 where it is broadcast; or empty
+    states: Any  # (batch, team, tile, block): what the mask does to each, for GPUs; or empty
+    lengths: Array
+    queries: int
+    keys: int
+    tile_queries: int
+    behind: int  # how many keys a query sees before its own place, and after it
+    ahead: int
+    scale: float
+    empty: float  # as in the problem, like the next two
+    hidden: float
+    skips: int
+    tasks: int
+    grid: tuple[Divisor, ...]  # sections of teams, tiles, teams in a section, splits
+    teams: Divisor
+    teams_of_a_head: Divisor
+    members: Divisor
+
+
+class Task(NamedTuple):
+    batch: int
+    team: int
+    head: int  # of k and v
+    tile: int
+    split: int
+    first: int  # query
+    queries: int
+    length: int
+
+
+def _task(w: Work, batch: int, team: int, tile: int, split: int) -> Task:
+    stop = w.queries - tile * w.tile_queries
+    first, length = lang.maximum(stop - w.tile_queries, 0), lang.clamp(w.lengths.at(batch)[0], 0, w.keys)
+    return Task(
+        batch, team, lang.div_mod(team, w.teams_of_a_head)[0], tile, split, first, stop - first, length
+    )
+
+
+@lang.unrolled
+def find_task(w: Work, index: int) -> Task:
+    """In each section the last tiles come first, since causality leaves them the most to do."""
+    section, tile, team, split = lang.unravel(index, w.grid)
+    return _task(w, *lang.div_mod(section * w.grid[2].value + team, w.teams), tile, split)
+
+
+def count_rows(w: Work, task: Task) -> int:
+    return task.queries * w.members.value
+
+
+def find_row(w: Work, task: Task, row: int) -> tuple[int, int]:
+    """Its query and member. The last row stands in for those after it."""
+    query, member = lang.div_mod(lang.minimum(row, count_rows(w, task) - 1), w.members)
+    return task.first + query, member
+
+
+def seen_keys(w: Work, task: Task, first: int, last: int) -> tuple[int, int]:
+    """The start and stop of the keys that the queries from `first` to `last` see, but for the mask.
+
+    With the two swapped, it gives the keys that all of them see.
+    """
+    shift = task.length - w.queries
+    start, stop = first + shift - w.behind, last + shift + w.ahead + 1
+    return lang.clamp(start, 0, task.length), lang.clamp(stop, 0, task.length)
+
+
+@lang.unrolled
+def first_key(task: Task, block: int, keys: int) -> int:
+    return task.length - (lang.blocks_in(task.length, keys) - block) * keys
+
+
+@lang.unrolled
+def seen_blocks(w: Work, task: Task, keys: int) -> tuple[int, int]:
+    """The start and stop of the task's blocks."""
+    (start, stop), origin = (
+        seen_keys(w, task, task.first, task.first + task.queries - 1),
+        first_key(task, 0, keys),
+    )
+    first = (start - origin) // keys
+    count = lang.where(start < stop, lang.blocks_in(stop - origin, keys) - first, 0)
+    start, stop = (first + lang.div_mod(count * (task.split + n), w.grid[3])[0] for n in (0, 1))
+    return start, stop
+
+
+def has_edge(w: Work, task: Task, first: int, last: int, start: int, stop: int) -> Any:
+    """Whether the place of any of these queries hides any of these keys from it."""
+    all_start, all_stop = seen_keys(w, task, last, first)
+    return (start < all_start) | (stop > all_stop)
+
+
+def mask_row(w: Work, task: Task, query: int, member: int) -> Pointer:
+    row: Pointer = w.mask.at(task.batch % w.mask.shape[0], task.team, query, member)
+    return row
+
+
+def load_bias(source: Pointer, lanes: int, count: int | None = None) -> Vec:
+    """Reals, of which a boolean's are zero and minus infinity."""
+    entries = load_typed(source, lanes, count)
+    return lang.where(entries, 0.0, -math.inf) if source.dtype == "bool" else entries  # type: ignore[no-any-return]
+
+
+def biased(w: Work, scores: Vec, bias: Vec) -> Vec:
+    """A boolean also hides a score that is NaN or infinite."""
+    return lang.where(bias == 0.0, scores, w.hidden) if w.mask.data.dtype == "bool" else scores + bias  # type: ignore[no-any-return]
+
+
+def noted(summary: Values, bias: Vec, present: Any = True) -> Values:
+    """A summary of a mask's entries is their maximum, and the sum of their magnitudes."""
+    top, magnitude = summary
+    return lang.maximum(top, lang.where(present, bias, -math.inf)), magnitude + lang.where(
+        present, lang.fabs(bias), 0.0
+    )
+
+
+def state_of(w: Work, top: Vec, magnitude: Vec) -> int:
+    hidden = (top == -math.inf) & (magnitude == magnitude) & (w.skips != 0)
+    state: int = lang.where(hidden, HIDDEN, lang.where(magnitude == 0.0, CLEAR, MIXED))
+    return state
+
+
+@lang.unrolled
+def block_state(w: Work, task: Task, block: int) -> int:
+    if not w.mask:
+        return CLEAR
+    state: int = w.states.at(task.batch % w.states.shape[0], task.team, task.tile, block)[0]
+    return state
+
+
+def result_row(w: Work, task: Task, row: int) -> Pointer:
+    return w.y.at(task.split, task.batch, task.team, *find_row(w, task, row))
+
+
+def store_stats(w: Work, task: Task, row: int, softmax: RunningSoftmax) -> None:
+    if w.stats:
+        target = w.stats.at(task.split, task.batch, task.team, *find_row(w, task, row))
+        target[0], target[1] = softmax
+
+
+@lang.unrolled
+def _survey_block(index: int, rank: int, items: int, w: Work, keys: int) -> None:
+    batch, team, tile, block = lang.unravel(index, w.states.shape)
+    task, (band, column) = _task(w, batch, team, tile, 0), lang.div_mod(rank, _SURVEYORS)
+    start, queries, bands = (
+        first_key(task, block, keys),
+        lang.minimum(task.queries, w.mask.shape[2]),
+        items // _SURVEYORS,
+    )
+
+    def note_column(summary: Values, at: int) -> Values:
+        """An entry that is read twice changes nothing, so indices are only clamped."""
+        part, member = lang.div_mod(at, w.mask.shape[3])
+        key = lang.clamp(start + lang.minimum(part * _SURVEYORS + column, keys - 1), 0, w.keys - 1)
+        source = mask_row(w, task, task.first, member) + key * w.mask.strides[4]
+
+        def note_rows(summary: Values, turn: int) -> Values:
+            for i in range(_SURVEY_LOADS):
+                query = lang.minimum((turn * bands + band) * _SURVEY_LOADS + i, queries - 1)
+                summary = noted(summary, load_bias(source + query * w.mask.strides[2], 1))
+            return summary
+
+        return iterate(0, lang.blocks_in(queries, bands * _SURVEY_LOADS), summary, note_rows)
+
+    columns = lang.blocks_in(keys, _SURVEYORS) * w.mask.shape[3]
+    top, magnitude = iterate(0, columns, RunningSoftmax.empty(), note_column)
+    partials, width = lang.local_memory(1024), lang.sub_group_size()
+    pair = lang.join([lang.sub_group_max(top), lang.sub_group_sum(magnitude)])
+    lang.when(rank % width == 0, lambda: lang.store(partials + 2 * (rank // width), pair))
+    lang.barrier()
+
+    def conclude() -> None:
+        def include(summary: Values, i: int) -> Values:
+            return lang.maximum(summary[0], partials[2 * i]), summary[1] + partials[2 * i + 1]
+
+        w.states.at(batch, team, tile, block)[0] = state_of(
+            w, *iterate(0, items // width, (top, magnitude), include)
+        )
+
+    lang.when(rank == 0, conclude)
+
+
+@lang.kernel
+def survey_mask(item: NdItem, w: Work, keys: int) -> None:
+    _survey_block(item.get_group().get_group_id(0), item.get_local_id(0), item.get_local_range(0), w, keys)
+
+
+@lang.unrolled
+def _merge(index: int, partials: Array, stats: Array, y: Array, shape: Shape, empty: float) -> None:
+    *row, column = lang.unravel(index, shape)
+
+    def include(state: Values, split: int) -> Values:
+        top, total = (stats.at(split, *row)[n] for n in (0, 1))
+        softmax, factor = RunningSoftmax(*state[:2]).raised(top)
+        weight = softmax.weight(top) * total
+        return *softmax.added(weight), lang.fma(partials.at(split, *row)[column], weight, state[2] * factor)
+
+    top, total, sums = iterate(0, stats.shape[0], (*RunningSoftmax.empty(), lang.splat(0.0)), include)
+    y.at(*row, column)[0] = RunningSoftmax(top, total).result(sums, empty)
+
+
+@lang.kernel
+def merge_splits(item: NdItem, partials: Array, stats: Array, y: Array, empty: float) -> None:
+    for index in range(item.get_global_id(0), y.size, item.get_global_range(0)):
+        _merge(index, partials, stats, y, y.shape, empty)
+
+
+def by_team(x: Tensor, members: int) -> Tensor:
+    """(..., head, query, last) as (..., team, query, member, last). A single head is broadcast."""
+    *leading, heads = range(len(x.shape) - 2)
+    parts = x.split(heads, max(x.shape[heads] // members, 1))
+    return parts.pick([*leading, heads, heads + 2, heads + 1, heads + 3])
+
+
+def _without_unit_strides(x: Tensor) -> Tensor:
+    return x.view(x.shape, [stride * (size > 1) for size, stride in zip(x.shape, x.strides, strict=True)])
+
+
+def _plan_survey(plan: Plan, w: Work, problem: Attention, tiling: Tiling) -> Work:
+    """Unless a task has so few blocks that the launch would cost more than it can save."""
+    mask, blocks = w.mask.data, ceil_div(w.keys, tiling.keys)
+    if blocks <= 2 * tiling.splits:
+        return w._replace(states=plan.table([MIXED], "int32").pick([None] * 4).array())
+    tiles = w.grid[1].value if mask.shape[2] > 1 else 1
+    states = plan.scratch(((problem.lengths or mask).shape[0], mask.shape[1], tiles, blocks), "int32")
+    w = w._replace(states=_without_unit_strides(states).array())
+    plan.launch_groups(
+        survey_mask, states.size, w._replace(q=(), k=(), v=(), y=(), stats=()), sizes=tiling.keys
+    )  # type: ignore[arg-type]
+    return w
+
+
+@contextmanager
+def planned_work(
+    plan: Plan, problem: Attention, tiling: Tiling, on_gpu: bool, pairs: bool = False
+) -> Iterator[Work]:
+    """For the launch inside the block. With `pairs`, it may store two adjacent results at once."""
+    q, k, v, y, mask = problem.q, problem.k, problem.v, problem.y, problem.collapsed_mask
+    (batch, heads, queries, columns), keys, members = y.shape, k.shape[2], tiling.members
+    results, stats = y.pick([None, 0, 1, 2, 3]), None
+    if tiling.splits > 1 or (pairs and not y.has_vectors(3, 2)):
+        results = plan.scratch((tiling.splits, *y.shape[:3], round_up(columns, 2))).cut(4, 0, columns)
+        stats = plan.scratch((tiling.splits, *y.shape[:3], 2))
+    if mask and mask.strides[3] not in (0, 1):
+        mask = packed(plan, mask)
+    teams = batch * heads // members
+    cached = _SECTION_BYTES // (keys * (k.shape[3] + columns) * k.itemsize) if on_gpu else 1
+    section = next(n for n in range(min(max(cached, 1), teams), 0, -1) if teams % n == 0)
+    grid = teams // section, ceil_div(queries, tiling.queries), section, tiling.splits
+    w = Work(
+        q=by_team(q, members).array(),
+        k=k.array(),
+        v=v.array(),
+        y=by_team(results, members).array(),
+        stats=by_team(stats, members).array() if stats else (),
+        mask=_without_unit_strides(by_team(mask, members)).array() if mask else (),
+        states=(),
+        lengths=(problem.lengths or plan.full_lengths(batch, keys)).array(),
+        queries=queries,
+        keys=keys,
+        tile_queries=tiling.queries,
+        behind=problem.reach[0],
+        ahead=problem.reach[1],
+        scale=problem.scale,
+        empty=0.0 if stats else problem.empty,
+        hidden=problem.hidden,
+        skips=int(problem.skips),
+        tasks=math.prod(grid),
+        grid=tuple(map(lang.divisor, grid)),
+        teams=lang.divisor(heads // members),
+        teams_of_a_head=lang.divisor(problem.sharing // members),
+        members=lang.divisor(members),
+    )
+    yield _plan_survey(plan, w, problem, tiling) if mask and on_gpu else w
+    if stats:
+        plan.launch_items(
+            merge_splits, y.size, results.array(), stats.array(), y.array(), sizes=problem.empty
+        )
