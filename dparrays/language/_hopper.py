@@ -123,9 +123,9 @@ def fresh(index: int) -> int:
     return cast("int", _hopper().fresh(index))
 
 
-def begin_wgmmas(vectors: Sequence[Vec]) -> tuple[Vec, ...]:
-    """Hand totals or fragments to the tensor cores. Until `await_wgmmas`, only `wgmma` may touch them."""
-    return _hopper().in_place("wgmma.fence.sync.aligned;", vectors)
+def begin_wgmmas(totals: Sequence[Vec], fragments: Sequence[Vec] = ()) -> tuple[Vec, ...]:
+    """Hand both to the tensor cores, in this order. Until `await_wgmmas`, only `wgmma` may touch them."""
+    return _hopper().begin_wgmmas(totals, fragments)
 
 
 def wgmma(
@@ -147,7 +147,7 @@ def commit_wgmmas() -> None:
 
 def await_wgmmas(totals: Sequence[Vec], pending: int = 0) -> tuple[Vec, ...]:
     """Wait until at most `pending` batches are under way."""
-    return _hopper().in_place(f"wgmma.wait_group.sync.aligned {pending};", totals)
+    return _hopper().await_wgmmas(totals, pending)
 
 
 def split_tf32(value: Vec) -> Split:

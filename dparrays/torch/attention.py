@@ -23,7 +23,7 @@ _SCHEMA = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? lengths"
 _SCHEMA += ", bool causal, int? window, float? scale, str precision"
 
 
-def _plain(tensors: Sequence[Any], causal: bool, window: int | None, scale: float | None, _: str) -> Tensor:
+def _plain(tensors: Sequence[Any], causal: bool, window: int | None, scale: float | None, _: str) -> Any:
     q, k, v, mask, lengths = tensors
     (_, heads, queries, size), keys, real = q.shape, k.shape[2], torch.promote_types(q.dtype, torch.float32)
     length = keys if lengths is None else lengths.to(q.device, torch.int64).view(-1, 1, 1, 1)

@@ -107,6 +107,21 @@ class HopperInstructions:
         lanes = [Vec(self.builder.extract_value(results, i), "real", 1) for i in range(count)]
         return tuple(self.emitter.join(lanes[first : first + 4]) for first in range(0, count, 4))
 
+    def begin_wgmmas(self, totals: Sequence[Vec], fragments: Sequence[Vec]) -> tuple[Vec, ...]:
+        """Fragments become integers before the fence. After it, even that move would need another."""
+        words = [self.builder.bitcast(vector[lane].code, I32) for vector in fragments for lane in range(4)]
+        signature = ir.FunctionType(I32, [I32])
+        pinned = [self.builder.asm(signature, "", "=r,0", [word], True) for word in words]
+        lanes = [Vec(self.builder.bitcast(word, _F32), "real", 1) for word in pinned]
+        totals = self.in_place("", totals) if totals else ()
+        self._run("wgmma.fence.sync.aligned;")
+        return *totals, *(self.emitter.join(lanes[first : first + 4]) for first in range(0, len(lanes), 4))
+
+    def await_wgmmas(self, totals: Sequence[Vec], pending: int) -> tuple[Vec, ...]:
+        """LLVM may copy what it ties, and a copy before the wait would serialize every `wgmma`."""
+        self._run(f"wgmma.wait_group.sync.aligned {pending};")
+        return self.in_place("", totals)
+
     def _descriptor(self, matrix: Matrix) -> Any:
         """Addresses and pitches count 16 bytes."""
         builder, pitch = self.builder, matrix.transposed_pitch

@@ -88,7 +88,8 @@ class _Rows(NamedTuple):
             fetch(w.v, start + i, self.columns)
             terms = zip(q, self.load(w.k.at(task.batch, task.head, start + i), self.size), strict=True)
             lang.store(
-                s.products + i * lanes, functools.reduce(lambda t, pair: lang.fma(*pair, t), terms, zero)
+                s.products + i * lanes,
+                functools.reduce(lambda t, pair: lang.fma(pair[0], pair[1], t), terms, zero),
             )
 
         def score(peak: Values, vector: int) -> Values:
@@ -161,7 +162,7 @@ def refuse(problem: Attention, device: DeviceInfo) -> str | None:
 def plan_attention(problem: Attention, plan: Plan) -> None:
     tiling, cores = work.tiling_for(problem, _MOST_ROWS, _KEYS), plan.device.compute_units
     tiling = tiling.split(problem, math.lcm(tiling.tiles, cores) if tiling.tiles < 4 * cores else 1, 4)
-    sizes = _Scratch(*[_MOST_ROWS * _LONGEST] * 3, _KEYS * plan.lanes, _KEYS, _KEYS)
+    sizes = _Scratch._make([_MOST_ROWS * _LONGEST] * 3 + [_KEYS * plan.lanes, _KEYS, _KEYS])
     with work.planned_work(plan, problem, tiling, on_gpu=False) as w:
         launch_with_scratch(
             plan, _kernel(_Rows(plan.lanes, problem.k.shape[3], problem.v.shape[3])), w, sizes

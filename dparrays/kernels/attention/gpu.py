@@ -83,11 +83,11 @@ class _Tile(NamedTuple):
         weights, staged = memory, memory + self.rows * _KEYS_PITCH
         keys, is_needed = staged + self.rows * _DEPTH_PITCH, rows[0] < work.count_rows(w, task)
 
-        def entry(row: Pointer, x: Any, column: int, present: Any = True) -> Vec:
+        def entry(row: Pointer, x: Any, column: int, present: Any = True) -> Any:
             value = row[lang.minimum(column, x.shape[-1] - 1) * x.strides[-1]]
-            return lang.where((column < x.shape[-1]) & present, value, 0.0)  # type: ignore[no-any-return]
+            return lang.where((column < x.shape[-1]) & present, value, 0.0)
 
-        def of_key(x: Any, first: int, j: int, column: int) -> Vec:
+        def of_key(x: Any, first: int, j: int, column: int) -> Any:
             return entry(
                 x.at(task.batch, task.head, lang.maximum(key + j, 0)), x, first + column, key + j >= 0
             )
@@ -115,7 +115,7 @@ class _Tile(NamedTuple):
             )
 
         def add_features(scores: Values, chunk: int) -> Values:
-            def of_query(row: int, column: int) -> Vec:
+            def of_query(row: int, column: int) -> Any:
                 return entry(
                     w.q.at(task.batch, task.team, *work.find_row(w, task, row)), w.q, chunk * _DEPTH + column
                 )

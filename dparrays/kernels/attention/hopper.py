@@ -50,6 +50,7 @@ _QUAD = 4  # items that share a row
 _NOTE = 4  # words that tell consumers of a stage: its flags, task and first key
 _FIRST, _LAST, _EDGE, _MASKED, _END = 1, 2, 4, 8, 16  # of its task; what hides scores; of all stages
 _LARGEST_OFFSET = 128.0  # of an exponent, above which its rounding would show
+_larger = lang.builtin("fmax")
 
 
 class Form(NamedTuple):
@@ -131,6 +132,15 @@ def _terms(pieces: int) -> list[tuple[int, int]]:
     return [(a, order - a) for order in reversed(range(pieces)) for a in range(order + 1)]
 
 
+def _skip_hidden(w: Work, task: Task, block: int, stop: int) -> int:
+    while block < stop and work.block_state(w, task, block) == HIDDEN:
+        block += 1
+    return block
+
+
+_next_seen: Callable[..., int] = lang.device_func(_skip_hidden)
+
+
 def _producer(form: Form) -> Callable[[int, Ring, Work, Schedule], None]:
     keys, pitches = form.keys, (form.depth, -(-form.columns // DEPTH) * DEPTH)
 
@@ -170,16 +180,10 @@ def _producer(form: Form) -> Callable[[int, Ring, Work, Schedule], None]:
         return r._replace(queries=advanced(r.queries))
 
     @lang.unrolled
-    def edge_flag(w: Work, task: Task, key: int) -> int:
+    def edge_flag(w: Work, task: Task, key: int) -> Any:
         return lang.where(
             work.has_edge(w, task, task.first, task.first + task.queries - 1, key, key + keys), _EDGE, 0
-        )  # type: ignore[no-any-return]
-
-    @lang.device_func
-    def next_seen(w: Work, task: Task, block: int, stop: int) -> int:
-        while block < stop and work.block_state(w, task, block) == HIDDEN:
-            block += 1
-        return block
+        )
 
     @lang.device_func
     def produce(index: int, ring: Ring, w: Work, s: Schedule) -> None:
@@ -187,12 +191,12 @@ def _producer(form: Form) -> Callable[[int, Ring, Work, Schedule], None]:
         while index < w.tasks:
             task = work.find_task(w, index)
             block, stop = work.seen_blocks(w, task, keys)
-            block, flags = next_seen(w, task, block, stop), _FIRST
+            block, flags = _next_seen(w, task, block, stop), _FIRST
             while flags != _END:  # a task that sees nothing gets one block, of the zeros before key 0
                 key = work.first_key(task, block, keys) if block < stop else -keys
                 if block < stop and work.block_state(w, task, block) == MIXED:
                     flags |= _MASKED
-                block = next_seen(w, task, block + 1, stop)
+                block = _next_seen(w, task, block + 1, stop)
                 flags |= edge_flag(w, task, key) | (_LAST if block >= stop else 0)
                 at = task.batch, task.head, key
                 rings, before = fetch_block(rings, flags, index, at, before, w), at
@@ -251,18 +255,19 @@ def _start_products(form: Form, state: _State, stage: Pointer, consumer: int) ->
                     Matrix(stage, right * keys + within, ROW_BYTES),
                 )
 
-    steps, held = keys // DEPTH, hopper.begin_wgmmas([*state.weights, *(() if split else state.sums)])
+    hopper.begin_wgmmas(())
     scores: Values = (lang.splat(0.0, 4),) * (keys // 8)
     for i, (left, right) in enumerate(score_operands()):
         scores = hopper.wgmma(form.dtype, left, right, scores, adds=i > 0)
     hopper.commit_wgmmas()
-    sums = state.sums if split else held[len(state.weights) :]
+    steps, held = keys // DEPTH, hopper.begin_wgmmas(() if split else state.sums, state.weights)
+    sums, weights = state.sums if split else held[: len(state.sums)], held[-len(state.weights) :]
     for i, (a, b) in enumerate(_terms(form.value_pieces)):
         for step in range(steps):
             at = form.values_start + (b * form.value_panels * keys + step * DEPTH) * ROW_BYTES
             values = Matrix(stage, at, ROW_BYTES, transposed_pitch=keys * ROW_BYTES)
             sums = hopper.wgmma(
-                form.dtype, held[a * steps + step], values, sums, adds=not split or i + step > 0
+                form.dtype, weights[a * steps + step], values, sums, adds=not split or i + step > 0
             )
     hopper.commit_wgmmas()
     return scores, sums
@@ -305,19 +310,13 @@ def _visible(
     return lang.branch((flags & _EDGE) != 0, within_edges, lambda: shown)
 
 
-def _weigh(
-    form: Form, w: Work, softmax: RunningSoftmax, scores: Values
-) -> tuple[RunningSoftmax, Vec, Values]:
-    """Also the factor for the sums, and the weights. Each takes one multiply-add before its power of two."""
-    unit, larger = math.log2(math.e) * (1.0 if form.scales_first else w.scale), lang.builtin("fmax")
-    peak = lang.sub_group_reduce(_over_rows(scores, larger), larger, _QUAD)
-    softmax, factor = softmax.raised(peak, lambda x: hopper.exp2(x * unit))
+def _weigh(softmax: RunningSoftmax, scores: Values, unit: Any) -> Values:
+    """One multiply-add before each power of two, unless the scores are too large for that."""
     offset = softmax.level * -unit
-    is_large = larger(lang.fabs(offset[0]), lang.fabs(offset[1])) > _LARGEST_OFFSET
+    is_large = _larger(lang.fabs(offset[0]), lang.fabs(offset[1])) > _LARGEST_OFFSET
     level, offset = _by_row(softmax.level), _by_row(lang.where(is_large, 0.0, offset))
     lowered = lang.branch(is_large, lambda: tuple(x - level for x in scores), lambda: scores)
-    weights = tuple(hopper.exp2(lang.fma(x, unit, offset)) for x in lowered)
-    return softmax.added(_over_rows(weights, operator.add)), factor, weights
+    return tuple(hopper.exp2(lang.fma(x, unit, offset)) for x in lowered)
 
 
 def _store(form: Form, w: Work, state: _State, sums: Values, consumer: int, member: int) -> None:
@@ -380,18 +379,21 @@ def _consumer(form: Form) -> Callable[[int, int, int, Ring, Work, Schedule], Non
         before = (
             lang.where(is_new, *both) for both in zip(RunningSoftmax.empty(2), state.softmax, strict=True)
         )
-        softmax, factor, weights = _weigh(form, w, RunningSoftmax(*before), scores)
+        unit = math.log2(math.e) * (1.0 if form.scales_first else w.scale)
+        peak = lang.sub_group_reduce(_over_rows(scores, _larger), _larger, _QUAD)
+        softmax, factor = RunningSoftmax(*before).raised(peak, lambda x: hopper.exp2(x * unit))
 
         sums = hopper.await_wgmmas(sums)
         sums = tuple(map(operator.add, state.sums, sums)) if form.value_pieces > 1 else sums
-        blocks, fragments = vacate(blocks, member), _fragments(form, weights)
+        blocks = vacate(blocks, member)
 
         def conclude() -> Values:
             _store(form, w, state, sums, consumer, member)
             return zeros(len(sums))
 
         scaled = lang.branch(is_new, conclude, lambda: tuple(x * _by_row(factor) for x in sums))
-        moved = advanced(queries)
+        weights, moved = _weigh(softmax, scores, unit), advanced(queries)
+        softmax, fragments = softmax.added(_over_rows(weights, operator.add)), _fragments(form, weights)
         queries = queries._replace(
             stage=lang.where(is_last, moved.stage, queries.stage),
             parity=lang.where(is_last, moved.parity, queries.parity),

@@ -15,6 +15,7 @@ from ..blocks.gemm.reference import dot
 from ..blocks.reduce.sums import add, empty_sum
 
 _RUN = 16
+_exp = lang.builtin("exp")
 
 
 class _Attention(NamedTuple):
@@ -38,7 +39,7 @@ class _Attention(NamedTuple):
 def _score(product: Vec, b: int, h: int, i: int, j: int, a: _Attention) -> Vec:
     entry = load_typed(a.mask.at(b % a.mask.shape[0], h, i, j), 1)
     score: Vec = product * a.scale
-    return lang.where(entry, score, a.hidden) if a.mask.data.dtype == "bool" else score + entry  # type: ignore[no-any-return]
+    return lang.where(entry, score, a.hidden) if a.mask.data.dtype == "bool" else score + entry
 
 
 @lang.device_func
@@ -60,7 +61,7 @@ def attention(item: NdItem, a: _Attention) -> None:
         for j in range(start, stop):
             score = _find_score(b, h, shared, i, j, a)
             if score != -math.inf or not a.skips:
-                weight = lang.splat(math.exp(score if score == -math.inf else score - top))
+                weight = _exp(score if score == -math.inf else score - top)
                 total = add(total, weight)
                 sums = add(sums, a.v.load((b, shared, j, run * _RUN), _RUN) * weight)
         a.y.store((b, h, i, run * _RUN), lang.where(total[0] == 0, a.empty, sums[0] / total[0]))

@@ -65,7 +65,7 @@ class Work(NamedTuple):
     q: Any  # (batch, team, query, member, size)
     k: Any  # (batch, shared head, key, size), like the next
     v: Any
-    y: Array  # (split, batch, team, query, member, size)
+    y: Any  # (split, batch, team, query, member, size)
     stats: Any  # like y, with each row's top and total; empty unless the results are partial
     mask: Any  # like q, with size 1 and stride 0 where it is broadcast; or empty
     states: Any  # (batch, team, tile, block): what the mask does to each, for GPUs; or empty
@@ -164,12 +164,12 @@ def mask_row(w: Work, task: Task, query: int, member: int) -> Pointer:
 def load_bias(source: Pointer, lanes: int, count: int | None = None) -> Vec:
     """Reals, of which a boolean's are zero and minus infinity."""
     entries = load_typed(source, lanes, count)
-    return lang.where(entries, 0.0, -math.inf) if source.dtype == "bool" else entries  # type: ignore[no-any-return]
+    return lang.where(entries, 0.0, -math.inf) if source.dtype == "bool" else entries
 
 
 def biased(w: Work, scores: Vec, bias: Vec) -> Vec:
     """A boolean also hides a score that is NaN or infinite."""
-    return lang.where(bias == 0.0, scores, w.hidden) if w.mask.data.dtype == "bool" else scores + bias  # type: ignore[no-any-return]
+    return lang.where(bias == 0.0, scores, w.hidden) if w.mask.data.dtype == "bool" else scores + bias
 
 
 def noted(summary: Values, bias: Vec, present: Any = True) -> Values:
@@ -195,7 +195,8 @@ def block_state(w: Work, task: Task, block: int) -> int:
 
 
 def result_row(w: Work, task: Task, row: int) -> Pointer:
-    return w.y.at(task.split, task.batch, task.team, *find_row(w, task, row))
+    target: Pointer = w.y.at(task.split, task.batch, task.team, *find_row(w, task, row))
+    return target
 
 
 def store_stats(w: Work, task: Task, row: int, softmax: RunningSoftmax) -> None:
@@ -292,7 +293,7 @@ def _plan_survey(plan: Plan, w: Work, problem: Attention, tiling: Tiling) -> Wor
     w = w._replace(states=_without_unit_strides(states).array())
     plan.launch_groups(
         survey_mask, states.size, w._replace(q=(), k=(), v=(), y=(), stats=()), sizes=tiling.keys
-    )  # type: ignore[arg-type]
+    )
     return w
 
 
