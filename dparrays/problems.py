@@ -276,16 +276,6 @@ class Softmax:
 
 
 @dataclass(frozen=True)
-class Reduce:
-    """Over the axes along which y, which has the rank of x, has one element."""
-
-    x: Tensor
-    y: Tensor
-    kind: str  # "sum", "mean", "var", "max" or "min"
-    correction: float = 0  # what "var" takes from its divisor
-
-
-@dataclass(frozen=True)
 class Attention:
     q: Tensor  # (batch, head, query, size), like y
     k: Tensor  # (batch, shared head, key, size), like v

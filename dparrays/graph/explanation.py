@@ -45,7 +45,7 @@ class ProgramExplanation:
         lines = [f"{count} launch{'es' * (count != 1)} on {self.device}, with {memory}"]
         for step in self.steps:
             if isinstance(step, Left):
-                lines.append(f"  {step.operation:{width}}  left to PyTorch: {step.reason}")
+                lines.append(f"  {step.operation:{width}}  left: {step.reason}")
             else:
                 fused = f"  + {'; '.join(step.fused)}" if step.fused else ""
                 lines.append(f"  {step.operation:{width}}  {step.kernel} ({step.function}){fused}")

@@ -8,17 +8,31 @@ from typing import Any
 
 from ..backends.place import Spec
 from ..dtypes import FLOAT_TYPES
-from ..kernels.blocks.fused import POSITIONS
+from ..kernels.blocks.fused import POSITIONS, unbroadcast
 from ..layout import Shape, Tensor, memory_order
 from ..planning.plan import Variable
-from ..scalars.formulas import Formula, Scalar, copying, describe, operations, parametrized
+from ..scalars.formulas import Formula, Loops, Scalar, copying, describe, operations, parametrized, tables_of
 from .builder import Graph
 from .expressions import as_activation
-from .nodes import Assembly, Elementwise, Foreign, Operation, Positions, Update, Value, View, dense, real_type
+from .nodes import (
+    Assembly,
+    Elementwise,
+    Foreign,
+    Nest,
+    Operation,
+    Positions,
+    Update,
+    Value,
+    View,
+    dense,
+    real_type,
+)
 from .steps import Call, Lowered, Work
 from .storage import Storage, coincide, is_whole, may_overlap
 from .tasks import Expression, Operand, Spot, Task
 from .views import same_layout
+
+_PLAIN = Loops()
 
 
 def lower(graph: Graph, unaligned: Collection[int] = ()) -> Lowered:
@@ -63,6 +77,23 @@ class _Lowering:
         ]
         results = [self.storage.place(y, operands, operands) for y in node.outputs]
         self._commit([self._formula(node.formula, node.real or "float32", operands, results)], node.outputs)
+
+    def _lower_nest(self, node: Nest) -> None:
+        tables, row = tables_of(node.formula), len(node.shape) - sum(node.loops)
+        operands = [self._stored(x) if i in tables else self.storage[x] for i, x in enumerate(node.inputs)]
+        reads, results = list(zip(operands, node.axes, strict=False)), []
+        for y, axes in zip(node.outputs, node.axes[len(operands) :], strict=True):
+            # What lacks the row is still being read while another work item writes its result.
+            unsafe = [x for x, other in reads if other != axes or (node.loops.row and axes[row] is None)]
+            results.append(self.storage.place(y, [x for x in operands if x not in unsafe], operands))
+        views = []
+        for i, (x, axes) in enumerate(zip((*operands, *results), node.axes, strict=True)):
+            x = x.pick([*axes, -1] if i in tables else axes)
+            views.append(x.view((*node.shape, *x.shape[len(axes) :]), x.strides))
+        count, real = len(operands), node.real or "float32"
+        self._commit(
+            [self._formula(node.formula, real, views[:count], views[count:], node.loops)], node.outputs
+        )
 
     def _lower_assembly(self, node: Assembly) -> None:
         storage, (y,), sources = self.storage, node.outputs, [self.storage[x] for x in node.inputs]
@@ -210,13 +241,21 @@ class _Lowering:
         )
 
     def _formula(
-        self, formula: Formula, real: str, operands: Sequence[Tensor], results: Sequence[Tensor]
+        self,
+        formula: Formula,
+        real: str,
+        operands: Sequence[Tensor],
+        results: Sequence[Tensor],
+        loops: Loops = _PLAIN,
     ) -> Work:
         formula, parameters = parametrized(formula, lambda x, dtype: self._variable(x, dtype, real))
         tensors = {f"array {i}": x for i, x in enumerate((*operands, *results))}
-        task = Task(Expression(formula, real), [Operand.of(*pair) for pair in tensors.items()], parameters)
+        task = Task(
+            Expression(formula, real, loops), [Operand.of(*pair) for pair in tensors.items()], parameters
+        )
         title, notes = ("element-wise", (describe(formula),)) if operations(formula) else ("copy", ())
-        return self._work(task, tensors, title, results[0], notes)
+        title = "reduce" if any(step.name == "reduce" for step in formula) else title
+        return self._work(task, tensors, title, unbroadcast(results[0]) if any(loops) else results[0], notes)
 
     def _variable(self, scalar: Scalar, dtype: str, real: str) -> Variable:
         variable, name = Variable(f"variable {len(self.variables)}"), f"scalar {scalar.index} {dtype} {real}"

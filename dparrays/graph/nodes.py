@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..backends.place import Spec
 from ..layout import Shape, Tensor, dense_strides, memory_order
-from ..scalars.formulas import Formula, Scalar, operations
+from ..scalars.formulas import Formula, Loops, Scalar, operations
 from .symbols import Size, any_symbolic, sizes_in
 from .views import Look, Slice, is_broadcast, seen
 
@@ -86,6 +86,11 @@ class Node:
     def is_constant(self) -> bool:
         return all(value.is_fixed for value in self.inputs)
 
+    @property
+    def overwritten(self) -> list[Value]:
+        """The inputs that it changes in place, unless a later node still reads them."""
+        return []
+
 
 def _varies(formula: Formula) -> bool:
     return any(isinstance(step.detail, (Scalar, Size)) for step in formula)
@@ -148,6 +153,34 @@ class Elementwise(Node):
 
 
 @dataclass(eq=False)
+class Reduction(Node):
+    """The reduced axes stay, with size 1. `reductions.reduced` has the kinds."""
+
+    kind: str
+    axes: Shape
+    correction: float = 0  # of a variance's count
+
+    def layouts(self) -> list[Tensor]:
+        x = self.inputs[0]
+        shape = [1 if axis in self.axes else n for axis, n in enumerate(x.shape)]
+        return [dense("int64" if self.kind.startswith("arg") else x.dtype, shape, memory_order(x.layout))]
+
+
+@dataclass(eq=False)
+class Nest(Node):
+    """Element-wise steps and reductions, once they are joined into one loop nest."""
+
+    formula: Formula
+    shape: Shape
+    loops: Loops
+    axes: list[tuple[int | None, ...]]  # of each input and then each output, where it has each of the nest's
+    real: str | None
+
+    def layouts(self) -> list[Tensor]:
+        return [y.layout for y in self.outputs]
+
+
+@dataclass(eq=False)
 class Operation(Node):
     """One of dparrays' own."""
 
@@ -194,8 +227,11 @@ class Update(Node):
     written: list[int]  # the inputs that it changes
 
     def layouts(self) -> list[Tensor]:
-        written = (self.inputs[i] for i in self.written)
-        return [dense(x.dtype, x.shape, memory_order(x.layout)) for x in written]
+        return [dense(x.dtype, x.shape, memory_order(x.layout)) for x in self.overwritten]
+
+    @property
+    def overwritten(self) -> list[Value]:
+        return [self.inputs[i] for i in self.written]
 
     @property
     def is_constant(self) -> bool:
@@ -216,6 +252,10 @@ class Assembly(Node):
     @property
     def is_constant(self) -> bool:
         return super().is_constant and not self.overlaps  # so that a chain of writes can happen in place
+
+    @property
+    def overwritten(self) -> list[Value]:
+        return self.inputs[: self.overlaps]
 
 
 @dataclass(eq=False)

@@ -18,7 +18,7 @@ from ..ops.declaration import Declaration
 from ..planning import selector
 from ..planning.plan import ALIGNMENT, SCRATCH, Launch, Plan, Variable, round_up
 from ..runtime import operation
-from ..scalars.formulas import Formula
+from ..scalars.formulas import Formula, Loops
 from .symbols import Resolver, deferred, resolver, sizes_in
 from .views import same_layout
 
@@ -54,6 +54,7 @@ class Expression(NamedTuple):
 
     formula: Formula
     real: str
+    loops: Loops
 
 
 class Task:
@@ -143,7 +144,7 @@ def _plan_expression(
     recipe: Expression, operands: Sequence[Operand], parameters: tuple[Any, ...], place: Place
 ) -> Planned:
     tensors, count = [x.tensor() for x in operands], sum(step.name == "result" for step in recipe.formula)
-    problem = Fused(recipe.formula, parameters, tensors[:-count], tensors[-count:])
+    problem = Fused(recipe.formula, parameters, tensors[:-count], tensors[-count:], recipe.loops)
     plan = Plan(place.allowed_part(), recipe.real)
     with _forced_among(IMPLEMENTATIONS):
         kernel = selector.choose("element-wise", IMPLEMENTATIONS, problem, plan.device)

@@ -94,10 +94,10 @@ def interleave(rows: Sequence[Vec]) -> tuple[Vec, ...]:
 
 
 @unrolled
-def every_nth(vectors: Sequence[Vec]) -> Vec:
-    """From n vectors laid end to end, lanes 0, n, 2n and so on."""
+def every_nth(vectors: Sequence[Vec], first: int = 0) -> Vec:
+    """From n vectors laid end to end, lanes `first`, `first + n`, `first + 2n` and so on."""
     count, lanes = len(vectors), vectors[0].lanes
-    sources = [divmod(lane * count, lanes) for lane in range(lanes)]
+    sources = [divmod(first + lane * count, lanes) for lane in range(lanes)]
     return _assemble(vectors, sources)
 
 

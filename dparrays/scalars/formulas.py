@@ -11,6 +11,7 @@ A formula is a tuple of typed steps. A step names a primitive, which it applies 
     "slope"       a derivative: `detail` has the primitive's name and the index of the operand
     "check"       its second operand; an error unless the first is true. `detail` has the rule and the error.
     "read"        of an input whose type is "table", the element at an index
+    "reduce"      its operand, combined along some axes as the `Fold` in `detail` says
     "result"      one that is stored, in this order
 
 Operands are converted to the step's type, but for a comparison's and for the condition of a "select". All
@@ -19,7 +20,7 @@ floats have the precision of the launch, and the type "real" says no more than t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -37,6 +38,24 @@ class Step(NamedTuple):
 
 Formula = tuple[Step, ...]
 TABLE = "table"  # an input with one more axis than the others, last, along which it is read at an index
+
+
+ROW, INNER = "row", "inner"
+_DIVISIONS = ("pow", "floordiv", "truncdiv", "fmod", "remainder", "mod")  # slow even for integers
+
+
+class Loops(NamedTuple):
+    """How many of a loop nest's last axes are its row, its inner loop, and unrolled."""
+
+    row: int = 0
+    inner: int = 0
+    short: int = 0
+
+
+class Fold(NamedTuple):
+    kind: str  # a primitive; or "argmax" or "argmin", whose second operand is the position
+    loop: str  # ROW, INNER or ""
+    short: tuple[int, ...]  # the unrolled axes that it also runs over, counted from the end
 
 
 @dataclass(frozen=True)
@@ -99,6 +118,37 @@ def is_costly(step: Step) -> bool:
     return not primitive.cheap if primitive else step.name in ("cast", "read")
 
 
+def cost_of(step: Step) -> int:
+    """Roughly, in additions."""
+    primitive = PRIMITIVES.get(step.name)
+    is_quick = primitive and (primitive.cheap or primitive.integers) and step.name not in _DIVISIONS
+    return 1 if is_quick or step.name in ("cast", "check") else 8
+
+
+def results_of(formula: Formula) -> list[int]:
+    return [at for at, step in enumerate(formula) if step.name == "result"]
+
+
+def upstream(formula: Formula, wanted: Iterable[int], known: Container[int] = ()) -> list[int]:
+    """The positions of these steps and of all that they need, in order, short of those that are known."""
+    found, waiting = set[int](), list(wanted)
+    while waiting:
+        if (at := waiting.pop()) not in found and at not in known:
+            found.add(at)
+            waiting += formula[at].operands
+    return sorted(found)
+
+
+def levels_of(formula: Formula) -> list[int]:
+    """How many passes over a row have to end before each step is known."""
+    levels: list[int] = []
+    for name, _, operands, detail in formula:
+        levels.append(
+            max((levels[at] for at in operands), default=0) + (name == "reduce" and detail.loop == ROW)
+        )
+    return levels
+
+
 def parametrized(
     formula: Formula, variable: Callable[[Scalar, str], Any] | None = None
 ) -> tuple[Formula, tuple[Any, ...]]:
@@ -123,43 +173,29 @@ def tables_of(formula: Formula) -> list[int]:
 
 
 def describe(formula: Formula) -> str:
-    labels = {"cast": "as {0.dtype}", "slope": "slope of {0.detail[0]}"}
+    labels = {"cast": "as {0.dtype}", "slope": "slope of {0.detail[0]}", "reduce": "reduce by {0.detail[0]}"}
     return ", ".join(labels.get(step.name, step.name).format(step) for step in operations(formula)) or "copy"
 
 
-def evaluate(
-    formula: Formula,
-    inputs: Sequence[Any],
-    parameters: Sequence[Any],
-    checks: Iterable[Callable[..., None]] = (),
-) -> list[Vec]:
-    """For unrolled functions: the value of each "result" step.
+def evaluate(formula: Formula, inputs: Sequence[Any], parameters: Sequence[Any]) -> list[Vec]:
+    """For unrolled functions: the results of a formula that reads no table and reduces nothing."""
+    values = list[Vec]()
+    for step in formula:
+        operands = [inputs[step.detail]] if step.name == "input" else [values[at] for at in step.operands]
+        values.append(value_of(step, operands, parameters))
+    return [values[at] for at in results_of(formula)]
 
-    A table is a function of an index, and `checks` has a function for each "check" step, of its operands.
-    """
-    values, checks = list[Any](), iter(checks)
-    for name, dtype, operands, detail in formula:
-        if name == "input":
-            value = inputs[detail]
-        elif name == "parameter":
-            value = parameters[detail]
-        elif name == "bits":
-            value = from_bits(parameters[detail])
-        elif name == "literal":
-            value = cast(float(detail), "real")
-        elif name == "cast":
-            value = rounded(values[operands[0]], dtype)
-        elif name == "read":
-            value = values[operands[0]](values[operands[1]])
-        elif name in ("check", "result"):
-            value = values[operands[-1]]
-            if name == "check":
-                next(checks)(values[operands[0]], value)
-        else:
-            primitive, slope = detail or (name, None)
-            value = apply(primitive, dtype, [values[at] for at in operands], slope)
-        values.append(value if dtype == TABLE else cast(value, dtype))
-    return [value for value, step in zip(values, formula, strict=True) if step.name == "result"]
+
+def value_of(step: Step, operands: Sequence[Any], parameters: Sequence[Any]) -> Vec:
+    name, dtype, _, detail = step
+    if name in ("parameter", "bits"):
+        return cast(parameters[detail] if name == "parameter" else from_bits(parameters[detail]), dtype)
+    if name == "literal":
+        return cast(float(detail), dtype)
+    if name in ("input", "cast", "check", "result"):
+        return cast(rounded(operands[0], dtype) if name == "cast" else operands[-1], dtype)
+    primitive, slope = detail or (name, None)
+    return apply(primitive, dtype, operands, slope)
 
 
 def apply(name: str, dtype: str, operands: Sequence[Any], slope: int | None = None) -> Vec:

@@ -93,7 +93,7 @@ with dpa.use_kernel("reference"):
         return [line.endswith("compiled") for line in lines if line.startswith("dparrays")]
 
     assert compiled() == [True, True]
-    source = tmp_path / "dparrays/kernels/blocks/fused.py"
+    source = tmp_path / "dparrays/kernels/blocks/fused/pointwise.py"
     text, edits = re.subn(r"item.get_global_id\(0\)", r"\g<0> + 0", source.read_text())
     source.write_text(text)
     assert edits

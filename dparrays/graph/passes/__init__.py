@@ -5,11 +5,13 @@ from __future__ import annotations
 from functools import partial
 
 from ..builder import Graph
+from ..reductions import expand_reductions
 from .epilogues import fuse_epilogues
 from .fusion import fuse_elementwise
 from .gathering import gather_foreign
 from .hoisting import hoist_over_views
 from .inverses import recover_from_activations
+from .nests import fuse_nests
 from .order import choose_order
 from .padding import expand_padding, fold_padding
 from .scales import fold_scales
@@ -24,6 +26,7 @@ PASSES = (
     fold_scales,
     fold_upsampling,
     expand_padding,
+    expand_reductions,
     recover_from_activations,
     partial(fuse_epilogues, broadcasts=False),  # step by step, as far as one further operand allows
     fuse_elementwise,
@@ -31,6 +34,7 @@ PASSES = (
     fuse_epilogues,  # whole chains, which may read the producer's value more than once
     join_siblings,
     choose_order,
+    fuse_nests,
     gather_foreign,
 )
 

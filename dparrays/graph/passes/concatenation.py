@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 
 from ...layout import memory_order
 from ..builder import Graph
-from ..nodes import Assembly, Elementwise, Operation, Value
+from ..nodes import Assembly, Elementwise, Nest, Operation, Value
 from ..views import Slice
 
 
@@ -14,7 +14,7 @@ def _takes_any_place(part: Value) -> bool:
     node = part.node
     if isinstance(node, Operation):
         return "out" in node.declaration.operands and node.results[node.outputs.index(part)] == "out"
-    return isinstance(node, Elementwise) or (isinstance(node, Assembly) and not node.overlaps)
+    return isinstance(node, (Elementwise, Nest)) or (isinstance(node, Assembly) and not node.overlaps)
 
 
 def _region_of_start(early: Assembly, late: Assembly) -> Slice | None:

@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 
 from ...scalars.formulas import TABLE, Steps
 from ..builder import Graph
-from ..nodes import Assembly, Elementwise, Value
+from ..nodes import Elementwise, Value
 
-MOST_STEPS, MOST_ARRAYS = 256, 12  # a kernel's arguments have to fit in a kilobyte
+MOST_STEPS, MOST_ARRAYS = 256, 16  # a kernel's arguments have to fit in two kilobytes
 
 
 class _Group:
@@ -77,8 +77,8 @@ def fuse_elementwise(graph: Graph) -> None:
             makers |= dict.fromkeys(group.stored, group)
             for x in group.reads:
                 readers[x.viewed].append(group)
-        elif isinstance(node, Assembly) and node.overlaps:  # which could not write in place before them
-            for reader in readers.pop(node.inputs[0].viewed, ()):
+        for x in node.overwritten:  # which could not happen in place before them
+            for reader in readers.pop(x.viewed, ()):
                 reader.is_read = True
     pairs = zip(graph.nodes, groups, strict=True)
     graph.nodes = [group.joined() if group else node for node, group in pairs if not group or group.members]

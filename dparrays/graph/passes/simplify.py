@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ...scalars.formulas import operations
 from ..builder import Graph
-from ..nodes import Elementwise, Node, Value, View
+from ..nodes import Assembly, Elementwise, Node, Positions, Reduction, Value, View
 
 
 def _is_idle(node: Elementwise) -> bool:
@@ -29,6 +29,12 @@ def simplify(graph: Graph) -> None:
             key = node.formula, node.shape, *numbers, *node.dtypes, *node.inputs
         elif isinstance(node, View):
             key = type(node.look), node.look, *node.inputs
+        elif isinstance(node, Reduction):
+            key = node.kind, node.axes, node.correction, *node.inputs
+        elif isinstance(node, Positions):
+            key = Positions, node.count
+        elif isinstance(node, Assembly) and not node.overlaps:
+            key = Assembly, *node.regions, *node.inputs
         else:
             return None
         first = known.setdefault(key, node)

@@ -1,4 +1,4 @@
-"""Run-time loops that carry a tuple of real vectors, for unrolled functions."""
+"""Run-time loops that carry a tuple of vectors, for unrolled functions."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from ... import language as lang
 from ...language import Pointer, Vec
+from ...language.typed import cast, load_typed, store_typed
 
 Values = tuple[Vec, ...]
 RUN = 32  # additions in a row, before a sum starts afresh
@@ -13,14 +14,15 @@ RUN = 32  # additions in a row, before a sum starts afresh
 
 def iterate(start: int, stop: int, state: Values, step: Callable[[Values, int], Values]) -> Values:
     """`state = step(state, i)` for each i of the range. The compiler keeps the state in registers."""
-    slots = [(lang.private_array(value.lanes), value.lanes) for value in state]
+    types = [{"real": None, "mask": "bool"}.get(value.kind, value.kind) for value in state]
+    slots = [(lang.private_array(v.lanes, dtype), v.lanes) for v, dtype in zip(state, types, strict=True)]
 
     def save(values: Values) -> None:
         for (slot, lanes), value in zip(slots, values, strict=True):
-            lang.store(slot, lang.splat(value, lanes))
+            store_typed(slot, cast(value, slot.dtype, lanes))
 
     def restore() -> Values:
-        return tuple(lang.load(slot, lanes) for slot, lanes in slots)
+        return tuple(load_typed(slot, lanes) for slot, lanes in slots)
 
     save(state)
     lang.repeat(start, stop, lambda index: save(step(restore(), index)))

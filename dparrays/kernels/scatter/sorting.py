@@ -26,7 +26,7 @@ from ...layout import Tensor
 from ...planning.plan import Plan, ceil_div
 from ...scalars.formulas import Steps, parametrized
 from ..blocks.combining import Combiner
-from ..blocks.fused import POSITIONS, Fused, plan_vectors
+from ..blocks.fused import POSITIONS, Fused, plan_fused
 from ..blocks.scan import Scan, plan_scan
 from .operands import Arrays, Scatter
 
@@ -90,7 +90,9 @@ def _plan_entries(plan: Plan, index: Tensor, bins: int) -> Tensor:
     key = steps.add("mul", "int64", steps.add("add", "int64", steps.input(0, index.dtype), one), step)
     formula = steps.finish(steps.add("add", "int64", key, steps.input(1, "int64")))
     positions = Tensor(POSITIONS, "int64", index.shape, (1,))
-    plan_vectors(plan, Fused(*parametrized(formula), [index, positions], [source]))
+    plan_fused(
+        plan, "gpu" if plan.for_gpu else "cpu", Fused(*parametrized(formula), [index, positions], [source])
+    )
     groups = ceil_div(index.size, _SHARE * _GROUP)
     ends = plan.scratch((1, _DIGITS * groups * _GROUP, 1), "int32")
     for bit in range(0, bins.bit_length(), _DIGIT_BITS):
