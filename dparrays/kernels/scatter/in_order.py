@@ -14,7 +14,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ... import language as lang
 from ...language import Divisor, Kernel, NdItem, Pointer
@@ -30,6 +30,7 @@ from .operands import Arrays, Scatter, bin_at
 _LARGEST_TABLE = 1 << 20  # bytes
 _MOST_PIECES, _SHORTEST_PIECE = 64, 1 << 14
 _INDICES_FOR_A_BIN = 8  # of each piece, so that clearing and merging the tables costs little
+_BATCH = 8
 _SPARE = 64  # elements for each worker
 
 
@@ -39,40 +40,49 @@ class _Sizes(NamedTuple):
     piece: int
     table: int  # the stride between the pieces' tables
     shift: int  # an owner has runs of 2**shift bins
+    mask: int  # picks the owner from the number of a run, and keeps a sign
 
 
-def _task(by: Combiner, lanes: int, is_branchless: bool = False) -> Callable[..., None]:
-    """A task takes whole rows if it has several `lanes`, and else one column."""
+def _task(by: Combiner, lanes: int, batch: int = 1) -> Callable[..., None]:
+    """It takes whole rows if it has several `lanes`, and else one column, a `batch` of elements at a time."""
 
     @lang.unrolled
     def run(task: int, worker: int, a: Arrays, spare: Pointer, s: _Sizes) -> None:
         piece, outer, owner, column = lang.unravel(task, s.grid)
-        a = a.of_column(outer, column)
-        table = a.y + piece * s.table
+        a, start = a.of_column(outer, column), piece * s.piece
+        table, stop = a.y + piece * s.table, lang.minimum(start + s.piece, a.count)
+
+        def locate(i: int) -> tuple[Any, Pointer, Pointer]:
+            at = bin_at(a, i)
+            is_mine = (at >> s.shift) & s.mask == owner
+            return is_mine, table + at * (1 if batch > 1 else a.shape[2]), a.values + i * a.value_strides[1]
 
         def step(i: int) -> None:
-            at = bin_at(a, i)
-            is_mine = (at >= 0) & ((at >> s.shift) & (s.grid[2].value - 1) == owner)
-            target, source = table + at * a.shape[2], a.values + i * a.value_strides[1]
+            is_mine, target, source = locate(i)
 
             def update(j: int, count: int | None) -> None:
                 by.update(target + j, by.load(source + j, lanes, count), count)
 
-            if is_branchless:  # others' elements go to spare memory, since no CPU could predict a branch
-                by.update(either(is_mine, target, spare + (worker * _SPARE + (i & 15))), by.load(source))
-            elif lanes > 1:
-                lang.when(is_mine, lambda: over_vectors(a.shape[2], lanes, update))
-            else:
-                lang.when(is_mine, lambda: update(0, None))
+            lang.when(is_mine, lambda: over_vectors(a.shape[2], lanes, update) if lanes > 1 else update(0, None))
 
-        lang.repeat(piece * s.piece, lang.minimum((piece + 1) * s.piece, a.count), step)
+        def step_batch(turn: int) -> None:
+            """Its loads come before its stores. Others' elements go to spare memory, to need no branch."""
+            found = [locate(start + turn * batch + i) for i in range(batch)]
+            values = [by.load(source) for *_, source in found]
+            for i, (is_mine, target, _) in enumerate(found):
+                by.update(either(is_mine, target, spare + (worker * _SPARE + i)), values[i])
+
+        batches = lang.maximum(stop - start, 0) // batch if batch > 1 else 0
+        if batch > 1:
+            lang.repeat(0, batches, step_batch)
+        lang.repeat(start + batches * batch, stop, step)
 
     return run
 
 
 @functools.cache
 def _cpu_kernel(by: Combiner, lanes: int) -> Kernel:
-    return claiming("scatter_in_order", _task(by, lanes, is_branchless=lanes == 1))
+    return claiming("scatter_in_order", _task(by, lanes, _BATCH if lanes == 1 else 1))
 
 
 @functools.cache
@@ -88,7 +98,7 @@ def _item_kernel(by: Combiner) -> Kernel:
 
 
 def _sizes(grid: tuple[int, ...], piece: int, table: int = 0, shift: int = 0) -> _Sizes:
-    return _Sizes(math.prod(grid), tuple(map(lang.divisor, grid)), piece, table, shift)
+    return _Sizes(math.prod(grid), tuple(map(lang.divisor, grid)), piece, table, shift, grid[2] - 1 - 2**63)
 
 
 def plan_items(plan: Plan, problem: Scatter, owners: int = 1) -> None:
