@@ -59,9 +59,8 @@ class Combiner(NamedTuple):
     def load(self, source: Pointer, lanes: int = 1, count: int | None = None) -> Vec:
         return cast(load_typed(source, lanes, count), self.dtype)
 
-    def update(self, target: Pointer, value: Vec, count: int | None = None) -> Vec:
-        """Combines `value` into memory, and gives the result."""
+    def update(self, target: Pointer, value: Vec, count: int | None = None) -> None:
+        """Combines `value` into memory."""
         if self.primitive != SET:
             value = self.combine(self.load(target, value.lanes, count), value)
         store_typed(target, value, count)
-        return value

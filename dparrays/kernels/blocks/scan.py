@@ -81,7 +81,8 @@ def _along_vectors(by: Combiner, lanes: int, p: _Piece, s: _Sizes) -> None:
 
 def _down_columns(by: Combiner, lanes: int, p: _Piece, s: _Sizes) -> None:
     def step(row: int, at: int, count: int | None) -> None:
-        v = by.update(p.carry + at, by.load(p.x + row * s.x[1] + at, lanes, count))
+        v = by.combine(by.load(p.carry + at, lanes), by.load(p.x + row * s.x[1] + at, lanes, count))
+        store_typed(p.carry + at, v)
         lang.when(s.writes != 0, lambda: store_typed(p.y + row * s.y[1] + at, v, count))
 
     lang.repeat(0, p.rows, lambda row: over_vectors(p.columns, lanes, functools.partial(step, row)))

@@ -14,11 +14,11 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ... import language as lang
-from ...language import Divisor, Kernel, NdItem, Pointer
-from ...language._hardware import either
+from ...language import Divisor, Kernel, NdItem
+from ...language._hardware import prefetch
 from ...layout import Tensor
 from ...planning.plan import Plan, ceil_div, round_up
 from ..blocks.combining import SET, Combiner
@@ -30,8 +30,8 @@ from .operands import Arrays, Scatter, bin_at
 _LARGEST_TABLE = 1 << 20  # bytes
 _MOST_PIECES, _SHORTEST_PIECE = 64, 1 << 14
 _INDICES_FOR_A_BIN = 8  # of each piece, so that clearing and merging the tables costs little
-_BATCH = 8
-_SPARE = 64  # elements for each worker
+_BATCH = 4  # elements that are loaded before any is stored
+_AHEAD = 64  # of the element whose bin is prefetched
 
 
 class _Sizes(NamedTuple):
@@ -40,65 +40,70 @@ class _Sizes(NamedTuple):
     piece: int
     table: int  # the stride between the pieces' tables
     shift: int  # an owner has runs of 2**shift bins
-    mask: int  # picks the owner from the number of a run, and keeps a sign
 
 
-def _task(by: Combiner, lanes: int, batch: int = 1) -> Callable[..., None]:
-    """It takes whole rows if it has several `lanes`, and else one column, a `batch` of elements at a time."""
-
+def _task(walk: Callable[..., None]) -> Callable[..., None]:
     @lang.unrolled
-    def run(task: int, worker: int, a: Arrays, spare: Pointer, s: _Sizes) -> None:
+    def run(task: int, _worker: int, a: Arrays, s: _Sizes) -> None:
         piece, outer, owner, column = lang.unravel(task, s.grid)
         a, start = a.of_column(outer, column), piece * s.piece
-        table, stop = a.y + piece * s.table, lang.minimum(start + s.piece, a.count)
-
-        def locate(i: int) -> tuple[Any, Pointer, Pointer]:
-            at = bin_at(a, i)
-            is_mine = (at >> s.shift) & s.mask == owner
-            return is_mine, table + at * (1 if batch > 1 else a.shape[2]), a.values + i * a.value_strides[1]
-
-        def step(i: int) -> None:
-            is_mine, target, source = locate(i)
-
-            def update(j: int, count: int | None) -> None:
-                by.update(target + j, by.load(source + j, lanes, count), count)
-
-            lang.when(is_mine, lambda: over_vectors(a.shape[2], lanes, update) if lanes > 1 else update(0, None))
-
-        def step_batch(turn: int) -> None:
-            """Its loads come before its stores. Others' elements go to spare memory, to need no branch."""
-            found = [locate(start + turn * batch + i) for i in range(batch)]
-            values = [by.load(source) for *_, source in found]
-            for i, (is_mine, target, _) in enumerate(found):
-                by.update(either(is_mine, target, spare + (worker * _SPARE + i)), values[i])
-
-        batches = lang.maximum(stop - start, 0) // batch if batch > 1 else 0
-        if batch > 1:
-            lang.repeat(0, batches, step_batch)
-        lang.repeat(start + batches * batch, stop, step)
+        walk(a._replace(y=a.y + piece * s.table), start, lang.minimum(start + s.piece, a.count), owner, s)
 
     return run
 
 
+def _rows(by: Combiner, lanes: int, a: Arrays, start: int, stop: int, owner: int, s: _Sizes) -> None:
+    """With one lane, only one column."""
+
+    def step(i: int) -> None:
+        at = bin_at(a, i)
+        target, source = a.y + at * a.shape[2], a.values + i * a.value_strides[1]
+
+        def update(j: int = 0, count: int | None = None) -> None:
+            by.update(target + j, by.load(source + j, lanes, count), count)
+
+        is_mine = (at >= 0) & ((at >> s.shift) & (s.grid[2].value - 1) == owner)
+        lang.when(is_mine, (lambda: over_vectors(a.shape[2], lanes, update)) if lanes > 1 else update)
+
+    lang.repeat(start, stop, step)
+
+
+def _elements(by: Combiner, misses: bool, a: Arrays, start: int, stop: int, _owner: int, _s: _Sizes) -> None:
+    """For rows of one element and one owner. So lean a loop keeps all that it needs in registers."""
+    a = a._replace(index_stride=1)
+
+    def step(first: int, count: int) -> None:
+        places = [first + i for i in range(count)]
+        for i in places * misses:
+            prefetch(a.y + bin_at(a, lang.minimum(i + _AHEAD, stop - 1)))
+        loaded = [(bin_at(a, i), by.load(a.values + i * a.value_strides[1])) for i in places]
+        for at, value in loaded:
+            lang.when(at >= 0, functools.partial(by.update, a.y + at, value))
+
+    batches = lang.maximum(stop - start, 0) // _BATCH
+    lang.repeat(0, batches, lambda batch: step(start + batch * _BATCH, _BATCH))
+    lang.repeat(start + batches * _BATCH, stop, lambda i: step(i, 1))
+
+
 @functools.cache
-def _cpu_kernel(by: Combiner, lanes: int) -> Kernel:
-    return claiming("scatter_in_order", _task(by, lanes, _BATCH if lanes == 1 else 1))
+def _cpu_kernel(walk: Callable[..., None], by: Combiner, variant: int) -> Kernel:
+    return claiming("scatter_in_order", _task(functools.partial(walk, by, variant)))
 
 
 @functools.cache
 def _item_kernel(by: Combiner) -> Kernel:
-    run = _task(by, 1)
+    run = _task(functools.partial(_rows, by, 1))
 
     @lang.kernel
     def scatter_in_order(item: NdItem, a: Arrays, s: _Sizes) -> None:
         for task in range(item.get_global_id(0), s.tasks, item.get_global_range(0)):
-            run(task, 0, a, a.y, s)
+            run(task, 0, a, s)
 
     return scatter_in_order
 
 
 def _sizes(grid: tuple[int, ...], piece: int, table: int = 0, shift: int = 0) -> _Sizes:
-    return _Sizes(math.prod(grid), tuple(map(lang.divisor, grid)), piece, table, shift, grid[2] - 1 - 2**63)
+    return _Sizes(math.prod(grid), tuple(map(lang.divisor, grid)), piece, table, shift)
 
 
 def plan_items(plan: Plan, problem: Scatter, owners: int = 1) -> None:
@@ -111,15 +116,18 @@ def plan_items(plan: Plan, problem: Scatter, owners: int = 1) -> None:
 def _plan_workers(plan: Plan, problem: Scatter, pieces: int = 1, table: int = 0) -> None:
     y, (outer, count, inner) = problem.y, problem.values.shape
     # A further owner pays only if an update takes much longer than reading its index.
-    misses = y.shape[1] * y.itemsize > plan.device.cache_bytes
-    most = max(inner // 4, 4 if misses else 1) if count * inner >= _SHORTEST_PIECE else 1
+    most = ceil_div(inner, 8) if count * inner >= _SHORTEST_PIECE else 1
     owners = 1 << (min(ceil_div(plan.device.compute_units, pieces * outer), most) - 1).bit_length()
     shift = (256 // (inner * y.itemsize)).bit_length()  # so that owners share few cache lines
     sizes = _sizes((pieces, outer, owners, 1), ceil_div(count, pieces), table, shift)
     tasks = streaming_tasks(plan, sizes.tasks, 4 * problem.values.size)
-    kernel = _cpu_kernel(problem.combiner, plan.lanes if inner > 1 else 1)
-    spare = plan.scratch((tasks.workers, _SPARE), y.dtype)
-    plan.launch_workers(kernel, tasks, tasks, sizes=(problem.arrays(), spare, sizes))
+    if inner > 1:
+        kernel = _cpu_kernel(_rows, problem.combiner, plan.lanes)
+    else:
+        misses = min(y.shape[1] * y.itemsize, count * 64) > plan.device.cache_bytes // 4
+        kernel = _cpu_kernel(_elements, problem.combiner, misses)
+        problem = problem._replace(index=packed(plan, problem.index))
+    plan.launch_workers(kernel, tasks, tasks, sizes=(problem.arrays(), sizes))
 
 
 def plan_cpu(plan: Plan, problem: Scatter) -> None:
