@@ -117,15 +117,6 @@ class WeightGradient:
 
     conv: Convolution  # without an up_stride
 
-    @property
-    def geometry(self) -> tuple[Space, Space, Space]:
-        """The shift from an output's first input, the step and the dilation. Taps count in reverse."""
-        axes = zip(self.conv.windows, self.conv.padding, strict=True)
-        shift, step, dilation = zip(
-            *((p + 1 - w.reach, w.down_stride, w.dilation) for w, p in axes), strict=True
-        )
-        return Space(*shift), Space(*step), Space(*dilation)
-
 
 @dataclass(frozen=True)
 class Linear:

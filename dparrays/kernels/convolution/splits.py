@@ -9,7 +9,7 @@ from ...planning.plan import Plan, ceil_div, round_up
 from ...problems import Convolution
 from ..blocks.copy import plan_copy
 from ..blocks.gemm.cpu.schedule import KC
-from ..blocks.gemm.splits import plan_total
+from ..blocks.reduce.axes import plan_sums
 
 
 def _most_splits(conv: Convolution) -> int:
@@ -35,10 +35,12 @@ def plan_splits(plan: Plan, conv: Convolution, tasks: int, tiles: int, nr: int) 
     return plan.scratch((splits, groups, inputs * math.prod(window), round_up(outputs, nr)))
 
 
-def plan_weights(plan: Plan, partials: Tensor, weight: Tensor, merged: int = 1) -> None:
+def plan_weights(plan: Plan, partials: Tensor, weight: Tensor, merged: int) -> None:
     """From `plan_splits`' memory. Of each `merged` groups, only the blocks on the diagonal count."""
-    total, (groups, inputs, outputs, *taps) = plan_total(plan, partials), weight.shape
-    (group, row, column), weight = total.strides, weight.flipped((3, 4, 5)).split(0, groups // merged)
+    total, (groups, inputs, outputs, *taps) = partials, weight.shape
+    if partials.shape[0] > 1:
+        plan_sums(plan, "cpu", partials, total := plan.scratch((1, *partials.shape[1:])))
+    (_, group, row, column), weight = total.strides, weight.flipped((3, 4, 5)).split(0, groups // merged)
     channel, *by_tap = (row * math.prod(taps[axis:]) for axis in range(4))
     strides = group, inputs * channel + outputs * column, channel, column, *by_tap
     plan_copy(plan, total.view(weight.shape, strides), weight)

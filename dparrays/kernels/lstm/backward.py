@@ -10,7 +10,7 @@ from ...scalars.activations import IDENTITY
 from ..blocks.copy import elementwise, packed, plan_copy
 from ..blocks.gemm.cpu.products import with_adjacent_features
 from ..blocks.gemm.outer_products import plan_outer_products
-from ..blocks.gemm.splits import plan_total
+from ..blocks.reduce.axes import plan_sums
 from . import IMPLEMENTATIONS as FORWARD_IMPLEMENTATIONS
 from . import PROJECTION_IMPLEMENTATIONS, backpropagation
 from .cell import OLD_H, Sizes
@@ -42,13 +42,13 @@ def _plan_recurrence(family: str, problem: LstmBackward, record: Tensor, plan: P
     )
     backpropagate = backpropagation.plan_by_slice if family == "cpu" else backpropagation.plan_by_sequence
     backpropagate(plan, forward.cell, operands, forward.weight_hh, Sizes.of(forward))
-    total = plan_total(plan, totals.pick([1, 2, 3]))
-    found = (h, c, total.cut(1, 0, 4 * hidden), total.cut(1, 4 * hidden, TOTAL_ROWS * hidden))
-    for values, wanted in zip(
-        found, (*problem.first_grads, problem.bias_grad, problem.peephole_grad), strict=True
-    ):
+    for values, wanted in zip((h, c), problem.first_grads, strict=True):
         if wanted:
             plan_copy(plan, values, wanted)
+    for first, wanted in (0, problem.bias_grad), (4 * hidden, problem.peephole_grad):
+        if wanted:
+            sums = totals.pick([1, 2, 3]).cut(2, first, first + wanted.shape[1])
+            plan_sums(plan, family, sums, wanted.pick([None, 0, 1]))
     return gates
 
 

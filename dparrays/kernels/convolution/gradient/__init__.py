@@ -11,7 +11,6 @@ from ....problems import Convolution, ConvolutionBackward, Elementwise, WeightGr
 from ....scalars.activations import IDENTITY
 from ... import convolution
 from ...blocks.copy import elementwise, image_order, packed, plan_copy
-from ...blocks.gemm.splits import plan_total
 from ...blocks.padding import reads_padding
 from ...blocks.reduce.axes import plan_sums
 from ...blocks.resample import plan_resampling
@@ -73,9 +72,7 @@ def _plan_weight_gradient(
             serial_weights.plan_mending(problem, plan)
     if partials and partials.size:
         target = weight_grad.cut(0, 0, 1) if is_filter else weight_grad
-        plan_copy(
-            plan, plan_total(plan, partials.reshaped((partials.size // target.size, *target.shape))), target
-        )
+        plan_sums(plan, family, partials, target.pick([None, *range(6)]))
 
 
 def _plan(family: str, problem: ConvolutionBackward, plan: Plan) -> None:
