@@ -18,6 +18,8 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -54,6 +56,8 @@ _PACKING = 20.0  # to sum up transformed weights, and store them beyond the core
 _NARROW, _NARROW_TRANSPOSED = 1.2, 2.5  # a multiply-add of `cpu_narrow`, and if it transposes the images
 _LEAST_GAIN = 1.25  # over plain sums, which are more exact, and have smaller weights
 _CLEARLY = 1.04  # the gain for which another transform is worth compiling, or packing
+_LARGE_WEIGHTS, _WORTH_A_FORM = 1 << 18, 1.08  # the gain for which so many are packed again within an octave
+_NO_LEAD = Space(0, 0, 0)
 
 Purpose = Literal["frozen", "repacked", "gradient"]  # of the weights
 
@@ -186,7 +190,7 @@ def _choices(layer: _Layer) -> tuple[float, list[tuple[Choice, _Estimate]]]:
     choices = []
     for axes in dict.fromkeys([*gains, *smaller]):
         is_direct = all(axis.transform == DIRECT for axis in axes)  # then a lead would only add positions
-        axes, lead = (direct, Space(0, 0, 0)) if is_direct else (axes, layer.lead)
+        axes, lead = (direct, _NO_LEAD) if is_direct else (axes, layer.lead)
         if _is_short(axes, layer) or not is_short:
             choices.append((Choice(axes, lead, unrolled, is_short), _Estimate(axes, layer, axes in gains)))
     return max(gains.values()), choices
@@ -211,15 +215,32 @@ def pays(problem: Convolution, device: DeviceInfo, purpose: Purpose) -> bool:
     return gain > _LEAST_GAIN
 
 
+def _times(layer: _Layer, images: Mapping[Space, tuple[int, ...]]) -> list[float]:
+    """Of each choice. `images` has the batch and the positions, for each lead."""
+    return [each.time(count_tiles(choice.axes, images[choice.lead])) for choice, each in _choices(layer)[1]]
+
+
+def _quickest(times: Sequence[float]) -> int:
+    best = 0
+    for at, time in enumerate(times):
+        best = at if time * _CLEARLY < times[best] else best
+    return best
+
+
+@functools.lru_cache(256)
+def _for_an_octave(layer: _Layer, batch: int, tops: tuple[int, ...]) -> int:
+    """The choice for positions up to these powers of two. Most are such a power, or seven eighths of one."""
+    images = ((batch, *(ceil_div(top * eighths, 8) for top in tops)) for eighths in (7, 8))
+    times = (_times(layer, dict.fromkeys((layer.lead, _NO_LEAD), image)) for image in images)
+    return _quickest([*map(operator.mul, *times)])
+
+
 def choose(problem: Convolution, device: DeviceInfo, purpose: Purpose) -> Choice:
     """For the size at hand, of a layer for which it `pays`."""
-    layer = _layer_of(problem, device, purpose)
-    choices = _choices(layer)[1]
-    images = {
-        lead: (problem.x.shape[0], *positions_of(problem, lead)) for lead in {layer.lead, Space(0, 0, 0)}
-    }
-    best, shortest = choices[0][0], math.inf
-    for choice, estimate in choices:
-        if (time := estimate.time(count_tiles(choice.axes, images[choice.lead]))) * _CLEARLY < shortest:
-            best, shortest = choice, time
-    return best
+    layer, batch = _layer_of(problem, device, purpose), problem.x.shape[0]
+    images = {lead: (batch, *positions_of(problem, lead)) for lead in {layer.lead, _NO_LEAD}}
+    best = _quickest(times := _times(layer, images))
+    if purpose == "frozen" and problem.weight.size >= _LARGE_WEIGHTS:
+        usual = _for_an_octave(layer, batch, tuple([1 << (n - 1).bit_length() for n in images[_NO_LEAD][1:]]))
+        best = usual if times[usual] <= times[best] * _WORTH_A_FORM else best
+    return _choices(layer)[1][best][0]
