@@ -88,6 +88,7 @@ class Declaration(Generic[Parameters, Returned]):
         parameters = self.signature.parameters.values()
         self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self._good_forms: set[tuple[int | str, ...]] = set()  # of calls: a count of arguments, and keywords
         loose = [p for p in parameters if p.name not in self.bundles]
         arrays = [p.name for p in loose if p.annotation.startswith("Array")]
         self.lead = "x" if "x" in arrays else next(name for name in arrays if name != "grad")
@@ -113,13 +114,14 @@ class Declaration(Generic[Parameters, Returned]):
 
     def call_with(self, *args: Any, **kwargs: Any) -> Returned:
         """Binds arguments to the signature, several times as quickly as `inspect` does."""
-        given = dict(zip(self._positional, args, strict=False), **kwargs)
-        arguments = self._defaults | given
-        if len(given) != len(args) + len(kwargs) or arguments.keys() != self.signature.parameters.keys():
+        if (form := (len(args), *kwargs)) not in self._good_forms:
             try:
                 self.signature.bind(*args, **kwargs)
             except TypeError as error:
                 raise TypeError(f"{self.name}() {error}") from None
+            self._good_forms.add(form)
+        arguments = self._defaults | kwargs
+        arguments.update(zip(self._positional, args))  # noqa: B905
         return self(arguments)
 
     def split(self, arguments: Named) -> list[Any]:

@@ -34,9 +34,13 @@ class Gradients:
 
 
 def collect_gradients(results: dict[str, Any]) -> Gradients:
-    found = {name.removesuffix(" gradient"): array for name, array in results.items()}
-    state = found.pop("state h", None), found.pop("state c", None)
-    return Gradients(**found, state=None if state[0] is state[1] else state)
+    """Past `__init__`, which would take a tenth of a short call."""
+    found = vars(gradients := object.__new__(Gradients))
+    for name, array in results.items():
+        found[name.removesuffix(" gradient")] = array
+    if "state h" in found or "state c" in found:
+        found["state"] = found.pop("state h", None), found.pop("state c", None)
+    return gradients
 
 
 class Wanted:
