@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 Operand: TypeAlias = "Value | Scalar | float"
 Rule: TypeAlias = "Callable[[Node], Sequence[Value] | None]"
 
-_SMALL_POWERS = (0.5, -0.5, -2, -1, 1, 2, 3, 4)  # which take no logarithm
+_SMALL_POWERS = (0.5, -0.5, 1.5, -1.5, 2.5, -2.5, -3, -2, -1, 1, 2, 3, 4)  # which take no logarithm
 
 
 class Graph:
@@ -172,6 +173,15 @@ class Graph:
             return self.map("reciprocal", self.map("pow", base, -exponent, dtype=dtype))
         if exponent <= 1:
             return self.map("sqrt" if exponent < 1 else "identity", base, dtype=dtype)
+        if exponent % 1:  # the root of minus infinity is NaN, but these powers of it are not
+            root = self.map(
+                "sqrt", self.map("select", self.map("isinf", base, dtype="bool"), math.inf, base, dtype=dtype)
+            )
+            return self.map(
+                "mul",
+                self.map("abs", self.map("pow", base, int(exponent), dtype=dtype)),
+                self.map("abs", root),
+            )
         root = self.map("pow", base, exponent // 2, dtype=dtype)
         square = self.map("mul", root, root)
         return self.map("mul", square, base) if exponent % 2 else square

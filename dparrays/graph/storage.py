@@ -31,10 +31,23 @@ def coincide(a: Tensor, b: Tensor) -> bool:
 
 
 def may_overlap(a: Tensor, b: Tensor) -> bool:
+    """It tells apart ranges of a buffer, and rows, columns or faces of one array."""
     if a.buffer != b.buffer:
         return False
     (a_start, a_stop), (b_start, b_stop) = a.span(), b.span()
-    return a.offset + a_start < b.offset + b_stop and b.offset + b_start < a.offset + a_stop
+    if a.offset + a_start >= b.offset + b_stop or b.offset + b_start >= a.offset + a_stop:
+        return False
+    periods = [abs(stride) for n, stride in zip(a.shape, a.strides, strict=True) if n > 1 and stride]
+    return not any(_take_turns(a, b, period) for period in periods)
+
+
+def _take_turns(a: Tensor, b: Tensor, period: int) -> bool:
+    """Whether each keeps to its own part of every stretch of so many elements."""
+    (a_start, a_stop), (b_start, b_stop) = (
+        x.pick([axis for axis, stride in enumerate(x.strides) if stride % period]).span() for x in (a, b)
+    )
+    gap = (b.offset + b_start - a.offset - a_start) % period
+    return a_stop - a_start <= gap and gap + b_stop - b_start <= period
 
 
 def _written_at_once(nodes: Sequence[Node]) -> dict[Value, Assembly]:

@@ -139,6 +139,18 @@ def upstream(formula: Formula, wanted: Iterable[int], known: Container[int] = ()
     return sorted(found)
 
 
+def restricted(formula: Formula, stored: Sequence[int]) -> tuple[Formula, list[int]]:
+    """The formula whose results are these steps, and the inputs that it keeps, which go first."""
+    kept, places, inputs = Steps(), dict[int, int](), list[int]()
+    for at in sorted(upstream(formula, stored), key=lambda at: bool(formula[at].operands)):
+        name, dtype, operands, detail = formula[at]
+        if name == "input":
+            inputs.append(detail)
+            detail = len(inputs) - 1
+        places[at] = kept.add(name, dtype, *map(places.__getitem__, operands), detail=detail)
+    return kept.finish(*map(places.__getitem__, stored)), inputs
+
+
 def levels_of(formula: Formula) -> list[int]:
     """How many passes over a row have to end before each step is known."""
     levels: list[int] = []

@@ -9,10 +9,12 @@ from .. import language as lang
 from ..dtypes import itemsize
 from ..language import Vec
 from ..language.typed import cast, quotient, shifted_right
+from ..language.values import EMITTER
 
 exp, log1p, fmod, copysign, rint = map(lang.builtin, ("exp", "log1p", "fmod", "copysign", "rint"))
 
 _GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+_SQUARE_RANGES = {"float32": (2.0**40, 2.0**90), "float64": (2.0**400, 2.0**600)}
 _SATURATED = 30.0  # beyond it, a gate is zero or one even in float64
 _TANH_SERIES = (-1382 / 155925, 62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1.0)
 
@@ -82,6 +84,17 @@ def share_of_larger(a: Vec, b: Vec) -> Any:
     return lang.where(a == b, 0.5, lang.where(a < b, 0.0, 1.0))
 
 
+def hypot(a: Vec, b: Vec) -> Any:
+    """Scaled by a power of two where a square would leave the range."""
+    a, b = lang.fabs(a), lang.fabs(b)
+    top, (limit, unit) = lang.where(a > b, a, b), _SQUARE_RANGES[EMITTER.get().target.real]
+    is_large, is_small = top > limit, top < 1 / limit
+    scale = lang.where(is_large, 1 / unit, lang.where(is_small, unit, 1.0))
+    x, y = a * scale, b * scale
+    root = lang.sqrt(lang.fma(x, x, y * y)) * lang.where(is_large, unit, lang.where(is_small, 1 / unit, 1.0))
+    return lang.where((a == math.inf) | (b == math.inf), math.inf, root)
+
+
 def log_of_sum(a: Vec, b: Vec, scale: float = 1.0) -> Any:
     gap = lang.where(a == b, 0.0, lang.fabs(a - b))  # infinities have none
     return lang.larger(a, b) + log1p(exp(gap * -scale)) * (1 / scale)
@@ -123,6 +136,14 @@ def whole_remainder(a: Vec, b: Vec) -> Any:
 
 def whole_floor_quotient(a: Vec, b: Vec) -> Any:
     return whole_quotient(a, b) - cast(_wraps(whole_remainder(a, b), b), a.kind)
+
+
+def high_product(a: Vec, b: Vec) -> Any:
+    """The upper half of the product of two uint64, from those of their halves."""
+    (a_high, a_low), (b_high, b_low) = ((shifted_right(v, 32), v & 0xFFFFFFFF) for v in (a, b))
+    first = a_high * b_low + shifted_right(a_low * b_low, 32)
+    second = a_low * b_high + (first & 0xFFFFFFFF)
+    return a_high * b_high + shifted_right(first, 32) + shifted_right(second, 32)
 
 
 def whole_power(base: Vec, exponent: Vec) -> Any:

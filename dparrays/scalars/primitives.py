@@ -17,7 +17,7 @@ from . import functions as f
 Arithmetic = Callable[..., Any]
 
 exp, expm1, log, sin, cos, tan = map(lang.builtin, ("exp", "expm1", "log", "sin", "cos", "tan"))
-sinh, cosh, power, hypot, cbrt = map(lang.builtin, ("sinh", "cosh", "pow", "hypot", "cbrt"))
+sinh, cosh, power, cbrt = map(lang.builtin, ("sinh", "cosh", "pow", "cbrt"))
 _LN2, _BELL = math.log(2), 2 / math.sqrt(math.pi)
 
 
@@ -111,7 +111,7 @@ _ARITHMETIC = {
         numpy="power float_power",
         defaults=(None,),
     ),
-    "hypot": _real(hypot, lambda a, b: a / hypot(a, b), lambda a, b: b / hypot(a, b)),
+    "hypot": _real(f.hypot, lambda a, b: a / f.hypot(a, b), lambda a, b: b / f.hypot(a, b)),
     "copysign": _real(f.copysign, lambda a, b: f.sign(a) * f.copysign(1.0, b), _zero, jumps=True),
     "maximum": _extreme(lang.larger, f.share_of_larger, torch="clamp_min maximum"),
     "minimum": _extreme(lang.smaller, lambda a, b: f.share_of_larger(b, a), torch="clamp_max minimum"),
@@ -183,6 +183,7 @@ _DISCONTINUOUS = {
     "bitwise_and": _bitwise(operator.and_),
     "bitwise_or": _bitwise(operator.or_),
     "bitwise_xor": _bitwise(operator.xor),
+    "high_product": _bitwise(f.high_product),
     "invert": _bitwise(lambda v: v ^ -1, torch="bitwise_not"),
     "left_shift": _bitwise(f.shift_left, torch="bitwise_left_shift __lshift__"),
     "right_shift": _bitwise(f.shift_right, torch="bitwise_right_shift __rshift__"),
@@ -221,7 +222,7 @@ _ELEMENTARY = {
     "sinh": _named(sinh, cosh),
     "cosh": _named(cosh, sinh),
     "tanh": _named(f.tanh, lambda v: 4.0 * f.sigmoid_slope(v + v)),
-    "asinh": _named("asinh", lambda v: 1.0 / hypot(v, 1.0), numpy="arcsinh"),
+    "asinh": _named("asinh", lambda v: 1.0 / f.hypot(v, 1.0), numpy="arcsinh"),
     "acosh": _named(
         "acosh",
         lambda v: 1.0 / (lang.sqrt(lang.fabs(v) - 1.0) * lang.sqrt(lang.fabs(v) + 1.0)),

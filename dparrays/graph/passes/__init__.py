@@ -6,6 +6,8 @@ from functools import partial
 
 from ..builder import Graph
 from ..reductions import expand_reductions
+from .assemblies import fuse_concatenations, swap_buffers
+from .division import divide_by_constants
 from .epilogues import fuse_epilogues
 from .fusion import fuse_elementwise
 from .gathering import gather_foreign
@@ -14,6 +16,7 @@ from .inverses import recover_from_activations
 from .nests import fuse_nests
 from .order import choose_order
 from .padding import expand_padding, fold_padding
+from .recomputing import recompute
 from .scales import fold_scales
 from .siblings import join_siblings, split_gates
 from .simplify import simplify
@@ -22,17 +25,22 @@ from .upsampling import fold_upsampling
 PASSES = (
     simplify,
     fold_padding,
+    fuse_concatenations,
     hoist_over_views,
     fold_scales,
     fold_upsampling,
     expand_padding,
     expand_reductions,
+    divide_by_constants,
+    simplify,
     recover_from_activations,
     partial(fuse_epilogues, broadcasts=False),  # step by step, as far as one further operand allows
     fuse_elementwise,
     split_gates,
     fuse_epilogues,  # whole chains, which may read the producer's value more than once
     join_siblings,
+    recompute,
+    swap_buffers,
     choose_order,
     fuse_nests,
     gather_foreign,

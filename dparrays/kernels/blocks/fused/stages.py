@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from ....layout import Tensor
 from ....planning.plan import Plan
-from ....scalars.formulas import Formula, Step, results_of, upstream
+from ....scalars.formulas import Formula, Step, restricted, results_of
 from .elements import axes_of_steps
 from .nest import Fused
 from .rows import Passes, Tiling
@@ -20,16 +20,9 @@ _EXTREMES = {"argmax": "maximum", "argmin": "minimum"}
 
 
 def _part(problem: Fused, steps: Formula, added: Sequence[Tensor], stores: Mapping[int, Tensor]) -> Fused:
-    """What it takes to store these steps, which may read `added` operands and lie in any order."""
+    """What it takes to store these steps, which may read `added` operands."""
     given, depths = [*problem.operands, *added], (*problem.depths, *[0] * len(added)) * bool(problem.depths)
-    kept, places, inputs = list[Step](), dict[int, int](), list[int]()
-    for at in sorted(upstream(steps, stores), key=lambda at: (bool(steps[at].operands), at)):
-        step, places[at] = steps[at], len(kept)
-        if step.name == "input":
-            inputs.append(step.detail)
-            step = step._replace(detail=len(inputs) - 1)
-        kept.append(step._replace(operands=tuple(places[operand] for operand in step.operands)))
-    formula = (*kept, *(Step("result", steps[at].dtype, (places[at],)) for at in stores))
+    formula, inputs = restricted(steps, list(stores))
     operands, depths = [given[i] for i in inputs], tuple(depths[i] for i in inputs if depths)
     return replace(problem, formula=formula, operands=operands, results=[*stores.values()], depths=depths)
 
