@@ -84,7 +84,7 @@ def share_of_larger(a: Vec, b: Vec) -> Any:
     return lang.where(a == b, 0.5, lang.where(a < b, 0.0, 1.0))
 
 
-def hypot(a: Vec, b: Vec) -> Any:
+def hypot(a: Vec, b: Vec | float) -> Any:
     """Scaled by a power of two where a square would leave the range."""
     a, b = lang.fabs(a), lang.fabs(b)
     top, (limit, unit) = lang.where(a > b, a, b), _SQUARE_RANGES[EMITTER.get().target.real]
