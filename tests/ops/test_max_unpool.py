@@ -52,11 +52,12 @@ def test_an_index_may_stray_from_its_own_window(cells, values, gradient):
     assert_values([each.x for each in found], gradient)
 
 
-def test_scattered_and_repeated_indices_of_one_image_with_channels_last():
-    """A CPU's cores then each write a range of the cells."""
+@pytest.mark.parametrize("ascending", [False, True])
+def test_scattered_and_repeated_indices_of_one_image_with_channels_last(ascending):
+    """A CPU's cores then each write a range of the cells, and skip the blocks of inputs that miss it."""
     rng = np.random.default_rng(0)
     x, indices = normal(rng, (1, 5, 300)), rng.integers(0, 601, (1, 5, 300))
-    expected = np.zeros((1, 5, 601), "float32")
+    indices, expected = np.sort(indices) if ascending else indices, np.zeros((1, 5, 601), "float32")
     for (n, c, j), cell in np.ndenumerate(indices):
         expected[n, c, cell] = x[n, c, j]
     for y in results_of(dpa.max_unpool, viewed(x, "last"), on_device(indices), 2, output_size=601):
@@ -131,6 +132,14 @@ def test_the_kernels_refuse_an_index_whose_low_half_is_in_range(family):
                 with pytest.raises(ValueError, match=f"output cells, but one is {index}"):
                     function(x, signal([index, 2], "int64"))
             assert_values([function(x, signal([1, 2], "int64"))], expected)
+
+
+@checked_at_once
+def test_a_program_finds_one_bad_index_anywhere_among_many():
+    x, unpool = signal(np.ones(1100)), dpa.jit(lambda x, indices: dpa.max_unpool(x, indices, 1))
+    for at, index in (0, -1), (63, 1100), (512, 2**40), (700, -7), (1099, 1100):
+        with pytest.raises(ValueError, match=f"output cells, but one is {index}"):
+            unpool(x, signal(np.where(np.arange(1100) == at, index, np.arange(1100)), "int64"))
 
 
 def test_the_default_size_and_other_integers():
