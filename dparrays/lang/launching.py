@@ -7,6 +7,7 @@ from typing import Any
 
 from ..language.functions import Kernel
 from ..language.ranges import NdRange, Range
+from ..planning.selector import thread_state
 from ..runtime import user_calls
 
 
@@ -16,7 +17,7 @@ def call_kernel(kernel_fn: Kernel, index_space: Range | NdRange, *kernel_args: A
     Arguments are dpnp, NumPy, CuPy or PyTorch arrays with any strides, numbers, tuples of these, and
     `LocalAccessor`s. Numbers and sizes are run-time values: new ones compile nothing. The launch follows
     the work already queued for the arrays. It has ended on return, except on NVIDIA's GPUs, where it is
-    queued on the current stream.
+    queued on the current stream. Inside a `jit` function it is one more launch of the program.
 
     >>> import numpy as np, dparrays.lang as dl
     >>> @dl.kernel
@@ -27,7 +28,10 @@ def call_kernel(kernel_fn: Kernel, index_space: Range | NdRange, *kernel_args: A
     >>> x
     array([0. , 0.5, 1. ], dtype=float32)
     """
-    user_calls.call(kernel_fn, index_space, kernel_args)
+    if thread_state.tracer:
+        thread_state.tracer.call_kernel(kernel_fn, index_space, kernel_args)
+    else:
+        user_calls.call(kernel_fn, index_space, kernel_args)
 
 
 def call_kernel_async(
@@ -41,6 +45,8 @@ def call_kernel_async(
         hasattr(e, "wait") for e in dependent_events
     ):
         raise TypeError("dependent_events must be a list of events, which may be empty")
+    if thread_state.tracer:
+        raise TypeError("a jit function orders its launches itself, and has no events: use call_kernel")
     for earlier in dependent_events:
         earlier.wait()
     event = user_calls.call(kernel_fn, index_space, kernel_args).event()

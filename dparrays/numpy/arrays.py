@@ -3,78 +3,92 @@
 Arrays that would share memory share a cell, which holds the newest value of all of that memory. A view reads
 through its steps from there, and writing to it puts a new value in the cell. NumPy's scalars are traced too,
 as arrays of no axes that cannot be written to or viewed.
+
+An array that the function makes is "known" until a traced value is written into it: its cell has its data.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from ..dtypes import FLOAT_TYPES, numpy_type
-from ..graph.nodes import Value, dense
-from ..graph.views import Expand, Look, Permute, Reshape, Slice
+from ..dtypes import numpy_type
+from ..graph.complexes import PART_TYPES, each
+from ..graph.nodes import dense
+from ..graph.views import Expand, Permute, Reshape, Slice
 from ..layout import Shape, Tensor
 from ..planning.selector import thread_state
-from . import ufuncs
+from .looks import Look, Part, followed, read, viewed, written
 from .mistakes import branch, refusal
-from .orders import iterated, result_order
 
 if TYPE_CHECKING:
     from .tracer import Tracer
 
-FUNCTIONS: dict[str, Callable[..., Any]] = {}  # NumPy's, by name. Each takes the tracer first.
-_METHODS = "sum mean var std max min any all clip astype ravel squeeze swapaxes round dot repeat"
+# These do what the function of the same name does.
+METHODS = """all any argmax argmin argpartition argsort astype choose clip cumprod cumsum diagonal dot max
+mean min nonzero prod put ravel repeat round searchsorted squeeze std sum swapaxes take trace var"""
 _IN_PLACE = "add sub mul matmul truediv floordiv mod pow lshift rshift and xor or"
-_REDUCTIONS = {"add": "sum", "maximum": "max", "minimum": "min"}
-_FIELDS = {"tracer", "layout", "cell", "looks", "writable", "is_scalar", "position", "_read", "_detached"}
 _LONG_CHAIN = 8  # of views, beyond which each is read from the one before
-
-
-def function_name(function: Any) -> str:
-    return f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
 
 
 @dataclass(eq=False)
 class Cell:
-    value: Value
+    value: Any  # a Value or a Pair, or None while only `data` has it
     layout: Tensor  # as NumPy would have it
     position: int | None = None  # among the values read, if the memory is the caller's
+    data: Callable[[], Any] | None = None  # gives the NumPy array, if it is known
     written_at: str = ""  # the user's first line that writes to the caller's memory
+    version: int = 0  # counts the writes
 
 
-def _followed(looks: tuple[Look, ...], look: Look) -> tuple[Look, ...]:
-    """With one more step, which joins those before it where it can."""
-    last = looks[-1] if looks else None
-    if isinstance(last, Permute) and isinstance(look, Slice):
-        earlier = Slice(tuple(look.ranges[axis] for axis in last.inverse(()).axes))
-        return *_followed(looks[:-1], earlier), last
-    if isinstance(last, Permute) and isinstance(look, Permute):
-        look = Permute(tuple(last.axes[axis] for axis in look.axes))
-    elif isinstance(last, Slice) and isinstance(look, Slice):
-        look = last.then(look)
-    return (*looks[:-1], look) if type(last) is type(look) else (*looks, look)
+def is_basic(entry: Any) -> bool:
+    """Of an index."""
+    kind = type(entry)
+    return kind is int or kind is slice or entry is None or entry is ... or issubclass(kind, np.integer)
 
 
-class Traced(NDArrayOperatorsMixin):
+class StandIn(NDArrayOperatorsMixin):
+    """It hands NumPy's calls to the tracer."""
+
+    tracer: Tracer
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        return self.tracer.call(ufunc if method == "__call__" else getattr(ufunc, method), operands, options)
+
+    def __array_function__(self, function: Any, _types: Any, operands: Any, options: Any) -> Any:
+        return self.tracer.call(function, operands, options)
+
+    def _method(self, name: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self.tracer.call(getattr(np.ndarray, name), (self, *args), kwargs)
+
+    def conjugate(self) -> Any:
+        return np.conjugate(self) if self.dtype.kind == "c" else self  # type: ignore[attr-defined]
+
+    conj = conjugate
+
+
+class Traced(StandIn):
     looks: tuple[Look, ...] = ()
     writable, is_scalar = True, False
+    is_python = False  # a scalar of Python's, which adapts to an array's type
     position: int | None = None  # among the values read, of an array that the caller has
-    _read: tuple[Value, Value] | None = None  # the cell's value when it was last read, and what that gave
+    _read: tuple[int, Any] | None = None  # the cell's version when it was last read, and what that gave
     _detached: Traced | None = None  # a tensor's `data`
 
-    def __init__(self, tracer: Tracer, value: Value, layout: Tensor | None = None) -> None:
-        self.tracer, self.layout = tracer, layout or value.layout
+    def __init__(self, tracer: Tracer, value: Any, layout: Tensor | None = None) -> None:
+        self.tracer, self.layout = tracer, layout or dense(value.dtype, value.shape)
         self.cell = Cell(value, self.layout)
 
     @classmethod
     def new(
-        cls, tracer: Tracer, value: Value, order: Shape | None = None, may_be_scalar: bool = False
+        cls, tracer: Tracer, value: Any, order: Shape | None = None, may_be_scalar: bool = False
     ) -> Traced:
         """A result that NumPy would make in this memory order."""
         if any(how in ("raise", "call") for _, how in np.geterr().items() - tracer.float_errors):
@@ -93,15 +107,43 @@ class Traced(NDArrayOperatorsMixin):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """What it passes for in `isinstance`."""
-        return self.dtype.type if self.is_scalar else np.ndarray
+        return (
+            np.ndarray
+            if not self.is_scalar
+            else type(self.dtype.type().item())
+            if self.is_python
+            else self.dtype.type
+        )
 
     @property
-    def value(self) -> Value:
-        whole = self.cell.value
+    def is_known(self) -> bool:
+        return self.position is None and self.cell.data is not None
+
+    @property
+    def known(self) -> Any:
+        """Its data, or a refusal."""
+        if self.position is not None or not self.cell.data:
+            raise refusal("it needs the data of a traced array, which is only known at run time", self)
+        return viewed(self.cell.data(), self.looks) if self.looks else self.cell.data()
+
+    @property
+    def whole(self) -> Any:
+        """The value of all of its cell."""
+        cell = self.cell
+        if cell.value is None and cell.data:
+            cell.value = self.tracer.literals.value(cell.data())
+        return cell.value
+
+    @property
+    def value(self) -> Any:
         if not self.looks:
-            return whole
-        if not self._read or self._read[0] is not whole:
-            self._read = whole, functools.reduce(self.tracer.graph.view, self.looks, whole)
+            return self.whole
+        if not self._read or self._read[0] != self.cell.version:
+            value = self.cell.value is None and self.tracer.literals.simpler(self.known)
+            value = value or functools.reduce(
+                functools.partial(read, self.tracer.graph), self.looks, self.whole
+            )
+            self._read = self.cell.version, value
         return self._read[1]
 
     @property
@@ -121,14 +163,43 @@ class Traced(NDArrayOperatorsMixin):
         return numpy_type(self.layout.dtype)
 
     @property
+    def is_complex(self) -> bool:
+        return self.layout.dtype in PART_TYPES
+
+    @property
     def T(self) -> Traced:
         return self.transpose()
+
+    @property
+    def mT(self) -> Any:
+        return np.matrix_transpose(self)
+
+    @property
+    def real(self) -> Traced:
+        return self._part("real") if self.is_complex else self
+
+    @property
+    def imag(self) -> Any:
+        if self.is_complex:
+            return self._part("imag")
+        return self.dtype.type() if self.is_scalar else np.broadcast_to(np.zeros_like(self), self.shape)
+
+    def _part(self, name: str) -> Traced:
+        if self.is_scalar:
+            return Traced.new(self.tracer, getattr(self.value, name), may_be_scalar=True)
+        return self.seen(Part(name))
+
+    @property
+    def flat(self) -> _Flat:
+        return _Flat(self)
 
     def seen(self, look: Look) -> Traced:
         """A view, or a copy where NumPy would make one."""
         graph, layout = self.tracer.graph, look.of(self.layout)
+        if not layout and self.is_known:
+            return self.tracer.literals.made(viewed(self.known, (look,)).copy())
         if not layout:
-            return Traced.new(self.tracer, graph.view(self.value, look))
+            return Traced.new(self.tracer, read(graph, self.value, look))
         if self.is_scalar:
             return (
                 Traced(self.tracer, self.value).seen(look) if layout.shape or type(look) is Expand else self
@@ -137,9 +208,9 @@ class Traced(NDArrayOperatorsMixin):
         view.tracer, view.cell, view.layout = self.tracer, self.cell, layout
         view.writable = self.writable and not isinstance(look, Expand)
         is_idle = layout.shape == self.shape and type(look) in (Reshape, Expand)
-        view.looks = self.looks if is_idle else _followed(self.looks, look)
+        view.looks = self.looks if is_idle else followed(self.looks, look)
         if len(view.looks) > _LONG_CHAIN:
-            view._read = self.cell.value, graph.view(self.value, look)
+            view._read = self.cell.version, read(graph, self.value, look)
         return view
 
     def transpose(self, *axes: Any) -> Traced:
@@ -147,15 +218,16 @@ class Traced(NDArrayOperatorsMixin):
         return self.seen(Permute(numbered.transpose(*axes).shape))
 
     def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> Traced:
-        if order != "C":
-            raise refusal("reshape is supported in C order only", self)
-        result: Traced = (self.copy() if copy else self).seen(Reshape(self.hollow().reshape(*shape).shape))
+        wanted = self.hollow().reshape(*shape, order=order).shape
+        if order == "F" or (order == "A" and self.flags.fnc):
+            return self.T.reshape(wanted[::-1], copy=copy).T
+        result: Traced = (self.copy() if copy else self).seen(Reshape(wanted))
         if copy is False and result.cell is not self.cell and not self.is_scalar:
             raise ValueError("unable to avoid creating a copy while reshaping")
         return result
 
     def copy(self, order: str = "C") -> Any:
-        return self if self.is_scalar else self._call("copy", self, order)
+        return self if self.is_scalar else np.copy(self, order)  # type: ignore[call-overload]
 
     def __copy__(self, _memo: Any = None) -> Any:
         return self.copy("K")
@@ -163,138 +235,124 @@ class Traced(NDArrayOperatorsMixin):
     __deepcopy__ = __copy__
 
     def flatten(self, order: str = "C") -> Any:
-        return np.copy(self.reshape(-1, order=order))
+        return np.copy(self.ravel(order))
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def sort(self, *args: Any, **kwargs: Any) -> None:
+        self[...] = np.sort(self, *args, **kwargs)
+
+    def partition(self, *args: Any, **kwargs: Any) -> None:
+        self[...] = np.partition(self, *args, **kwargs)
+
+    def item(self, *index: Any) -> Any:
+        if self.is_known or index or self.size != 1:
+            return self.known.item(*index)
+        kind = np.result_type(self.dtype.type().item())
+        number: Traced = self.reshape(())[...].astype(kind)[()]
+        number.is_python = True
+        return number
+
+    def __array_namespace__(self, **_options: Any) -> Any:
+        return self.tracer.mirror.of(self.tracer.reads.root(np))
 
     def hollow(self) -> Any:
         """A NumPy array of this shape without memory, on which NumPy checks and works out shapes."""
         return np.empty(self.shape, np.dtype([]))
 
-    def __getitem__(self, index: Any) -> Traced:
-        region, shape = self._region(index)
-        view = self.seen(region).seen(Reshape(shape))
-        if shape:
-            return view
-        is_element = not any(entry is ... for entry in (index if isinstance(index, tuple) else [index]))
-        if not is_element and not self.is_scalar:
+    def __getitem__(self, index: Any) -> Any:
+        entries = index if isinstance(index, tuple) else (index,)
+        if not all(map(is_basic, entries)):
+            return self.tracer.call(operator.getitem, (self, index), {})
+        is_element = len(entries) == self.ndim and not any(
+            x is ... or x is None or type(x) is slice for x in entries
+        )
+        if is_element and self.is_known:
+            return self.known[index]
+        view = self.sliced(entries)
+        if not is_element and (view.shape or not self.is_scalar):
             return view
         return Traced.new(self.tracer, view.value, may_be_scalar=is_element)
 
     def __setitem__(self, index: Any, given: Any) -> None:
         if self.is_scalar:
             raise refusal("one of NumPy's scalars cannot be assigned to")
-        region, shape = self._region(index)
-        self.seen(region).seen(Reshape(shape))._write(given)
+        self.tracer.call(operator.setitem, (self, index, given), {})
 
-    def _region(self, index: Any) -> tuple[Slice, Shape]:
-        entries = list(index) if isinstance(index, tuple) else [index]
-        for entry in entries:
-            whole = isinstance(entry, (int, np.integer)) and not isinstance(entry, bool)
-            if not whole and not isinstance(entry, slice) and entry is not None and entry is not ...:
-                cause = f"only basic slices can index an array, not {entry.__class__.__name__}"
-                raise refusal(cause, entry if isinstance(entry, Traced) else self)
-        shape = self.hollow()[index].shape
+    def sliced(self, entries: Sequence[Any]) -> Traced:
+        """The view that a basic index gives."""
+        shape = self.hollow()[(*entries, *[...] * (... not in entries))].shape
         entries = [entry for entry in entries if entry is not None]
         at = next((i for i, entry in enumerate(entries) if entry is ...), len(entries))
         named = [entry for entry in entries if entry is not ...]
         named[at:at] = [slice(None)] * (self.ndim - len(named))
         parts = (range(n)[entry] for n, entry in zip(self.shape, named, strict=True))
-        return Slice(
-            tuple(part if isinstance(part, range) else range(part, part + 1) for part in parts)
-        ), shape
+        region = Slice(tuple(part if isinstance(part, range) else range(part, part + 1) for part in parts))
+        return self.seen(region).seen(Reshape(shape))
 
-    def _write(self, given: Any) -> None:
+    def assignable(self, given: Any, shape: Shape) -> Any:
+        """As a value of its type, which broadcasts to this shape."""
+        graph, part = self.tracer.graph, self.tracer.value(given, self.layout.dtype)
+        if (extra := len(part.shape) - len(shape)) > 0 and math.prod(part.shape[:extra]) == 1:
+            part = each(graph.reshape, part, part.shape[extra:])
+        if np.broadcast_shapes(part.shape, shape) != shape:
+            raise ValueError(f"could not broadcast an array of shape {part.shape} into shape {shape}")
+        return part
+
+    def write(self, given: Any, where: Any = None) -> None:
+        """`where` is a value of truth values. After a bad index, nothing more reaches the caller's arrays."""
+        is_same = type(given) is Traced and given.cell is self.cell and given.layout == self.layout
+        if is_same and given.looks == self.looks and self.writable:
+            return  # as after `x[1:] += 1`
+        graph, part = self.tracer.graph, self.assignable(given, self.shape)
+        if where := self.unless_failed(where):
+            part = each(
+                graph.map, "select", where, part, self.value, dtype=PART_TYPES.get(part.dtype, part.dtype)
+            )
+        self.become(each(graph.expand, part, self.shape))
+
+    def unless_failed(self, where: Any) -> Any:
+        sound = self.cell.position is not None and self.tracer.failures.are_none()
+        return (
+            self.tracer.graph.map("logical_and", where, sound) if where and sound else where or sound or None
+        )
+
+    def become(self, part: Any) -> None:
+        """Takes a value of its own shape and type."""
         if not self.writable:
             raise ValueError("the array that is assigned to is read-only")
-        if isinstance(given, Traced) and given.cell is self.cell and given.layout == self.layout:
-            return  # as after `x[1:] += 1`
-        graph, dtype = self.tracer.graph, self.layout.dtype
-        if isinstance(given, (list, tuple)) and dtype not in FLOAT_TYPES:  # with no detour through floats
-            given = np.array(given, dtype)
-        part = self.tracer.operand(given, dtype)
-        if not isinstance(part, Value):
-            part = graph.full((), part, dtype)
-        if self.cell.position is not None and not self.cell.written_at:
-            self.tracer.begin_writing(self.cell)
-        if math.prod(part.shape[: max(len(part.shape) - self.ndim, 0)]) == 1:
-            part = graph.reshape(part, part.shape[max(len(part.shape) - self.ndim, 0) :])
-        if np.broadcast_shapes(part.shape, self.shape) != self.shape:
-            raise ValueError(f"could not broadcast an array of shape {part.shape} into shape {self.shape}")
-        part, wholes = graph.expand(part, self.shape), [self.cell.value]
+        graph, cell = self.tracer.graph, self.cell
+        if cell.position is not None and not cell.written_at:
+            self.tracer.begin_writing(cell)
+        wholes = [self.whole] if self.looks else []
         for look in self.looks[:-1]:
-            wholes.append(graph.view(wholes[-1], look))
-        for look, whole in zip(reversed(self.looks), reversed(wholes), strict=False):
-            if isinstance(look, Slice):
-                part = graph.overlay(whole, look, part)
-            else:
-                assert isinstance(look, (Permute, Reshape))  # a broadcast view is not writable
-                part = graph.view(part, look.inverse(whole.shape))
-        self.cell.value = part
-
-    def _apply(self, ufunc: Any, operands: Sequence[Any], dtype: Any) -> Traced:
-        tracer = self.tracer
-        operands = [tracer.number_or_traced(x) for x in operands]
-        *loop, result = tracer.loop_types(ufunc, operands, dtype)
-        given = [  # an integer that is only compared may lie beyond the array's range
-            x if type(x) is int and "int" in kind and result == "bool" else tracer.operand(x, kind)
-            for x, kind in zip(operands, loop, strict=True)
-        ]
-        if not (value := ufuncs.apply(tracer.graph, ufunc.__name__, given, loop[0], result)):
-            raise refusal(f"numpy.{ufunc.__name__} is not supported for {loop[0]}")
-        order = result_order(iterated, [x.layout for x in operands if type(x) is Traced])
-        return Traced.new(tracer, value, order, may_be_scalar=True)
-
-    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
-        try:
-            return self._ufunc(ufunc, method, operands, **options)
-        except TypeError:
-            self.tracer.ask_for_data((operands, options))
-            raise
-
-    def _ufunc(self, ufunc: Any, method: str, operands: Any, out: Sequence[Any] = (), **options: Any) -> Any:
-        tracer, name = self.tracer, ufunc.__name__
-        if method == "reduce" and name in _REDUCTIONS:
-            result = FUNCTIONS[_REDUCTIONS[name]](tracer, *operands, **{"axis": 0} | options)
-        elif (name, method) == ("matmul", "__call__"):
-            result = FUNCTIONS[name](tracer, *operands, **options)
-        elif method != "__call__" or ufunc.nout > 1:
-            raise refusal(f"numpy.{name}{f'.{method}'.removesuffix('.__call__')} is not supported")
-        elif options.keys() - {"dtype"}:
-            raise refusal(f"numpy.{name} is not supported with {', '.join(options)}")
-        else:
-            result = self._apply(ufunc, operands, options.get("dtype"))
-        for target in map(tracer.target, out):
-            if "bfloat16" not in (result.layout.dtype, target.layout.dtype) and not np.can_cast(
-                result.dtype, target.dtype, "same_kind"
-            ):
-                raise refusal(
-                    f"the {result.dtype} result of numpy.{name} cannot go to an array of {target.dtype}"
-                )
-            target._write(result)
-        return out[0] if out else result
-
-    def __array_function__(self, function: Any, _types: Any, operands: Any, options: Any) -> Any:
-        return self._call(function_name(function), *operands, **options)
-
-    def _call(self, name: str, *operands: Any, **options: Any) -> Any:
-        try:
-            if name not in FUNCTIONS:
-                raise refusal(f"numpy.{name} is not supported")
-            return FUNCTIONS[name](self.tracer, *operands, **options)
-        except TypeError:
-            self.tracer.ask_for_data((operands, options))
-            raise
+            wholes.append(read(graph, wholes[-1], look))
+        for look, whole in zip(reversed(self.looks), reversed(wholes), strict=True):
+            part = written(graph, whole, look, part)
+        cell.value, cell.data = part, None
+        cell.version += 1
 
     def __getattr__(self, name: str) -> Any:
         if name in ("cell", "layout"):
             self.tracer.take_in(self)
             return vars(self)[name]
-        if name in _METHODS.split():
-            return functools.partial(self._call, name, self)
+        if name in METHODS.split():
+            return self._method(name)
+        if name in ("flags", "strides", "itemsize", "nbytes", "device"):
+            strides = [stride * self.dtype.itemsize for stride in self.layout.strides]
+            unreadable = np.empty(1, self.dtype)
+            return getattr(
+                np.lib.stride_tricks.as_strided(unreadable, self.shape, strides, writeable=self.writable),
+                name,
+            )
         original = None if self.position is None else self.tracer.reads.values[self.position]
         if name in ("detach", "data") and self.position and hasattr(original, "detach"):  # PyTorch's
             if self._detached is None:
                 self._detached = self.tracer.mirror.detached(self.position)
             return self._detached if name == "data" else lambda: self._detached
+        if name in ("tolist", "tobytes", "compress") and self.is_known:
+            return self._method(name)
         if not name.startswith("_") and (hasattr(self.__class__, name) or hasattr(original, name)):
             raise refusal(f"an array's `{name}` is not supported", self)
         raise AttributeError(f"a traced array has no attribute {name!r}")
@@ -302,6 +360,10 @@ class Traced(NDArrayOperatorsMixin):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FIELDS:
             object.__setattr__(self, name, value)
+        elif name in ("real", "imag", "flat"):
+            getattr(self, name)[...] = value
+        elif name == "shape" and self.position is None and not self.is_scalar:
+            vars(self).update(vars(self.reshape(value, copy=False)), _read=None)
         elif name != "data" or value is not self._detached:  # as after `tensor.data -= step`
             raise refusal(f"it assigns to an array's `{name}`; write into the array with `[...] =`")
 
@@ -319,25 +381,62 @@ class Traced(NDArrayOperatorsMixin):
     def __len__(self) -> int:
         return len(self.hollow())
 
-    def __iter__(self) -> Iterator[Traced]:
+    def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
 
+    def __contains__(self, element: Any) -> bool:
+        return bool(np.any(self == element))
+
     def __bool__(self) -> bool:
-        raise branch(self)
+        if not self.is_known:
+            raise branch(self)
+        return bool(self.known)
 
-    def __array__(self, *_arguments: Any, **_options: Any) -> NoReturn:
-        raise refusal("it needs the data of a traced array, which is only known at run time", self)
-
-    __float__ = __int__ = __index__ = __complex__ = __round__ = __str__ = __format__ = __array__
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        """For a library that it does not see into, so a write would be missed."""
+        data = self.known.view()
+        data.flags.writeable = False
+        return np.array(data, dtype, copy=copy)
 
     def __hash__(self) -> int:
         """A tensor may be a dict's key."""
-        return self.__array__() if self.is_scalar else id(self)
+        return hash(self.known) if self.is_scalar else id(self)
 
     def __repr__(self) -> str:
         if thread_state.tracer is self.tracer:
-            self.__array__()
+            return repr(self.known)
         return f"Traced({self.layout.dtype}{list(self.shape)})"
+
+
+_FIELDS = {
+    "tracer",
+    "layout",
+    "cell",
+    "looks",
+    "writable",
+    "is_scalar",
+    "is_python",
+    "position",
+    "_read",
+    "_detached",
+}
+
+
+class _Flat:
+    def __init__(self, array: Traced) -> None:
+        self.array = array
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.array.reshape(-1)[index].copy()
+
+    def __setitem__(self, index: Any, given: Any) -> None:
+        flat = self.array.reshape(-1)
+        flat[index] = given.reshape(-1) if index is ... and type(given) is Traced else given
+        if flat.cell is not self.array.cell:
+            self.array[...] = flat.reshape(self.array.shape)
+
+    def __len__(self) -> int:
+        return self.array.size
 
 
 def _unless_scalar(in_place: Callable[[Traced, Any], Any]) -> Callable[[Traced, Any], Any]:
@@ -345,5 +444,11 @@ def _unless_scalar(in_place: Callable[[Traced, Any], Any]) -> Callable[[Traced, 
     return lambda self, other: NotImplemented if self.is_scalar else in_place(self, other)
 
 
+def _of_data(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *others: function(self.known, *others)
+
+
 for _name in _IN_PLACE.split():
     setattr(Traced, f"__i{_name}__", _unless_scalar(getattr(Traced, f"__i{_name}__")))
+for _function in (float, int, complex, round, str, format, operator.index):
+    setattr(Traced, f"__{_function.__name__}__", _of_data(_function))

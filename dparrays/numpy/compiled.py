@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from ..arrays import Frozen, asnumpy, note_write
 from ..backends import pool
-from ..backends.place import Memory, Spec, host_view
-from ..graph.program import Program
+from ..backends.place import Memory, Spec
+from ..graph.complexes import interleaved
 from ..graph.schedule import Schedule
 from ..layout import Tensor
 from .arrays import Cell
 from .mistakes import OverlapError
+from .program import JitProgram
 from .reads import described
 from .results import Run, builder_of
 from .tracer import Tracer
-from .transport import is_reachable, moved
-
-_MOST_WORK: Any = 100_000  # for NumPy's search for a shared element, after which one is assumed
+from .transport import is_reachable, moved, share_elements
 
 
 class Compiled:
@@ -32,7 +28,7 @@ class Compiled:
     def __init__(self, tracer: Tracer, result: Any) -> None:
         graph, values = tracer.graph, tracer.reads.values
         self.place, self.tape, self.lock = graph.place, tracer.tape, threading.Lock()
-        self.build = builder_of(tracer, result)
+        self.build, complex_outputs = builder_of(tracer, result)
         self.positions = [*dict.fromkeys(tracer.reads.arrays)]
         specs = [described(values[at])[2] for at in self.positions]
         index = {at: i for i, at in enumerate(self.positions)}
@@ -47,8 +43,8 @@ class Compiled:
                 continue
             assert isinstance(source, Cell)
             self.inputs.append(index[source.position or 0])
-            if source.value is not value:
-                graph.overwritten[graph.output(source.value)] = value
+            if (newest := interleaved(graph, source.value)) is not value:
+                graph.overwritten[graph.output(newest)] = value
                 self.written[self.inputs[-1]] = source.written_at
         self.extents = [
             _Extent(spec, values[at].dtype.itemsize) for spec, at in zip(specs, self.positions, strict=True)
@@ -63,7 +59,11 @@ class Compiled:
         ]
         on_host = pool.host_tensor if self.as_tensors else pool.host_array
         unaligned = [at for at, i in enumerate(self.inputs) if not aligned[i]]
-        self.program = Program(Schedule(graph, unaligned), on_host if graph.on_host else self.place.empty)
+        new_array, is_plain = (
+            on_host if graph.on_host else self.place.empty,
+            not (self.as_tensors and graph.on_host),
+        )
+        self.program = JitProgram(Schedule(graph, unaligned), new_array, complex_outputs, is_plain)
         self.read = [self.inputs[at] for at in self.program.read]
         self.watchers: list[Any] = []  # weak references, which drop it when one of its frozen arrays goes
 
@@ -108,7 +108,7 @@ class Compiled:
         for at, (start, stop, i) in enumerate(spans):
             for j in [j for _, end, j in spans[:at] if start < end] if start < reach else ():
                 line = written.get(i) or written.get(j)
-                if line and _share_elements(extents[i], extents[j], arrays[j][1] - arrays[i][1]):
+                if line and share_elements(extents[i].layout, extents[j].layout, arrays[j][1] - arrays[i][1]):
                     raise OverlapError(
                         "dparrays.jit cannot run this: an array that it writes to shares memory with "
                         f"another; pass a copy of the other, or take both views inside the function{line}"
@@ -120,15 +120,5 @@ class _Extent:
     """Where an array's bytes lie, from its address."""
 
     def __init__(self, spec: Spec, itemsize: int) -> None:
-        self.spec = Spec(f"V{itemsize}", spec.shape, spec.strides, None, aligned=False)
-        self.start, self.stop = (itemsize * end for end in Tensor("", "", spec.shape, spec.strides).span())
-
-
-@functools.lru_cache(maxsize=1024)
-def _share_elements(a: _Extent, b: _Extent, distance: int) -> bool:
-    """NumPy only compares addresses, so these need not be real."""
-    address = 1 << 50
-    try:
-        return np.shares_memory(host_view(address, a.spec), host_view(address + distance, b.spec), _MOST_WORK)
-    except np.exceptions.TooHardError:
-        return True
+        self.layout = Tensor("", f"V{itemsize}", spec.shape, spec.strides)
+        self.start, self.stop = (itemsize * end for end in self.layout.span())

@@ -87,8 +87,17 @@ class Jitted:
         return compiled, values, arrays, compiled.tape.replay(values)
 
     def _compile(self, roots: tuple[Any, ...]) -> tuple[Tracer, Compiled]:
-        """An attempt has no effects, so it may be given up at any point."""
-        lessons = Lessons()
+        """A function that is refused may yet do with `np.ndarray` as a creator, or with real new arrays."""
+        try:
+            return self._attempt(roots, Lessons())
+        except TypeError:
+            for lessons in Lessons(calls_array_class=True), Lessons(traces_made=False):
+                with contextlib.suppress(Exception):
+                    return self._attempt(roots, lessons)
+            raise
+
+    def _attempt(self, roots: tuple[Any, ...], lessons: Lessons) -> tuple[Tracer, Compiled]:
+        """It has no effects, so it may be given up at any point."""
         start = functools.partial(Tracer, roots, self._precision, lessons, self._floats)
         while True:
             with contextlib.suppress(Again), _tracing(tracer := start()):
@@ -139,7 +148,7 @@ def jit(function: F, *, precision: str | None = None) -> F: ...
 @overload
 def jit(function: None = None, *, precision: str | None = None) -> Callable[[F], F]: ...
 def jit(function: Callable[..., Any] | None = None, *, precision: str | None = None) -> Any:
-    """Run a function of dparrays' operations and NumPy's array arithmetic as one fused program.
+    """Run a function of NumPy's functions and dparrays' operations as one fused program.
 
     Each call gives what the plain function would give with NumPy, or raises a `TypeError`. It is traced
     again when something that it reads has changed, other than a float or an array's contents. `precision`

@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from .mistakes import LIBRARIES, refusal
+from .offers import Offer, is_generator, unwrapped
 
 _PURE = re.compile(
     r"""_?(abc|bisect|builtins|cmath|collections|contextlib|copy|dataclasses|decimal|enum|fractions|functools
@@ -27,20 +28,21 @@ _PURE = re.compile(
     re.VERBOSE,
 )
 _IMPURE = re.compile(
-    r"""builtins\.(breakpoint|eval|exec|globals|input|open|print)$
+    r"""builtins\.(breakpoint|eval|exec|globals|input|open|print)$|_?decimal\.[gs]etcontext
     |numpy\.(random|matlib\.rand|testing|load|save|fromfile|fromregex|genfromtxt|memmap|seterr|set_print|setbuf)
-    |dparrays\.(lang|ops\.streams|planning\.threads\.set_)""",
+    |dparrays\.(lang(?!\.launching\.call_kernel$|uage\.ranges|uage\.\w+\.LocalAccessor$)
+    |ops\.streams|planning\.threads\.set_)""",
     re.VERBOSE,
 )
 # With a seed, these give the same numbers on every call.
 _SEEDED = re.compile(r"random\.Random$|numpy\.random\.(.*\.)?(default_rng|[A-Z]\w+)$")
 # Their instances are plain data, and are mirrored as the user's are.
 _DATA = re.compile(
-    r"(argparse|builtins|collections|dparrays|enum|functools|torch\.nn|types)\b|numpy\.(vector|poly)"
+    r"(argparse|builtins|collections|dataclasses|dparrays|enum|functools|torch\.nn|types)\b|numpy\.(vector|poly)"
 )
 ATOMS = (int, float, str)  # a user's subclass of one may have attributes and methods
 _IMMUTABLE = (
-    *(type(None), type(...), type(NotImplemented), numbers.Number, str, bytes, range, slice, enum.Enum),
+    *(type(None), type(...), type(NotImplemented), numbers.Number, str, bytes, range, enum.Enum),
     *(
         np.bool_,
         np.dtype,
@@ -56,7 +58,8 @@ _IMMUTABLE = (
 )
 _IMMUTABLE_BY_NAME = re.compile(
     r"(builtins\.object|sys\.\w+_info|torch\.(Size|device|dtype)|ml_dtypes\.\w+)$"
-    r"|dataclasses\.|typing\.|numpy\.(errstate|lib\._index_tricks)"
+    r"|dataclasses\.(?!Field$)|typing\.|numpy\.(errstate|lib\._index_tricks)"
+    r"|dparrays\.language\.(ranges|\w+\.LocalAccessor$)"
 )
 _LIBRARY_FUNCTIONS = (
     *(types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType),
@@ -87,12 +90,13 @@ def holds_data(kind: type) -> bool:
 
 
 def _is_immutable(kind: Any) -> bool:
-    """An enum with methods, or with arrays for values, is mirrored like any class: those may see changes."""
+    """An enum with methods, attributes or arrays is mirrored like any class: those may see changes."""
     if issubclass(kind, enum.Enum) and is_users(kind):
         parts = (x for base in kind.__mro__ if is_users(base) for x in vars(base).values())
         functions = (getattr(x, "fget", None) or getattr(x, "__func__", x) for x in parts)
         has_code = any(type(x) is types.FunctionType and is_users(x) for x in functions)
-        return not has_code and is_plain(tuple(member.value for member in kind))
+        has_attributes = any(not name.endswith("_") for member in kind for name in vars(member))
+        return not has_code and not has_attributes and is_plain(tuple(member.value for member in kind))
     if issubclass(kind, ATOMS) and is_users(kind):
         return False
     return issubclass(kind, _IMMUTABLE) or bool(_IMMUTABLE_BY_NAME.match(name_of(kind)))
@@ -108,6 +112,8 @@ def is_setting(thing: Any) -> bool:
     kind = type(thing)
     if _is_immutable(kind):
         return True
+    if kind is slice:
+        return is_plain((thing.start, thing.stop, thing.step))
     if issubclass(kind, type):
         return (
             _is_immutable(thing)
@@ -136,7 +142,8 @@ class Opaque:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         seed = next(iter((*args, *kwargs.values())), None)
         is_seeded = _SEEDED.match(name_of(_real(self))) and seed is not None and type(seed) is not Opaque
-        return _real(self)(*args, **kwargs) if is_seeded else _refuse(self)
+        made = _real(self)(*map(unwrapped, args), **kwargs) if is_seeded else _refuse(self)
+        return Offer(made) if is_generator(made) else made
 
     def __repr__(self) -> str:
         return f"Opaque({_real(self)!r})"

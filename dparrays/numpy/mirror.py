@@ -32,11 +32,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..arrays import DESCRIBERS
+from ..language import Kernel
 from ..planning.selector import thread_state
 from .libraries import ATOMS, Opaque, holds_data, is_plain, is_setting, is_users
 from .mistakes import ARRAY_LIBRARIES, refusal
 from .namespaces import LazyAttribute, LazyDataAttribute, LazyDict, Names, Scope, Unset, is_same, whole
 from .objects import COMPOUNDS, MEMBERS, can_be_copied, native_base, slots_of
+from .offers import ArrayClass, offer
 from .passing import BUILTINS, TypeOfStandIns
 from .reads import MISSING
 from .scalars import known
@@ -75,6 +77,12 @@ def _detached(tensor: Any, _name: None, _default: Any) -> Any:
     return tensor.detach()
 
 
+def _decimal_context(_function: Any, _name: None, _default: Any) -> str:
+    context = sys.modules["decimal"].getcontext().copy()
+    context.clear_flags()
+    return repr(context)
+
+
 def _identity(thing: Any, _name: None, _default: Any) -> int:
     return id(thing)
 
@@ -96,15 +104,22 @@ class Mirror:
         """The copy of the value at this position. What is in an argument's containers counts as one too."""
         real = self.reads.values[at]
         kind = type(real)
-        if kind is float or issubclass(kind, np.floating):
+        if kind in (float, complex) or issubclass(kind, np.inexact):
             return self.tracer.number(at, is_argument)
         if is_setting(real):
-            return TypeOfStandIns if self.reads.setting(at) is type else real
-        if kind not in (tuple, MethodType):  # each use of these may be a new object
+            return self._setting(self.reads.setting(at))
+        if kind not in (tuple, slice, MethodType):  # each use of these may be a new object
             self.reads.objects.append(at)
             if id(real) in self._copies:
                 return self._copies[id(real)]
         return self._note(at, self._copy(at, is_argument))
+
+    def _setting(self, real: Any) -> Any:
+        if "decimal" in (type(real).__module__, getattr(real, "__module__", "")):
+            self.reads.setting(self.reads.one(_decimal_context, 0, None))
+        if real is np.ndarray and self.tracer.lessons.calls_array_class:
+            return ArrayClass
+        return TypeOfStandIns if real is type else offer(real)
 
     def _note(self, at: int, copy: Any) -> Any:
         self._copies[id(self.reads.values[at])] = copy
@@ -116,6 +131,9 @@ class Mirror:
         kind = type(real)
         if DESCRIBERS[kind] and not (isinstance(real, np.ndarray) and real.dtype.hasobject):
             return self._array(at, is_argument)
+        if kind is Kernel:  # its fingerprint covers all that it reads
+            self.reads.setting(self.reads.one(getattr, at, "fingerprint"))
+            return real
         if kind is FunctionType:
             return self._function(at)
         if kind is CellType:
@@ -272,7 +290,8 @@ class Mirror:
         names = Names(lambda name: self.of(self.reads.one(MappingProxyType.get, table, name)), {})
         namespace = {}
         for name, value in vars(real).items():
-            if name.startswith("__") and not callable(value) and not hasattr(value, "__get__"):
+            is_special = name.startswith("__") and name != "__dataclass_fields__"
+            if is_special and not callable(value) and not hasattr(value, "__get__"):
                 namespace[name] = value
             else:
                 namespace[name] = (LazyDataAttribute if hasattr(value, "__set__") else LazyAttribute)(

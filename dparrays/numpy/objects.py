@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import (
     BuiltinFunctionType,
     MappingProxyType,
@@ -22,6 +22,7 @@ from typing import Any
 from .libraries import ATOMS, Opaque
 
 _HEAP_TYPE, _BASE_TYPE = 1 << 9, 1 << 10  # CPython's flags: made at run time; may be subclassed
+_ENDS = operator.attrgetter("start", "stop", "step")
 
 
 def _items(mapping: Any) -> Iterable[Any]:
@@ -40,6 +41,7 @@ COMPOUNDS: dict[type, tuple[Callable[[Any], Iterable[Any]], Callable[..., Any]]]
     MethodType: (operator.attrgetter("__func__", "__self__"), MethodType),
     BuiltinFunctionType: (operator.attrgetter("__self__", "__name__"), lambda *parts: _method(*parts)),
     MethodWrapperType: (operator.attrgetter("__self__", "__name__"), lambda *parts: _method(*parts)),
+    slice: (_ENDS, slice),
     property: (operator.attrgetter("fget", "fset", "fdel"), property),
     staticmethod: (lambda method: [method.__func__], staticmethod),
     classmethod: (lambda method: [method.__func__], classmethod),
@@ -53,6 +55,32 @@ COMPOUNDS: dict[type, tuple[Callable[[Any], Iterable[Any]], Callable[..., Any]]]
     ),
     functools.cached_property: (operator.attrgetter("func", "attrname"), lambda *parts: _cached(*parts)),
 }
+
+
+def leaves(thing: Any, atom: type | None = None) -> Iterator[Any]:
+    """What is in a call's arguments or results, through their sequences, dicts and slices."""
+    kind = type(thing)
+    if kind is atom or not issubclass(kind, (tuple, list, dict, slice)):
+        yield thing
+        return
+    for member in _ENDS(thing) if kind is slice else thing.values() if issubclass(kind, dict) else thing:
+        if type(member) in ATOMS:
+            yield member
+        else:
+            yield from leaves(member, atom)
+
+
+def mapped(function: Callable[[Any], Any], thing: Any, atom: type | None = None) -> Any:
+    """With each of its `leaves` replaced."""
+    kind = type(thing)
+    if kind is atom or not issubclass(kind, (tuple, list, dict, slice)):
+        return function(thing)
+    if issubclass(kind, dict):
+        return {key: mapped(function, member, atom) for key, member in thing.items()}
+    members = [mapped(function, member, atom) for member in (_ENDS(thing) if kind is slice else thing)]
+    if kind is slice or hasattr(kind, "_make"):
+        return slice(*members) if kind is slice else kind._make(members)
+    return tuple(members) if issubclass(kind, tuple) else members
 
 
 def can_be_copied(kind: type) -> bool:

@@ -6,24 +6,31 @@ from typing import Any
 
 import numpy as np
 
+from ..planning.selector import thread_state
 from .arrays import Traced
+from .masks import Masked
+from .offers import ArrayClass
 from .scalars import TracedFloat
 
 
 def _likeness(thing: Any) -> Any:
-    if type(thing) is Traced:
-        return thing.dtype.type(0) if thing.is_scalar else np.empty((0, 0))
+    if type(thing) in (Traced, Masked):
+        return np.empty((0, 0)) if thing.__class__ is np.ndarray else thing.__class__()
     return thing.example if type(thing) is TracedFloat else thing
 
 
 def _getattr(thing: Any, name: str, *default: Any) -> Any:
-    is_absent = default and type(thing) in (Traced, TracedFloat) and not hasattr(_likeness(thing), name)
+    is_absent = (
+        default and type(thing) in (Traced, Masked, TracedFloat) and not hasattr(_likeness(thing), name)
+    )
     return default[0] if is_absent else getattr(thing, name, *default)
 
 
 class _PassesForType(type):
     def __call__(cls, *operands: Any, **options: Any) -> Any:
         kind = operands[0].__class__ if len(operands) == 1 else type(*operands, **options)
+        if kind is np.ndarray and (tracer := thread_state.tracer) and tracer.lessons.calls_array_class:
+            return ArrayClass
         return cls if kind is type else kind
 
     def __instancecheck__(cls, thing: object) -> bool:

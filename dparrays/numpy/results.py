@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import collections
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..arrays import Frozen
+from ..arrays import Frozen, asnumpy
+from ..graph.complexes import PART_TYPES, as_reals, each, interleaved, parts
 from ..graph.nodes import Elementwise, dense
-from ..graph.views import Look, Permute, Reshape, Slice, same_layout
+from ..graph.views import Permute, Slice, same_layout
 from ..layout import Tensor, memory_order
 from .arrays import Cell, Traced
 from .libraries import ATOMS, holds_data, is_setting
+from .looks import Look, Pick, Through, library_of, viewed
+from .masks import Masked, refuse
 from .mistakes import refusal
 from .objects import BASES, MEMBERS, native_base, slots_of
+from .offers import unwrapped
 from .scalars import TracedFloat
 from .tracer import is_array
 
@@ -36,11 +39,11 @@ class Run(NamedTuple):
 Builder = Callable[[Run], Any]  # none keeps anything of the trace alive
 
 
-def builder_of(tracer: Tracer, result: Any) -> Builder:
-    """Adds the outputs that it needs to the graph."""
+def builder_of(tracer: Tracer, result: Any) -> tuple[Builder, dict[int, str]]:
+    """Adds the outputs that it needs to the graph. With it come the types of those that are complex."""
     planner = _Planner(tracer)
     planner.survey(result)
-    return planner.builder(result)
+    return planner.builder(result), planner.complex_outputs
 
 
 class _Planner:
@@ -50,12 +53,15 @@ class _Planner:
         self.uses: collections.Counter[int] = collections.Counter()
         self.sharers: collections.Counter[Cell] = collections.Counter()
         self.builders: dict[object, Builder] = {}
+        self.complex_outputs: dict[int, str] = {}
         self.hosts = [copy for _, copy in self.origins.values() if type(copy) is np.ndarray]
 
     def survey(self, thing: Any) -> None:
         self.uses[id(thing)] += 1
         if self.uses[id(thing)] > 1 or id(thing) in self.origins or type(thing) is TracedFloat:
             return
+        if type(thing) is Masked:
+            refuse(thing)
         if type(thing) is Traced:
             self.sharers[self.tracer.traced(thing).cell] += 1
         elif isinstance(thing, np.ndarray):
@@ -64,7 +70,7 @@ class _Planner:
             ):
                 raise refusal("it returns a view of an array that it does not trace; return a copy")
             self.hosts.append(thing)
-        elif not is_array(thing) and not is_setting(thing):
+        elif not is_array(thing) and not is_setting(unwrapped(thing)):
             members, attributes = self.parts[id(thing)] = self._take_apart(thing)
             for part in (*members, *attributes.values()):
                 self.survey(part)
@@ -107,7 +113,8 @@ class _Planner:
         if is_array(thing) and not isinstance(thing, Frozen):  # each call gives a new one
             return self._array(self.tracer.traced(thing))
         if id(thing) not in self.parts:
-            return lambda _: thing
+            setting = unwrapped(thing)
+            return lambda _: setting
         members, attributes = self.parts[id(thing)]
         named = {name: self.builder(x) for name, x in attributes.items()}
         return _container(self._real_class(thing), [*map(self.builder, members)], named)
@@ -118,29 +125,44 @@ class _Planner:
             whole, library = _value(cell.position), values[cell.position]
         elif self.sharers[cell] > 1:
             if cell not in self.builders:
-                self.builders[cell] = self._output(cell.value, cell.layout)
+                self.builders[cell] = self._output(array.whole, cell.layout)
             whole, library = self.builders[cell], next((values[at] for at in self.tracer.reads.arrays), None)
         else:  # nothing else sees its memory, so only its own elements are kept
             whole, looks, library = self._output(array.value, array.layout), (), None
         is_reversed = any(part.step < 0 for x in looks if isinstance(x, Slice) for part in x.ranges)
         if is_reversed and hasattr(library, "permute"):
             raise refusal("it returns a reversed view, which no tensor can be; return its copy()")
+        for look in (x for x in looks if isinstance(x, Through) and library is not None):
+            if not look.target.function_in(library_of(library)):
+                raise refusal(f"it returns a view from numpy.{look.target.name}; return its copy()")
+        if array.is_python:
+            return lambda run: asnumpy(whole(run)).item()
         if array.is_scalar:
             return lambda run: y[()] if type(y := whole(run)) is np.ndarray else y
-        return (lambda run: _viewed(whole(run), looks)) if looks else whole
+        steps = [*map(self._look, looks)]
+        return (lambda run: viewed(whole(run), tuple([step(run) for step in steps]))) if looks else whole
+
+    def _look(self, look: Look) -> Builder:
+        if not isinstance(look, Pick):
+            return lambda _: look
+        indices = [index and self._output(index, index.layout) for index in look.indices]
+        return lambda run: Pick(tuple(index and index(run) for index in indices))
 
     def _output(self, value: Any, layout: Tensor) -> Builder:
         graph, order = self.tracer.graph, memory_order(layout)
-        strides = dense(layout.dtype, layout.shape, order).strides
-        if isinstance(value.node, Elementwise) and not same_layout(value.layout, strides):
-            value.node.order = order  # which spares a copy
-        if graph.on_host or self.tracer.lessons.place:
-            index = graph.output(value, strides)
-            return lambda run: run.outputs[index]
-        # It is fetched from the device, which keeps only C's order.
-        value, back = graph.permute(value, order), (Permute(order).inverse(()),)
-        index = graph.output(value, dense(value.dtype, value.shape).strides)
-        return lambda run: _viewed(run.outputs[index], back)
+        wanted, back = dense(layout.dtype, layout.shape, order), (Permute(order).inverse(()),)
+        for part in parts(value):
+            if isinstance(part.node, Elementwise) and not same_layout(part.layout, wanted.strides):
+                part.node.order = order  # which spares a copy
+        if is_fetched := not (graph.on_host or self.tracer.lessons.place):  # which keeps only C's order
+            value = each(graph.permute, value, order)
+            wanted = dense(layout.dtype, value.shape)
+        index = graph.output(interleaved(graph, value), as_reals(wanted).strides)
+        if layout.dtype in PART_TYPES:
+            self.complex_outputs[index] = layout.dtype
+        return (
+            (lambda run: viewed(run.outputs[index], back)) if is_fetched else lambda run: run.outputs[index]
+        )
 
 
 def _unfinished(_run: Run) -> None:
@@ -173,24 +195,3 @@ def _container(kind: Any, members: list[Builder], attributes: dict[str, Builder]
         return thing
 
     return build
-
-
-def _as_slice(part: Any) -> slice:
-    return slice(part.start, part.stop if part.stop >= 0 else None, part.step) if part else slice(0)
-
-
-def _viewed(array: Any, looks: tuple[Look, ...]) -> Any:
-    """By the array's own library. The array has the strides that NumPy's would have, so nothing is copied."""
-    package = sys.modules[type(array).__module__.partition(".")[0]]
-    library = package if hasattr(array, "reshape") else array.__array_namespace__()
-    for look in looks:
-        if isinstance(look, Slice):
-            array = array[(*map(_as_slice, look.ranges), ...)]
-        elif isinstance(look, Permute):
-            name = next(name for name in ("permute", "permute_dims", "transpose") if hasattr(library, name))
-            array = getattr(library, name)(array, look.axes)
-        else:
-            array = (library.reshape if isinstance(look, Reshape) else library.broadcast_to)(
-                array, look.shape
-            )
-    return array

@@ -5,6 +5,7 @@ Whatever else is done with it gets its value, and the program then holds for tha
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -13,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..scalars.formulas import Scalar
-from .arrays import FUNCTIONS, Traced, function_name
 from .mistakes import branch
+from .objects import leaves, mapped
+from .offers import unwrapped
 
 if TYPE_CHECKING:
     from .tracer import Tracer
@@ -26,11 +28,15 @@ class Tape:
     def __init__(self) -> None:
         # A function and its operands, or None and a position among the values read; and the result's type.
         self.steps: list[tuple[Callable[..., Any] | None, Any, type]] = []
+        self._known: dict[object, Scalar] = {}
 
     def record(self, function: Callable[..., Any] | None, operands: Any, kind: type) -> Scalar:
         """The operands are numbers and `Scalar`s."""
-        self.steps.append((function, operands, kind))
-        return Scalar(len(self.steps) - 1)
+        key = function, repr(operands)  # a loop repeats its arithmetic
+        if key not in self._known:
+            self._known[key] = Scalar(len(self.steps))
+            self.steps.append((function, operands, kind))
+        return self._known[key]
 
     def replay(self, values: Sequence[Any]) -> list[Any]:
         """It raises if the function would take another way, as it might after a division by zero."""
@@ -66,20 +72,16 @@ class TracedFloat:
         return np.array(known(self), dtype)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
-        if _has_traced((*operands, *options.values())):
-            return NotImplemented
-        if method != "__call__" or options:
-            return getattr(ufunc, method)(*known(operands), **known(options))
-        return _apply(ufunc, ufunc, operands)
+        return self.tracer.call(ufunc if method == "__call__" else getattr(ufunc, method), operands, options)
 
-    def __array_function__(self, function: Any, types: Any, operands: Any, options: Any) -> Any:
-        if Traced in types:
-            return NotImplemented
-        if not options and all(map(_is_number, operands)) and _example(function, operands) is not None:
-            return _on_host(function, *operands)
-        if function_name(function) in FUNCTIONS:
-            return self.tracer.traced(self).__array_function__(function, types, operands, options)
-        return function(*known(operands), **known(options))
+    def __array_function__(self, function: Any, _types: Any, operands: Any, options: Any) -> Any:
+        return self.tracer.call(function, operands, options)
+
+    def parts(self) -> tuple[Scalar, Scalar | float]:
+        """The real one and the imaginary one."""
+        if not np.iscomplexobj(self.example):
+            return self.scalar, 0.0
+        return _on_host(np.real, self).scalar, _on_host(np.imag, self).scalar
 
     def __deepcopy__(self, _memo: Any = None) -> TracedFloat:
         return self
@@ -89,21 +91,28 @@ class TracedFloat:
 
 def known(thing: Any) -> Any:
     """With the traced call's values for its floats, in containers too."""
-    if type(thing) is TracedFloat:
-        for at in thing.sources:
-            thing.tracer.reads.setting(at)
-        return thing.example
-    if type(thing) is dict:
-        return {key: known(member) for key, member in thing.items()}
-    return type(thing)(map(known, thing)) if type(thing) in (list, tuple) else thing
+    return mapped(_known, thing) if type(thing) in (list, tuple, dict) else _known(thing)
 
 
-def _has_traced(thing: Any) -> bool:
-    return any(map(_has_traced, thing)) if type(thing) is tuple else type(thing) is Traced
+def _known(thing: Any) -> Any:
+    if type(thing) is not TracedFloat:
+        return unwrapped(thing)
+    for at in thing.sources:
+        thing.tracer.reads.setting(at)
+    return thing.example
+
+
+def taped(function: Callable[..., Any], operands: Sequence[Any], options: dict[str, Any]) -> Any:
+    """A call on numbers that gives a number, or None for any other."""
+    if not all(map(_is_number, operands)) or not all(type(x) in (str, int, type) for x in leaves(options)):
+        return None
+    function = functools.partial(function, **options) if options else function
+    is_taped = TracedFloat in map(type, operands) and _example(function, operands) is not None
+    return _on_host(function, *operands) if is_taped else None
 
 
 def _is_number(thing: object) -> bool:
-    return issubclass(type(thing), (TracedFloat, int, float, np.generic))
+    return issubclass(type(thing), (TracedFloat, int, float, complex, np.generic))
 
 
 def _example(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
@@ -112,7 +121,7 @@ def _example(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
         example = function(*[x.example if type(x) is TracedFloat else x for x in operands])
     except Exception:
         return None
-    return example if isinstance(example, (float, bool, np.floating, np.bool_)) else None
+    return example if isinstance(example, (float, bool, complex, np.inexact, np.bool_)) else None
 
 
 def _on_host(function: Callable[..., Any], *operands: Any) -> Any:
@@ -131,7 +140,7 @@ def _apply(function: Callable[..., Any], ufunc: Any, operands: Sequence[Any]) ->
     if not any(hasattr(x, "shape") for x in operands if not _is_number(x)):
         return function(*known(operands))
     number = next(x for x in operands if type(x) is TracedFloat)
-    return number.tracer.traced(number).__array_ufunc__(ufunc, "__call__", *operands)
+    return number.tracer.call(ufunc, tuple(operands), {})
 
 
 def _operator(function: Callable[..., Any], ufunc: Any, swapped: bool) -> Callable[..., Any]:

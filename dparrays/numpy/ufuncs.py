@@ -4,17 +4,82 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..dtypes import FLOAT_TYPES, INTEGER_TYPES
+from ..graph import complexes
 from ..graph.builder import Graph, Operand
 from ..graph.nodes import Value
 from ..scalars.primitives import PRIMITIVES, named_by
+from .arrays import Traced
+from .orders import iterated, result_order
+from .table import offered
 
-_PRIMITIVES = named_by("numpy")
+if TYPE_CHECKING:
+    from .tracer import Tracer
+
+NAMED = named_by("numpy")
 _WHOLE_POWERS = "powers of integers must not be negative"
 _ORDERS = ("lt", "le", "gt", "ge", "eq", "ne")
+_OPERATORS = (
+    np.add,
+    np.subtract,
+    np.multiply,
+    np.divide,
+    np.floor_divide,
+    np.remainder,
+    np.power,
+    np.negative,
+)
+
+
+@offered
+def _ufunc(
+    t: Tracer,
+    ufunc: Any,
+    *given: Any,
+    dtype: Any = None,
+    casting: str = "same_kind",
+    order: str = "K",
+    subok: bool = True,
+) -> Any:
+    if ufunc is np.divmod:
+        return tuple(
+            _ufunc(t, each, *given, dtype=dtype, casting=casting) for each in (np.floor_divide, np.remainder)
+        )
+    if ufunc.nout > 1 or order != "K" or ufunc.__name__ not in (*NAMED, "clip"):
+        return NotImplemented
+    operands = [t.number_or_traced(x) for x in given]
+    *loop, result = t.loop_types(ufunc, operands, dtype, casting)
+    values = [  # an integer that is only compared may lie beyond the array's range
+        x if type(x) is int and "int" in kind and result == "bool" else t.operand(x, kind)
+        for x, kind in zip(operands, loop, strict=True)
+    ]
+    if loop[0] in complexes.PART_TYPES:
+        value = complexes.apply(t.graph, ufunc.__name__, values, loop[0])
+    else:
+        value = _apply(t.graph, ufunc.__name__, values, loop[0], result)
+    if not value:
+        return NotImplemented
+    y = iterated_result(t, value, operands, may_be_scalar=True)
+    y.is_python = ufunc in _OPERATORS and all(x.__class__ in (int, float, complex) for x in operands)
+    return y
+
+
+def iterated_result(t: Tracer, value: Any, operands: Sequence[Any], may_be_scalar: bool = False) -> Traced:
+    """In the memory order that a ufunc gives."""
+    layouts = [x.layout for x in operands if type(x) is Traced]
+    return Traced.new(t, value, result_order(iterated, layouts), may_be_scalar)
+
+
+def _outer(t: Tracer, ufunc: Any, a: Any, b: Any, **options: Any) -> Any:
+    x, y = t.traced(a), t.traced(b)
+    return ufunc(x[(..., *[None] * y.ndim)], y, **options)
+
+
+offered(_outer, "ufunc.outer")
 
 
 def _compare_integers(graph: Graph, name: str, operands: Sequence[Operand]) -> Value:
@@ -38,13 +103,11 @@ def _compare_integers(graph: Graph, name: str, operands: Sequence[Operand]) -> V
     return graph.map(name, a, b, dtype="bool")
 
 
-def apply(graph: Graph, name: str, operands: Sequence[Operand], loop: str, result: str) -> Value | None:
+def _apply(graph: Graph, name: str, operands: Sequence[Operand], loop: str, result: str) -> Value | None:
     """None if it is not supported. The operands are arrays of the types of NumPy's `loop`, and numbers."""
     if name == "clip":
         return graph.map("minimum", graph.map("maximum", *operands[:2], dtype=loop), operands[2])
-    if name not in _PRIMITIVES:
-        return None
-    name = "logical_not" if (name, loop) == ("invert", "bool") else _PRIMITIVES[name]
+    name = "logical_not" if (name, loop) == ("invert", "bool") else NAMED[name]
     if loop in FLOAT_TYPES:
         return graph.map(name, *operands, dtype=result) if PRIMITIVES[name].floats else None
     if name in _ORDERS:

@@ -242,11 +242,7 @@ def test_empty_arrays():
     [
         (lambda x, gain: x if x.sum() > 0 else -x, "branches"),
         (lambda x, gain: x if gain > 0 else -x, "branches"),
-        (lambda x, gain: np.sort(x), "numpy.sort"),
-        (lambda x, gain: x.cumsum(), "cumsum"),
-        (lambda x, gain: np.add.accumulate(x), "accumulate"),
-        (lambda x, gain: x[x > 0], "basic slices"),
-        (lambda x, gain: np.asarray(x), "data of a traced array"),
+        (lambda x, gain: x * float(x[0]), "data of a traced array"),
         (lambda x, gain: dpa.freeze(x), "needs a real array"),
         (lambda x, gain: np.ndarray.sum(x), "needs a real array"),
     ],
@@ -310,7 +306,7 @@ def test_captured_settings_take_effect_wherever_they_lie():
 
 def test_writes_that_would_be_lost_are_refused_and_constant_results_are_new():
     def into_a_local_array(x):
-        total = np.zeros(3, "float32")
+        total = np.frombuffer(bytes(12), "float32").copy()
         total += x
         return total * 2
 

@@ -160,8 +160,7 @@ def test_an_array_that_it_makes_is_read_when_it_is_used():
     for result, expected in zip(results, function(X), strict=True):
         assert_close(result, expected)
     assert results[2] is results[3]
-    with pytest.raises(TypeError, match="a view of an array that it does not trace"):
-        dpa.jit(lambda: (mask := np.ones(4), mask[1:]))()
+    assert np.shares_memory(*dpa.jit(lambda: (mask := np.ones(4), mask[1:]))())
 
 
 def test_stand_ins_pass_for_what_they_stand_for():

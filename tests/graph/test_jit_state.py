@@ -6,6 +6,7 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import decimal
 import enum
 import functools
 import gc
@@ -194,6 +195,16 @@ class Level(enum.IntEnum):
         return GAIN if self + 1 == Level["HIGH"] and [*Level] == [1, 2] else None
 
 
+@dataclasses.dataclass
+class Defaulted:
+    value: object = dataclasses.field(default_factory=gain_of_the_module)
+
+
+def in_an_enum_member():
+    member = enum.Enum("Bare", "ONLY").ONLY
+    return lambda: member.gain, functools.partial(setattr, member, "gain")
+
+
 def in_a_torch_module():
     module = Module()
     module.inner = torch.nn.Identity()
@@ -268,6 +279,8 @@ HOLDERS = {
     "local class": lambda: in_a_global(in_a_local_class),
     "enum": lambda: in_a_global(lambda kind=Kind.ONLY: kind.gain),
     "integer enum": lambda: in_a_global(lambda: Level.LOW.gain()),
+    "enum member": in_an_enum_member,
+    "factory": lambda: in_a_global(lambda: dataclasses.fields(Defaulted)[0].default_factory()),
     "torch module": in_a_torch_module,
 }
 
@@ -341,6 +354,16 @@ def test_settings_that_compare_equal_are_told_apart():
         -0j,
     ):
         assert function() == str(holder.value)
+
+
+def test_a_slices_array_and_the_decimal_context_are_seen():
+    part = slice(np.array(1), None)
+    plain = lambda: ([1, 2, 3][part], decimal.Decimal(1) / 3)  # noqa: E731
+    function = dpa.jit(plain)
+    for start, digits in (1, 5), (2, 5), (2, 9):
+        part.start[...] = start
+        with decimal.localcontext(decimal.Context(digits)):
+            assert function() == plain()
 
 
 def test_what_is_added_or_removed_is_seen():
@@ -548,7 +571,7 @@ EFFECTS = [
     (lambda model: LOGGER.warning("a"), "Logger"),
     (lambda model: os.environ.get("A"), "Environ"),
     (lambda model: np.load("a.npy"), "numpy.load"),
-    (lambda model: setattr(model.weight, "real", 0), "an array's `real`"),
+    (lambda model: setattr(model.weight, "shape", (2, 2)), "an array's `shape`"),
     (lambda model: dpa.set_num_threads(1), "set_num_threads"),
 ]
 

@@ -1,0 +1,236 @@
+"""Complex numbers, as pairs of real values. In memory they are real arrays with a last axis of 2."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..layout import Shape, Tensor
+from ..scalars.formulas import Scalar
+from .builder import Graph
+from .nodes import Value
+from .views import broadcast_shapes
+
+PART_TYPES = {"complex64": "float32", "complex128": "float64"}
+_LARGEST_WHOLE_POWER = 99  # as in NumPy, which takes logarithms beyond it
+
+
+@dataclass(frozen=True, eq=False)
+class Pair:
+    """As an operand, its parts may also be numbers."""
+
+    real: Any
+    imag: Any
+    stored: Value | None = None  # the array that both are views of
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.real.shape)
+
+    @property
+    def dtype(self) -> str:
+        return "complex128" if self.real.dtype == "float64" else "complex64"
+
+
+def parts(x: Any) -> tuple[Any, ...]:
+    return (x.real, x.imag) if type(x) is Pair else (x,)
+
+
+def each(function: Callable[..., Any], *operands: Any, **options: Any) -> Any:
+    """A function of real values, on the real parts and then the imaginary parts of any pairs."""
+    if Pair not in map(type, operands):
+        return function(*operands, **options)
+    return Pair(
+        *(function(*[x if type(x) is not Pair else parts(x)[i] for x in operands], **options) for i in (0, 1))
+    )
+
+
+def as_reals(x: Tensor) -> Tensor:
+    """The layout of the same memory as a real array."""
+    if x.dtype not in PART_TYPES:
+        return x
+    return Tensor("", PART_TYPES[x.dtype], (*x.shape, 2), (*(2 * stride for stride in x.strides), 1))
+
+
+def split(graph: Graph, stored: Value) -> Pair:
+    real, imag = (graph.reshape(graph.cut(stored, -1, range(i, i + 1)), stored.shape[:-1]) for i in (0, 1))
+    return Pair(real, imag, stored)
+
+
+def interleaved(graph: Graph, x: Pair | Value) -> Value:
+    """The value to store. A real one is its own."""
+    if isinstance(x, Value):
+        return x
+    return x.stored or graph.concatenate([graph.reshape(part, (*x.shape, 1)) for part in parts(x)], -1)
+
+
+def cast(graph: Graph, x: Pair | Value, dtype: str) -> Any:
+    """Between any two types. A real type drops the imaginary part."""
+    if x.dtype == dtype:
+        return x
+    if dtype in PART_TYPES:
+        part = PART_TYPES[dtype]
+        return each(graph.cast, x if isinstance(x, Pair) else Pair(x, graph.full(x.shape, 0, part)), part)
+    if isinstance(x, Pair) and dtype == "bool":
+        return graph.map("logical_or", x.real, x.imag, dtype="bool")
+    return graph.cast(parts(x)[0], dtype)
+
+
+def multilinear(graph: Graph, product: Callable[..., Value], *operands: Any) -> Any:
+    """A product of real values, such as a matrix product, for operands of which any may be pairs."""
+    sums: list[list[tuple[str, Value]]] = [[], []]
+    for choice in itertools.product(*(enumerate(parts(x)) for x in operands)):
+        power = sum(i for i, _ in choice)  # of the imaginary unit
+        sums[power % 2].append(("sub" if power & 2 else "add", product(*(part for _, part in choice))))
+    totals = [
+        functools.reduce(lambda total, term: graph.map(term[0], total, term[1]), terms[1:], terms[0][1])
+        for terms in sums
+        if terms
+    ]
+    return Pair(*totals) if sums[1] else totals[0]
+
+
+class _Term:
+    """A real value with operators, so that the formulas below read as mathematics. Numbers are folded."""
+
+    def __init__(self, graph: Graph, dtype: str, value: Any) -> None:
+        self.graph, self.dtype, self.value = graph, dtype, value
+
+    def call(self, name: str, *others: Any) -> _Term:
+        graph, operands = self.graph, [self.value, *(getattr(x, "value", x) for x in others)]
+        if name == "select" and not isinstance(self.value, (Value, Scalar)):
+            return _Term(graph, self.dtype, operands[1 if self.value else 2])
+        if name in _FOLDED and not any(isinstance(x, (Value, Scalar)) for x in operands):
+            with np.errstate(all="ignore"):
+                return _Term(
+                    graph, self.dtype, _FOLDED[name](*map(np.dtype(self.dtype).type, operands)).item()
+                )
+        return _Term(
+            graph, self.dtype, graph.map(name, *operands, dtype="bool" if name in _TESTS else self.dtype)
+        )
+
+    def __getattr__(self, name: str) -> Callable[..., _Term]:
+        return functools.partial(self.call, name)
+
+    def __add__(self, other: Any) -> _Term:
+        return self.call("add", other)
+
+    def __sub__(self, other: Any) -> _Term:
+        return self.call("sub", other)
+
+    def __mul__(self, other: Any) -> _Term:
+        return self.call("mul", other)
+
+    def __truediv__(self, other: Any) -> _Term:
+        return self.call("truediv", other)
+
+
+_FOLDED = {
+    name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "neg", "abs", "eq", "ge")
+}
+_FOLDED["reciprocal"] = np.reciprocal
+_TESTS = ("eq", "ne", "ge", "isnan", "isinf", "isfinite", "logical_and", "logical_or")
+_Complex = tuple[_Term, _Term]
+
+
+def _product(a: _Term, b: _Term, c: _Term, d: _Term) -> _Complex:
+    return a * c - b * d, a * d + b * c
+
+
+def _quotient(a: _Term, b: _Term, c: _Term, d: _Term) -> _Complex:
+    """Smith's, which overflows only where the quotient does."""
+    if isinstance(d.value, float) and not d.value:
+        return (a + b * 0.0) / c, (b - a * 0.0) / c
+    is_flat = c.abs().ge(d.abs())
+    large, small = is_flat.select(c, d), is_flat.select(d, c)
+    is_zero = large.eq(0.0)
+    ratio = is_zero.select(0.0, small / large)
+    scale = is_zero.select(math.inf, (large + small * ratio).reciprocal())
+    real, imag = is_flat.select(a + b * ratio, a * ratio + b), is_flat.select(b - a * ratio, b * ratio - a)
+    return real * scale, imag * scale
+
+
+def _root(a: _Term, b: _Term) -> _Complex:
+    large = ((a * 0.5).abs() + (a * 0.5).hypot(b * 0.5)).sqrt()
+    small, is_right, is_far = large.eq(0.0).select(0.0, b.abs() * 0.5 / large), a.ge(0.0), b.isinf()
+    real, imag = is_right.select(large, small), is_right.select(small, large).copysign(b)
+    return is_far.select(math.inf, real), is_far.select(b, imag)
+
+
+def _times(factor: _Term, large: _Term) -> _Term:
+    """A zero stays one, even if the other has overflowed."""
+    return factor.eq(0.0).select(factor, factor * large)
+
+
+def _exp(a: _Term, b: _Term) -> _Complex:
+    size = a.exp()
+    return size * b.cos(), _times(b.sin(), size)
+
+
+def _power(a: _Term, b: _Term, c: _Term, d: _Term) -> _Complex | None:
+    """Only by a known exponent that is whole, or a half."""
+    exponent = c.value if isinstance(c.value, float) and d.value == 0 else math.nan
+    if exponent == 0.5:
+        return _root(a, b)
+    if not exponent or exponent % 1 or abs(exponent) > _LARGEST_WHOLE_POWER:
+        return None
+    power = a, b
+    for bit in bin(abs(int(exponent)))[3:]:
+        power = _product(*power, *power)
+        power = _product(*power, a, b) if bit == "1" else power
+    return power if exponent > 0 else _reciprocal(*power)
+
+
+def _reciprocal(a: _Term, b: _Term) -> _Complex:
+    return _quotient(_Term(a.graph, a.dtype, 1.0), _Term(a.graph, a.dtype, 0.0), a, b)
+
+
+# By NumPy's names. Each takes the real and the imaginary part of each operand in turn.
+_FUNCTIONS: dict[str, Callable[..., _Complex | _Term | None]] = {
+    "add": lambda a, b, c, d: (a + c, b + d),
+    "subtract": lambda a, b, c, d: (a - c, b - d),
+    "multiply": _product,
+    "divide": _quotient,
+    "power": _power,
+    "positive": lambda a, b: (a, b),
+    "negative": lambda a, b: (a.neg(), b.neg()),
+    "conjugate": lambda a, b: (a, b.neg()),
+    "square": lambda a, b: _product(a, b, a, b),
+    "reciprocal": _reciprocal,
+    "absolute": lambda a, b: a.hypot(b),
+    "rint": lambda a, b: (a.rint(), b.rint()),
+    "sqrt": _root,
+    "exp": _exp,
+    "log": lambda a, b: (a.hypot(b).log(), b.atan2(a)),
+    "sin": lambda a, b: (_times(a.sin(), b.cosh()), a.cos() * b.sinh()),
+    "cos": lambda a, b: (a.cos() * b.cosh(), _times(a.sin(), b.sinh()).neg()),
+    "sinh": lambda a, b: (a.sinh() * b.cos(), _times(b.sin(), a.cosh())),
+    "cosh": lambda a, b: (a.cosh() * b.cos(), _times(b.sin(), a.sinh())),
+    "equal": lambda a, b, c, d: a.eq(c).logical_and(b.eq(d)),
+    "not_equal": lambda a, b, c, d: a.ne(c).logical_or(b.ne(d)),
+    "isnan": lambda a, b: a.isnan().logical_or(b.isnan()),
+    "isinf": lambda a, b: a.isinf().logical_or(b.isinf()),
+    "isfinite": lambda a, b: a.isfinite().logical_and(b.isfinite()),
+}
+
+
+def apply(graph: Graph, name: str, operands: Sequence[Pair], dtype: str) -> Pair | Value | None:
+    """A ufunc of NumPy's on operands of this complex type, or None if it has no formula here."""
+    given, part = [x for pair in operands for x in parts(pair)], PART_TYPES[dtype]
+    result = _FUNCTIONS[name](*(_Term(graph, part, x) for x in given)) if name in _FUNCTIONS else None
+    shape = broadcast_shapes([x.shape for x in given if isinstance(x, Value)])
+
+    def spread(term: _Term) -> Value:
+        x = term.value
+        return graph.expand(x, shape) if isinstance(x, Value) else graph.full(shape, x, part)
+
+    if result is None:
+        return None
+    return spread(result) if isinstance(result, _Term) else Pair(spread(result[0]), spread(result[1]))
