@@ -144,6 +144,8 @@ def _storing(way: Way) -> Way:
             args, out = args[: function.nin], args[function.nin :] or out
             where, casting = options.pop("where", True), options.get("casting", "same_kind")
         result = way(t, function, args, options)
+        if out is ...:  # an array, even for a scalar
+            return result[...] if type(result) is Traced and result.is_scalar else result
         outs = out if type(out) is tuple else (out,)
         if result is NotImplemented or all(x is None for x in outs):
             return result

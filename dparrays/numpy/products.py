@@ -77,6 +77,16 @@ def _vecdot(t: Tracer, a: Any, b: Any, *, axis: int = -1) -> Any:
     return _einsum(t, "...i,...i", x.conj(), y)
 
 
+@offered
+def _cross(t: Tracer, a: Any, b: Any) -> Any:
+    """NumPy's own code writes in place, which would not fuse."""
+    x, y = t.traced(a), t.traced(b)
+    if x.shape[-1:] != (3,) or y.shape[-1:] != (3,):
+        return NotImplemented
+    parts = [x[..., i] * y[..., j] - x[..., j] * y[..., i] for i, j in ((1, 2), (2, 0), (0, 1))]
+    return Traced.new(t, t.traced(np.stack(parts, -1)).value)
+
+
 def _letters(axes: Any) -> str:
     return "".join(
         "..." if axis is ... else (string.ascii_uppercase + string.ascii_lowercase)[axis] for axis in axes

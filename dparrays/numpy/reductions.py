@@ -44,6 +44,9 @@ def _result_type(t: Tracer, kind: str, x: Traced, dtype: Any) -> str:
 def _plain(t: Tracer, kind: str, x: Traced, axes: Shape, keepdims: bool, correction: float = 0) -> Traced:
     """In the type of `x`."""
     ours = {"any": "max", "all": "min"}.get(kind, kind)
+    if ours in ("max", "min") and not x.size:
+        shape = [1 if axis in axes else n for axis, n in enumerate(x.shape) if keepdims or axis not in axes]
+        return Traced.new(t, t.graph.full(shape, _neutral(ours, x), x.layout.dtype), may_be_scalar=True)
     value = each(reduced, t.graph, x.value, ours, axes, bool(keepdims), correction)
     order = (
         None
@@ -123,9 +126,7 @@ def _reduce(
         raise ValueError(f"where must broadcast to the array's shape {x.shape}, but has {selected.shape}")
     if skips_nan := skips_nan and x.dtype.kind not in "iub":
         counted = t.traced(x == x if selected is None else (x == x) & selected)
-    x = astype(t, x, name, copy=False)
-    if kind in ("max", "min") and not x.size:  # there is at most `initial`
-        kind = "sum"
+    x = Traced(t, t.value(x, name), x.layout.but(dtype=name))  # its strides decide the result's order
     y = _fold(t, kind, x, axes, keepdims, counted, ddof)
     if skips_nan and (needs_elements or (kind == "var" and ddof)):
         y = np.where(_count(t, counted, x.shape, axes, keepdims) > ddof, y, math.nan)[()]
