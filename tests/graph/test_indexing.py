@@ -1,5 +1,6 @@
 """Gathers, scatters and scans, with each family of kernels, against NumPy."""
 
+import functools
 import re
 
 import numpy as np
@@ -9,7 +10,7 @@ import dparrays as dpa
 from dparrays.backends.cuda.binaries import fetch_ptx
 from dparrays.graph import indexing
 from dparrays.graph.builder import Graph
-from dparrays.graph.scans import scan
+from dparrays.graph.scans import scan, sorted_end
 from dparrays.graph.schedule import Schedule
 from dparrays.graph.symbols import Symbols
 from dparrays.layout import dense_strides
@@ -117,6 +118,21 @@ def test_scans_of_views_and_with_conversions():
     expected = x.transpose(2, 0, 1).cumsum(-1), x[..., ::-2].cumsum(2), (x > 0).cumsum(0), x[:0]
     for found, wanted in zip(run_sketch(sketch, x), expected, strict=True):
         np.testing.assert_array_equal(found, wanted, strict=True)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "reference"])
+@pytest.mark.parametrize(
+    ("dtype", "last"), [("float32", False), ("uint64", True)] + FULL * [("float16", True)]
+)
+def test_the_end_of_a_stable_sort(family, dtype, last):
+    rng = np.random.default_rng(0)
+    for shape, count in [((2, 3, 2), 3), ((3, 700, 2), 64), ((1, 40_000, 1), 5)]:
+        x = rng.integers(-shape[1] // 2, shape[1] // 2, shape).astype(dtype)
+        if "float" in dtype:
+            x[rng.random(shape) < np.linspace(0.95, 0, shape[0])[:, None, None]] = np.nan
+        (found,) = run(family, functools.partial(sorted_end, axis=1, count=count, last=last), x)
+        order = np.argsort(x, 1, kind="stable")
+        np.testing.assert_array_equal(found, order[:, -count:] if last else order[:, :count])
 
 
 @pytest.mark.parametrize("pattern", ["i", ":j", "ij", "i:j", ":ij", "i::j", ":i:j", "jij"])
@@ -281,7 +297,7 @@ def test_sizes_may_stay_symbolic():
 def test_the_gpu_kernels_compile_for_nvidia_without_float_atomics():
     def sketch(graph, x, few, counts, index, values):
         sums = [add_at(graph, y, index, graph.cast(values, y.dtype)) for y in (x, few, counts)]
-        for y in (*sums, scan(graph, values, "add", 0)):
+        for y in (*sums, scan(graph, values, "add", 0), sorted_end(graph, values, 0, 3)):
             graph.output(y)
         return indexing.scatter(graph, x, [index], values)
 
