@@ -34,6 +34,7 @@ from .work import HIDDEN, MIXED, Task, Work
 _VECTORS = 3  # of a panel
 _KEYS = 128  # of a block: a panel's scores then take half of the L1 cache
 _MOST_ROWS = 288
+_WAKING_PRODUCTS = 500_000  # multiply-adds that a core does in the time that another takes to wake
 _TASKS_FOR_A_CORE = 4  # so that none is long idle at the end
 
 
@@ -51,16 +52,24 @@ class _Scratch(NamedTuple):
     limits: Address  # the start and stop of the keys that each row of a panel sees
 
 
-def copy_row(target: Pointer, source: Pointer, step: int, count: int, lanes: int) -> None:
-    """To reals, in whole vectors."""
+Row = Callable[[int], Pointer]
+
+
+def copy_rows(target: Row, source: Row, rows: tuple[int, int], step: int, count: int, lanes: int) -> None:
+    """To reals, in whole vectors. Rows are short, so the inner loop runs down the columns."""
+
+    def copy_column(width: int, at: int, left: int | None = None) -> None:
+        def copy(row: int) -> None:
+            lang.store(
+                target(row) + at, work.load_bias(source(row) + (at if width > 1 else at * step), width, left)
+            )
+
+        lang.repeat(*rows, copy)
+
     lang.branch(
         step == 1,
-        lambda: over_vectors(
-            count, lanes, lambda at, left: lang.store(target + at, work.load_bias(source + at, lanes, left))
-        ),
-        lambda: lang.repeat(
-            0, count, lambda at: lang.store(target + at, work.load_bias(source + at * step, 1))
-        ),
+        lambda: over_vectors(count, lanes, functools.partial(copy_column, lanes)),
+        lambda: lang.repeat(0, count, functools.partial(copy_column, 1)),
     )
 
 
@@ -130,33 +139,36 @@ class _Panels(NamedTuple):
     def turn_in(
         self,
         s: _Scratch,
-        row: Callable[[int], Pointer],
-        step: int,
+        rows: Callable[[int], tuple[int, int]],
+        x: Any,
+        corner: Pointer,
         count: int,
-        use: Callable[[int, Vec], None],
+        use: Any,
     ) -> None:
-        """`use(i, vector)` gets element i of a vector's worth of rows."""
-        lanes, pitch = self.lanes, self.row_pitch
+        """`use(i, vector)` gets element i of a vector's worth of `rows` of q or the mask."""
+        lanes, pitch, starts = self.lanes, self.row_pitch, lang.private_array(self.lanes, "int64")
 
         def turn(square: int) -> None:
             rows = [lang.load(s.rows + (r * pitch + square * lanes), lanes) for r in range(lanes)]
             for i, vector in enumerate(lang.transpose(rows)):
                 use(square * lanes + i, vector)
 
-        lang.repeat(0, lanes, lambda r: copy_row(s.rows + r * pitch, row(r), step, count, lanes))
+        lang.repeat(0, lanes, lambda r: starts.__setitem__(r, lang.offset(rows(r), x.strides[2:4])))
+        copy_rows(
+            lambda r: s.rows + r * pitch, lambda r: corner + starts[r], (0, lanes), x.strides[4], count, lanes
+        )
         lang.repeat(0, lang.blocks_in(count, lanes), turn)
 
     def begin(self, w: Work, task: Task, s: _Scratch, vector: int) -> None:
         panel, within = lang.div_mod(vector, _VECTORS)
         own, lanes = self.of_panel(s, panel), self.lanes
         queries, sums, tops, totals = moved(own[:4], within * lanes)
-        self.turn_in(
-            s,
-            lambda r: w.q.at(task.batch, task.team, *work.find_row(w, task, vector * lanes + r)),
-            w.q.strides[4],
-            w.q.shape[4],
-            lambda i, q: lang.store(queries + i * self.width, q * w.scale),
-        )
+
+        def put(i: int, q: Vec) -> None:
+            lang.store(queries + i * self.width, q * w.scale)
+
+        corner, first = w.q.at(task.batch, task.team), vector * lanes
+        self.turn_in(s, lambda r: work.find_row(w, task, first + r), w.q, corner, w.q.shape[4], put)
         columns = lang.blocks_in(w.v.shape[3], lanes) * lanes
         lang.repeat(0, columns, lambda i: lang.store(sums + i * self.width, lang.splat(0.0, lanes)))
         for target, value in zip((tops, totals), RunningSoftmax.empty(lanes), strict=True):
@@ -255,13 +267,8 @@ class _Panels(NamedTuple):
             at = scores + key * self.width
             lang.store(at, work.biased(w, lang.load(at, self.lanes), bias))
 
-        self.turn_in(
-            s,
-            lambda r: work.mask_row(w, task, *work.find_row(w, task, row + r)) + start * step,
-            step,
-            count,
-            add,
-        )
+        corner = work.mask_row(w, task, 0, 0) + start * step
+        self.turn_in(s, lambda r: work.find_row(w, task, row + r), w.mask, corner, count, add)
 
     def hide_edges(self, w: Work, task: Task, s: _Scratch, row: int, start: int, count: int) -> None:
         """Likewise."""
@@ -290,13 +297,17 @@ class _Panels(NamedTuple):
             start, stop = work.seen_keys(w, task, first, last)
             return lang.maximum(start, origin), lang.minimum(stop, origin + _KEYS)
 
-        def stage_key(key: int) -> None:
-            for target, x in ((s.keys, w.k), (s.values, w.v)):
-                source = x.at(task.batch, task.head, key)
-                copy_row(target + (key - origin) * self.pitch, source, x.strides[3], x.shape[3], lanes)
+        def stage_one(target: Pointer, x: Any) -> None:
+            keys = within_block(task.first, task.first + task.queries - 1)
+            rows = (
+                (lambda key: target + (key - origin) * self.pitch),
+                functools.partial(x.at, task.batch, task.head),
+            )
+            copy_rows(*rows, keys, x.strides[3], x.shape[3], lanes)
 
         def stage() -> None:
-            lang.repeat(*within_block(task.first, task.first + task.queries - 1), stage_key)
+            stage_one(s.keys, w.k)
+            stage_one(s.values, w.v)
             staged[0] = 1
 
         def visit(panel: int) -> None:
@@ -352,10 +363,9 @@ def _kernel(panels: _Panels) -> Kernel:
 
 def launch_with_scratch(plan: Plan, kernel: Kernel, w: Work, sizes: Any) -> None:
     """Each worker gets the fields of a named tuple of `sizes`, in whole cache lines."""
-    tasks, padded = (
-        plan.tasks(w.tasks, parts=32 * plan.device.compute_units),
-        [round_up(n, 16) for n in sizes],
-    )
+    products = (w.q.size + w.y.size // w.y.shape[0]) * w.keys
+    tasks = plan.tasks(w.tasks, 1 if products < _WAKING_PRODUCTS else None, 32 * plan.device.compute_units)
+    padded = [round_up(n, 16) for n in sizes]
     memory = plan.scratch((tasks.workers, sum(padded)))
     parts = sizes._make(memory.cut(1, sum(padded[:i]), sum(padded[: i + 1])) for i in range(len(sizes)))
     plan.launch_workers(kernel, tasks, tasks, sizes=(w, parts, sum(padded)))

@@ -25,7 +25,7 @@ from ...problems import Attention
 from ..blocks.loops import Values, iterate
 from ..blocks.work import Address, claiming, moved
 from . import work
-from .cpu import copy_row, launch_with_scratch, mask_state, store_row
+from .cpu import copy_rows, launch_with_scratch, mask_state, store_row
 from .softmax import RunningSoftmax
 from .work import HIDDEN, Task, Work
 
@@ -66,7 +66,7 @@ class _Rows(NamedTuple):
 
     def begin(self, w: Work, task: Task, s: _Scratch, row: int) -> None:
         source = w.q.at(task.batch, task.team, *work.find_row(w, task, row))
-        copy_row(s.queries, source, w.q.strides[4], w.q.shape[4], self.lanes)
+        copy_rows(lambda _: s.queries, lambda _: source, (0, 1), w.q.strides[4], w.q.shape[4], self.lanes)
         self.store(s.sums, (lang.splat(0.0, self.lanes),) * lang.blocks_in(self.columns, self.lanes))
         self.store(s.stats, RunningSoftmax.empty(self.lanes))
 
@@ -85,7 +85,7 @@ class _Rows(NamedTuple):
                 prefetch(x.at(task.batch, task.head, key) + at)
 
         def multiply(i: int) -> None:
-            fetch(w.v, start + i, self.columns)
+            lang.when(row == 0, lambda: fetch(w.v, start + i, self.columns))
             terms = zip(q, self.load(w.k.at(task.batch, task.head, start + i), self.size), strict=True)
             lang.store(
                 s.products + i * lanes,
@@ -108,7 +108,7 @@ class _Rows(NamedTuple):
             return (total[0] + weights,)
 
         def add_value(parts: Values, i: int) -> Values:
-            fetch(w.k, stop + i, self.size)
+            lang.when(row == work.count_rows(w, task) - 1, lambda: fetch(w.k, stop + i, self.size))
             values = self.load(w.v.at(task.batch, task.head, start + i), self.columns)
             return tuple(
                 lang.fma(s.scores[i], value, part) for value, part in zip(values, parts, strict=True)
@@ -116,7 +116,7 @@ class _Rows(NamedTuple):
 
         if w.mask:
             source, step = work.mask_row(w, task, *work.find_row(w, task, row)), w.mask.strides[4]
-            copy_row(s.biases, source + start * step, step, count, lanes)
+            copy_rows(lambda _: s.biases, lambda _: source + start * step, (0, 1), step, count, lanes)
         lang.repeat(0, count, multiply)
         (peak,) = iterate(0, vectors, (lang.splat(-math.inf, lanes),), score)
         softmax, factor = RunningSoftmax(*self.load(s.stats, 2 * lanes)).raised(lang.lane_max(peak))
@@ -161,7 +161,7 @@ def refuse(problem: Attention, device: DeviceInfo) -> str | None:
 
 def plan_attention(problem: Attention, plan: Plan) -> None:
     tiling, cores = work.tiling_for(problem, _MOST_ROWS, _KEYS), plan.device.compute_units
-    tiling = tiling.split(problem, math.lcm(tiling.tiles, cores) if tiling.tiles < 4 * cores else 1, 4)
+    tiling = tiling.split(problem, math.lcm(tiling.tiles, cores) if tiling.tiles < 4 * cores else 1, 16)
     sizes = _Scratch._make([_MOST_ROWS * _LONGEST] * 3 + [_KEYS * plan.lanes, _KEYS, _KEYS])
     with work.planned_work(plan, problem, tiling, on_gpu=False) as w:
         launch_with_scratch(

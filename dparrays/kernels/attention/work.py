@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from ... import language as lang
 from ...language import Array, Divisor, NdItem, Pointer, Vec
+from ...language.control import unravel_narrow
 from ...language.typed import load_typed
 from ...layout import Shape, Tensor
 from ...planning.plan import Plan, ceil_div, round_up
@@ -118,7 +119,7 @@ def count_rows(w: Work, task: Task) -> int:
 
 def find_row(w: Work, task: Task, row: int) -> tuple[int, int]:
     """Its query and member. The last row stands in for those after it."""
-    query, member = lang.div_mod(lang.minimum(row, count_rows(w, task) - 1), w.members)
+    query, member = unravel_narrow(lang.minimum(row, count_rows(w, task) - 1), [w.members])
     return task.first + query, member
 
 
