@@ -1,0 +1,48 @@
+"""Attention's GPU kernels, assembled without a GPU."""
+
+import re
+
+import numpy as np
+import pytest
+
+import dparrays as dpa
+from dparrays.backends.cuda import binaries
+from dparrays.kernels.attention import hopper_plan
+from tests.backends.imagined import H100, HOPPER, ImaginedPlace, run_on
+from tests.support import FULL
+
+KINDS = [("float16", 64, None, 3), ("float32", 128, "bool", 2)] + FULL * [
+    (dtype, size, mask, consumers)
+    for dtype, sizes in (("float16", (40, 128, 256)), ("float32", (64, 96)))
+    for size in sizes
+    for mask in (None, "bool", "float32")
+    for consumers in (1, 2, 3)
+]
+
+
+@pytest.mark.parametrize(("dtype", "size", "mask", "consumers"), KINDS)
+def test_hoppers_products_stay_under_way(dtype, size, mask, consumers, monkeypatch):
+    def choose(problem, _device):
+        return min(hopper_plan.forms_for(problem), key=lambda form: abs(form.consumers - consumers))
+
+    monkeypatch.setattr(hopper_plan, "choose_form", choose)
+    place, q = run_on(ImaginedPlace(HOPPER), monkeypatch), np.zeros((2, 70, 512, size), dtype)
+    dpa.attention(q, q, q, mask=mask and np.zeros((512, 512), mask))
+    *helpers, attention = map(binaries.fetch_ptx, place.launches)
+    report = binaries.link(attention.code, "sm_90a").report
+    assert attention.entry == "hopper_attention"
+    assert attention.local_bytes <= HOPPER.local_bytes
+    assert "Performance Loss" not in report, report
+    assert int(re.search(r"(\d+) bytes stack frame", report)[1]) <= 32, (
+        report
+    )  # a few of the producer's words
+    assert not any(b".f64" in ptx.code for ptx in (*helpers, attention))
+
+
+@pytest.mark.parametrize("kernel", ["gpu_tiles", "reference"])
+def test_the_portable_kernels_build_without_float64(kernel, monkeypatch):
+    place, k = run_on(ImaginedPlace(H100), monkeypatch), np.zeros((1, 2, 4096, 64), "float16")
+    with dpa.use_kernel(kernel):
+        dpa.attention(k[:, :, :100], k, k, mask=np.ones(4096, bool))
+    assert place.launches
+    assert not any(b".f64" in binaries.fetch_ptx(launch).code for launch in place.launches)
