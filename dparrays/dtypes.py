@@ -21,6 +21,7 @@ GRAPH_TYPES = ("bool", *INTEGER_TYPES, *FLOAT_TYPES)  # that formulas compute wi
 KERNEL_TYPES = (*GRAPH_TYPES, "complex64", "complex128")  # that a user's kernel takes
 
 
+@functools.cache
 def itemsize(dtype: str) -> int:
     return storage_type(dtype).itemsize
 

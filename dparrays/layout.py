@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ class Space(NamedTuple):
     w: int
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)  # never changed, but a frozen one takes four times as long to make
 class Tensor:
     """A strided view of a named buffer. Strides and offset count elements."""
 
@@ -57,17 +58,16 @@ class Tensor:
 
     def array(self, axes: Callable[..., Shape] | None = None) -> Array:
         """As a kernel's argument that knows its shape and strides, by the field names of `axes` if given."""
-        shape, strides = (axes(*numbers) if axes else numbers for numbers in (self.shape, self.strides))
-        return Array(self, shape, strides, adjacent=False)
+        if axes:
+            return Array(self, axes(*self.shape), axes(*self.strides), False)
+        return Array(self, self.shape, self.strides, False)
 
     def view(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> Tensor:
-        return self.but(shape=tuple(shape), strides=tuple(strides), offset=self.offset + skip)
+        return Tensor(self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset + skip, self.aligned)
 
     def but(self, **changes: Any) -> Tensor:
         """`dataclasses.replace` in a fifth of its time, which shows in planning."""
-        copy = object.__new__(type(self))
-        vars(copy).update(vars(self), **changes)
-        return copy
+        return type(self)(**vars(self) | changes)
 
     def reshaped(self, shape: Sequence[int]) -> Tensor:
         """The same dense memory, in C order with another shape."""
@@ -89,8 +89,11 @@ class Tensor:
 
     def pick(self, axes: Sequence[int | None]) -> Tensor:
         """The given axes in the given order, with `None` for a new axis of size 1."""
-        shape = [1 if axis is None else self.shape[axis] for axis in axes]
-        return self.view(shape, [0 if axis is None else self.strides[axis] for axis in axes])
+        shape, strides = [], []
+        for axis in axes:
+            shape.append(1 if axis is None else self.shape[axis])
+            strides.append(0 if axis is None else self.strides[axis])
+        return self.view(shape, strides)
 
     def span(self) -> tuple[int, int]:
         """The range of offsets, from the first element, that holds all the others."""
@@ -125,7 +128,7 @@ class Tensor:
         return np.unique(addresses).size < self.size
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class TensorMap(Tensor):
     """A launch's argument from which the TMA copies boxes. It has five axes, and the last is dense.
 
@@ -141,7 +144,7 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> S
     strides, step = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
-        step *= max(shape[axis], 1)
+        step *= size if (size := shape[axis]) >= 1 else 1
     return tuple(strides)
 
 
@@ -154,7 +157,9 @@ def memory_order(tensor: Tensor, *usual: Sequence[int]) -> Shape:
     axes = range(len(tensor.shape))
     known = [axis for axis in axes if tensor.shape[axis] > 1 and tensor.strides[axis]]
     by_stride = sorted(known, key=lambda axis: -abs(tensor.strides[axis]))
-    for order in (axes, *usual):
+    if by_stride == known:
+        return tuple(axes)
+    for order in usual:
         if [axis for axis in order if axis in known] == by_stride:
             return tuple(order)
     remaining = iter(by_stride)
@@ -204,14 +209,13 @@ class Layout:
 
     @classmethod
     def parse(cls, layout: object, rank: int, argument: str = "layout") -> Layout:
-        places = {letter: place for place, letter in enumerate(axis_letters(layout, rank, argument))}
-        return cls(tuple(places.get(letter) for letter in "ncdhw" if letter in "nc" or letter in places))
+        return _layout_of(axis_letters(layout, rank, argument))
 
     @property
     def spatial_rank(self) -> int:
         return len(self.axes) - 2
 
-    @property
+    @functools.cached_property
     def present(self) -> Shape:
         return tuple(axis for axis in self.axes if axis is not None)
 
@@ -225,5 +229,15 @@ class Layout:
         return tuple(sizes[axis] for axis in sorted(self.present))
 
     def order_of(self, tensor: Tensor) -> Shape:
+        return memory_order(tensor, self._channels_last, self.present)
+
+    @functools.cached_property
+    def _channels_last(self) -> Shape:
         n, c, *spatial = self.axes
-        return memory_order(tensor, Layout((n, *spatial, c)).present, self.present)
+        return Layout((n, *spatial, c)).present
+
+
+@functools.cache
+def _layout_of(letters: str) -> Layout:
+    places = {letter: place for place, letter in enumerate(letters)}
+    return Layout(tuple(places.get(letter) for letter in "ncdhw" if letter in "nc" or letter in places))

@@ -14,12 +14,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..language.complaints import Report
-from ..layout import Tensor
-from ..planning.plan import Launch, Variable
+from ..planning.plan import Form, Launch
 
 
-class Form(NamedTuple):
-    """What is common to all launches whose arguments have the same types. The last four number arguments."""
+class Format(NamedTuple):
+    """How the arguments of one `Form` become bytes. The last four list positions of arguments."""
 
     packer: struct.Struct
     offsets: list[int]  # in bytes
@@ -30,18 +29,16 @@ class Form(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _form(kinds: tuple[type, ...], real: str) -> Form:
-    def find(*wanted: type) -> list[int]:
-        return [i for i, kind in enumerate(kinds) if issubclass(kind, wanted)]
-
-    codes = [real if issubclass(kind, float) else "q" for kind in kinds]
+def _format(form: Form, real: str) -> Format:
+    codes = [real if issubclass(kind, float) else "q" for kind in form.kinds]
     offsets = [struct.calcsize("".join(codes[:i]) + "0" + code[0]) for i, code in enumerate(codes)]
-    singles = [] if real == "d" else find(float)
-    packer = struct.Struct("".join(codes))
-    return Form(packer, offsets, find(Tensor, Variable), find(Tensor), singles, find(Report))
+    singles = [] if real == "d" else form.find(float)
+    return Format(
+        struct.Struct("".join(codes)), offsets, form.varying, form.tensors, singles, form.find(Report)
+    )
 
 
-def lay_out(launch: Launch, packed: bool) -> tuple[Form, bytes]:
+def lay_out(launch: Launch, packed: bool) -> tuple[Format, bytes]:
     """Whole words, with zeros for the addresses.
 
     If `packed`, a float32 takes four bytes, as in a C struct. Otherwise every argument takes eight.
@@ -49,7 +46,7 @@ def lay_out(launch: Launch, packed: bool) -> tuple[Form, bytes]:
     notes, key = vars(launch), "packed words" if packed else "words"  # like a cached property
     if key not in notes:
         values = list(launch.leaves)
-        form = _form(tuple(map(type, values)), "d" if launch.real == "float64" else "f" if packed else "f4x")
+        form = _format(launch.form, "d" if launch.real == "float64" else "f" if packed else "f4x")
         for i in form.varying:
             values[i] = 0
         for i in form.singles:

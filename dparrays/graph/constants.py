@@ -12,7 +12,7 @@ import numpy as np
 
 from ..backends.place import Place
 from ..planning.plan import COUNTERS, SCRATCH, TABLES
-from .tasks import Placed, Planned, Spot
+from .tasks import Placed, Planned, Spot, upload_tables
 
 
 @dataclass(eq=False)
@@ -57,9 +57,10 @@ class Constants:
                 seen.update(maker.sizes)
                 pending += maker, *sorted(maker.reads)
 
-    def make(self, inputs: Mapping[str, int]) -> dict[str, Constant]:
-        """From the inputs at these addresses."""
+    def make(self, inputs: Mapping[str, int]) -> None:
+        """From the inputs at these addresses. Then all that are `wanted` are `held`."""
         place, held = self.place, self.held
+        upload_tables(place, [planned for maker in self.makers for planned, _, _ in maker.parts])
         readers = Counter(name for maker in self.makers for name in maker.reads)
         for maker in self.makers:
             made = {name: Constant(*place.allocate_lasting(size)) for name, size in maker.sizes.items()}
@@ -71,7 +72,6 @@ class Constants:
             readers.subtract(maker.reads)
             for name in (name for name in maker.reads if not readers[name] and name not in self.wanted):
                 held.pop(name, None)
-        return {name: held[name] for name in self.wanted}
 
     def _launch(
         self,
@@ -88,7 +88,7 @@ class Constants:
             else (None, 0)
         )
         at = {name: addresses[starts[name][0]] + starts[name][1] for name in used & starts.keys()}
-        at |= {SCRATCH: scratch[1], COUNTERS: counters[1], TABLES: planned.upload_tables(place)}
+        at |= {SCRATCH: scratch[1], COUNTERS: counters[1], TABLES: planned.uploaded[1]}
         if launches:
             place.bind(
                 [(launch, [(0, at[name] + skip) for name, skip in spots]) for launch, spots in launches]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,8 @@ from .explanation import Launched, Left, ProgramExplanation
 from .progress import load_kernels
 from .schedule import Schedule
 from .steps import Call, Work
-from .symbols import Size, resolved
+from .symbols import resolved, value_of
+from .tasks import upload_tables
 
 
 def _bits(number: Any, dtype: str, real: str) -> int:
@@ -45,8 +47,7 @@ class Program(Executable):
         self.read = list(schedule.read)  # the inputs of a run
         self.constants: dict[str, Constant] = {}
         self.is_loaded = False
-        self._packed: dict[str, tuple[Work, str]] = {}  # each packed weight's user, and its name there
-        self._with_packed: dict[Work, dict[str, Any]] = {}
+        self.wirings = {work: schedule.wiring(work, self.plans[work.task]) for work in schedule.works}
 
     def explain(self) -> ProgramExplanation:
         steps: list[Launched | Left] = []
@@ -66,37 +67,20 @@ class Program(Executable):
         )
         return ProgramExplanation(self.place.label, tuple(steps), self.layout.arena_bytes, sum(sizes))
 
-    def _starts(self, work: Work) -> dict[str, Any]:
-        """With the names of its packed weights, which say what they are made from and how."""
-        packings = self.plans[work.task].packings
-        if not packings or work in self._with_packed:
-            return self._with_packed.get(work, work.starts)
-        starts = self._with_packed[work] = dict(work.starts)
-        for local, packing in packings.items():
-            (buffer, at), source = (
-                starts[packing.source],
-                next(x for x in work.task.numbers[0] if x.name == packing.source),
-            )
-            name = f"packed {packing.key} {self.lowered.contents.get(buffer, buffer)} {at} {source.strides}"
-            starts[local], self._packed[name] = (name, 0), (work, local)
-        return starts
+    def _constant_names(self, works: Iterable[Work]) -> set[str]:
+        return set().union(*[self.wirings[work].constants for work in works])
 
-    def _constant_names(self, works: Sequence[Work]) -> set[str]:
-        names = set()
-        for work in works:
-            starts = self._starts(work)
-            names |= {starts[local][0] for local in self.plans[work.task].names & starts.keys()}
-        return {name for name in names if name in self._packed or name in self.lowered.makers}
+    @functools.cached_property
+    def _packed(self) -> dict[str, tuple[Work, str]]:
+        return {name: user for wiring in self.wirings.values() for name, user in wiring.packed.items()}
 
     def _maker_of(self, name: str) -> Maker | None:
         lowered = self.lowered
         if name in self._packed:
             work, local = self._packed[name]
-            planned = self.plans[work.task]
-            packed, starts = planned.packings[local].packed, self._starts(work)
-            return Maker(
-                {name: packed.size * packed.itemsize}, [(planned, planned.packing_launches(local), starts)]
-            )
+            planned, starts = self.plans[work.task], self.wirings[work].starts
+            packed, launches = planned.packings[local].packed, planned.packing_launches(local)
+            return Maker({name: packed.size * packed.itemsize}, [(planned, launches, starts)])
         if name not in lowered.makers:
             return None
         works = lowered.makers[name]
@@ -122,9 +106,10 @@ class Program(Executable):
         )
         if constants.makers:
             place.await_operands(True)
-        self.constants |= constants.make({name: addresses[i] for name, i in self.lowered.inputs.items()})
-        if constants.makers:
+            constants.make({name: addresses[i] for name, i in self.lowered.inputs.items()})
             pool.release_idle()  # what only led to the constants
+        self.constants |= {name: constants.held[name] for name in constants.wanted}
+        upload_tables(place, self.plans.values())
         fixed = self._constant_names([work for work in unbound if work not in schedule.varying])
         schedule.constants |= {name: self.constants[name] for name in fixed}
         for y in schedule.resolve_returned(self.values):
@@ -151,15 +136,18 @@ class Program(Executable):
         return self.layout.homes.get(buffer) or (self.slots[buffer], 0)
 
     def _bound(self, work: Work) -> list[Bound]:
-        layout, planned, starts = self.layout, self.plans[work.task], self._starts(work)
+        layout, planned, starts = self.layout, self.plans[work.task], self.wirings[work].starts
         homes = {SCRATCH: layout.homes[work], COUNTERS: layout.counters[work]}
-        homes[TABLES] = self.slots[ABSOLUTE], planned.upload_tables(self.place)
+        homes[TABLES] = self.slots[ABSOLUTE], planned.uploaded[1]
         for name in planned.names & starts.keys():
             buffer, at = starts[name]
             slot, start = self.slot(buffer)
-            homes[name] = slot, start + (self.values[at.place] if type(at) is Size else at)
+            homes[name] = slot, start + value_of(at, self.values)
         bound: list[Bound] = [
-            (launch, [(homes[name][0], homes[name][1] + skip) for name, skip in spots])
+            (
+                launch,
+                [(homes[name][0], homes[name][1] + skip) if skip else homes[name] for name, skip in spots],
+            )
             for launch, spots in planned.launches
         ]
         if work not in self.schedule.varying:

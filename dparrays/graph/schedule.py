@@ -7,7 +7,7 @@ import itertools
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..backends.cache import no_collections
 from ..backends.place import Bound, Slot
@@ -21,7 +21,7 @@ from .lowering import lower
 from .passes import optimize
 from .steps import Call, Work
 from .symbols import any_symbolic, resolver, sizes_in
-from .tasks import Planned, Task
+from .tasks import Planned, Spot, Task
 
 ARENA, SAVED = "arena", "saved"  # with a number, the names of a run's blocks of memory
 _LONG_RUN = 8  # tasks: binding them takes several times as long as one more wait for the device does
@@ -66,6 +66,14 @@ class Layout:
         return fits and 2 * sum(needs.values()) + (1 << 20) >= sum(map(capacities.__getitem__, needs))
 
 
+class Wiring(NamedTuple):
+    """What one work's launches read and write, for all the plans that have the same `needs`."""
+
+    starts: dict[str, Spot]  # by the task's own names, with its packed weights
+    constants: set[str]
+    packed: dict[str, tuple[Work, str]]  # each packed weight's user, and its name there
+
+
 class Schedule:
     def __init__(self, graph: Graph, unaligned: Collection[int] = ()) -> None:
         """`unaligned` lists the inputs that do not start on a multiple of 16 bytes."""
@@ -101,6 +109,7 @@ class Schedule:
         self.constants: dict[str, Constant] = {}  # that every size needs
         self._fixed: dict[Task, Planned] = {}
         self._names: dict[Task, set[str]] = {task: set() for task in self.users}
+        self._wirings: dict[tuple[Work, object], Wiring] = {}
         self._layout: Layout | None = None
         for step in lowered.steps:
             self._will_read(step.buffers if isinstance(step, Call) else ())
@@ -150,6 +159,20 @@ class Schedule:
                     [work.starts[n][0] for work in self.users[task] for n in sorted(new & work.starts.keys())]
                 )
         return plans
+
+    def wiring(self, work: Work, planned: Planned) -> Wiring:
+        """A packed weight's name says what it is made from, and how."""
+        if known := self._wirings.get((work, planned.needs)):
+            return known
+        starts, packed, lowered = dict(work.starts), {}, self.lowered
+        for local, packing in planned.packings.items():
+            buffer, at = starts[packing.source]
+            strides = next(x.strides for x in work.task.numbers[0] if x.name == packing.source)
+            name = f"packed {packing.key} {lowered.contents.get(buffer, buffer)} {at} {strides}"
+            starts[local], packed[name] = (name, 0), (work, local)
+        constants = {starts[local][0] for local in planned.names & starts.keys()}
+        constants = {name for name in constants if name in packed or name in lowered.makers}
+        return self._wirings.setdefault((work, planned.needs), Wiring(starts, constants, packed))
 
     def layout_for(self, plans: dict[Task, Planned], values: Sequence[Any]) -> Layout:
         needs: dict[Hashable, int] = {size: values[size.place] for size in self.growing}

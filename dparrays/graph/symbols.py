@@ -171,6 +171,11 @@ def example(size: Any) -> Any:
     return size.symbols.examples[size.place] if type(size) is Size else size
 
 
+def value_of(size: Any, values: Sequence[Any]) -> Any:
+    """In the call whose tape has these `values`."""
+    return values[size.place] if type(size) is Size else size
+
+
 def deferred(function: Callable[..., Any], *operands: Any) -> Any:
     """A function of sizes, which is worked out for each call if any of them is symbolic."""
     symbols = next((x.symbols for x in operands if type(x) is Size), None)

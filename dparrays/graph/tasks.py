@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import math
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..backends.place import Memory, Place, Spec
+from ..dtypes import itemsize
 from ..kernels.blocks.copy import plan_copy
 from ..kernels.blocks.fused import POSITIONS, Fused
 from ..kernels.elementwise import IMPLEMENTATIONS
@@ -24,6 +27,8 @@ from .views import same_layout
 
 Spot = tuple[str, int]  # a buffer and a byte offset, or a variable and zero
 Placed = tuple[Launch, list[Spot]]  # with those of its tensors and variables, by the task's own names
+
+_uploading = threading.Lock()
 
 
 class Operand(NamedTuple):
@@ -90,42 +95,38 @@ class Task:
 class Planned:
     """A task's launches for one set of sizes."""
 
-    def __init__(self, plan: Plan, kernel: str, launches: list[Placed]) -> None:
-        self.launches = launches
+    def __init__(self, plan: Plan, kernel: str, launches: list[Placed], operands: Sequence[Operand]) -> None:
+        self.launches, self.elements = launches, sum([math.prod(x.shape) for x in operands])
         self.packings = {packing.packed.buffer: packing for packing in plan.packings}
         self.kernel, self.tables = kernel, plan.tables
-        self.names = {name for _, spots in self.launches for name, _ in spots}
-        self.scratch_bytes, self.counter_bytes = (
-            plan.scratch_bytes,
-            round_up(4 * plan.counter_count, ALIGNMENT),
-        )
-        self._uploaded: Memory | None = None
-
-    @functools.cached_property
-    def elements(self) -> int:
-        return sum(tensor.size for launch, _ in self.launches for tensor in launch.tensors)
+        self.names = frozenset([name for _, spots in launches for name, _ in spots])
+        self.needs = self.names, *[packing.key for packing in plan.packings]  # which decide its constants
+        self.scratch_bytes = plan.scratch_bytes
+        self.counter_bytes = round_up(4 * plan.counter_count, ALIGNMENT)
+        self.uploaded: Memory = None, 0  # its tables
 
     def packing_launches(self, name: str) -> list[Placed]:
         return [_placed(each, {}) for each in self.packings[name].launches]
 
-    def upload_tables(self, place: Place) -> int:
-        """Their address, which lasts as long as this does."""
-        if self.tables and not self._uploaded:
-            memory = place.upload_lasting(np.frombuffer(self.tables, np.uint8).copy())
-            self._uploaded = self._uploaded or memory  # another thread may have been quicker
-        return self._uploaded[1] if self._uploaded else 0
+
+def upload_tables(place: Place, plans: Iterable[Planned]) -> None:
+    """All that are not there yet, in one piece: on a GPU, an upload takes as long as planning does."""
+    with _uploading:
+        if new := [planned for planned in dict.fromkeys(plans) if planned.tables and not planned.uploaded[1]]:
+            joined = bytearray().join([planned.tables for planned in new])
+            owner, address = place.upload_lasting(np.frombuffer(joined, np.uint8))
+            for planned in new:
+                planned.uploaded, address = (owner, address), address + len(planned.tables)
 
 
 def _placed(launch: Launch, moved: Mapping[str, Spot]) -> Placed:
     spots = []
-    for leaf in launch.leaves:
-        if type(leaf) is int:
-            continue
-        if isinstance(leaf, Tensor):
-            name, start = moved.get(leaf.buffer) or (leaf.buffer, 0)
-            spots.append((name, start + leaf.offset * leaf.itemsize))
-        elif isinstance(leaf, Variable):
+    for leaf in map(launch.leaves.__getitem__, launch.form.varying):
+        if type(leaf) is Variable:
             spots.append((leaf.name, 0))
+        else:
+            name, start = moved.get(leaf.buffer) or (leaf.buffer, 0)
+            spots.append((name, start + leaf.offset * itemsize(leaf.dtype)))
     return launch, spots
 
 
@@ -150,7 +151,7 @@ def _plan_expression(
         kernel = selector.choose("element-wise", IMPLEMENTATIONS, problem, plan.device)
     if tensors[-1].size:
         kernel.fill(problem, plan)
-    return Planned(plan, kernel.name, [_placed(each, {}) for each in plan.launches])
+    return Planned(plan, kernel.name, [_placed(each, {}) for each in plan.launches], operands)
 
 
 def _plan_operation(
@@ -184,4 +185,4 @@ def _plan_operation(
         _placed(each, {f"staged {name}": spot for name, spot in moved.items()})
         for each in plan.launches[first:]
     ]
-    return Planned(plan, kernel, placed + [_placed(each, moved) for each in plan.launches[:first]])
+    return Planned(plan, kernel, placed + [_placed(each, moved) for each in plan.launches[:first]], operands)

@@ -14,7 +14,9 @@ Outline = tuple[type, tuple["Outline", ...]] | None
 
 
 def outline_of(record: object) -> Outline:
-    return (type(record), tuple(map(outline_of, record))) if isinstance(record, tuple) else None
+    if not isinstance(record, tuple):
+        return None
+    return type(record), tuple([None if type(field) is int else outline_of(field) for field in record])
 
 
 def _width(outline: Outline) -> int:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 import numpy as np
 
 from ..dtypes import itemsize
-from ..language import Kernel, NdItem, Records
+from ..language import Array, Kernel, NdItem, Records
 from ..language.fingerprints import Fingerprint
 from ..language.records import outline_of
 from ..language.values import Struct
@@ -30,8 +30,7 @@ ALIGNMENT = 256  # bytes: a whole number of cache lines on every device
 COUNTERS_IN_A_LINE = 16  # of a CPU's cache
 NARROW_INDEX_LIMIT = 1 << 30  # leaves room for the overshoot of a last, partial tile
 _MOST_GROUPS = 1 << 20  # kernels of one item per result loop, so that ranges stay below 2**31
-_MOST_DIGESTS = 1024
-_digests: dict[tuple[Any, ...], str] = {}  # of the forms of arguments
+_MOST_FORMS = 1024
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -77,7 +76,22 @@ class Tasks(NamedTuple):
     claimed: Address  # a cache line of counters for each worker, if there are more parts than workers
 
 
-@dataclass(frozen=True)
+class Form:
+    """What is common to all launches whose arguments have the same structure and types."""
+
+    def __init__(self, arguments: tuple[Any, ...], leaves: Sequence[Any]) -> None:
+        self.digest, self.kinds = Fingerprint(_form(arguments)).digest, [*map(type, leaves)]
+        self.tensors, self.varying = self.find(Tensor), self.find(Tensor, Variable)
+
+    def find(self, *wanted: type) -> list[int]:
+        """The positions of such leaves."""
+        return [i for i, kind in enumerate(self.kinds) if issubclass(kind, wanted)]
+
+
+_forms: dict[tuple[Any, ...], Form] = {}
+
+
+@dataclass(eq=False)
 class Launch:
     """Arguments are integers, floats and tensors (which become pointers), in any tuples and structs."""
 
@@ -99,54 +113,55 @@ class Launch:
     most_groups: int = 0  # if set, a SYCL device starts only so many, which do the others' work in turn
     tasks: int = 0  # that a CPU's workers share
 
+    def __post_init__(self) -> None:
+        self.leaves: list[Any] = []  # all that the compiled kernel is passed, in order
+        outline: list[Any] = []
+        _walk(arguments := (self.item, self.arguments, self.sizes), self.leaves, outline)
+        self.leaves += [self.groups] * bool(self.most_groups)
+        if not (form := _forms.get(key := (*outline, *map(type, self.leaves)))):
+            if len(_forms) >= _MOST_FORMS:
+                _forms.clear()
+            form = _forms[key] = Form(arguments, self.leaves)
+        self.form = form
+        self.tensors: list[Tensor] = [*map(self.leaves.__getitem__, form.tensors)]
+
     @property
     def started_groups(self) -> int:
         return min(self.groups, self.most_groups or self.groups)
 
     @functools.cached_property
-    def _walked(self) -> tuple[list[Any], tuple[Any, ...]]:
-        """The leaves, and with their types all that tells the form of the arguments from another."""
-        leaves: list[Any] = []
-        outline: list[Any] = []
-        _walk((self.item, self.arguments, self.sizes), leaves, outline)
-        return leaves, (*outline, *map(type, leaves))
-
-    @property
-    def leaves(self) -> list[Any]:
-        """All that the compiled kernel is passed, in order."""
-        return [*self._walked[0], self.groups] if self.most_groups else self._walked[0]
-
-    @functools.cached_property
-    def tensors(self) -> list[Tensor]:
-        return [leaf for leaf in self.leaves if type(leaf) is not int and isinstance(leaf, Tensor)]
-
-    @functools.cached_property
     def signature(self) -> str:
         """Equal for launches that can share compiled code."""
-        dtypes, outline = ",".join([tensor.dtype for tensor in self.tensors]), self._walked[1]
-        if not (form := _digests.get(outline)):
-            if len(_digests) >= _MOST_DIGESTS:
-                _digests.clear()
-            form = _digests[outline] = Fingerprint(_form((self.item, self.arguments, self.sizes))).digest
+        dtypes = ",".join([tensor.dtype for tensor in self.tensors])
         names = "cpu_only", "public", "checks_bounds", "over_range", "most_groups"
         flags = [name for name in names if getattr(self, name)]
-        shape = f"{self.group_limit or self.group_size}x{self.resident_groups}"
-        return " ".join(
-            [self.kernel.fingerprint, self.real, f"i{self.index_bits}", shape, f"({dtypes})", form, *flags]
-        )
+        shape = f"i{self.index_bits} {self.group_limit or self.group_size}x{self.resident_groups}"
+        return " ".join([self.kernel.fingerprint, self.real, shape, f"({dtypes})", self.form.digest, *flags])
 
 
 def _walk(members: tuple[Any, ...], leaves: list[Any], outline: list[Any]) -> None:
     """Adds the leaves, and for each tuple and struct its class, its length and where it starts."""
     for member in members:
-        if type(member) is int:
+        if (kind := type(member)) is int or kind is Tensor:
             leaves.append(member)
+        elif kind is Array:  # as below, but quicker
+            shape, strides = member.shape, member.strides
+            outline += (
+                kind,
+                type(shape),
+                type(strides),
+                len(shape),
+                member.adjacent,
+                member.writable,
+                len(leaves),
+            )
+            leaves += member.data, *shape, *strides
         elif isinstance(member, tuple):
-            outline += type(member), len(member), len(leaves)
+            outline += kind, len(member), len(leaves)
             _walk(member, leaves, outline)
         elif isinstance(member, Struct):
             parts, facts = member.take_apart()
-            outline += type(member), facts, len(leaves)
+            outline += kind, facts, len(leaves)
             _walk(parts, leaves, outline)
         else:
             leaves.append(member)
@@ -328,7 +343,8 @@ class Plan:
         size = size or self.group_size
         launch = Launch(kernel, groups, size, tensors, sizes, self.real, 32, resident, cooperative)
         reach = max(groups * size, *[_reach(tensor.shape, tensor.strides) for tensor in launch.tensors])
-        self._add(launch if reach < NARROW_INDEX_LIMIT else replace(launch, index_bits=64))
+        launch.index_bits = 32 if reach < NARROW_INDEX_LIMIT else 64
+        self._add(launch)
 
     def _add(self, launch: Launch) -> None:
         if self.device.limited and not launch.cpu_only:

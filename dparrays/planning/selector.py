@@ -89,7 +89,10 @@ def choose(
 ) -> Implementation:
     forced = thread_state.forced
     # An operation with a single kernel leaves nothing to choose.
-    allowed = [kernel for kernel in implementations if kernel.answers_to(forced) or len(implementations) == 1]
+    is_free = forced is None or len(implementations) == 1
+    allowed = (
+        implementations if is_free else [kernel for kernel in implementations if kernel.answers_to(forced)]
+    )
     if not allowed:
         names = ", ".join(kernel.name for kernel in implementations)
         raise ValueError(f"{operation} has no kernel {forced!r}; its kernels are {names}")

@@ -6,6 +6,7 @@ import pytest
 import dparrays.lang as dl
 from dparrays import backends
 from dparrays.backends.cuda.binaries import fetch_cubin, fetch_ptx
+from dparrays.backends.lowering.writes import written_arguments
 from dparrays.language import inside, kernel
 from dparrays.language.complaints import Complaint
 from dparrays.layout import Tensor
@@ -52,3 +53,8 @@ def test_ptx_shows_which_arrays_are_written(monkeypatch):
         fetch_ptx(launch).written >> i & 1 for i, leaf in enumerate(launch.leaves) if isinstance(leaf, Tensor)
     ]
     assert found == [False, True, False, True, True, True, True, False]
+
+
+def test_a_write_through_the_first_argument_marks_no_other():
+    code = "define void @k(ptr %a, ptr %b) {\n  store i32 0, ptr %a\n}"
+    assert written_arguments(code, {"%a": 0, "%b": 1}) == 1

@@ -100,7 +100,7 @@ class CudaPlace(Place):
         return Replayer(self.card, self.stream, launches, held)
 
     def bind_checked(self, launches: Sequence[Bound], held: object = None) -> Runner:
-        if not any(isinstance(leaf, Report) for launch, _ in launches for leaf in launch.leaves):
+        if not any(launch.form.find(Report) for launch, _ in launches):
             return self.bind_repeated(launches, held)
         return Checked(lambda: cast("Launcher", self.bind_repeated(launches, held)))
 

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 
 _NAME = re.compile(r'%"[^"]*"|%[\w.$-]+|\w+_param_\d+')
 _WRITES = re.compile(r"\s(store|atomicrmw|cmpxchg) |[\s}](st|atom|red)\.")
-_GIVES_NO_ADDRESS = re.compile(r"= (load|icmp|(tail )?call) |\s(ld(?!\.param)|setp)\.")
+_GIVES_NO_ADDRESS = re.compile(r"^define |= (load|icmp|(tail )?call) |\s(ld(?!\.param)|setp)\.")
 
 
 def written_arguments(text: str, pointers: Mapping[str, int]) -> int:

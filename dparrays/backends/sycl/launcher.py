@@ -15,7 +15,7 @@ import dpctl.memory
 from ...language.complaints import Report
 from ...planning.plan import Launch
 from .. import cache
-from ..arguments import Addresses, Form, lay_out
+from ..arguments import Addresses, Format, lay_out
 from ..loaded import find_or_load
 from ..place import Bound, Slot
 from ..shutdown import this_thread
@@ -76,7 +76,7 @@ class BaseLauncher(ABC):
         self.reports: list[tuple[Any, Report]] = []  # a flag and a bad value, with the rule that it breaks
         self.steps = [(self._prepare(*bound), bound[0]) for bound in launches]
 
-    def _words(self, launch: Launch) -> tuple[Form, array[int]]:
+    def _words(self, launch: Launch) -> tuple[Format, array[int]]:
         """One for each argument."""
         form, data = lay_out(launch, packed=False)
         self.held.append(words := array("Q", data))

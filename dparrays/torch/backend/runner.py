@@ -15,6 +15,7 @@ import torch
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ...backends.cache import no_collections
 from ...planning import threads
 from ...planning.selector import thread_state
 from .calls import has_memory
@@ -138,11 +139,15 @@ class Runner:
         key = settings, tuple(numbers_of(inputs, self.varying))
         tensors = list(map(inputs.__getitem__, frozen))
         model = self.models.get(tuple(map(id, tensors)))
-        if model and model.state == model.state_of(tensors) and (found := model.programs.get(key)):
+        is_same = model and model.state == model.state_of(tensors)
+        if model and is_same and (found := model.programs.get(key)):
             return found
         with self.lock:
-            model = self._model(frozen, tensors) if frozen is self.parts[0] else None
-            if not model:
+            if frozen is not self.parts[0]:
+                return None
+            if not (model and is_same and model is self.latest) and not (
+                model := self._model(frozen, tensors)
+            ):
                 return None
             return model.programs.get(key) or self._specialize(model, key, inputs, precisions)
 
@@ -170,7 +175,9 @@ class Runner:
     ) -> Specialized | Unchanged:
         program: Specialized | Unchanged
         try:
-            program = Specialized(*self._translated(model, key, inputs, precisions), inputs)
+            translated, values = self._translated(model, key, inputs, precisions)
+            with no_collections():
+                program = Specialized(translated, values, inputs)
         except (Unsupported, TypeError, ValueError) as error:  # the last two of a kernel
             is_expected = isinstance(error, Unsupported)
             if thread_state.forced and not is_expected:
