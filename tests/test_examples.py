@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import dparrays as dpa
-from examples import classify, speak
+from examples import classify, plasma, speak
 from tests.support import FULL, ROOT, python
 
 
@@ -150,3 +150,13 @@ def test_a_dask_cluster_equals_one_device():
     errors = re.findall(r"(\w+): (\S+) from", python("examples/with_dask.py").stdout)
     assert [name for name, _ in errors] == ["conv_transpose", "group_norm"]
     assert all(float(error) < 1e-6 for _, error in errors)
+
+
+def test_the_plasmas_wave_grows_as_theory_says(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["plasma.py", str(tmp_path / "beams.png"), "--electrons", "20000"])
+    plasma.main()
+    rate = float(re.search(r"rate of (\d\.\d+)", capsys.readouterr().out)[1])
+    assert rate == pytest.approx(8**-0.5, rel=0.05)
+    first = np.asarray(Image.open(tmp_path / "beams.png"), float)[2:302, 2:602]
+    red, _, blue = first[:150].sum((0, 1))
+    assert red > 3 * blue  # the beams have not mixed yet
