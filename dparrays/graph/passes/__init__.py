@@ -7,15 +7,20 @@ from functools import partial
 from ..builder import Graph
 from ..reductions import expand_reductions
 from .assemblies import fuse_concatenations, swap_buffers
+from .attention import recognize_attention
+from .attention_operands import arrange_attention
 from .division import divide_by_constants
 from .epilogues import fuse_epilogues
 from .fusion import fuse_elementwise
 from .gathering import gather_foreign
+from .gelu import recognize_gelu
 from .hoisting import hoist_over_views
 from .inverses import recover_from_activations
 from .nests import fuse_nests
+from .norms import recognize_norms
 from .order import choose_order
 from .padding import expand_padding, fold_padding
+from .positions import fold_positions
 from .recomputing import recompute
 from .scales import fold_scales
 from .siblings import join_siblings, split_gates
@@ -24,6 +29,12 @@ from .upsampling import fold_upsampling
 
 PASSES = (
     simplify,
+    fold_positions,
+    recognize_gelu,
+    recognize_norms,
+    recognize_attention,
+    arrange_attention,
+    simplify,  # layers have the same masks
     fold_padding,
     fuse_concatenations,
     hoist_over_views,

@@ -1,0 +1,44 @@
+"""Attention on arrays of any rank, as front ends and passes meet it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ..ops.attention import GRAPH_ATTENTION
+from ..planning.plan import DeviceInfo
+from .builder import Graph
+from .nodes import Value
+from .views import broadcast_shapes
+
+_HOPPER_SIZE = 256  # of the largest heads that its tensor cores take
+
+
+def lacks_tensor_cores(device: DeviceInfo, dtype: str, size: int) -> bool:
+    """Whether attention would do without those that a plain product of this type has."""
+    is_narrow = dtype in ("float16", "bfloat16")
+    return bool(is_narrow and device.tensor_cores and not (device.hopper and size <= _HOPPER_SIZE))
+
+
+def with_four_axes(graph: Graph, x: Value, batch: tuple[int, ...], heads: int | None = None) -> Value:
+    """Its axes before the last three are broadcast to the `batch`, and merged."""
+    own, *matrix = (1, 1, 1, *x.shape)[-3:]
+    last = own if heads is None else heads, *matrix
+    return graph.reshape(graph.expand(x, (*batch, *last)), (math.prod(batch), *last))
+
+
+def attend(graph: Graph, q: Value, k: Value, v: Value, mask: Value | None = None, **options: Any) -> Value:
+    """As `dparrays.attention`, with any number of axes before the heads. Those and the heads broadcast."""
+    given = [q, k, v, *([mask] if mask else [])]
+    batch, counts = broadcast_shapes([x.shape[:-3] for x in given]), [(1, *x.shape)[-3] for x in (q, k, v)]
+    heads = max(*counts, (1, 1, 1, *mask.shape)[-3] if mask else 1)
+    shared = max(counts[1:])
+    y = graph.call(
+        GRAPH_ATTENTION,
+        q=with_four_axes(graph, q, batch, heads),
+        k=with_four_axes(graph, k, batch, shared),
+        v=with_four_axes(graph, v, batch, shared),
+        mask=mask and with_four_axes(graph, mask, batch),
+        **options,
+    )
+    return graph.reshape(y, (*batch, *y.shape[1:])[-max(len(x.shape) for x in given) :])

@@ -1,0 +1,103 @@
+"""Gives attention the operands that it is quickest with, and the order of results that its reader wants."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ...ops.attention import GRAPH_ATTENTION
+from ...scalars.formulas import tables_of
+from ..builder import Graph
+from ..nodes import Elementwise, Node, Operation, Value, View
+from ..views import Expand, Permute, Reshape, span
+from .common import is_call
+from .masks import Masks
+from .matching import narrowed
+
+
+def _shared(graph: Graph, x: Value) -> Value:
+    """The heads that are repeated to make it."""
+    batch, source, swaps = x.shape[0], x, False
+    while isinstance(source.node, View):
+        look, (before,), rank = source.node.look, source.node.inputs, len(source.shape)
+        if isinstance(look, Permute) and look.axes == (*range(rank - 2), rank - 1, rank - 2):
+            swaps = not swaps
+        elif not isinstance(look, Reshape) or before.shape[-2:] != source.shape[-2:]:
+            break
+        source = before
+        is_repeated = len(source.shape) > 3 and source.shape[-3] > 1 and not source.strides[-3]
+        if is_repeated and not x.shape[1] % source.shape[-3]:
+            once = graph.cut(source, -3, span(0, 1))
+            once = graph.reshape(once, [batch, x.shape[1] // source.shape[-3], *source.shape[-2:]])
+            return graph.permute(once, [0, 1, 3, 2]) if swaps else once
+    return x if x.strides[1] else graph.cut(x, 1, span(0, 1))
+
+
+def _period(x: Value, depth: int = 8) -> Any:
+    """After how many samples it repeats."""
+    node, count = x.node, x.shape[0]
+    if not x.strides[0]:
+        return 1
+    if depth and isinstance(node, View) and isinstance(node.look, (Expand, Reshape)):
+        (source,) = node.inputs
+        if source.shape[0] == count and (isinstance(node.look, Reshape) or len(source.shape) == len(x.shape)):
+            return _period(source, depth - 1)
+        is_merged = isinstance(node.look, Reshape) and not count % source.shape[0]
+        return count // source.shape[0] if is_merged and not source.strides[0] else count
+    if depth and isinstance(node, Elementwise) and node.inputs and not tables_of(node.formula):
+        periods = [_period(each, depth // 2) for each in node.inputs]
+        return max(periods) if all(n in (1, max(periods)) for n in periods) else count
+    return count
+
+
+def _seen_through(masks: Masks, operands: dict[str, Value], options: dict[str, Any]) -> None:
+    """Moves the band of a mask to the options, and keeps what remains as truth values if it can."""
+    graph, mask, keys = masks.graph, operands.pop("mask"), operands["k"].shape[2]
+    whole = graph.expand(mask, (*operands["q"].shape[:3], keys))
+    terms, is_all = (masks.terms(whole) or [], True) if mask.dtype == "bool" else masks.hiding(whole)
+    band = masks.band(terms, *whole.shape[2:])
+    options |= {"causal": band.causal, "window": band.window}
+    operands |= {name: graph.cut(operands[name], 2, span(0, band.keys)) for name in "kv"}
+    if rest := masks.joined(band.rest) if is_all else narrowed(graph, whole):
+        operands["mask"] = rest if rest.shape[3] == 1 else graph.cut(rest, 3, span(0, band.keys))
+
+
+def _rebuilt(graph: Graph, node: Operation, operands: dict[str, Value], **fields: Any) -> list[Value]:
+    return graph.add(replace(node, inputs=[*operands.values()], names=[*operands], **fields))
+
+
+def arrange_attention(graph: Graph) -> None:
+    def rule(node: Node) -> Sequence[Value] | None:
+        if isinstance(node, View) and isinstance(node.look, Permute):
+            return reordered(node.inputs[0], node.look)
+        if not (attention := is_call(node, "attention")) or not all(x.size for x in node.inputs):
+            return None
+        operands, defaults = attention.operands, GRAPH_ATTENTION.signature.parameters
+        options = {
+            name: attention.options.get(name, defaults[name].default) for name in GRAPH_ATTENTION.options
+        }
+        k, v = (_shared(graph, operands[name]) for name in "kv")
+        operands |= {"k": k, "v": v} if k.shape[1] == v.shape[1] else {}
+        is_aligned = options["causal"] or options["window"] is not None or "lengths" in operands
+        if "mask" in operands and options["skips"] and not is_aligned:
+            _seen_through(masks, operands, options)
+        if (mask := operands.get("mask")) and len(mask.shape) == 4:
+            operands["mask"] = graph.cut(mask, 0, span(0, _period(mask)))
+        return _rebuilt(graph, attention, operands, declaration=GRAPH_ATTENTION, options=options)
+
+    def reordered(x: Value, look: Permute) -> Sequence[Value] | None:
+        """So that the heads, once they are moved, merge without a copy."""
+        y = x.node.inputs[0] if isinstance(x.node, View) and isinstance(x.node.look, Reshape) else x
+        attention, extra = is_call(y.node, "attention"), len(y.shape) - len(x.shape)
+        if not attention or x.uses > 1 or y.uses > 1 or extra < 0 or y.shape[extra:] != x.shape:
+            return None
+        order = (*range(extra), *(axis + extra for axis in look.axes))
+        if order[-1] != 3:
+            return None
+        (y,) = _rebuilt(graph, attention, attention.operands, order=order)
+        return [graph.view(graph.reshape(y, x.shape), look)]
+
+    if any(is_call(node, "attention") for node in graph.nodes):
+        masks = Masks(graph)
+        graph.rewrite(rule)

@@ -1,0 +1,90 @@
+"""Recognizes a layer norm or an RMS norm that is spelled out, with its weight, bias and conversions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...dtypes import FLOAT_TYPES
+from ...ops.layer_norm import LAYER_NORM, RMS_NORM
+from ..builder import Graph
+from ..nodes import Node, Operation, Value, real_type
+from .common import changed, is_call, is_plain
+from .matching import along_rows, converted_from, narrowed, reduces, step_of, unexpanded, with_number
+
+_SHORTEST = 16  # rows: shorter ones are better unrolled into a formula
+
+
+def _spread(x: Value, scale: Any, divides: bool) -> Value | None:
+    """What `x` is divided by the root of."""
+    name, operands = step_of(unexpanded(scale))
+    if not divides and (name == "reciprocal" or (name == "truediv" and operands[0] == 1)):
+        return _spread(x, operands[-1], divides=True)
+    is_root = name == ("sqrt" if divides else "rsqrt")
+    return operands[0] if is_root and len(operands[0].shape) == len(x.shape) else None
+
+
+def _squared(y: Value | None) -> Value | None:
+    name, operands = step_of(y)
+    return operands[0] if name == "square" or (name == "mul" and operands[0] is operands[1]) else None
+
+
+def _uncentred(x: Value) -> Value | None:
+    name, operands = step_of(x)
+    is_centred = name == "sub" and along_rows(operands[1], "mean") is operands[0]
+    return operands[0] if is_centred and operands[0].dtype == x.dtype else None
+
+
+def _normalized(graph: Graph, x: Any, scale: Any, divides: bool) -> Value | None:
+    spread = _spread(x, scale, divides) if isinstance(x, Value) and x.shape else None
+    if not spread or not (found := with_number(graph, spread, "add")) or x.shape[-1] < _SHORTEST:
+        return None
+    (moment, eps), source = found, _uncentred(x)
+    squared = _squared(along_rows(moment, "mean"))
+    # HuggingFace's T5 takes the squares of a wider copy.
+    is_squares = squared is not None and x in (squared, converted_from(squared))
+    if not eps > 0 or not (is_squares or (source and along_rows(moment, "var") is source)):
+        return None
+    return graph.call(LAYER_NORM if source else RMS_NORM, x=source or x, eps=eps)
+
+
+def _row_vector(graph: Graph, operand: Any, norm: Operation) -> Value | None:
+    if not isinstance(operand, Value) or operand.dtype != norm.outputs[0].dtype:
+        return None
+    line = narrowed(graph, operand)
+    return graph.reshape(line, [line.size]) if line.size == line.shape[-1] == operand.shape[-1] else None
+
+
+def _open_norm(y: Any) -> Operation | None:
+    """The norm over the last axis that made it, if that can take on more."""
+    norm = is_call(y.node, "layer_norm", "rms_norm") if isinstance(y, Value) and y.uses == 1 else None
+    return norm if norm and is_plain(norm) and norm.options["axis"] in (-1, (-1,)) and y.size else None
+
+
+def _narrow_norm(graph: Graph, y: Value) -> Sequence[Value] | None:
+    """A norm between two conversions makes them itself, since it computes in float32 anyway."""
+    norm = _open_norm(converted_from(y))
+    x = converted_from(norm.operands["x"]) if norm else None
+    if not norm or not x or x.dtype != y.dtype or norm.outputs[0].dtype != real_type(x.dtype):
+        return None
+    return changed(graph, norm, None, {"x": x})
+
+
+def recognize_norms(graph: Graph) -> None:
+    def rule(node: Node) -> Sequence[Value] | None:
+        y = node.outputs[0] if len(node.outputs) == 1 else None
+        if not y or y.dtype not in FLOAT_TYPES:
+            return None
+        name, operands = step_of(y)
+        for x, other in [operands, operands[::-1]][: {"mul": 2, "add": 2, "truediv": 1}.get(name, 0)]:
+            if name != "add" and (normal := _normalized(graph, x, other, name == "truediv")):
+                return [graph.cast(normal, y.dtype)]
+            norm, role = _open_norm(x), {"mul": "weight", "add": "bias"}.get(name, "")
+            if not norm or x.dtype != y.dtype or role not in norm.declaration.operands:
+                continue
+            if {role, "bias"}.isdisjoint(norm.names) and (vector := _row_vector(graph, other, norm)):
+                return changed(graph, norm, None, {role: vector})
+        return _narrow_norm(graph, y)
+
+    if any(reduces(node, "mean", "var") for node in graph.nodes):
+        graph.rewrite(rule)
