@@ -86,12 +86,12 @@ def test_without_freeze_every_change_takes_effect():
 
 def test_threads_share_a_model_and_no_result_is_overwritten():
     model = Block().requires_grad_(False)
-    fast = compiled(lambda x: model(model(x).cumsum(2)), freeze=True)
+    fast = compiled(lambda x: model(model(x).logcumsumexp(2)), freeze=True)
     given = [randn(2, 16, 8, 8) for _ in range(12)]
     fast(given[0])
     with ThreadPoolExecutor(4) as pool:
-        assert_same(list(pool.map(fast, given)), [model(model(x).cumsum(2)) for x in given])
-    assert dpa.explain(fast, given[0]).left == [("aten.cumsum.default", "dparrays lacks it")]
+        assert_same(list(pool.map(fast, given)), [model(model(x).logcumsumexp(2)) for x in given])
+    assert dpa.explain(fast, given[0]).left == [("aten.logcumsumexp.default", "dparrays lacks it")]
 
 
 def test_training_follows_eager_and_keeps_running_statistics():
@@ -235,7 +235,7 @@ def test_a_random_function_matches_eager(seed):
         torch,
         lambda a: functional.conv2d(a, layer.weight, layer.bias, padding=1),
         lambda a: functional.pad(a, (0, 0, 1, 0)),
-        lambda a: a.cumsum(2) / 2,
+        lambda a: a.cummax(2).values,
     )
     layer.weight.copy_(weight)
     module = make_fx(random_function(seed, dialect))(

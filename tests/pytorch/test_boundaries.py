@@ -68,7 +68,7 @@ def assert_same_gradients(model, x, after=lambda x, y: y, **options):
         lambda x: (x * x).sgn() + x,
         lambda x: x * 2 + torch._efficientzerotensor(x.shape, device=x.device),
         lambda x: torch.view_as_real(torch.view_as_complex(x * 2).conj() * 2j),
-        lambda x: (x * 2).cpu().cumsum(0).to(x.device) + torch.tensor(2.0),
+        lambda x: (x * 2).cpu().logcumsumexp(0).to(x.device) + torch.tensor(2.0),
     ],
 )
 def test_intermediates_without_memory_of_ours(function):
@@ -125,7 +125,7 @@ def test_a_custom_op_may_keep_its_operand_or_write_to_part_of_it():
     def function(x):
         y, z = spy(x * 2) * 3, x * 5
         double_(z[1:3])
-        return spy(y).cumsum(0) * 2, z * 2
+        return spy(y).logcumsumexp(0) * 2, z * 2
 
     x, fast = randn(4, 2), compiled(function)
     seen.clear()
@@ -146,7 +146,13 @@ ALIASING = {
     "times one": lambda x: [x.unfold(0, 2, 2) * 1, x * 1, x.clone(), x.detach()],
     "bits": lambda x: [x.view(torch.int32).clone(), torch.view_as_complex(x).clone()],
     "ours": lambda x: [y := x * 2, y.clone(), y.clone(), y.t(), y.unfold(0, 2, 2), y.unfold(0, 2, 2).clone()],
-    "theirs": lambda x: [y := x.cumsum(0), y.clone(), y[1:], y.unfold(0, 2, 2).clone(), y.view(-1).clone()],
+    "theirs": lambda x: [
+        y := x.logcumsumexp(0),
+        y.clone(),
+        y[1:],
+        y.unfold(0, 2, 2).clone(),
+        y.view(-1).clone(),
+    ],
     "integers": lambda x: [y := x.long(), y.view(-1), y.view(-1).clone(), y.t().clone()],
     "constants": lambda x: [y := torch.ones_like(x), torch.ones_like(x), y[1]],
     "gaps": lambda x: [x.new_empty_strided((4, 2), (5, 2)).copy_(x * 2)],
@@ -222,7 +228,7 @@ def test_global_pooling_with_channels_last_leaves_nothing_of_the_backward_pass()
         (lambda: nn.Upsample(scale_factor=2), lambda: randn(2, 16, 8, 6)),
         (lambda: nn.InstanceNorm2d(16, affine=True), lambda: channels_last(2, 16, 8, 6)),
         (
-            lambda: Lambda(lambda x, f: f(x) + x.mul_(2).sum(), nn.Upsample(scale_factor=2)),
+            lambda: Lambda(lambda x, f: f(x) + x.mul_(2).mean(), nn.Upsample(scale_factor=2)),
             lambda: randn(2, 16, 8, 6),
         ),
         pytest.param(
@@ -254,7 +260,7 @@ def test_a_result_that_eager_does_not_save_may_be_written_to(function, shape):
 def test_substitutes_serve_symbolic_sizes():
     def function(x, norm):
         y = norm(functional.interpolate(x, scale_factor=2).roll(1, 2).movedim(1, 3)).movedim(3, 1)
-        return functional.adaptive_avg_pool2d(y * y, 1).flatten(1) + y[:, :, 1:].cumsum(2).sum((2, 3))
+        return functional.adaptive_avg_pool2d(y * y, 1).flatten(1) + y[:, :, 1:].logcumsumexp(2).sum((2, 3))
 
     model = Lambda(function, nn.LayerNorm(16, device=TORCH_DEVICE))
     fast = torch.compile(model, backend=compile_graph, dynamic=True)
@@ -265,7 +271,7 @@ def test_substitutes_serve_symbolic_sizes():
             rtol=2e-4,
             atol=2e-4,
         )
-    assert "aten.cumsum.default" in {left.operation for left in dpa.explain(fast, x).left}
+    assert "aten.logcumsumexp.default" in {left.operation for left in dpa.explain(fast, x).left}
     assert "layer_norm" in {launch.operation.split()[0] for launch in dpa.explain(fast, x).launches}
 
 
@@ -411,7 +417,7 @@ def test_a_shared_constant_is_worked_out_once():
     def function(x, i):
         for _ in range(40):
             i = (i + i // 2) % 1000
-        return [x * 2, i.cumsum(0)]
+        return [x * 2, i.cummax(0).values]
 
     given = randn(4, 2), torch.arange(4, device=TORCH_DEVICE)
     results, calls = run_frozen(function, *given)
@@ -424,7 +430,7 @@ def test_long_chains_of_constants_and_views_need_no_recursion():
     def function(x, weight, square):
         for _ in range(sys.getrecursionlimit()):
             x, weight = x[1:], torch.mm(weight, square).relu()
-        return [x, weight * 2, weight.cumsum(0)]
+        return [x, weight * 2, weight.logcumsumexp(0)]
 
     given = randn(sys.getrecursionlimit() + 3), randn(4, 4), torch.eye(4, device=TORCH_DEVICE)
     assert_same(run_frozen(function, *given)[0], function(*given))

@@ -182,11 +182,7 @@ def test_networks_match_eager(name):
     model, x = model.to(TORCH_DEVICE).eval(), randn(*shape)
     fast = compiled(model, freeze=True)
     assert_same(fast(x), model(x))
-    assert {
-        left.operation.split(".")[1]
-        for left in dpa.explain(fast, x).left
-        if "attention" not in left.operation
-    } <= {"bmm"}
+    assert not dpa.explain(fast, x).left
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -2,7 +2,9 @@
 
 hooks, settings  what keeps the tracer from breaking a graph at an LSTM or an integer buffer
 substitutes      layers that PyTorch would take apart, replaced before it does
+attention        PyTorch's attention and its fast paths, as one op of ours
 training         the joint graph of both passes, and its parting
+writes           updates of its inputs, in place
 stages           a graph in stretches, where sizes depend on the data
 runner           from a graph's inputs to the program for their sizes
 specialized      its translation, that program, and the views that PyTorch makes of its results
@@ -20,6 +22,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 from torch.fx import GraphModule
@@ -31,13 +34,16 @@ from . import elementwise, indexing, layers, shapes  # noqa: F401  (they file th
 from .contents import watch_optimizers
 from .devices import is_served
 from .hooks import install_hooks
+from .operators import aten
 from .stages import compile_stages
 from .substitutes import substitute
 from .training import partition
+from .writes import written_inputs
 
 _OPTIONS = ("freeze", "precision")
 # Inductor's. They change nothing here, where launches are always replayed and kernels are chosen by rule.
 _MODES = (None, "default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+_DECOMPOSED = (aten.tril, aten.triu, aten.isneginf, aten.isposinf, aten.fill.Tensor)  # in PyTorch's own way
 
 
 def _limit_promise(module: GraphModule) -> None:
@@ -48,9 +54,8 @@ def _limit_promise(module: GraphModule) -> None:
             node.meta.get("tensor_dict", {}).pop("_dynamo_static_input_type", None)
 
 
-def _frozen_inputs() -> list[int]:
+def _frozen_inputs(facts: Any) -> list[int]:
     """Those that the graph itself does not change. With effects, their numbers depend on the version."""
-    facts: Any = TracingContext.get().fw_metadata
     static = () if facts.tokens else facts.static_input_indices
     return [i for i in static if not facts.input_info[i].mutates_data]
 
@@ -99,6 +104,12 @@ def compile_graph(
         forward, backward, visible = partition(joint, given, num_fwd_outputs, **rest)
         return forward, backward
 
+    def compile_inference(graph: GraphModule, _inputs: Any) -> Any:
+        facts = TracingContext.get().fw_metadata
+        return compile_stages(
+            graph, precision, _frozen_inputs(facts) if freeze else (), written_inputs(facts)
+        )
+
     def compile_forward(graph: GraphModule, _inputs: Any) -> Any:
         # PyTorch refuses `retain_graph` if a backward pass may write over what was saved. Ours never does.
         facts: Any = TracingContext.get().fw_metadata
@@ -107,12 +118,11 @@ def compile_graph(
         return compile_stages(graph, precision, visible=visible)
 
     compile_passes = aot_autograd(
-        inference_compiler=lambda graph, _: compile_stages(
-            graph, precision, frozen=_frozen_inputs() if freeze else ()
-        ),
+        inference_compiler=compile_inference,
         fw_compiler=compile_forward,
         bw_compiler=lambda graph, _: compile_stages(graph, precision, is_backward=True),
         partition_fn=parting,
+        decompositions=get_decompositions(_DECOMPOSED),
     )
     with _attention_for(inputs):
         return compile_passes(module, inputs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -119,6 +120,7 @@ class TorchProgram(Program):
     def __init__(self, schedule: Schedule, device: torch.device, values: Sequence[Any]) -> None:
         super().__init__(schedule, functools.partial(_new_tensor, device), values)
         self.device, homes = device, self.layout.homes
+        self.writes = sum(y is None for y in self.lowered.outputs)  # the first outputs, which go to inputs
         outputs = enumerate(self.lowered.outputs if self.lowered.saved else ())
         self.saved = [
             (i, homes[y.buffer][1], resolved(y, values)) for i, y in outputs if y and y.buffer in homes
@@ -134,7 +136,7 @@ class TorchProgram(Program):
         outputs = super().run(arrays, addresses, numbers)
         for i, start, y in self.saved:
             outputs[i] = _view(outputs[i], start, y)
-        return outputs
+        return outputs[self.writes :]
 
     def bind_works(self, works: Sequence[Work]) -> Stage:
         launch = super().bind_works(works)
@@ -162,7 +164,8 @@ class TorchProgram(Program):
         # A result must not view memory that we use again. One that is returned must view nothing at all,
         # since the graph has dropped the copies that may have come between.
         is_returned = any(slot in self.outputs for slot in slots)
-        apart = [i for i, x in enumerate(step.operands) if is_returned or x.buffer in self.lowered.sizes]
+        is_reused = (is_returned or self.writes or x.buffer in self.lowered.sizes for x in step.operands)
+        apart = list(itertools.compress(itertools.count(), is_reused))
 
         def stage(addresses: list[int], arrays: list[Any]) -> None:
             operands = [view(arrays) for view in viewers]

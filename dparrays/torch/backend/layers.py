@@ -7,13 +7,18 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from ...dtypes import HALF_TYPES
 from ...graph.nodes import Value, real_type
 from ...graph.passes.scales import normalize
+from ...graph.products import matmul
+from ...graph.reductions import reduced
 from ...ops.batch_norm import BATCH_NORM, BATCH_NORM_BACKWARD
 from ...ops.convolution import CONV, CONV_BACKWARD, CONV_TRANSPOSE, CONV_TRANSPOSE_BACKWARD
 from ...ops.declaration import Declaration, Named
 from ...ops.group_norm import GROUP_NORM, GROUP_NORM_BACKWARD
-from ...ops.layer_norm import LAYER_NORM
+from ...ops.layer_norm import LAYER_NORM, RMS_NORM
 from ...ops.linear import LINEAR
 from ...ops.max_pool import MAX_POOL, MAX_POOL_BACKWARD
 from ...ops.pooling import AVG_POOL, AVG_POOL_BACKWARD
@@ -100,31 +105,23 @@ def _gradients(results: dict[str, Value]) -> list[Value | None]:
     return [results.get(f"{name} gradient") for name in ("x", "weight", "bias")]
 
 
-@float_rule(aten.mm.default)
-def _mm(t: Translation, x: Value, matrix: Value, bias: Value | None = None) -> Value:
-    weight = t.graph.permute(matrix, [1, 0])
-    return t.graph.call(LINEAR, x=x, weight=weight, bias=bias, precision=_precision(t, "linear", x))
+@float_rule(aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default)
+def _product(t: Translation, a: Value, b: Value) -> Value:
+    return matmul(t.graph, a, b, _precision(t, "linear", a))
 
 
-@float_rule(aten.addmm.default)
-def _addmm(
-    t: Translation, bias: Value, x: Value, matrix: Value, *, beta: float = 1, alpha: float = 1
+@float_rule(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
+def _added_product(
+    t: Translation, x: Value, a: Value, b: Value, *, beta: float = 1, alpha: float = 1
 ) -> Value:
-    if (beta, alpha) != (1, 1):
-        raise Unsupported("it scales its terms")
-    return (
-        _mm(t, x, matrix, bias)
-        if bias.shape == matrix.shape[1:]
-        else t.graph.map("add", _mm(t, x, matrix), bias)
-    )
-
-
-@float_rule(aten.bmm.default)
-def _bmm(t: Translation, x: Value, matrix: Value) -> Any:
-    """`matmul` repeats one matrix over a batch whose rows it cannot merge."""
-    if matrix.shape[0] > 1 and matrix.strides[0]:
-        raise Unsupported("dparrays lacks products of many matrices")
-    return _mm(t, x, t.graph.reshape(t.graph.cut(matrix, 0, range(1)), matrix.shape[1:]))
+    graph = t.graph
+    if (beta, alpha) == (1, 1) and len(b.shape) == 2 and x.shape == b.shape[1:]:
+        weight = graph.permute(b, [1, 0])
+        return graph.call(LINEAR, x=a, weight=weight, bias=x, precision=_precision(t, "linear", a))
+    if not alpha or (a.dtype in HALF_TYPES and alpha != 1):  # the product alone may be NaN, or overflow
+        raise Unsupported("it scales its product by zero, or before rounding it")
+    y = graph.map("mul", _product(t, a, b), alpha)
+    return graph.map("add", y, graph.map("mul", x, beta)) if beta else y
 
 
 def _mean_and_rstd(t: Translation, moments: Value, eps: float) -> tuple[Value, Value, Value]:
@@ -238,6 +235,14 @@ def _layer_norm(t: Translation, x: Value, shape: Sizes, weight: Any, bias: Any, 
     ] * 3
 
 
+@float_rule(aten._fused_rms_norm)
+def _rms_norm(t: Translation, x: Value, shape: Sizes, weight: Any, eps: float | None) -> list[Value]:
+    if t.is_used(1):
+        raise Unsupported("dparrays does not give its statistics")
+    eps = float(np.finfo(real_type(x.dtype)).eps) if eps is None else eps
+    return [t.graph.call(RMS_NORM, x=x, weight=weight, axis=tuple(range(-len(shape), 0)), eps=eps)] * 2
+
+
 def _softmax(
     declaration: Declaration[..., Any], t: Translation, x: Value, dim: int, _half_to_float: bool
 ) -> Value:
@@ -246,6 +251,17 @@ def _softmax(
 
 float_rule(aten._softmax)(functools.partial(_softmax, SOFTMAX))
 float_rule(aten._log_softmax)(functools.partial(_softmax, LOG_SOFTMAX))
+
+
+@float_rule(aten._safe_softmax)
+def _safe_softmax(t: Translation, x: Value, dim: int, dtype: Any = None) -> Value:
+    """A row of -inf gives zeros."""
+    graph, x = t.graph, t.graph.cast(x, t.result.dtype)
+    if not x.size or not x.shape:
+        raise Unsupported("there is nothing to reduce")
+    largest = reduced(graph, x, "max", (dim % len(x.shape),), keep=True)
+    is_empty = graph.map("eq", largest, -math.inf, dtype="bool")
+    return graph.map("select", is_empty, 0.0, graph.call(SOFTMAX, x=x, axis=dim), dtype=x.dtype)
 
 
 def _window(

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ...dtypes import FLOAT_TYPES
+from ...dtypes import FLOAT_TYPES, HALF_TYPES
 from ...graph.nodes import Value, real_type
 from ...graph.reductions import reduced
 from ...graph.symbols import example
@@ -19,6 +19,8 @@ from ...layout import Shape, Tensor, memory_order
 from .operators import base_of
 from .sizes import Unsupported
 from .translation import Translation, aten, rule
+
+_EXACT_FLOATS = 2**22  # integers up to this, and their differences, are exact in float32
 
 
 @rule(aten.view.default, aten._unsafe_view, aten.squeeze, aten.unsqueeze)
@@ -33,7 +35,9 @@ def _same(_t: Translation, x: Value, *_type: Any, **_options: Any) -> Value:
 
 @rule(aten.arange)
 def _arange(t: Translation, *numbers: Any, **_options: Any) -> Value:
-    if t.result.dtype in FLOAT_TYPES or any(isinstance(example(n), float) for n in numbers):
+    if t.result.dtype in HALF_TYPES or any(isinstance(example(n), float) for n in numbers):
+        raise Unsupported("PyTorch rounds its floats in a way of its own")
+    if t.result.dtype in FLOAT_TYPES and max(map(abs, numbers)) > _EXACT_FLOATS:
         raise Unsupported("PyTorch rounds its floats in a way of its own")
     start, _, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
     y = t.graph.map("mul", t.graph.positions(t.result.shape[0]), step)
@@ -95,6 +99,15 @@ def _flip(t: Translation, x: Value, dims: Sequence[int]) -> Value:
     return functools.reduce(
         lambda y, dim: t.graph.cut(y, dim, slice(None, None, -1)), dims if x.shape else (), x
     )
+
+
+@rule(aten.roll)
+def _roll(t: Translation, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
+    graph, y = t.graph, x if dims else t.graph.reshape(x, [x.size])
+    for shift, dim in zip(shifts, dims or [0], strict=True) if x.size and x.shape else ():
+        cut = -shift % y.shape[dim]
+        y = _cat(t, [graph.cut(y, dim, slice(cut, None)), graph.cut(y, dim, slice(cut))], dim)
+    return graph.reshape(y, x.shape)
 
 
 def _storage_of(t: Translation, source: Node) -> Value:
@@ -238,11 +251,28 @@ def reduce(
 
 for _kind, _operators in (
     ("sum", [aten.sum]),
+    ("prod", [aten.prod]),
     ("mean", [aten.mean]),
     ("max", [aten.amax, aten.max.default]),
     ("min", [aten.amin, aten.min.default]),
 ):
     rule(*_operators)(functools.partial(reduce, _kind))
+
+
+def _position(kind: str, t: Translation, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+    if not x.size or not x.shape:
+        raise Unsupported("there is nothing to reduce")
+    axes = tuple(range(len(x.shape))) if dim is None else (dim % len(x.shape),)
+    return reduced(t.graph, x, f"arg{kind}", axes, keepdim)
+
+
+def _extreme(kind: str, t: Translation, x: Value, dim: int, keepdim: bool = False) -> list[Value]:
+    return [reduce(kind, t, x, dim, keepdim), _position(kind, t, x, dim, keepdim)]
+
+
+for _kind in ("max", "min"):
+    rule(getattr(aten, f"arg{_kind}"))(functools.partial(_position, _kind))
+    rule(getattr(aten, _kind).dim)(functools.partial(_extreme, _kind))
 
 
 def _reduce_truths(kind: str, t: Translation, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
@@ -260,6 +290,17 @@ def _var(
     t: Translation, x: Value, dim: Any = None, *, correction: float | None = None, keepdim: bool = False
 ) -> Value:
     return reduce("var", t, x, dim, keepdim, correction=1 if correction is None else correction)
+
+
+@rule(aten.var_mean.correction)
+def _var_and_mean(t: Translation, x: Value, dim: Any = None, **options: Any) -> list[Value]:
+    return [_var(t, x, dim, **options), reduce("mean", t, x, dim, options.get("keepdim", False))]
+
+
+@rule(aten.std.correction)
+def _deviation(t: Translation, x: Value, dim: Any = None, **options: Any) -> Value:
+    """The variance of narrow floats may be out of their range."""
+    return t.graph.map("sqrt", _var(t, t.graph.cast(x, real_type(x.dtype)), dim, **options))
 
 
 @rule(aten.linalg_vector_norm)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,8 +17,8 @@ from ...planning.selector import thread_state
 from .operators import aten
 from .runner import Runner
 from .sizes import SYMBOLS
-
-Compiled = Callable[[list[Any]], Any]
+from .specialized import find_device
+from .writes import Compiled, add_copies, keeping_apart
 
 
 def _noted(node: Node) -> list[Any]:
@@ -74,14 +74,24 @@ def _run_in_pytorch(module: GraphModule, name: str, inputs: list[Any]) -> Any:
 
 
 def compile_stages(
-    module: GraphModule, precision: str | None, frozen: Collection[int] = (), **options: Any
+    module: GraphModule,
+    precision: str | None,
+    frozen: Collection[int] = (),
+    written: Mapping[int, int] | None = None,
+    **options: Any,
 ) -> Compiled:
-    """A `Runner`, with these `options`; or one for each stretch between the calls that ask the data."""
+    """A `Runner`, with these `options`; or one for each stretch between the calls that ask the data.
+
+    `written` has the inputs that change, and the output with the new value of each.
+    """
     *nodes, output = module.graph.nodes
     placeholders = module.graph.find_nodes(op="placeholder")
     parts = _parts(nodes[len(placeholders) :])
     if not any(_asks_the_data(part[0]) for part in parts):
-        return Runner(module, precision, frozen=frozen, **options)
+        in_place = add_copies(module, written, find_device(module)) if written else ()
+        runner = Runner(module, precision, frozen=frozen, **options)
+        others = [i for i in runner.tensors if i not in frozen]
+        return keeping_apart(runner, in_place, others) if in_place and runner.is_plain else runner
     # The first node that shows each symbol. A stretch also gets it, if it needs that symbol.
     shown: dict[Any, Node] = {}
     for node in nodes:

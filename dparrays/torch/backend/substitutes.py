@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from .. import dynamo, functions
 from ..layers import autocast, stacked_lstm
+from . import attention
 from .devices import is_served
 
 _MODES = {"nearest": "nearest", "nearest-exact": "nearest-exact", "bicubic": "cubic"}
@@ -147,8 +148,14 @@ _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((functional.layer_norm, torch.layer_norm), _layer_norm),
     **dict.fromkeys((torch.roll, Tensor.roll), _roll),
     **{getattr(functional, f"max_pool{rank}d"): functools.partial(_max_pool, rank) for rank in (1, 2, 3)},
+    functional.scaled_dot_product_attention: attention.scaled_dot_product,
+    torch.ops.aten.scaled_dot_product_attention.default: attention.scaled_dot_product,  # from `torch.export`
+    functional.multi_head_attention_forward: attention.multi_head,
+    torch._native_multi_head_attention: attention.native_multi_head,
+    torch._transformer_encoder_layer_fwd: attention.encoder_layer,
 }
-_UNDER_AUTOCAST = (_layer_norm, _roll)
+_UNDER_AUTOCAST = (_layer_norm, _roll, attention.scaled_dot_product, attention.multi_head)
+_WITH_EAGERS_STRIDES = (_roll, attention.multi_head, attention.native_multi_head)
 
 
 def _laid_out_like(result: Any, eager: Any) -> Any:
@@ -158,7 +165,7 @@ def _laid_out_like(result: Any, eager: Any) -> Any:
 
 def _preferring(ours: Callable[..., Any], theirs: Callable[..., Any], eager: Any) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        x = args[0] if args else kwargs["input"]
+        x: Any = args[0] if args else kwargs.get("input", kwargs.get("query"))
         result = None
         with suppress(TypeError, ValueError):  # arguments that only PyTorch takes
             result = (
@@ -166,7 +173,7 @@ def _preferring(ours: Callable[..., Any], theirs: Callable[..., Any], eager: Any
             )
         if result is None:
             return theirs(*args, **kwargs)
-        return result if ours is _roll else _laid_out_like(result, eager)
+        return result if ours in _WITH_EAGERS_STRIDES else _laid_out_like(result, eager)
 
     call.__name__ = call.__qualname__ = f"preferring_{theirs.__name__}"
     return call

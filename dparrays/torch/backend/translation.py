@@ -198,6 +198,8 @@ class Translation:
                 and not self.has_whole_storage(sources[0])
             ):
                 raise Unsupported(f"{target} depends on how its operand is stored") from None
+            if target is aten.copy_.default:  # later steps may still need the old values
+                raise Unsupported(f"it writes to an input, and {reason}") from None
             if node not in self.constants.nodes:
                 return self._foreign(node, str(reason))
         return tree_map_only(torch.Tensor, self._hold, self.constants.evaluate(node))

@@ -1,0 +1,148 @@
+"""Every form of PyTorch's attention runs in our kernels, and gives eager's results."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import scaled_dot_product_attention as attention
+
+import dparrays as dpa
+from tests.pytorch.compiling import assert_same, compiled, randn
+from tests.pytorch.support import TORCH_DEVICE
+from tests.support import FULL
+
+pytestmark = pytest.mark.usefixtures("fresh_start")
+
+
+def operations(fast, *inputs):
+    explanation = dpa.explain(fast, *inputs)
+    assert not explanation.left
+    return [launch.operation.split()[0] for launch in explanation.launches]
+
+
+def ahead(q, k):
+    return torch.arange(k.shape[-2], device=q.device) - torch.arange(q.shape[-2], device=q.device)[:, None]
+
+
+def repeated(x):
+    return x[:, :2, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)
+
+
+def added(seen):
+    return torch.zeros(seen.shape, device=seen.device).masked_fill(~seen, -math.inf)
+
+
+ALONE = {  # which take no other launch
+    "causal, with more keys": lambda q, k, v, _: attention(q, k, v, is_causal=True),
+    "shared heads": lambda q, k, v, _: attention(q, k[:, :2], v[:, :2], scale=0.3, enable_gqa=True),
+    "repeated heads": lambda q, k, v, _: attention(q, repeated(k), repeated(v), ahead(q, k) <= 0),
+    "a window": lambda q, k, v, _: attention(q, k, v, added((ahead(q, k) <= 4) & (ahead(q, k) > -3))),
+    "a bias": lambda q, k, v, bias: attention(q, k, v, bias),
+    "three axes": lambda q, k, v, _: attention(q[0], k[0], v[0]),
+}
+FORMS = ALONE | {
+    "causal, with fewer keys": lambda q, k, v, _: attention(q, k[:, :, :9], v[:, :, :9], is_causal=True),
+    "rows without a key": lambda q, k, v, bias: attention(q, k, v, (bias > 0) & (bias[..., :1] > 0)),
+    "broadcast batches": lambda q, k, v, bias: attention(q[:, None], k, v[:1], bias[0]),
+    "spelled out": lambda q, k, v, bias: (q @ k.mT / 4 + bias).softmax(-1) @ v,
+    "safe softmax": lambda q, k, v, bias: (
+        torch.ops.aten._safe_softmax(q @ k.mT + added(bias[..., :1] > 0), -1) @ v
+    ),
+    "baddbmm": lambda q, k, v, bias: (
+        torch.baddbmm(bias, q[0], k[0].mT, beta=2, alpha=0.25).softmax(-1) @ v[0]
+    ),
+}
+
+
+def operands(queries=19, keys=23):
+    return randn(2, 4, queries, 16), randn(2, 4, keys, 16), randn(2, 4, keys, 16), randn(4, queries, keys)
+
+
+@pytest.mark.parametrize("name", FORMS)
+@torch.no_grad()
+def test_a_form_of_attention_is_eagers_and_ours(name):
+    fast, inputs = compiled(FORMS[name]), operands()
+    assert_same(fast(*inputs), FORMS[name](*inputs))
+    found = operations(fast, *inputs)
+    assert "attention" in found
+    assert not {"matmul", "softmax", *(["element-wise"] if name in ALONE else [])} & {*found}
+
+
+@pytest.mark.parametrize("name", FORMS if FULL else ["repeated heads"])
+@torch.no_grad()
+def test_attention_takes_symbolic_sizes(name):
+    fast = compiled(FORMS[name])
+    for sizes in (19, 23), (20, 29), (21, 40), (30, 21), (25, 25):
+        inputs = operands(*sizes)
+        assert_same(fast(*inputs), FORMS[name](*inputs))
+        assert "attention" in operations(fast, *inputs)
+
+
+@torch.no_grad()
+def test_is_causal_aligns_the_first_query_with_the_first_key():
+    q, k = (torch.zeros(1, 1, length, 16, device=TORCH_DEVICE) for length in (2, 3))
+    v = torch.tensor([[3.0], [9.0], [30.0]], device=TORCH_DEVICE) + k
+    y = compiled(FORMS["causal, with more keys"])(q, k, v, None)
+    assert y[0, 0, :, 0].tolist() == pytest.approx([3, 6])
+
+
+def test_dropout_and_gradients_stay_with_pytorch():
+    q, k, v, _ = operands()
+    assert dpa.explain(compiled(lambda *x: attention(*x, dropout_p=0.5)), q, k, v).left
+    gradients = (
+        torch.autograd.grad(run(q.requires_grad_(), k, v).square().sum(), q)
+        for run in (compiled(lambda *x: attention(*x)), attention)
+    )
+    assert_same(*gradients)
+
+
+def encoder(**options):
+    layer = nn.TransformerEncoderLayer(64, 4, 64, **options)
+    return nn.TransformerEncoder(layer, 1, enable_nested_tensor=False)
+
+
+def native(m, x, hidden):
+    projections = m.in_proj_weight, m.in_proj_bias, m.out_proj.weight, m.out_proj.bias
+    return torch._native_multi_head_attention(x, x, x, 64, 4, *projections, hidden, True, True, 1)
+
+
+def causal(x):
+    return nn.Transformer.generate_square_subsequent_mask(x.shape[1], x.device)
+
+
+LAYERS = {
+    "fast encoder": (
+        lambda: encoder(batch_first=True),
+        lambda m, x, hidden: m(x, src_key_padding_mask=hidden),
+    ),
+    "multi-head": (
+        lambda: nn.MultiheadAttention(64, 4),
+        lambda m, x, _: m(x, x[1:], x[1:], need_weights=False)[0],
+    ),
+    "causal encoder": (
+        lambda: encoder(batch_first=True, norm_first=True, activation="gelu"),
+        lambda m, x, _: m(x, causal(x), is_causal=True),
+    ),
+    "slow encoder": (encoder, lambda m, x, hidden: m(x.transpose(0, 1), src_key_padding_mask=hidden)),
+    "unread weights": (
+        lambda: nn.MultiheadAttention(64, 4, batch_first=True),
+        lambda m, x, hidden: m(x, x, x, hidden)[0],
+    ),
+    "weights": (lambda: nn.MultiheadAttention(64, 4, batch_first=True), native),
+    "decoder": (
+        lambda: nn.TransformerDecoderLayer(64, 4, 64, batch_first=True),
+        lambda m, x, hidden: m(x, x * 2, causal(x), memory_key_padding_mask=hidden, tgt_is_causal=True),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS if FULL else [*LAYERS][:2])
+@torch.no_grad()
+def test_pytorchs_own_layers_leave_nothing(name):
+    make, call = LAYERS[name]
+    model, x = make().to(TORCH_DEVICE).eval(), randn(3, 19, 64)
+    hidden = (torch.arange(19) >= torch.tensor([[19], [7], [12]])).to(TORCH_DEVICE)
+    fast = compiled(lambda *inputs: call(model, *inputs), freeze=True)
+    assert_same(fast(x, hidden), call(model, x, hidden))
+    assert ("attention" in operations(fast, x, hidden)) == (name != "weights")
