@@ -88,7 +88,7 @@ class Declaration(Generic[Parameters, Returned]):
         parameters = self.signature.parameters.values()
         self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-        self._good_forms: set[tuple[int | str, ...]] = set()  # of calls: a count of arguments, and keywords
+        self._good_forms: set[tuple[object, ...]] = set()  # of calls: a count of arguments, and keywords
         loose = [p for p in parameters if p.name not in self.bundles]
         arrays = [p.name for p in loose if p.annotation.startswith("Array")]
         self.lead = "x" if "x" in arrays else next(name for name in arrays if name != "grad")
