@@ -8,10 +8,10 @@ demo: $(VENV)/.has-examples
 	$(BIN)/dparrays demo
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 test-full: $(VENV)/.has-test $(VENV)/.has-models
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --full
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal --full
 
 test-pocl: $(VENV)/.has-test
 	PYTHON=$(BIN)/python .ci/test_on_pocl
