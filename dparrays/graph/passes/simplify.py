@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from ...scalars.formulas import operations
+from ...scalars.formulas import operations, tables_of
 from ..builder import Graph
 from ..nodes import Assembly, Elementwise, Node, Positions, Reduction, Value, View
+from ..views import Expand, broadcast_shapes
 
 
 def _is_idle(node: Elementwise) -> bool:
@@ -17,6 +19,18 @@ def _is_idle(node: Elementwise) -> bool:
     return by_one or not operations(node.formula)
 
 
+def _before_broadcasting(graph: Graph, node: Elementwise) -> Sequence[Value] | None:
+    """A formula whose operands are all repeated along an axis is worked out once along it."""
+    views = [x.node for x in node.inputs if isinstance(x.node, View) and isinstance(x.node.look, Expand)]
+    if not views or len(views) < len(node.inputs) or node.order or tables_of(node.formula):
+        return None
+    shape = broadcast_shapes([view.inputs[0].shape for view in views])
+    if not node.outputs[0].size or sum(n != 1 for n in shape) == sum(n != 1 for n in node.shape):
+        return None
+    inputs = [graph.expand(view.inputs[0], shape) for view in views]
+    return [graph.expand(y, node.shape) for y in graph.add(replace(node, inputs=inputs, shape=shape))]
+
+
 def simplify(graph: Graph) -> None:
     known: dict[object, Node] = {}
 
@@ -25,9 +39,14 @@ def simplify(graph: Graph) -> None:
         if isinstance(node, Elementwise):
             if _is_idle(node):
                 return node.inputs
+            if smaller := _before_broadcasting(graph, node):
+                return smaller
             numbers = [repr(step.detail) for step in node.formula if step.name == "number"]  # -0.0 is not 0.0
             key = node.formula, node.shape, *numbers, *node.dtypes, *node.inputs
         elif isinstance(node, View):
+            (x,) = node.inputs
+            if isinstance(node.look, Expand) and isinstance(x.node, View) and isinstance(x.node.look, Expand):
+                return [graph.view(x, node.look)]
             key = type(node.look), node.look, *node.inputs
         elif isinstance(node, Reduction):
             key = node.kind, node.axes, node.correction, *node.inputs

@@ -34,6 +34,7 @@ _ITEMS_PER_UNIT = 1024  # that keep a GPU's memory busy
 _GPU_RUN = 16  # vectors of each item
 _FEWEST_TASKS = 256  # that keep any CPU busy. No choice depends on its cores, so neither does a result.
 _PIECE, _MOST_RUNS = 1 << 14, 256  # elements that repay a task; sums of runs that may be added in a row
+_STREAMS, _NEAR_BYTES = 16, 256  # rows that a CPU prefetches at once; a stride that it follows by itself
 _SLOT_BYTES, _LEAST_SUB_GROUP = 8, 16
 
 
@@ -173,13 +174,10 @@ def _kernel(family: str, form: Form, along: bool, depth: int, group_size: int) -
     passes, is_shared = Passes.of(form), family == "gpu" and along
     grid_lanes = 1 if along else form.lanes
 
-    @lang.unrolled
-    def run(a: Arguments, s: _Sizes, index: int, member: int = 0) -> None:
-        task, rank = lang.div_mod(index, s.width) if is_shared else (index, 0)
-        is_needed = task < s.tasks  # false for the items that only fill the last work-group
-        *outer, last = lang.unravel(lang.minimum(task, s.tasks - 1), s.grid)
-        count = s.columns - last * grid_lanes if grid_lanes > 1 and family == "cpu" else None
-        home, start = Elements(form, a).at((*outer, last * grid_lanes), count=count), outer[0] * s.piece_runs
+    def run_row(
+        home: Elements, s: _Sizes, piece: int, is_needed: Any = True, rank: int = 0, member: int = 0
+    ) -> None:
+        start = piece * s.piece_runs
         stop = lang.where(is_needed, lang.minimum(start + s.piece_runs, s.all_runs), start)
         folds, share = [Folds(home, steps) for steps in passes.folds], None
         if is_shared:
@@ -192,11 +190,34 @@ def _kernel(family: str, form: Form, along: bool, depth: int, group_size: int) -
             row.sweep(each, passes.varying if each is folds[-1] else ())
         lang.when(is_needed & (rank == 0), lambda: home.store(passes.others))
 
+    @lang.unrolled
+    def run(a: Arguments, s: _Sizes, index: int, member: int = 0) -> None:
+        """The items that only fill the last work-group pass its barriers, and touch nothing."""
+        task, rank = lang.div_mod(index, s.width) if is_shared else (index, 0)
+        *outer, last = lang.unravel(lang.minimum(task, s.tasks - 1), s.grid)
+        run_row(Elements(form, a).at((*outer, last * grid_lanes)), s, outer[0], task < s.tasks, rank, member)
+
+    @lang.unrolled
+    def run_tasks(a: Arguments, s: _Sizes, first: int, stop: int) -> None:
+        """Line by line of the grid, since a division would outlast a short row."""
+        length = s.grid[-1].value
+
+        def run_line(line: int) -> None:
+            outer, before = lang.unravel(line, s.grid[:-1]), line * length
+            start = Elements(form, a).at(outer)
+
+            def run_one(last: int) -> None:
+                count = s.columns - last * grid_lanes if grid_lanes > 1 else None
+                run_row(start.at((last * grid_lanes,), len(outer), count), s, outer[0])
+
+            lang.repeat(lang.maximum(first - before, 0), lang.minimum(stop - before, length), run_one)
+
+        lang.repeat(first // length, lang.blocks_in(stop, length), run_line)
+
     def fused_rows(item: NdItem, a: Arguments, tasks: Tasks, s: _Sizes) -> None:
         first, stop = first_tasks(item, tasks)
         while first < stop:
-            for task in range(first, stop):
-                run(a, s, task)
+            run_tasks(a, s, first, stop)
             first, stop = next_tasks(item, tasks, first)
 
     def shared_rows(item: NdItem, a: Arguments, s: _Sizes) -> None:
@@ -228,13 +249,15 @@ class Tiling(NamedTuple):
         depth, width = 1 if is_plain else 4 if problem.steps <= 8 else 2, 1
         if family == "gpu" and along:
             width = min(1 << (ceil_div(length // lanes, 4) - 1).bit_length(), plan.group_size)
-        run_length = per_vector * (_GPU_RUN * width if family == "gpu" else RUN * depth)
+        is_strided = family == "cpu" and not along and _strides_through_memory(problem)
+        run_length = per_vector * (
+            _GPU_RUN * width if family == "gpu" else _STREAMS if is_strided else RUN * depth
+        )
         runs = math.prod(shape[a] for a in problem.row[:-1]) * ceil_div(length, run_length)
         if family == "gpu":
             wanted = plan.device.compute_units * _ITEMS_PER_UNIT // (tasks * width)
         else:
-            wanted = min(_FEWEST_TASKS // tasks, math.prod(shape) // tasks // _PIECE)
-            wanted = runs if family == "cpu" and not along and _strides_through_memory(problem) else wanted
+            wanted = runs if is_strided else min(_FEWEST_TASKS // tasks, math.prod(shape) // tasks // _PIECE)
         piece_runs = min(ceil_div(runs, wanted if wanted > 2 else 1), _MOST_RUNS)
         return cls(
             along, form_of(problem, axis, lanes), depth, width, run_length, runs, ceil_div(runs, piece_runs)
@@ -242,8 +265,10 @@ class Tiling(NamedTuple):
 
 
 def _strides_through_memory(problem: Fused) -> bool:
-    """Then short pieces let the next vector of rows find its lines on their way."""
-    return any(4 * unbroadcast(x).size > math.prod(problem.shape) > 4 * _PIECE for x in problem.stored)
+    """Whether each step along a row of a large array skips many cache lines."""
+    size, axis = math.prod(problem.shape), problem.row[-1]
+    large = (x for x in problem.stored if 4 * unbroadcast(x).size > size > 4 * _PIECE)
+    return any(abs(x.strides[axis]) * x.itemsize > _NEAR_BYTES for x in large)
 
 
 def launch_rows(plan: Plan, family: str, problem: Fused, tiling: Tiling) -> None:
