@@ -38,7 +38,7 @@ _IMPURE = re.compile(
 _SEEDED = re.compile(r"random\.Random$|numpy\.random\.(.*\.)?(default_rng|[A-Z]\w+)$")
 # Their instances are plain data, and are mirrored as the user's are.
 _DATA = re.compile(
-    r"(argparse|builtins|collections|dataclasses|dparrays|enum|functools|torch\.nn|types)\b|numpy\.(vector|poly)"
+    r"(argparse|builtins|collections|dataclasses|dparrays|enum|functools|torch\.nn|types)\b|numpy\.(vector|poly|.*Result$)"
 )
 ATOMS = (int, float, str)  # a user's subclass of one may have attributes and methods
 _IMMUTABLE = (

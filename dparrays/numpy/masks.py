@@ -16,7 +16,7 @@ import numpy as np
 from ..graph.nodes import Foreign, Value
 from ..layout import Shape
 from .arrays import METHODS, StandIn, Traced, is_basic
-from .mistakes import refusal
+from .mistakes import refusal, users_line
 from .objects import leaves, mapped
 from .table import function_name
 
@@ -38,7 +38,7 @@ class Masked(StandIn):
         """The mask covers the axes of `full` from `axis` on, which stand for one."""
         self.tracer, self.full, self.mask, self.axis = full.tracer, full, mask, axis
         self.ndim, self.dtype = full.ndim - len(mask.shape) + 1, full.dtype
-        self.after = self.ndim - axis - 1
+        self.after, self.line = self.ndim - axis - 1, users_line()
 
     def like(self, full: Traced, after: int | None = None) -> Masked:
         """With the same mask, and by default as many axes after it."""
@@ -144,11 +144,12 @@ class Masked(StandIn):
     __array__ = __len__ = __iter__ = __bool__ = __float__ = __int__ = __index__ = __str__ = _needs_length
 
 
-def refuse(*unknown: Any) -> NoReturn:
+def refuse(*unknown: Any, line: str | None = None) -> NoReturn:
     raise refusal(
         "it needs the length of `a[mask]`, which depends on the data; keep the whole shape with numpy.where, "
         "reduce the selection (`mask.sum()` is its length), or assign it through the same mask",
         *unknown,
+        line=line,
     )
 
 

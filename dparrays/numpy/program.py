@@ -44,6 +44,8 @@ def _viewer(place: Place, x: Tensor, writable: bool = False) -> Callable[[int], 
         if not x.size:
             return np.empty(x.shape, kind) if library is np else place.empty(x.shape, x.strides, x.dtype)[0]
         shown = SimpleNamespace(**{f"__{protocol}_interface__": {"data": (address, is_read_only), **layout}})
+        if is_usm:
+            return library.asarray(shown, copy=False, sycl_queue=place.device)
         return library.as_tensor(shown) if place.takes_tensors else library.asarray(shown)
 
     return view

@@ -61,7 +61,7 @@ class _Planner:
         if self.uses[id(thing)] > 1 or id(thing) in self.origins or type(thing) is TracedFloat:
             return
         if type(thing) is Masked:
-            refuse(thing)
+            refuse(thing, line=thing.line)
         if type(thing) is Traced:
             self.sharers[self.tracer.traced(thing).cell] += 1
         elif isinstance(thing, np.ndarray):
