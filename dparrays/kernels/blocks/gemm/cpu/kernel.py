@@ -14,7 +14,7 @@ from .schedule import Schedule, Segment
 
 Row = tuple[Vec, ...]
 Tile = tuple[Row, ...]
-_PREFETCHED_ROWS = 8  # a power of two, no less than MR. Taken in turn, each is met twice in a line of 16 k.
+_PREFETCHED_ROWS = 8  # of the next tile, no fewer than MR: one in each turn, so each twice in a line of 16 k
 _ALIASING_PITCH = 512  # reals: such rows share two cache sets, where the next tile's would evict this one's
 
 
@@ -56,13 +56,14 @@ def choose_microkernel(device: DeviceInfo, lanes: int, columns: int) -> Microker
 
 @functools.lru_cache(256)
 def _microkernel_for(widest: int, lanes: int, needed: int) -> Microkernel:
+    """The compiler may load all of a turn's operands at once, so tiles of 8 x 3 or 5 x 5 would spill."""
     if widest == 4 and needed == 5:
-        return Microkernel((5, 3, 1), needed, lanes)
+        return Microkernel((4, 2), needed, lanes)
     if widest == 2 and needed > 1:  # AVX2's 16 registers hold 6 x 2 vectors, or 4 x 3
         is_odd = round_up(needed, 3) < round_up(needed, 2)
         return Microkernel((4, 2), 3, lanes) if is_odd else Microkernel((6, 4, 2), 2, lanes)
     vectors = min(range(widest, 0, -1), key=lambda v: round_up(needed, v) * time_of_a_multiply_add(v))
-    return Microkernel((6, 4, 2) if vectors == widest else (8, 4), vectors, lanes)
+    return Microkernel((6, 4, 2) if vectors > 2 else (8, 4), vectors, lanes)
 
 
 def tallest(device: DeviceInfo, shape: Microkernel) -> Microkernel:
@@ -77,10 +78,10 @@ def spread_pitch(size: int, lanes: int) -> int:
 
 
 class Prefetch(NamedTuple):
-    """What the microkernel asks the cache for: a line of each in every turn of its loop."""
+    """What the microkernel asks the cache for, a little in every turn of its loop."""
 
     rows: bool = False  # of A, for the next tile
-    panel: bool = False  # the K block that follows in a packed B. The tiles of a block share this.
+    panel: int = 0  # cache lines of the K block that follows in a packed B. The tiles of a block share that.
 
 
 NO_PREFETCH = Prefetch()
@@ -157,7 +158,7 @@ def store_tile(c: C, tile: Tile, at: Placement) -> None:
 
 
 class _Stream(NamedTuple):
-    """What a tile prefetches of B: one cache line in each turn. The step is for each k."""
+    """A tile's share of B's next K block. The step is for each k."""
 
     start: Pointer
     step: int
@@ -197,6 +198,17 @@ def _microkernel(shape: Microkernel, height: int, ahead: Prefetch, is_padded: bo
     def padded(tile: Tile) -> Tile:
         return tile + zeros(shape.mr - height)
 
+    @lang.unrolled
+    def prefetch_row(top: Pointer, spacing: int, turn: int) -> None:
+        """One of those below this tile, if they are spaced like its own."""
+        prefetch(top + (height + turn % _PREFETCHED_ROWS) * spacing)
+
+    @lang.unrolled
+    def prefetch_panel(start: Pointer, count: int) -> None:
+        """Evenly over so many elements."""
+        for line in range(fetches_b):
+            prefetch(start + line * count // fetches_b)
+
     @lang.device_func
     def microkernel(a: A, b: B, top: int, rows: int, segments: Any, count: int, stream: _Stream) -> Tile:
         (tile, a_rows), wanted = begin(a, top, rows), stream.start
@@ -207,13 +219,10 @@ def _microkernel(shape: Microkernel, height: int, ahead: Prefetch, is_padded: bo
             segment = _segment(segments, index)
             for turn in range(segment.depth // unroll):
                 k = turn * unroll
-                if (
-                    fetches_a
-                ):  # at this k, in one of the rows below this tile, if they are spaced like its own
-                    below = height + (turn & (_PREFETCHED_ROWS - 1))
-                    prefetch(a_rows[0] + (segment.a + k * a.step + below * spacing))
+                if fetches_a:
+                    prefetch_row(a_rows[0] + (segment.a + k * a.step), spacing, turn)
                 if fetches_b:
-                    prefetch(wanted)
+                    prefetch_panel(wanted, stream.step * unroll)
                     wanted += stream.step * unroll
                 tile = add_outer_products(tile, a_rows, a, b, segment, k, unroll)
             if unroll > 1:

@@ -24,7 +24,7 @@ from .....layout import Tensor
 from .....planning.plan import Plan, Tasks, ceil_div, round_up
 from ...copy import packed, parameter
 from ...epilogue import PLAIN, Epilogue, Output, output
-from ...work import claiming, first_tasks, moved, next_tasks
+from ...work import Address, claiming, first_tasks, moved, next_tasks
 from .epilogue import Result, Sums, copy_bias, tile_finisher
 from .kernel import A, B, C, Microkernel, Prefetch, choose_microkernel, macro_kernel, spread_pitch
 from .packing import pack_matrices, panel_packer
@@ -33,6 +33,7 @@ from .schedule import KC, Segment
 from .sharing import FETCH_TIME, Product, cores_for
 
 _FEWEST_ROWS, _MOST_ROWS = 24, 240  # of a block; many cores may need still fewer
+_FEW_ROWS = 16  # whose tiles are too few to prefetch all of B by a line each. A turn reads up to four.
 _OUTER_ROWS, _OUTER_DEPTH = 192, 256
 _MOST_REPACKINGS = 2  # of B by the tasks, that cost less than a trip through memory
 _SMALLEST_PART = 4096  # vector multiply-adds, that pay for claiming them
@@ -41,13 +42,21 @@ _SMALLEST_PART = 4096  # vector multiply-adds, that pay for claiming them
 def _row_packer(lanes: int) -> Callable[..., None]:
     @lang.device_func
     def pack_rows(x: Array, listed: Pointer, count: int, group: int, first: int, block: Array) -> None:
-        """As many features from the `first` on as the block's rows hold, with zeros past the last."""
+        """Into (row, vector, lane): the features from the `first` on, with zeros past the last."""
         for row in range(count):
-            source = x.at(0, 0, 0, 0, group, first) + listed[row]
-            for at in range(0, block.shape[1], lanes):
-                lang.store(block.at(row) + at, lang.load(source + at, lanes, x.shape[5] - first - at))
+            source, left = x.at(0, 0, 0, 0, group, first) + listed[row], x.shape[5] - first
+            for at in range(block.shape[1]):
+                lang.store(block.at(row, at), lang.load(source + at * lanes, lanes, left - at * lanes))
 
     return pack_rows
+
+
+class _Source(NamedTuple):
+    """How B reaches the microkernel."""
+
+    packs: bool = False  # if set, the tasks pack it, and otherwise it is packed already
+    transposes: bool = False  # as they do so
+    prefetched: int = 0  # cache lines in each turn
 
 
 class _Weights(NamedTuple):
@@ -63,7 +72,7 @@ class _Matmul(NamedTuple):
     b: _Weights
     c: Array
     out: Output
-    blocks: Array  # (worker, row, k), if a has to be converted to reals
+    blocks: Array  # (worker, row, vector of k, lane), if a has to be converted to reals
     tasks: Tasks  # if every line has all its rows
     sums: Array  # (worker, row, NR), and after them the panel's bias
     clears: int  # whether c is zeroed past the lengths
@@ -71,11 +80,10 @@ class _Matmul(NamedTuple):
 
 @functools.lru_cache(256)
 def _matmul_kernel(
-    shape: Microkernel, epilogue: Epilogue, has_spare_columns: bool, converts: bool, transposes: bool | None
+    shape: Microkernel, epilogue: Epilogue, has_spare_columns: bool, converts: bool, source: _Source
 ) -> Kernel:
-    """`transposes` is None if B is packed already."""
-    packs, pack_panel = transposes is not None, panel_packer(shape, bool(transposes))
-    ahead = Prefetch(rows=not converts and shape.unroll == 1, panel=not packs)
+    packs, pack_panel = source.packs, panel_packer(shape, source.transposes)
+    ahead = Prefetch(rows=not converts and shape.unroll == 1, panel=source.prefetched)
     multiply_block = macro_kernel(shape, tile_finisher(epilogue, has_spare_columns), ahead)
     pack_rows, lanes, nr, room = _row_packer(shape.lanes), shape.lanes, shape.nr, _MOST_ROWS + 2 * shape.mr
 
@@ -219,14 +227,13 @@ def plan_matmul(
         b=weights,
         c=as_rows(c),
         out=out or output(c),
-        blocks=block.array(),
+        blocks=block.split(2, width // plan.lanes).array(),
         tasks=tasks,
         sums=plan.scratch((tasks.workers, height + 1, shape.nr)).array(),
         clears=int(clears),
     )
-    multiply = _matmul_kernel(
-        shape, epilogue, columns % shape.nr > 0, converts, b.strides[2] != 1 if packs else None
-    )
+    source = _Source(True, b.strides[2] != 1) if packs else _Source(prefetched=4 if rows <= _FEW_ROWS else 1)
+    multiply = _matmul_kernel(shape, epilogue, columns % shape.nr > 0, converts, source)
     plan.launch_workers(multiply, tasks, plan_rows(plan, operands.a, lengths), sizes=operands)
 
 
@@ -234,19 +241,25 @@ class _OuterProducts(NamedTuple):
     a: Array
     b: Array
     partials: Array  # (split of the rows, group, a's feature, b's feature)
-    a_blocks: Array  # (worker, row, feature)
-    b_blocks: Array  # (worker, row, NR)
+    a_blocks: Array  # (worker, row, vector of features, lane), like the next
+    b_blocks: Array
+    features: Address  # where each starts in a's block, which has a strip for each vector of them
     is_symmetric: int
 
 
 @functools.cache
 def _outer_kernel(shape: Microkernel) -> Kernel:
-    multiply_block, pack_rows, nr = macro_kernel(shape), _row_packer(shape.lanes), shape.nr
+    multiply_block, pack_rows, lanes, nr = (
+        macro_kernel(shape),
+        _row_packer(shape.lanes),
+        shape.lanes,
+        shape.nr,
+    )
 
     @lang.device_func
     def add_split(task: int, worker: int, rows: Rows, p: _OuterProducts) -> None:
         in_a, in_b = lang.private_array(_OUTER_DEPTH, "int64"), lang.private_array(_OUTER_DEPTH, "int64")
-        a_block, b_block, height = p.a_blocks[worker], p.b_blocks[worker], p.a_blocks.shape[2]
+        a_block, b_block, height = p.a_blocks[worker], p.b_blocks[worker], p.a_blocks.shape[2] * lanes
         (splits, groups, features, columns), existing = p.partials.shape, count_rows(rows)
         split, group, index = lang.unravel(task, (splits, groups, lang.blocks_in(features, height)))
         top, begin, end = index * height, existing * split // splits, existing * (split + 1) // splits
@@ -256,8 +269,8 @@ def _outer_kernel(shape: Microkernel) -> Kernel:
             pack_rows(p.a, in_a, segment.depth, group, top, a_block)
             for column in range(top // nr * nr if p.is_symmetric else 0, columns, nr):
                 pack_rows(p.b, in_b, segment.depth, group, column, b_block)
-                a = A(start=a_block.at(0), rows=1, step=a_block.strides[0])
-                b = B(start=b_block.at(0), pitch=shape.lanes, step=nr)
+                a = A(start=a_block.at(0), rows=p.features, step=lanes)
+                b = B(start=b_block.at(0), pitch=lanes, step=nr)
                 c = C(start=p.partials.at(split, group, top, column), rows=columns)
                 bottom = min(column + nr, features) if p.is_symmetric else features
                 multiply_block(a, b, c, min(height, bottom - top), segment, 1, first == begin, False)
@@ -279,14 +292,17 @@ def plan_outer_partials(plan: Plan, a: Tensor, b: Tensor, lengths: Tensor | None
     splits = max(splits, ceil_div(k_blocks, KC))
     partials = plan.scratch((splits, groups, features, round_up(columns, shape.nr)))
     tasks = plan.tasks(splits * blocks)
-    a_blocks = plan.scratch((tasks.workers, _OUTER_DEPTH, spread_pitch(height, plan.lanes)))
+    strips = plan.scratch((tasks.workers, height // plan.lanes, _OUTER_DEPTH + 1, plan.lanes))  # an odd pitch
     a = with_adjacent_features(plan, a)
     operands = _OuterProducts(
         a=as_rows(a),
         b=as_rows(a if is_symmetric else with_adjacent_features(plan, b)),
         partials=partials.array(),
-        a_blocks=a_blocks.cut(2, 0, height).array(),
-        b_blocks=plan.scratch((tasks.workers, _OUTER_DEPTH, shape.nr)).array(),
+        a_blocks=strips.pick([0, 2, 1, 3]).array(),
+        b_blocks=plan.scratch((tasks.workers, _OUTER_DEPTH, shape.vectors, plan.lanes)).array(),
+        features=plan.table(
+            [lang.offset(divmod(i, plan.lanes), (strips.strides[1], 1)) for i in range(height)]
+        ),
         is_symmetric=int(is_symmetric),
     )
     plan.launch_workers(

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from ..... import language as lang
 from .....language import Array, Divisor, Kernel, NdItem, Vec
 from .....language._hardware import CHUNK_BYTES
-from .....layout import Tensor
+from .....layout import Shape, Tensor
 from .....planning.plan import Plan, ceil_div, round_up
 from ...copy import packed
 from ...epilogue import Ending, Epilogue, Target
@@ -49,7 +49,7 @@ class _Sizes(NamedTuple):
     span: int  # of a piece
 
 
-def _multiplied(tile: _Tile, few: Array, matrix: Array, at: tuple[int, ...], rank: int, s: _Sizes) -> Values:
+def _multiplied(tile: _Tile, few: Array, matrix: Array, at: Shape, rank: int, s: _Sizes) -> Values:
     """An item's share of the tile, row by row."""
     (piece, batch, top, left), stride = at, s.team[0].value * tile.deep
     stop = lang.minimum((piece + 1) * s.span, few.shape[2])
@@ -81,19 +81,24 @@ def _multiplied(tile: _Tile, few: Array, matrix: Array, at: tuple[int, ...], ran
 
 @functools.lru_cache(256)
 def _kernel(tile: _Tile, epilogue: Epilogue) -> Kernel:
-    def finish(totals: Values, e: Ending, at: tuple[int, ...], j: int) -> None:
-        *line, column = at
-        biased = [total + e.bias.at(*line, column + j + i)[0] for i, total in enumerate(totals)]
+    together = 2 if tile.paired else tile.stored
+    cells = tuple(itertools.product(range(tile.rows), range(0, tile.columns, together)))
+
+    def fetch_terms(e: Ending, line: Shape, column: int) -> tuple[Vec, Vec | None]:
+        """The bias and the residual."""
+        bias = lang.join([e.bias.at(*line, column + i)[0] for i in range(together)])
+        has_residual = epilogue.has_residual and not tile.paired
+        return bias, lang.load(e.residual.at(*line, column), together) if has_residual else None
+
+    def finish(value: Vec, residual: Vec | None, e: Ending, line: Shape, column: int) -> None:
         if tile.paired:
-            lang.store(e.y.at(*line, (column + j) // 2), epilogue.apply(biased[0], biased[1], e.scalars))
-            return
-        residual = lang.load(e.residual.at(*line, column + j), tile.stored) if epilogue.has_residual else None
-        lang.store(e.y.at(*line, column + j), epilogue.apply(lang.join(biased), residual, e.scalars))
+            value, residual, column = value[0], value[1], column // 2
+        lang.store(e.y.at(*line, column), epilogue.apply(value, residual, e.scalars))
 
     @lang.unrolled
     def take_tile(index: int, few: Array, matrix: Array, e: Ending, s: _Sizes) -> None:
         (outer, rank, inner), spacing = lang.unravel(index, (0, *s.team)), s.team[1].value
-        team, together = outer * spacing + inner, 2 if tile.paired else tile.stored
+        team, (_, rows, _), columns = outer * spacing + inner, few.shape, matrix.shape[1]
         piece, batch, *corner = lang.unravel(lang.minimum(team, s.teams - 1), s.grid)
         down, across = corner[::-1] if tile.along_k else corner
         top, left = down * tile.rows, across * tile.columns
@@ -102,13 +107,18 @@ def _kernel(tile: _Tile, epilogue: Epilogue) -> Kernel:
             other = lang.sub_group_rank() ^ (spacing << level)
             return tuple(total + lang.sub_group_shuffle(total, other) for total in totals)
 
+        places = [
+            ((piece, batch, lang.minimum(top + i, rows - 1)), lang.minimum(left + j, columns - together))
+            for i, j in cells
+        ]
+        early = [fetch_terms(e, *place) for place in places if tile.rows == 1]  # which hides their latency
         own = _multiplied(tile, few, matrix, (piece, batch, top, left), rank, s)
+        terms = early or [fetch_terms(e, *place) for place in places]
         totals = iterate(0, s.shuffles, own, exchange)
-        for i, j in itertools.product(range(tile.rows), range(0, tile.columns, together)):
-            exists = (team < s.teams) & (top + i < few.shape[1]) & (left + j < matrix.shape[1])
-            results = totals[i * tile.columns + j :][:together]
-            write = functools.partial(finish, results, e, (piece, batch, top + i, left), j)
-            lang.when(exists & (rank == 0), write)
+        for (i, j), place, (bias, residual) in zip(cells, places, terms, strict=True):
+            value = lang.join(totals[i * tile.columns + j :][:together]) + bias
+            exists = (team < s.teams) & (top + i < rows) & (left + j < columns)
+            lang.when(exists & (rank == 0), functools.partial(finish, value, residual, e, *place))
 
     @lang.kernel
     def thin_product(item: NdItem, few: Array, matrix: Array, e: Ending, s: _Sizes) -> None:
