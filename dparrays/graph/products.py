@@ -100,6 +100,13 @@ class _Term(NamedTuple):
         shape = [math.prod(self.sizes.get(label, 1) for label in labels) for labels in axes]
         return graph.reshape(graph.permute(self.value, order), shape)
 
+    def matrices(self, graph: Graph, batch: Labels, rows: Labels, columns: Labels) -> Value:
+        """If that takes a copy, the fastest axis stays so."""
+        leading = [[label] for label in batch]
+        if self.by_stride[-1] not in rows:
+            return self.arranged(graph, [*leading, rows, columns])
+        return graph.permute(self.arranged(graph, [*leading, columns, rows]), [*range(len(batch)), -1, -2])
+
     def summed(self, graph: Graph, kept: Collection[Hashable]) -> _Term:
         axes = tuple(axis for axis, label in enumerate(self.labels) if label not in kept)
         return _Term(_summed(graph, self.value, axes), tuple(label for label in self.labels if label in kept))
@@ -140,11 +147,7 @@ def _contract(graph: Graph, a: _Term, b: _Term, later: Labels, precision: str) -
     rows, columns = ([label for label in x.by_stride if label in own] for x in (a, b))
     counts = (math.prod(sizes[label] for label in labels) for labels in (batch, rows, columns, depth))
     if depth and _suits_a_gemm(a.value.dtype, *counts):
-        leading = [[label] for label in batch]
-        left, right = (
-            a.arranged(graph, [*leading, rows, depth]),
-            b.arranged(graph, [*leading, depth, columns]),
-        )
+        left, right = a.matrices(graph, batch, rows, depth), b.matrices(graph, batch, depth, columns)
         labels = *batch, *rows, *columns
         return _Term(graph.reshape(matmul(graph, left, right, precision), [sizes[n] for n in labels]), labels)
     labels = tuple(label for label in dict.fromkeys(later) if label in sizes)

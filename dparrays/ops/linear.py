@@ -11,7 +11,7 @@ from ..kernels.linear.backward import IMPLEMENTATIONS as BACKWARD_IMPLEMENTATION
 from ..layout import Shape, Tensor
 from ..problems import Linear, LinearBackward
 from ..runtime import Call
-from ..scalars.activations import Activation, parse_activation, parse_differentiable
+from ..scalars.activations import Activation, parse_activation
 from . import arguments
 from .arguments import ActivationLike, Array
 from .declaration import Declaration, Options
@@ -87,7 +87,7 @@ def _state_backward(call: Call, options: Options) -> LinearBackward:
     grad = _rows(call, call.shaped("grad", shape, "the result's"))
     x_grad, residual_grad = wanted.gradient("x"), wanted.gradient("residual")
     return LinearBackward(
-        forward=_problem(call, options, shape, grad, parse_differentiable(options.activation)),
+        forward=_problem(call, options, shape, grad, parse_activation(options.activation)),
         x_grad=x_grad and _rows(call, x_grad),
         weight_grad=wanted.gradient("weight"),
         bias_grad=wanted.gradient("bias"),

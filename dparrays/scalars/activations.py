@@ -130,6 +130,3 @@ def parse_activation(activation: object) -> Activation:
     if name in ("clamp", "hardtanh") and parameters[0] > parameters[1]:
         raise ValueError(f"activation {name!r} needs its lower limit first, not {parameters}")
     return Activation(name, parameters)
-
-
-parse_differentiable = parse_activation

@@ -33,11 +33,13 @@ def refuse_thin(problem: Linear, _device: DeviceInfo) -> str | None:
 
 
 def _is_outer_product(problem: Linear) -> bool:
-    """Whether x is cheaper to pack by blocks, and y to add up from scratch memory, than x is to transpose."""
+    """Unless the product is deep, transposing x for the plain product costs less than partial sums do."""
     (_, columns, depth), x, weight = problem.weight.shape, problem.x, problem.weight
     if x == weight:
         return depth >= _SHALLOWEST_SYMMETRIC
-    return forms.is_transposed(x) and forms.is_transposed(weight) and depth >= min(columns, 1024)
+    return (
+        forms.is_transposed(x) and forms.is_transposed(weight) and depth >= 4 * min(columns, _SHORTEST_PIECE)
+    )
 
 
 def _plan_whole(problem: Linear, plan: Plan) -> None:

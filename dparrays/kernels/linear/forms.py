@@ -17,6 +17,7 @@ from ..blocks.gemm.thin import plan_sum, plan_thin
 Planner = Callable[[Linear, Plan], None]
 
 FEW = 16  # rows or columns, up to which a product may be thin
+_MIRRORED = 8  # adjacent results, by one item
 _SPAN_MULTIPLE = 64  # of a piece's k: whole blocks in every kernel
 
 
@@ -91,13 +92,16 @@ def plan_split(family: str, planner: Planner, problem: Linear, plan: Plan, wante
 
 @lang.kernel
 def mirror(item: NdItem, y: Array) -> None:
-    for index in range(item.get_global_id(0), y.size, item.get_global_range(0)):
-        batch, row, column = lang.unravel(index, y.shape)
-        if column < row:
-            y.at(batch, row, column)[0] = y.at(batch, column, row)[0]
+    side = y.shape[0]
+    for index in range(
+        item.get_global_id(0), side * lang.blocks_in(side, _MIRRORED), item.get_global_range(0)
+    ):
+        run, row = lang.div_mod(index, side)
+        for column in range(run * _MIRRORED, min((run + 1) * _MIRRORED, row)):
+            y.at(row, column)[0] = y.at(column, row)[0]
 
 
 def plan_mirror(problem: Linear, plan: Plan) -> None:
     """Completes a symmetric product, of which sums of outer products make only the upper triangle."""
     if problem.x == problem.weight:
-        plan.launch_items(mirror, problem.y.size, sizes=problem.y.array())
+        plan.launch_items(mirror, ceil_div(problem.y.size, _MIRRORED), sizes=problem.y.pick([1, 2]).array())
