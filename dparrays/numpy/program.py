@@ -20,6 +20,7 @@ from ..graph.views import same_layout
 from ..layout import Tensor
 from ..runtime.executable import NewArray, Stage
 from .foreign import Target
+from .lines import in_blocks
 from .objects import leaves
 
 
@@ -44,8 +45,8 @@ def _viewer(place: Place, x: Tensor, writable: bool = False) -> Callable[[int], 
         if not x.size:
             return np.empty(x.shape, kind) if library is np else place.empty(x.shape, x.strides, x.dtype)[0]
         shown = SimpleNamespace(**{f"__{protocol}_interface__": {"data": (address, is_read_only), **layout}})
-        if is_usm:
-            return library.asarray(shown, copy=False, sycl_queue=place.device)
+        if is_usm:  # dpnp alone would copy it to another queue
+            return library.asarray(library.tensor.asarray(shown, copy=False), copy=False)
         return library.as_tensor(shown) if place.takes_tensors else library.asarray(shown)
 
     return view
@@ -86,6 +87,8 @@ class JitProgram(Program):
         place, target, library = self.place, step.node.target, self.library
         sources = [(*self.slot(x.buffer), x.offset * x.itemsize) for x in step.operands]
         viewers, own = [_viewer(place, x) for x in target.operands], self._own_function(target)
+        if library is np:
+            own = in_blocks(target.name, target.operands, target.results) or own
         slots = [self.slots[y.buffer] for y in step.results]
         keepers = [
             self._keeper(target, y, slot in self.outputs)

@@ -165,6 +165,21 @@ def test_a_case_gives_numpys_values(case):
     assert_agrees(*function_of(case))
 
 
+def test_large_sorts_and_transforms_are_shared_among_threads():
+    def function(a):
+        half, both = np.fft.rfft2(a), np.fft.fftn(a, (9, 70), (0, 2), "ortho")
+        back = (
+            np.fft.irfft2(half, a.shape[1:]),
+            np.fft.irfftn(half),
+            np.fft.ifft(both, axis=0),
+            np.fft.rfft(a, 50, 1),
+        )
+        return half, both, *back, np.sort(a.T, 1), a.argsort(0, kind="stable"), np.sort(a, None)
+
+    for dtype in "float32", "float64":
+        assert_agrees(function, (np.random.default_rng(0).standard_normal((30, 41, 65), dtype),))
+
+
 def spectrum(z, x):
     return np.fft.fft(z), np.sort(x + x, 0).T, z[::-1]
 
