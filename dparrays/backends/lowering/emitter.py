@@ -162,6 +162,10 @@ class Emitter(Arithmetic):
         report = Pointer(address, "int64", "global")
         report[0], report[1] = 1, value
 
+    def between_kinds(self, instruction: str, code: Any, target: Any) -> Any:
+        """LLVM's conversion of this name, from floats to integers or back."""
+        return getattr(self.builder, instruction)(code, target)
+
     def prefetch(self, pointer: Pointer) -> None:
         """Only a CPU has use for it."""
 

@@ -37,24 +37,24 @@ class Typed:
             return self.cast(self._truncated(value, kind), kind)
         builder, signed = self.builder, not value.kind.startswith("u")
         if kind == "real":
-            convert = builder.sitofp if signed else builder.uitofp
-        elif itemsize(kind) < itemsize(value.kind):
+            return self._converted("sitofp" if signed else "uitofp", value, kind)
+        if itemsize(kind) < itemsize(value.kind):
             convert = builder.trunc
         else:
             convert = builder.sext if signed else builder.zext
         return Vec(convert(value.code, self._type(kind, value.lanes)), kind, value.lanes)
 
+    def _converted(self, instruction: str, value: Vec, kind: str) -> Vec:
+        code = self.emitter.between_kinds(instruction, value.code, self._type(kind, value.lanes))
+        return Vec(code, kind, value.lanes)
+
     def _truncated(self, value: Vec, kind: str) -> Vec:
         """As on x86: through int32 or int64, whose least value stands for NaN and for overflows."""
         wide = "int64" if kind in ("uint32", "int64", "uint64") else "int32"
-        limit, target = 2 ** (8 * itemsize(wide) - 1), self._type(wide, value.lanes)
-        whole: Vec = where(
-            fabs(value) < float(limit),
-            Vec(self.builder.fptosi(value.code, target), wide, value.lanes),
-            -limit,
-        )
+        limit = 2 ** (8 * itemsize(wide) - 1)
+        whole: Vec = where(fabs(value) < float(limit), self._converted("fptosi", value, wide), -limit)
         if kind == "uint64":
-            large = Vec(self.builder.fptoui(value.code, target), wide, value.lanes)
+            large = self._converted("fptoui", value, wide)
             whole = where((value >= float(limit)) & (value < 2.0 * limit), large, whole)
         return whole
 

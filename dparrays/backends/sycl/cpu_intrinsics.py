@@ -21,7 +21,7 @@ _FOR_READING, _KEEP_CLOSEST, _DATA_CACHE = I32(0), I32(3), I32(1)
 
 
 def restore_names(code: bytes) -> bytes:
-    for name in (_DISGUISE + "masked.", _DISGUISE + "prefetch."):
+    for name in (_DISGUISE + "masked.", _DISGUISE + "prefetch.", _DISGUISE + "vp."):
         code = code.replace(name.encode(), name.lower().encode())
     return code
 
@@ -38,6 +38,21 @@ class CpuEmitter(SpirvEmitter):
         high, low = (builder.sitofp(builder.trunc(half, I32), double) for half in halves)
         whole = builder.fadd(builder.fmul(high, double(2.0**31)), low)
         return super().convert(Vec(self.recast(whole, "float64", self.target.real, 1), kind, 1), kind, lanes)
+
+    def between_kinds(self, instruction: str, code: Any, target: Any) -> Any:
+        """Vectors of 64-bit integers take a call too, unless the instruction has its predicated form."""
+        if not isinstance(target, ir.VectorType) or I64 not in (target.element, code.type.element):
+            return super().between_kinds(instruction, code, target)
+        lanes, every = (
+            target.count,
+            ir.Constant(ir.VectorType(ir.IntType(1), target.count), [1] * target.count),
+        )
+        kinds = (f"v{lanes}{vector.element.intrinsic_name}" for vector in (target, code.type))
+        name = f"{_DISGUISE}vp.{instruction}.{'.'.join(kinds)}"
+        call = call_function(self.builder, name, target, [code, every, I32(lanes)])
+        for attribute in ("readnone", "nounwind"):
+            call.callee.attributes.add(attribute)
+        return call
 
     def _masked(self, pointer: Pointer, lanes: int) -> tuple[Any, str]:
         """The address of a vector of a type that needs no extension, and the intrinsic's suffix for it."""
