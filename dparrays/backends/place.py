@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -46,6 +47,11 @@ def host_view(address: int, spec: Spec) -> NDArray[Any]:
     return np.asarray(SimpleNamespace(__array_interface__={"version": 3, "data": (address, True), **layout}))
 
 
+@functools.lru_cache(64)
+def _limited(info: DeviceInfo, cores: int) -> DeviceInfo:
+    return replace(info, compute_units=cores, limited=True)
+
+
 class Place(ABC):
     """One kind of array on one device."""
 
@@ -60,11 +66,12 @@ class Place(ABC):
     has_bfloat16 = False
     takes_tensors = False  # PyTorch's
     asynchronous = False  # whether launches return before their kernels have run
+    weaves = False  # whether it has `bind_between`, which spares a wait between two runners
 
     def allowed_part(self) -> DeviceInfo:
         """The device with only the CPU cores that this thread's calls may use."""
         limited = self.info.kind == "cpu" and threads.allowed() < self.cores
-        return replace(self.info, compute_units=threads.allowed(), limited=True) if limited else self.info
+        return _limited(self.info, threads.allowed()) if limited else self.info
 
     @abstractmethod
     def empty(self, shape: Shape, strides: Shape, dtype: str) -> Memory:
@@ -115,6 +122,10 @@ class Place(ABC):
     def bind_checked(self, launches: Sequence[Bound], held: object = None) -> Runner:
         """Like `bind_repeated`, but a kernel's complaint is raised even if that takes a wait."""
         return self.bind_repeated(launches, held)
+
+    def bind_between(self, fixed: Runner, launches: Sequence[Bound], is_new: Iterable[bool]) -> Runner:
+        """One runner for these launches and those of the `fixed` one, in the order that the flags give."""
+        raise NotImplementedError("it needs `weaves`")
 
     def compile(self, launch: Launch) -> Binary:
         """Put one kernel in the disk cache. It must not touch the device, as a forked child may call it."""

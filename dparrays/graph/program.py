@@ -17,7 +17,7 @@ from ..runtime.executable import ABSOLUTE, Executable, NewArray, Stage, launchin
 from .constants import Constant, Constants, Maker
 from .explanation import Launched, Left, ProgramExplanation
 from .progress import load_kernels
-from .schedule import Schedule
+from .schedule import LONG_RUN, Schedule
 from .steps import Call, Work
 from .symbols import resolved, value_of
 from .tasks import upload_tables
@@ -154,15 +154,22 @@ class Program(Executable):
             layout.bound[work] = bound
         return bound
 
-    def bind_works(self, works: Sequence[Work]) -> Stage:
+    def _launches(self, works: Iterable[Work]) -> list[Bound]:
         known = self.layout.bound
-        bound = [each for work in works for each in (known[work] if work in known else self._bound(work))]
-        is_fixed = self.schedule.varying.isdisjoint(works)
-        held = (
-            self.schedule.constants if is_fixed else self.constants,
-            [self.plans[work.task] for work in works],
-        )
-        bind = self.place.bind_checked if self.waits_for_complaints else self.place.bind_repeated
+        return [each for work in works for each in (known[work] if work in known else self._bound(work))]
+
+    def bind_works(self, works: Sequence[Work]) -> Stage:
+        place, varying, runners = self.place, self.schedule.varying, self.layout.runners
+        fixed = [work for work in works if work not in varying]
+        if place.weaves and LONG_RUN <= len(fixed) < len(works):
+            runner = runners.get(fixed[0]) or runners.setdefault(fixed[0], place.bind(self._launches(fixed)))
+            is_new = [work in varying for work in works for _ in self.plans[work.task].launches]
+            return launching(
+                place.bind_between(runner, self._launches(filter(varying.__contains__, works)), is_new)
+            )
+        constants = self.schedule.constants if len(fixed) == len(works) else self.constants
+        held, bound = (constants, [self.plans[work.task] for work in works]), self._launches(works)
+        bind = place.bind_checked if self.waits_for_complaints else place.bind_repeated
         return launching(bind(bound, held)) if bound else lambda _addresses, _arrays: None
 
     def bind_call(self, step: Call) -> Stage:

@@ -10,7 +10,7 @@ from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from ..backends.cache import no_collections
-from ..backends.place import Bound, Slot
+from ..backends.place import Bound, Runner, Slot
 from ..planning import selector
 from ..planning.plan import ALIGNMENT, COUNTERS, SCRATCH, round_up
 from ..runtime.executable import Slots, Stage
@@ -24,7 +24,7 @@ from .symbols import any_symbolic, resolver, sizes_in
 from .tasks import Planned, Spot, Task
 
 ARENA, SAVED = "arena", "saved"  # with a number, the names of a run's blocks of memory
-_LONG_RUN = 8  # tasks: binding them takes several times as long as one more wait for the device does
+LONG_RUN = 8  # tasks that no size changes, which are worth binding apart from the others
 _HEADROOM = 1.25  # of what grows with the sizes, so that slightly larger ones fit the same layout
 
 
@@ -59,6 +59,7 @@ class Layout:
             )
         self.bound: dict[Work, list[Bound]] = {}  # like the next, those that no size changes
         self.stages: dict[int, Stage] = {}
+        self.runners: dict[Work, Runner] = {}  # of such works between others, by the first
 
     def suits(self, needs: dict[Hashable, int]) -> bool:
         capacities = self.capacities
@@ -115,14 +116,14 @@ class Schedule:
             self._will_read(step.buffers if isinstance(step, Call) else ())
 
     def _stages(self) -> list[list[Any]]:
-        """A foreign call stands alone. So does a long run of launches that a new size need not bind again."""
+        """A foreign call stands alone. So does a long run that no size changes, unless the place `weaves`."""
         stages: list[list[Any]] = []
         may_grow = False
         for kind, group in itertools.groupby(
             self.lowered.steps, lambda s: s if isinstance(s, Call) else s in self.varying
         ):
             steps = list(group)
-            stands_alone = isinstance(kind, Call) or (not kind and len(steps) >= _LONG_RUN)
+            stands_alone = isinstance(kind, Call) or not (kind or len(steps) < LONG_RUN or self.place.weaves)
             if may_grow and not stands_alone:
                 stages[-1] += steps
             else:

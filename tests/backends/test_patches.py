@@ -13,6 +13,7 @@ import dparrays.lang as dl
 from dparrays.backends import setup
 from dparrays.backends.cuda import binaries
 from dparrays.backends.cuda import patches as cuda_patches
+from dparrays.backends.lowering import shortcuts
 from dparrays.backends.sycl import patches
 from tests.backends.imagined import H100, ImaginedPlace, run_on
 from tests.lang.test_arrays import relax
@@ -125,3 +126,17 @@ def test_spirv_with_a_stale_block_id_is_made_again(monkeypatch, tmp_path):
         y = dpa.activate(np.array([2.0, 3.0]), lambda v: v * v * v - v + abs(v))
     assert y.tolist() == [8, 27]
     assert emitted
+
+
+@pytest.mark.parametrize("core", ["numba.core", "numba.cuda.core"])
+def test_numba_is_as_before_after_our_shortcuts(core):
+    def members():
+        names = ("compiler_machinery", "postproc", "typeinfer")
+        passes, post, typing = (importlib.import_module(f"{core}.{name}") for name in names)
+        calls = typing.types.functions.BaseFunction.get_call_type
+        return passes.PassManager._runPass, post.PostProcessor.run, typing.ConstraintNetwork.propagate, calls
+
+    before = members()
+    with shortcuts.taken(core):
+        assert not set(members()) & set(before)
+    assert members() == before

@@ -8,7 +8,7 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import dpctl
@@ -26,7 +26,7 @@ from ..loaded import find_or_load
 from ..place import Bound, Memory, Place, Runner, Spec, host_view
 from ..shutdown import this_thread
 from .driver import is_inherited, note_use, refuse_if_forked, takes_cpu_kernels
-from .launcher import Launcher, LoadedKernel, fetch_spirv
+from .launcher import BaseLauncher, Launcher, LoadedKernel, fetch_spirv
 from .leases import MEMORY_TYPES, leased_memory
 from .recycling import Recycler
 
@@ -72,6 +72,8 @@ def _cpu_launcher() -> Any:
 
 class SyclPlace(Place):
     """Arrays of one USM type on one queue: dpnp's own, or with `bare` its `usm_ndarray`s."""
+
+    weaves = True
 
     def __init__(self, queue: Any, usm_type: str, bare: bool) -> None:
         note_use()
@@ -167,9 +169,19 @@ class SyclPlace(Place):
             _owner(memory).memset(0)
 
     def bind(self, launches: Sequence[Bound], held: object = None, others: Sequence[Place] = ()) -> Runner:
+        return self._launcher(launches, shares=False)
+
+    def bind_between(self, fixed: Runner, launches: Sequence[Bound], is_new: Iterable[bool]) -> Runner:
+        launcher = self._launcher(launches, shares=True)
+        launcher.weave_in(cast("BaseLauncher", fixed), is_new)
+        return launcher
+
+    def _launcher(self, launches: Sequence[Bound], shares: bool) -> BaseLauncher:
         refuse_if_forked()
         if self._takes_opencl():
-            return cast(Runner, _cpu_launcher().CpuLauncher(self.queue, self._opencl_device, launches))
+            return cast(
+                "Launcher", _cpu_launcher().CpuLauncher(self.queue, self._opencl_device, launches, shares)
+            )
         return Launcher(self.queue, launches)
 
     def compile(self, launch: Launch) -> Binary:

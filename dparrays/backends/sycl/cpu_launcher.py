@@ -20,7 +20,7 @@ from .cpu_programs import Program
 class _Arguments:
     """Those of a kernel object, which keeps them between runs."""
 
-    def __init__(self, kernel: int, pointers: Sequence[int]) -> None:
+    def __init__(self, kernel: ctypes.c_void_p, pointers: Sequence[int]) -> None:
         self.kernel, self.pointers = kernel, pointers
 
     def __setitem__(self, index: int, word: int) -> None:
@@ -54,39 +54,58 @@ def start_loading(device: opencl.Device, launch: Launch) -> Program:
 
 
 class CpuLauncher(launcher.BaseLauncher):
-    def __init__(self, queue: Any, device: opencl.Device, launches: Sequence[Bound]) -> None:
+    def __init__(self, queue: Any, device: opencl.Device, launches: Sequence[Bound], shares: bool) -> None:
+        """If it `shares` kernel objects among launches, it is bound sooner, but starts each later."""
         self.device, self.kernels = device, list[int]()
         weakref.finalize(self, _release, self.kernels).atexit = False
         distinct = {launch.signature: launch for launch, _ in launches}
         self.programs = {signature: start_loading(device, launch) for signature, launch in distinct.items()}
+        self.shared = {
+            name: self._new_kernel(each) for name, each in distinct.items() if shares and each.cpu_only
+        }
         super().__init__(queue, launches)
-        # Work for one core wakes no thread of the driver's.
-        is_serial = all(launch.started_groups == 1 for launch, _ in launches)
-        self.properties = opencl.IN_CALLING_THREAD if is_serial else 0
-        self.enqueue = opencl.execute if is_serial else opencl.enqueue
-        self.idle = _idle_queues[self.device, self.properties]
+
+    def _new_kernel(self, launch: Launch) -> ctypes.c_void_p:
+        self.kernels.append(kernel := self.programs[launch.signature].new_kernel())
+        return ctypes.c_void_p(kernel)
 
     def _prepare(self, launch: Launch, slots: Sequence[Slot]) -> tuple[Any, ...]:
-        self.kernels.append(kernel := self.programs[launch.signature].new_kernel())
-        form, words = self._words(launch)
+        """The arguments of the call that starts it, and those of one that has to come first."""
+        (form, words), first = self._words(launch), None
+        kernel = self.shared.get(launch.signature) or self._new_kernel(launch)
         users, target = self.addresses.users, words if launch.cpu_only else _Arguments(kernel, form.tensors)
-        if launch.cpu_only:  # the driver takes a microsecond for each argument, so it reads them from memory
-            opencl.set_pointer(kernel, 0, words.buffer_info()[0])
-        else:
+        if not launch.cpu_only:
             for i in range(len(form.offsets)):
                 target[i] = words[i]
+        elif self.shared:
+            first = kernel, 0, words.buffer_info()[0]
+        else:  # the driver takes a microsecond for each argument, so it reads them from memory
+            opencl.set_pointer(kernel, 0, words.buffer_info()[0])
         for i, (slot, skip) in zip(form.varying, slots, strict=True):
             users[slot].append((target, i, skip))
-        return ctypes.c_void_p(kernel), *_range(launch.started_groups, launch.group_size)
+        return (kernel, *_range(launch.started_groups, launch.group_size)), first
+
+    @functools.cached_property
+    def _way(self) -> tuple[int, Any, list[ctypes.c_void_p]]:
+        """A queue's properties, its function, and the idle ones. Work for one core wakes no other thread."""
+        is_serial = all(launch.started_groups == 1 for _, launch in self.steps)
+        properties = opencl.IN_CALLING_THREAD if is_serial else 0
+        return (
+            properties,
+            opencl.execute if is_serial else opencl.enqueue,
+            _idle_queues[self.device, properties],
+        )
 
     def run(self) -> None:
-        device, enqueue = self.device, self.enqueue
+        device, (properties, enqueue, idle) = self.device, self._way
         try:
-            queue = self.idle.pop()
+            queue = idle.pop()
         except IndexError:
-            queue = ctypes.c_void_p(opencl.new_queue(device.context, device.handle, self.properties, None))
+            queue = ctypes.c_void_p(opencl.new_queue(device.context, device.handle, properties, None))
         try:
-            for arguments, launch in self.steps:
+            for (arguments, first), launch in self.steps:
+                if first:
+                    opencl.set_pointer(*first)
                 if error := enqueue(queue, *arguments):
                     name = launch.kernel.origin.__name__
                     raise RuntimeError(f"{device.name} refused the kernel {name} (error {error})")
@@ -94,4 +113,4 @@ class CpuLauncher(launcher.BaseLauncher):
             error = opencl.finish(queue)
         if error:
             raise RuntimeError(f"a kernel failed on {device.name} (error {error})")
-        self.idle.append(queue)
+        idle.append(queue)

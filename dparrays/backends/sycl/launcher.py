@@ -7,7 +7,7 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import dpctl.memory
@@ -75,6 +75,13 @@ class BaseLauncher(ABC):
         self.held: list[object] = []
         self.reports: list[tuple[Any, Report]] = []  # a flag and a bad value, with the rule that it breaks
         self.steps = [(self._prepare(*bound), bound[0]) for bound in launches]
+        self.woven: BaseLauncher | None = None
+
+    def weave_in(self, other: BaseLauncher, is_own: Iterable[bool]) -> None:
+        """From now on it runs the other's launches too, between its own."""
+        sources = iter(other.steps), iter(self.steps)
+        self.steps = [next(sources[own]) for own in is_own]
+        self.woven, self.lock, self.reports = other, other.lock, self.reports + other.reports
 
     def _words(self, launch: Launch) -> tuple[Format, array[int]]:
         """One for each argument."""
@@ -95,6 +102,8 @@ class BaseLauncher(ABC):
         refuse_if_forked()
         with this_thread.exit_deferred, self.lock:
             self.addresses.fill(addresses)
+            if self.woven:
+                self.woven.addresses.fill(addresses)
             for report, _ in self.reports:
                 report[0] = 0
             self.run()
