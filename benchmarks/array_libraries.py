@@ -35,6 +35,8 @@ def _moved(arguments, move):
 
 def _with_library(job, arguments):
     name = {"cpu": "numpy", "cuda": "cupy"}[job.device] if job.engine == OURS else job.engine.lower()
+    if name == "dpnp":
+        importlib.import_module("dparrays")  # which shows it the CPU's driver
     library = importlib.import_module(name)
     move, wait = library.asarray, lambda: None
     if name == "cupy":

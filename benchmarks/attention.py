@@ -1,10 +1,7 @@
-"""Attention alone, against the quickest of PyTorch's backends: `python -m benchmarks.attention`."""
+"""Attention alone, against the quickest of PyTorch's backends."""
 
-import argparse
 import contextlib
 import functools
-import statistics
-import time
 import warnings
 from typing import NamedTuple
 
@@ -12,9 +9,7 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import dparrays as dpa
-
-from .timing import between_events, on_cpu
+from .timing import OURS, between_events, on_cpu, timed
 
 
 class Case(NamedTuple):
@@ -85,43 +80,24 @@ def pytorchs(backend, q, k, v, mask, causal):
         return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=shares)
 
 
-def measure(case, device, dtype, rounds):
-    """Our time and PyTorch's in microseconds, and the largest difference over the largest value."""
-    (q, k, v, mask), causal = operands(case, device, dtype), case.hiding == "causal"
-    calls = [functools.partial(dpa.attention, q, k, v, mask=mask, causal=causal)]
-    for backend in (*_BACKENDS, SDPBackend.MATH) if q.is_cuda else [None]:
-        with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
-            if backend != SDPBackend.MATH or len(calls) == 1:
-                expected = pytorchs(backend, q, k, v, mask, causal)
-                calls.append(functools.partial(pytorchs, backend, q, k, v, mask, causal))
-    difference = float((calls[0]() - expected).abs().max() / expected.abs().max())
-
-    def timed(call):
-        time.sleep(0 if q.is_cuda else 0.03)  # for the other engine's threads to stop spinning
-        return 1e3 * (between_events if q.is_cuda else on_cpu)(call)
-
-    times = [[timed(call) for call in calls] for _ in range(rounds)]
-    ours, *theirs = map(statistics.median, zip(*times, strict=True))
-    return ours, min(theirs), difference
+def described(case):
+    notes = (*case[:5], case.keys and f"{case.keys} keys", case.shared and f"{case.shared} shared")
+    return ", ".join(str(note) for note in notes if note)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*")
-    parser.add_argument("--device", choices=CASES, default="cpu")
-    parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--rounds", type=int, default=5)
-    given, ratios = parser.parse_args(), []
-    print("| Case | Batch, heads, queries, size | Ours, µs | PyTorch, µs | Ratio | Difference |")
-    print("|---|---|--:|--:|--:|--:|")
-    for name in given.cases or CASES[given.device]:
-        case = CASES[given.device][name]
-        ours, theirs, difference = measure(case, given.device, getattr(torch, given.dtype), given.rounds)
-        notes = (*case[:5], case.keys and f"{case.keys} keys", case.shared and f"{case.shared} shared")
-        shape, ratios = ", ".join(str(note) for note in notes if note), [*ratios, theirs / ours]
-        print(f"| {name} | {shape} | {ours:.0f} | {theirs:.0f} | {ratios[-1]:.2f} | {difference:.0e} |")
-    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}")
+def prepare(job):
+    """Each of PyTorch's fused backends that takes the call is a variant, and else its plain one is."""
+    torch.manual_seed(0)
+    case, calls = CASES[job.device][job.case], {}
+    (q, k, v, mask), causal = operands(case, job.device, getattr(torch, job.dtype)), case.hiding == "causal"
+    if job.engine == OURS:
+        import dparrays as dpa
 
-
-if __name__ == "__main__":
-    main()
+        calls["first"] = functools.partial(dpa.attention, q, k, v, mask=mask, causal=causal)
+    for backend in () if calls else (*_BACKENDS, SDPBackend.MATH) if q.is_cuda else [None]:
+        with contextlib.suppress(RuntimeError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            if backend != SDPBackend.MATH or not calls:
+                (call := functools.partial(pytorchs, backend, q, k, v, mask, causal))()
+                calls[backend.name if calls else "first"] = call
+    return timed(calls, between_events if q.is_cuda else on_cpu)

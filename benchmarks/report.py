@@ -13,7 +13,7 @@ from .workers import over_the_other
 
 ROOT = Path(__file__).parents[1]
 PAGES = ROOT / "README.md", ROOT / "docs/performance.md"
-_HEADLINES = ("programs", "convolutional", "float32", "transformers", "training")
+_HEADLINES = ("programs", "convolutional", "float32", "transformers", "generate", "training")
 _PACKAGES = {EAGER: "PyTorch", "Inductor": "PyTorch"}
 
 
@@ -127,9 +127,8 @@ def headline(tables):
     for case, _, records in _cases(sizes) if sizes["cases"] else ():
         ours, eager = (_figures(sizes, records[engine]) for engine in (OURS, EAGER))
         if case == "generate" and ours and eager:
-            remarks.append(
-                f"`generate` runs at {max(ours.values()) / max(eager.values()):.2f} of eager's speed."
-            )
+            ratio = max(ours.values()) / max(eager.values())
+            remarks.append(f"With its default cache, `generate` runs at {ratio:.2f} of eager's speed.")
         elif seen := ours.get("a seen size, ms"):
             extra = ours["a new size, ms more"]
             remarks.append(f"A size that was never seen adds {extra:.1f} ms to `{case}`'s {seen:.1f}.")

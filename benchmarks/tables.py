@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from . import array_libraries, single, sizes, whole
+from . import array_libraries, attention, single, sizes, whole
 from .cases import CASES
 from .layers import LAYERS
 from .models import CONVOLUTIONAL, MODELS, TRANSFORMERS
@@ -58,6 +58,9 @@ def _model_tables(on_gpu, with_inductor):
     )
     yield (convolutional := inference("convolutional", "Convolutional models", inputs=inputs(CONVOLUTIONAL)))
     yield inference("transformers", "Transformers", inputs=inputs(TRANSFORMERS), at_once=8 if on_gpu else 1)
+    prompts = dict.fromkeys(["smollm", "gpt2"], f"{whole.NEW_TOKENS} tokens after {whole.PROMPT}")
+    title = "`generate` with a static cache, for each token"
+    yield Table("generate", title, whole.generation, prompts, trainers, dtype, tolerance, at_once=1 + on_gpu)
     changing = {name: text for name, text in sizes.CASES.items() if name in MODELS or not on_gpu}
     yield Table("sizes", "Changing sizes", sizes.prepare, changing, (EAGER,), dtype, tolerance, is_race=False)
     if on_gpu:  # PyTorch's default flags allow TF32 in convolutions
@@ -100,6 +103,12 @@ def _layer_tables(on_gpu):
         chosen = {n: layer for n, layer in LAYERS.items() if layer.backward == name.endswith("backward")}
         inputs = {n: _shape(layer.gpu if on_gpu else layer.cpu) for n, layer in chosen.items()}
         yield table(name, title, single.layer, inputs, (EAGER,))
+    inputs = {
+        n: attention.described(case) for n, case in attention.CASES["cuda" if on_gpu else "cpu"].items()
+    }
+    yield table(
+        "attention", "Attention, by batch, heads, queries and size", attention.prepare, inputs, (EAGER,)
+    )
     yield operations("irregular", "Less regular convolutions", CASES["other convolutions"], everyone)
     inputs = {"tutorial": "4096² float32 values, or 2²⁴ pixels"}
     yield Table("kernels", "The tutorial's kernels", single.tutorial, inputs, (), "float32", 0, is_race=False)

@@ -11,7 +11,9 @@ import torch
 
 from . import peers
 from .models import build
-from .timing import EAGER, OURS, on_cpu, queued, timed
+from .timing import EAGER, OURS, Trial, digest, milliseconds, on_cpu, queued, timed
+
+PROMPT, NEW_TOKENS = 32, 32
 
 
 def compiled(function, engine, frozen, dynamic=False):
@@ -61,6 +63,30 @@ def inference(job):
     for order, (model, x) in _in_its_orders(job.engine, *built).items():
         calls[order] = functools.partial(mode()(compiled(model, job.engine, frozen=True).__call__), x)
     return timed(calls, on_cpu if job.device == "cpu" else queued)
+
+
+def generation(job):
+    """With a static cache. Inductor is left to the transformers library, which compiles only the decoding."""
+    model, ids = build(job.case, job.device, getattr(torch, job.dtype))
+    body, options = (
+        model.body,
+        {"cache_implementation": "static", "disable_compile": job.engine != "Inductor"},
+    )
+    options |= {
+        "min_new_tokens": NEW_TOKENS,
+        "max_new_tokens": NEW_TOKENS,
+        "do_sample": False,
+        "pad_token_id": 0,
+    }
+    if job.engine == OURS:
+        body.forward = compiled(body.forward, OURS, frozen=True)
+    generate = functools.partial(body.generate, ids[:1, :PROMPT], **options)
+    for _ in range(1 if job.device == "cpu" else 3):
+        logits = generate(output_logits=True, return_dict_in_generate=True).logits
+    # Random weights make near ties, after which two right engines may go different ways.
+    return Trial(
+        lambda: {"first": milliseconds(generate) / NEW_TOKENS}, {"first": digest(torch.cat(logits[:2]))}
+    )
 
 
 def _training_step(job, model, x):

@@ -29,14 +29,14 @@ def run_sketch(sketch, *given):
 
 
 @dl.kernel
-def axpy(item, x, numbers, y):
+def axpy(item, y, x, numbers):
     i = item.get_id(0)
     y[i] += numbers[0] * x[i + numbers[1]]
 
 
 def launched(graph, kernel, space, y, *others):
     """The new y, which has to be all that is written."""
-    written = call_kernel(graph, kernel, space, (*others, y))
+    written = call_kernel(graph, kernel, space, (y, *others))
     assert list(written) == [y]
     return written[y]
 
@@ -56,7 +56,7 @@ def test_a_kernel_changes_only_its_own_copy_of_a_value():
 
 def test_an_array_that_is_passed_twice_is_one_memory():
     @dl.kernel
-    def twice(item, a, step, b):
+    def twice(item, a, b, step):
         a[item.get_id(0)] += step
         b[item.get_id(0)] *= 2
 
