@@ -22,7 +22,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ... import language as lang
-from ...language import Kernel, Pointer, Vec
+from ...language import Array, Kernel, Pointer, Vec
 from ...planning.plan import Plan, ceil_div, round_up
 from ...problems import Attention
 from ..blocks.loops import Values, iterate, over_vectors
@@ -49,7 +49,7 @@ class _Scratch(NamedTuple):
     values: Address
     scores: Address
     rows: Address  # a vector's worth of them, on their way into or out of the lanes
-    limits: Address  # the start and stop of the keys that each row of a panel sees
+    limits: Address  # the start and stop of the keys that each row of a vector sees; later a panel's factors
 
 
 Row = Callable[[int], Pointer]
@@ -59,12 +59,10 @@ def copy_rows(target: Row, source: Row, rows: tuple[int, int], step: int, count:
     """To reals, in whole vectors. Rows are short, so the inner loop runs down the columns."""
 
     def copy_column(width: int, at: int, left: int | None = None) -> None:
-        def copy(row: int) -> None:
-            lang.store(
-                target(row) + at, work.load_bias(source(row) + (at if width > 1 else at * step), width, left)
-            )
-
-        lang.repeat(*rows, copy)
+        skip = at if width > 1 else at * step
+        lang.repeat(
+            *rows, lambda r: lang.store(target(r) + at, work.load_bias(source(r) + skip, width, left))
+        )
 
     lang.branch(
         step == 1,
@@ -74,11 +72,12 @@ def copy_rows(target: Row, source: Row, rows: tuple[int, int], step: int, count:
 
 
 def store_row(target: Pointer, step: int, source: Pointer, count: int, lanes: int) -> None:
+    def store(at: int, left: int | None) -> None:
+        lang.store(target + at, lang.load(source + at, lanes), left)
+
     lang.branch(
         step == 1,
-        lambda: over_vectors(
-            count, lanes, lambda at, left: lang.store(target + at, lang.load(source + at, lanes), left)
-        ),
+        lambda: over_vectors(count, lanes, store),
         lambda: lang.repeat(0, count, lambda at: lang.store(target + at * step, source[at])),
     )
 
@@ -91,23 +90,18 @@ def mask_state(w: Work, task: Task, first: int, last: int, start: int, stop: int
     whole, corner = count // lanes, work.mask_row(w, task, first, 0) + start * w.mask.strides[4]
 
     def note_row(summary: Values, row: Pointer) -> Values:
-        summary = iterate(
-            0, whole, summary, lambda s, i: work.noted(s, work.load_bias(row + i * lanes, lanes))
-        )
-        left = count - whole * lanes
-        return lang.branch(
-            left > 0,
-            lambda: work.noted(
-                summary, work.load_bias(row + whole * lanes, lanes, left), lang.lanes_between(0, left, lanes)
-            ),
-            lambda: summary,
-        )
+        def note(summary: Values, i: int, left: int | None = None) -> Values:
+            present = left is None or lang.lanes_between(0, left, lanes)
+            return work.noted(summary, work.load_bias(row + i * lanes, lanes, left), present)
+
+        summary, left = iterate(0, whole, summary, note), count - whole * lanes
+        return lang.branch(left > 0, lambda: note(summary, whole, left), lambda: summary)
 
     def note_member(summary: Values, member: int) -> Values:
         rows, queries = corner + member * w.mask.strides[3], lang.minimum(last + 1 - first, w.mask.shape[2])
         return iterate(0, queries, summary, lambda s, i: note_row(s, rows + i * w.mask.strides[2]))
 
-    top, magnitude = iterate(0, w.mask.shape[3], RunningSoftmax.empty(lanes), note_member)
+    top, magnitude = iterate(0, w.mask.shape[3], work.nothing_noted(lanes), note_member)
     return work.state_of(w, lang.lane_max(top), lang.lane_sum(magnitude))
 
 
@@ -136,27 +130,18 @@ class _Panels(NamedTuple):
         queries, sums = moved((s.queries, s.sums), first * self.longest)
         return s._replace(queries=queries, sums=sums, tops=s.tops + first, totals=s.totals + first)
 
-    def turn_in(
-        self,
-        s: _Scratch,
-        rows: Callable[[int], tuple[int, int]],
-        x: Any,
-        corner: Pointer,
-        count: int,
-        use: Any,
-    ) -> None:
+    def turn_in(self, s: _Scratch, rows: Any, x: Array, corner: Pointer, count: int, use: Any) -> None:
         """`use(i, vector)` gets element i of a vector's worth of `rows` of q or the mask."""
         lanes, pitch, starts = self.lanes, self.row_pitch, lang.private_array(self.lanes, "int64")
 
         def turn(square: int) -> None:
-            rows = [lang.load(s.rows + (r * pitch + square * lanes), lanes) for r in range(lanes)]
-            for i, vector in enumerate(lang.transpose(rows)):
+            found = [lang.load(s.rows + (r * pitch + square * lanes), lanes) for r in range(lanes)]
+            for i, vector in enumerate(lang.transpose(found)):
                 use(square * lanes + i, vector)
 
         lang.repeat(0, lanes, lambda r: starts.__setitem__(r, lang.offset(rows(r), x.strides[2:4])))
-        copy_rows(
-            lambda r: s.rows + r * pitch, lambda r: corner + starts[r], (0, lanes), x.strides[4], count, lanes
-        )
+        step = x.strides[4]
+        copy_rows(lambda r: s.rows + r * pitch, lambda r: corner + starts[r], (0, lanes), step, count, lanes)
         lang.repeat(0, lang.blocks_in(count, lanes), turn)
 
     def begin(self, w: Work, task: Task, s: _Scratch, vector: int) -> None:
@@ -186,13 +171,8 @@ class _Panels(NamedTuple):
                 lang.store(s.rows + (r * pitch + square * lanes), row)
 
         def store(r: int) -> None:
-            store_row(
-                work.result_row(w, task, vector * lanes + r),
-                w.y.strides[5],
-                s.rows + r * pitch,
-                columns,
-                lanes,
-            )
+            target = work.result_row(w, task, vector * lanes + r)
+            store_row(target, w.y.strides[5], s.rows + r * pitch, columns, lanes)
             work.store_stats(w, task, vector * lanes + r, RunningSoftmax(tops[r], totals[r]))
 
         lang.repeat(0, lang.blocks_in(columns, lanes), turn)
@@ -215,10 +195,8 @@ class _Panels(NamedTuple):
 
     def score(self, w: Work, s: _Scratch, count: int, vectors: int) -> None:
         def score_tile(tile: int) -> None:
-            first = tile * self.height
-            scores = self.multiply(
-                s.keys + first * self.pitch, (self.pitch, 1), s.queries, w.q.shape[4], vectors
-            )
+            first, size = tile * self.height, w.q.shape[4]
+            scores = self.multiply(s.keys + first * self.pitch, (self.pitch, 1), s.queries, size, vectors)
             for target, value in zip(self.places(s.scores, first, self.height, vectors), scores, strict=True):
                 lang.store(target, value)
 
@@ -242,12 +220,8 @@ class _Panels(NamedTuple):
             first = tile * self.height
             parts = self.multiply(s.values + first, (1, self.pitch), s.scores, count, vectors)
             for i, at in enumerate(self.places(s.sums, first, self.height, vectors)):
-                lang.store(
-                    at,
-                    lang.fma(
-                        lang.load(at, lanes), lang.load(s.limits + i % vectors * lanes, lanes), parts[i]
-                    ),
-                )
+                factor = lang.load(s.limits + i % vectors * lanes, lanes)
+                lang.store(at, lang.fma(lang.load(at, lanes), factor, parts[i]))
 
         softmaxes, stats = [], [moved((s.tops, s.totals), j * lanes) for j in range(vectors)]
         for j, peak in enumerate(iterate(0, count, (lang.splat(-math.inf, lanes),) * vectors, raise_peaks)):
@@ -299,11 +273,8 @@ class _Panels(NamedTuple):
 
         def stage_one(target: Pointer, x: Any) -> None:
             keys = within_block(task.first, task.first + task.queries - 1)
-            rows = (
-                (lambda key: target + (key - origin) * self.pitch),
-                functools.partial(x.at, task.batch, task.head),
-            )
-            copy_rows(*rows, keys, x.strides[3], x.shape[3], lanes)
+            source, corner = functools.partial(x.at, task.batch, task.head), target + origin * -self.pitch
+            copy_rows(lambda key: corner + key * self.pitch, source, keys, x.strides[3], x.shape[3], lanes)
 
         def stage() -> None:
             stage_one(s.keys, w.k)
@@ -313,21 +284,16 @@ class _Panels(NamedTuple):
         def visit(panel: int) -> None:
             row = panel * self.width
             first, last = (work.find_row(w, task, r)[0] for r in (row, row + self.width - 1))
-            (start, stop), vectors = (
-                within_block(first, last),
-                lang.minimum(lang.blocks_in(rows - row, lanes), _VECTORS),
-            )
+            start, stop = within_block(first, last)
+            vectors = lang.minimum(lang.blocks_in(rows - row, lanes), _VECTORS)
 
             def at_its_width(step: Callable[..., None], own: _Scratch, most: int = _VECTORS) -> None:
                 narrower = functools.partial(at_its_width, step, own, most - 1)
                 lang.branch(most == 1 or vectors == most, lambda: step(w, own, stop - start, most), narrower)
 
             def each_vector(wanted: Any, step: Callable[..., None]) -> None:
-                lang.repeat(
-                    0,
-                    lang.where(wanted, vectors, 0),
-                    lambda j: step(w, task, s, row + j * lanes, start, stop - start),
-                )
+                count = lang.where(wanted, vectors, 0)
+                lang.repeat(0, count, lambda j: step(w, task, s, row + j * lanes, start, stop - start))
 
             def run(state: int) -> None:
                 lang.when(staged[0] == 0, stage)
@@ -373,11 +339,8 @@ def launch_with_scratch(plan: Plan, kernel: Kernel, w: Work, sizes: Any) -> None
 
 def plan_attention(problem: Attention, plan: Plan) -> None:
     (batch, heads, queries, size), cores = problem.q.shape, plan.device.compute_units
-    panels = _Panels(
-        plan.lanes,
-        min(8 if plan.device.vector_bytes == 64 else 4, plan.lanes),
-        round_up(max(size, problem.v.shape[3]), 64),
-    )
+    height = 8 if plan.device.vector_bytes == 64 else 4  # for 24 of 32 registers, or 12 of 16
+    panels = _Panels(plan.lanes, min(height, plan.lanes), round_up(max(size, problem.v.shape[3]), 64))
     wanted, of_a_head = _TASKS_FOR_A_CORE * cores if cores > 1 else 1, queries * problem.sharing
     tiles = max(ceil_div(of_a_head, _MOST_ROWS), ceil_div(wanted * problem.sharing, batch * heads))
     rows = round_up(ceil_div(of_a_head, tiles), panels.width)

@@ -15,11 +15,13 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ... import language as lang
 from ...language import Kernel, NdItem, Pointer, Vec
+from ...layout import Shape
 from ...planning.plan import DeviceInfo, Plan
 from ...problems import Attention
 from ..blocks.loops import Values, iterate
@@ -53,12 +55,7 @@ class _Tile(NamedTuple):
         return (self.rows * _KEYS_PITCH + staged) * self.real_bytes
 
     def stage(
-        self,
-        rank: int,
-        target: Pointer,
-        pitch: int,
-        shape: tuple[int, int],
-        element: Callable[[int, int], Vec],
+        self, rank: int, target: Pointer, pitch: int, shape: Shape, element: Callable[..., Vec]
     ) -> None:
         (top, column), step = lang.div_mod(rank, shape[1]), self.items // shape[1]
 
@@ -74,11 +71,9 @@ class _Tile(NamedTuple):
         self, w: Work, task: Task, rank: int, memory: Pointer, left: int, state: Values, block: int
     ) -> Values:
         """The state is the sums, by 64 columns and then by row, and the running softmax of the rows."""
-        (band, place), key, zero = (
-            lang.div_mod(rank, _BAND),
-            work.first_key(task, block, _KEYS),
-            lang.splat(0.0, _LANES),
-        )
+        band, place = lang.div_mod(rank, _BAND)
+        key = work.first_key(task, block, _KEYS)
+        zero = lang.splat(0.0, _LANES)
         rows = [band * self.band_rows + i for i in range(self.band_rows)]
         weights, staged = memory, memory + self.rows * _KEYS_PITCH
         keys, is_needed = staged + self.rows * _DEPTH_PITCH, rows[0] < work.count_rows(w, task)
@@ -88,64 +83,55 @@ class _Tile(NamedTuple):
             return lang.where((column < x.shape[-1]) & present, value, 0.0)
 
         def of_key(x: Any, first: int, j: int, column: int) -> Any:
-            return entry(
-                x.at(task.batch, task.head, lang.maximum(key + j, 0)), x, first + column, key + j >= 0
-            )
+            row = x.at(task.batch, task.head, lang.maximum(key + j, 0))
+            return entry(row, x, first + column, key + j >= 0)
 
         def product(a: Pointer, pitch: int, b: Callable[[int], Values], depth: int, totals: Values) -> Values:
             def add(totals: Values, k: int) -> Values:
-                right, added = b(k * _LANES), []
-                for row, total in zip(rows, totals, strict=True):
+                right, added = b(k * _LANES), list(totals)
+                for at, row in enumerate(rows):
                     factors = lang.load(a + (row * pitch + k * _LANES), _LANES)
-                    added.append(
-                        functools.reduce(lambda t, i: lang.fma(factors[i], right[i], t), range(_LANES), total)
-                    )
+                    for i in range(_LANES):
+                        added[at] = lang.fma(factors[i], right[i], added[at])
                 return tuple(added)
 
             return iterate(0, lang.where(is_needed, depth // _LANES, 0), totals, add)
 
         def own_keys(k: int) -> Values:
+            first = keys + (place * _DEPTH_PITCH + k)
             return lang.transpose(
-                [lang.load(keys + ((place + j * _BAND) * _DEPTH_PITCH + k), _LANES) for j in range(_LANES)]
+                [lang.load(first + j * _BAND * _DEPTH_PITCH, _LANES) for j in range(_LANES)]
             )
 
         def own_values(k: int) -> Values:
-            return tuple(
-                lang.load(staged + ((k + i) * _COLUMNS + place * _LANES), _LANES) for i in range(_LANES)
-            )
+            first = staged + (k * _COLUMNS + place * _LANES)
+            return tuple(lang.load(first + i * _COLUMNS, _LANES) for i in range(_LANES))
 
         def add_features(scores: Values, chunk: int) -> Values:
+            first = chunk * _DEPTH
+
             def of_query(row: int, column: int) -> Any:
-                return entry(
-                    w.q.at(task.batch, task.team, *work.find_row(w, task, row)), w.q, chunk * _DEPTH + column
-                )
+                return entry(w.q.at(task.batch, task.team, *work.find_row(w, task, row)), w.q, first + column)
 
             lang.barrier()
             self.stage(rank, staged, _DEPTH_PITCH, (self.rows, _DEPTH), of_query)
-            self.stage(
-                rank, keys, _DEPTH_PITCH, (_KEYS, _DEPTH), functools.partial(of_key, w.k, chunk * _DEPTH)
-            )
+            self.stage(rank, keys, _DEPTH_PITCH, (_KEYS, _DEPTH), functools.partial(of_key, w.k, first))
             lang.barrier()
             return product(staged, _DEPTH_PITCH, own_keys, _DEPTH, scores)
 
         def visible(row: int, scores: Vec) -> Vec:
-            (query, member), own = (
-                work.find_row(w, task, row),
-                [key + place + j * _BAND for j in range(_LANES)],
-            )
+            query, member = work.find_row(w, task, row)
+            own = [key + place + j * _BAND for j in range(_LANES)]
             start, stop = work.seen_keys(w, task, query, query)
 
             def masked() -> Vec:
-                entries = (
-                    work.mask_row(w, task, query, member) + lang.maximum(j, 0) * w.mask.strides[4]
-                    for j in own
-                )
+                source = work.mask_row(w, task, query, member)
+                entries = (source + lang.maximum(j, 0) * w.mask.strides[4] for j in own)
                 return work.biased(w, scores, lang.join([work.load_bias(at, 1) for at in entries]))
 
             shown = lang.branch(work.block_state(w, task, block) == MIXED, masked, lambda: scores)
-            return lang.join(
-                [lang.where((j >= start) & (j < stop), shown[i], -math.inf) for i, j in enumerate(own)]
-            )
+            seen = [(j >= start) & (j < stop) for j in own]
+            return lang.join([lang.where(seen[i], shown[i], -math.inf) for i in range(_LANES)])
 
         products = iterate(0, lang.blocks_in(w.q.shape[4], _DEPTH), (zero,) * len(rows), add_features)
         scores = [visible(row, each * w.scale) for row, each in zip(rows, products, strict=True)]
@@ -157,10 +143,9 @@ class _Tile(NamedTuple):
                 weights[row * _KEYS_PITCH + place + j * _BAND] = each[j]
         sums: list[Vec] = []
         for first in range(0, self.stretch * _COLUMNS, _COLUMNS):
+            of_value = functools.partial(of_key, w.v, left + first)
             lang.barrier()
-            self.stage(
-                rank, staged, _COLUMNS, (_KEYS, _COLUMNS), functools.partial(of_key, w.v, left + first)
-            )
+            self.stage(rank, staged, _COLUMNS, (_KEYS, _COLUMNS), of_value)
             lang.barrier()
             for i, part in enumerate(product(weights, _KEYS_PITCH, own_values, _KEYS, (zero,) * len(rows))):
                 sums.append(lang.fma(state[len(sums)], factor[i], part))
@@ -168,20 +153,16 @@ class _Tile(NamedTuple):
 
     def finish(self, w: Work, task: Task, rank: int, left: int, state: Values) -> None:
         (band, place), (*sums, tops, totals) = lang.div_mod(rank, _BAND), state
-        totals = lang.sub_group_reduce(totals, lambda a, b: a + b, _BAND)
+        totals = lang.sub_group_reduce(totals, operator.add, _BAND)
 
         def store_row(i: int, row: int) -> None:
             softmax, target = RunningSoftmax(tops[i], totals[i]), work.result_row(w, task, row)
             for part, vector in enumerate(sums[i :: self.band_rows]):
                 for lane in range(_LANES):
-                    column, value = (
-                        left + part * _COLUMNS + place * _LANES + lane,
-                        softmax.result(vector[lane], w.empty),
-                    )
-                    lang.when(
-                        column < w.v.shape[3],
-                        functools.partial(lang.store, target + column * w.y.strides[5], value),
-                    )
+                    column = left + part * _COLUMNS + place * _LANES + lane
+                    value = softmax.result(vector[lane], w.empty)
+                    store = functools.partial(lang.store, target + column * w.y.strides[5], value)
+                    lang.when(column < w.v.shape[3], store)
             lang.when(place == 0, lambda: work.store_stats(w, task, row, softmax))
 
         for i in range(self.band_rows):
@@ -193,24 +174,20 @@ class _Tile(NamedTuple):
 def _kernel(tile: _Tile) -> Kernel:
     @lang.unrolled
     def run_task(index: int, rank: int, w: Work) -> None:
-        task, memory, width = (
-            work.find_task(w, index),
-            lang.local_memory(tile.local_bytes),
-            tile.stretch * _COLUMNS,
-        )
+        task = work.find_task(w, index)
+        memory = lang.local_memory(tile.local_bytes)
+        width = tile.stretch * _COLUMNS
 
         def run_stretch(stretch: int) -> None:
             def visit(state: Values, block: int) -> Values:
                 attend = functools.partial(tile.attend, w, task, rank, memory, stretch * width, state, block)
                 return lang.branch(work.block_state(w, task, block) != HIDDEN, attend, lambda: state)
 
-            empty = (
-                *[lang.splat(0.0, _LANES)] * (tile.stretch * tile.band_rows),
-                *RunningSoftmax.empty(tile.band_rows),
+            sums = (lang.splat(0.0, _LANES),) * (tile.stretch * tile.band_rows)
+            state = iterate(
+                *work.seen_blocks(w, task, _KEYS), sums + RunningSoftmax.empty(tile.band_rows), visit
             )
-            tile.finish(
-                w, task, rank, stretch * width, iterate(*work.seen_blocks(w, task, _KEYS), empty, visit)
-            )
+            tile.finish(w, task, rank, stretch * width, state)
 
         lang.repeat(0, lang.blocks_in(w.v.shape[3], width), run_stretch)
 
@@ -228,13 +205,10 @@ def refuse(problem: Attention, device: DeviceInfo) -> str | None:
 
 def plan_attention(problem: Attention, plan: Plan) -> None:
     tile = _Tile(plan.group_size, _LANES, 1 + (problem.v.shape[3] > _COLUMNS), plan.real_bytes)
-    if (
-        problem.q.shape[2] * problem.sharing <= tile.rows // _LANES
-        or tile.local_bytes > plan.device.local_bytes
-    ):
+    has_few_rows = problem.q.shape[2] * problem.sharing <= tile.rows // _LANES
+    if has_few_rows or tile.local_bytes > plan.device.local_bytes:
         tile = tile._replace(band_rows=1)
-    tiling = work.tiling_for(problem, tile.rows, _KEYS).split(
-        problem, _GROUPS_FOR_A_UNIT * plan.device.compute_units, 2
-    )
+    slots = _GROUPS_FOR_A_UNIT * plan.device.compute_units
+    tiling = work.tiling_for(problem, tile.rows, _KEYS).split(problem, slots, 2)
     with work.planned_work(plan, problem, tiling, on_gpu=True) as w:
         plan.launch_groups(_kernel(tile), w.tasks, sizes=w, resident=_GROUPS_FOR_A_UNIT)

@@ -19,16 +19,17 @@ are then added up outside them.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ... import language as lang
 from ...language import Kernel, NdItem, Pointer, Vec
 from ...language import _hopper as hopper
 from ...language._hopper import WARPGROUP, WGMMA_BYTES, WGMMA_ROWS, Matrix
-from ...planning.plan import ceil_div
+from ...planning.plan import ceil_div, round_up
 from ..blocks.gemm.gpu.hopper.ring import (
     Ring,
     Stages,
@@ -122,9 +123,8 @@ def _rings(form: Form, ring: Ring) -> _Rings:
     blocks, queries = form.rings
     memory = ring.memory + blocks.count * blocks.size
     second = Ring(memory, ring.filled + blocks.count, ring.vacant + blocks.count, queries, 0, 0)
-    return _Rings(
-        ring._replace(stages=blocks), second, lang.carve(memory, queries.count * queries.size, "int32")
-    )
+    notes = lang.carve(memory, queries.count * queries.size, "int32")
+    return _Rings(ring._replace(stages=blocks), second, notes)
 
 
 def _terms(pieces: int) -> list[tuple[int, int]]:
@@ -142,18 +142,15 @@ _next_seen: Callable[..., int] = lang.device_func(_skip_hidden)
 
 
 def _producer(form: Form) -> Callable[[int, Ring, Work, Schedule], None]:
-    keys, pitches = form.keys, (form.depth, -(-form.columns // DEPTH) * DEPTH)
+    keys, pitches = form.keys, (form.depth, round_up(form.columns, DEPTH))
 
     def copy(target: Pointer, rows: int, x: Pointer, corner: Any, is_values: bool, filled: Pointer) -> None:
-        pieces, panels = (
-            (form.value_pieces, form.value_panels) if is_values else (form.key_pieces, form.key_panels)
-        )
+        pieces = form.value_pieces if is_values else form.key_pieces
+        panels = form.value_panels if is_values else form.key_panels
         for piece in range(pieces):
             for panel in range(panels):
-                at, column = (
-                    (piece * panels + panel) * rows * ROW_BYTES,
-                    piece * pitches[is_values] + panel * PANEL,
-                )
+                at = (piece * panels + panel) * rows * ROW_BYTES
+                column = piece * pitches[is_values] + panel * PANEL
                 hopper.start_box_copy(target + at, x, (*corner, column), filled)
 
     @lang.unrolled
@@ -181,9 +178,8 @@ def _producer(form: Form) -> Callable[[int, Ring, Work, Schedule], None]:
 
     @lang.unrolled
     def edge_flag(w: Work, task: Task, key: int) -> Any:
-        return lang.where(
-            work.has_edge(w, task, task.first, task.first + task.queries - 1, key, key + keys), _EDGE, 0
-        )
+        last = task.first + task.queries - 1
+        return lang.where(work.has_edge(w, task, task.first, last, key, key + keys), _EDGE, 0)
 
     @lang.device_func
     def produce(index: int, ring: Ring, w: Work, s: Schedule) -> None:
@@ -231,13 +227,8 @@ def _fragments(form: Form, weights: Values) -> Values:
     if form.value_pieces > 1:  # adding 2**16 times a number, and taking that away, leaves it a bfloat16
         high = tuple(lang.fma(x, -(2.0**16), lang.fma(x, 2.0**16, x)) for x in weights)
         pieces = [high, tuple(map(operator.sub, weights, high))]
-    return tuple(
-        lang.join(
-            [hopper.half_pair(form.dtype, x[lane], x[lane + 1]) for x in piece[i : i + 2] for lane in (0, 2)]
-        )
-        for piece in pieces
-        for i in range(0, len(piece), 2)
-    )
+    words = [hopper.half_pair(form.dtype, x[i], x[i + 1]) for piece in pieces for x in piece for i in (0, 2)]
+    return tuple(lang.join(words[i : i + 4]) for i in range(0, len(words), 4))
 
 
 def _start_products(form: Form, state: _State, stage: Pointer, consumer: int) -> tuple[Values, Values]:
@@ -245,30 +236,22 @@ def _start_products(form: Form, state: _State, stage: Pointer, consumer: int) ->
     queries, rows, keys, split = state.rings.queries, form.group.rows, form.keys, form.value_pieces > 1
     q = queries.memory + (queries.stage * form.rings[1].size + consumer * WGMMA_ROWS * ROW_BYTES)
 
-    def score_operands() -> Iterator[tuple[Matrix, Matrix]]:
-        for a, b in _terms(form.key_pieces):
-            for step in range(form.depth // DEPTH):
-                panel, within = divmod(step * WGMMA_BYTES, ROW_BYTES)
-                left, right = ((n * form.key_panels + panel) * ROW_BYTES for n in (a, b))
-                yield (
-                    Matrix(q, left * rows + within, ROW_BYTES),
-                    Matrix(stage, right * keys + within, ROW_BYTES),
-                )
-
     hopper.begin_wgmmas(())
     scores: Values = (lang.splat(0.0, 4),) * (keys // 8)
-    for i, (left, right) in enumerate(score_operands()):
+    for i, ((a, b), step) in enumerate(
+        itertools.product(_terms(form.key_pieces), range(form.depth // DEPTH))
+    ):
+        panel, within = divmod(step * WGMMA_BYTES, ROW_BYTES)
+        left = Matrix(q, (a * form.key_panels + panel) * rows * ROW_BYTES + within, ROW_BYTES)
+        right = Matrix(stage, (b * form.key_panels + panel) * keys * ROW_BYTES + within, ROW_BYTES)
         scores = hopper.wgmma(form.dtype, left, right, scores, adds=i > 0)
     hopper.commit_wgmmas()
     steps, held = keys // DEPTH, hopper.begin_wgmmas(() if split else state.sums, state.weights)
     sums, weights = state.sums if split else held[: len(state.sums)], held[-len(state.weights) :]
-    for i, (a, b) in enumerate(_terms(form.value_pieces)):
-        for step in range(steps):
-            at = form.values_start + (b * form.value_panels * keys + step * DEPTH) * ROW_BYTES
-            values = Matrix(stage, at, ROW_BYTES, transposed_pitch=keys * ROW_BYTES)
-            sums = hopper.wgmma(
-                form.dtype, weights[a * steps + step], values, sums, adds=not split or i + step > 0
-            )
+    for i, ((a, b), step) in enumerate(itertools.product(_terms(form.value_pieces), range(steps))):
+        at = form.values_start + (b * form.value_panels * keys + step * DEPTH) * ROW_BYTES
+        values = Matrix(stage, at, ROW_BYTES, transposed_pitch=keys * ROW_BYTES)
+        sums = hopper.wgmma(form.dtype, weights[a * steps + step], values, sums, adds=not split or i > 0)
     hopper.commit_wgmmas()
     return scores, sums
 
@@ -284,26 +267,23 @@ def _visible(
         (task, rows, key), lanes = locate(), form.mask_lanes
         sources, found = [work.mask_row(w, task, *row) for row in rows], []
         for i, vector in enumerate(scaled):
-            places = [lang.maximum(key + 8 * i + lane, 0) for lane in range(0, 2, lanes)]
+            places = [
+                lang.clamp(key + 8 * i + lane, 0, w.mask.shape[4] - lanes) for lane in range(0, 2, lanes)
+            ]
             parts = [work.load_bias(source + place, lanes) for source in sources for place in places]
-            found.append(
-                work.biased(w, vector, lang.join([part[lane] for part in parts for lane in range(lanes)]))
-            )
+            bias = lang.join([part[lane] for part in parts for lane in range(lanes)])
+            found.append(work.biased(w, vector, bias))
         return tuple(found)
 
     def within_edges() -> Values:
         task, rows, key = locate()
         limits = [[n - key for n in work.seen_keys(w, task, query, query)] for query, _ in rows]
 
-        def seen(row: int, column: int) -> Any:
-            return (limits[row][0] <= column) & (limits[row][1] > column)
+        def shown_at(i: int, lane: int) -> Any:
+            (start, stop), column = limits[lane // 2], 8 * i + lane % 2
+            return lang.where((start <= column) & (stop > column), shown[i][lane], -math.inf)
 
-        return tuple(
-            lang.join(
-                [lang.where(seen(lane // 2, 8 * i + lane % 2), x[lane], -math.inf) for lane in range(4)]
-            )
-            for i, x in enumerate(shown)
-        )
+        return tuple(lang.join([shown_at(i, lane) for lane in range(4)]) for i in range(len(shown)))
 
     scaled = tuple(x * w.scale for x in scores) if form.scales_first else scores
     shown = lang.branch((flags & _MASKED) != 0, masked, lambda: scaled) if w.mask else scaled
@@ -325,10 +305,8 @@ def _store(form: Form, w: Work, state: _State, sums: Values, consumer: int, memb
     totals = lang.sub_group_reduce(state.softmax.total, operator.add, _QUAD)
 
     def store_row(half: int) -> None:
-        softmax, target = (
-            RunningSoftmax(tops[half], totals[half]),
-            work.result_row(w, task, rows[half]) + column,
-        )
+        softmax = RunningSoftmax(tops[half], totals[half])
+        target = work.result_row(w, task, rows[half]) + column
         for i, x in enumerate(sums):
             pair = softmax.result(lang.shuffle(x, x, (2 * half, 2 * half + 1)), w.empty)
             exists = i < len(sums) - 1 or 8 * i + column < w.y.shape[5]
@@ -339,11 +317,17 @@ def _store(form: Form, w: Work, state: _State, sums: Values, consumer: int, memb
         lang.when(rows[half] < work.count_rows(w, task), functools.partial(store_row, half))
 
 
+def _vacated_if(wanted: Any, ring: Ring, member: int) -> Ring:
+    def vacated() -> tuple[int, int]:
+        return vacate(ring, member)[-2:]
+
+    stage, parity = lang.branch(wanted, vacated, lambda: ring[-2:])
+    return ring._replace(stage=stage, parity=parity)
+
+
 def _consumer(form: Form) -> Callable[[int, int, int, Ring, Work, Schedule], None]:
-    takes_turns, pair = (
-        form.consumers > 1 and form.turns,
-        2 * WARPGROUP,
-    )  # barrier 1 + n lets consumer n start its products
+    takes_turns = form.consumers > 1 and form.turns  # barrier 1 + n lets consumer n start its products
+    pair = 2 * WARPGROUP
 
     def zeros(count: int) -> Values:
         return (lang.splat(0.0, 4),) * count
@@ -358,27 +342,20 @@ def _consumer(form: Form) -> Callable[[int, int, int, Ring, Work, Schedule], Non
     def step(state: _State, consumer: int, member: int, w: Work) -> tuple[_State, bool]:
         (blocks, queries, notes), is_new = state.rings, state.ended >= 0
         stage, note = await_filled(blocks), notes + blocks.stage * _NOTE
-        flags, index = (
-            lang.sub_group_shuffle(note[0], 0),
-            note[1],
-        )  # so that the compiler knows that a warp agrees
-        lang.when(
-            (flags & _FIRST) != 0, lambda: hopper.await_phase(queries.filled + queries.stage, queries.parity)
-        )
+        flags = lang.sub_group_shuffle(note[0], 0)  # so that the compiler knows that a warp agrees
+        index = note[1]
+        q_filled = queries.filled + queries.stage
+        lang.when((flags & _FIRST) != 0, lambda: hopper.await_phase(q_filled, queries.parity))
         if takes_turns:
             hopper.await_barrier(1 + consumer, pair)
         scores, sums = _start_products(form, state, stage, consumer)
         if takes_turns:
             hopper.arrive_at_barrier(lang.where(consumer == form.consumers - 1, 1, 2 + consumer), pair)
         scores, is_last = hopper.await_wgmmas(scores, pending=1), (flags & _LAST) != 0
-        lang.when(
-            is_last & (member % hopper.WARP == 0), lambda: hopper.arrive(queries.vacant + queries.stage)
-        )
+        queries = _vacated_if(is_last, queries, member)
 
         scores = _visible(form, w, scores, flags, note, consumer, member)
-        before = (
-            lang.where(is_new, *both) for both in zip(RunningSoftmax.empty(2), state.softmax, strict=True)
-        )
+        before = map(functools.partial(lang.where, is_new), RunningSoftmax.empty(2), state.softmax)
         unit = math.log2(math.e) * (1.0 if form.scales_first else w.scale)
         peak = lang.sub_group_reduce(_over_rows(scores, _larger), _larger, _QUAD)
         softmax, factor = RunningSoftmax(*before).raised(peak, lambda x: hopper.exp2(x * unit))
@@ -392,15 +369,10 @@ def _consumer(form: Form) -> Callable[[int, int, int, Ring, Work, Schedule], Non
             return zeros(len(sums))
 
         scaled = lang.branch(is_new, conclude, lambda: tuple(x * _by_row(factor) for x in sums))
-        weights, moved = _weigh(softmax, scores, unit), advanced(queries)
+        weights = _weigh(softmax, scores, unit)
         softmax, fragments = softmax.added(_over_rows(weights, operator.add)), _fragments(form, weights)
-        queries = queries._replace(
-            stage=lang.where(is_last, moved.stage, queries.stage),
-            parity=lang.where(is_last, moved.parity, queries.parity),
-        )
-        return _State(
-            scaled, fragments, softmax, lang.where(is_last, index, -1), _Rings(blocks, queries, notes)
-        ), flags != _END
+        ended, rings = lang.where(is_last, index, -1), _Rings(blocks, queries, notes)
+        return _State(scaled, fragments, softmax, ended, rings), flags != _END
 
     @lang.device_func
     def consume(_work_group: int, consumer: int, member: int, ring: Ring, w: Work, _s: Schedule) -> None:

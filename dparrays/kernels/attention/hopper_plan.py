@@ -43,18 +43,17 @@ def _cutting_kernel(pieces: int, has_vectors: bool) -> Kernel:
     @lang.unrolled
     def cut(index: int, x: Array, lengths: Array, target: Pointer, s: _Cutting) -> None:
         *row, vector = lang.unravel(index, s.grid)
-        first, last = vector * _LANES, x.shape[3] - 1
+        first = vector * _LANES
 
         def cut_vector() -> None:
-            if has_vectors:
-                rest = lang.where(
-                    first <= last, lang.load(x.at(*row) + lang.minimum(first, last - 3), _LANES), 0.0
-                )
-            else:
-                places = [first + lane for lane in range(_LANES)]
-                rest = lang.join(
-                    [lang.where(i <= last, x.at(*row, lang.minimum(i, last))[0], 0.0) for i in places]
-                )
+            lanes, source = _LANES if has_vectors else 1, x.at(*row)
+            nearest = (
+                lang.minimum(first + i, x.shape[3] - lanes) * x.strides[3] for i in range(0, _LANES, lanes)
+            )
+            parts = [lang.load(source + at, lanes) for at in nearest]
+            rest = lang.join(
+                [lang.where(first + i < x.shape[3], parts[i // lanes][i % lanes], 0.0) for i in range(_LANES)]
+            )
             start = target + (lang.offset(row, s.strides) + first)
             for piece in range(pieces - 1):
                 stand_in = lang.clamp(rest, -1.0, 1.0) if piece == 0 else 0.0
@@ -78,7 +77,7 @@ def _in_pieces(plan: Plan, x: Tensor, pieces: int, dtype: str, lengths: Tensor |
     """Side by side in each row."""
     steps = [stride for size, stride in zip(x.shape[:3], x.strides, strict=False) if size > 1]
     is_aligned = x.aligned and all(n % 8 == 0 and 0 <= n < _LONGEST_STRIDE for n in (x.offset, *steps))
-    if x.dtype == dtype and x.strides[3] == 1 and is_aligned:
+    if pieces == 1 and x.strides[3] == 1 and is_aligned:
         return x
     pitch = round_up(x.shape[3], DEPTH)
     target, grid = plan.scratch((*x.shape[:3], pieces * pitch), dtype), (*x.shape[:3], pitch // _LANES)
@@ -131,15 +130,15 @@ def choose_form(problem: Attention, device: DeviceInfo) -> Form:
 
 
 def refuse(problem: Attention, device: DeviceInfo) -> str | None:
-    q, k, v, mask = problem.q, problem.k, problem.v, problem.collapsed_mask
+    q, k, v = problem.q, problem.k, problem.v
     if not device.hopper:
         return "it needs an NVIDIA GPU of compute capability 9.0"
     if q.dtype == "float64" or (q.dtype in HALF_TYPES and not q.dtype == k.dtype == v.dtype):
         return "q must be float32, or of the same 16-bit type as k and v"
     if not (q.size and v.size) or max(math.prod(q.shape[:3]), k.shape[2]) >= NARROW_INDEX_LIMIT:
         return "an operand is empty, or too long for a tensor map"
-    if not 1e-30 < problem.scale < 1e30 or (mask and mask.shape[3] < k.shape[2]):
-        return "the scale must be positive, and a mask must differ from key to key"
+    if not 1e-30 < problem.scale < 1e30:
+        return "the scale must be positive"
     if q.dtype == "float32" and q.shape[2] * problem.sharing <= 16:
         return "so few rows do not pay for cutting float32 into pieces"
     if v.shape[3] > 256 or not forms_for(problem):
@@ -162,12 +161,5 @@ def plan_attention(problem: Attention, plan: Plan) -> None:
         q_bytes = form.key_pieces * form.key_panels * tiling.queries * tiling.members * ROW_BYTES
         claimed = plan.counters(1) if claims else plan.table([0], "int32")
         schedule = Schedule(Stages(MOST_STAGES, 0), groups, claims, claimed, q_bytes)
-        size, resident = form.group.items, form.group.resident
-        plan.launch_groups(
-            attention_kernel(form),
-            groups,
-            w._replace(q=q, k=k, v=v),
-            sizes=schedule,
-            size=size,
-            resident=resident,
-        )
+        w, size, resident = w._replace(q=q, k=k, v=v), form.group.items, form.group.resident
+        plan.launch_groups(attention_kernel(form), groups, w, sizes=schedule, size=size, resident=resident)

@@ -19,7 +19,7 @@ from ... import language as lang
 from ...language import Array, Divisor, NdItem, Pointer, Vec
 from ...language.control import unravel_narrow
 from ...language.typed import load_typed
-from ...layout import Shape, Tensor
+from ...layout import Tensor
 from ...planning.plan import Plan, ceil_div, round_up
 from ...problems import Attention
 from ..blocks.copy import packed
@@ -49,17 +49,13 @@ class Tiling(NamedTuple):
 def tiling_for(problem: Attention, rows: int, keys: int) -> Tiling:
     """The teams that need the fewest tiles of at most so many rows, and of those the largest."""
     (batch, heads, queries, _), sharing = problem.q.shape, problem.sharing
-    options = [
-        Tiling(
-            members,
-            min(rows // members, queries),
-            keys,
-            batch * heads // members * ceil_div(queries, rows // members),
-        )
-        for members in range(min(sharing, rows), 0, -1)
-        if sharing % members == 0
-    ]
-    return min(options, key=lambda tiling: tiling.tiles)
+
+    def with_teams_of(members: int) -> Tiling:
+        each = min(rows // members, queries)
+        return Tiling(members, each, keys, batch * heads // members * ceil_div(queries, each))
+
+    sizes = (n for n in range(min(sharing, rows), 0, -1) if sharing % n == 0)
+    return min(map(with_teams_of, sizes), key=lambda tiling: tiling.tiles)
 
 
 class Work(NamedTuple):
@@ -101,9 +97,8 @@ class Task(NamedTuple):
 def _task(w: Work, batch: int, team: int, tile: int, split: int) -> Task:
     stop = w.queries - tile * w.tile_queries
     first, length = lang.maximum(stop - w.tile_queries, 0), lang.clamp(w.lengths.at(batch)[0], 0, w.keys)
-    return Task(
-        batch, team, lang.div_mod(team, w.teams_of_a_head)[0], tile, split, first, stop - first, length
-    )
+    head = lang.div_mod(team, w.teams_of_a_head)[0]
+    return Task(batch, team, head, tile, split, first, stop - first, length)
 
 
 @lang.unrolled
@@ -141,10 +136,8 @@ def first_key(task: Task, block: int, keys: int) -> int:
 @lang.unrolled
 def seen_blocks(w: Work, task: Task, keys: int) -> tuple[int, int]:
     """The start and stop of the task's blocks."""
-    (start, stop), origin = (
-        seen_keys(w, task, task.first, task.first + task.queries - 1),
-        first_key(task, 0, keys),
-    )
+    start, stop = seen_keys(w, task, task.first, task.first + task.queries - 1)
+    origin = first_key(task, 0, keys)
     first = (start - origin) // keys
     count = lang.where(start < stop, lang.blocks_in(stop - origin, keys) - first, 0)
     start, stop = (first + lang.div_mod(count * (task.split + n), w.grid[3])[0] for n in (0, 1))
@@ -173,12 +166,14 @@ def biased(w: Work, scores: Vec, bias: Vec) -> Vec:
     return lang.where(bias == 0.0, scores, w.hidden) if w.mask.data.dtype == "bool" else scores + bias
 
 
-def noted(summary: Values, bias: Vec, present: Any = True) -> Values:
+def nothing_noted(lanes: int) -> Values:
     """A summary of a mask's entries is their maximum, and the sum of their magnitudes."""
-    top, magnitude = summary
-    return lang.maximum(top, lang.where(present, bias, -math.inf)), magnitude + lang.where(
-        present, lang.fabs(bias), 0.0
-    )
+    return lang.splat(-math.inf, lanes), lang.splat(0.0, lanes)
+
+
+def noted(summary: Values, bias: Vec, present: Any = True) -> Values:
+    top = lang.maximum(summary[0], lang.where(present, bias, -math.inf))
+    return top, summary[1] + lang.where(present, lang.fabs(bias), 0.0)
 
 
 def state_of(w: Work, top: Vec, magnitude: Vec) -> int:
@@ -210,11 +205,9 @@ def store_stats(w: Work, task: Task, row: int, softmax: RunningSoftmax) -> None:
 def _survey_block(index: int, rank: int, items: int, w: Work, keys: int) -> None:
     batch, team, tile, block = lang.unravel(index, w.states.shape)
     task, (band, column) = _task(w, batch, team, tile, 0), lang.div_mod(rank, _SURVEYORS)
-    start, queries, bands = (
-        first_key(task, block, keys),
-        lang.minimum(task.queries, w.mask.shape[2]),
-        items // _SURVEYORS,
-    )
+    start = first_key(task, block, keys)
+    queries = lang.minimum(task.queries, w.mask.shape[2])
+    bands = items // _SURVEYORS
 
     def note_column(summary: Values, at: int) -> Values:
         """An entry that is read twice changes nothing, so indices are only clamped."""
@@ -231,7 +224,7 @@ def _survey_block(index: int, rank: int, items: int, w: Work, keys: int) -> None
         return iterate(0, lang.blocks_in(queries, bands * _SURVEY_LOADS), summary, note_rows)
 
     columns = lang.blocks_in(keys, _SURVEYORS) * w.mask.shape[3]
-    top, magnitude = iterate(0, columns, RunningSoftmax.empty(), note_column)
+    top, magnitude = iterate(0, columns, nothing_noted(1), note_column)
     partials, width = lang.local_memory(1024), lang.sub_group_size()
     pair = lang.join([lang.sub_group_max(top), lang.sub_group_sum(magnitude)])
     lang.when(rank % width == 0, lambda: lang.store(partials + 2 * (rank // width), pair))
@@ -241,9 +234,8 @@ def _survey_block(index: int, rank: int, items: int, w: Work, keys: int) -> None
         def include(summary: Values, i: int) -> Values:
             return lang.maximum(summary[0], partials[2 * i]), summary[1] + partials[2 * i + 1]
 
-        w.states.at(batch, team, tile, block)[0] = state_of(
-            w, *iterate(0, items // width, (top, magnitude), include)
-        )
+        summary = iterate(0, items // width, (top, magnitude), include)
+        w.states.at(batch, team, tile, block)[0] = state_of(w, *summary)
 
     lang.when(rank == 0, conclude)
 
@@ -254,8 +246,8 @@ def survey_mask(item: NdItem, w: Work, keys: int) -> None:
 
 
 @lang.unrolled
-def _merge(index: int, partials: Array, stats: Array, y: Array, shape: Shape, empty: float) -> None:
-    *row, column = lang.unravel(index, shape)
+def _merge(index: int, partials: Array, stats: Array, y: Array, empty: float) -> None:
+    *row, column = lang.unravel(index, y.shape)
 
     def include(state: Values, split: int) -> Values:
         top, total = (stats.at(split, *row)[n] for n in (0, 1))
@@ -270,7 +262,7 @@ def _merge(index: int, partials: Array, stats: Array, y: Array, shape: Shape, em
 @lang.kernel
 def merge_splits(item: NdItem, partials: Array, stats: Array, y: Array, empty: float) -> None:
     for index in range(item.get_global_id(0), y.size, item.get_global_range(0)):
-        _merge(index, partials, stats, y, y.shape, empty)
+        _merge(index, partials, stats, y, empty)
 
 
 def by_team(x: Tensor, members: int) -> Tensor:
@@ -292,9 +284,8 @@ def _plan_survey(plan: Plan, w: Work, problem: Attention, tiling: Tiling) -> Wor
     tiles = w.grid[1].value if mask.shape[2] > 1 else 1
     states = plan.scratch(((problem.lengths or mask).shape[0], mask.shape[1], tiles, blocks), "int32")
     w = w._replace(states=_without_unit_strides(states).array())
-    plan.launch_groups(
-        survey_mask, states.size, w._replace(q=(), k=(), v=(), y=(), stats=()), sizes=tiling.keys
-    )
+    bare = w._replace(q=(), k=(), v=(), y=(), stats=())  # so that their types compile nothing
+    plan.launch_groups(survey_mask, states.size, bare, sizes=tiling.keys)
     return w
 
 
@@ -341,6 +332,5 @@ def planned_work(
     )
     yield _plan_survey(plan, w, problem, tiling) if mask and on_gpu else w
     if stats:
-        plan.launch_items(
-            merge_splits, y.size, results.array(), stats.array(), y.array(), sizes=problem.empty
-        )
+        arrays = results.array(), stats.array(), y.array()
+        plan.launch_items(merge_splits, y.size, *arrays, sizes=problem.empty)
