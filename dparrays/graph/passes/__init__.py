@@ -6,7 +6,7 @@ from functools import partial
 
 from ..builder import Graph
 from ..reductions import expand_reductions
-from .assemblies import fuse_concatenations, swap_buffers
+from .assemblies import copy_only_borders, fuse_concatenations
 from .attention import recognize_attention
 from .attention_operands import arrange_attention
 from .division import divide_by_constants
@@ -51,7 +51,7 @@ PASSES = (
     fuse_epilogues,  # whole chains, which may read the producer's value more than once
     join_siblings,
     recompute,
-    swap_buffers,
+    copy_only_borders,
     choose_order,
     fuse_nests,
     gather_foreign,

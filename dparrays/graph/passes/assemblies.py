@@ -13,10 +13,8 @@ from ..symbols import example
 from ..views import Slice, length_of, span
 
 _MOST_PARTS = 4
-_LEAST_SWAPPED, _MOST_BORDER = (
-    1 << 15,
-    1 / 8,
-)  # elements whose copy outlasts the borders' launches; their share
+_LEAST_COPIED = 1 << 15  # elements whose copy outlasts the launches for their borders
+_MOST_BORDER = 1 / 8  # of an array
 
 
 def _axis_of(node: Assembly) -> int | None:
@@ -133,25 +131,35 @@ def _borders(shape: Sequence[int], region: Slice) -> Iterator[Slice]:
             yield Slice((*region.ranges[:axis], margin, *Slice.whole(tuple(shape[axis + 1 :])).ranges))
 
 
-def swap_buffers(graph: Graph) -> None:
-    """A stencil cannot replace the values that it reads. So it fills a new array, with the old borders."""
-    final = {graph.outputs[i] for i in graph.overwritten}
+def _reads_around(part: Value, base: Value, region: Slice) -> bool:
+    sources = map(_cut_from, part.node.inputs if isinstance(part.node, Elementwise) else ())
+    return any(x is base and repr(cut) != repr(region) for x, cut in sources)
+
+
+def copy_only_borders(graph: Graph) -> None:
+    """A write to most of an array that cannot happen in place fills a new one, and copies the old borders.
+
+    So a stencil's sweeps take turns between two arrays.
+    """
+    final, last_readers = {graph.outputs[i] for i in graph.overwritten}, dict[Value, Node | None]()
+    last_readers |= {
+        x.viewed: node for node in graph.nodes for x in node.inputs if not isinstance(node, View)
+    }
+    last_readers |= dict.fromkeys(y.viewed for y in graph.outputs)
+    kept = set(graph.inputs) - set(graph.overwritten.values())
 
     def rule(node: Node) -> Sequence[Value] | None:
         if not isinstance(node, Assembly) or not node.overlaps or node.outputs[0] in final:
             return None
         (base, part), region = node.inputs, node.regions[1]
-        size, maker = example(base.size), part.node
-        if size < _LEAST_SWAPPED or size - example(part.size) > _MOST_BORDER * size or part.uses > 1:
+        size = example(base.size)
+        if size < _LEAST_COPIED or size - example(part.size) > _MOST_BORDER * size:
             return None
-        sources = (_cut_from(x) for x in (maker.inputs if isinstance(maker, Elementwise) else ()))
-        if all(x is not base or repr(cut) == repr(region) for x, cut in sources) or any(
-            r.step != 1 for r in region.ranges
-        ):
+        is_needed = base.viewed in kept or base.constant or last_readers.get(base.viewed, node) is not node
+        if not (is_needed or _reads_around(part, base, region)) or any(r.step != 1 for r in region.ranges):
             return None
         borders = list(_borders(base.shape, region))
-        return graph.add(
-            Assembly([part, *(graph.view(base, cut) for cut in borders)], [region, *borders], base.shape)
-        )
+        parts = [part, *(graph.view(base, cut) for cut in borders)]
+        return graph.add(Assembly(parts, [region, *borders], base.shape))
 
     graph.rewrite(rule)

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...layout import Shape
+from ...layout import Shape, memory_order
 from ...scalars.formulas import copying
 from ..builder import Graph
 from ..nodes import Elementwise, Node, Operation, Value, real_type
-from ..views import is_broadcast
+from ..views import is_broadcast, same_layout
 from .common import CONVOLUTIONS, image_axes, is_call
 
 _FEWEST_CHANNELS = 8  # below this, pixels fill the lanes better
@@ -34,9 +34,18 @@ def _stages_few_channels(graph: Graph, conv: Operation, order: Shape) -> bool:
     return is_narrow and conv.name in CONVOLUTIONS and graph.place.info.kind == "cpu"
 
 
+def _order_if_usual(node: Elementwise, strides: Shape) -> Shape | None:
+    """That of a result's wanted strides, if at least half of the operands have it."""
+    order = memory_order(node.outputs[0].layout.but(strides=strides))
+    whole = [x.layout for x in node.inputs if len(x.shape) == len(node.shape) and not is_broadcast(x.layout)]
+    return order if 2 * sum(memory_order(x) == order for x in whole) >= len(whole) else None
+
+
 def choose_order(graph: Graph) -> None:
     pays = sum(_channels_last(node) is not None for node in graph.nodes) >= _FEWEST_LAYERS
-    if not any(isinstance(node, Operation) for node in graph.nodes):
+    wanted = {y: strides for y, strides in zip(graph.outputs, graph.output_strides, strict=True) if strides}
+    is_as_wanted = all(same_layout(y.layout, strides) for y, strides in wanted.items())
+    if is_as_wanted and not any(isinstance(node, Operation) for node in graph.nodes):
         return
     copies: dict[tuple[Value, Shape], Value] = {}
 
@@ -56,6 +65,8 @@ def choose_order(graph: Graph) -> None:
             images = ["residual", "grad"] + ["x"] * (not _stages_few_channels(graph, node, order))
             node.inputs = [ordered(x, order) if name in images else x for name, x in node.operands.items()]
             node.order = order if node.name in CONVOLUTIONS else None
+        if isinstance(node, Elementwise) and (strides := wanted.get(node.outputs[-1])):
+            node.order = node.order or _order_if_usual(node, strides)
         for value, layout in zip(node.outputs, node.layouts(), strict=True):
             value.expect(layout.strides)
         return None

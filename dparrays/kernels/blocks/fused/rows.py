@@ -249,9 +249,12 @@ class Tiling(NamedTuple):
         depth, width = 1 if is_plain else 4 if problem.steps <= 8 else 2, 1
         if family == "gpu" and along:
             width = min(1 << (ceil_div(length // lanes, 4) - 1).bit_length(), plan.group_size)
+        streams = _STREAMS * min(
+            sum(step.name == "reduce" for step in problem.formula), 3
+        )  # each leaves a partial
         is_strided = family == "cpu" and not along and _strides_through_memory(problem)
         run_length = per_vector * (
-            _GPU_RUN * width if family == "gpu" else _STREAMS if is_strided else RUN * depth
+            _GPU_RUN * width if family == "gpu" else streams if is_strided else RUN * depth
         )
         runs = math.prod(shape[a] for a in problem.row[:-1]) * ceil_div(length, run_length)
         if family == "gpu":
