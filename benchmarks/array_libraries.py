@@ -16,17 +16,24 @@ _TOLERANCES = {4: 1e-4, 8: 1e-9}  # by the bytes of a real
 _SLOW = 250  # ms: such a call is timed in the first round only
 
 
-class _WithScalars:
-    """An array library whose functions leave plain numbers to NumPy, as dpnp's refuse them."""
+class _Completed:
+    """dpnp or CuPy, with what they lack: functions of plain numbers, and a running maximum."""
 
     def __init__(self, library):
-        self.library = library
+        self.library, self.maximum = library, functools.partial(library.maximum)
+        self.maximum.accumulate = self._running_maximum
 
     def __getattr__(self, name):
         found = getattr(self.library, name)
         if name not in ("exp", "sqrt"):
             return found
         return lambda x: getattr(np, name)(x).item() if np.isscalar(x) else found(x)
+
+    def _running_maximum(self, x, axis):
+        y = x.copy().swapaxes(0, axis)
+        for shift in (1 << bit for bit in range((len(y) - 1).bit_length())):
+            y[shift:] = self.maximum(y[shift:], y[:-shift])
+        return y.swapaxes(0, axis)
 
 
 def _moved(arguments, move):
@@ -48,7 +55,7 @@ def _with_library(job, arguments):
     if job.engine == OURS:
         function = importlib.import_module("dparrays").jit(getattr(programs, job.case))
     else:
-        function = getattr(programs.using(library if name == "numpy" else _WithScalars(library)), job.case)
+        function = getattr(programs.using(library if name == "numpy" else _Completed(library)), job.case)
     arguments = _moved(arguments, move)
 
     def call():
