@@ -124,6 +124,15 @@ def test_coordinates_are_unrolled_and_written_in_place():
     check(normalize, normal(np.random.default_rng(6), (6001, 3)))
 
 
+def test_two_long_axes_that_are_reduced_in_both_orders():
+    def function(a, b):
+        gap = abs(a[:, None] - b)
+        return (gap.sum(1).max(1) + gap.max(2).sum(1),)
+
+    rng = np.random.default_rng(8)
+    check(function, normal(rng, (20, 40)), normal(rng, (18, 40)), kernels=KERNELS[-1:])
+
+
 def test_a_sum_that_meets_itself_transposed():
     def function(x):
         total = x.sum(1, keepdims=True)

@@ -126,7 +126,7 @@ class _Group:
         costs: list[tuple[int, int]] = []
         for member in self.members:
             node, axes = member.node, set(member.axes)
-            if axes & row and not row <= axes:
+            if (axes & row and not row <= axes) or (row & member.reduced and axes & inner):
                 return False
             level = max((levels[x] for x, _ in member.reads), default=0)
             cells = math.prod(self.sizes[axis] for axis in axes & short)
