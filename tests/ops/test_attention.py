@@ -213,6 +213,12 @@ def test_the_lowest_float_in_a_mask_is_only_a_number(queries):
         assert_close(y[1:], oracle(q[1:], k[1:, :, 300:], v[1:, :, 300:]))
 
 
+def test_a_mask_that_is_alike_for_all_keys():
+    arrays, mask = layer(200, 450), np.arange(200)[:, None] % 3 > 0
+    for y in results(arrays, mask=mask):
+        assert_close(y, oracle(*arrays, mask))
+
+
 def test_a_long_sum_does_not_drift():
     q, k, v = layer(20, 20_000)
     for y in results((q[:1, :1] / 8, k[:1, :1], v[:1, :1] + 100)):
