@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from torch import Tensor
 from ..ops import arguments
 from ..ops.attention import ATTENTION
 from ..ops.declaration import Named
-from .custom import Evaluate, _define
+from .custom import Evaluate, _by_substitute, _define
 from .running import is_plain_eager, run
 from .twins import twin
 
@@ -52,16 +51,14 @@ def _forward(evaluate: Evaluate, *values: Any) -> Any:
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[: len(_TENSORS)])
-    ctx.options = inputs[len(_TENSORS) :]
+    options = inputs[len(_TENSORS) :]
+    ctx.substitute = lambda *tensors: _plain(tensors, *options)
 
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    records, wanted = torch.is_grad_enabled(), ctx.needs_input_grad
-    with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):
-        # Autograd stops at these views, even if one operand was made from another.
-        views: list[Any] = [None if t is None else t.view_as(t) for t in ctx.saved_tensors]
-        result, leaves = _plain(views, *ctx.options), list(itertools.compress(views, wanted))
-        found = iter(torch.autograd.grad(result, leaves, grad, create_graph=records))
+    wanted = ctx.needs_input_grad
+    with torch.autocast(grad.device.type, enabled=False):
+        found = iter(_by_substitute(ctx, ctx.saved_tensors, wanted, grad))
     return tuple(next(found) if needed else None for needed in wanted)
 
 
