@@ -18,6 +18,7 @@ from .mistakes import OverlapError
 from .program import JitProgram
 from .reads import described
 from .results import Run, builder_of
+from .sorting import shorten_sorts
 from .tracer import Tracer
 from .transport import is_reachable, moved, share_elements
 
@@ -63,6 +64,7 @@ class Compiled:
             on_host if graph.on_host else self.place.empty,
             not (self.as_tensors and graph.on_host),
         )
+        shorten_sorts(graph)
         self.program = JitProgram(Schedule(graph, unaligned), new_array, complex_outputs, is_plain)
         self.read = [self.inputs[at] for at in self.program.read]
         self.watchers: list[Any] = []  # weak references, which drop it when one of its frozen arrays goes

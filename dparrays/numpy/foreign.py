@@ -36,7 +36,7 @@ _TYPED_BY_DATA = ("linalg.eig", "linalg.eigvals", "real_if_close", "poly")
 _ABOUT_MEMORY = ("shares_memory", "may_share_memory", "frombuffer")
 
 
-class _Hole(NamedTuple):
+class Hole(NamedTuple):
     """Stands for an operand. For a selection, the next operand is its mask."""
 
     index: int
@@ -65,7 +65,7 @@ class Target:
             return None
 
     def call(self, function: Any, arrays: Sequence[Any]) -> Any:
-        args, kwargs = mapped(lambda x: x.filled(arrays) if type(x) is _Hole else x, self.arguments, _Hole)
+        args, kwargs = mapped(lambda x: x.filled(arrays) if type(x) is Hole else x, self.arguments, Hole)
         with np.errstate(all="ignore"):
             return function(*args, **kwargs)
 
@@ -115,11 +115,11 @@ def call(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     def hole(x: Any) -> Any:
         if type(x) is Masked:
             arrays.extend([x.full, Traced(t, x.mask)])
-            return _Hole(len(arrays) - 2, x.axis)
+            return Hole(len(arrays) - 2, x.axis)
         if type(x) is not Traced and type(x) is not np.ndarray:
             return known(x)
         arrays.append(t.traced(x))
-        return _Hole(len(arrays) - 1)
+        return Hole(len(arrays) - 1)
 
     options = {key: x for key, x in kwargs.items() if not key.startswith("overwrite_")}
     target = Target(function, mapped(hole, (args, options)))
@@ -151,7 +151,7 @@ def _outline(t: Tracer, target: Target, arrays: list[Traced], given: list[Any]) 
     """What the call returns, with a `_Result` for each array and number."""
     samples = [*map(_sample, arrays, target.operands)]
     masks = [
-        x.index + 1 for x in leaves(target.arguments, _Hole) if type(x) is _Hole and x.masked_axis is not None
+        x.index + 1 for x in leaves(target.arguments, Hole) if type(x) is Hole and x.masked_axis is not None
     ]
     for at in masks:
         samples[at] = np.ones_like(samples[at])
