@@ -300,10 +300,10 @@ def _bincount(t: Tracer, x: Any, weights: Any = None, minlength: Any = 0) -> Any
     w = w if weights is None else astype(t, w, float, casting="safe")
     rule = f"dparrays.jit cannot run this: the length of numpy.bincount's result depends on the data; {cure}"
     rule = f"{rule}{users_line()}\nValues must be below `minlength`"
-    t.failures.expect(value, range(-(2**63) + 1, length), rule, TypeError)
-    t.failures.expect(value, range(2**63 - 1), "numpy.bincount's values must not be negative", ValueError)
     flat = None if w is None else w.reshape(-1).value
-    return Traced.new(t, indexing.bincount(t.graph, value, flat, length, too_large=(rule, TypeError)))
+    counts = indexing.bincount(t.graph, value, flat, length, too_large=(rule, TypeError))
+    t.failures.expect(value, range(length), rule, TypeError)  # its own check comes first, and tells which end
+    return Traced.new(t, counts)
 
 
 def _edges(t: Tracer, a: Any, bins: Any, limits: Any) -> Any:

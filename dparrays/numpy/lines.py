@@ -20,7 +20,7 @@ from ..dtypes import type_name
 from ..layout import Tensor, dense_strides
 from ..planning import threads
 
-_BLOCK = 1 << 15  # elements, which stay in the second-level cache
+_BLOCK = 1 << 16  # elements: NumPy plans each call anew, so smaller ones are slower
 _MOST_THREADS = 16  # beyond these, they wait for Python's lock
 _TRANSFORM = re.compile(r"fft\.(i?)(r?)fft([2n]?)")
 _helpers = functools.cache(lambda: ThreadPoolExecutor(_MOST_THREADS - 1, "dparrays"))
