@@ -138,7 +138,7 @@ def _storing(way: Way) -> Way:
 
     @functools.wraps(way)
     def stored(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        options = {name: x for name, x in kwargs.items() if x is not np._NoValue}  # type: ignore[attr-defined]
+        options = {name: x for name, x in kwargs.items() if x is not np._NoValue}
         out, where, casting = options.pop("out", None), True, "unsafe"
         if type(function) is np.ufunc:
             args, out = args[: function.nin], args[function.nin :] or out

@@ -39,13 +39,13 @@ _ABOUT_MEMORY = ("shares_memory", "may_share_memory", "frombuffer")
 class Hole(NamedTuple):
     """Stands for an operand. For a selection, the next operand is its mask."""
 
-    index: int
+    at: int
     masked_axis: int | None = None
 
     def filled(self, arrays: Sequence[Any]) -> Any:
         if self.masked_axis is None:
-            return arrays[self.index]
-        return arrays[self.index][(*[slice(None)] * self.masked_axis, arrays[self.index + 1])]
+            return arrays[self.at]
+        return arrays[self.at][(*[slice(None)] * self.masked_axis, arrays[self.at + 1])]
 
 
 class Target:
@@ -151,7 +151,7 @@ def _outline(t: Tracer, target: Target, arrays: list[Traced], given: list[Any]) 
     """What the call returns, with a `_Result` for each array and number."""
     samples = [*map(_sample, arrays, target.operands)]
     masks = [
-        x.index + 1 for x in leaves(target.arguments, Hole) if type(x) is Hole and x.masked_axis is not None
+        x.at + 1 for x in leaves(target.arguments, Hole) if type(x) is Hole and x.masked_axis is not None
     ]
     for at in masks:
         samples[at] = np.ones_like(samples[at])

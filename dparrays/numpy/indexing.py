@@ -323,7 +323,7 @@ def _edges(t: Tracer, a: Any, bins: Any, limits: Any) -> Any:
     dtype = np.result_type(low, high, a.dtype)
     rule, gap = "a histogram's range must be finite and in order", np.where(low == high, 0.5, 0)
     low, high = (end.astype(np.result_type(end, 0.5)) for end in (t.traced(low), t.traced(high)))
-    edges = np.linspace(low - gap.astype(low.dtype), high + gap.astype(high.dtype), count + 1)
+    edges: Any = np.linspace(low - gap.astype(low.dtype), high + gap.astype(high.dtype), count + 1)
     edges = astype(t, edges, dtype if dtype.kind == "f" else float)
     return t.failures.checked(edges, np.isfinite(low) & np.isfinite(high) & (low <= high), rule)
 
@@ -337,7 +337,7 @@ def _histogram(
     if isinstance(bins, str) or x.dtype.kind not in "fiu" or (w is not None and w.dtype.kind not in "fi"):
         return NotImplemented
     edges = _edges(t, a, bins, range)
-    values = (t.value(each, t.common_type([x, edges])) for each in (x.reshape(-1), edges))
+    values, stops = (t.value(each, t.common_type([x, edges])) for each in (x.reshape(-1), edges))
     flat = None if w is None else w.reshape(-1).value
-    counts = Traced.new(t, indexing.histogram(t.graph, *values, flat, uniform=not np.ndim(bins)))
+    counts = Traced.new(t, indexing.histogram(t.graph, values, stops, flat, uniform=not np.ndim(bins)))
     return counts / np.diff(edges).astype(float) / counts.sum() if density else counts, edges

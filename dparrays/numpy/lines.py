@@ -38,7 +38,7 @@ def _along(step: Callable[[Any, Any], object], a: Any, out: Any, axis: int) -> N
             for block in left:
                 step(*block)
 
-    helping = []
+    helping = list[Any]()
     with contextlib.suppress(RuntimeError):  # Python is exiting
         helping.extend(
             _helpers().submit(work) for _ in range(min(threads.allowed(), _MOST_THREADS, count) - 1)

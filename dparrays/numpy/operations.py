@@ -67,7 +67,9 @@ def _image(t: Tracer, name: str, thing: Any, is_lead: bool) -> Traced:
 
 def _simpler(t: Tracer, name: str, given: dict[str, Any], results: dict[str, Value]) -> dict[str, Value]:
     """What is only element-wise becomes so, and can then be fused. The call has passed its checks."""
-    graph, x = t.graph, given.get("x")
+    if name not in ("batch_norm", "activate"):
+        return results
+    graph, x = t.graph, given["x"]
     has_plain_stats = "stats.mean" in given and "stats.deviation" not in given
     if name == "batch_norm" and has_plain_stats and len(results) == 1 and given["layout"] is None:
         vectors = (given.get(n) for n in ("stats.mean", "stats.var", "weight", "bias"))

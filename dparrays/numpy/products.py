@@ -71,7 +71,7 @@ offered(lambda t, a, b: _matmul(t, t.traced(a).conj()[..., None, :], b)[..., 0, 
 
 @offered
 def _vecdot(t: Tracer, a: Any, b: Any, *, axis: int = -1) -> Any:
-    x, y = (np.moveaxis(t.traced(each), axis, -1) for each in (a, b))
+    x, y = (t.traced(np.moveaxis(each, axis, -1)) for each in (a, b))
     if x.shape[-1] != y.shape[-1]:
         raise ValueError(f"vecdot needs vectors of one length, not {x.shape[-1]} and {y.shape[-1]}")
     return _einsum(t, "...i,...i", x.conj(), y)

@@ -37,7 +37,12 @@ def _viewer(place: Place, x: Tensor, writable: bool = False) -> Callable[[int], 
     protocol = {"numpy": "array", "dpnp": "sycl_usm_array"}.get(library.__name__, "cuda_array")
     is_usm = protocol == "sycl_usm_array"
     strides = tuple(stride * (1 if is_usm else kind.itemsize) for stride in x.strides)
-    layout = {"shape": x.shape, "strides": strides, "typestr": kind.str, "version": 1 if is_usm else 3}
+    layout: dict[str, Any] = {
+        "shape": x.shape,
+        "strides": strides,
+        "typestr": kind.str,
+        "version": 1 if is_usm else 3,
+    }
     layout |= {"syclobj": place.device, "offset": 0} if is_usm else {}
     is_read_only = library is np and not writable  # the others refuse such memory
 

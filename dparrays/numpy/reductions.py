@@ -225,7 +225,11 @@ for _name, _kind in (("amax", "max"), ("amin", "min"), ("any", "any"), ("all", "
 @offered
 def _count_nonzero(t: Tracer, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     count = (a if type(a) is Masked else t.traced(a)).astype(bool, copy=False).sum(axis, keepdims=keepdims)
-    return count.item() if axis is None and not keepdims and type(np.count_nonzero([1])) is int else count
+    return (
+        count.item()
+        if axis is None and not keepdims and not isinstance(np.count_nonzero([1]), np.generic)
+        else count
+    )
 
 
 @offered
@@ -238,10 +242,11 @@ def _average(
     *,
     keepdims: bool = False,
 ) -> Any:
-    x, w = (each if each is None or type(each) is Masked else t.traced(each) for each in (a, weights))
-    if w is None:
+    x: Any = a if type(a) is Masked else t.traced(a)
+    if weights is None:
         mean = x.mean(axis, keepdims=keepdims)
         return (mean, np.full_like(mean, x.size / mean.size)[()]) if returned else mean
+    w: Any = weights if type(weights) is Masked else t.traced(weights)
     if type(w) is Traced and w.ndim != x.ndim and type(axis) is int and w.shape == (x.shape[axis],):
         w = w.reshape([-1 if at == axis % x.ndim else 1 for at in range(x.ndim)])
     elif w.ndim != x.ndim or (type(w) is Traced and w.shape != x.shape):

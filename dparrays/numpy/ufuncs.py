@@ -53,7 +53,7 @@ def _ufunc(
         return NotImplemented
     operands = [t.number_or_traced(x) for x in given]
     *loop, result = t.loop_types(ufunc, operands, dtype, casting)
-    values = [  # an integer that is only compared may lie beyond the array's range
+    values: list[Any] = [  # an integer that is only compared may lie beyond the array's range
         x if type(x) is int and "int" in kind and result == "bool" else t.operand(x, kind)
         for x, kind in zip(operands, loop, strict=True)
     ]
