@@ -135,7 +135,7 @@ class _Term:
 _FOLDED = {
     name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "neg", "abs", "eq", "ge")
 }
-_FOLDED["reciprocal"] = np.reciprocal
+_FOLDED |= {name: getattr(np, name) for name in ("reciprocal", "hypot", "log", "atan2", "logical_and")}
 _TESTS = ("eq", "ne", "ge", "isnan", "isinf", "isfinite", "logical_and", "logical_or")
 _Complex = tuple[_Term, _Term]
 
@@ -174,13 +174,21 @@ def _exp(a: _Term, b: _Term) -> _Complex:
     return size * b.cos(), _times(b.sin(), size)
 
 
-def _power(a: _Term, b: _Term, c: _Term, d: _Term) -> _Complex | None:
-    """Only by a known exponent that is whole, or a half."""
+def _log(a: _Term, b: _Term) -> _Complex:
+    return a.hypot(b).log(), b.atan2(a)
+
+
+def _power(a: _Term, b: _Term, c: _Term, d: _Term) -> _Complex:
     exponent = c.value if isinstance(c.value, float) and d.value == 0 else math.nan
     if exponent == 0.5:
         return _root(a, b)
     if not exponent or exponent % 1 or abs(exponent) > _LARGEST_WHOLE_POWER:
-        return None
+        real, imag = _exp(*_product(*_log(a, b), c, d))
+        of_zero, is_zero = (c * -1.0).ge(0.0).select(math.nan, 0.0), a.eq(0.0).logical_and(b.eq(0.0))
+        is_one = c.eq(0.0).logical_and(d.eq(0.0))
+        return is_one.select(1.0, is_zero.select(of_zero, real)), is_one.select(
+            0.0, is_zero.select(of_zero, imag)
+        )
     power = a, b
     for bit in bin(abs(int(exponent)))[3:]:
         power = _product(*power, *power)
@@ -193,7 +201,7 @@ def _reciprocal(a: _Term, b: _Term) -> _Complex:
 
 
 # By NumPy's names. Each takes the real and the imaginary part of each operand in turn.
-_FUNCTIONS: dict[str, Callable[..., _Complex | _Term | None]] = {
+_FUNCTIONS: dict[str, Callable[..., _Complex | _Term]] = {
     "add": lambda a, b, c, d: (a + c, b + d),
     "subtract": lambda a, b, c, d: (a - c, b - d),
     "multiply": _product,
@@ -208,7 +216,7 @@ _FUNCTIONS: dict[str, Callable[..., _Complex | _Term | None]] = {
     "rint": lambda a, b: (a.rint(), b.rint()),
     "sqrt": _root,
     "exp": _exp,
-    "log": lambda a, b: (a.hypot(b).log(), b.atan2(a)),
+    "log": _log,
     "sin": lambda a, b: (_times(a.sin(), b.cosh()), a.cos() * b.sinh()),
     "cos": lambda a, b: (a.cos() * b.cosh(), _times(a.sin(), b.sinh()).neg()),
     "sinh": lambda a, b: (a.sinh() * b.cos(), _times(b.sin(), a.cosh())),
@@ -223,14 +231,14 @@ _FUNCTIONS: dict[str, Callable[..., _Complex | _Term | None]] = {
 
 def apply(graph: Graph, name: str, operands: Sequence[Pair], dtype: str) -> Pair | Value | None:
     """A ufunc of NumPy's on operands of this complex type, or None if it has no formula here."""
+    if name not in _FUNCTIONS:
+        return None
     given, part = [x for pair in operands for x in parts(pair)], PART_TYPES[dtype]
-    result = _FUNCTIONS[name](*(_Term(graph, part, x) for x in given)) if name in _FUNCTIONS else None
+    result = _FUNCTIONS[name](*(_Term(graph, part, x) for x in given))
     shape = broadcast_shapes([x.shape for x in given if isinstance(x, Value)])
 
     def spread(term: _Term) -> Value:
         x = term.value
         return graph.expand(x, shape) if isinstance(x, Value) else graph.full(shape, x, part)
 
-    if result is None:
-        return None
     return spread(result) if isinstance(result, _Term) else Pair(spread(result[0]), spread(result[1]))

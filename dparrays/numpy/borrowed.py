@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 NAMES = """
 append array_split atleast_1d atleast_2d atleast_3d column_stack dsplit dstack expand_dims flip fliplr flipud
 hsplit hstack matrix_transpose moveaxis resize rollaxis rot90 split stack tile unstack vsplit vstack
-fft.fftshift fft.ifftshift diag diagflat fill_diagonal fromfunction ix_ meshgrid put_along_axis tril triu
+fft.fftshift fft.ifftshift block diag fill_diagonal fromfunction ix_ meshgrid put_along_axis tril triu
 angle iscomplex isclose isneginf isposinf isreal nan_to_num polyval select sinc
 corrcoef cov cross cumulative_prod cumulative_sum diff gradient kron outer ptp trapezoid
 linalg.cross linalg.matmul linalg.matrix_norm linalg.matrix_power linalg.matrix_transpose linalg.multi_dot
@@ -61,10 +61,10 @@ def _traceable(thing: Any) -> Any:
         return _Module(thing) if thing.__name__.startswith("numpy") else thing
     if type(thing) is FunctionType and thing.__name__.startswith("_"):  # a helper of NumPy's
         return _rebound(thing)
-    is_public = (
-        type(thing) in (np.ufunc, type(np.sum)) or getattr(np, getattr(thing, "__name__", ""), None) is thing
-    )
-    return offer(thing) if is_public else thing
+    public = getattr(np, getattr(thing, "__name__", ""), None)
+    if callable(thing) and getattr(public, "__wrapped__", public) is thing:
+        return offer(public)
+    return offer(thing) if type(thing) in (np.ufunc, type(np.sum)) else thing
 
 
 class _Names(dict[str, Any]):

@@ -10,6 +10,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 import operator
 from collections.abc import Callable
@@ -133,11 +134,27 @@ def _data(array: Traced) -> Any:
     return data
 
 
+@functools.lru_cache(maxsize=256)
+def _parameters(function: Any) -> list[str]:
+    """The positional ones."""
+    try:
+        return [
+            x.name
+            for x in inspect.signature(function).parameters.values()
+            if x.kind <= x.POSITIONAL_OR_KEYWORD
+        ]
+    except (TypeError, ValueError):  # as for the functions in C of older versions
+        return []
+
+
 def _storing(way: Way) -> Way:
     """Gives `out`, and a ufunc's `where`, to a way that only computes."""
 
     @functools.wraps(way)
     def stored(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if "out" in (names := _parameters(function))[: len(args)]:
+            at = names.index("out")
+            args, kwargs = args[:at], dict(zip(names[at:], args[at:], strict=False)) | kwargs
         options = {name: x for name, x in kwargs.items() if x is not np._NoValue}
         out, where, casting = options.pop("out", None), True, "unsafe"
         if type(function) is np.ufunc:

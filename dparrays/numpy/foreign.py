@@ -76,8 +76,8 @@ def _sample(x: Traced, layout: Tensor) -> Any:
     data = np.zeros([x.shape[axis] for axis in order], x.dtype).transpose(np.argsort(order))
     if x.is_known:
         data[...] = x.known
-    elif x.ndim > 1 and x.shape[-1] == x.shape[-2]:
-        np.einsum("...ii->...i", data)[...] = 1
+    elif x.ndim > 1 and (x.dtype.kind in "fc" or x.shape[-1] == x.shape[-2]):
+        data[..., range(min(x.shape[-2:])), range(min(x.shape[-2:]))] = 1
     elif x.dtype.kind in "fc" and x.size:
         data[...] = np.linspace(0.25, 0.75, x.shape[-1]) if x.ndim else 0.5
     data.flags.writeable = False
@@ -96,6 +96,8 @@ def _probe(target: Target, samples: list[Any], operands: Sequence[Any]) -> Any:
 
 
 def _check(function: Any, name: str, given: list[Any]) -> None:
+    if all(x.is_known for x in given if type(x) is Traced) and Masked not in map(type, given):
+        return  # it only gives a view
     if name in _SHAPED_BY_DATA.split() or (name.startswith("histogram") and str in map(type, given)):
         raise refusal(f"the shape of numpy.{name}'s result depends on the data", *given)
     if name in _TYPED_BY_DATA or name.startswith("lib.scimath"):

@@ -139,6 +139,23 @@ def _joined(*arrays: Any, axis: int) -> Any:
     return np.concatenate(arrays, axis)
 
 
+def _listed(join: Any, t: Tracer, key: Any) -> Any:
+    """`r_` or `c_`, of arrays and numbers."""
+    items = key if type(key) is tuple else (key,)
+    if any(isinstance(x, (str, slice)) for x in items):
+        return NotImplemented
+    return join([Traced.new(t, t.value(x, t.common_type(items))) for x in items])
+
+
+offered(functools.partial(_listed, lambda arrays: np.concatenate([*map(np.atleast_1d, arrays)])), "r_")
+offered(
+    functools.partial(
+        _listed, lambda arrays: np.concatenate([x if x.ndim > 1 else x.reshape(-1, 1) for x in arrays], -1)
+    ),
+    "c_",
+)
+
+
 @offered
 def _roll(t: Tracer, a: Any, shift: Any, axis: Any = None) -> Traced:
     x = t.traced(a)

@@ -291,7 +291,7 @@ def _bincount(t: Tracer, x: Any, weights: Any = None, minlength: Any = 0) -> Any
     cure = "give a `minlength` above every value"
     if (length := operator.index(minlength)) < 0 or np.ndim(x) != 1:
         raise ValueError("numpy.bincount takes a vector, and a `minlength` that is not negative")
-    if type(x) is Traced and x.is_known:
+    if type(x) is not Masked and (x := t.traced(x)).is_known:
         length = max(length, int(x.known.max(initial=-1)) + 1)
     elif not length:
         raise refusal(f"the length of numpy.bincount's result depends on the data; {cure}", x)

@@ -33,6 +33,8 @@ def function_name(function: Any) -> str:
     """Such as "sum" for the function and for the method, "linalg.norm" or "add.reduce"."""
     if type(owner := getattr(function, "__self__", None)) is np.ufunc:
         return f"{owner.__name__}.{function.__name__}"
+    if owner is np.r_ or owner is np.c_:
+        return "r_" if owner is np.r_ else "c_"
     if type(function) is np.ufunc or hasattr(function, "__objclass__"):
         return str(function.__name__)
     return f"{function.__module__}.{function.__name__}".removeprefix("numpy.")

@@ -113,6 +113,7 @@ np.roll(x, 2, 1), np.roll(x, -3), np.roll(c, (1, 9), (0, 2)), np.roll(v, 7), np.
 np.diff(x), np.diff(u, 2, 0), np.diff(v, prepend=0), np.gradient(x, 0.5), np.append(v, s)
 np.tile(v, (2, 2)), np.tril(x), np.triu(c, 1), np.repeat(v[:3], [1, 0, 2]), np.resize(v, (2, 9))
 np.hstack([x, k]), np.vstack((x, v)), np.dstack([x, y]), np.column_stack([v, i]), np.stack([x, y], -1)
+np.block([[x, y], [y, x]]), np.r_[v, 0], np.c_[v, i], np.clip(k, 1, 3, k), np.bincount([0, 2], v[:2])
 np.rot90(x), np.fliplr(x), np.hsplit(x, [2]), np.atleast_3d(v), x.reshape(7, 5, order='F'), x.T.ravel('K')
 np.lib.stride_tricks.sliding_window_view(x, 3, 1).sum(-1), np.diagonal(c, 1, 1, 2) * 1
 np.select([x > 1, x < 0], [x, y], 3), np.nan_to_num(n), np.isclose(x, y, 1), np.sinc(x), [*zip(v, i * 2)]
@@ -120,6 +121,7 @@ np.select([x > 1, x < 0], [x, y], 3), np.nan_to_num(n), np.isclose(x, y, 1), np.
 COMPLEX = """
 z * w + 1j, z / w, x - z, 2 / z, z / 3, z**2, z**-3, z**0.5, w * 2j * s, -z.conj(), (1 + 2j) * x
 abs(z), np.angle(z), np.exp(z), np.log(z), np.sin(z), np.cosh(z), z == z.T.T, np.isfinite(z), z.round(1)
+z**1.5, 2**z, (z * m) ** (z * r[:, None]), np.sqrt(z), np.cos(z), np.sinh(z), np.reciprocal(z)
 z.real += 1; z.imag[0] = v; z[1, ::2] = 2j; w *= w; z.T, z.real, z[0, 0], z[0, 0].imag
 z[m] = z[m] ** 2; np.add.at(w, i, 1j); z[i], np.where(m, z, 0), np.roll(z, 1, 0), np.pad(w, 1)
 z.sum(0), z.mean(), z.std(), z[m].mean(), z.cumsum(1), np.linalg.norm(z), z.astype('complex64'), z.any()
@@ -133,7 +135,7 @@ np.linalg.solve(q, v), np.linalg.inv(q) @ q, np.linalg.svd(x, False).S, np.linal
 np.linalg.cholesky(q @ q.T), np.linalg.eigvalsh(q + q.T), np.linalg.norm(x, 2), scipy.linalg.expm(q)
 x.sort(); np.interp(y, x[0], v), np.convolve(v, [1, 2], 'same'), np.pad(x, 1, 'mean'), np.isin(k, [1, 2])
 np.tanh(z), z.prod(0), np.gcd(k, 6), np.frexp(x), np.bitwise_xor.reduce(u), np.add.reduceat(v, [0, 3])
-np.median(x[m]), x[m].argmax(), x[m][0], np.r_[v, 0], np.delete(x, 1, 0), np.digitize(x, [-1, 0, 1])
+np.median(x[m]), x[m].argmax(), x[m][0], np.r_[v, 0:3], np.delete(x, 1, 0), np.digitize(x, [-1, 0, 1])
 """
 OURS = "\n".join([CREATION, INDEXING, MASKS, REDUCTIONS, PRODUCTS, MOVING, COMPLEX])
 CASES = [(line, lines is LEFT) for lines in (OURS, LEFT) for line in lines.splitlines() if line]
