@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..... import language as lang
+from .....dtypes import itemsize
 from .....language import Pointer, Vec
 from .....language._hardware import prefetch
 from .....planning.plan import DeviceInfo, ceil_div, round_up
@@ -15,6 +16,7 @@ from .schedule import Schedule, Segment
 Row = tuple[Vec, ...]
 Tile = tuple[Row, ...]
 _PREFETCHED_ROWS = 8  # of the next tile, no fewer than MR: one in each turn, so each twice in a line of 16 k
+_LINE_BYTES = 64
 _ALIASING_PITCH = 512  # reals: such rows share two cache sets, where the next tile's would evict this one's
 
 
@@ -78,10 +80,13 @@ def spread_pitch(size: int, lanes: int) -> int:
 
 
 class Prefetch(NamedTuple):
-    """What the microkernel asks the cache for, a little in every turn of its loop."""
+    """What the microkernel asks the cache for, a cache line of each in every turn of its loop."""
 
     rows: bool = False  # of A, for the next tile
-    panel: int = 0  # cache lines of the K block that follows in a packed B. The tiles of a block share that.
+    panel: bool = False  # the K block that follows in a packed B. The tiles of a block share this.
+    # All of that block even for few rows, whose speed memory sets. They take the lower tiles, which have
+    # time to prefetch as many lines as they read.
+    streams: bool = False
 
 
 NO_PREFETCH = Prefetch()
@@ -165,7 +170,7 @@ class _Stream(NamedTuple):
 
 
 def _microkernel(shape: Microkernel, height: int, ahead: Prefetch, is_padded: bool) -> Callable[..., Tile]:
-    fetches_a, fetches_b = ahead
+    fetches_a, fetches_b, streams = ahead
     unroll = shape.unroll if height == shape.mr else 1
 
     def zeros(rows: int) -> Tile:
@@ -204,10 +209,12 @@ def _microkernel(shape: Microkernel, height: int, ahead: Prefetch, is_padded: bo
         prefetch(top + (height + turn % _PREFETCHED_ROWS) * spacing)
 
     @lang.unrolled
-    def prefetch_panel(start: Pointer, count: int) -> None:
-        """Evenly over so many elements."""
-        for line in range(fetches_b):
-            prefetch(start + line * count // fetches_b)
+    def prefetch_panel(start: Pointer, step: int) -> None:
+        lines = (
+            ceil_div(shape.nr * itemsize(start.dtype), _LINE_BYTES) if streams and height < shape.mr else 1
+        )
+        for line in range(lines):
+            prefetch(start + line * step // lines)
 
     @lang.device_func
     def microkernel(a: A, b: B, top: int, rows: int, segments: Any, count: int, stream: _Stream) -> Tile:
@@ -222,7 +229,7 @@ def _microkernel(shape: Microkernel, height: int, ahead: Prefetch, is_padded: bo
                 if fetches_a:
                     prefetch_row(a_rows[0] + (segment.a + k * a.step), spacing, turn)
                 if fetches_b:
-                    prefetch_panel(wanted, stream.step * unroll)
+                    prefetch_panel(wanted, stream.step)
                     wanted += stream.step * unroll
                 tile = add_outer_products(tile, a_rows, a, b, segment, k, unroll)
             if unroll > 1:
@@ -252,6 +259,7 @@ def macro_kernel(
     If A `is_padded`, MR rows may be read from any of its rows.
     """
     mr, (_, medium_height, low_height) = shape.mr, (*shape.heights, 0, 0)[:3]
+    streams = ahead.streams
     tall, medium, low = (
         _microkernel(shape, height or mr, ahead, is_padded) for height in (mr, medium_height, low_height)
     )
@@ -260,19 +268,21 @@ def macro_kernel(
     def multiply_block(
         a: A, b: B, c: Any, rows: int, segments: Any, count: int, is_first: bool, is_last: bool
     ) -> None:
-        depth, step = 0, lang.blocks_in(b.step, max(lang.blocks_in(rows, mr), 1))
+        height = medium_height if streams and 0 < rows <= 4 * medium_height else mr
+        depth, step = 0, lang.blocks_in(b.step, max(lang.blocks_in(rows, height), 1))
         for index in range(count):
             depth += _segment(segments, index).depth
         following = b.start + (_segment(segments, 0).b + depth * b.step)
-        for top in range(0, rows, mr):
-            stream = _Stream(start=following + top // mr * depth * step, step=step)
-            if medium_height == 0 or rows - top > medium_height:
+        for index in range(lang.blocks_in(rows, height)):
+            top, stream = index * height, _Stream(start=following + index * depth * step, step=step)
+            left = min(rows - top, height) if streams else rows - top
+            if medium_height == 0 or left > medium_height:
                 tile = tall(a, b, top, rows, segments, count, stream)
-            elif low_height == 0 or rows - top > low_height:
+            elif low_height == 0 or left > low_height:
                 tile = medium(a, b, top, rows, segments, count, stream)
             else:
                 tile = low(a, b, top, rows, segments, count, stream)
-            epilogue(c, tile, Placement(top=top, rows=rows - top, is_first=is_first, is_last=is_last))
+            epilogue(c, tile, Placement(top=top, rows=left, is_first=is_first, is_last=is_last))
 
     return multiply_block
 

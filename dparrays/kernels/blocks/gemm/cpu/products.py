@@ -33,7 +33,6 @@ from .schedule import KC, Segment
 from .sharing import FETCH_TIME, Product, cores_for
 
 _FEWEST_ROWS, _MOST_ROWS = 24, 240  # of a block; many cores may need still fewer
-_FEW_ROWS = 16  # whose tiles are too few to prefetch all of B by a line each. A turn reads up to four.
 _OUTER_ROWS, _OUTER_DEPTH = 192, 256
 _MOST_REPACKINGS = 2  # of B by the tasks, that cost less than a trip through memory
 _SMALLEST_PART = 4096  # vector multiply-adds, that pay for claiming them
@@ -49,14 +48,6 @@ def _row_packer(lanes: int) -> Callable[..., None]:
                 lang.store(block.at(row, at), lang.load(source + at * lanes, lanes, left - at * lanes))
 
     return pack_rows
-
-
-class _Source(NamedTuple):
-    """How B reaches the microkernel."""
-
-    packs: bool = False  # if set, the tasks pack it, and otherwise it is packed already
-    transposes: bool = False  # as they do so
-    prefetched: int = 0  # cache lines in each turn
 
 
 class _Weights(NamedTuple):
@@ -80,10 +71,11 @@ class _Matmul(NamedTuple):
 
 @functools.lru_cache(256)
 def _matmul_kernel(
-    shape: Microkernel, epilogue: Epilogue, has_spare_columns: bool, converts: bool, source: _Source
+    shape: Microkernel, epilogue: Epilogue, has_spare_columns: bool, converts: bool, transposes: bool | None
 ) -> Kernel:
-    packs, pack_panel = source.packs, panel_packer(shape, source.transposes)
-    ahead = Prefetch(rows=not converts and shape.unroll == 1, panel=source.prefetched)
+    """Tasks pack B, and perhaps transpose it, unless `transposes` is None."""
+    packs, pack_panel = transposes is not None, panel_packer(shape, bool(transposes))
+    ahead = Prefetch(rows=not converts and shape.unroll == 1, panel=not packs, streams=not packs)
     multiply_block = macro_kernel(shape, tile_finisher(epilogue, has_spare_columns), ahead)
     pack_rows, lanes, nr, room = _row_packer(shape.lanes), shape.lanes, shape.nr, _MOST_ROWS + 2 * shape.mr
 
@@ -232,8 +224,8 @@ def plan_matmul(
         sums=plan.scratch((tasks.workers, height + 1, shape.nr)).array(),
         clears=int(clears),
     )
-    source = _Source(True, b.strides[2] != 1) if packs else _Source(prefetched=4 if rows <= _FEW_ROWS else 1)
-    multiply = _matmul_kernel(shape, epilogue, columns % shape.nr > 0, converts, source)
+    transposes = b.strides[2] != 1 if packs else None
+    multiply = _matmul_kernel(shape, epilogue, columns % shape.nr > 0, converts, transposes)
     plan.launch_workers(multiply, tasks, plan_rows(plan, operands.a, lengths), sizes=operands)
 
 

@@ -49,7 +49,7 @@ def add_rounded_product(
     totals: Sequence[Vec], fragments: Sequence[Sequence[Vec]], panel: Pointer, row_bytes: int
 ) -> tuple[Vec, ...]:
     """`fragments` of x span the rows of a `panel`, which is `rounded`."""
-    held = begin_wgmmas([*totals, *map(rounded, fragments)])
+    held = begin_wgmmas(totals, [*map(rounded, fragments)])
     sums = held[: len(totals)]
     for k, words in enumerate(held[len(totals) :]):
         sums = wgmma("float32", words, Matrix(panel, k * WGMMA_BYTES, row_bytes), sums)
@@ -61,7 +61,7 @@ def add_split_product(
     totals: Sequence[Vec], fragments: Sequence[Sequence[Vec]], panels: Pointer, row_bytes: int
 ) -> tuple[Vec, ...]:
     """`fragments` of x span the rows of two `panels`, which hold the two results of `split_right`."""
-    parts = begin_wgmmas([part for words in fragments for part in split_left(words)])
+    parts = begin_wgmmas((), [part for words in fragments for part in split_left(words)])
     sums, pairs_start = tuple(totals), 8 * len(totals) * row_bytes
     for k, pairs in enumerate(parts[1::2]):  # the small terms first, which truncation would lose
         sums = wgmma(
