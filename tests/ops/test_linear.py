@@ -5,7 +5,17 @@ from torch.nn import functional
 import dparrays as dpa
 from tests.backends.imagined import HOPPER, ImaginedPlace, run_on
 from tests.ops.autograd import assert_values, check_against_pytorch, finished, seeds
-from tests.support import DEVICE, DRAWS, FULL, Guarded, assert_close, kernels_for, normal, on_device
+from tests.support import (
+    DEVICE,
+    DRAWS,
+    FULL,
+    PLANNED_AS_GPU,
+    Guarded,
+    assert_close,
+    kernels_for,
+    normal,
+    on_device,
+)
 
 
 @seeds("first", "padded")
@@ -89,3 +99,25 @@ def test_a_matrix_times_a_vector_fills_a_gpu_and_copies_neither(matrix, order, s
     dpa.linear(*(x, vector)[::step])
     assert place.launches[0].groups >= HOPPER.compute_units
     assert {"x", "weight"} <= {tensor.buffer for tensor in place.launches[0].tensors}
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_thin_products_keep_infinities_apart_and_do_not_drift(rows, transposed):
+    """Their last vectors and tiles are partly empty, and must not multiply what they repeat."""
+    x, weight = np.full((rows, 30_001), 0.1, "float32"), np.ones((19, 30_001), "float32")
+    weight[-1, -1], weight[3, 0] = np.inf, np.nan
+    expected = np.broadcast_to(weight.sum(1, float) / 10, (rows, 19))
+    for family in ["cpu", "gpu"][PLANNED_AS_GPU:]:
+        with dpa.use_kernel(f"{family}_thin"):
+            y = dpa.linear(on_device(x), on_device(weight.T.copy()).T if transposed else on_device(weight))
+        np.testing.assert_allclose(dpa.asnumpy(y), expected, rtol=2e-5)
+
+
+@pytest.mark.skipif(bool(DEVICE), reason="it only plans")
+@pytest.mark.parametrize(("inputs", "launches"), [(768, 1), (3072, 2)])
+def test_hopper_splits_k_where_tiles_are_few(inputs, launches, monkeypatch):
+    place = run_on(ImaginedPlace(HOPPER), monkeypatch)
+    dpa.linear(np.empty((512, inputs), "float16"), np.empty((768, inputs), "float16"))
+    names = [launch.kernel.origin.__name__ for launch in place.launches]
+    assert names == ["pack_panels", "hopper_product", "thin_product"][: 1 + launches]
