@@ -240,6 +240,8 @@ def scatter(
 
 
 def _tally(graph: Graph, index: Value, valid: Value, weights: Value | None, length: int) -> Value:
+    if weights and weights.shape != index.shape:
+        raise ValueError(f"weights must have the shape {index.shape} of what is counted, not {weights.shape}")
     weights = weights or graph.full((), 1, "int64")
     zeros = graph.full([length], 0, weights.dtype)
     return _scattered(graph, zeros, _Selection(zeros, [index]), valid, weights, "add", False)
@@ -253,12 +255,6 @@ def bincount(
     too_large: tuple[str, Error] = (_WITHIN, IndexError),
 ) -> Value:
     """The count or the summed weights of each index below `length`. `too_large` is a rule and its error."""
-    if index.dtype not in (*INTEGER_TYPES, "bool"):
-        raise TypeError(f"bincount counts integers, not {index.dtype}")
-    if weights and weights.shape != index.shape:
-        raise ValueError(
-            f"weights must have the shape of what is counted, {index.shape}, not {weights.shape}"
-        )
     index = graph.cast(index, "int64")
     above, below = _test(graph, "ge", index, 0), _test(graph, "lt", index, length)
     index = graph.checked(graph.checked(index, above, "bincount takes no negative number"), below, *too_large)
@@ -283,8 +279,10 @@ def searchsorted(graph: Graph, ordered: Value, x: Value, side: str = "left") -> 
     return step(start, 1, 0) if left else start
 
 
-def _binned(graph: Graph, x: Value, edges: Value, uniform: bool) -> tuple[Value, Value]:
-    """Each element's bin, if it has one, and whether it has. The last bin includes its upper edge."""
+def histogram(
+    graph: Graph, x: Value, edges: Value, weights: Value | None = None, uniform: bool = False
+) -> Value:
+    """The counts, or the sums of the weights. Evenly spaced edges are `uniform`, and need no search."""
     bins = edges.size - 1
     if x.dtype != edges.dtype or x.dtype in HALF_TYPES:
         dtype = "float32" if {x.dtype, edges.dtype} <= {"float32", *HALF_TYPES} else graph.widest_float
@@ -298,19 +296,5 @@ def _binned(graph: Graph, x: Value, edges: Value, uniform: bool) -> tuple[Value,
         index = graph.map("sub", nearest, _test(graph, "lt", x, _read(graph, edges, nearest)))
     else:
         index = graph.map("sub", searchsorted(graph, edges, x, "right"), 1)
-    return graph.map("minimum", index, bins - 1), inside
-
-
-def bin_of(graph: Graph, x: Value, edges: Value, uniform: bool = False) -> Value:
-    """The histogram's bin for each element, or -1."""
-    index, inside = _binned(graph, x, edges, uniform)
-    return graph.map("select", inside, index, -1, dtype="int64")
-
-
-def histogram(
-    graph: Graph, x: Value, edges: Value, weights: Value | None = None, uniform: bool = False
-) -> Value:
-    """The counts, or the sums of the weights. Evenly spaced edges are `uniform`, and need no search."""
-    if weights and weights.shape != x.shape:
-        raise ValueError(f"weights must have the shape of what is counted, {x.shape}, not {weights.shape}")
-    return _tally(graph, *_binned(graph, x, edges, uniform), weights, edges.size - 1)
+    index = graph.map("minimum", index, bins - 1)  # the last bin includes its upper edge
+    return _tally(graph, index, inside, weights, bins)

@@ -136,7 +136,7 @@ def call_kernel(
         launch = _launch(Options(**options), specs, graph.place, REPORT if options["checks_bounds"] else None)
         buffers = user_calls.written_buffers(graph.place, launch)
     except (TypeError, ValueError) as error:
-        raise user_calls.naming(kernel, error) from None
+        raise user_calls.naming(kernel, error) from error.__cause__
     written = {argument: i for argument, i in traced.items() if names[i] in buffers and not argument.number}
     if not written:
         return {}

@@ -57,7 +57,7 @@ def call(kernel: Kernel, space: Range | NdRange, arguments: tuple[Any, ...]) -> 
         for number, scalar in zip(given.numbers, program.operands.scalars, strict=True):
             given.addresses += words_of(number, scalar.dtype)
     except (TypeError, ValueError) as error:
-        raise naming(kernel, error) from None
+        raise naming(kernel, error) from error.__cause__
     for slot in program.written_tensors:
         note_write(given.arrays[slot])
     program.place.await_operands(program.on_device)

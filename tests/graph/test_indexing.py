@@ -102,9 +102,15 @@ def test_other_types_and_primitives(family, combine, dtype):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_running_product_overflows_only_where_the_true_one_does(family):
+def test_a_product_overflows_only_where_the_true_one_does(family):
     x = np.tile(np.float32([1e-30, 1e30, 1e30, 1e-30]), 10)
     np.testing.assert_allclose(run(family, lambda g, x: scan(g, x, "mul", 0), x)[0], np.cumprod(x), 1e-5)
+
+    def multiply_at(graph, start, index, factors):
+        return indexing.scatter(graph, start, [index], factors, "mul")
+
+    operands = np.float32([0, 1]), np.zeros(40_000, "int64"), np.full(40_000, 2, "float32")
+    assert run(family, multiply_at, *operands)[0].tolist() == [0, 1]
 
 
 def test_scans_of_views_and_with_conversions():

@@ -50,6 +50,11 @@ class Combiner(NamedTuple):
     def identity(self) -> float:
         return _identities(self.dtype)[self.primitive]
 
+    @property
+    def may_regroup(self) -> bool:
+        """In another order, a product of floats could overflow where the true one does not."""
+        return self.primitive != "mul" or self.dtype not in FLOAT_TYPES
+
     def empty(self, lanes: int = 1) -> Vec:
         return cast(self.identity, self.dtype, lanes)
 

@@ -19,7 +19,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ... import language as lang
-from ...dtypes import FLOAT_TYPES
 from ...language import Divisor, Kernel, NdItem, Pointer, Vec
 from ...language.typed import store_typed
 from ...layout import Shape, Tensor
@@ -188,8 +187,7 @@ def _on_items(plan: Plan, by: Combiner, ahead: int, team: int) -> _Way:
 def plan_scan(family: str, problem: Scan, plan: Plan) -> None:
     x, y, by = problem.x, problem.y, problem.combiner
     _, length, inner = x.shape
-    # In another order, a product of floats could overflow where the true one does not.
-    may_regroup = family != "reference" and not (by.primitive == "mul" and by.dtype in FLOAT_TYPES)
+    may_regroup = family != "reference" and by.may_regroup
     if not y.size:
         return
     if family != "cpu":

@@ -20,15 +20,15 @@ def _plan_gpu(plan: Plan, problem: Scatter) -> None:
     (outer, bins, inner), count = y.shape, index.size
     has_atomics = y.dtype in INTEGER_TYPES and y.itemsize >= 4 and by.primitive in at_once.ATOMICS
     if distinct or count == 1:
-        at_once.plan_distinct(plan, problem)
-    elif count <= _FEW_INDICES or max(count, bins // 2) >> sorting.POSITION_BITS:
+        at_once.plan_each(plan, problem, at_once.update)
+    elif count <= _FEW_INDICES or not by.may_regroup or max(count, bins // 2) >> sorting.POSITION_BITS:
         in_order.plan_items(plan, problem, _FEW_INDICES)
     elif by.primitive == SET:
         at_once.plan_assignment(plan, problem)
     elif outer * inner <= _FEW_COLUMNS and bins <= (_CROWDED_BINS if has_atomics else teams.most_bins(plan)):
         teams.plan_teams(plan, problem)
     elif has_atomics:
-        at_once.plan_atomics(plan, problem)
+        at_once.plan_each(plan, problem, at_once.update_atomically)
     else:
         sorting.plan_sorted(plan, problem)
 

@@ -37,11 +37,11 @@ def _atomically(operation: str, target: Pointer, value: Any) -> None:
     getattr(lang.AtomicRef(dense_array(target, (1,)), 0), f"fetch_{operation}")(value)
 
 
-def _update(by: Combiner, e: _Element) -> None:
+def update(by: Combiner, e: _Element) -> None:
     by.update(e.target, by.load(e.source))
 
 
-def _update_atomically(by: Combiner, e: _Element) -> None:
+def update_atomically(by: Combiner, e: _Element) -> None:
     _atomically(ATOMICS[by.primitive], e.target, as_index(cast(by.load(e.source), "int64")))
 
 
@@ -54,7 +54,7 @@ def _dispute(_by: Combiner, e: _Element) -> None:
 
 
 def _update_if_last(by: Combiner, e: _Element) -> None:
-    lang.when(e.winner[0] == e.position, lambda: _update(by, e))
+    lang.when(e.winner[0] == e.position, lambda: update(by, e))
 
 
 class _Sizes(NamedTuple):
@@ -79,7 +79,9 @@ def _kernel(by: Combiner, action: Callable[[Combiner, _Element], None]) -> Kerne
     return scatter_at_once
 
 
-def _launch(plan: Plan, problem: Scatter, action: Callable[..., None], winners: Tensor | None = None) -> None:
+def plan_each(
+    plan: Plan, problem: Scatter, action: Callable[..., None], winners: Tensor | None = None
+) -> None:
     shape, winners = problem.values.shape, winners or plan.scratch([1], "int32")
     sizes, kernel = (
         _Sizes(math.prod(shape), tuple(map(lang.divisor, shape))),
@@ -88,17 +90,9 @@ def _launch(plan: Plan, problem: Scatter, action: Callable[..., None], winners: 
     plan.launch_groups(kernel, ceil_div(sizes.items, plan.group_size), problem.arrays(), winners, sizes=sizes)
 
 
-def plan_distinct(plan: Plan, problem: Scatter) -> None:
-    _launch(plan, problem, _update)
-
-
-def plan_atomics(plan: Plan, problem: Scatter) -> None:
-    _launch(plan, problem, _update_atomically)
-
-
 def plan_assignment(plan: Plan, problem: Scatter) -> None:
     winners, index = plan.scratch([problem.y.shape[1]], "int32"), problem.index
     positions = Scatter(winners.pick([None, 0, None]), index, index.pick([None, 0, None]), Combiner("", ""))
-    _launch(plan, positions, _claim, winners)
-    _launch(plan, positions, _dispute, winners)
-    _launch(plan, problem, _update_if_last, winners)
+    plan_each(plan, positions, _claim, winners)
+    plan_each(plan, positions, _dispute, winners)
+    plan_each(plan, problem, _update_if_last, winners)

@@ -137,7 +137,7 @@ def plan_cpu(plan: Plan, problem: Scatter) -> None:
     pieces = min(
         count // (_INDICES_FOR_A_BIN * y.shape[1]), count * inner // _SHORTEST_PIECE, _MOST_PIECES // outer
     )
-    if pieces < 2 or by.primitive == SET or cells * y.itemsize > _LARGEST_TABLE:
+    if pieces < 2 or by.primitive == SET or not by.may_regroup or cells * y.itemsize > _LARGEST_TABLE:
         _plan_workers(plan, Scatter(y, index, values, by))
         return
     pitch = round_up(y.size, 32)  # tables share no cache line
