@@ -150,6 +150,14 @@ class _Describers(dict[type, "backends.Describer | None"]):
 DESCRIBERS = _Describers({Frozen: lambda frozen: frozen._description})
 
 
+class _Readers(dict[type, "backends.Describer | None"]):
+    def __missing__(self, kind: type) -> backends.Describer | None:
+        return self.setdefault(kind, getattr(DESCRIBERS[kind], "for_reading", DESCRIBERS[kind]))
+
+
+READERS = _Readers()  # quicker describers, for arrays that will not be written
+
+
 def from_list(name: str, value: object, integers: bool = False) -> NDArray[Any]:
     """A small operand that was given as nested lists."""
     if not isinstance(value, (list, tuple, range)):

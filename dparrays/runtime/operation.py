@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from ..arrays import DESCRIBERS, LazyTensorError, from_list
+from ..arrays import DESCRIBERS, READERS, LazyTensorError, from_list
 from ..backends import cache
 from ..backends.place import Spec
 from ..planning import selector, threads
@@ -62,14 +62,16 @@ class Operation:
         """
         self.name, self.operands, self.roles = name, operands, Roles(operands[0], **roles)
         self.state_problem, self.implementations = state_problem, implementations
+        self._target = self.roles.target and operands.index(self.roles.target)
 
     def __call__(self, arrays: list[Any], *options: Any) -> dict[str, Any]:
         """Run on these operands, of which absent ones are None, and return the new arrays.
 
         Every step here shows in the time of a short call.
         """
+        describers = DESCRIBERS if self._target and arrays[self._target] is not None else READERS
         try:
-            found = [_ABSENT if a is None else DESCRIBERS[type(a)](a) for a in arrays]  # type: ignore[misc]
+            found = [_ABSENT if a is None else describers[type(a)](a) for a in arrays]  # type: ignore[misc]
         except TypeError:  # as for a list, which has no describer, or a lazy tensor
             found = []
         if not found or arrays[0] is None:

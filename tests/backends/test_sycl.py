@@ -235,3 +235,12 @@ def test_a_loaded_launch_is_bound_with_few_calls():
         sys.setprofile(None)
     assert not waits
     assert sum(calls) < 8 * 100 * len(bound)
+
+
+def test_an_array_that_was_locked_since_its_last_use_is_not_written():
+    x, y = dpa.asarray(np.float32([-2, 3])), dpa.asarray(np.float32([5, -7]))
+    dpa.activate(x, "relu", out=y)
+    y.flags["W"] = False
+    assert dpa.asnumpy(dpa.activate(y, "relu")).tolist() == [0, 3]
+    with pytest.raises(ValueError, match="out must be writable"):
+        dpa.activate(x, "relu", out=y)

@@ -247,6 +247,13 @@ def _describer(bare: bool) -> Callable[[Any], tuple[int, Spec]]:
         )
         return description
 
+    def for_reading(given: Any) -> tuple[int, Spec]:
+        """Its `writable` may be out of date: to ask takes as long as all the rest."""
+        array = given if bare else given._array_obj
+        shape, _, description, _ = known.get(id(array), _UNKNOWN)
+        return description if shape == array.shape else describe(given)
+
+    vars(describe)["for_reading"] = for_reading
     return describe
 
 
