@@ -26,7 +26,8 @@ from .views import Permute, broadcast_shapes
 
 Labels = Sequence[Hashable]
 
-_TINY = 64  # multiply-adds of one product in a batch, up to which a task's upkeep would outweigh them
+_TINY = 512  # multiply-adds of one product in a batch, up to which a task's upkeep would outweigh them
+_TINY_MATRIX, _MANY_ROWS = 16, 4096  # elements, as of a rotation; points that it is applied to
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
@@ -47,6 +48,7 @@ def _sum_of_products(graph: Graph, a: Value, b: Value, axes: Shape) -> Value:
 def _suits_a_gemm(dtype: str, batch: int, rows: int, columns: int, depth: int) -> bool:
     batch, rows, columns, depth = map(example, (batch, rows, columns, depth))
     is_tiny = batch > 1 and (rows * columns == 1 or rows * columns * depth <= _TINY)
+    is_tiny |= max(rows, columns) >= _MANY_ROWS and min(rows, columns) * depth <= _TINY_MATRIX
     return dtype in FLOAT_TYPES and not is_tiny
 
 

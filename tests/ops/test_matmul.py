@@ -75,3 +75,21 @@ def test_matrices_that_are_repeated_by_a_stride_of_zero():
 def test_shapes_that_do_not_fit(a, b, message):
     with pytest.raises(ValueError, match=message):
         dpa.matmul(np.ones(a, "float32"), np.ones(b, "float32"))
+
+
+def test_random_batches_and_strides():
+    """How axes merge is the same for every kernel."""
+    rng = np.random.default_rng(4)
+
+    def draw(batch, matrix):
+        shape = [n if rng.random() < 0.7 else 1 for n in batch[rng.integers(2) :]] + matrix
+        order, x = rng.permutation(len(shape)), normal(rng, [n if rng.random() < 0.9 else 1 for n in shape])
+        return np.broadcast_to(x.transpose(order).copy().transpose(np.argsort(order)), shape)
+
+    with dpa.use_kernel("reference"):
+        for _ in range(60):
+            *batch, rows, depth, columns = rng.integers(1, 6, rng.integers(3, 7)).tolist()
+            a, b = draw(batch, [rows, depth]), draw(batch, [depth, columns])
+            expected = a.astype(float) @ b
+            out = np.full(expected.shape, np.nan, "float32", rng.choice(["C", "F"]))
+            assert_close(dpa.matmul(a, b, out=out), expected, context=f"{a.strides} {b.strides}")

@@ -22,9 +22,8 @@ _SPAN_MULTIPLE = 64  # of a piece's k: whole blocks in every kernel
 
 
 def target_of(problem: Linear) -> Target:
-    bias = problem.bias and problem.bias.view(
-        (*problem.y.shape[:2], problem.bias.size), (0, 0, *problem.bias.strides)
-    )
+    bias = problem.bias
+    bias = bias and bias.view((*problem.y.shape[:2], bias.size), (0, 0, *bias.strides))
     return Target(problem.y, bias, problem.residual, problem.activation)
 
 
@@ -46,21 +45,23 @@ def plan_as_thin(family: str, problem: Linear, plan: Plan) -> None:
         plan_thin(plan, family, problem.x, problem.weight, target_of(problem))
 
 
+def _every_other(x: Tensor, axis: int, first: int) -> Tensor:
+    pairs = x.split(axis, x.shape[axis] // 2).cut(axis + 1, first, first + 1)
+    return pairs.pick([a for a in range(len(pairs.shape)) if a != axis + 1])
+
+
 def unpaired(planner: Planner) -> Planner:
     """For a kernel that takes no pairs: the residuals are a product of their own."""
 
     def plan_halves(problem: Linear, plan: Plan) -> None:
-        def half(first: int, **changes: object) -> Linear:
-            weight = problem.weight.split(1, problem.y.shape[2]).cut(2, first, first + 1).pick([0, 1, 3])
-            bias = problem.bias and problem.bias.split(0, problem.y.shape[2]).cut(1, first, first + 1).pick(
-                [0]
-            )
-            return replace(problem, weight=weight, bias=bias, paired=False, **changes)  # type: ignore[arg-type]
+        def half(first: int) -> Linear:
+            bias = problem.bias and _every_other(problem.bias, 0, first)
+            return replace(problem, weight=_every_other(problem.weight, 1, first), bias=bias, paired=False)
 
         if problem.paired:
             residual = plan.scratch(problem.y.shape, problem.y.dtype)
-            planner(half(1, y=residual, activation=IDENTITY), plan)
-            problem = half(0, residual=residual)
+            planner(replace(half(1), y=residual, activation=IDENTITY), plan)
+            problem = replace(half(0), residual=residual)
         planner(problem, plan)
 
     return plan_halves
@@ -92,10 +93,8 @@ def plan_split(family: str, planner: Planner, problem: Linear, plan: Plan, wante
 
 @lang.kernel
 def mirror(item: NdItem, y: Array) -> None:
-    side = y.shape[0]
-    for index in range(
-        item.get_global_id(0), side * lang.blocks_in(side, _MIRRORED), item.get_global_range(0)
-    ):
+    side, runs = y.shape[0], lang.blocks_in(y.shape[0], _MIRRORED)
+    for index in range(item.get_global_id(0), side * runs, item.get_global_range(0)):
         run, row = lang.div_mod(index, side)
         for column in range(run * _MIRRORED, min((run + 1) * _MIRRORED, row)):
             y.at(row, column)[0] = y.at(column, row)[0]

@@ -55,7 +55,7 @@ def refuse_thin(problem: Linear, device: DeviceInfo) -> str | None:
 
 
 def _is_outer_product(problem: Linear) -> bool:
-    """Without tensor cores for its type, even a symmetric product that has to be transposed first is."""
+    """In float64, half the products also pay for transposing a symmetric product's operand."""
     x, weight = problem.x, problem.weight
     as_it_lies = forms.is_transposed(x) and forms.is_transposed(weight) and not problem.paired
     return (as_it_lies or (x == weight and x.dtype == "float64")) and x.shape[2] >= _SHALLOWEST_OUTER

@@ -1,1 +1,1 @@
-"""The matrix product, for each kind of device."""
+"""The matrix product: in tiles for each kind of device, and `thin` where memory sets its speed."""

@@ -86,7 +86,7 @@ def _matmul_kernel(
         return A(start=m.a.at(0, 0, 0, 0, group), rows=sources, step=1)
 
     @lang.device_func
-    def packed_block(b: _Weights, _worker: int, group: int, panel: int, k: int, _depth: int) -> Pointer:
+    def packed_block(b: _Weights, worker: int, group: int, panel: int, k: int, depth: int) -> Pointer:
         return b.panels.at(group, panel, 0, k)
 
     @lang.device_func
@@ -110,17 +110,13 @@ def _matmul_kernel(
         worker, height, existing = item.get_global_id(0), m.sums.shape[1] - 1, count_rows(rows)
         sources, places = lang.private_array(room, "int64"), lang.private_array(room, "int64")
         sums = Sums(m.sums.at(worker), rows=nr, bias=height * nr)
-        grid = groups, blocks, panels = (
-            m.c.shape[4],
-            lang.blocks_in(existing, height),
-            lang.blocks_in(m.c.shape[5], nr),
-        )
-        total = groups * blocks * panels
+        blocks, panels = lang.blocks_in(existing, height), lang.blocks_in(m.c.shape[5], nr)
+        total = m.c.shape[4] * blocks * panels
         tasks = Tasks(total, min(m.tasks.parts, total), m.tasks.workers, m.tasks.claimed)
         (start, stop), listed, count = first_tasks(item, tasks), -1, 0
         while start < stop:
             for task in range(start, stop):
-                group, block, panel = lang.unravel(task, grid)
+                group, block, panel = lang.unravel(task, (0, blocks, panels))
                 if task // panels != listed:
                     listed, count = task // panels, min(height, existing - block * height)
                     list_rows(rows, block * height, count, m.a, sources, m.c, places)
@@ -155,10 +151,8 @@ def with_adjacent_features(plan: Plan, x: Tensor) -> Tensor:
 
 def _cut_rows(plan: Plan, rows: int, product: Product) -> tuple[Microkernel, int]:
     """The tile, and the height of a block. Its rows of A take up to a third of the core's cache."""
-    usual, (groups, depth, columns, cores) = (
-        choose_microkernel(plan.device, plan.lanes, product.columns),
-        product,
-    )
+    groups, depth, columns, cores = product
+    usual = choose_microkernel(plan.device, plan.lanes, columns)
     fitting = min(max(plan.device.cache_bytes // 3 // plan.real_bytes // depth, 48), _MOST_ROWS)
     fewest, panels = ceil_div(rows, fitting), groups * ceil_div(columns, usual.nr)
     if fewest >= cores or cores <= 2:  # whole rows stay in a core's cache from one layer to the next
@@ -241,12 +235,8 @@ class _OuterProducts(NamedTuple):
 
 @functools.cache
 def _outer_kernel(shape: Microkernel) -> Kernel:
-    multiply_block, pack_rows, lanes, nr = (
-        macro_kernel(shape),
-        _row_packer(shape.lanes),
-        shape.lanes,
-        shape.nr,
-    )
+    lanes, nr = shape.lanes, shape.nr
+    multiply_block, pack_rows = macro_kernel(shape), _row_packer(lanes)
 
     @lang.device_func
     def add_split(task: int, worker: int, rows: Rows, p: _OuterProducts) -> None:
@@ -292,9 +282,7 @@ def plan_outer_partials(plan: Plan, a: Tensor, b: Tensor, lengths: Tensor | None
         partials=partials.array(),
         a_blocks=strips.pick([0, 2, 1, 3]).array(),
         b_blocks=plan.scratch((tasks.workers, _OUTER_DEPTH, shape.vectors, plan.lanes)).array(),
-        features=plan.table(
-            [lang.offset(divmod(i, plan.lanes), (strips.strides[1], 1)) for i in range(height)]
-        ),
+        features=plan.table([i // plan.lanes * strips.strides[1] + i % plan.lanes for i in range(height)]),
         is_symmetric=int(is_symmetric),
     )
     plan.launch_workers(
