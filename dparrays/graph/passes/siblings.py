@@ -1,6 +1,7 @@
 """Joins products of one input with constant weights: q, k and v side by side, and a gate's two in pairs.
 
-The joined weight is a constant. A kernel that packs it keeps only the packed form.
+The joined weight is a constant, and a kernel that packs it keeps only the packed form. Thin products read
+weights where they lie, so for them it would be a copy: they join only small ones, for which a launch counts.
 """
 
 from __future__ import annotations
@@ -19,6 +20,8 @@ from ..symbols import example
 from ..views import Reshape, Slice
 from .common import PRODUCTS, changed, is_call, is_plain
 from .epilogues import MOST_STEPS, add_ending
+
+_LARGEST_COPY = 2 << 20  # bytes of a weight, which a GPU reads in less time than a launch takes
 
 
 def _source(x: Value, look: type) -> Value | None:
@@ -56,14 +59,23 @@ def split_gates(graph: Graph) -> None:
     graph.rewrite(rule)
 
 
-def _family(node: Node | None) -> object:
+def _has_few_rows(x: Value) -> bool:
+    return bool(example(math.prod(x.shape[:-1])) <= FEW)
+
+
+def _family(graph: Graph, node: Node | None) -> object:
     """Equal for products that can be joined. It is the node itself if it cannot."""
     product = is_call(node, "linear")
     if not product or product.outputs[0].constant:
         return node
     x, weight, bias = map(product.operands.get, ("x", "weight", "bias"))
+    assert x
     assert weight
     if not weight.is_fixed or not weight.size or (bias and not bias.is_fixed):
+        return node
+    size = weight.layout.itemsize
+    is_thin = _has_few_rows(x) and (graph.place.info.kind == "gpu" or size == 2)
+    if is_thin and weight.size * size > _LARGEST_COPY:
         return node
     return x, weight.dtype, product.options["precision"]
 
@@ -85,10 +97,15 @@ def _paired(graph: Graph, node: Node) -> Sequence[Value] | None:
     info, product = graph.place.info, is_call(node, "linear")
     residual = product.operands.get("residual") if product else None
     other = is_call(residual.node, "linear") if residual and residual.uses == 1 else None
-    if not product or not other or "residual" in other.names or _family(product) != _family(other):
+    if (
+        not product
+        or not other
+        or "residual" in other.names
+        or _family(graph, product) != _family(graph, other)
+    ):
         return None
     x, weights = product.operands["x"], [each.operands["weight"] for each in (product, other)]
-    if info.kind != "gpu" or not (info.hopper or example(math.prod(x.shape[:-1])) <= FEW):
+    if info.kind != "gpu" or not (info.hopper or _has_few_rows(x)):
         return None
     steps, (outputs, inputs) = Steps(), weights[0].shape
     value, second = steps.input(0), steps.input(1)
@@ -109,7 +126,7 @@ def join_siblings(graph: Graph) -> None:
     products = [product for node in graph.nodes if (product := is_call(node, *PRODUCTS, "gated_linear"))]
     runs = (
         [each for each in run if is_plain(each) and each.outputs[0] not in returned]
-        for _, run in itertools.groupby(products, _family)
+        for _, run in itertools.groupby(products, lambda product: _family(graph, product))
     )
     siblings: dict[Node, list[Operation]] = {run[0]: run for run in runs if len(run) > 1}
     if not siblings:
