@@ -160,6 +160,26 @@ def test_repeated_heads_are_shared_and_merge_without_a_copy(recognized):
     assert (node.options["causal"], node.order) == (True, (0, 2, 1, 3))
 
 
+def test_chains_of_views_and_rolls_move_their_rows_once():
+    def shifted_windows(x, weight):
+        rolled = np.roll(x, (-1, -3), (1, 2))
+        y = rolled.reshape(2, 2, 4, 3, 4, 32).swapaxes(2, 3).reshape(12, 16, 32) * weight
+        y = y.reshape(2, 2, 3, 4, 4, 32).swapaxes(2, 3).reshape(x.shape)
+        return x + np.roll(y, (1, 3), (1, 2))
+
+    def regrouped(x):
+        merged = x[..., :12].reshape(5, 6, 4).swapaxes(0, 1)
+        return merged.reshape(2, 3, 5, 4).swapaxes(0, 2) + 1
+
+    arrays = draw((2, 8, 12, 32), (16, 1))
+    assert_plain(shifted_windows, *arrays)
+    assert_plain(regrouped, *draw((5, 2, 36)))
+    for function, given in (shifted_windows, arrays), (regrouped, draw((5, 2, 36))):
+        launches = dpa.explain(dpa.jit(function), *map(on_device, given)).launches
+        assert len(launches) <= 2
+        assert all(launch.operation.startswith("element-wise") for launch in launches)
+
+
 def test_a_gather_at_positions_is_a_view(recognized):
     def function(x):
         return x[np.arange(3, 8)[:, None], 2 * np.arange(4) + 1] + 1

@@ -22,6 +22,7 @@ from .order import choose_order
 from .padding import expand_padding, fold_padding
 from .positions import fold_positions
 from .recomputing import recompute
+from .regrouping import embed_patches_as_rows, gather_rows, join_views
 from .scales import fold_scales
 from .siblings import join_siblings, split_gates
 from .simplify import simplify
@@ -33,7 +34,10 @@ PASSES = (
     recognize_gelu,
     recognize_norms,
     recognize_attention,
+    embed_patches_as_rows,
+    join_views,
     arrange_attention,
+    gather_rows,
     simplify,  # layers have the same masks
     fold_padding,
     fuse_concatenations,

@@ -15,7 +15,7 @@ from ..attention import attend, lacks_tensor_cores
 from ..builder import Graph
 from ..nodes import Node, Operation, Value, View, real_type
 from ..reductions import reduced
-from ..views import Look, Reshape, span
+from ..views import Reshape, span
 from .common import is_call, is_plain
 from .masks import Band, Masks, Term
 from .matching import (
@@ -30,7 +30,6 @@ from .matching import (
 )
 
 _LARGEST_HEAD = 256  # larger ones do enough arithmetic for each score that plain products are quicker
-_MODEST = 2.0**10  # a scale further from 1 may be there to keep a product in range
 
 
 @dataclass
@@ -136,21 +135,6 @@ def _scores_of(masks: Masks, x: Any, uses: int = 1, depth: int = 8) -> _Scores |
     return None
 
 
-def _unscaled(graph: Graph, x: Value) -> tuple[Value, Any]:
-    """An operand, and the number that it was multiplied by."""
-    looks: list[Look] = []
-    source = x
-    while isinstance(source.node, View):
-        looks, source = [source.node.look, *looks], source.node.inputs[0]
-    scaled = with_number(graph, source, "mul")
-    if not scaled or scaled[0].dtype != x.dtype or not 1 / _MODEST < scaled[1] < _MODEST:
-        return x, 1.0
-    x = scaled[0]
-    for look in looks:
-        x = graph.view(x, look)
-    return x, scaled[1]
-
-
 def _batched(graph: Graph, x: Value, own: tuple[int, ...], wanted: tuple[int, ...]) -> Value:
     """The operand of a product whose batch axes were its `own`."""
     return graph.reshape(graph.expand(x, (*own, *x.shape[-2:])), (*wanted, *x.shape[-2:]))
@@ -203,7 +187,7 @@ def _fused(masks: Masks, last: Operation) -> Value | None:
     if not softmax or not (scores := _scores_of(masks, *softmax[:2])):
         return None
     batch, first, v = softmax[0].shape[:-2], scores.product, _factors(graph, last)[1]
-    (q, q_scale), (k, k_scale) = (_unscaled(graph, x) for x in _factors(graph, first))
+    q, k = _factors(graph, first)
     size = max(k.shape[-2], v.shape[-1])
     if len({q.dtype, k.dtype, v.dtype}) > 1 or math.prod(y.shape[:-2]) != math.prod(batch):
         return None
@@ -211,8 +195,8 @@ def _fused(masks: Masks, last: Operation) -> Value | None:
         return None
     q, k = (_batched(graph, x, first.outputs[0].shape[:-2], batch) for x in (q, k))
     k, v = graph.permute(k, [*range(len(batch)), -1, -2]), _batched(graph, v, y.shape[:-2], batch)
-    scale, precision = scores.scale * q_scale * k_scale, first.options["precision"]
-    result = _masked(masks, q, k, v, scores, scale=scale, precision=precision, empty=softmax[2])
+    precision = first.options["precision"]
+    result = _masked(masks, q, k, v, scores, scale=scores.scale, precision=precision, empty=softmax[2])
     return result and graph.reshape(result, y.shape)
 
 

@@ -6,14 +6,32 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from ...dtypes import FLOAT_TYPES
 from ...ops.attention import GRAPH_ATTENTION
-from ...scalars.formulas import tables_of
+from ...scalars.formulas import copying, tables_of
 from ..builder import Graph
-from ..nodes import Elementwise, Node, Operation, Value, View
-from ..views import Expand, Permute, Reshape, span
+from ..nodes import Elementwise, Node, Operation, Value, View, real_type
+from ..views import Expand, Look, Permute, Reshape, span
 from .common import is_call
 from .masks import Masks
-from .matching import narrowed
+from .matching import narrowed, with_number
+
+_MODEST = 2.0**10  # a scale further from 1 may be there to keep a product in range
+
+
+def _unscaled(graph: Graph, x: Value) -> tuple[Value, Any]:
+    """An operand, and the number that it was multiplied by."""
+    looks: list[Look] = []
+    source = x
+    while isinstance(source.node, View):
+        looks, source = [source.node.look, *looks], source.node.inputs[0]
+    scaled = with_number(graph, source, "mul")
+    if not scaled or scaled[0].dtype != x.dtype or not 1 / _MODEST < scaled[1] < _MODEST:
+        return x, 1.0
+    x = scaled[0]
+    for look in looks:
+        x = graph.view(x, look)
+    return x, scaled[1]
 
 
 def _shared(graph: Graph, x: Value) -> Value:
@@ -68,7 +86,22 @@ def _rebuilt(graph: Graph, node: Operation, operands: dict[str, Value], **fields
 
 
 def arrange_attention(graph: Graph) -> None:
+    def by_rows(mask: Value) -> Value:
+        """The kernels would transpose it in every call. Here that is done once, or by its own formula."""
+        if mask.shape[3] == 1 or mask.strides[3] in (0, 1):
+            return mask
+        formula, real = copying(mask.dtype), real_type(mask.dtype) if mask.dtype in FLOAT_TYPES else None
+        mask = narrowed(graph, mask)
+        return graph.add(Elementwise([mask], formula, mask.shape, [mask.dtype], real, (0, 1, 2, 3)))[0]
+
     def rule(node: Node) -> Sequence[Value] | None:
+        if (
+            isinstance(node, View)
+            and isinstance(node.look, Reshape)
+            and isinstance(node.inputs[0].node, View)
+        ):
+            is_twice = isinstance(node.inputs[0].node.look, Reshape)
+            return [graph.view(node.inputs[0], node.look)] if is_twice else None
         if isinstance(node, View) and isinstance(node.look, Permute):
             return reordered(node.inputs[0], node.look)
         if not (attention := is_call(node, "attention")) or not all(x.size for x in node.inputs):
@@ -77,13 +110,16 @@ def arrange_attention(graph: Graph) -> None:
         options = {
             name: attention.options.get(name, defaults[name].default) for name in GRAPH_ATTENTION.options
         }
+        for name in "qk" if options["scale"] is not None else ():
+            operands[name], factor = _unscaled(graph, operands[name])
+            options["scale"] *= factor
         k, v = (_shared(graph, operands[name]) for name in "kv")
         operands |= {"k": k, "v": v} if k.shape[1] == v.shape[1] else {}
         is_aligned = options["causal"] or options["window"] is not None or "lengths" in operands
         if "mask" in operands and options["skips"] and not is_aligned:
             _seen_through(masks, operands, options)
         if (mask := operands.get("mask")) and len(mask.shape) == 4:
-            operands["mask"] = graph.cut(mask, 0, span(0, _period(mask)))
+            operands["mask"] = by_rows(graph.cut(mask, 0, span(0, _period(mask))))
         return _rebuilt(graph, attention, operands, declaration=GRAPH_ATTENTION, options=options)
 
     def reordered(x: Value, look: Permute) -> Sequence[Value] | None:
