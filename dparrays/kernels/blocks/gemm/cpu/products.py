@@ -153,7 +153,9 @@ def _cut_rows(plan: Plan, rows: int, product: Product) -> tuple[Microkernel, int
     """The tile, and the height of a block. Its rows of A take up to a third of the core's cache."""
     groups, depth, columns, cores = product
     usual = choose_microkernel(plan.device, plan.lanes, columns)
-    fitting = min(max(plan.device.cache_bytes // 3 // plan.real_bytes // depth, 48), _MOST_ROWS)
+    fitting = plan.device.cache_bytes // 3 // plan.real_bytes // depth
+    # With fewer rows than a panel has columns, it is less to fetch A for each panel than B for each block.
+    fitting = min(max(fitting, 48), _MOST_ROWS) if fitting > usual.nr else _MOST_ROWS
     fewest, panels = ceil_div(rows, fitting), groups * ceil_div(columns, usual.nr)
     if fewest >= cores or cores <= 2:  # whole rows stay in a core's cache from one layer to the next
         shares_b = depth * columns > rows * (depth + columns) and (panels % cores == 0 or panels >= 8 * cores)
