@@ -249,7 +249,7 @@ class Traced(StandIn):
     def item(self, *index: Any) -> Any:
         if self.is_known or index or self.size != 1:
             return self.known.item(*index)
-        kind = np.result_type(self.dtype.type().item())
+        kind = self.dtype if self.layout.dtype == "uint64" else np.result_type(self.dtype.type().item())
         number: Traced = self.reshape(())[...].astype(kind)[()]
         number.is_python = True
         return number

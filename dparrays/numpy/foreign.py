@@ -6,7 +6,6 @@ While tracing, NumPy runs the call once on made-up data, which gives its results
 from __future__ import annotations
 
 import operator
-import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -86,9 +85,7 @@ def _sample(x: Traced, layout: Tensor) -> Any:
 
 def _probe(target: Target, samples: list[Any], operands: Sequence[Any]) -> Any:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return target.call(target.function, samples)
+        return target.call(target.function, samples)
     except (ValueError, RuntimeError) as error:
         if "read-only" not in str(error) and "writeable" not in str(error):
             raise

@@ -105,7 +105,9 @@ class Mirror:
         real = self.reads.values[at]
         kind = type(real)
         if kind in (float, complex) or issubclass(kind, np.inexact):
-            return self.tracer.number(at, is_argument)
+            return self.tracer.number(
+                at, is_argument and not np.iscomplexobj(real)
+            )  # which Python may compare
         if is_setting(real):
             return self._setting(self.reads.setting(at))
         if kind not in (tuple, slice, MethodType):  # each use of these may be a new object

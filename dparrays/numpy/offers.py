@@ -5,6 +5,7 @@ NumPy tells a stand-in only of calls that have it as an operand: not of `np.zero
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,9 @@ class Offer:
 
     def __eq__(self, other: object) -> bool:
         return bool(self.real == unwrapped(other))
+
+    def __deepcopy__(self, _memo: Any) -> Offer:
+        return Offer(copy.deepcopy(self.real)) if is_generator(self.real) else self
 
     def __hash__(self) -> int:
         return hash(self.real)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,6 +29,16 @@ def _library_of(place: Place) -> Any:
     if place.reads_host_memory:
         return np
     return getattr(place, "library", None) or import_whole("dpnp")
+
+
+@contextlib.contextmanager
+def _as_numpy(place: Any) -> Iterator[None]:
+    """CuPy works on the current card, and by default lets a singular matrix pass."""
+    if _library_of(place).__name__ != "cupy":
+        yield
+        return
+    with place.library.cuda.Device(place.index), import_whole("cupyx").errstate(linalg="raise"):
+        yield
 
 
 def _viewer(place: Place, x: Tensor, writable: bool = False) -> Callable[[int], Any]:
@@ -99,7 +109,6 @@ class JitProgram(Program):
             self._keeper(target, y, slot in self.outputs)
             for y, slot in zip(target.results, slots, strict=True)
         ]
-        on_card = getattr(getattr(library, "cuda", None), "Device", None)  # CuPy works on the current one
 
         def results(operands: list[Any]) -> Any:
             if library is np:
@@ -111,7 +120,7 @@ class JitProgram(Program):
 
         def stage(addresses: list[int], arrays: list[Any]) -> None:
             starts = [addresses[slot] + start + skip for slot, start, skip in sources]
-            with on_card(place.index) if on_card else contextlib.nullcontext():  # type: ignore[attr-defined]
+            with _as_numpy(place):
                 found = results([view(start) for view, start in zip(viewers, starts, strict=True)])
                 for slot, keep, y in zip(
                     slots, keepers, (y for y in leaves(found) if y is not None), strict=True

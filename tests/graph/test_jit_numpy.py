@@ -242,14 +242,14 @@ def test_a_function_may_make_its_arrays_with_the_class_or_hand_them_to_any_libra
     assert_same(dpa.jit(lambda x: x + dpa.freeze(np.ones(7)))(on_device(ARRAYS["x"])), ARRAYS["x"] + 1)
 
 
-def test_new_floats_in_new_arrays_and_complex_numbers_trace_nothing(traces):
+def test_new_floats_in_new_arrays_and_complex_numbers_are_read_on_each_call(traces):
     def function(v, s, c):
         return np.full(7, s) * v + c * (1j * s)
 
     jitted = dpa.jit(function)
-    for s, c in (0.5, 1j), (2.0, 3 - 1j):
+    for s, c in (0.5, 1j), (2.0, 3 - 1j), (3.0, 2j), (4.0, -1j):
         assert_same(jitted(on_device(ARRAYS["v"]), s, c), function(ARRAYS["v"], s, c))
-    assert len(traces) == 1
+    assert len(traces) == 2  # a complex number is a constant until it changes
 
 
 def reads_then_writes(a, table, index):
@@ -290,6 +290,7 @@ def test_a_bad_index_is_an_error_and_the_writes_stop_where_numpys_do(function):
         ("np.array([v, v[1:]])", ValueError),
         ("x.max(where=m)", ValueError),
         ("np.linalg.solve(x, v)", np.linalg.LinAlgError),
+        ("np.linalg.inv(q * 0)", np.linalg.LinAlgError),
         ("x[x > 9].max()", ValueError),
         *[("np.bincount(i, minlength=5)", ValueError), ("x[m] = v; None", ValueError)] * FULL,
         *[("np.nanargmax(n * np.nan)", ValueError), ("np.average(v, weights=v * 0)", ZeroDivisionError)]
