@@ -17,7 +17,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from ..dtypes import numpy_type
 from ..graph.complexes import PART_TYPES, each
@@ -27,13 +26,11 @@ from ..layout import Shape, Tensor
 from ..planning.selector import thread_state
 from .looks import Look, Part, followed, read, viewed, written
 from .mistakes import branch, refusal
+from .stand_ins import METHODS, Flat, StandIn, is_basic
 
 if TYPE_CHECKING:
     from .tracer import Tracer
 
-# These do what the function of the same name does.
-METHODS = """all any argmax argmin argpartition argsort astype choose clip cumprod cumsum diagonal dot max
-mean min nonzero prod put ravel repeat round searchsorted squeeze std sum swapaxes take trace var"""
 _IN_PLACE = "add sub mul matmul truediv floordiv mod pow lshift rshift and xor or"
 _LONG_CHAIN = 8  # of views, beyond which each is read from the one before
 
@@ -46,32 +43,6 @@ class Cell:
     data: Callable[[], Any] | None = None  # gives the NumPy array, if it is known
     written_at: str = ""  # the user's first line that writes to the caller's memory
     version: int = 0  # counts the writes
-
-
-def is_basic(entry: Any) -> bool:
-    """Of an index."""
-    kind = type(entry)
-    return kind is int or kind is slice or entry is None or entry is ... or issubclass(kind, np.integer)
-
-
-class StandIn(NDArrayOperatorsMixin):
-    """It hands NumPy's calls to the tracer."""
-
-    tracer: Tracer
-
-    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
-        return self.tracer.call(ufunc if method == "__call__" else getattr(ufunc, method), operands, options)
-
-    def __array_function__(self, function: Any, _types: Any, operands: Any, options: Any) -> Any:
-        return self.tracer.call(function, operands, options)
-
-    def _method(self, name: str) -> Callable[..., Any]:
-        return lambda *args, **kwargs: self.tracer.call(getattr(np.ndarray, name), (self, *args), kwargs)
-
-    def conjugate(self) -> Any:
-        return np.conjugate(self) if self.dtype.kind == "c" else self  # type: ignore[attr-defined]
-
-    conj = conjugate
 
 
 class Traced(StandIn):
@@ -190,8 +161,8 @@ class Traced(StandIn):
         return self.seen(Part(name))
 
     @property
-    def flat(self) -> _Flat:
-        return _Flat(self)
+    def flat(self) -> Flat:
+        return Flat(self)
 
     def seen(self, look: Look) -> Traced:
         """A view, or a copy where NumPy would make one."""
@@ -420,23 +391,6 @@ _FIELDS = {
     "_read",
     "_detached",
 }
-
-
-class _Flat:
-    def __init__(self, array: Traced) -> None:
-        self.array = array
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.array.reshape(-1)[index].copy()
-
-    def __setitem__(self, index: Any, given: Any) -> None:
-        flat = self.array.reshape(-1)
-        flat[index] = given.reshape(-1) if index is ... and type(given) is Traced else given
-        if flat.cell is not self.array.cell:
-            self.array[...] = flat.reshape(self.array.shape)
-
-    def __len__(self) -> int:
-        return self.array.size
 
 
 def _unless_scalar(in_place: Callable[[Traced, Any], Any]) -> Callable[[Traced, Any], Any]:

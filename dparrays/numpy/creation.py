@@ -16,7 +16,7 @@ from .functions import astype, concatenate, order_like
 from .literals import TYPES
 from .objects import leaves, mapped
 from .scalars import TracedFloat, known
-from .table import FUNCTIONS, offered
+from .table import offered
 
 if TYPE_CHECKING:
     from .tracer import Tracer
@@ -34,14 +34,7 @@ _PLACES = {"device", "like", "subok", "sycl_queue", "usm_type"}  # all arrays ar
 
 
 def _creator(function: Any, names: str = "") -> Any:
-    """Offers it, and drops the keywords that say where an array goes."""
-    names = names or function.__name__.lstrip("_")
-    checked = FUNCTIONS[offered(function, names) and names.split()[0]]
-    for name in names.split():
-        FUNCTIONS[name] = lambda *args, **kwargs: checked(
-            *args, **{k: x for k, x in kwargs.items() if k not in _PLACES}
-        )
-    return function
+    return offered(function, names, ignored=_PLACES)
 
 
 def _is_known(thing: Any) -> bool:
@@ -159,14 +152,10 @@ def _linspace(
     return (array, step) if retstep else array
 
 
-def band(t: Tracer, test: str, rows: int, columns: int, k: int) -> Any:
+def _band(t: Tracer, test: str, rows: int, columns: int, k: int) -> Any:
     """Compares each element's column with its row plus `k`."""
     graph = t.graph
-    row = (
-        graph.map("add", graph.along(graph.positions(rows), 0, 2), k)
-        if k
-        else graph.along(graph.positions(rows), 0, 2)
-    )
+    row = graph.map("add", graph.along(graph.positions(rows), 0, 2), k)
     return graph.map(test, graph.positions(columns), row, dtype="bool")
 
 
@@ -174,7 +163,7 @@ def _banded(real: Any, test: str, t: Tracer, N: Any, M: Any = None, k: Any = 0, 
     rows, columns, offset = map(operator.index, (N, N if M is None else M, k))
     if min(rows, columns) <= 0 or rows * columns <= t.lessons.most_known or not _is_traced(dtype):
         return NotImplemented
-    array = astype(t, Traced(t, band(t, test, rows, columns, offset)), dtype, copy=False)
+    array = astype(t, Traced(t, _band(t, test, rows, columns, offset)), dtype, copy=False)
     array.cell.data = functools.cache(functools.partial(real, rows, columns, offset, dtype))
     return array
 
@@ -188,7 +177,7 @@ _creator(lambda t, n, dtype=float: _banded(np.eye, "eq", t, n, dtype=dtype), "id
 def _diag(t: Tracer, v: Any, k: int = 0) -> Any:
     if (x := t.traced(v)).ndim != 1 or k:
         return NotImplemented
-    return np.where(Traced(t, band(t, "eq", x.size, x.size, 0)), x, x.dtype.type())
+    return np.where(Traced(t, _band(t, "eq", x.size, x.size, 0)), x, x.dtype.type())
 
 
 @offered
@@ -196,7 +185,7 @@ def _fill_diagonal(t: Tracer, a: Any, val: Any) -> Any:
     """As a step that fuses, unless that would write all of the caller's array."""
     if (x := t.target(a)).ndim != 2 or np.ndim(val) or x.cell.position is not None:
         return NotImplemented
-    return x.write(val, band(t, "eq", x.shape[0], x.shape[1], 0))
+    return x.write(val, _band(t, "eq", x.shape[0], x.shape[1], 0))
 
 
 def _stacked(t: Tracer, thing: Any, dtype: Any) -> Any:

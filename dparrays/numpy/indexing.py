@@ -14,12 +14,13 @@ from ..graph.complexes import each
 from ..graph.nodes import Value
 from ..graph.scans import COMBINING
 from ..layout import Shape, memory_order
-from .arrays import Traced, is_basic
+from .arrays import Traced
 from .functions import astype
 from .looks import Pick
 from .masks import Masked, aligned, refuse
 from .mistakes import refusal, users_line
 from .scalars import TracedFloat, known
+from .stand_ins import is_basic
 from .table import offered
 from .ufuncs import NAMED
 
@@ -150,6 +151,7 @@ def _setitem(t: Tracer, a: Any, given: Any, values: Any) -> None:
         _scatter(t, index, values, "set")
     else:
         model = _selection(t, index, index.mask)
+        values = t.traced(values) if isinstance(values, (list, tuple)) else values
         if (
             type(values) is not Masked
             and np.ndim(values) > model.after
@@ -173,9 +175,8 @@ def _scatter(t: Tracer, index: _Index, values: Any, combine: str) -> None:
 
 def _at(t: Tracer, ufunc: Any, a: Any, indices: Any, b: Any = None) -> None:
     x, combine = t.target(a), "add" if ufunc is np.subtract else NAMED.get(ufunc.__name__, "")
-    view, _, arrays = index = _parse(t, x, indices)
-    operands = [] if b is None else [b]
-    if not arrays or index.mask is not None:  # no element comes twice
+    index, operands = _parse(t, x, indices), [] if b is None else [b]
+    if not index.arrays or index.mask is not None:  # no element comes twice
         return _setitem(t, x, indices, ufunc(x[indices], *operands))
     kinds = t.loop_types(ufunc, [x, *(y.full if type(y) is Masked else y for y in operands)], None)
     is_rounded = x.dtype.kind in "iub" and np.dtype(kinds[-1]).kind not in ("b" if x.dtype == bool else "iu")
@@ -183,7 +184,7 @@ def _at(t: Tracer, ufunc: Any, a: Any, indices: Any, b: Any = None) -> None:
         raise refusal(f"numpy.{ufunc.__name__}.at is not supported for {x.dtype} and {kinds[-1]}")
     if ufunc is np.subtract:
         b = -(b.astype(x.dtype) if type(b) is Masked else astype(t, b, x.dtype))
-    return _scatter(t, _Index(view, index.axis, arrays), b, combine)
+    return _scatter(t, index, b, combine)
 
 
 offered(_getitem, "_operator.getitem")

@@ -15,9 +15,10 @@ import numpy as np
 
 from ..graph.nodes import Foreign, Value
 from ..layout import Shape
-from .arrays import METHODS, StandIn, Traced, is_basic
+from .arrays import Traced
 from .mistakes import refusal, users_line
 from .objects import leaves, mapped
+from .stand_ins import METHODS, StandIn, is_basic
 from .table import function_name
 
 if TYPE_CHECKING:

@@ -97,17 +97,20 @@ def _fold(
 
 
 def _reduce(
+    function: str,
     t: Tracer,
-    kind: str,
     a: Any,
-    axis: Any,
-    dtype: Any,
-    keepdims: bool,
-    where: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    where: Any = True,
     initial: Any = None,
     ddof: float = 0,
+    correction: float = 0,
 ) -> Any:
-    skips_nan, kind = kind.startswith("nan"), kind.removeprefix("nan")
+    skips_nan, is_root, ddof = function.startswith("nan"), function.endswith("std"), float(ddof or correction)
+    kind = function.removeprefix("nan").replace("std", "var")
     needs_elements = kind in ("max", "min") and initial is None
     if where is not True and (needs_elements or type(a) is Masked):
         return NotImplemented  # NumPy's own error, or a mask of a mask
@@ -136,52 +139,8 @@ def _reduce(
         y = t.failures.checked(
             y, selected.sum(), f"numpy.{kind} needs counts of selected elements above zero"
         )
+    y = np.sqrt(y) if is_root else y
     return a.reduced_to(y, axes, keepdims, selected is not None) if type(a) is Masked else y
-
-
-def _total(
-    kind: str,
-    t: Tracer,
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    *,
-    keepdims: bool = False,
-    initial: Any = None,
-    where: Any = True,
-) -> Any:
-    return _reduce(t, kind, a, axis, dtype, keepdims, where, initial)
-
-
-def _extreme(
-    kind: str,
-    t: Tracer,
-    a: Any,
-    axis: Any = None,
-    *,
-    keepdims: bool = False,
-    initial: Any = None,
-    where: Any = True,
-) -> Any:
-    return _reduce(t, kind, a, axis, None, keepdims, where, initial)
-
-
-def _spread(
-    kind: str,
-    t: Tracer,
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    *,
-    ddof: float = 0,
-    keepdims: bool = False,
-    where: Any = True,
-    correction: float = 0,
-) -> Any:
-    y = _reduce(
-        t, kind.replace("std", "var"), a, axis, dtype, keepdims, where, ddof=float(ddof or correction)
-    )
-    return np.sqrt(y) if "std" in kind and y is not NotImplemented else y
 
 
 def _position(kind: str, t: Tracer, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
@@ -210,16 +169,14 @@ def _cumulative(kind: str, t: Tracer, a: Any, axis: Any = None, dtype: Any = Non
 
 
 for _function, _kinds in (
-    (_total, "sum prod mean"),
-    (_extreme, "max min"),
-    (_spread, "var std"),
+    (_reduce, "sum prod mean var std max min"),
     (_position, "argmax argmin"),
     (_cumulative, "cumsum cumprod"),
 ):
     for _kind in (f"{prefix}{kind}" for kind in _kinds.split() for prefix in ("", "nan")):
         offered(functools.partial(_function, _kind), _kind)
 for _name, _kind in (("amax", "max"), ("amin", "min"), ("any", "any"), ("all", "all")):
-    offered(functools.partial(_extreme, _kind), _name)
+    offered(functools.partial(_reduce, _kind), _name)
 
 
 @offered

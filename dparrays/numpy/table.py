@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,11 +14,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 
-def offered(function: F, names: str = "") -> F:
+def offered(function: F, names: str = "", ignored: Collection[str] = ()) -> F:
     """Files it under these names, or its own. A call that does not fit its signature is not implemented."""
     signature = inspect.signature(function)
 
     def checked(*operands: Any, **options: Any) -> Any:
+        options = {name: x for name, x in options.items() if name not in ignored}
         try:
             signature.bind(*operands, **options)
         except TypeError:

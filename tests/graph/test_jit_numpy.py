@@ -77,7 +77,7 @@ x[np.array([True, False, True, False, False])], x[np.tri(5, 7, dtype=bool)], x[n
 MASKS = """
 x[m] = 0; y[y > 0] = np.sqrt(y[y > 0]) * s; n[~np.isnan(n)] += 1; u[m] //= 2; None
 x[r] = v; y[r, 1:] *= 2; c[:, m] = c[0][m]; q[:, v > 0] = v[:, None]; c[0, r, 2] = 4; None
-x[m] = np.arange(18.0); None
+x[m] = np.arange(SELECTED); y[r] = [*v]; None
 x[m].sum(), x[m].mean(), x[m].std(ddof=1), x[m].max(), k[m].min(), k[m].prod(), m[x > 0].all()
 x[r].mean(0), x[r].var(0, keepdims=True), x[r].sum(1).max(), c[:, m].sum(1), c[:, r].max((0, 1))
 (x[r] * y[r, 0][:, None] + v).sum(0), x[r][:, 2].sum(), x[m][x[m] > 0].sum(), x[r].argmax(1).sum()
@@ -91,7 +91,7 @@ np.divide(x, y, out=x, where=m); np.copyto(y, v, where=~m); np.putmask(k, m, 9);
 x.sum(1, where=m), x.mean(where=r[:, None]), x.max(0, where=m, initial=-1), x.std(where=m), m.all(0, where=m)
 """
 REDUCTIONS = """
-x.prod(0), u.prod(1), m.sum(0), x.sum(initial=2), u.max(initial=300 % 256), x[:0].min(0, initial=1)
+x.prod(0), u.prod(1), m.sum(0), x.sum(initial=2), u.max(initial=250), x[:0].min(0, initial=1)
 x.argmax(), x.argmin(1, keepdims=True), u.argmax(0), m.argmax(1), n.argmax(1), np.count_nonzero(k, 0)
 np.nansum(n), np.nanmean(n, 0), np.nanstd(n, 1, ddof=1), np.nanmax(n, 0), np.nanprod(n), np.nanargmin(n)
 np.nanmin(n * np.nan, 1), np.nanvar(n[:1], 0, ddof=1), np.nancumsum(n, 1), np.nanmean(k)
@@ -144,9 +144,9 @@ CASES = [(line, lines is LEFT) for lines in (OURS, LEFT) for line in lines.split
 def function_of(case):
     """With its arguments. The case's last statement is its result."""
     names, scope = [name for name in ARRAYS if re.search(rf"(?<![\w.']){name}\b(?!=)", case)], {}
-    *statements, result = case.replace("18.0", f"{ARRAYS['m'].sum()}.0").split("; ")
+    *statements, result = case.split("; ")
     source = f"def function({', '.join(names)}): {'; '.join([*statements, f'return {result}'])}"
-    exec(source, {"np": np, "scipy": scipy, "__name__": __name__}, scope)
+    exec(source, {"np": np, "SELECTED": int(ARRAYS["m"].sum()), "scipy": scipy, "__name__": __name__}, scope)
     return scope["function"], tuple(ARRAYS[name] for name in names)
 
 
@@ -162,7 +162,7 @@ def test_a_case_traces_to_numpys_types_and_shapes(case, is_left):
     assert any(isinstance(node, Foreign) for node in tracer.graph.nodes) == is_left
 
 
-@pytest.mark.parametrize("case", [case for case, _ in CASES[:: 1 if FULL else 7]])
+@pytest.mark.parametrize("case", [case for case, _ in CASES[:: 1 if FULL else 3]])
 def test_a_case_gives_numpys_values(case):
     assert_agrees(*function_of(case))
 
