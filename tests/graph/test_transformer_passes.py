@@ -92,6 +92,7 @@ MASKINGS = {
     "both sides": (lambda s, *_: np.where(np.abs(ahead()) < 4, s, -np.inf), False, 4, None),
     "strict": (lambda s, *_: np.where(ahead() < 0, s, -np.inf), True, None, None),
     "bias": (lambda s, bias, _: (s + bias) * 2, False, None, (1, 3, LENGTH, LENGTH)),
+    "a scale for each query": (lambda s, bias, _: s * bias[..., :1], False, None, None),
     "padding": (lambda s, _, seen: np.where(seen & lower(), s, -np.inf), True, None, (2, 1, 1, LENGTH)),
     "finite": (lambda s, _, seen: np.where(seen, s, -1e9), False, None, (2, 1, 1, LENGTH)),
     "added": (
@@ -130,6 +131,7 @@ def test_spelled_out_attention_keeps_its_values_and_its_nans(name, spoiled, numb
 
 UNFUSED = {
     "weights that are returned": lambda q, k, v, *_: [(p := softmax(q @ k.swapaxes(-1, -2))) @ v, p],
+    "a scale for each key": attention(lambda s, bias, _: s * bias[:, :1]),
     "another axis": lambda q, k, v, *_: dpa.softmax(q @ k.swapaxes(-1, -2), -2) @ v,
     "no shift": lambda q, k, v, *_: (e := np.exp(q @ k.swapaxes(-1, -2))) / e.sum(-1, keepdims=True) @ v,
     "a maximum across": lambda q, k, v, *_: (
@@ -148,6 +150,17 @@ def test_one_head_without_a_batch_is_attention_too(recognized):
     assert names(recognized(lambda q, k, v: softmax((q * 0.25) @ k.T) @ v, *draw(*[(LENGTH, SIZE)] * 3))) == [
         "attention"
     ]
+
+
+def test_a_scale_may_be_an_argument():
+    def function(q, k, v, temperature):
+        return softmax(q @ k.swapaxes(-1, -2) / temperature) @ v
+
+    fast, arrays = dpa.jit(function), operands()[:3]
+    for temperature in 4.0, -3.0:
+        found = dpa.asnumpy(fast(*map(on_device, arrays), temperature))
+        np.testing.assert_allclose(found, function(*arrays, temperature), rtol=0, atol=2e-5)
+    assert "attention" in dpa.explain(fast, *map(on_device, arrays), 1.0).launches[-1].operation
 
 
 def test_repeated_heads_are_shared_and_merge_without_a_copy(recognized):

@@ -1,6 +1,7 @@
 """Every form of PyTorch's attention runs in our kernels, and gives eager's results."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as attention
 
 import dparrays as dpa
+from dparrays.torch.backend import compile_graph
 from tests.pytorch.compiling import assert_same, compiled, randn
 from tests.pytorch.support import TORCH_DEVICE
 from tests.support import FULL
@@ -77,6 +79,27 @@ def test_attention_takes_symbolic_sizes(name):
         inputs = operands(*sizes)
         assert_same(fast(*inputs), FORMS[name](*inputs))
         assert "attention" in operations(fast, *inputs)
+
+
+BANDS = {
+    "between": lambda d, low, high: (d >= low) & (d <= high),
+    "around": lambda d, low, high: ~((d - low).abs() > high),
+    "added": lambda d, low, high: added(d > low) + added(d < high),
+}
+
+
+@pytest.mark.parametrize("name", BANDS if FULL else ["between"])
+@torch.no_grad()
+def test_any_band_of_keys_is_eagers(name):
+    def function(q, k, v, *ends):
+        return attention(q, k, v, BANDS[name](ahead(q, k), *ends))
+
+    fast, rng = torch.compile(function, backend=compile_graph, dynamic=True), random.Random(0)
+    for _ in range(200 if FULL else 30):
+        queries, keys, width = rng.randint(17, 21), rng.randint(17, 23), rng.choice([0, 2, 5, 30])
+        low, high = rng.choices([keys - queries + width, keys - queries - width, width, -width, 0], k=2)
+        inputs = *operands(queries, keys)[:3], low, high
+        torch.testing.assert_close(fast(*inputs), function(*inputs), rtol=0, atol=1e-5, msg=f"{low} {high}")
 
 
 @torch.no_grad()

@@ -99,3 +99,13 @@ def test_an_operator_matches_eager(op, dtype, dynamic):
                 raise AssertionError(f"{sample.summary()}: {error}") from error
     if not compared:
         pytest.skip("PyTorch's tracer does not give eager's results")
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", ["scaled_dot_product_attention", "multi_head_attention_forward"])
+def test_attention_without_gradients_matches_eager(name, dynamic):
+    op = OPERATORS[f"nn.functional.{name}"]
+    for sample in op.sample_inputs(TORCH_DEVICE, torch.float32):
+        if not sample.kwargs.get("dropout_p"):
+            with torch.no_grad():
+                compare(op, sample, compile_graph, dynamic, outcome(op, sample, None))

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import dparrays as dpa
+from dparrays.torch.backend import compile_graph
 from tests.pytorch.compiling import assert_same, compiled, randn
 from tests.pytorch.support import TORCH_DEVICE
 from tests.support import FULL
@@ -79,6 +80,16 @@ def test_a_tiny_model_is_eagers_and_ours(name):
         found = launched(dpa.explain(fast, **inputs))
         assert "attention" in found
         assert not {"softmax", "matmul"} & {*found}
+
+
+@torch.no_grad()
+def test_a_models_floats_are_numbers_until_they_change():
+    norm, x = transformers.models.llama.modeling_llama.LlamaRMSNorm(64).to(TORCH_DEVICE), randn(3, 19, 64)
+    fast = torch.compile(norm, backend=compile_graph, dynamic=True, fullgraph=True)
+    assert launched(dpa.explain(fast, x)) == ["rms_norm"]
+    for step in range(torch._dynamo.config.recompile_limit + 2 if FULL else 0):
+        norm.variance_epsilon = step + 0.5
+        assert_same(fast(x), norm(x))
 
 
 def generated(model, ids, count, **options):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ...dtypes import FLOAT_TYPES
+from ...dtypes import FLOAT_TYPES, HALF_TYPES
 from ..attention import attend, lacks_tensor_cores
 from ..builder import Graph
 from ..nodes import Node, Operation, Value, View, real_type
@@ -30,14 +30,16 @@ from .matching import (
 )
 
 _LARGEST_HEAD = 256  # larger ones do enough arithmetic for each score that plain products are quicker
+_SCORES_AT = {"add": (0, 1), "mul": (0, 1), "sub": (0,), "truediv": (0,), "select": (1, 2)}  # which operands
 
 
 @dataclass
 class _Scores:
-    """`select(all of seen, q @ k * scale + bias, hidden)`"""
+    """`select(all of seen, q @ k * scale * factor + bias, hidden)`"""
 
     product: Operation
     scale: Any = 1.0
+    factor: Value | None = None  # which is not known yet, and is the same for all keys
     bias: Value | None = None
     seen: list[Term] = field(default_factory=list)
     hidden: float = -math.inf
@@ -94,6 +96,17 @@ def _softmax_of(graph: Graph, y: Value) -> tuple[Value, int, float] | None:
     return None
 
 
+def _with_factor(graph: Graph, scores: _Scores, name: str, factor: Any, x: Value) -> _Scores | None:
+    """It will scale the queries, which 16 bits could not bear."""
+    is_array = isinstance(factor, Value)
+    if scores.factor or scores.bias or scores.seen or scores.product.outputs[0].dtype in HALF_TYPES:
+        return None
+    if is_array and narrowed(graph, factor).shape[-1] != 1:
+        return None
+    factor = graph.map(name, 1.0, narrowed(graph, factor) if is_array else factor, dtype=x.dtype)
+    return replace(scores, factor=factor)
+
+
 def _scores_of(masks: Masks, x: Any, uses: int = 1, depth: int = 8) -> _Scores | None:
     graph = masks.graph
     if not isinstance(x, Value) or x.uses != uses or x.dtype not in FLOAT_TYPES or not depth:
@@ -103,7 +116,9 @@ def _scores_of(masks: Masks, x: Any, uses: int = 1, depth: int = 8) -> _Scores |
     if source := converted_from(x):
         return _scores_of(masks, source, 1, depth - 1)
     if (source := _regrouped(x)) and (found := _scores_of(masks, source, 1, depth - 1)):
-        found.bias = found.bias and graph.reshape(graph.expand(found.bias, source.shape), x.shape)
+        found.factor, found.bias = (
+            y and graph.reshape(graph.expand(y, source.shape), x.shape) for y in (found.factor, found.bias)
+        )
         found.seen = [masks.viewed(term, Reshape(x.shape)) for term in found.seen]
         return found
     if (scaled := with_number(graph, x, "mul")) and (found := _scores_of(masks, scaled[0], 1, depth - 1)):
@@ -112,9 +127,11 @@ def _scores_of(masks: Masks, x: Any, uses: int = 1, depth: int = 8) -> _Scores |
         bias = found.bias and graph.map("mul", found.bias, scaled[1], dtype=real_type(x.dtype))
         return replace(found, scale=found.scale * scaled[1], bias=bias, hidden=found.hidden * scaled[1])
     name, operands = step_of(x)
-    for at in {"add": (0, 1), "sub": (0,), "select": (1, 2)}.get(name, ()):
+    for at in _SCORES_AT.get(name, ()):
         if not (found := _scores_of(masks, operands[at], 1, depth - 1)):
             continue
+        if name in ("mul", "truediv"):
+            return _with_factor(graph, found, name, operands[1 - at], x)
         if name == "select":
             hidden, seen = number_in(graph, operands[3 - at]), masks.terms(operands[0], at == 1)
             fits = (
@@ -195,6 +212,8 @@ def _fused(masks: Masks, last: Operation) -> Value | None:
         return None
     q, k = (_batched(graph, x, first.outputs[0].shape[:-2], batch) for x in (q, k))
     k, v = graph.permute(k, [*range(len(batch)), -1, -2]), _batched(graph, v, y.shape[:-2], batch)
+    if scores.factor:
+        q = graph.map("mul", q, narrowed(graph, scores.factor), dtype=q.dtype)
     precision = first.options["precision"]
     result = _masked(masks, q, k, v, scores, scale=scores.scale, precision=precision, empty=softmax[2])
     return result and graph.reshape(result, y.shape)

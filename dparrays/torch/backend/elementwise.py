@@ -71,6 +71,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "sub": lambda step, x, y, alpha=1: step("sub", x, _scaled(step, y, alpha)),
     "rsub": lambda step, x, y, alpha=1: step("sub", y, _scaled(step, x, alpha)),
     "div": _divide,
+    "true_divide": _divide,
     "clamp": _clamp,
     "masked_fill": lambda step, x, mask, value: step("select", mask, value, x),
     "addcmul": lambda step, x, a, b, value=1: step("add", x, step("mul", _scaled(step, a, value), b)),

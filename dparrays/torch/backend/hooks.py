@@ -8,8 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo import exc, symbolic_convert
+from torch._dynamo import config, exc, symbolic_convert
+from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import ListVariable, TorchInGraphFunctionVariable, TupleVariable
+from torch._dynamo.variables.builder import VariableBuilder
 from torch.utils._pytree import tree_map_only
 
 from ..dynamo import admit_recurrent, backend_of
@@ -42,7 +44,7 @@ _CHANGES: dict[int, Callable[[Any, Any, Sequence[Any]], Call]] = {
 
 
 def install_hooks(backend: object) -> None:
-    call_function = TorchInGraphFunctionVariable.call_function
+    call_function, wrap_float = TorchInGraphFunctionVariable.call_function, VariableBuilder.wrap_symfloat
 
     @functools.wraps(call_function)
     def call_changed(function: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
@@ -55,6 +57,14 @@ def install_hooks(backend: object) -> None:
             tracer.stack[-1] = as_number(tracer, tracer.stack[-1])
         jump(tracer, instruction)
 
+    @functools.wraps(wrap_float)
+    def wrap_setting(builder: Any, value: float) -> Any:
+        """`dynamic=True` would make a tensor on the host of every `eps` and scale, not only if it changes."""
+        is_setting = backend_of(builder.tx) is backend and isinstance(builder.source, AttrSource)
+        with config.patch(assume_static_by_default=is_setting or config.assume_static_by_default):
+            return wrap_float(builder, value)
+
+    VariableBuilder.wrap_symfloat = wrap_setting  # type: ignore[method-assign,assignment]
     admit_recurrent(torch.nn.LSTM, backend)
     TorchInGraphFunctionVariable.call_function = call_changed  # type: ignore[method-assign,assignment]
     for kind in (symbolic_convert.InstructionTranslator, symbolic_convert.InliningInstructionTranslator):
