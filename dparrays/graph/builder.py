@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import operator
@@ -14,7 +13,7 @@ from ..dtypes import FLOAT_TYPES, INTEGER_TYPES, itemsize
 from ..language.typed import kind_of
 from ..layout import Shape, Tensor
 from ..scalars.activations import parse_activation
-from ..scalars.formulas import TABLE, Scalar, Steps
+from ..scalars.formulas import Scalar, Steps
 from ..scalars.primitives import PRIMITIVES
 from .nodes import Assembly, Elementwise, Foreign, Node, Operation, Pad, Positions, Value, View
 from .symbols import deferred
@@ -210,30 +209,6 @@ class Graph:
         return self.formula(
             [holds, x], steps, steps.add("check", x.dtype, *operands, detail=(rule, error)), x.dtype
         )
-
-    def read(
-        self, table: Value, index: Value, wraps: bool = False, error: type[Exception] = IndexError
-    ) -> Value:
-        """`table[..., index]`, where the table's other axes broadcast against the index's.
-
-        An index out of range is an error, and touches no memory. If it `wraps`, -1 is the last.
-        """
-        index, size, test = (
-            self.cast(index, "int64"),
-            table.shape[-1],
-            functools.partial(self.map, dtype="bool"),
-        )
-        if not size and index.size and table.layout.pick(range(len(table.shape) - 1)).size:
-            raise ValueError("an empty axis has no element to read")
-        inside = self.map("bitwise_and", test("ge", index, -size if wraps else 0), test("lt", index, size))
-        index = self.checked(index, inside, "an index must lie within its axis", error)
-        if wraps:
-            index = self.map(
-                "select", test("lt", index, 0), self.map("add", index, size), index, dtype="int64"
-            )
-        index, steps = self.map("select", inside, index, 0, dtype="int64"), Steps()
-        element = steps.add("read", table.dtype, steps.input(1, TABLE), steps.input(0, "int64"))
-        return self.formula([index], steps, element, table.dtype, table)
 
     @property
     def widest_float(self) -> str:

@@ -53,6 +53,10 @@ def test_it_is_one_kernel_with_nothing_stored(function, shapes):
     check(function, *arrays, kernels=KERNELS if FULL else KERNELS[::2])
 
 
+def test_a_step_that_moves_before_a_reshape_forgets_its_order():
+    check(lambda x: [np.cumsum(x.T, 0) % 19 - 9], np.arange(35).reshape(5, 7), kernels=KERNELS[-1:])
+
+
 def test_sweeps_take_turns_between_two_arrays():
     def sweeps(u):
         for _ in range(3):

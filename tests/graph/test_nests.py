@@ -81,7 +81,7 @@ def softmax(x):
 
 def residual_norm(x, residual, gain):
     total = x + residual
-    return total, total / np.sqrt((total * total).mean(-1, keepdims=True) + 1e-6) * gain
+    return total, total / abs(total).mean(-1, keepdims=True) * gain
 
 
 def forces(position, mass):

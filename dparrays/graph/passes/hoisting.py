@@ -56,7 +56,7 @@ def hoist_over_views(graph: Graph) -> None:
                 and all(_can_follow(x, path) for x in node.inputs if x is not value)
             ):
                 inputs = [source if x is value else back(x, path) for x in node.inputs]
-                (result,) = graph.add(replace(node, inputs=inputs, shape=source.shape))
+                (result,) = graph.add(replace(node, inputs=inputs, shape=source.shape, order=None))
                 for look, _ in reversed(path):
                     result = graph.view(result, look)
                 return [result]

@@ -84,8 +84,8 @@ class _Recomputing:
         cost = sum(map(cost_of, operations(maker.formula))) + len(maker.inputs)
         size = max(example(y.size), 1)
         budget = _UNCACHED if size * y.layout.itemsize >= _CACHE_BYTES else _CACHED
-        is_generated = (
-            _FEWEST_GENERATED * sum(map(_stored_elements, maker.inputs)) <= size and cost <= _CACHED
+        is_generated = _FEWEST_GENERATED * sum(map(_stored_elements, maker.inputs)) <= size and cost <= max(
+            _CACHED, budget // 2
         )
         is_less = cost * (reads - size) <= budget * size and len(maker.inputs) * (len(takers) - 1) <= len(
             takers

@@ -31,7 +31,7 @@ from .nest import Arguments, Form, Fused, arguments_of, form_of, unbroadcast
 from .pointwise import gpu_lanes
 
 _ITEMS_PER_UNIT = 1024  # that keep a GPU's memory busy
-_GPU_RUN = 16  # vectors of each item
+_GPU_RUN, _FEWEST_RUNS = 16, 4  # vectors of each item; so few runs are over before a further launch
 _FEWEST_TASKS = 256  # that keep any CPU busy. No choice depends on its cores, so neither does a result.
 _PIECE, _MOST_RUNS = 1 << 14, 256  # elements that repay a task; sums of runs that may be added in a row
 _STREAMS, _NEAR_BYTES = 16, 256  # rows that a CPU prefetches at once; a stride that it follows by itself
@@ -91,11 +91,17 @@ def _across_items(folds: Folds, state: Values, share: _Share) -> Values:
     def typed(words: Sequence[Vec]) -> Values:
         return tuple(map(cast, words, kinds))
 
+    def exchange(state: Values, distance: int) -> Values:
+        words = tuple(cast(v, slot.dtype) for v, slot in zip(state, slots, strict=True))
+        return folds.combine(state, typed(lang.sub_group_shuffle(words, rank ^ distance)))
+
     def butterfly(state: Values, width: int) -> Values:
         for distance in (1 << bit for bit in range(size.bit_length() - 1)):
-            words = tuple(cast(v, slot.dtype) for v, slot in zip(state, slots, strict=True))
-            combined = folds.combine(state, typed(lang.sub_group_shuffle(words, rank ^ distance)))
-            state = tuple(lang.where(distance < width, *pair) for pair in zip(combined, state, strict=True))
+            state = lang.branch(
+                distance < width,
+                functools.partial(exchange, state, distance),
+                functools.partial(tuple, state),
+            )
         return state
 
     def publish() -> None:
@@ -118,49 +124,68 @@ class _Row(NamedTuple):
     runs: tuple[int, int]  # the start and stop of this task's
     along: bool  # whether the lanes run along the row
     depth: int  # vectors that are read before any is needed
+    clamps: bool  # as a GPU does, whose vectors are all whole
     share: _Share | None
 
     def sweep(self, folds: Folds, stores: Sequence[int]) -> None:
         """One pass."""
         home, s, depth, share = self.home, self.s, self.depth, self.share
-        lanes, wanted = home.form.lanes, [*stores, *folds.operands]
+        lanes, needed = home.form.lanes, [*stores, *folds.operands]
         per_vector, empty = lanes if self.along else 1, folds.empty(lanes)
-        home.evaluate(wanted)
+        home.evaluate(needed)
 
         def include_run(total: Values, run: int) -> Values:
             *outer, part = lang.unravel(run, s.runs)
             line = home.at((*outer, part * s.run_length), len(s.grid), loop=ROW)
             length = lang.minimum(s.length - part * s.run_length, s.run_length)
-            whole, vectors = length // per_vector, lang.blocks_in(length, per_vector)
-            if share:  # and then all vectors are whole
-                whole = vectors = lang.div_mod(vectors - share.rank + s.width.value - 1, s.width)[0]
+            vectors = lang.blocks_in(length, per_vector)
+            if share:
+                vectors = lang.div_mod(vectors - share.rank + s.width.value - 1, s.width)[0]
 
             def vector(k: int, count: int | None = None) -> Elements:
                 skip = (share.rank + k * s.width.value if share else k) * per_vector
                 axis = len(s.grid) + len(outer)
                 return line.along_lanes(skip, count) if self.along else line.at((skip,), axis)
 
-            def entry(vectors: Sequence[Elements]) -> Values:
-                for elements in vectors:
-                    elements.load(wanted)
-                entries = [folds.entry(elements) for elements in vectors]
-                for elements in vectors:
+            def include(state: Values, block: Sequence[Elements], wanted: Sequence[Any]) -> Values:
+                for elements in block:
+                    elements.load(needed)
+                entries = [folds.entry(elements) for elements in block]
+                for elements in block:
                     elements.store(stores)
-                return functools.reduce(folds.combine, entries)
+                entries = [
+                    entry
+                    if mask is True
+                    else tuple(lang.where(mask, *pair) for pair in zip(entry, empty, strict=True))
+                    for entry, mask in zip(entries, wanted, strict=True)
+                ]
+                return folds.combine(state, functools.reduce(folds.combine, entries))
 
-            def include_block(state: Values, block: int) -> Values:
-                return folds.combine(state, entry([vector(block * depth + k) for k in range(depth)]))
+            def include_whole(state: Values, block: int) -> Values:
+                return include(state, [vector(block * depth + k) for k in range(depth)], [True] * depth)
 
-            def include_one(state: Values, k: int) -> Values:
-                count = length - k * lanes if is_ragged else None
-                grown = folds.combine(state, entry([vector(k, count)]))
-                mask = True if count is None else lang.lanes_between(0, count, lanes)
-                return tuple(lang.where(mask, *pair) for pair in zip(grown, state, strict=True))
+            def include_clamped(state: Values, block: int) -> Values:
+                """The last block is filled with repeats of the last vector, which count for nothing."""
+                places = [block * depth + k for k in range(depth)]
+                wanted = [True, *(k < vectors for k in places[1:])]
+                return include(state, [vector(lang.minimum(k, vectors - 1)) for k in places], wanted)
 
-            is_ragged = per_vector > 1 and not share
-            state = iterate(0, whole // depth, empty, include_block)
-            if depth > 1 or is_ragged:
-                state = iterate(whole // depth * depth, vectors, state, include_one)
+            def include_ragged(state: Values, k: int) -> Values:
+                count = length - k * lanes if per_vector > 1 else None
+                return include(
+                    state, [vector(k, count)], [count is None or lang.lanes_between(0, count, lanes)]
+                )
+
+            if self.clamps:
+                state = iterate(0, lang.blocks_in(vectors, depth), empty, include_clamped)
+            else:
+                blocks = length // (per_vector * depth)
+                state = iterate(0, blocks, empty, include_whole)
+                state = (
+                    iterate(blocks * depth, vectors, state, include_ragged)
+                    if per_vector * depth > 1
+                    else state
+                )
             return folds.combine(total, state)
 
         state = iterate(*self.runs, empty, include_run)
@@ -185,7 +210,7 @@ def _kernel(family: str, form: Form, along: bool, depth: int, group_size: int) -
             memory = lang.local_memory(fields * size)
             slots = [lang.carve(memory, field * size, memory.dtype) for field in range(fields)]
             share = _Share(rank, s.width, member, slots)
-        row = _Row(home, s, (start, stop), along, depth, share)
+        row = _Row(home, s, (start, stop), along, depth, family == "gpu", share)
         for each in folds:
             row.sweep(each, passes.varying if each is folds[-1] else ())
         lang.when(is_needed & (rank == 0), lambda: home.store(passes.others))
@@ -248,7 +273,7 @@ class Tiling(NamedTuple):
         is_plain = family == "reference" or problem.loops.inner or problem.steps > 32
         depth, width = 1 if is_plain else 4 if problem.steps <= 8 else 2, 1
         if family == "gpu" and along:
-            width = min(1 << (ceil_div(length // lanes, 4) - 1).bit_length(), plan.group_size)
+            width = _width(plan, length // lanes, math.prod(shape[: problem.row[-1]]))
         streams = _STREAMS * min(
             sum(step.name == "reduce" for step in problem.formula), 3
         )  # each leaves a partial
@@ -258,13 +283,19 @@ class Tiling(NamedTuple):
         )
         runs = math.prod(shape[a] for a in problem.row[:-1]) * ceil_div(length, run_length)
         if family == "gpu":
-            wanted = plan.device.compute_units * _ITEMS_PER_UNIT // (tasks * width)
+            wanted = plan.device.compute_units * _ITEMS_PER_UNIT // (tasks * width) * (runs > _FEWEST_RUNS)
         else:
             wanted = runs if is_strided else min(_FEWEST_TASKS // tasks, math.prod(shape) // tasks // _PIECE)
         piece_runs = min(ceil_div(runs, wanted if wanted > 2 else 1), _MOST_RUNS)
         return cls(
             along, form_of(problem, axis, lanes), depth, width, run_length, runs, ceil_div(runs, piece_runs)
         )
+
+
+def _width(plan: Plan, vectors: int, lines: int) -> int:
+    """How many of a GPU's items share a line. The fewer, the less they have to combine."""
+    is_busy = lines * vectors >= _GPU_RUN * plan.device.compute_units * _ITEMS_PER_UNIT
+    return min(1 << (ceil_div(vectors, _GPU_RUN // (2 if is_busy else 4)) - 1).bit_length(), plan.group_size)
 
 
 def _strides_through_memory(problem: Fused) -> bool:
