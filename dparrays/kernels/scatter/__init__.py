@@ -12,7 +12,6 @@ from .operands import Scatter
 
 _FEW_INDICES = 32  # that a GPU's item goes through sooner than a second launch could start
 _FEW_COLUMNS = 8  # teams read one column each, which wastes most of a wider row's cache lines
-_CROWDED_BINS = 512  # up to which atomics would mostly wait for each other
 
 
 def _plan_gpu(plan: Plan, problem: Scatter) -> None:
@@ -21,11 +20,11 @@ def _plan_gpu(plan: Plan, problem: Scatter) -> None:
     has_atomics = y.dtype in INTEGER_TYPES and y.itemsize >= 4 and by.primitive in at_once.ATOMICS
     if distinct or count == 1:
         at_once.plan_each(plan, problem, at_once.update)
-    elif count <= _FEW_INDICES or not by.may_regroup or max(count, bins // 2) >> sorting.POSITION_BITS:
+    elif count <= _FEW_INDICES or not by.may_regroup or max(2 * count, bins // 2) >> sorting.POSITION_BITS:
         in_order.plan_items(plan, problem, _FEW_INDICES)
     elif by.primitive == SET:
         at_once.plan_assignment(plan, problem)
-    elif outer * inner <= _FEW_COLUMNS and bins <= (_CROWDED_BINS if has_atomics else teams.most_bins(plan)):
+    elif outer * inner <= _FEW_COLUMNS and bins <= teams.MOST_BINS:
         teams.plan_teams(plan, problem)
     elif has_atomics:
         at_once.plan_each(plan, problem, at_once.update_atomically)

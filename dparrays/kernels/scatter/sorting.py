@@ -3,7 +3,8 @@
 An entry is an int64 with its bin, plus one, above its position.
 
     for every five bits of the bins:                        a stable sort: 24 bytes move for each entry
-        count the digits in each item's 64 entries, scan the counts, and move each entry to its place
+        count the digits in each tile of entries, and scan the counts
+        sort each tile by its digits in local memory, and write each digit's entries to their place
     until no entry is left:                                 a sixteenth remains each time
         for each chunk of 16 entries, and each column:      one item
             combine each run of one bin into y, but pass the first run on, since it may have begun earlier
@@ -14,6 +15,7 @@ So no two items of a launch write one element, and the time is the same however 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -21,7 +23,8 @@ import numpy as np
 
 from ... import language as lang
 from ...language import Divisor, Kernel, NdItem, Pointer
-from ...language.typed import as_index, cast, load_typed, shifted_right, store_typed
+from ...language.storage import dense_array
+from ...language.typed import as_index, cast, load_typed, store_typed
 from ...layout import Tensor
 from ...planning.plan import Plan, ceil_div
 from ...scalars.formulas import Steps, parametrized
@@ -33,53 +36,90 @@ from .operands import Arrays, Scatter
 POSITION_BITS = 31
 _DIGIT_BITS, _GROUP = 5, 64
 _DIGITS = 1 << _DIGIT_BITS
-_SHARE, _AHEAD = 64, 8  # entries of an item, and those that it loads at once
+_SHARE = 32  # of a tile's entries, for each item
+_TILE = _SHARE * _GROUP
 _CHUNK = 16
 
 
 class _Pass(NamedTuple):
     count: int  # type: ignore[assignment]
-    items: int
+    tiles: int
     shift: int
 
+    def entry(self, source: Pointer, at: int) -> Any:
+        """Past the end, one that sorts last."""
+        return lang.where(at < self.count, load_typed(source + lang.minimum(at, self.count - 1), 1), -1)
 
-@functools.cache
-def _digit_kernel(moves: bool) -> Kernel:
-    """Counts each item's digits, or else moves its entries, backwards from the `ends` of their places."""
+    def digit(self, entry: Any) -> Any:
+        return as_index(cast((entry >> cast(self.shift, "int64")) & (_DIGITS - 1), lang.index_type()))
 
-    @lang.unrolled
-    def run(me: int, source: Pointer, target: Pointer, ends: Pointer, s: _Pass) -> None:
-        mine = lang.carve(lang.local_memory(4 * _DIGITS * _GROUP), 0, "int32") + me % _GROUP
 
-        def start(digit: int) -> None:
-            mine[digit * _GROUP] = ends[digit * s.items + me] if moves else 0
+@lang.unrolled
+def _count_digits(tile: int, me: int, source: Pointer, ends: Pointer, s: _Pass) -> None:
+    counts = dense_array(lang.carve(lang.local_memory(4 * _DIGITS), 0, "int32"), (_DIGITS,))
+    entries = [s.entry(source, tile * _TILE + i * _GROUP + me) for i in range(_SHARE)]
+    lang.when(me < _DIGITS, lambda: counts.__setitem__(me, 0))
+    lang.barrier()
+    for entry in entries:
+        lang.AtomicRef(counts, s.digit(entry)).fetch_add(1)
+    lang.barrier()
+    lang.when(me < _DIGITS, lambda: ends.__setitem__(me * s.tiles + tile, counts[me]))
 
-        def place(entry: Any) -> None:
-            digit = shifted_right(entry, cast(s.shift, "int64")) & (_DIGITS - 1)
-            counter = mine + as_index(digit * _GROUP)
-            counter[0] = at = counter[0] + (-1 if moves else 1)
-            if moves:
-                store_typed(target + at, entry)
 
-        def take(batch: int) -> None:
-            places = [(me + 1) * _SHARE - 1 - batch * _AHEAD - i for i in range(_AHEAD)]
-            entries = [load_typed(source + lang.minimum(at, s.count - 1), 1) for at in places]
-            for at, entry in zip(places, entries, strict=True):
-                lang.when(at < s.count, functools.partial(place, entry))
+@lang.kernel
+def count_digits(item: NdItem, source: Pointer, ends: Pointer, s: _Pass) -> None:
+    _count_digits(item.get_group().get_group_id(0), item.get_local_id(0), source, ends, s)
 
-        def report(digit: int) -> None:
-            ends[digit * s.items + me] = mine[digit * _GROUP]
 
-        lang.repeat(0, _DIGITS, start)
-        lang.repeat(0, _SHARE // _AHEAD, take)
-        if not moves:
-            lang.repeat(0, _DIGITS, report)
+def _skewed(at: int) -> int:
+    """With a gap after every 32 elements, so that items which take 32 each meet in no bank."""
+    return at + (at >> 5)
 
-    @lang.kernel
-    def sort_digits(item: NdItem, source: Pointer, target: Pointer, ends: Pointer, s: _Pass) -> None:
-        run(item.get_global_id(0), source, target, ends, s)
 
-    return sort_digits
+@lang.unrolled
+def _move_entries(tile: int, me: int, source: Pointer, target: Pointer, ends: Pointer, s: _Pass) -> None:
+    """Each item counts the digits of its adjacent entries, and a scan of those counts keeps their order."""
+    counts_at = 8 * _TILE
+    totals_at = counts_at + 4 * _skewed(_DIGITS * _GROUP)
+    memory = lang.local_memory(totals_at + 4 * _GROUP)
+    ordered = lang.carve(memory, 0, "int64")
+    counts, totals = (lang.carve(memory, start, "int32") for start in (counts_at, totals_at))
+    entries = [s.entry(source, tile * _TILE + me * _SHARE + i) for i in range(_SHARE)]
+    mine = [counts + _skewed(s.digit(entry) * _GROUP + me) for entry in entries]
+    for digit in range(_DIGITS):
+        counts[_skewed(digit * _GROUP + me)] = 0
+    for counter in mine:
+        counter[0] += 1
+    lang.barrier()
+    run = counts + _skewed(me * _DIGITS)
+    sums = list(itertools.accumulate(run[i] for i in range(_DIGITS)))
+    totals[me] = sums[-1]
+    lang.barrier()
+    before = sum(lang.where(me > other, totals[other], 0) for other in range(_GROUP - 1))
+    for i, total in enumerate(sums):
+        run[i] = before + total
+    lang.barrier()
+    # What to add to a place in the tile, for each digit: its entries end together in both.
+    digit = me % _DIGITS
+    totals[me] = ends[digit * s.tiles + tile] - counts[_skewed(digit * _GROUP + _GROUP - 1)]
+    lang.barrier()
+    for entry, counter in reversed([*zip(entries, mine, strict=True)]):
+        counter[0] = at = counter[0] - 1
+        store_typed(ordered + at, entry)
+    lang.barrier()
+
+    def write(turn: int) -> None:
+        entry = load_typed(ordered + (turn * _GROUP + me), 1)
+        lang.when(
+            entry >= 0, lambda: store_typed(target + (totals[s.digit(entry)] + turn * _GROUP + me), entry)
+        )
+
+    lang.repeat(0, _SHARE, write)
+
+
+@lang.kernel
+def move_entries(item: NdItem, source: Pointer, target: Pointer, ends: Pointer, s: _Pass) -> None:
+    _move_entries(item.get_group().get_group_id(0), item.get_local_id(0), source, target, ends, s)
 
 
 def _plan_entries(plan: Plan, index: Tensor, bins: int) -> Tensor:
@@ -93,14 +133,14 @@ def _plan_entries(plan: Plan, index: Tensor, bins: int) -> Tensor:
     plan_fused(
         plan, "gpu" if plan.for_gpu else "cpu", Fused(*parametrized(formula), [index, positions], [source])
     )
-    groups = ceil_div(index.size, _SHARE * _GROUP)
-    ends = plan.scratch((1, _DIGITS * groups * _GROUP, 1), "int32")
+    tiles = ceil_div(index.size, _TILE)
+    ends = plan.scratch((1, _DIGITS * tiles, 1), "int32")
     for bit in range(0, bins.bit_length(), _DIGIT_BITS):
-        sizes = _Pass(index.size, groups * _GROUP, POSITION_BITS + bit)
-        plan.launch_groups(_digit_kernel(False), groups, source, target, ends, sizes=sizes, size=_GROUP)
+        sizes = _Pass(index.size, tiles, POSITION_BITS + bit)
+        plan.launch_groups(count_digits, tiles, source, ends, sizes=sizes, size=_GROUP)
         with plan.passing_scratch():
             plan_scan("gpu", Scan(ends, ends, Combiner("add", "int32")), plan)
-        plan.launch_groups(_digit_kernel(True), groups, source, target, ends, sizes=sizes, size=_GROUP)
+        plan.launch_groups(move_entries, tiles, source, target, ends, sizes=sizes, size=_GROUP)
         source, target = target, source
     return source
 

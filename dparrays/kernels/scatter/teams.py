@@ -24,6 +24,7 @@ from .operands import Arrays, Scatter, bin_at
 from .sorting import plan_merging
 
 _OWNED = 32
+MOST_BINS = 1024  # the time grows with the size of a team, and beyond this a sort is quicker
 _AHEAD = 16  # elements that an item loads at once
 _MOST_GROUPS, _SHORTEST_PIECE = 3072, 4096
 
@@ -33,14 +34,6 @@ class _Sizes(NamedTuple):
     piece: int
     shift: int  # a team has 2**shift items
     team: int
-
-
-def _group_size(plan: Plan) -> int:
-    return min(plan.group_size, 128)
-
-
-def most_bins(plan: Plan) -> int:
-    return _OWNED * _group_size(plan)
 
 
 @functools.cache
@@ -93,7 +86,7 @@ def plan_teams(plan: Plan, problem: Scatter) -> None:
     (outer, bins, inner), count, by = problem.y.shape, problem.index.size, problem.combiner
     piece = max(ceil_div(count * outer * inner, _MOST_GROUPS), _SHORTEST_PIECE)
     grid, shift = (outer, ceil_div(count, piece), inner), (ceil_div(bins, _OWNED) - 1).bit_length()
-    tables, size = plan.scratch((outer, grid[1], bins * inner), by.dtype), _group_size(plan)
+    tables, size = plan.scratch((outer, grid[1], bins * inner), by.dtype), min(plan.group_size, 128)
     sizes = _Sizes(tuple(map(lang.divisor, grid)), piece, shift, 1 << shift)
     plan.launch_groups(
         _kernel(by, size), tables.size // bins, problem.arrays(), tables, sizes=sizes, size=size
