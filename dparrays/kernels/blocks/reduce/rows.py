@@ -8,10 +8,12 @@ The first array has the full shape, and its memory order is followed. The others
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack
+from types import MethodType
 from typing import Any, NamedTuple
 
 from .... import language as lang
@@ -212,6 +214,12 @@ def plan_rows(
         _launch(plan, family, program, operands, scalars, rows, reductions if split else None)
 
 
+@functools.lru_cache(256)
+def _known_kernel(family: str, function: Callable[..., None], owner: Hashable, *kind: Any) -> Kernel:
+    """For a program that is a method: those of equal owners do not count as equal themselves."""
+    return _kernel(family, MethodType(function, owner), *kind)
+
+
 def _launch(
     plan: Plan,
     family: str,
@@ -249,7 +257,11 @@ def _launch(
         tasks, axes, grid[-1], length, span or 0, lang.divisor(width), partials, tasks // counts[0]
     )
     for known in range((reductions or 0) + 1):
-        run = _kernel(family, program, tiling._replace(known=known), cut, plan.real_bytes)
+        kind = tiling._replace(known=known), cut, plan.real_bytes
+        if isinstance(program, MethodType):
+            run = _known_kernel(family, program.__func__, program.__self__, *kind)
+        else:
+            run = _kernel(family, program, *kind)
         if family == "gpu":
             plan.launch_groups(run, ceil_div(tasks * width, plan.group_size), *arguments, sizes=sizes)
         elif family == "cpu":
