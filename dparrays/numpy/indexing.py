@@ -64,6 +64,18 @@ def _width(entry: Any) -> int:
     return int(entry.ndim) if entry.dtype == bool else 1
 
 
+def _name_a_mask(arrays: list[Any], sizes: list[int]) -> bool:
+    """Whether they are `nonzero(mask)` of a mask of these sizes, which as an index needs no scatter."""
+    return bool(arrays) and all(
+        type(a) is Masked
+        and a.coordinate == axis
+        and not a.full.cell.version
+        and a.mask is arrays[0].mask
+        and a.mask.shape == tuple(sizes)
+        for axis, a in enumerate(arrays)
+    )
+
+
 def _parse(t: Tracer, x: Traced, index: Any) -> _Index:
     entries = [_entry(t, entry) for entry in (index if isinstance(index, tuple) else [index])]
     basic = [part for e in entries for part in ([e] if is_basic(e) else [slice(None)] * _width(e))]
@@ -84,6 +96,8 @@ def _parse(t: Tracer, x: Traced, index: Any) -> _Index:
     if len(arrays) > 1 or (arrays and type(arrays[0]) is Traced and arrays[0].is_known):
         arrays = [part for a in arrays for part in (np.nonzero(a) if a.dtype == bool else [a])]
         arrays = [a if type(a) is Masked else t.traced(a) for a in arrays]
+    if _name_a_mask(arrays, [view.shape[axis] for axis in axes]):
+        arrays = [Traced(t, arrays[0].mask)]
     advanced = [i for i, e in enumerate(entries) if e is not None and e is not ... and type(e) is not slice]
     if not axes or advanced[-1] - advanced[0] < len(advanced):
         return _Index(view, axes[0] if axes else 0, arrays)
@@ -253,8 +267,10 @@ def _nonzero(t: Tracer, a: Any) -> Any:
     if (x := t.traced(a)).is_known or not x.ndim:
         return NotImplemented
     graph, mask = t.graph, t.value(x, "bool")
-    places = (graph.along(graph.positions(n), axis, x.ndim) for axis, n in enumerate(x.shape))
-    return tuple(Masked(Traced(t, graph.expand(place, x.shape)), mask, 0) for place in places)
+    places = (
+        graph.expand(graph.along(graph.positions(n), a, x.ndim), x.shape) for a, n in enumerate(x.shape)
+    )
+    return tuple(Masked(Traced(t, place), mask, 0, coordinate=axis) for axis, place in enumerate(places))
 
 
 offered(lambda t, a: np.nonzero(t.traced(a).reshape(-1))[0], "flatnonzero")

@@ -35,10 +35,11 @@ _TAKERS = re.compile(
 
 
 class Masked(StandIn):
-    def __init__(self, full: Traced, mask: Value, axis: int) -> None:
+    def __init__(self, full: Traced, mask: Value, axis: int, coordinate: int | None = None) -> None:
         """The mask covers the axes of `full` from `axis` on, which stand for one."""
         self.tracer, self.full, self.mask, self.axis = full.tracer, full, mask, axis
         self.ndim, self.dtype = full.ndim - len(mask.shape) + 1, full.dtype
+        self.coordinate = coordinate  # which result of `nonzero` it is
         self.after, self.line = self.ndim - axis - 1, users_line()
 
     def like(self, full: Traced, after: int | None = None) -> Masked:

@@ -87,6 +87,7 @@ x[m] = np.where(y[m] > 0, y[m], 0).clip(0, 1).astype('float32'); np.nanmax(n[m])
 part = x[m]; part += 1; part[part < 0.5] = 0; y[m] = part; np.count_nonzero(part)
 j = np.where(m, k, 99); x[m] = v[j[m]]; y[j[m], 0] = x[m]; np.add.at(v, j[m], 1)
 x[np.where(m)] = 1; y[np.nonzero(r)[0]] -= 1; x[np.nonzero(y > 0)].sum(), x[r, k[r, 0]].sum()
+a, b = np.nonzero(m); q[a, b] = 2; q[b, a] += x[a, b]; b -= 1; y[a, b] = 0; np.add.at(k, np.where(m), 1)
 np.divide(x, y, out=x, where=m); np.copyto(y, v, where=~m); np.putmask(k, m, 9); None
 x.sum(1, where=m), x.mean(where=r[:, None]), x.max(0, where=m, initial=-1), x.std(where=m), m.all(0, where=m)
 """
@@ -110,7 +111,7 @@ np.vecdot(x, y), np.linalg.vector_norm(x, axis=0), np.polyval(v, x), np.polyval(
 """
 MOVING = """
 np.roll(x, 2, 1), np.roll(x, -3), np.roll(c, (1, 9), (0, 2)), np.roll(v, 7), np.fft.fftshift(x)
-np.diff(x), np.diff(u, 2, 0), np.diff(v, prepend=0), np.gradient(x, 0.5), np.append(v, s)
+np.cumsum(x.T, 0) % 19 - 9, np.diff(x), np.diff(u, 2, 0), np.diff(v, prepend=0), np.gradient(x, 0.5), np.append(v, s)
 np.tile(v, (2, 2)), np.tril(x), np.triu(c, 1), np.repeat(v[:3], [1, 0, 2]), np.resize(v, (2, 9))
 np.hstack([x, k]), np.vstack((x, v)), np.dstack([x, y]), np.column_stack([v, i]), np.stack([x, y], -1)
 np.block([[x, y], [y, x]]), np.r_[v, 0], np.c_[v, i], np.clip(k, 1, 3, k), np.bincount([0, 2], v[:2])
