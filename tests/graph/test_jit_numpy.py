@@ -97,6 +97,7 @@ x.argmax(), x.argmin(1, keepdims=True), u.argmax(0), m.argmax(1), n.argmax(1), n
 np.nansum(n), np.nanmean(n, 0), np.nanstd(n, 1, ddof=1), np.nanmax(n, 0), np.nanprod(n), np.nanargmin(n)
 np.nanmin(n * np.nan, 1), np.nanvar(n[:1], 0, ddof=1), np.nancumsum(n, 1), np.nanmean(k)
 x.cumsum(), np.cumprod(x, 0), u.cumsum(1), m.cumsum(0), np.cumsum(c, -1, 'float64'), np.minimum.accumulate(u)
+np.cumsum(x.T, 0) % 19 - 9, np.cumsum(c.T, 1) * 2
 np.add.reduce(x), np.logical_or.reduce(m, 1), np.fmax.reduce(n, None), np.multiply.outer(v, x), np.ptp(x, 0)
 np.linalg.norm(x), np.linalg.norm(x, 1, 0), np.linalg.norm(v, np.inf), np.linalg.norm(c, 3, 1, True)
 np.average(x, 1, v), np.average(x, weights=abs(y)), np.cov(x), np.corrcoef(x), np.trapezoid(x, v)
@@ -111,7 +112,7 @@ np.vecdot(x, y), np.linalg.vector_norm(x, axis=0), np.polyval(v, x), np.polyval(
 """
 MOVING = """
 np.roll(x, 2, 1), np.roll(x, -3), np.roll(c, (1, 9), (0, 2)), np.roll(v, 7), np.fft.fftshift(x)
-np.cumsum(x.T, 0) % 19 - 9, np.diff(x), np.diff(u, 2, 0), np.diff(v, prepend=0), np.gradient(x, 0.5), np.append(v, s)
+np.diff(x), np.diff(u, 2, 0), np.diff(v, prepend=0), np.gradient(x, 0.5), np.append(v, s)
 np.tile(v, (2, 2)), np.tril(x), np.triu(c, 1), np.repeat(v[:3], [1, 0, 2]), np.resize(v, (2, 9))
 np.hstack([x, k]), np.vstack((x, v)), np.dstack([x, y]), np.column_stack([v, i]), np.stack([x, y], -1)
 np.block([[x, y], [y, x]]), np.r_[v, 0], np.c_[v, i], np.clip(k, 1, 3, k), np.bincount([0, 2], v[:2])

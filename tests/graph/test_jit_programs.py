@@ -7,9 +7,10 @@ import pytest
 
 from benchmarks.programs import PROGRAMS
 from tests.graph.agreement import assert_agrees
-from tests.support import FULL
+from tests.support import FULL, PLANNED_AS_GPU
 
-LEFT = {"split_step": {"numpy.fft.fft2", "numpy.fft.ifft2"}, "nearest_neighbours": {"numpy.argsort"}}
+LEFT = {"split_step": {"numpy.fft.fft2", "numpy.fft.ifft2"}}
+LEFT["nearest_neighbours"] = set() if PLANNED_AS_GPU else {"numpy.argsort"}  # which only orders the ties
 
 
 @pytest.mark.parametrize("scale", [0.002, *[0.2] * FULL])
