@@ -14,7 +14,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .. import language as lang
 from ..language import Array, Divisor, Kernel, NdItem
@@ -43,7 +43,7 @@ class _Sizes(NamedTuple):
 
 
 @lang.device_func
-def _sorts_before(a: Any, i: int, b: Any, j: int) -> Any:
+def _sorts_before(a: float, i: int, b: float, j: int) -> bool:
     if a < b or (b != b and a == a):
         return True
     return i < j and (a == b or (a != a and b != b))
@@ -51,7 +51,7 @@ def _sorts_before(a: Any, i: int, b: Any, j: int) -> Any:
 
 def _selector(last: bool, of_lists: bool) -> Callable[..., None]:
     @lang.device_func
-    def beats(a: Any, i: int, b: Any, j: int) -> Any:
+    def beats(a: float, i: int, b: float, j: int) -> bool:
         return _sorts_before(b, j, a, i) if last else _sorts_before(a, i, b, j)
 
     @lang.device_func

@@ -165,14 +165,15 @@ class _Way(NamedTuple):
 def _on_cpu(plan: Plan, by: Combiner, shape: Shape, may_regroup: bool) -> _Way:
     outer, _, inner = shape
     walk = _down_columns if inner > 1 else _along_vectors if may_regroup else _in_turn
-    kernel = _cpu_kernel(by, walk, 1 if walk is _in_turn else plan.lanes)
+    lanes = plan.lanes if walk is _along_vectors else min(plan.lanes, 1 << (inner - 1).bit_length())
+    kernel = _cpu_kernel(by, walk, lanes)
 
     def launch(tensors: Any, sizes: _Sizes) -> None:
         tasks = streaming_tasks(plan, sizes.tasks, 2 * math.prod(shape))
         plan.launch_workers(kernel, tasks, tasks, sizes=(*tensors, sizes))
 
     blocks = max(ceil_div(inner, _WIDEST), min(ceil_div(plan.device.compute_units, outer), inner // 64))
-    block = round_up(ceil_div(inner, blocks), plan.lanes)
+    block = round_up(ceil_div(inner, blocks), lanes)
     return _Way(launch, ceil_div(1 << 16, inner), 4 * min(inner, 64), block)
 
 
