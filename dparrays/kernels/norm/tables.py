@@ -43,14 +43,15 @@ class Group(NamedTuple):
 
 
 class Given(NamedTuple):
-    """A caller's `GivenStats`, with zeros for those that it lacks."""
+    """A caller's `GivenStats`: just the mean and variance, or all four with zeros for one that it lacks."""
 
     arrays: tuple[Any, ...]
     strides: tuple[Shape, ...]
 
     @classmethod
     def of(cls, plan: Plan, stats: GivenStats | None, shape: Shape) -> Given:
-        arrays = tuple(tensor or plan.filled(shape) for tensor in stats or ())
+        has_hidden = stats and (stats.remainder or stats.deviation)
+        arrays = tuple(tensor or plan.filled(shape) for tensor in stats or () if tensor or has_hidden)
         return cls(arrays, tuple(tensor.strides for tensor in arrays))
 
 
@@ -134,9 +135,10 @@ def store_moments(moments: Pointer, groups: int, group: int, found: Statistics) 
 
 def load_moments(given: Given, at: tuple[int, int]) -> Statistics:
     """The remainder and the deviation count only while they agree with what the caller may have edited."""
-    mean, remainder, var, deviation = (
-        array[lang.offset(at, strides)] for array, strides in zip(*given, strict=True)
-    )
+    values = [array[lang.offset(at, strides)] for array, strides in zip(*given, strict=True)]
+    if len(values) == 2:
+        return Statistics(values[0], lang.splat(0.0), values[1], lang.sqrt(values[1]))
+    mean, remainder, var, deviation = values
     limits = np.finfo("float64" if given.arrays[2].dtype == "float64" else "float32")
     square, step = deviation * deviation, float(limits.smallest_subnormal)
     overflowed = (var == math.inf) & (deviation > _LARGEST_ROOT)
