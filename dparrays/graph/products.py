@@ -48,7 +48,7 @@ def _sum_of_products(graph: Graph, a: Value, b: Value, axes: Shape) -> Value:
 def _suits_a_gemm(dtype: str, batch: int, rows: int, columns: int, depth: int) -> bool:
     batch, rows, columns, depth = map(example, (batch, rows, columns, depth))
     is_tiny = batch > 1 and (rows * columns == 1 or rows * columns * depth <= _TINY)
-    is_tiny |= max(rows, columns) >= _MANY_ROWS and min(rows, columns) * depth <= _TINY_MATRIX
+    is_tiny |= batch * max(rows, columns) >= _MANY_ROWS and min(rows, columns) * depth <= _TINY_MATRIX
     return dtype in FLOAT_TYPES and not is_tiny
 
 

@@ -155,7 +155,8 @@ def test_siblings_become_one_and_gates_cost_no_pass(rows):
     titles = [step.operation.split()[0] for step in explained.steps]
     assert titles[:2] == ["linear", "element-wise"]
     assert titles[2:] in (["linear"] * 4, ["gated_linear"] * 2)
-    assert explained.constant_bytes < 1.3 * sum(weight.nbytes for weight in weights)
+    each = 2.6 if PLANNED_AS_GPU else 1.3  # Hopper splits float32 in two
+    assert explained.constant_bytes < each * sum(weight.nbytes for weight in weights)
 
 
 def test_a_gpu_takes_a_gate_as_one_product():

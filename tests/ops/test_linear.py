@@ -121,3 +121,16 @@ def test_hopper_splits_k_where_tiles_are_few(inputs, launches, monkeypatch):
     dpa.linear(np.empty((512, inputs), "float16"), np.empty((768, inputs), "float16"))
     names = [launch.kernel.origin.__name__ for launch in place.launches]
     assert names == ["pack_panels", "hopper_product", "thin_product"][: 1 + launches]
+
+
+@pytest.mark.skipif(not DEVICE and not FULL, reason="it is for NVIDIA's tensor cores")
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(2, 8, 16), (7, 584, 531), (13, 4104, 40)])
+def test_few_rows_of_halves(rows, inputs, outputs):
+    rng = np.random.default_rng(0)
+    x, weight = (
+        normal(rng, (rows, inputs), "float16"),
+        normal(rng, (outputs, inputs), "float16", inputs**-0.5),
+    )
+    bias, residual = normal(rng, outputs, "float16"), normal(rng, (rows, outputs), "float16")
+    y = dpa.linear(*map(on_device, (x, weight, bias)), residual=on_device(residual))
+    assert_close(y, x.astype(float) @ weight.T + bias + residual)

@@ -11,6 +11,7 @@ from ..blocks.copy import packed
 from ..blocks.epilogue import PLAIN
 from ..blocks.gemm import gpu
 from ..blocks.gemm.thin import plan_sum
+from ..blocks.gemm.thin.gpu import suits_tensor_cores
 from . import forms
 
 _FEWEST = 4  # rows or columns: a thin product's tile holds them all
@@ -46,6 +47,8 @@ def refuse_thin(problem: Linear, device: DeviceInfo) -> str | None:
         return None
     if min(rows, columns) > forms.FEW:
         return f"it takes up to {forms.FEW} rows or columns"
+    if suits_tensor_cores(x, problem.weight, device) and not forms.has_few_columns(problem):
+        return None
     matrix, needs_no_copy = (
         (x, x.strides[2] == 1) if forms.has_few_columns(problem) else (problem.weight, problem.is_frozen)
     )

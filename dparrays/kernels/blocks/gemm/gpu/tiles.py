@@ -19,7 +19,7 @@ from .....planning.plan import Plan
 
 Totals = tuple[Vec, ...]
 _WARP = 32
-DEEP_DOUBLES = 1024
+DOUBLES = 128, 4, 3, 2
 
 
 def longest_sum(dtype: str) -> int:
@@ -152,7 +152,7 @@ class MmaTile(Tile):
 
     def warp_part(self, member: int) -> tuple[int, int, range, range]:
         """Its top and left, and the starts of its blocks from there."""
-        height = min(self.rows // 2, 64)
+        height = min(self.rows // 2, 64) if self.items <= 4 * _WARP else 32
         warps_across = self.items // _WARP // (self.rows // height)
         down, across, _ = lang.unravel(member, (0, warps_across, _WARP))
         width = self.columns // warps_across
@@ -213,10 +213,12 @@ class DoubleTile(MmaTile):
 
 def choose_tile(plan: Plan, dtype: str, columns: int, depth: int, *, k_adjacent: bool) -> Tile:
     device, chunk = plan.device, CHUNK_BYTES // itemsize(dtype)
-    if device.hopper and dtype == "float64":  # two work-groups hide each other's epilogue, one loads less
-        width = 32 if columns <= 32 else 64 if columns <= 64 or depth < DEEP_DOUBLES else 128
-        items, stages, resident = (8 * _WARP, 4, 1) if width == 128 else (4 * _WARP, 3, 2)
-        return DoubleTile(128, width, 16, stages, items, dtype, plan.real_bytes, k_adjacent, resident)
+    if device.hopper and dtype == "float64":
+        rows, warps, stages, resident = DOUBLES
+        width = 32 if columns <= 32 else 64
+        return DoubleTile(
+            rows, width, 16, stages, warps * _WARP, dtype, plan.real_bytes, k_adjacent, resident
+        )
     tensor_cores = device.tensor_cores and device.sub_group_size == _WARP and dtype in HALF_TYPES
     items = 4 * _WARP if tensor_cores else plan.group_size
     rows = 128 if items > 64 and dtype != "float64" and device.local_bytes >= 96 << 10 else 64

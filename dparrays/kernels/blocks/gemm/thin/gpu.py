@@ -7,6 +7,9 @@
 Neighbouring items read neighbouring vectors of the matrix: in dots they belong to one team, and in axpys to
 neighbouring teams. It takes 2 * rows * columns * k operations, and no local memory. Device memory sees the
 matrix once, and further tiles of rows find it in the caches.
+
+Several rows of halves would wait for the arithmetic, so a warp takes them by 16 columns on NVIDIA's tensor
+cores. Both operands go from memory straight into fragments, and each item ends up with a tile of its own.
 """
 
 from __future__ import annotations
@@ -17,10 +20,12 @@ import math
 from typing import NamedTuple
 
 from ..... import language as lang
-from .....language import Array, Divisor, Kernel, NdItem, Vec
-from .....language._hardware import CHUNK_BYTES
+from .....dtypes import HALF_TYPES
+from .....language import Array, Divisor, Kernel, NdItem, Pointer, Vec
+from .....language._hardware import CHUNK_BYTES, mma
+from .....language.typed import load_typed
 from .....layout import Shape, Tensor
-from .....planning.plan import Plan, ceil_div, round_up
+from .....planning.plan import DeviceInfo, Plan, ceil_div, round_up
 from ...copy import packed
 from ...epilogue import Ending, Epilogue, Target
 from ...loops import Values, iterate
@@ -39,6 +44,7 @@ class _Tile(NamedTuple):
     steps: int  # of a round
     stored: int = 1  # adjacent results of one access
     paired: bool = False
+    halves: str = ""  # their type, if tensor cores multiply them
 
 
 class _Sizes(NamedTuple):
@@ -79,6 +85,39 @@ def _multiplied(tile: _Tile, few: Array, matrix: Array, at: Shape, rank: int, s:
     return iterate(0, lang.blocks_in(s.span, tile.steps * stride), zeros, take_round)
 
 
+def _on_tensor_cores(tile: _Tile, few: Array, matrix: Array, at: Shape, _rank: int, s: _Sizes) -> Values:
+    """Four items share two columns, and each loads a quarter of a step's k. Any order of k will do."""
+    (piece, batch, _, left), (line, quarter) = at, lang.div_mod(lang.sub_group_rank(), 4)
+    stop = lang.minimum((piece + 1) * s.span, few.shape[2])
+    rows = [
+        line // 2 * tile.rows + line % 2 + i for i in range(0, tile.rows, 2)
+    ]  # so that totals are adjacent
+    starts = [
+        x.at(batch, lang.minimum(i, x.shape[1] - 1))
+        for x, own in ((matrix, (left, left + 1)), (few, rows))
+        for i in own
+    ]
+
+    def load(start: Pointer, k: int) -> Vec:
+        words = load_typed(lang.carve(start + lang.minimum(k, stop - 8), 0, "int32"), 4)
+        return lang.where(k < stop, words, 0)  # type: ignore[no-any-return]
+
+    def take_round(totals: Values, index: int) -> Values:
+        ks = [
+            piece * s.span + (index * tile.steps + step) * tile.deep + quarter * 8
+            for step in range(tile.steps)
+        ]
+        for (even, odd, *factors), j in itertools.product([[load(p, k) for p in starts] for k in ks], (0, 2)):
+            columns = even[j], odd[j], even[j + 1], odd[j + 1]
+            totals = tuple(
+                mma(tile.halves, columns, (x[j], x[j + 1]), t) for x, t in zip(factors, totals, strict=True)
+            )
+        return totals
+
+    totals = iterate(0, s.span // (tile.steps * tile.deep), (lang.splat(0.0, 4),) * len(rows), take_round)
+    return tuple(total[lane] for total in totals for lane in (0, 2, 1, 3))
+
+
 @functools.lru_cache(256)
 def _kernel(tile: _Tile, epilogue: Epilogue) -> Kernel:
     together = 2 if tile.paired else tile.stored
@@ -111,8 +150,12 @@ def _kernel(tile: _Tile, epilogue: Epilogue) -> Kernel:
             ((piece, batch, lang.minimum(top + i, rows - 1)), lang.minimum(left + j, columns - together))
             for i, j in cells
         ]
-        early = [fetch_terms(e, *place) for place in places if tile.rows == 1]  # which hides their latency
-        own = _multiplied(tile, few, matrix, (piece, batch, top, left), rank, s)
+        early = [
+            fetch_terms(e, *place) for place in places if tile.rows * tile.columns <= 8
+        ]  # which hides their latency
+        own = (_on_tensor_cores if tile.halves else _multiplied)(
+            tile, few, matrix, (piece, batch, top, left), rank, s
+        )
         terms = early or [fetch_terms(e, *place) for place in places]
         totals = iterate(0, s.shuffles, own, exchange)
         for (i, j), place, (bias, residual) in zip(cells, places, terms, strict=True):
@@ -136,6 +179,11 @@ def _lanes(axis: int, *tensors: Tensor) -> int:
     return next((n for n in fitting if all(t.has_vectors(axis, n) for t in tensors)), 1)
 
 
+def suits_tensor_cores(few: Tensor, matrix: Tensor, device: DeviceInfo) -> bool:
+    has_chunks = few.dtype == matrix.dtype in HALF_TYPES and _lanes(2, matrix, few) == 8
+    return device.tensor_cores and has_chunks and 1 < few.shape[1] <= 16 <= matrix.shape[1]
+
+
 def plan_pieces(plan: Plan, few: Tensor, matrix: Tensor, target: Target) -> Tensor | None:
     """The partial sums, unless there is one piece, which goes to the target.
 
@@ -143,20 +191,28 @@ def plan_pieces(plan: Plan, few: Tensor, matrix: Tensor, target: Target) -> Tens
     """
     (batch, rows, depth), columns, device = few.shape, matrix.shape[1], plan.device
     height, paired = min(_power_of_two(rows), 4), columns > target.y.shape[2]
-    if paired or columns == 1 or (depth > 1 and abs(matrix.strides[2]) < abs(matrix.strides[1])):
+    if suits_tensor_cores(few, matrix, device):
+        tile = _Tile(2 if rows <= 8 else 4, 2, 32, True, _LOADS // 2, paired=paired, halves=few.dtype)
+    elif paired or columns == 1 or (depth > 1 and abs(matrix.strides[2]) < abs(matrix.strides[1])):
         few = packed(plan, few) if matrix.strides[2] == 1 and few.strides[2] != 1 else few
         width = 1 if columns == 1 else max(height, 2)
         tile = _Tile(height, width, _lanes(2, matrix, few), True, _LOADS // max(width, 2), paired=paired)
     else:
         tile = _Tile(height, _lanes(1, matrix), 1, False, _LOADS if depth > 4 and height == 1 else 4)
     across, down = ceil_div(columns, tile.columns), ceil_div(rows, tile.rows)
+    across, down = (round_up(across, 8), 4) if tile.halves else (across, down)  # as in a warp
     tiles, rounds = batch * across * down, ceil_div(depth, tile.deep * tile.steps)
 
-    size = min(_power_of_two(rounds), device.sub_group_size)
-    if not tile.along_k:  # eight teams side by side read a cache line
-        wanted = _power_of_two(ceil_div(_BUSY * device.compute_units, tiles))
-        size = min(size, wanted, device.sub_group_size // min(_power_of_two(across), 8))
-    rounds, pieces = ceil_div(rounds, size), ceil_div(depth, size * longest_sum(plan.real) // 2)
+    filling = _power_of_two(ceil_div(_BUSY * device.compute_units, tiles))
+    if tile.along_k:  # eight items of a team read a cache line, and otherwise eight teams do
+        wanted = 1 if tile.halves else max(4 * filling, 8 // tile.rows)
+    else:
+        wanted = min(filling, device.sub_group_size // min(_power_of_two(across), 8))
+    size = min(_power_of_two(rounds), device.sub_group_size, wanted)
+    rounds, pieces = (
+        ceil_div(rounds, size),
+        ceil_div(depth, size * longest_sum(tile.halves or plan.real) // 2),
+    )
     if rounds > 2 * _ROUNDS_OF_A_LAUNCH and tiles * size < _BUSY * device.compute_units:
         plenty = _PLENTY * device.compute_units // (tiles * size)
         pieces = max(pieces, min(plenty, rounds // _ROUNDS_OF_A_LAUNCH))

@@ -18,7 +18,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...... import language as lang
 from ......language import Divisor, Kernel, NdItem, Pointer, Records, Vec
@@ -66,8 +66,8 @@ class PhaseEntry(NamedTuple):
 class Operands(NamedTuple):
     x: Address  # a tensor map
     panels: Address
-    phases: Records[PhaseEntry]
-    segments: Records[Segment]
+    phases: Any  # records of `PhaseEntry`; or for a plain product, which needs no tables, just its positions
+    segments: Any  # records of `Segment`, or else ()
     results: Results
     absent: Absent  # empty unless rows are listed, and the others must become zeros
     fallback: Fallback  # empty unless `Storing.zeros` is set
@@ -89,9 +89,16 @@ class Sizes(NamedTuple):
 
 
 @lang.unrolled
+def _segment(o: Operands, entry: int) -> Segment:
+    """Small tiles would wait for a table: the producer is one item, and each of its loads a delay."""
+    return o.segments[entry] if isinstance(o.segments, Records) else Segment((0,) * len(o.phases), 0, 1)
+
+
+@lang.unrolled
 def _locate(index: int, o: Operands, s: Sizes) -> tuple[Place, PhaseEntry]:
     *boxes, phase_index, column_tile = lang.unravel(index, s.grid)
-    corner, phase = tuple(i * side.value for i, side in zip(boxes, s.box, strict=True)), o.phases[phase_index]
+    corner = tuple(i * side.value for i, side in zip(boxes, s.box, strict=True))
+    phase = o.phases[phase_index] if isinstance(o.phases, Records) else PhaseEntry(0, 1, o.phases, 0)
     place = Place(
         corner=corner,
         box=s.box,
@@ -118,7 +125,8 @@ def _producer(tile: Tile) -> Callable[[int, Ring, Operands, Sizes], None]:
     def prefetch_tables(o: Operands) -> None:
         """Together, or else each would miss the cache in turn before the first copy."""
         prefetch_map(o.x)
-        prefetch(o.segments.data)
+        if isinstance(o.segments, Records):
+            prefetch(o.segments.data)
 
     @lang.device_func
     def produce(index: int, ring: Ring, o: Operands, s: Sizes) -> None:
@@ -127,7 +135,7 @@ def _producer(tile: Tile) -> Callable[[int, Ring, Operands, Sizes], None]:
             place, phase = _locate(index, o, s)
             for block in range(s.blocks if is_present(place.corner, o.results) else 0):
                 for entry in range(phase.first_segment, phase.stop_segment):
-                    fetch(ring, place, block, o.segments[entry], o, s)
+                    fetch(ring, place, block, _segment(o, entry), o, s)
                     ring = advanced(ring)
             index += s.work_groups
 
@@ -159,6 +167,7 @@ def _multiplier(tile: Tile) -> Callable[..., tuple[Totals, Ring]]:
             sums += add_split_product(totals[strip * each : (strip + 1) * each], fragments, panel, row_bytes)
         return tuple(sums)
 
+    lag = int(tile.lags)
     add_tap, consumer_bytes = add_split_tap if tile.split else start_tap, tile.strips * strip_bytes
 
     @lang.unrolled
@@ -168,18 +177,32 @@ def _multiplier(tile: Tile) -> Callable[..., tuple[Totals, Ring]]:
             return add_tap(totals, stage, rows, stage + (s.panels_start + tap * panel_bytes), member)
 
         totals = iterate(0, taps, totals, step)
-        return totals if tile.split else await_wgmmas(totals)  # meanwhile, another consumer multiplies
+        return totals if tile.split else await_wgmmas(totals, pending=lag)
+
+    @lang.unrolled
+    def settled(totals: Totals) -> Totals:
+        return await_wgmmas(totals)
+
+    @lang.unrolled
+    def release(ring: Ring, stage: int, member: int) -> None:
+        vacate(ring._replace(stage=stage), member)
 
     @lang.device_func
     def multiply_tile(
         totals: Totals, phase: PhaseEntry, consumer: int, member: int, ring: Ring, o: Operands, s: Sizes
     ) -> tuple[Totals, Ring]:
-        entry, steps = phase.first_segment, s.blocks * (phase.stop_segment - phase.first_segment)
+        entry, steps, held = phase.first_segment, s.blocks * (phase.stop_segment - phase.first_segment), -1
         while steps:  # as one loop without `range`, whose upkeep would leave the tensor cores idle
-            taps = o.segments[entry].taps
+            taps = _segment(o, entry).taps
             totals = multiply(totals, await_filled(ring), taps, consumer, member, s)
-            ring, steps = vacate(ring, member), steps - 1
+            if held >= 0 or not lag:
+                release(ring, held if lag else ring.stage, member)
+            held, ring, steps = ring.stage, advanced(ring), steps - 1
             entry = entry + 1 if entry + 1 < phase.stop_segment else phase.first_segment
+        if lag:
+            totals = settled(totals)
+            if held >= 0:
+                release(ring, held, member)
         return totals, ring
 
     return multiply_tile

@@ -197,9 +197,9 @@ def _plan(plan: Plan, given: Product) -> None:
     fallback = plan_fallback(plan, conv, results.bias) if zeros else ()
     absent = absent_steps(given) if form.listed and given.zero_fill else ()
     x = boxes.tensor_map(product.x, tile.depth, rounds_to_tf32=dtype == "float32" and not split)
-    operands = Operands._make(
-        (x, panels, plan.records(entries), plan.records(found), results, absent, fallback)
-    )
+    is_plain = len(phases) == len(taps) == 1 and not any(taps[0].shift + phases[0].first)
+    tables = (entries[0].positions, ()) if is_plain else (plan.records(entries), plan.records(found))
+    operands = Operands._make((x, panels, *tables, results, absent, fallback))
     run = product_kernel(tile, storing)
     plan.launch_groups(run, sizes.work_groups, operands, sizes=sizes, size=tile.items, resident=tile.resident)
 

@@ -43,6 +43,11 @@ class Tile(NamedTuple):
         return (1 + self.consumers) * WARPGROUP
 
     @property
+    def lags(self) -> bool:
+        """Whether a stage is awaited once the next has begun. Otherwise consumers fill each other's gaps."""
+        return self.consumers == 1 and not self.split
+
+    @property
     def panel_bytes(self) -> int:
         """Of the weights for one tap and one block of k."""
         return self.columns * self.row_bytes * (1 + self.split)
