@@ -16,26 +16,32 @@ KINDS = [("float16", 64, None, 3), ("float32", 128, "bool", 2)] + FULL * [
     for dtype, sizes in (("float16", (40, 128, 256)), ("float32", (64, 96)))
     for size in sizes
     for mask in (None, "bool", "float32")
-    for consumers in (1, 2, 3)
+    for consumers in (1, 2, 3, 4)
 ]
 
 
 @pytest.mark.parametrize(("dtype", "size", "mask", "consumers"), KINDS)
 def test_hoppers_products_stay_under_way(dtype, size, mask, consumers, monkeypatch):
-    def choose(problem, _device):
-        return min(hopper_plan.forms_for(problem), key=lambda form: abs(form.consumers - consumers))
+    def nearest(problem, forms_for=hopper_plan.forms_for):
+        return [min(forms_for(problem), key=lambda form: abs(form.consumers - consumers))]
 
-    monkeypatch.setattr(hopper_plan, "choose_form", choose)
+    monkeypatch.setattr(hopper_plan, "forms_for", nearest)
     place, q = run_on(ImaginedPlace(HOPPER), monkeypatch), np.zeros((2, 70, 512, size), dtype)
     dpa.attention(q, q, q, mask=mask and np.zeros((512, 512), mask))
     *helpers, attention = map(binaries.fetch_ptx, place.launches)
     report = binaries.link(attention.code, "sm_90a").report
     assert attention.entry == "hopper_attention"
     assert attention.local_bytes <= HOPPER.local_bytes
+    launch = place.launches[
+        -1
+    ]  # with fewer registers, a consumer would wait for ever for those that it claims
+    assert (
+        int(re.search(r"Used (\d+) reg", report)[1])
+        == 8192 // (launch.group_size * launch.resident_groups) * 8
+    )
     assert "Performance Loss" not in report, report
-    assert int(re.search(r"(\d+) bytes stack frame", report)[1]) <= 32, (
-        report
-    )  # a few of the producer's words
+    # The producer spills a few words, and a consumer some for a mask's block that starts before key 0.
+    assert int(re.search(r"(\d+) bytes stack frame", report)[1]) <= (256 if mask else 32), report
     assert not any(b".f64" in ptx.code for ptx in (*helpers, attention))
 
 

@@ -160,17 +160,19 @@ def test_every_kernel_matches_the_oracle(kind):
         check(*draw(rng, *kind), rng)
 
 
+@pytest.mark.skipif(bool(DEVICE), reason="it describes the default device differently")
 @pytest.mark.parametrize("few", [False, True])
 def test_with_many_narrow_cores_and_small_work_groups(few, pretend):
     """Keys are then split, and tiles are those of AVX2."""
-    if DEVICE:
-        pytest.skip("it describes the default device differently")
     pretend(vector_bytes=32, compute_units=48, max_group_size=64)
     rng = np.random.default_rng(few)
     q = normal(rng, (2, 2, 2 if few else 30, 12))
     k, v = normal(rng, (2, 2, 1, 4500, 12))
     mask = np.arange(4500) >= np.array([3000, 4500]).reshape(2, 1, 1, 1)  # some splits see nothing, or all
     check((q, k, v), {"mask": mask, "causal": True}, rng)
+    v[:, :, 0] = np.nan
+    for y in results_of(GRAPH_ATTENTION.call_with, q, k, v, mask=mask, skips=False):
+        assert np.isnan(y[0]).all()
 
 
 def layer(queries, keys, dtype="float32"):

@@ -167,7 +167,7 @@ class _Panels(NamedTuple):
 
         def turn(square: int) -> None:
             found = [lang.load(sums + (square * lanes + i) * self.width, lanes) for i in range(lanes)]
-            for r, row in enumerate(lang.transpose([softmax.result(each, w.empty) for each in found])):
+            for r, row in enumerate(lang.transpose([work.result(w, softmax, each) for each in found])):
                 lang.store(s.rows + (r * pitch + square * lanes), row)
 
         def store(r: int) -> None:

@@ -72,7 +72,7 @@ class _Rows(NamedTuple):
 
     def finish(self, w: Work, task: Task, s: _Scratch, row: int) -> None:
         softmax = RunningSoftmax(s.stats[0], lang.lane_sum(lang.load(s.stats + self.lanes, self.lanes)))
-        self.store(s.sums, tuple(softmax.result(sums, w.empty) for sums in self.load(s.sums, self.columns)))
+        self.store(s.sums, tuple(work.result(w, softmax, sums) for sums in self.load(s.sums, self.columns)))
         store_row(work.result_row(w, task, row), w.y.strides[5], s.sums, w.v.shape[3], self.lanes)
         work.store_stats(w, task, row, softmax)
 

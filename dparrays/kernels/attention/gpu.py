@@ -160,7 +160,7 @@ class _Tile(NamedTuple):
             for part, vector in enumerate(sums[i :: self.band_rows]):
                 for lane in range(_LANES):
                     column = left + part * _COLUMNS + place * _LANES + lane
-                    value = softmax.result(vector[lane], w.empty)
+                    value = work.result(w, softmax, vector[lane])
                     store = functools.partial(lang.store, target + column * w.y.strides[5], value)
                     lang.when(column < w.v.shape[3], store)
             lang.when(place == 0, lambda: work.store_stats(w, task, row, softmax))

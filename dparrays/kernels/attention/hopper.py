@@ -66,7 +66,6 @@ class Form(NamedTuple):
     value_pieces: int = 1  # of the weights too
     mask_lanes: int = 1
     scales_first: bool = False  # for a mask of numbers; otherwise the exponent's own factor has the scale
-    turns: bool = True
 
     @property
     def group(self) -> Tile:
@@ -263,17 +262,20 @@ def _visible(
         task, (rows, column) = work.find_task(w, note[1]), _rows(consumer, member)
         return task, [work.find_row(w, task, row) for row in rows], note[2] + column
 
-    def masked() -> Values:
+    def masked(clamps: bool) -> Values:
         (task, rows, key), lanes = locate(), form.mask_lanes
         sources, found = [work.mask_row(w, task, *row) for row in rows], []
         for i, vector in enumerate(scaled):
-            places = [
-                lang.clamp(key + 8 * i + lane, 0, w.mask.shape[4] - lanes) for lane in range(0, 2, lanes)
-            ]
+            places = [key + 8 * i + lane for lane in range(0, 2, lanes)]
+            places = [lang.clamp(at, 0, w.mask.shape[4] - lanes) if clamps else at for at in places]
             parts = [work.load_bias(source + place, lanes) for source in sources for place in places]
             bias = lang.join([part[lane] for part in parts for lane in range(lanes)])
             found.append(work.biased(w, vector, bias))
         return tuple(found)
+
+    def apply_mask() -> Values:
+        is_within = (note[2] >= 0) & (w.mask.shape[4] > 1)
+        return lang.branch(is_within, lambda: masked(clamps=False), lambda: masked(clamps=True))
 
     def within_edges() -> Values:
         task, rows, key = locate()
@@ -286,7 +288,7 @@ def _visible(
         return tuple(lang.join([shown_at(i, lane) for lane in range(4)]) for i in range(len(shown)))
 
     scaled = tuple(x * w.scale for x in scores) if form.scales_first else scores
-    shown = lang.branch((flags & _MASKED) != 0, masked, lambda: scaled) if w.mask else scaled
+    shown = lang.branch((flags & _MASKED) != 0, apply_mask, lambda: scaled) if w.mask else scaled
     return lang.branch((flags & _EDGE) != 0, within_edges, lambda: shown)
 
 
@@ -308,7 +310,7 @@ def _store(form: Form, w: Work, state: _State, sums: Values, consumer: int, memb
         softmax = RunningSoftmax(tops[half], totals[half])
         target = work.result_row(w, task, rows[half]) + column
         for i, x in enumerate(sums):
-            pair = softmax.result(lang.shuffle(x, x, (2 * half, 2 * half + 1)), w.empty)
+            pair = work.result(w, softmax, lang.shuffle(x, x, (2 * half, 2 * half + 1)))
             exists = i < len(sums) - 1 or 8 * i + column < w.y.shape[5]
             lang.when(exists, functools.partial(lang.store, target + 8 * i, pair))
         lang.when(column == 0, lambda: work.store_stats(w, task, rows[half], softmax))
@@ -326,7 +328,7 @@ def _vacated_if(wanted: Any, ring: Ring, member: int) -> Ring:
 
 
 def _consumer(form: Form) -> Callable[[int, int, int, Ring, Work, Schedule], None]:
-    takes_turns = form.consumers > 1 and form.turns  # barrier 1 + n lets consumer n start its products
+    takes_turns = form.consumers > 1  # barrier 1 + n lets consumer n start its products
     pair = 2 * WARPGROUP
 
     def zeros(count: int) -> Values:

@@ -104,29 +104,37 @@ def forms_for(problem: Attention) -> list[Form]:
 
     def fits(form: Form) -> bool:
         held = form.value_pieces * (form.columns // 2 + form.keys // 4) + form.keys // 2
-        spare = _SPARE_REGISTERS + (form.keys // 4 if mask else 0)
-        return held + spare <= form.group.registers[1] and form.rings[0].count >= 3 - (form.keys == 32)
+        stages = 3 if form.keys == 128 else 2
+        return held + _SPARE_REGISTERS <= form.group.registers[1] and form.rings[0].count >= stages
 
-    lengths = [keys for keys in (128, 64, 32) if keys == 64 or keys < 64 or problem.k.shape[2] > 64]
-    found = (
-        next(filter(fits, (plain._replace(consumers=n, keys=k) for k in lengths)), None) for n in (1, 2, 3)
-    )
-    return [form for form in found if form]
-
-
-def _tiling(problem: Attention, form: Form, device: DeviceInfo) -> work.Tiling:
-    slots = device.compute_units * form.group.resident
-    return work.tiling_for(problem, form.consumers * WGMMA_ROWS, form.keys).split(problem, slots, 3)
+    lengths = (128, 64, 48, 32)[problem.k.shape[2] <= 64 :]
+    counts = range(1, min(ceil_div(q.shape[2] * problem.sharing, WGMMA_ROWS), 4) + 1)
+    candidates = ([plain._replace(consumers=n, keys=keys) for keys in lengths] for n in counts)
+    return [form for forms in candidates for form in list(filter(fits, forms))[:1]]
 
 
-def choose_form(problem: Attention, device: DeviceInfo) -> Form:
-    def cycles(form: Form) -> float:
-        tiling = _tiling(problem, form, device)
-        rounds = ceil_div(tiling.tiles * tiling.splits, device.compute_units * form.group.resident)
-        steps = ceil_div(problem.k.shape[2], form.keys * tiling.splits)
-        return (rounds * steps + 1) * (form.keys + 32) * {1: 2.3, 2: 2, 3: 2.7}[form.consumers]
+def _cycles(problem: Attention, units: int, form: Form, tiling: work.Tiling) -> float:
+    """A step lasts as long as one consumer's chain of waits, or as the work of all on a compute unit.
 
-    return min(forms_for(problem), key=cycles)
+    The numbers are fitted to measurements. The diagonal's blocks count for more, as they hide scores.
+    """
+    queries, keys, tasks = problem.q.shape[2], problem.k.shape[2], tiling.tiles * tiling.splits
+    scoring, weighing = (pieces * (pieces + 1) / 2 / DEPTH for pieces in (form.key_pieces, form.value_pieces))
+    multiplying = scoring * form.depth * form.group.wgmma_cycles + weighing * form.keys * form.columns / 2
+    chain, share = 900 + multiplying + 9 * form.keys, 100 + 1.2 * multiplying + 2.6 * form.keys
+    groups = min(form.group.resident, ceil_div(tasks, units))
+    step = max(chain, groups * form.consumers * share) + groups * form.rings[0].size / 400
+    seen = min(max(1 - (queries - 1.7 * tiling.queries) / (2 * keys), 0.5), 1) if problem.causal else 1
+    steps = ceil_div(tasks, units * groups) * ceil_div(keys, form.keys * tiling.splits) * seen + 1
+    return steps * step + (4500 + problem.y.size * tiling.splits / 100 if tiling.splits > 1 else 0)
+
+
+def choose(problem: Attention, device: DeviceInfo) -> tuple[Form, work.Tiling]:
+    options, units = [], device.compute_units
+    for form in forms_for(problem):
+        whole = work.tiling_for(problem, form.consumers * WGMMA_ROWS, form.keys)
+        options += [(form, whole), (form, whole.split(problem, units * form.group.resident, 1))]
+    return min(options, key=lambda option: _cycles(problem, units, *option))
 
 
 def refuse(problem: Attention, device: DeviceInfo) -> str | None:
@@ -147,8 +155,7 @@ def refuse(problem: Attention, device: DeviceInfo) -> str | None:
 
 
 def plan_attention(problem: Attention, plan: Plan) -> None:
-    form = choose_form(problem, plan.device)
-    tiling = _tiling(problem, form, plan.device)
+    form, tiling = choose(problem, plan.device)
     q = _in_pieces(plan, problem.q, form.key_pieces, form.dtype, None)
     k = _in_pieces(plan, problem.k, form.key_pieces, form.dtype, problem.lengths)
     v = _in_pieces(plan, problem.v, form.value_pieces, form.dtype, problem.lengths)

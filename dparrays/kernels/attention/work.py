@@ -19,7 +19,7 @@ from ... import language as lang
 from ...language import Array, Divisor, NdItem, Pointer, Vec
 from ...language.control import unravel_narrow
 from ...language.typed import load_typed
-from ...layout import Tensor
+from ...layout import Shape, Tensor
 from ...planning.plan import Plan, ceil_div, round_up
 from ...problems import Attention
 from ..blocks.copy import packed
@@ -27,7 +27,7 @@ from ..blocks.loops import Values, iterate
 from .softmax import RunningSoftmax
 
 HIDDEN, CLEAR, MIXED = 0, 1, 2  # what a mask does to a block: hides all of it, changes nothing, or neither
-_MOST_SPLITS = 32
+_MOST_SPLITS, _MERGE_LOADS = 32, 8
 _SECTION_BYTES = 12 << 20  # of keys and values that stay in a GPU's L2 cache while their tiles pass
 _SURVEYORS, _SURVEY_LOADS = 64, 8  # items along a block's keys; the loads that each has under way
 
@@ -190,6 +190,11 @@ def block_state(w: Work, task: Task, block: int) -> int:
     return state
 
 
+def result(w: Work, softmax: RunningSoftmax, sums: Vec) -> Vec:
+    """Partial sums are left for the merge to divide."""
+    return sums if w.stats else softmax.result(sums, w.empty)
+
+
 def result_row(w: Work, task: Task, row: int) -> Pointer:
     target: Pointer = w.y.at(task.split, task.batch, task.team, *find_row(w, task, row))
     return target
@@ -246,23 +251,33 @@ def survey_mask(item: NdItem, w: Work, keys: int) -> None:
 
 
 @lang.unrolled
-def _merge(index: int, partials: Array, stats: Array, y: Array, empty: float) -> None:
-    *row, column = lang.unravel(index, y.shape)
+def _merge(index: int, partials: Array, stats: Array, y: Array, grid: Shape, empty: float) -> None:
+    *row, column = lang.unravel(index, grid)
+    splits = stats.shape[0]
 
-    def include(state: Values, split: int) -> Values:
-        top, total = (stats.at(split, *row)[n] for n in (0, 1))
-        softmax, factor = RunningSoftmax(*state[:2]).raised(top)
-        weight = softmax.weight(top) * total
-        return *softmax.added(weight), lang.fma(partials.at(split, *row)[column], weight, state[2] * factor)
+    def include(state: Values, turn: int) -> Values:
+        """Several splits, whose loads are under way together. The last stands in for those after it."""
+        numbers = [turn * _MERGE_LOADS + i for i in range(_MERGE_LOADS)]
+        places = [(lang.minimum(n, splits - 1), *row) for n in numbers]
+        tops, totals = (lang.join([stats.at(*at)[n] for at in places]) for n in (0, 1))
+        sums, exist = (
+            lang.join([partials.at(*at)[column] for at in places]),
+            lang.lanes_between(0, splits - numbers[0], _MERGE_LOADS),
+        )
+        softmax, factor = RunningSoftmax(*state[:2]).raised(lang.lane_max(tops))
+        weights = softmax.weight(tops)
+        total, part = (lang.lane_sum(lang.where(exist, weights * x, 0.0)) for x in (totals, sums))
+        return *softmax.added(total), lang.fma(state[2], factor, part)
 
-    top, total, sums = iterate(0, stats.shape[0], (*RunningSoftmax.empty(), lang.splat(0.0)), include)
+    turns = lang.blocks_in(splits, _MERGE_LOADS)
+    top, total, sums = iterate(0, turns, (*RunningSoftmax.empty(), lang.splat(0.0)), include)
     y.at(*row, column)[0] = RunningSoftmax(top, total).result(sums, empty)
 
 
 @lang.kernel
-def merge_splits(item: NdItem, partials: Array, stats: Array, y: Array, empty: float) -> None:
-    for index in range(item.get_global_id(0), y.size, item.get_global_range(0)):
-        _merge(index, partials, stats, y, empty)
+def merge_splits(item: NdItem, partials: Array, stats: Array, y: Array, grid: Shape, empty: float) -> None:
+    if item.get_global_id(0) < y.size:
+        _merge(item.get_global_id(0), partials, stats, y, grid, empty)
 
 
 def by_team(x: Tensor, members: int) -> Tensor:
@@ -277,9 +292,9 @@ def _without_unit_strides(x: Tensor) -> Tensor:
 
 
 def _plan_survey(plan: Plan, w: Work, problem: Attention, tiling: Tiling) -> Work:
-    """Unless a task has so few blocks that the launch would cost more than it can save."""
+    """Unless a compute unit gets so few blocks that the launch would cost more than it can save."""
     mask, blocks = w.mask.data, ceil_div(w.keys, tiling.keys)
-    if blocks <= 2 * tiling.splits:
+    if ceil_div(blocks, tiling.splits) * ceil_div(w.tasks, plan.device.compute_units) <= 2:
         return w._replace(states=plan.table([MIXED], "int32").pick([None] * 4).array())
     tiles = w.grid[1].value if mask.shape[2] > 1 else 1
     states = plan.scratch(((problem.lengths or mask).shape[0], mask.shape[1], tiles, blocks), "int32")
@@ -321,7 +336,7 @@ def planned_work(
         behind=problem.reach[0],
         ahead=problem.reach[1],
         scale=problem.scale,
-        empty=0.0 if stats else problem.empty,
+        empty=problem.empty,
         hidden=problem.hidden,
         skips=int(problem.skips),
         tasks=math.prod(grid),
@@ -333,4 +348,5 @@ def planned_work(
     yield _plan_survey(plan, w, problem, tiling) if mask and on_gpu else w
     if stats:
         arrays = results.array(), stats.array(), y.array()
-        plan.launch_items(merge_splits, y.size, *arrays, sizes=problem.empty)
+        groups, sizes = ceil_div(y.size, plan.group_size), tuple(map(lang.divisor, y.shape))
+        plan.launch_groups(merge_splits, groups, *arrays, sizes, sizes=problem.empty)
