@@ -37,12 +37,8 @@ Way = Callable[["Tracer", Any, tuple[Any, ...], dict[str, Any]], Any]
 STAND_INS = (Traced, TracedFloat, Masked)
 # They look only at shapes and types.
 _ASKING = {"shape", "ndim", "size", "isscalar", "iterable", "iscomplexobj", "isrealobj", "einsum_path"}
-_ASKING |= {
-    "result_type",
-    "can_cast",
-    "common_type",
-    *(f"{x}_indices_from" for x in ("diag", "tril", "triu")),
-}
+_ASKING |= {"result_type", "can_cast", "common_type"}
+_ASKING |= {"diag_indices_from", "tril_indices_from", "triu_indices_from"}
 # Their results may be far larger than their operands, so they decide for themselves what stays known.
 _GROWING = {*creation.NAMES, "meshgrid", "outer", "kron", "tile", "fromfunction"}
 
@@ -138,13 +134,10 @@ def _data(array: Traced) -> Any:
 def _parameters(function: Any) -> list[str]:
     """The positional ones."""
     try:
-        return [
-            x.name
-            for x in inspect.signature(function).parameters.values()
-            if x.kind <= x.POSITIONAL_OR_KEYWORD
-        ]
+        parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):  # as for the functions in C of older versions
         return []
+    return [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
 
 
 def _storing(way: Way) -> Way:

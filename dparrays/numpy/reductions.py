@@ -182,11 +182,8 @@ for _name, _kind in (("amax", "max"), ("amin", "min"), ("any", "any"), ("all", "
 @offered
 def _count_nonzero(t: Tracer, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     count = (a if type(a) is Masked else t.traced(a)).astype(bool, copy=False).sum(axis, keepdims=keepdims)
-    return (
-        count.item()
-        if axis is None and not keepdims and not isinstance(np.count_nonzero([1]), np.generic)
-        else count
-    )
+    is_int = axis is None and not keepdims and not isinstance(np.count_nonzero([1]), np.generic)
+    return count.item() if is_int else count  # as until NumPy 2.3
 
 
 @offered
