@@ -7,6 +7,9 @@ The axes of its loop nest are, in this order:
     inner        at most one more long axis, which each lane reduces by itself
     short axes   of a few elements, which are unrolled, so that the lanes run along a long one
 
+A softmax of (n, c) has the grid n and the row c. Summed over j, the squared distances between points
+x[i, 3] and y[j, 3] have the grid i, the row j and a short axis of 3. `scalars/formulas.py` defines formulas.
+
 A result may be the very same view as an operand. A view of `POSITIONS` lies nowhere: each element is its own
 offset, which gives a formula its coordinates. An input or result of type "real" converts pixels as an
 epilogue does. Every reduction combines its values in a fixed order, so results repeat.
@@ -67,11 +70,13 @@ def _lanes_run_along(problem: Fused, lanes: int) -> bool:
     """Whether that is quicker than giving each lane a row of its own."""
 
     def time_of_a_vector(axis: int) -> float:
+        """In loads: one for the loop, one for every eight steps, and those that each array takes."""
         streams = [x for x in problem.stored if x.strides[axis] and not _is_reused(problem, x)]
         accesses = (access_of(problem, x, axis, lanes) for x in streams)
         return 1 + len(problem.formula) / 8 + sum(1 if a.woven else a.pitch or lanes for a in accesses)
 
     along, across = problem.row[-1], problem.grid[-1]
+    # Combining a row's lanes at its end counts as two more vectors.
     length, columns, combining = problem.shape[along], problem.shape[across], 2
     time_along = (ceil_div(length, lanes) + combining) * columns * time_of_a_vector(along)
     return time_along <= ceil_div(columns, lanes) * length * time_of_a_vector(across)

@@ -1,7 +1,7 @@
 """Evaluates a formula at one place of its loop nest, while a kernel compiles.
 
-A step has one vector for each cell of the short axes that it depends on. It is worked out in the outermost
-loop that can, and inner loops inherit it.
+A cell is one position of the short axes. A step has one vector, in registers, for each cell of those that it
+depends on. It is worked out in the outermost loop that can, and inner loops inherit it.
 """
 
 from __future__ import annotations
@@ -82,6 +82,8 @@ def _check(complaint: Complaint, count: int | None, holds: Vec, value: Vec) -> N
 
 
 class Elements:
+    """The arrays' addresses at one place, and the steps that are known there. Moving on gives a copy."""
+
     def __init__(self, form: Form, arguments: Arguments) -> None:
         starts = tuple(x if isinstance(x, Pointer) else cast(x, "int64") for x in arguments.starts)
         self.form, self.arguments, self.axes = form, arguments._replace(starts=starts), axes_of_steps(form)

@@ -21,7 +21,10 @@ Axis = str | int  # ROW, INNER, or a short axis counted from the end
 
 @dataclass(frozen=True)
 class Fused:
-    """All tensors but tables have one shape, with a stride of zero along the axes that they lack."""
+    """All tensors but tables have one shape, with a stride of zero along the axes that they lack.
+
+    A table is an operand that the formula indexes, along one further axis.
+    """
 
     formula: Formula
     parameters: tuple[Any, ...]
@@ -104,7 +107,11 @@ def merged(problem: Fused) -> Fused:
 
 
 class Access(NamedTuple):
-    """How a kernel reaches one array."""
+    """How a kernel reaches one array.
+
+    With pixels in the lanes, r0 g0 b0 r1 g1 b1 ... has pitch 3 and is woven: three whole vectors are loaded,
+    and shuffled into one for each colour.
+    """
 
     pitch: int | None  # from lane to lane, or None if only its stride says
     woven: int  # the short axis whose elements lie between those of two lanes, or zero
@@ -112,6 +119,8 @@ class Access(NamedTuple):
 
 
 class Form(NamedTuple):
+    """What a kernel is compiled for. Of the sizes, it has only those of the short axes."""
+
     formula: Formula
     lanes: int
     lane_axis: int  # counted from the end
@@ -143,6 +152,8 @@ def form_of(problem: Fused, lane_axis: int, lanes: int) -> Form:
 
 
 class Arguments(NamedTuple):
+    """What a kernel is told at run time."""
+
     starts: tuple[Any, ...]  # of the operands and then the results: pointers, and integers for POSITIONS
     strides: tuple[Shape, ...]
     parameters: tuple[Any, ...]

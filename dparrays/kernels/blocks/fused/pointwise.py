@@ -6,7 +6,8 @@
             evaluate the formula
             store every result
 
-Each operand is read once and each result written once, so memory sets the speed.
+Each operand is read once and each result written once, so memory sets the speed. A CPU's task is a block of
+the last two axes. A GPU's item takes `depth` vectors, a work-group apart, so that neighbours read neighbours.
 """
 
 from __future__ import annotations

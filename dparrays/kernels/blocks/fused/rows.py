@@ -9,7 +9,12 @@
             combine the lanes, and on a GPU the items that share the row
         store the other results
 
-A later pass works out again what it needs. It finds the operands in a cache, so memory sees them once.
+A reduction's level is one more than the highest that it needs. So a softmax takes three passes: for the
+maximum, for the sum, and to store. Only the reductions' states are kept, in registers. On a GPU, a row that
+several sub-groups share also has a slot of local memory for each of them and each field of the state.
+
+A later pass works out again what it needs. If a row stays in a cache, memory sees the operands once. A row
+that is cut into pieces (`stages.py`) is read again for each level.
 """
 
 from __future__ import annotations
@@ -35,7 +40,7 @@ _GPU_RUN, _FEWEST_RUNS = 16, 4  # vectors of each item; so few runs are over bef
 _FEWEST_TASKS = 256  # that keep any CPU busy. No choice depends on its cores, so neither does a result.
 _PIECE, _MOST_RUNS = 1 << 14, 256  # elements that repay a task; sums of runs that may be added in a row
 _STREAMS, _NEAR_BYTES = 16, 256  # rows that a CPU prefetches at once; a stride that it follows by itself
-_SLOT_BYTES, _LEAST_SUB_GROUP = 8, 16
+_SLOT_BYTES, _LEAST_SUB_GROUP = 8, 16  # the widest field of a state; items, as on SYCL devices
 
 
 class Passes(NamedTuple):
@@ -256,11 +261,11 @@ def _kernel(family: str, form: Form, along: bool, depth: int, group_size: int) -
 
 
 class Tiling(NamedTuple):
-    along: bool
+    along: bool  # whether the lanes run along the row, and not across rows
     form: Form
-    depth: int
-    width: int
-    run_length: int
+    depth: int  # vectors that are read before any is needed
+    width: int  # a GPU's items that share a row
+    run_length: int  # elements
     runs: int  # in a row
     pieces: int  # of a row
 
@@ -270,13 +275,13 @@ class Tiling(NamedTuple):
         lanes = plan.lanes if family == "cpu" else gpu_lanes(problem, axis) if family == "gpu" else 1
         length, per_vector = shape[problem.row[-1]], lanes if along else 1
         tasks = ceil_div(math.prod(shape[a] for a in problem.grid), lanes // per_vector)
+        # The formula is unrolled `depth` times, so a longer one is less deep: 4 up to 8 steps, 2 up to 32.
         is_plain = family == "reference" or problem.loops.inner or problem.steps > 32
         depth, width = 1 if is_plain else 4 if problem.steps <= 8 else 2, 1
         if family == "gpu" and along:
             width = _width(plan, length // lanes, math.prod(shape[: problem.row[-1]]))
-        streams = _STREAMS * min(
-            sum(step.name == "reduce" for step in problem.formula), 3
-        )  # each leaves a partial
+        # A strided run is a piece, for which each reduction stores a partial. More of them take longer runs.
+        streams = _STREAMS * min(sum(step.name == "reduce" for step in problem.formula), 3)
         is_strided = family == "cpu" and not along and _strides_through_memory(problem)
         run_length = per_vector * (
             _GPU_RUN * width if family == "gpu" else streams if is_strided else RUN * depth
@@ -286,6 +291,7 @@ class Tiling(NamedTuple):
             wanted = plan.device.compute_units * _ITEMS_PER_UNIT // (tasks * width) * (runs > _FEWEST_RUNS)
         else:
             wanted = runs if is_strided else min(_FEWEST_TASKS // tasks, math.prod(shape) // tasks // _PIECE)
+        # `wanted` pieces would keep the device busy. Just two do not repay a further launch.
         piece_runs = min(ceil_div(runs, wanted if wanted > 2 else 1), _MOST_RUNS)
         return cls(
             along, form_of(problem, axis, lanes), depth, width, run_length, runs, ceil_div(runs, piece_runs)
@@ -293,7 +299,10 @@ class Tiling(NamedTuple):
 
 
 def _width(plan: Plan, vectors: int, lines: int) -> int:
-    """How many of a GPU's items share a line. The fewer, the less they have to combine."""
+    """How many of a GPU's items share a line. The fewer, the less they have to combine.
+
+    Each reads up to 8 vectors if the device is busy anyway, and otherwise 4, as far as a work-group allows.
+    """
     is_busy = lines * vectors >= _GPU_RUN * plan.device.compute_units * _ITEMS_PER_UNIT
     return min(1 << (ceil_div(vectors, _GPU_RUN // (2 if is_busy else 4)) - 1).bit_length(), plan.group_size)
 
