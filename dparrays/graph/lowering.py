@@ -182,7 +182,7 @@ class _Lowering:
             tensor = self.storage[value]
             wanted = tensor if strides is None else tensor.but(strides=strides)
             size = lowered.sizes.get(tensor.buffer, -1)
-            is_made = size > 0 and not value.constant and tensor.buffer not in taken
+            is_made = size > 0 and tensor.buffer not in lowered.makers and tensor.buffer not in taken
             if i in graph.saved and is_made and all(stride >= 0 for stride in tensor.strides):
                 lowered.saved.add(tensor.buffer)
                 settled[i] = tensor

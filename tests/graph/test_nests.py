@@ -55,7 +55,7 @@ def test_long_means_neither_drift_nor_overflow(value):
 
 
 def test_an_empty_sum_is_zero():
-    check(lambda x: [x.sum(1)], np.ones((2, 0), "float32"))
+    check(lambda x: [x.sum(1), x.sum(0), x.sum(), x.prod(1), x.mean(1)], np.ones((2, 0), "float32"))
 
 
 @pytest.mark.parametrize(("shape", "axes"), [((40, 5), (1,)), ((9, 300), (1,)), ((70, 999), (0, 1))])

@@ -13,8 +13,8 @@ from torch.nn import functional
 
 import dparrays as dpa
 from tests.ops.fences import Fences
+from tests.ops.nests import reduce
 from tests.ops.test_lstm_backward import unrolled_lstm
-from tests.ops.test_reductions import reduce
 from tests.support import FULL, TOLERANCES, Guarded, kernels_for, normal, on_device, viewed
 
 EDGES = (0, 1, 7, 8, 9, 15, 16, 17)
@@ -329,7 +329,7 @@ FORMS = [("first", "float32")] + FULL * [("last", "float32"), ("padded", "float1
 def test_every_kernel_at_the_edges(name, view, dtype, monkeypatch):
     case, rng, fences = CASES[name], np.random.default_rng(len(name)), Fences(monkeypatch)
     for sizes in all_sizes(case, rng):
-        if case.op is not reduce or case.options(sizes, rng)["kind"] == "sum" or all(sizes.values()):
+        if case.op is not reduce or all(sizes.values()):  # a graph answers an empty one itself
             check(case, sizes, rng, view, dtype, fences)
 
 
