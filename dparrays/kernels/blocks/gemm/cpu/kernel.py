@@ -15,9 +15,13 @@ from .schedule import Schedule, Segment
 
 Row = tuple[Vec, ...]
 Tile = tuple[Row, ...]
-_PREFETCHED_ROWS = 8  # of the next tile, no fewer than MR: one in each turn, so each twice in a line of 16 k
+# Of the next tile: one in each turn, so each twice in a line of 16 k. Only `tallest` tiles have more rows,
+# and their A is in the cache.
+_PREFETCHED_ROWS = 8
 _LINE_BYTES = 64
-_ALIASING_PITCH = 512  # reals: such rows share two cache sets, where the next tile's would evict this one's
+# Reals, or 2 KiB. The L1 cache's sets repeat every 4 KiB, so rows this far apart share two sets, where the
+# next tile's would evict this one's.
+_ALIASING_PITCH = 512
 
 
 class Microkernel(NamedTuple):
@@ -69,7 +73,7 @@ def _microkernel_for(widest: int, lanes: int, needed: int) -> Microkernel:
 
 
 def tallest(device: DeviceInfo, shape: Microkernel) -> Microkernel:
-    """For an A of constant pitch, whose rows need no register each."""
+    """For an A of constant pitch, whose rows need no register each. Beyond 16, few blocks would fill a tile."""
     height = min(6 * widest_panel(device) // shape.vectors, 16)
     return shape._replace(heights=(height, 8, 4)) if height > 8 else shape
 
@@ -268,7 +272,9 @@ def macro_kernel(
     def multiply_block(
         a: A, b: B, c: Any, rows: int, segments: Any, count: int, is_first: bool, is_last: bool
     ) -> None:
+        # Up to four lower tiles still multiply faster than memory brings B.
         height = medium_height if streams and 0 < rows <= 4 * medium_height else mr
+        # The tiles share out the prefetching of B's next K block: each takes `depth * step` elements of it.
         depth, step = 0, lang.blocks_in(b.step, max(lang.blocks_in(rows, height), 1))
         for index in range(count):
             depth += _segment(segments, index).depth

@@ -95,7 +95,7 @@ def _matmul_kernel(
         pack_panel(source, b.source.strides[1:], depth, columns, b.panels.at(worker))
         return b.panels.at(worker)
 
-    block_of_b = pack_block if packs else packed_block
+    block_of_b: Callable[..., Pointer] = pack_block if packs else packed_block
 
     @lang.device_func
     def clear_past_lengths(item: NdItem, rows: Rows, c: Array) -> None:

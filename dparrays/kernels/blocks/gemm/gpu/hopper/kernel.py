@@ -9,9 +9,13 @@
 
 A segment is taps along one axis, whose boxes overlap and so make one patch. The TMA fills in the padding.
 A tile of R rows and N columns takes 2 R N operations for each tap and k. For each k, a segment of T taps
-reads R elements of x with their halo, and T N weights, from the L2 cache: 256 x 64 with three taps makes as
-good use of it as 128 x 256 with one. Device memory sees x, the weights and y about once. An x without
-channels last is copied into that order first. Split float32 doubles the `wgmma`s and the panels' bytes.
+reads R elements of x with their halo, and T N weights, from the L2 cache: 110 multiply-adds an element for
+256 x 64 with three taps, and 85 for 128 x 256 with one. Device memory sees x, the weights and y about once.
+
+`tile.py` has the sizes. At 128 x 256 in float16, two consumers each have a strip of 64 rows, whose totals
+take 128 registers of every item. A block of k is 64 deep, so a stage has 48 KiB, and the ring four of them.
+An x without channels last is copied into that order first. Float32 is split in two (`arithmetic.py`), which
+doubles the `wgmma`s and the panels' bytes.
 """
 
 from __future__ import annotations
@@ -143,7 +147,8 @@ def _producer(tile: Tile) -> Callable[[int, Ring, Operands, Sizes], None]:
 
 
 def _multiplier(tile: Tile) -> Callable[..., tuple[Totals, Ring]]:
-    row_bytes, panel_bytes, each = tile.row_bytes, tile.panel_bytes, tile.columns // 8
+    row_bytes, panel_bytes = tile.row_bytes, tile.panel_bytes
+    each = tile.columns // 8  # an item's vectors of four totals, in a strip
     strip_bytes, steps = WGMMA_ROWS * row_bytes, range(0, row_bytes, WGMMA_BYTES)
 
     def start_tap(totals: Totals, stage: Pointer, rows: int, panel: Pointer, _member: int) -> Totals:
@@ -157,7 +162,7 @@ def _multiplier(tile: Tile) -> Callable[..., tuple[Totals, Ring]]:
         return tuple(sums)
 
     def add_split_tap(totals: Totals, stage: Pointer, rows: int, panel: Pointer, member: int) -> Totals:
-        warp, chunk, row = lang.unravel(member, (0, 2, 16))  # each item points to 16 bytes of its warp's rows
+        warp, chunk, row = lang.unravel(member, (0, 2, 16))  # it points to one of 2 chunks in one of 16 rows
         at = swizzled(rows + (warp * 16 + row) * row_bytes + chunk * CHUNK_BYTES, row_bytes)
         sums: list[Vec] = []
         # The swizzle XORs a row's chunk number with bits of the row's number. `at` points into the row's
@@ -167,7 +172,7 @@ def _multiplier(tile: Tile) -> Callable[..., tuple[Totals, Ring]]:
             sums += add_split_product(totals[strip * each : (strip + 1) * each], fragments, panel, row_bytes)
         return tuple(sums)
 
-    lag = int(tile.lags)
+    lag = int(tile.lags)  # then a stage is `held` while the next one's `wgmma`s start, and vacated late
     add_tap, consumer_bytes = add_split_tap if tile.split else start_tap, tile.strips * strip_bytes
 
     @lang.unrolled
@@ -218,12 +223,12 @@ def _consumer(tile: Tile, storing: Storing) -> Callable[[int, int, int, Ring, Op
 
     @lang.device_func
     def finish_checked(totals: Totals, place: Place, consumer: int, member: int, o: Operands) -> None:
-        if is_spoiled(totals, place, consumer, member, o.results):
+        if is_spoiled(totals, place, consumer, member, o.results):  # NaN, perhaps only from the padding
             finish_plainly(place, consumer, member, o.results, o.fallback)
         else:
             finish(totals, place, consumer, member, o.results)
 
-    conclude = finish_checked if storing.zeros else finish_all
+    conclude: Callable[..., None] = finish_checked if storing.zeros else finish_all
 
     @lang.device_func
     def consume(index: int, consumer: int, member: int, ring: Ring, o: Operands, s: Sizes) -> None:
@@ -242,6 +247,7 @@ def _consumer(tile: Tile, storing: Storing) -> Callable[[int, int, int, Ring, Op
 def product_kernel(tile: Tile, storing: Storing) -> Kernel:
     @lang.device_func
     def assist(work_group: int, rank: int, o: Operands, s: Sizes) -> None:
+        """For the items of the producer's three idle warps."""
         clear_absent(work_group * ASSISTANTS + rank, s.work_groups * ASSISTANTS, o.absent)
 
     take_role = share_roles(tile, _producer(tile), _consumer(tile, storing), assist)
