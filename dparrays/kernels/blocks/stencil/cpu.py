@@ -1,11 +1,12 @@
 """Stencils on a CPU. A tile is a column of vectors: the taps along w loop, and those along h share loads.
 
-    for each band (a column's height of rows) that this worker claims:
-        for each tile along the band, in the order of memory:  compute it
+    for each block (of channels, or of a row), and each band (a column's height of rows) of it:
+        for each tile along the band, in the order of memory:  compute it in registers, as `tiles.py` says
 
 So each line of input and of results is one plain stream, and what depends on the band is worked out once.
 The lanes are channels if those are last (`channel_tile`), and otherwise run along the row (`row_tile`).
 A column of 7 under a window 3 high takes 9 loads for 21 multiply-adds. A single row is its own column.
+Memory sees each array once. The limits on a tile's shape weigh its code's size against its speed, by timing.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ from .cpu_reading import reading_channels, reading_rows
 from .tiles import Operands, Span, Tile, operands_of, plain_function, tile_function
 
 _VECTORS = 7  # of a column: they hide an addition's latency, and divide the sizes of ImageNet's networks
-_BLOCK_WEIGHTS = 2048  # vectors, of the channels that go through the image together
+_BLOCK_WEIGHTS = 2048  # vectors, of the channels that go through the image together: for the L2 cache
 _WIDEST_STRIDE, _MOST_PHASE_TAPS = 8, 256  # along a row
 _FEWEST_CHANNELS = 8
 _LONGEST_ZERO_LINE = 1 << 18  # elements, which the plan keeps
@@ -68,7 +69,8 @@ def _column(
     pooled = 2 if window.size > stride else fewest
     vectors = _VECTORS if stride == 1 else 4 if stencil.weight else pooled
     span = Span.of(window, padding, max(vectors // (window.up_stride * phases * len(stencil.inputs)), 1))
-    interleaves = stride == 1 and size >= 4 * window.dilation and span.phases  # so that results share inputs
+    # Results a dilation apart share their inputs, if the axis has room for a few of them.
+    interleaves = stride == 1 and size >= 4 * window.dilation and span.phases
     return span._replace(spacing=window.dilation) if interleaves else span
 
 
@@ -164,10 +166,10 @@ def _kernel(tile: Tile, arithmetic: Arithmetic) -> Kernel:
 def _plan_tiles(plan: Plan, tile: Tile, stencil: Stencil) -> None:
     y, (*others, tiles) = stencil.y, tile.grid(stencil.y.shape)
     taps = math.prod(ceil_div(window.size, window.up_stride) for window in stencil.windows)
-    blocks = ceil_div(8 * plan.device.compute_units, math.prod(others))
+    blocks = ceil_div(8 * plan.device.compute_units, math.prod(others))  # for eight tasks to a core
     block = ceil_div(tiles, blocks if tile.along_row else max(blocks, ceil_div(tiles * taps, _BLOCK_WEIGHTS)))
     grid = (ceil_div(tiles, block), *others)
-    tasks = streaming_tasks(plan, math.prod(grid), y.size * ceil_div(taps, 4))
+    tasks = streaming_tasks(plan, math.prod(grid), y.size * ceil_div(taps, 4))  # 4 taps count as an element
     stencil = stencil._replace(
         inputs=tuple(with_lanes(plan, tile, image) for image in stencil.inputs),
         residual=stencil.residual and with_lanes(plan, tile, stencil.residual),

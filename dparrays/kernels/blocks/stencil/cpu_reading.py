@@ -23,7 +23,7 @@ from ..loops import Values
 from . import Place
 from .tiles import Reader, Source, Tile
 
-_FETCHED_AHEAD = 1024  # elements
+_FETCHED_AHEAD = 1024  # elements: a page of float32, so mostly in a later row
 _FEW_TAPS = 4  # along a row: masks in vector registers then cost more than the taps
 
 

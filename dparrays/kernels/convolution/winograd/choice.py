@@ -2,6 +2,9 @@
 
     time = weights * (max(tiles, fetching) + packing) + tiles * (transforming + moving)
 
+U, V and M are the transformed weights, inputs and products of `cpu.py`'s loop nest. They have an entry for
+each point of a transform (`transforms.py`) and piece of the window (`axes.py`).
+
 `weights` counts the vectors of U, each of which meets every tile. With few tiles, fetching it takes longer
 than that. Each tile also has its vectors of V and M transformed, stored and loaded. Take F(4 x 4, 3 x 3) from
 64 to 64 channels in 16 lanes. U has 36 * 64 * 4 = 9,216 vectors, and a tile has 2 * 36 * 4 = 288. They take 6
@@ -35,19 +38,20 @@ from .axes import DIRECT, AxisPlans, axis_plans, count_tiles, shortlist
 from .transforms import Transforms, error_growth, input_matrix, output_matrix
 
 _MOST_ERROR_GROWTH = 16.0  # then the error is at most 8e-6 of the largest result
-_MOST_POINTS = 160
-SHORT_PITCH = 48  # of V, if its rows fit: a constant spares the GEMM registers
+_MOST_POINTS = 160  # of a tile, which bounds the unrolled code and the packed weights
+SHORT_PITCH = 48  # of V, if its rows fit three vectors: a constant spares the GEMM registers
 WIDE_COLUMNS = 4  # vectors of inputs that share a table's terms, if the channels allow
 SHARED_CACHE_BYTES = 12 << 20  # that weights can count on
 _LARGE_SIZES = 32, 70  # along an axis: most sizes that occur suit the best tile for one of these
 _LARGE_BATCH = 64
-# The points along each axis that small images may take. Huge frozen weights forgo those in between.
+# The points along (d, h, w) that small images may take. Huge frozen weights forgo those in between.
 _FEW_POINTS = (4, 4, 4), (3, 3, 3), (1, 1, 1), (1, 1, 8)
 _POINTS_BETWEEN = (5, 5, 5), (6, 6, 6), (1, 1, 4), (1, 1, 3), (1, 1, 5), (1, 3, 8), (1, 4, 6)
 _HUGE_WEIGHTS = 2_000_000  # each further packed form of so many takes tens of MiB
 _HELD_TILES, _HELD_PHASES = 16, 8  # that a task has in memory at once, roughly
 
-# Times for one vector. They were fitted on a Zen 4, where the unit is a cycle.
+# Times for one vector. They were fitted on a Zen 4, where the unit is a cycle. To check them on another
+# processor, time layers with `choose` made to return each of `_choices`.
 _TRANSFORMING = 3.0  # along one axis: two additions, and a share of the shuffling
 _TERM, _WIDE_TERM = 3.0, 1.3  # of a table: a load and a multiply-add, and the lookup unless vectors share it
 _MOVING, _MOVING_FAR = 3.0, 18.0  # a store and a load: within a core's cache, and beyond
@@ -111,13 +115,13 @@ class _Estimate:
         self.is_possible = (
             math.prod(map(error_growth, transforms)) <= _MOST_ERROR_GROWTH
             and points <= _MOST_POINTS
-            and 2 * least_scratch <= most_scratch(device)
+            and 2 * least_scratch <= most_scratch(device)  # with the staged inputs and the sums
         )
         # A task holds all of V, and one panel of M and of the sums.
         sums = math.prod(t.outputs for t in transforms) * min(phases, _HELD_PHASES)
         self.cached_tiles = device.cache_bytes / ((v + (points + sums) * nr // lanes) * device.vector_bytes)
         if layer.purpose == "gradient":  # V is made again for each panel, and M for each block of inputs
-            panel_bytes = self.weights // columns * nr * 4  # of dU, for which a block has half the cache
+            panel_bytes = self.weights // columns * nr * 4  # of dU in float32, which gets half the cache
             blocks = ceil_div(2 * panel_bytes, device.cache_bytes)
             v, m = v * ceil_div(layer.outputs, nr), m * blocks
         self.vectors = v + m
@@ -132,6 +136,7 @@ class _Estimate:
             self.transforming = v * inward * term + m * outward * _WIDE_TERM
 
     def multiplying(self, tiles: int) -> float:
+        """The GEMM's lowest tile has two rows."""
         overlapped = (round_up(tiles, 2) ** 3 + self.fetching**3) ** (1 / 3)  # a smooth maximum
         return float(self.weights * (overlapped + self.packing))
 

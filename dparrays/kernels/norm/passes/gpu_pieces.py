@@ -1,4 +1,4 @@
-"""How a GPU's items share a pass.
+"""How a GPU's items share a pass. `gpu.py` has the kernel and its loop, and `__init__.py` the `Pass`.
 
 A line (one channel of one sample) is cut into pieces, so that even one line fills the device. A team of items
 takes a piece. Of a team of T, item r reads the piece's vectors r, r + T, r + 2T and so on. A work-group holds
@@ -15,6 +15,9 @@ as many teams as fit, and they are laid out so that neighbouring items read neig
         item          0  1  2  3 | 4  5  6  7       (four teams of two)
         team          a  b  c  d | a  b  c  d       each with its own vector of channels
         first reads   pixel 0    | pixel 1
+
+An item holds its line's terms (such as its mean and scale), its state, and `depth` vectors of each image in
+registers. With channels last, the terms of the work-group's lines pass through local memory.
 
 `cut_lines` chooses these numbers on the host, and `locate` finds an item's piece from them. Longer pieces
 leave fewer partials, but also fewer items to keep the memory busy.
@@ -34,7 +37,7 @@ from ...blocks.work import moved, vector_lanes
 from . import Context, Images, Pass, read, write
 from .lines import Lines, Partials, line_start, valid_pixels
 
-_FEWEST_VECTORS, _MOST_VECTORS = 4, 32  # that an item reads of its piece
+_FEWEST_VECTORS, _MOST_VECTORS = 4, 32  # for an item: one turn of loads, and the longest plain sum
 _GROUPS_PER_UNIT = 2  # work-groups that each compute unit gets, before items read more than the fewest
 _SMALLEST_TEAM = 16  # channels first: even a short line is read in whole cache lines
 _MOST_TEAMS = 16  # channels last: more would be smaller, so their pieces shorter and their partials more
@@ -47,7 +50,7 @@ class Tiling(NamedTuple):
     channels_last: bool
     lanes: int
     group_size: int
-    depth: int  # vectors that an item reads at once
+    depth: int  # vectors of each image that an item reads at once: fewer if there are several images
 
 
 class Grid(NamedTuple):
@@ -78,6 +81,7 @@ class Piece(NamedTuple):
 
 
 def lanes_for(plan: Plan, lines: Lines, images: Images) -> int:
+    """A whole chunk of 16 bytes, or four halves where only those divide the adjacent elements."""
     adjacent = lines.channels if lines.channels_last else lines.step_pixels
     runs = [image.view((adjacent,), (1,)) for image in images]
     lanes = max(vector_lanes(0, *runs), 4 if all(run.has_vectors(0, 4) for run in runs) else 1)
@@ -94,7 +98,7 @@ def cut_lines(plan: Plan, lines: Lines, reduction: Reduction | None, tiling: Til
         line_vectors, pixel_vectors = lines.pixels, lines.channels // lanes
         usual = _MOST_TEAMS // 2 if even_share < _SHORT_PASS else _MOST_TEAMS
         most_teams = pixel_vectors if pixel_vectors < 2 * usual else usual  # a small pixel stays whole
-        blocks = ceil_div(pixel_vectors, min(most_teams, group_size // lanes))  # an item for each line
+        blocks = ceil_div(pixel_vectors, min(most_teams, group_size // lanes))  # so `find_terms` has enough
         teams = ceil_div(pixel_vectors, blocks)
         team_size = group_size // teams
     else:
