@@ -11,7 +11,7 @@ from dparrays.kernels.attention import hopper_plan
 from tests.backends.imagined import H100, HOPPER, ImaginedPlace, run_on
 from tests.support import FULL
 
-KINDS = [("float16", 64, None, 3), ("float32", 128, "bool", 2)] + FULL * [
+KINDS = [("float16", 64, None, 3), ("float32", 128, "bool", 2), ("float16", 256, None, 1)] + FULL * [
     (dtype, size, mask, consumers)
     for dtype, sizes in (("float16", (40, 128, 256)), ("float32", (64, 96)))
     for size in sizes

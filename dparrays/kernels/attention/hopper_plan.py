@@ -105,12 +105,19 @@ def forms_for(problem: Attention) -> list[Form]:
     def fits(form: Form) -> bool:
         held = form.value_pieces * (form.columns // 2 + form.keys // 4) + form.keys // 2
         stages = 3 if form.keys == 128 else 2
-        return held + _SPARE_REGISTERS <= form.group.registers[1] and form.rings[0].count >= stages
+        # One `wgmma` must also fit the equal share of registers that items have at launch.
+        at_launch = (1 << 16) // (form.group.resident * form.group.items) // 8 * 8
+        assembles = form.columns // 2 + _SPARE_REGISTERS < at_launch - 2
+        return (
+            assembles and held + _SPARE_REGISTERS <= form.group.registers[1] and form.rings[0].count >= stages
+        )
 
     lengths = (128, 64, 48, 32)[problem.k.shape[2] <= 64 :]
-    counts = range(1, min(ceil_div(q.shape[2] * problem.sharing, WGMMA_ROWS), 4) + 1)
-    candidates = ([plain._replace(consumers=n, keys=keys) for keys in lengths] for n in counts)
-    return [form for forms in candidates for form in list(filter(fits, forms))[:1]]
+    candidates = ([plain._replace(consumers=n, keys=keys) for keys in lengths] for n in (1, 2, 3, 4))
+    found = [form for forms in candidates for form in list(filter(fits, forms))[:1]]
+    return [
+        form for form in found if (form.consumers - 1) * WGMMA_ROWS < q.shape[2] * problem.sharing
+    ] or found[:1]
 
 
 def _cycles(problem: Attention, units: int, form: Form, tiling: work.Tiling) -> float:
