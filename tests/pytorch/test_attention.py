@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as attention
 
 import dparrays as dpa
+import dparrays.torch
 from dparrays.torch.backend import compile_graph
 from tests.pytorch.compiling import assert_same, compiled, randn
 from tests.pytorch.support import TORCH_DEVICE
@@ -108,6 +109,26 @@ def test_is_causal_aligns_the_first_query_with_the_first_key():
     v = torch.tensor([[3.0], [9.0], [30.0]], device=TORCH_DEVICE) + k
     y = compiled(FORMS["causal, with more keys"])(q, k, v, None)
     assert y[0, 0, :, 0].tolist() == pytest.approx([3, 6])
+
+
+@torch.inference_mode()
+def test_our_own_attention_takes_lengths():
+    def function(q, k, v, lengths):
+        return dparrays.torch.attention(q, k, v, causal=True, lengths=lengths)
+
+    fast, inputs = compiled(function), (*operands()[:3], torch.tensor([23, 20], device=TORCH_DEVICE))
+    q, k, v, _ = inputs
+    assert_same(fast(*inputs)[1], attention(q[1], k[1], v[1], (ahead(q, k) <= 1)))
+    assert "attention" in operations(fast, *inputs)
+
+
+@pytest.mark.skipif(not FULL, reason="long")
+@torch.no_grad()
+def test_attention_follows_autocast():
+    fast, inputs = compiled(FORMS["a bias"]), operands()
+    with torch.autocast(inputs[0].device.type, torch.float16):
+        assert_same(fast(*inputs), FORMS["a bias"](*inputs), 4e-3)
+        assert "attention" in operations(fast, *inputs)
 
 
 def test_dropout_and_gradients_stay_with_pytorch():

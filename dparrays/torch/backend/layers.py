@@ -14,6 +14,7 @@ from ...graph.nodes import Value, real_type
 from ...graph.passes.scales import normalize
 from ...graph.products import matmul
 from ...graph.reductions import reduced
+from ...ops.attention import ATTENTION
 from ...ops.batch_norm import BATCH_NORM, BATCH_NORM_BACKWARD
 from ...ops.convolution import CONV, CONV_BACKWARD, CONV_TRANSPOSE, CONV_TRANSPOSE_BACKWARD
 from ...ops.declaration import Declaration, Named
@@ -333,7 +334,7 @@ def _custom(t: Translation, *arguments: Any) -> Any:
     """Any op of `dparrays.torch`, by its declaration."""
 
     def evaluate(declaration: Declaration[..., Any], operands: Named, options: Named) -> Named:
-        if any(operands.get(name) for name in ("lengths", "indices")):
+        if operands.get("indices") or (operands.get("lengths") and declaration is not ATTENTION):
             raise Unsupported("its lengths or indices have to be checked")
         kept = declaration.kept.results if declaration.kept else ()
         empty = {name: t.graph.full([0], 0.0, operands["x"].dtype) for name in kept}
