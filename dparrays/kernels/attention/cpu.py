@@ -32,9 +32,10 @@ from .softmax import RunningSoftmax
 from .work import HIDDEN, MIXED, Task, Work
 
 _VECTORS = 3  # of a panel
-_KEYS = 128  # of a block: a panel's scores then take half of the L1 cache
-_MOST_ROWS = 288
+_KEYS = 128  # of a block: a panel's scores then take 24 KiB of the L1 cache, or 12 with AVX2
+_MOST_ROWS = 288  # whole panels of any width, whose queries and sums stay in the L2 cache
 _WAKING_PRODUCTS = 500_000  # multiply-adds that a core does in the time that another takes to wake
+_CLAIMS_FOR_A_CORE = 32  # many short tasks are claimed in runs
 _TASKS_FOR_A_CORE = 4  # so that none is long idle at the end
 
 
@@ -110,7 +111,7 @@ class _Panels(NamedTuple):
 
     lanes: int
     height: int  # of a product's tile
-    longest: int  # of a row of q or v, rounded up
+    longest: int  # of a row of q or v, in multiples of 64, so that head sizes share kernels
 
     @property
     def width(self) -> int:
@@ -330,7 +331,8 @@ def _kernel(panels: _Panels) -> Kernel:
 def launch_with_scratch(plan: Plan, kernel: Kernel, w: Work, sizes: Any) -> None:
     """Each worker gets the fields of a named tuple of `sizes`, in whole cache lines."""
     products = (w.q.size + w.y.size // w.y.shape[0]) * w.keys
-    tasks = plan.tasks(w.tasks, 1 if products < _WAKING_PRODUCTS else None, 32 * plan.device.compute_units)
+    workers = 1 if products < _WAKING_PRODUCTS else plan.device.compute_units
+    tasks = plan.tasks(w.tasks, workers, _CLAIMS_FOR_A_CORE * workers)
     padded = [round_up(n, 16) for n in sizes]
     memory = plan.scratch((tasks.workers, sum(padded)))
     parts = sizes._make(memory.cut(1, sum(padded[:i]), sum(padded[: i + 1])) for i in range(len(sizes)))
@@ -344,7 +346,7 @@ def plan_attention(problem: Attention, plan: Plan) -> None:
     wanted, of_a_head = _TASKS_FOR_A_CORE * cores if cores > 1 else 1, queries * problem.sharing
     tiles = max(ceil_div(of_a_head, _MOST_ROWS), ceil_div(wanted * problem.sharing, batch * heads))
     rows = round_up(ceil_div(of_a_head, tiles), panels.width)
-    tiling = work.tiling_for(problem, rows, _KEYS).split(problem, cores, 2)
+    tiling = work.tiling_for(problem, rows, _KEYS).split(problem, cores, fewest_blocks=2)
     staged = (_KEYS + panels.height) * panels.pitch
     sizes = _Scratch(
         queries=rows * panels.longest,

@@ -161,7 +161,8 @@ def refuse(problem: Attention, device: DeviceInfo) -> str | None:
 
 def plan_attention(problem: Attention, plan: Plan) -> None:
     tiling, cores = work.tiling_for(problem, _MOST_ROWS, _KEYS), plan.device.compute_units
-    tiling = tiling.split(problem, math.lcm(tiling.tiles, cores) if tiling.tiles < 4 * cores else 1, 16)
+    if tiling.tiles < 4 * cores:  # so few that they should come out even among the cores
+        tiling = tiling.split(problem, math.lcm(tiling.tiles, cores), fewest_blocks=16)
     sizes = _Scratch._make([_MOST_ROWS * _LONGEST] * 3 + [_KEYS * plan.lanes, _KEYS, _KEYS])
     with work.planned_work(plan, problem, tiling, on_gpu=False) as w:
         launch_with_scratch(

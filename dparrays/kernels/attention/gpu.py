@@ -9,6 +9,7 @@
 
 A band of 16 items shares four rows, or one if there are few. Each item has four scores and four sums of each
 row, so 8 loads of local memory feed 64 multiply-adds. A score takes 2 (size + value size) operations.
+A task reads its queries again for each block, and its keys for each stretch.
 """
 
 from __future__ import annotations
@@ -199,7 +200,7 @@ def _kernel(tile: _Tile) -> Kernel:
 
 
 def refuse(problem: Attention, device: DeviceInfo) -> str | None:
-    needed = _Tile(256, 1, 1, 8 if problem.q.dtype == "float64" else 4).local_bytes
+    needed = _Tile(256, 1, 1, 8 if problem.q.dtype == "float64" else 4).local_bytes  # the largest group
     return f"it needs {needed:,} bytes of local memory" if needed > device.local_bytes else None
 
 
@@ -209,6 +210,6 @@ def plan_attention(problem: Attention, plan: Plan) -> None:
     if has_few_rows or tile.local_bytes > plan.device.local_bytes:
         tile = tile._replace(band_rows=1)
     slots = _GROUPS_FOR_A_UNIT * plan.device.compute_units
-    tiling = work.tiling_for(problem, tile.rows, _KEYS).split(problem, slots, 2)
+    tiling = work.tiling_for(problem, tile.rows, _KEYS).split(problem, slots, fewest_blocks=2)
     with work.planned_work(plan, problem, tiling, on_gpu=True) as w:
         plan.launch_groups(_kernel(tile), w.tasks, sizes=w, resident=_GROUPS_FOR_A_UNIT)

@@ -8,7 +8,8 @@
         scales the sums to the new top, or stores them if their task has ended
 
 So a task's last product runs beside the next one's first, and short sequences leave no gaps. Zeros stand in
-for the values before the first stage, and for the keys of the last.
+for the values before the first stage, and for the keys of the last. Local memory holds the ring of
+those stages, a ring for q, and a note for each stage that tells the consumers what it is.
 
 With size 64, a block of 64 x 128 scores takes 512 cycles of the tensor cores, and as many for its
 exponentials. The L2 cache gives a task its keys and values once. With several pieces for each float32
@@ -50,7 +51,7 @@ ROW_BYTES, PANEL, DEPTH = 128, 64, 16  # of a swizzled row; the halves in it, an
 _QUAD = 4  # items that share a row
 _NOTE = 4  # words that tell consumers of a stage: its flags, task and first key
 _FIRST, _LAST, _EDGE, _MASKED, _END = 1, 2, 4, 8, 16  # of its task; what hides scores; of all stages
-_LARGEST_OFFSET = 128.0  # of an exponent, above which its rounding would show
+_LARGEST_OFFSET = 128.0  # of an exponent: its rounding then moves a weight by at most 2**-18
 _larger = lang.builtin("fmax")
 
 
@@ -91,7 +92,8 @@ class Form(NamedTuple):
         q_size = self.key_pieces * self.key_panels * self.group.rows * ROW_BYTES
         room = self.group.ring_bytes - 4 * _NOTE * MOST_STAGES
         q_count = 2 if room >= 2 * q_size + 3 * size else 1
-        return Stages(min((room - q_count * q_size) // size, MOST_STAGES - 2), size), Stages(q_count, q_size)
+        count = min((room - q_count * q_size) // size, MOST_STAGES - 2)  # two pairs of mbarriers are q's
+        return Stages(count, size), Stages(q_count, q_size)
 
 
 class Schedule(NamedTuple):
@@ -368,7 +370,8 @@ def _consumer(form: Form) -> Callable[[int, int, int, Ring, Work, Schedule], Non
 
         def conclude() -> Values:
             _store(form, w, state, sums, consumer, member)
-            return zeros(len(sums))
+            zero = lang.splat(hopper.fresh(0), 4)  # a constant would take registers during the stores
+            return (zero,) * len(sums)
 
         scaled = lang.branch(is_new, conclude, lambda: tuple(x * _by_row(factor) for x in sums))
         weights = _weigh(softmax, scores, unit)

@@ -103,14 +103,13 @@ def forms_for(problem: Attention) -> list[Form]:
     plain = Form(1, 0, *sizes, q.dtype if q.dtype in HALF_TYPES else "bfloat16", *pieces, lanes, scales_first)
 
     def fits(form: Form) -> bool:
-        held = form.value_pieces * (form.columns // 2 + form.keys // 4) + form.keys // 2
-        stages = 3 if form.keys == 128 else 2
+        scores, weights, sums = form.keys // 2, form.keys // 4, form.columns // 2  # an item's registers
+        held = scores + form.value_pieces * (weights + sums) + _SPARE_REGISTERS
+        stages = 3 if form.keys == 128 else 2  # the longest block is only worth a full ring
         # One `wgmma` must also fit the equal share of registers that items have at launch.
         at_launch = (1 << 16) // (form.group.resident * form.group.items) // 8 * 8
-        assembles = form.columns // 2 + _SPARE_REGISTERS < at_launch - 2
-        return (
-            assembles and held + _SPARE_REGISTERS <= form.group.registers[1] and form.rings[0].count >= stages
-        )
+        assembles = sums + _SPARE_REGISTERS < at_launch - 2
+        return assembles and held <= form.group.registers[1] and form.rings[0].count >= stages
 
     lengths = (128, 64, 48, 32)[problem.k.shape[2] <= 64 :]
     candidates = ([plain._replace(consumers=n, keys=keys) for keys in lengths] for n in (1, 2, 3, 4))
@@ -140,7 +139,7 @@ def choose(problem: Attention, device: DeviceInfo) -> tuple[Form, work.Tiling]:
     options, units = [], device.compute_units
     for form in forms_for(problem):
         whole = work.tiling_for(problem, form.consumers * WGMMA_ROWS, form.keys)
-        options += [(form, whole), (form, whole.split(problem, units * form.group.resident, 1))]
+        options += [(form, whole), (form, whole.split(problem, units * form.group.resident))]
     return min(options, key=lambda option: _cycles(problem, units, *option))
 
 
@@ -153,7 +152,7 @@ def refuse(problem: Attention, device: DeviceInfo) -> str | None:
     if not (q.size and v.size) or max(math.prod(q.shape[:3]), k.shape[2]) >= NARROW_INDEX_LIMIT:
         return "an operand is empty, or too long for a tensor map"
     if not 1e-30 < problem.scale < 1e30:
-        return "the scale must be positive"
+        return "the scale must lie between 1e-30 and 1e30"
     if q.dtype == "float32" and q.shape[2] * problem.sharing <= 16:
         return "so few rows do not pay for cutting float32 into pieces"
     if v.shape[3] > 256 or not forms_for(problem):

@@ -27,7 +27,7 @@ from ..blocks.loops import Values, iterate
 from .softmax import RunningSoftmax
 
 HIDDEN, CLEAR, MIXED = 0, 1, 2  # what a mask does to a block: hides all of it, changes nothing, or neither
-_MOST_SPLITS, _MERGE_LOADS = 32, 8
+_MOST_SPLITS, _MERGE_LOADS = 32, 8  # so that a merging item waits for memory four times at most
 _SECTION_BYTES = 12 << 20  # of keys and values that stay in a GPU's L2 cache while their tiles pass
 _SURVEYORS, _SURVEY_LOADS = 64, 8  # items along a block's keys; the loads that each has under way
 
@@ -39,8 +39,8 @@ class Tiling(NamedTuple):
     tiles: int  # of all teams
     splits: int = 1
 
-    def split(self, problem: Attention, wanted: int, fewest_blocks: int) -> Tiling:
-        """Into at most `wanted` tasks, if that leaves each of them enough to do."""
+    def split(self, problem: Attention, wanted: int, fewest_blocks: int = 1) -> Tiling:
+        """Into at most `wanted` tasks, each with enough blocks to pay for the merge."""
         keys = min(problem.k.shape[2], sum(problem.reach) + self.queries)
         most = min(wanted // self.tiles, ceil_div(keys, self.keys) // fewest_blocks, _MOST_SPLITS)
         return self._replace(splits=max(most, 1))
@@ -230,7 +230,7 @@ def _survey_block(index: int, rank: int, items: int, w: Work, keys: int) -> None
 
     columns = lang.blocks_in(keys, _SURVEYORS) * w.mask.shape[3]
     top, magnitude = iterate(0, columns, nothing_noted(1), note_column)
-    partials, width = lang.local_memory(1024), lang.sub_group_size()
+    partials, width = lang.local_memory(1024), lang.sub_group_size()  # a pair for each sub-group
     pair = lang.join([lang.sub_group_max(top), lang.sub_group_sum(magnitude)])
     lang.when(rank % width == 0, lambda: lang.store(partials + 2 * (rank // width), pair))
     lang.barrier()
