@@ -1,8 +1,12 @@
+import math
+
 import numpy as np
 import pytest
 from torch.nn import functional
 
 import dparrays as dpa
+from dparrays import lang
+from dparrays.kernels.blocks.gemm.gpu.hopper.results import gelu_for_halves
 from tests.backends.imagined import HOPPER, ImaginedPlace, run_on
 from tests.ops.autograd import assert_values, check_against_pytorch, finished, seeds
 from tests.support import (
@@ -134,3 +138,15 @@ def test_few_rows_of_halves(rows, inputs, outputs):
     bias, residual = normal(rng, outputs, "float16"), normal(rng, (rows, outputs), "float16")
     y = dpa.linear(*map(on_device, (x, weight, bias)), residual=on_device(residual))
     assert_close(y, x.astype(float) @ weight.T + bias + residual)
+
+
+def test_hoppers_gelu_for_halves_is_within_their_rounding():
+    @lang.kernel
+    def apply(item, x):
+        x[item.get_id(0)] = gelu_for_halves(lang.splat(x[item.get_id(0)]))
+
+    v = np.float32([*np.linspace(-12.5, 12.5, 2000), -1e30, -50, 50, 1e30, np.inf, np.nan])
+    lang.call_kernel(apply, lang.Range(v.size), x := on_device(v.copy()))
+    expected = v * np.array([math.erfc(-value / 2**0.5) / 2 for value in v.tolist()])
+    for within, rounding in (v > -5.5, 2**-11), (slice(None), 2**-8):
+        np.testing.assert_allclose(dpa.asnumpy(x)[within], expected[within], rtol=rounding, atol=1e-40)

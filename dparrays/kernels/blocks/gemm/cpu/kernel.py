@@ -73,7 +73,7 @@ def _microkernel_for(widest: int, lanes: int, needed: int) -> Microkernel:
 
 
 def tallest(device: DeviceInfo, shape: Microkernel) -> Microkernel:
-    """For an A of constant pitch, whose rows need no register each. Beyond 16, few blocks would fill a tile."""
+    """For an A of constant pitch, whose rows need no register each. Few blocks would fill over 16."""
     height = min(6 * widest_panel(device) // shape.vectors, 16)
     return shape._replace(heights=(height, 8, 4)) if height > 8 else shape
 

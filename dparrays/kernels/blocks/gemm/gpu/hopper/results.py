@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from ...... import language as lang
+from ......dtypes import HALF_TYPES
 from ......language import Divisor, Records, Vec
 from ......language._hardware import prefetch
 from ......language._hopper import WGMMA_ROWS, fresh
@@ -25,6 +27,17 @@ from .tile import Tile
 
 QUAD = 4  # items that share a row
 _LINE = 32  # elements that fit a cache line
+# The logarithm of the normal distribution's tail, from the seventh power to the first. Its error is below
+# the rounding of float16 as far as that can hold the tail, and below that of bfloat16 beyond.
+_LOG_TAIL = (
+    -4.0098933e-07,
+    1.9968375e-05,
+    -0.00041450221,
+    0.0047635199,
+    -0.034630385,
+    -0.32086024,
+    -0.79684985,
+)
 
 
 class Place(NamedTuple):
@@ -128,6 +141,22 @@ def find_row(place: Place, index: int, member: int, r: Results) -> Row:
     return Row(at, start, place.first_result + lang.offset(at, r.residual_strides), stored, phases)
 
 
+@lang.unrolled
+def gelu_for_halves(v: Vec) -> Vec:
+    """In half the instructions of float32's, since the tensor cores wait for an epilogue."""
+    size, logarithm = lang.fabs(v), lang.splat(_LOG_TAIL[0], v.lanes)
+    for coefficient in (*_LOG_TAIL[1:], math.log(0.5)):
+        logarithm = lang.fma(logarithm, size, coefficient)
+    tail = lang.fast_exp(logarithm)
+    return v * cast("Vec", lang.where(v < 0.0, tail, 1.0 - tail))
+
+
+def _applied(epilogue: Epilogue, value: Vec, residual: Vec | None, out: Output) -> Vec:
+    if epilogue.activation.name == "gelu" and out.y.dtype in HALF_TYPES:
+        return gelu_for_halves(value if residual is None else value + residual)
+    return epilogue._replace(has_residual=residual is not None).apply(value, residual, out.scalars)
+
+
 def result_functions(
     tile: Tile, storing: Storing
 ) -> tuple[Callable[..., tuple[Vec, ...]], Callable[..., None]]:
@@ -178,13 +207,13 @@ def result_functions(
         due = results(totals, place, consumer, fresh(member), r)
         for result in due if storing.paired else ():
             even, odd = (lang.shuffle(result.value, result.value, range(i, lanes, 2)) for i in (0, 1))
-            value = epilogue._replace(has_residual=True).apply(even, odd, r.out.scalars)
+            value = _applied(epilogue, even, odd, r.out)
             lang.when(result.stored, functools.partial(lang.store, r.out.y + result.at, value))
         while batch := list(itertools.islice(due, size)):
             sources = (r.out.residual + lang.where(result.stored, result.residual_at, 0) for result in batch)
             residuals = [lang.load(source, lanes) if epilogue.has_residual else None for source in sources]
             for result, residual in zip(batch, residuals, strict=True):
-                value = epilogue.apply(result.value, residual, r.out.scalars)
+                value = _applied(epilogue, result.value, residual, r.out)
                 lang.when(result.stored, functools.partial(lang.store, r.out.y + result.at, value))
 
     return begin, finish
