@@ -47,9 +47,9 @@ def expand_reductions(graph: Graph) -> None:
         pair = deviation, graph.map("mul", deviation, _COARSE_UNIT**-0.5)
         plain, coarse = (graph.map("mul", each, each) for each in pair)
         rest = graph.map("truediv", total(deviation, node.axes), count)
-        spread = graph.map(
-            "sub", quotient(plain, coarse, _COARSE_UNIT, node.axes, count), graph.map("square", rest)
-        )
+        moment = quotient(plain, coarse, _COARSE_UNIT, node.axes, count)
+        spread = graph.map("sub", moment, graph.map("square", rest))
+        spread = graph.map("select", graph.map("isinf", moment, dtype="bool"), moment, spread, dtype=x.dtype)
         divisor = graph.map("relu", graph.full((), count - node.correction, x.dtype))
         return graph.map("mul", graph.map("relu", spread), graph.map("truediv", count, divisor))
 

@@ -26,7 +26,7 @@ def is_traceable(thing: Any) -> bool:
     if type(thing) is not np.ndarray or not thing.dtype.isnative or type_name(thing.dtype) not in TYPES:
         return False
     layout = _layout(thing, "")
-    return bool(thing.flags.writeable) and layout.is_dense(memory_order(layout))
+    return bool(thing.flags.writeable) and (not thing.size or layout.is_dense(memory_order(layout)))
 
 
 def _layout(data: Any, dtype: str) -> Tensor:

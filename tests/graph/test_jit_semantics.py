@@ -396,3 +396,12 @@ def test_views_of_views_are_traced_in_linear_time(step, monkeypatch):
     ):
         tracer.run()
     assert 400 < len(views) < 400 * 30
+
+
+def test_an_empty_array_that_it_makes_may_be_written():
+    def function(x):
+        y = np.zeros(len(x)) + 1
+        y += x
+        return y
+
+    assert dpa.jit(function)(np.ones(0)).shape == (0,)

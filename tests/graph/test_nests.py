@@ -5,6 +5,7 @@ import pytest
 
 import dparrays as dpa
 from dparrays.graph.reductions import reduced
+from tests.graph.agreement import assert_agrees
 from tests.graph.sketches import run_sketch
 from tests.support import FULL, PLANNED_AS_GPU, assert_close, normal, on_device, viewed
 
@@ -139,3 +140,19 @@ def test_a_sum_that_meets_itself_transposed():
         return [x + total + total.T]
 
     check(function, normal(np.random.default_rng(7), (20, 20)))
+
+
+def test_values_that_were_just_converted_to_floats():
+    def function(k):
+        return [(k > 0).mean(), k.std(), k.astype("float32").argmax(), k.astype("float16").min()]
+
+    for size in (50, 100_000):
+        assert_agrees(function, [np.random.default_rng(9).integers(-99, 99, size)])
+
+
+def test_a_variance_that_overflows_is_infinite():
+    check(lambda x: [x.var(1)], 1e200 * np.random.default_rng(10).normal(size=(6, 77)), kernels=KERNELS[-1:])
+
+
+def test_a_single_result_that_no_data_decides_is_an_array():
+    assert_agrees(lambda x: [x.argmax(1), x[:0].sum(), x[:0].mean()], [np.ones((1, 1))])

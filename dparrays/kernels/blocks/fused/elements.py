@@ -19,7 +19,7 @@ import numpy as np
 from .... import language as lang
 from ....language import Pointer, Vec
 from ....language.complaints import Complaint
-from ....language.typed import as_index, cast, lane_numbers
+from ....language.typed import as_index, cast, kind_of, lane_numbers
 from ....layout import Shape
 from ....scalars.formulas import INNER, ROW, TABLE, Fold, apply, tables_of, upstream, value_of
 from ..loops import RUN, Values, iterate
@@ -220,7 +220,7 @@ class Folds:
 
     def _type(self, at: int) -> str:
         dtype = self.formula[self.formula[at].operands[0]].dtype
-        return "uint8" if dtype == "bool" else dtype
+        return "uint8" if dtype == "bool" else kind_of(dtype)
 
     def _apart(self, state: Values) -> list[Values]:
         fields = iter(state)
