@@ -5,22 +5,26 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from ..dtypes import HALF_TYPES
 from ..ops.attention import GRAPH_ATTENTION
 from ..planning.plan import DeviceInfo
 from .builder import Graph
 from .nodes import Value
 from .views import broadcast_shapes
 
-_HOPPER_SIZE = 256  # of the largest heads that its tensor cores take
+# The largest heads that are worth taking on Hopper. Its float32 kernel ends at 128, but Stable Diffusion has
+# 160, on rows so short that leaving the program would cost more than the portable kernel does.
+_HOPPER_SIZES = {"float16": 256, "bfloat16": 256, "float32": 160}
 
 
 def lacks_tensor_cores(device: DeviceInfo, dtype: str, size: int) -> bool:
     """Whether attention would do without those that a plain product of this type has."""
-    is_narrow = dtype in ("float16", "bfloat16")
-    return bool(is_narrow and device.tensor_cores and not (device.hopper and size <= _HOPPER_SIZE))
+    if device.hopper:
+        return size > _HOPPER_SIZES.get(dtype, size)
+    return bool(device.tensor_cores) and dtype in HALF_TYPES
 
 
-def with_four_axes(graph: Graph, x: Value, batch: tuple[int, ...], heads: int | None = None) -> Value:
+def _with_four_axes(graph: Graph, x: Value, batch: tuple[int, ...], heads: int | None = None) -> Value:
     """Its axes before the last three are broadcast to the `batch`, and merged."""
     own, *matrix = (1, 1, 1, *x.shape)[-3:]
     last = own if heads is None else heads, *matrix
@@ -35,10 +39,10 @@ def attend(graph: Graph, q: Value, k: Value, v: Value, mask: Value | None = None
     shared = max(counts[1:])
     y = graph.call(
         GRAPH_ATTENTION,
-        q=with_four_axes(graph, q, batch, heads),
-        k=with_four_axes(graph, k, batch, shared),
-        v=with_four_axes(graph, v, batch, shared),
-        mask=mask and with_four_axes(graph, mask, batch),
+        q=_with_four_axes(graph, q, batch, heads),
+        k=_with_four_axes(graph, k, batch, shared),
+        v=_with_four_axes(graph, v, batch, shared),
+        mask=mask and _with_four_axes(graph, mask, batch),
         **options,
     )
     return graph.reshape(y, (*batch, *y.shape[1:])[-max(len(x.shape) for x in given) :])

@@ -53,10 +53,10 @@ def draw(*shapes):
     return [rng.standard_normal(shape, "float32") for shape in shapes]
 
 
-def assert_plain(function, *arrays):
+def assert_plain(function, *arrays, tolerance=2e-5):
     found = dpa.asnumpy(dpa.jit(function)(*map(on_device, arrays)))
     expected = function(*(x.astype(float) if x.dtype.kind == "f" else x for x in arrays))
-    np.testing.assert_allclose(found, expected, rtol=0, atol=2e-5)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance)
 
 
 def softmax(x):
@@ -92,6 +92,7 @@ MASKINGS = {
     "both sides": (lambda s, *_: np.where(np.abs(ahead()) < 4, s, -np.inf), False, 4, None),
     "strict": (lambda s, *_: np.where(ahead() < 0, s, -np.inf), True, None, None),
     "bias": (lambda s, bias, _: (s + bias) * 2, False, None, (1, 3, LENGTH, LENGTH)),
+    "widened": (lambda s, *_: s / np.sqrt(2), False, None, None),
     "a scale for each query": (lambda s, bias, _: s * bias[..., :1], False, None, None),
     "padding": (lambda s, _, seen: np.where(seen & lower(), s, -np.inf), True, None, (2, 1, 1, LENGTH)),
     "finite": (lambda s, _, seen: np.where(seen, s, -1e9), False, None, (2, 1, 1, LENGTH)),
@@ -244,6 +245,11 @@ NORMS = {
         "float32",
         ["rms_norm", "add"],
     ),
+    "wide weight": (
+        lambda x, w, b: narrow_rms_norm(x.astype("float32"), w.astype("float32"), b).astype(x.dtype),
+        "float16",
+        ["copy", "rms_norm"],
+    ),
     "narrow": (narrow_rms_norm, "float16", ["rms_norm"]),
     "scaled rows": (lambda x, w, b: layer_norm(x, w[:, None], b), "float32", ["layer_norm", "mul", "add"]),
     "columns": (lambda x, *_: x / np.sqrt(np.mean(x**2, -1) + 1e-6), "float32", None),
@@ -261,5 +267,5 @@ def test_a_norm_is_one_operation(recognized, name):
     arrays = [x.astype(dtype) for x in draw((32, 32), 32, 32)]
     found = names(recognized(function, *arrays))
     assert found == expected if expected else "Reduction" in found
-    if name in ("layer", "rms") or (FULL and dtype == "float32"):
-        assert_plain(function, *arrays)
+    if name in ("layer", "rms") or FULL:
+        assert_plain(function, *arrays, tolerance=2e-5 if dtype == "float32" else 8e-3)

@@ -1,4 +1,4 @@
-"""Recognizes attention that is spelled out, and gives any attention its cheapest form.
+"""Recognizes attention that is spelled out: a product, scales and masks, a softmax, and a second product.
 
 What is spelled out keeps its NaNs: that of a row with no key, and those that a hidden key or value spreads.
 """
@@ -21,6 +21,7 @@ from .masks import Band, Masks, Term
 from .matching import (
     along_rows,
     converted_from,
+    is_read_once,
     narrowed,
     number_in,
     reduces,
@@ -48,8 +49,11 @@ class _Scores:
 def _product(node: Node | None) -> Operation | None:
     """One of matrices, with nothing after it."""
     product = is_call(node, "matmul", "linear")
-    is_bare = product and len(product.inputs) == 2 and is_plain(product)
-    return product if is_bare and all(len(x.shape) > 1 for x in node.inputs) else None  # type: ignore[union-attr]
+    return (
+        product
+        if product and [len(x.shape) > 1 for x in product.inputs] == [True, True] and is_plain(product)
+        else None
+    )
 
 
 def _factors(graph: Graph, product: Operation) -> tuple[Value, Value]:
@@ -71,10 +75,6 @@ def _unwrapped(x: Value) -> Value:
     return x
 
 
-def _read_once(x: Any) -> bool:
-    return x.uses == 1 and (unexpanded(x) is x or unexpanded(x).uses == 1)
-
-
 def _softmax_of(graph: Graph, y: Value) -> tuple[Value, int, float] | None:
     """Its scores, how often it reads them, and what it gives for a row of -inf."""
     name, operands = step_of(y)
@@ -82,13 +82,13 @@ def _softmax_of(graph: Graph, y: Value) -> tuple[Value, int, float] | None:
         return None
     if (softmax := is_call(y.node, "softmax")) and softmax.options["axis"] in (-1, len(y.shape) - 1):
         return softmax.inputs[0], 1, math.nan
-    if name == "truediv" and along_rows(operands[1], "sum") is operands[0] and _read_once(operands[1]):
+    if name == "truediv" and along_rows(operands[1], "sum") is operands[0] and is_read_once(operands[1]):
         reads, (name, operands) = operands[0].uses, step_of(operands[0])
         if name != "exp" or reads != 2 or operands[0].uses != 1:
             return None
         name, operands = step_of(operands[0])
         is_shifted = name == "sub" and along_rows(operands[1], "max") is operands[0]
-        return (operands[0], 2, math.nan) if is_shifted and _read_once(operands[1]) else None
+        return (operands[0], 2, math.nan) if is_shifted and is_read_once(operands[1]) else None
     if name == "select" and number_in(graph, operands[1]) == 0 and isinstance(operands[2], Value):
         (name, sides), inner = step_of(unexpanded(operands[0])), _softmax_of(graph, operands[2])
         if inner and name == "eq" and sides[1] == -math.inf and along_rows(sides[0], "max") is inner[0]:
@@ -205,18 +205,20 @@ def _fused(masks: Masks, last: Operation) -> Value | None:
         return None
     batch, first, v = softmax[0].shape[:-2], scores.product, _factors(graph, last)[1]
     q, k = _factors(graph, first)
-    size = max(k.shape[-2], v.shape[-1])
-    if len({q.dtype, k.dtype, v.dtype}) > 1 or math.prod(y.shape[:-2]) != math.prod(batch):
+    size, types = max(k.shape[-2], v.shape[-1]), {q.dtype, k.dtype, v.dtype}
+    dtype = "float64" if "float64" in (*types, softmax[0].dtype) else "float32" if len(types) > 1 else q.dtype
+    if not (y.size and k.size) or math.prod(y.shape[:-2]) != math.prod(batch):
         return None
-    if not (y.size and k.size) or size > _LARGEST_HEAD or lacks_tensor_cores(graph.place.info, q.dtype, size):
+    if size > _LARGEST_HEAD or lacks_tensor_cores(graph.place.info, dtype, size):
         return None
+    q, k, v = (graph.cast(x, dtype) for x in (q, k, v))
     q, k = (_batched(graph, x, first.outputs[0].shape[:-2], batch) for x in (q, k))
     k, v = graph.permute(k, [*range(len(batch)), -1, -2]), _batched(graph, v, y.shape[:-2], batch)
     if scores.factor:
         q = graph.map("mul", q, narrowed(graph, scores.factor), dtype=q.dtype)
     precision = first.options["precision"]
     result = _masked(masks, q, k, v, scores, scale=scores.scale, precision=precision, empty=softmax[2])
-    return result and graph.reshape(result, y.shape)
+    return result and graph.reshape(graph.cast(result, y.dtype), y.shape)
 
 
 def recognize_attention(graph: Graph) -> None:

@@ -55,7 +55,7 @@ def _shared(graph: Graph, x: Value) -> Value:
 def _period(x: Value, depth: int = 8) -> Any:
     """After how many samples it repeats."""
     node, count = x.node, x.shape[0]
-    if not x.strides[0]:
+    if count == 1 or not x.strides[0]:
         return 1
     if depth and isinstance(node, View) and isinstance(node.look, (Expand, Reshape)):
         (source,) = node.inputs

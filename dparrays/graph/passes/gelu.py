@@ -81,7 +81,7 @@ def recognize_gelu(graph: Graph) -> None:
             return None
         constant, arrays = _factors(graph, y)
         for x, gate in itertools.permutations(arrays) if len(arrays) == 2 else ():
-            if x.dtype == y.dtype and constant and (curve := _curve_in(gate)):
+            if x.dtype == y.dtype and constant and (curve := _curve_in(gate)) and curve.uses == 1:
                 name, (argument,) = step_of(curve)
                 primitive, inner = _FORMS[name]
                 is_gate = agree(_polynomial(graph, gate, curve), [0.5 / constant] * 2, y.dtype)

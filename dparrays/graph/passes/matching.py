@@ -60,6 +60,10 @@ def unexpanded(x: Any) -> Any:
     return x.node.inputs[0] if is_broadcast else x
 
 
+def is_read_once(x: Any) -> bool:
+    return isinstance(x, Value) and x.uses == 1 == unexpanded(x).uses
+
+
 def narrowed(graph: Graph, x: Value) -> Value:
     """With one element along each axis that only repeats it."""
     pairs = zip(x.shape, x.strides, strict=True)

@@ -5,23 +5,36 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ...dtypes import FLOAT_TYPES
+from ...dtypes import FLOAT_TYPES, itemsize
 from ...ops.layer_norm import LAYER_NORM, RMS_NORM
 from ..builder import Graph
 from ..nodes import Node, Operation, Value, real_type
 from .common import changed, is_call, is_plain
-from .matching import along_rows, converted_from, narrowed, reduces, step_of, unexpanded, with_number
+from .matching import (
+    along_rows,
+    converted_from,
+    is_read_once,
+    narrowed,
+    reduces,
+    step_of,
+    unexpanded,
+    with_number,
+)
 
 _SHORTEST = 16  # rows: shorter ones are better unrolled into a formula
 
 
 def _spread(x: Value, scale: Any, divides: bool) -> Value | None:
-    """What `x` is divided by the root of."""
-    name, operands = step_of(unexpanded(scale))
+    """What `x` is divided by the root of. If a backward pass needs that too, the steps have to stay."""
+    name, operands = step_of(unexpanded(scale)) if is_read_once(scale) else ("", [])
     if not divides and (name == "reciprocal" or (name == "truediv" and operands[0] == 1)):
         return _spread(x, operands[-1], divides=True)
     is_root = name == ("sqrt" if divides else "rsqrt")
-    return operands[0] if is_root and len(operands[0].shape) == len(x.shape) else None
+    return (
+        operands[0]
+        if is_root and is_read_once(operands[0]) and len(operands[0].shape) == len(x.shape)
+        else None
+    )
 
 
 def _squared(y: Value | None) -> Value | None:
@@ -35,7 +48,7 @@ def _uncentred(x: Value) -> Value | None:
     return operands[0] if is_centred and operands[0].dtype == x.dtype else None
 
 
-def _normalized(graph: Graph, x: Any, scale: Any, divides: bool) -> Value | None:
+def _normalized(graph: Graph, x: Any, scale: Any, divides: bool, dtype: str) -> Value | None:
     spread = _spread(x, scale, divides) if isinstance(x, Value) and x.shape else None
     if not spread or not (found := with_number(graph, spread, "add")) or x.shape[-1] < _SHORTEST:
         return None
@@ -43,9 +56,13 @@ def _normalized(graph: Graph, x: Any, scale: Any, divides: bool) -> Value | None
     squared = _squared(along_rows(moment, "mean"))
     # HuggingFace's T5 takes the squares of a wider copy.
     is_squares = squared is not None and x in (squared, converted_from(squared))
-    if not eps > 0 or not (is_squares or (source and along_rows(moment, "var") is source)):
+    if (
+        not eps > 0
+        or itemsize(dtype) < itemsize(x.dtype)
+        or not (is_squares or (source and along_rows(moment, "var") is source))
+    ):
         return None
-    return graph.call(LAYER_NORM if source else RMS_NORM, x=source or x, eps=eps)
+    return graph.call(LAYER_NORM if source else RMS_NORM, x=graph.cast(source or x, dtype), eps=eps)
 
 
 def _row_vector(graph: Graph, operand: Any, norm: Operation) -> Value | None:
@@ -77,8 +94,8 @@ def recognize_norms(graph: Graph) -> None:
             return None
         name, operands = step_of(y)
         for x, other in [operands, operands[::-1]][: {"mul": 2, "add": 2, "truediv": 1}.get(name, 0)]:
-            if name != "add" and (normal := _normalized(graph, x, other, name == "truediv")):
-                return [graph.cast(normal, y.dtype)]
+            if name != "add" and (normal := _normalized(graph, x, other, name == "truediv", y.dtype)):
+                return [normal]
             norm, role = _open_norm(x), {"mul": "weight", "add": "bias"}.get(name, "")
             if not norm or x.dtype != y.dtype or role not in norm.declaration.operands:
                 continue

@@ -127,6 +127,12 @@ class Forms(dict[Value, Tensor]):
             return scaled(known[0], -1 if name == "neg" else 1)
         if name == "logical_not" and node.inputs[0].dtype == "bool":
             return scaled(known[0], -1, 1)
+        if node.dtypes == ["bool"] and name in (
+            "add",
+            "sub",
+            "mul",
+        ):  # their operands become truth values first
+            return None
         return _binary(name, *operands) if len(operands) == 2 and all(operands) else None  # type: ignore[arg-type]
 
 

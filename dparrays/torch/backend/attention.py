@@ -145,7 +145,8 @@ def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Any:
         return None
 
     def attention(y: Tensor) -> Any:
-        return native_multi_head(*(y, y, y, width, heads, *projections, mask, False, False, mask_type))[0]
+        arguments: Any = y, y, y, width, heads, *projections, mask, False, False, mask_type
+        return native_multi_head(*arguments)[0]
 
     def feed_forward(y: Tensor) -> Any:
         activation: Any = functional.gelu if uses_gelu else functional.relu
