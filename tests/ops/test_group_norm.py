@@ -120,6 +120,8 @@ def test_statistics_are_returned_given_and_saved(view):
                 assert_close(stats.mean, oracles.group_stats(x, 4)[0])
                 assert_close(stats.var, oracles.group_stats(x, 4)[1])
                 assert dpa.asnumpy(stats.count).tolist() == [[3 * 9 * 7] * 4] * 3
+    for name in kernels_for(dpa.group_norm, *args, stats=dpa.GroupStats(*given)):
+        with dpa.use_kernel(name):
             y = dpa.group_norm(*args, stats=dpa.GroupStats(*given))
             assert_close(y, oracles.group_norm(x, 4, weight, bias, stats=given))
             for options, constants in (({"saved": saved}, None), ({"stats": dpa.GroupStats(*given)}, given)):

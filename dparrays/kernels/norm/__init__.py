@@ -16,6 +16,7 @@ from . import rows
 from .stages import plan_backward, plan_forward
 
 _MOST_ELEMENTS, _LARGEST_GROUP = 1 << 19, 1 << 13  # for which launches cost more than the work
+_MOST_GROUPS = 1024  # more would not run side by side
 
 
 def _refuse_large(problem: GroupNorm, _device: DeviceInfo) -> str | None:
@@ -23,7 +24,7 @@ def _refuse_large(problem: GroupNorm, _device: DeviceInfo) -> str | None:
         return "it works out the statistics of whole groups within a sample"
     if problem.x.size > min(_MOST_ELEMENTS, _LARGEST_GROUP * problem.count.size):
         return f"it is for at most {_MOST_ELEMENTS} values, in groups of at most {_LARGEST_GROUP}"
-    return None
+    return f"it is for at most {_MOST_GROUPS} groups" if problem.count.size > _MOST_GROUPS else None
 
 
 _CPU, *_OTHERS = by_family(plan_forward, cpu="cpu_vectors", gpu="gpu_teams")
