@@ -16,10 +16,9 @@ from dparrays.graph.symbols import Symbols
 from dparrays.layout import dense_strides
 from tests.backends.imagined import H100, ImaginedPlace
 from tests.graph.sketches import run_sketch
-from tests.support import DEVICE, FULL, PLANNED_AS_GPU, assert_close
+from tests.support import FULL, PLANNED_AS_GPU, assert_close
 
 FAMILIES = ["gpu"] if PLANNED_AS_GPU else ["cpu", "gpu"]
-raises_on_the_host = pytest.mark.skipif("cuda" in (DEVICE or ""), reason="it is an assertion on the card")
 
 
 def ufunc(combine):
@@ -195,7 +194,6 @@ def test_a_frequent_row_is_not_summed_in_16_bits():
     assert run_sketch(sketch, np.zeros(3072, "int64"))[0].tolist() == [3072, 0]
 
 
-@raises_on_the_host
 @pytest.mark.parametrize("wrong", [3, -4, 2**16, 2**40, -(2**63)])
 def test_an_index_out_of_range_is_an_error(wrong):
     x, index = np.zeros((3, 3), "float32"), np.array([0, wrong])
@@ -210,7 +208,6 @@ def test_an_index_out_of_range_is_an_error(wrong):
         run_sketch(lambda g, i: indexing.bincount(g, i, None, 3), index)
 
 
-@raises_on_the_host
 def test_an_embedding_takes_no_negative_index():
     table = np.ones(3, "float32")
     with pytest.raises(IndexError, match="-1"):

@@ -24,7 +24,7 @@ from .operands import Arrays, Scatter, bin_at
 from .sorting import plan_merging
 
 _OWNED = 32
-MOST_BINS = 1024  # the time grows with the size of a team, and beyond this a sort is quicker
+MOST_BINS = 1024  # the time grows with the size of a team
 _AHEAD = 16  # elements that an item loads at once
 _MOST_GROUPS, _SHORTEST_PIECE = 3072, 4096
 
