@@ -261,6 +261,15 @@ NORMS = {
 }
 
 
+def test_a_residual_and_its_norm_are_one_kernel():
+    def function(x, residual, *vectors):
+        return layer_norm(x + residual, *vectors)
+
+    arrays = draw((32, 32), (32, 32), 32, 32)
+    assert_plain(function, *arrays)
+    assert len(dpa.explain(dpa.jit(function), *map(on_device, arrays)).launches) == 1
+
+
 @pytest.mark.parametrize("name", NORMS)
 def test_a_norm_is_one_operation(recognized, name):
     function, dtype, expected = NORMS[name]

@@ -48,6 +48,14 @@ def _uncentred(x: Value) -> Value | None:
     return operands[0] if is_centred and operands[0].dtype == x.dtype else None
 
 
+def _is_loose_sum(x: Value) -> bool:
+    """Whether no epilogue will take it. Then it and the norm's plain steps become one kernel."""
+    name, terms = step_of(converted_from(x) or x)
+    return name == "add" and all(
+        isinstance(y, Value) and not isinstance(y.viewed.node, Operation) for y in terms
+    )
+
+
 def _normalized(graph: Graph, x: Any, scale: Any, divides: bool, dtype: str) -> Value | None:
     spread = _spread(x, scale, divides) if isinstance(x, Value) and x.shape else None
     if not spread or not (found := with_number(graph, spread, "add")) or x.shape[-1] < _SHORTEST:
@@ -61,6 +69,8 @@ def _normalized(graph: Graph, x: Any, scale: Any, divides: bool, dtype: str) -> 
         or itemsize(dtype) < itemsize(x.dtype)
         or not (is_squares or (source and along_rows(moment, "var") is source))
     ):
+        return None
+    if _is_loose_sum(source or x):
         return None
     return graph.call(LAYER_NORM if source else RMS_NORM, x=graph.cast(source or x, dtype), eps=eps)
 
