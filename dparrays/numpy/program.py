@@ -114,7 +114,8 @@ class JitProgram(Program):
             if library is np:
                 return target.call(own, operands)
             if own:
-                with contextlib.suppress(TypeError, ValueError, NotImplementedError):  # it may lack an option
+                # It may lack an option, or take no list for an array.
+                with contextlib.suppress(TypeError, ValueError, AttributeError, NotImplementedError):
                     return target.call(own, operands)
             return target.call(target.function, [*map(place.asnumpy, operands)])
 

@@ -156,7 +156,7 @@ def function_of(case):
 def test_a_case_traces_to_numpys_types_and_shapes(case, is_left):
     function, arguments = function_of(case)
     lessons = Lessons(most_known=1 << 20 if "float(a[3])" in case else Lessons.most_known)
-    with _tracing(tracer := Tracer((function, arguments, {}), None, lessons, {})):
+    with _tracing(tracer := Tracer((function, moved(arguments), {}), None, lessons, {})):
         results = [*leaves(tracer.run())]
         for ours, theirs in zip(results, plainly(function, arguments), strict=False):
             assert (ours.__class__, np.shape(ours)) == (type(theirs), np.shape(theirs))
