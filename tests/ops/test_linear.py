@@ -122,13 +122,13 @@ def test_thin_products_keep_infinities_apart_and_do_not_drift(rows, transposed):
 @pytest.mark.parametrize(("inputs", "launches"), [(768, 1), (3072, 2)])
 def test_hopper_splits_k_where_tiles_are_few(inputs, launches, monkeypatch):
     place = run_on(ImaginedPlace(HOPPER), monkeypatch)
-    dpa.linear(np.empty((512, inputs), "float16"), np.empty((768, inputs), "float16"))
+    dpa.linear(np.empty((128, inputs), "float16"), np.empty((768, inputs), "float16"))
     names = [launch.kernel.origin.__name__ for launch in place.launches]
     assert names == ["pack_panels", "hopper_product", "thin_product"][: 1 + launches]
 
 
 @pytest.mark.skipif(not DEVICE and not FULL, reason="it is for NVIDIA's tensor cores")
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(2, 8, 16), (7, 584, 531), (13, 4104, 40)])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(3, 8, 16), (7, 584, 531), (13, 4104, 40)])
 def test_few_rows_of_halves(rows, inputs, outputs):
     rng = np.random.default_rng(0)
     x, weight = (

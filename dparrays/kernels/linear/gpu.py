@@ -21,6 +21,7 @@ _DEEPEST_PAIRS = 1 << 14  # k, that a thin product sums in one piece
 _SHALLOWEST_OUTER = 128  # k: with fewer, the partial sums cost more than transposing both operands
 _TILE, _LONGEST_PIECE = 128, 1 << 15  # the side of a large tile, and the k that Hopper's sums allow
 _SHALLOWEST_SPLIT, _SHORTEST_PIECE = 3072, 768  # bytes of k, that pay for another launch and for a piece
+_DEEP_HALVES, _MOSTLY_IDLE = 1 << 14, 16  # bytes of k; compute units for each large tile
 
 
 def _lifted(matrices: Tensor) -> Tensor:
@@ -68,6 +69,9 @@ def _count_pieces(problem: Linear, plan: Plan) -> int:
     """Of k, so that large tiles fill the device."""
     (_, rows, columns), depth = problem.y.shape, problem.x.shape[2] * problem.x.itemsize
     filling = plan.device.compute_units // (ceil_div(rows, _TILE) * ceil_div(columns, _TILE))
+    if plan.device.hopper and problem.x.itemsize == 2:  # small tiles get through k quickly, and fill it too
+        pays = depth >= _DEEP_HALVES or (depth >= 2 * _SHALLOWEST_SPLIT and filling >= _MOSTLY_IDLE)
+        return min(filling, depth // (2 * _SHORTEST_PIECE)) if pays else 1
     return min(filling, depth // _SHORTEST_PIECE) if depth >= _SHALLOWEST_SPLIT else 1
 
 

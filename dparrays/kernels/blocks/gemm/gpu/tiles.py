@@ -19,7 +19,6 @@ from .....planning.plan import Plan
 
 Totals = tuple[Vec, ...]
 _WARP = 32
-DOUBLES = 128, 4, 3, 2
 
 
 def longest_sum(dtype: str) -> int:
@@ -152,7 +151,7 @@ class MmaTile(Tile):
 
     def warp_part(self, member: int) -> tuple[int, int, range, range]:
         """Its top and left, and the starts of its blocks from there."""
-        height = min(self.rows // 2, 64) if self.items <= 4 * _WARP else 32
+        height = min(self.rows // 2, 64)
         warps_across = self.items // _WARP // (self.rows // height)
         down, across, _ = lang.unravel(member, (0, warps_across, _WARP))
         width = self.columns // warps_across
@@ -214,11 +213,9 @@ class DoubleTile(MmaTile):
 def choose_tile(plan: Plan, dtype: str, columns: int, depth: int, *, k_adjacent: bool) -> Tile:
     device, chunk = plan.device, CHUNK_BYTES // itemsize(dtype)
     if device.hopper and dtype == "float64":
-        rows, warps, stages, resident = DOUBLES
+        rows, resident = (64, 3) if k_adjacent else (128, 2)  # more work-groups hide each other's epilogue
         width = 32 if columns <= 32 else 64
-        return DoubleTile(
-            rows, width, 16, stages, warps * _WARP, dtype, plan.real_bytes, k_adjacent, resident
-        )
+        return DoubleTile(rows, width, 16, 3, 4 * _WARP, dtype, plan.real_bytes, k_adjacent, resident)
     tensor_cores = device.tensor_cores and device.sub_group_size == _WARP and dtype in HALF_TYPES
     items = 4 * _WARP if tensor_cores else plan.group_size
     rows = 128 if items > 64 and dtype != "float64" and device.local_bytes >= 96 << 10 else 64

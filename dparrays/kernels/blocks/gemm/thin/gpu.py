@@ -181,7 +181,7 @@ def _lanes(axis: int, *tensors: Tensor) -> int:
 
 def suits_tensor_cores(few: Tensor, matrix: Tensor, device: DeviceInfo) -> bool:
     has_chunks = few.dtype == matrix.dtype in HALF_TYPES and _lanes(2, matrix, few) == 8
-    return device.tensor_cores and has_chunks and 1 < few.shape[1] <= 16 <= matrix.shape[1]
+    return device.tensor_cores and has_chunks and 2 < few.shape[1] <= 16 <= matrix.shape[1]
 
 
 def plan_pieces(plan: Plan, few: Tensor, matrix: Tensor, target: Target) -> Tensor | None:
