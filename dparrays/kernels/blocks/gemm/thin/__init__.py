@@ -15,12 +15,15 @@ import numpy as np
 
 from .....layout import Tensor, merge_axes
 from .....planning.plan import Plan
-from ...copy import packed_result
+from ...copy import packed_result, plan_copy
 from ...epilogue import Target
 from . import cpu, gpu
 
 
 def plan_thin(plan: Plan, family: str, few: Tensor, matrix: Tensor, target: Target) -> None:
+    if matrix.strides[2] == 1 != few.strides[2] and few.shape[2] > 1:  # dots load vectors of both
+        with plan.packing(few, few.size, few.dtype) as memory:
+            plan_copy(plan, few, few := memory.reshaped(few.shape))
     if partials := (gpu if family == "gpu" else cpu).plan_pieces(plan, few, matrix, target):
         plan_sum(plan, family, partials, target)
 

@@ -26,7 +26,6 @@ from .....language._hardware import CHUNK_BYTES, mma
 from .....language.typed import load_typed
 from .....layout import Shape, Tensor
 from .....planning.plan import DeviceInfo, Plan, ceil_div, round_up
-from ...copy import packed
 from ...epilogue import Ending, Epilogue, Target
 from ...loops import Values, iterate
 from ..gpu.tiles import longest_sum
@@ -194,7 +193,6 @@ def plan_pieces(plan: Plan, few: Tensor, matrix: Tensor, target: Target) -> Tens
     if suits_tensor_cores(few, matrix, device):
         tile = _Tile(2 if rows <= 8 else 4, 2, 32, True, _LOADS // 2, paired=paired, halves=few.dtype)
     elif paired or columns == 1 or (depth > 1 and abs(matrix.strides[2]) < abs(matrix.strides[1])):
-        few = packed(plan, few) if matrix.strides[2] == 1 and few.strides[2] != 1 else few
         width = 1 if columns == 1 else max(height, 2)
         tile = _Tile(height, width, _lanes(2, matrix, few), True, _LOADS // max(width, 2), paired=paired)
     else:
