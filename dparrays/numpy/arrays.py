@@ -26,12 +26,11 @@ from ..layout import Shape, Tensor
 from ..planning.selector import thread_state
 from .looks import Look, Part, followed, read, viewed, written
 from .mistakes import branch, refusal
-from .stand_ins import METHODS, Flat, StandIn, is_basic
+from .stand_ins import BINARY, METHODS, Flat, StandIn, is_basic
 
 if TYPE_CHECKING:
     from .tracer import Tracer
 
-_IN_PLACE = "add sub mul matmul truediv floordiv mod pow lshift rshift and xor or"
 _LONG_CHAIN = 8  # of views, beyond which each is read from the one before
 
 
@@ -48,7 +47,6 @@ class Cell:
 class Traced(StandIn):
     looks: tuple[Look, ...] = ()
     writable, is_scalar = True, False
-    is_python = False  # a scalar of Python's, which adapts to an array's type
     position: int | None = None  # among the values read, of an array that the caller has
     _read: tuple[int, Any] | None = None  # the cell's version when it was last read, and what that gave
     _detached: Traced | None = None  # a tensor's `data`
@@ -94,7 +92,11 @@ class Traced(StandIn):
     def known(self) -> Any:
         """Its data, or a refusal."""
         if self.position is not None or not self.cell.data:
-            raise refusal("it needs the data of a traced array, which is only known at run time", self)
+            raise refusal(
+                "it needs the data of a traced array, which is only known at run time; use array operations "
+                "(`astype` converts), or do that outside the function",
+                self,
+            )
         return viewed(self.cell.data(), self.looks) if self.looks else self.cell.data()
 
     @property
@@ -402,7 +404,7 @@ def _of_data(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *others: function(self.known, *others)
 
 
-for _name in _IN_PLACE.split():
+for _name in (*BINARY.split(), "matmul"):
     setattr(Traced, f"__i{_name}__", _unless_scalar(getattr(Traced, f"__i{_name}__")))
 for _function in (float, int, complex, round, str, format, operator.index):
     setattr(Traced, f"__{_function.__name__}__", _of_data(_function))

@@ -5,6 +5,7 @@ While tracing, NumPy runs the call once on made-up data, which gives its results
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 _SHAPED_BY_DATA = """argwhere compress intersect1d nonzero polydiv roots setdiff1d setxor1d trim_zeros union1d
 unique unique_all unique_counts unique_inverse unique_values"""
 _TYPED_BY_DATA = ("linalg.eig", "linalg.eigvals", "real_if_close", "poly")
-_ABOUT_MEMORY = ("shares_memory", "may_share_memory", "frombuffer")
+_NEEDING_THE_ARRAY = ("shares_memory", "may_share_memory", "frombuffer", "asarray_chkfinite")
 
 
 class Hole(NamedTuple):
@@ -89,7 +90,7 @@ def _probe(target: Target, samples: list[Any], operands: Sequence[Any]) -> Any:
     except (ValueError, RuntimeError) as error:
         if "read-only" not in str(error) and "writeable" not in str(error):
             raise
-    raise refusal(f"numpy.{target.name} writes into an operand; assign its result with `[...] =`", *operands)
+    raise refusal(f"numpy.{target.name} writes into an operand; use an assignment, `a[...] =`", *operands)
 
 
 def _check(function: Any, name: str, given: list[Any]) -> None:
@@ -99,7 +100,7 @@ def _check(function: Any, name: str, given: list[Any]) -> None:
         raise refusal(f"the shape of numpy.{name}'s result depends on the data", *given)
     if name in _TYPED_BY_DATA or name.startswith("lib.scimath"):
         raise refusal(f"whether numpy.{name}'s result is complex depends on the data", *given)
-    if name in _ABOUT_MEMORY or is_generator(getattr(function, "__self__", None)):
+    if name in _NEEDING_THE_ARRAY or is_generator(getattr(function, "__self__", None)):
         raise refusal(f"{name} cannot take a traced array", *given)
     if any(callable(x) and not isinstance(x, type) for x in given):
         raise refusal(f"numpy.{name} would call a function on each run; write it with array operations")
@@ -174,11 +175,14 @@ def _outline(t: Tracer, target: Target, arrays: list[Traced], given: list[Any]) 
         return _Result(layout, type(y), (Strided(data.shape, strides, start), is_writable))
 
     outline = mapped(outlined, _probe(target, samples, given))
+    if not masks:
+        return outline
     for at in masks:
         samples[at] = np.arange(samples[at].size).reshape(samples[at].shape) != 1
-    if masks and (samples[masks[0]].all() or mapped(outlined, _probe(target, samples, given)) != outline):
-        refuse(*given)
-    return outline
+    with contextlib.suppress(ValueError):  # as when a selection meets a whole array
+        if mapped(outlined, _probe(target, samples, given)) == outline:
+            return outline
+    refuse(*given)
 
 
 def _recorded(t: Tracer, target: Target, arrays: list[Traced], outline: Any) -> Any:

@@ -17,6 +17,7 @@ from ..graph.views import Expand, same_layout
 from ..layout import Shape, memory_order
 from ..problems import BORDERS
 from .arrays import Traced
+from .objects import leaves
 from .orders import result_order
 from .table import offered
 from .ufuncs import iterated_result
@@ -157,8 +158,10 @@ offered(
 
 
 @offered
-def _roll(t: Tracer, a: Any, shift: Any, axis: Any = None) -> Traced:
+def _roll(t: Tracer, a: Any, shift: Any, axis: Any = None) -> Any:
     x = t.traced(a)
+    if any(type(count) is Traced and not count.is_known for count in leaves(shift)):
+        return NotImplemented
     if axis is None:
         return _roll(t, x.ravel(), shift, 0).reshape(x.shape)
     shifts = dict.fromkeys(range(x.ndim), 0)

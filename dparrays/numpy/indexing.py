@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -126,12 +127,24 @@ def _indices(t: Tracer, index: _Index) -> tuple[list[Value | None], Shape, Maske
         shape = np.broadcast_shapes(*(a.shape for a in arrays))
     except ValueError:
         raise IndexError(f"arrays of shapes {[a.shape for a in arrays]} cannot index together") from None
-    values = [_checked(t, a, n) for a, n in zip(arrays, index.view.shape[index.axis :], strict=False)]
+    sizes = index.view.shape[index.axis :][: len(arrays)]
+    if model is not None and 0 in sizes:  # the mask must select nothing
+        t.failures.expect(model.mask, range(1), _WITHIN, IndexError)
+        return [*[None] * index.axis, *(a.value for a in arrays)], shape, model
+    if not math.prod(shape):  # then NumPy checks none of them
+        arrays = [t.traced(np.broadcast_to(a, shape)) for a in arrays]
+    values = [_checked(t, a, n) for a, n in zip(arrays, sizes, strict=False)]
     return [*[None] * index.axis, *values], shape, model
 
 
 def _selection(t: Tracer, index: _Index, mask: Traced) -> Masked:
     return Masked(Traced.new(t, index.view.value), mask.value, index.axis)
+
+
+def _readable(t: Tracer, x: Traced, axes: Sequence[int]) -> Traced:
+    """What a mask leaves out is read at index 0, which an empty axis lacks."""
+    shape = [max(n, 1) if axis in axes else n for axis, n in enumerate(x.shape)]
+    return x if x.size else t.traced(np.zeros(shape, x.dtype))
 
 
 def _getitem(t: Tracer, a: Any, given: Any) -> Any:
@@ -140,6 +153,10 @@ def _getitem(t: Tracer, a: Any, given: Any) -> Any:
         return view if view.ndim else view[()]
     if index.mask is not None:
         return _selection(t, index, index.mask)
+    model = next((a for a in arrays if type(a) is Masked), None)
+    if model is not None and 0 in view.shape[axis : axis + len(arrays)]:
+        y = _readable(t, view, range(axis, axis + len(arrays)))[(*[slice(None)] * axis, *arrays)]
+        return y.like(t.failures.checked(y.full, ~Traced(t, model.mask).any(), _WITHIN, IndexError))
     indices, shape, model = _indices(t, index)
     rest = [at for at in memory_order(view.layout) if not axis <= at < axis + len(arrays)]
     if rest and all(type(x) is Traced and x.is_scalar for x in arrays):
@@ -152,9 +169,10 @@ def _getitem(t: Tracer, a: Any, given: Any) -> Any:
 def _one_by_one(t: Tracer, model: Masked, given: Traced) -> Masked:
     """An array with one element for each that the mask selects, as a selection."""
     mask, at = Traced(t, model.mask), given.ndim - model.after - 1
-    place = np.where(mask, np.cumsum(mask).reshape(mask.shape) - 1, 0).clip(None, given.shape[at] - 1)
+    place = np.where(mask, np.cumsum(mask).reshape(mask.shape) - 1, 0)
     rule = "the numbers of values and of the elements that a mask selects must be the same"
-    return model.like(t.failures.checked(np.take(given, place, at), mask.sum() == given.shape[at], rule))
+    values = np.take(_readable(t, given, [at]), place, at, mode="clip")
+    return model.like(t.failures.checked(values, mask.sum() == given.shape[at], rule))
 
 
 def _setitem(t: Tracer, a: Any, given: Any, values: Any) -> None:
@@ -169,7 +187,7 @@ def _setitem(t: Tracer, a: Any, given: Any, values: Any) -> None:
         if (
             type(values) is not Masked
             and np.ndim(values) > model.after
-            and np.shape(values)[-model.after - 1] > 1
+            and np.shape(values)[-model.after - 1] != 1
         ):
             values = _one_by_one(t, model, t.traced(values))
         view.write(aligned(t, model, values), model.spread_mask.value)
@@ -323,6 +341,15 @@ def _bincount(t: Tracer, x: Any, weights: Any = None, minlength: Any = 0) -> Any
     return Traced.new(t, counts)
 
 
+def _extremes(a: Any) -> tuple[Any, Any]:
+    """Those of nothing are 0 and 1."""
+    if type(a) is not Masked:
+        return a.min(), a.max()
+    least, most = (-np.inf, np.inf) if a.dtype.kind == "f" else (np.iinfo(a.dtype).min, np.iinfo(a.dtype).max)
+    ends, is_any = (a.min(initial=most), a.max(initial=least)), a.size > 0
+    return np.where(is_any, ends[0], 0)[()], np.where(is_any, ends[1], 1)[()]
+
+
 def _edges(t: Tracer, a: Any, bins: Any, limits: Any) -> Any:
     """Of a histogram's bins."""
     ends = None if limits is None else known(tuple(limits))
@@ -336,7 +363,7 @@ def _edges(t: Tracer, a: Any, bins: Any, limits: Any) -> Any:
         )
     if (count := operator.index(bins)) < 1:
         raise ValueError("`bins` must be positive")
-    low, high = ends or (a.min(), a.max())
+    low, high = ends or _extremes(a)
     dtype = np.result_type(low, high, a.dtype)
     rule, gap = "a histogram's range must be finite and in order", np.where(low == high, 0.5, 0)
     low, high = (end.astype(np.result_type(end, 0.5)) for end in (t.traced(low), t.traced(high)))

@@ -70,7 +70,8 @@ _LIBRARY_FUNCTIONS = (
 def name_of(thing: Any) -> str:
     """Of a function or a class, with its module. A decorator's wrapper goes by where it was written."""
     if isinstance(thing, types.FunctionType) and hasattr(thing, "__wrapped__"):
-        return f"{thing.__globals__.get('__name__')}.{thing.__name__}"
+        home = str(thing.__globals__.get("__name__"))  # but SciPy keeps its own decorators apart
+        return f"{thing.__module__ if home.startswith('scipy._lib') else home}.{thing.__name__}"
     owner = getattr(thing, "__objclass__", thing)
     return f"{getattr(owner, '__module__', None)}.{getattr(thing, '__name__', '')}"
 

@@ -139,6 +139,8 @@ def _apply(function: Callable[..., Any], ufunc: Any, operands: Sequence[Any]) ->
         return _on_host(function, *operands)
     if not any(hasattr(x, "shape") for x in operands if not _is_number(x)):
         return function(*known(operands))
+    if any(getattr(x, "is_python", False) for x in operands):
+        return NotImplemented  # that stand-in's own operator keeps the result Python's
     number = next(x for x in operands if type(x) is TracedFloat)
     return number.tracer.call(ufunc, tuple(operands), {})
 

@@ -27,6 +27,7 @@ class StandIn(NDArrayOperatorsMixin):
     """It hands NumPy's calls to the tracer."""
 
     tracer: Tracer
+    is_python = False  # a scalar of Python's, which adapts to an array's type
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
         return self.tracer.call(ufunc if method == "__call__" else getattr(ufunc, method), operands, options)
@@ -41,6 +42,26 @@ class StandIn(NDArrayOperatorsMixin):
         return np.conjugate(self) if self.dtype.kind == "c" else self  # type: ignore[attr-defined]
 
     conj = conjugate
+
+
+def _for_pythons_numbers(name: str) -> Callable[..., Any]:
+    """Unlike the ufunc, an operator keeps them Python's, and takes truth values for integers."""
+    plain, keeps_truth = getattr(StandIn, name), name.endswith(("and__", "or__"))
+
+    def apply(self: Any, *others: Any) -> Any:
+        if not self.is_python or not all(x.__class__ in (bool, int, float, complex) for x in others):
+            return plain(self, *others)
+        y = plain(self.astype(int) if self.dtype == bool and not keeps_truth else self, *others)
+        y.is_python = True
+        return y
+
+    return apply
+
+
+BINARY = "add sub mul truediv floordiv mod pow lshift rshift and xor or"
+_OTHERS = "lt le gt ge eq ne neg pos abs invert"
+for _name in (*BINARY.split(), *(f"r{name}" for name in BINARY.split()), *_OTHERS.split()):
+    setattr(StandIn, f"__{_name}__", _for_pythons_numbers(f"__{_name}__"))
 
 
 class Flat:

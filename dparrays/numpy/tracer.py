@@ -307,6 +307,7 @@ def _resolve(ufunc: Any, kinds: tuple[Any, ...], wanted: Any = None, casting: st
     """The types of a ufunc's loop, or without one the common type. float16 stands in for bfloat16."""
     half = "float16" if "bfloat16" not in kinds else "float32" if "float16" in kinds else "bfloat16"
     dtypes = [np.dtype(k.replace("bfloat", "float")) if isinstance(k, str) else k for k in kinds]
+    dtypes = [np.dtype(int)] * len(kinds) if {*kinds} == {int} else dtypes  # or they are compared as objects
     if ufunc is None:
         found = [np.result_type(*(k() if isinstance(k, type) else k for k in dtypes))]
     else:

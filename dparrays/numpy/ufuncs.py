@@ -23,16 +23,6 @@ if TYPE_CHECKING:
 NAMED = named_by("numpy")
 _WHOLE_POWERS = "powers of integers must not be negative"
 _ORDERS = ("lt", "le", "gt", "ge", "eq", "ne")
-_OPERATORS = (
-    np.add,
-    np.subtract,
-    np.multiply,
-    np.divide,
-    np.floor_divide,
-    np.remainder,
-    np.power,
-    np.negative,
-)
 
 
 @offered
@@ -63,9 +53,7 @@ def _ufunc(
         value = _apply(t.graph, ufunc.__name__, values, loop[0], result)
     if not value:
         return NotImplemented
-    y = iterated_result(t, value, operands, may_be_scalar=True)
-    y.is_python = ufunc in _OPERATORS and all(x.__class__ in (int, float, complex) for x in operands)
-    return y
+    return iterated_result(t, value, operands, may_be_scalar=True)
 
 
 def iterated_result(t: Tracer, value: Any, operands: Sequence[Any], may_be_scalar: bool = False) -> Traced:
@@ -108,6 +96,11 @@ def _apply(graph: Graph, name: str, operands: Sequence[Operand], loop: str, resu
     if name == "clip":
         return graph.map("minimum", graph.map("maximum", *operands[:2], dtype=loop), operands[2])
     name = "logical_not" if (name, loop) == ("invert", "bool") else NAMED[name]
+    if (
+        name == "pow" and isinstance(x := operands[0], Value) and operands[1] == -0.5
+    ):  # no root, at -inf and -0
+        x = graph.map("select", graph.map("isinf", x, dtype="bool"), np.inf, x, dtype=loop)
+        return graph.map("abs", graph.map("pow", x, -0.5))
     if loop in FLOAT_TYPES:
         return graph.map(name, *operands, dtype=result) if PRIMITIVES[name].floats else None
     if name in _ORDERS:

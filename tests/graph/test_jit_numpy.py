@@ -81,7 +81,7 @@ x[m] = np.arange(SELECTED); y[r] = [*v]; None
 x[m].sum(), x[m].mean(), x[m].std(ddof=1), x[m].max(), k[m].min(), k[m].prod(), m[x > 0].all()
 x[r].mean(0), x[r].var(0, keepdims=True), x[r].sum(1).max(), c[:, m].sum(1), c[:, r].max((0, 1))
 (x[r] * y[r, 0][:, None] + v).sum(0), x[r][:, 2].sum(), x[m][x[m] > 0].sum(), x[r].argmax(1).sum()
-c[c > 0].sum() / c[c > 0].size, x[r].shape, x[x > 9].sum(), x[x > 9].mean(), h[m].mean()
+c[c > 0].sum() / c[c > 0].size, x[r].shape, x[x > 9].sum(), x[x > 9].mean(), h[m].mean(), x[m].size > 0
 x[m] @ y[m], x[r].T @ y[r], (x[r] @ v).sum(), np.linalg.norm(x[r]), np.linalg.norm(x[r], axis=1).mean()
 x[m] = np.where(y[m] > 0, y[m], 0).clip(0, 1).astype('float32'); np.nanmax(n[m]), np.ptp(x[m])
 part = x[m]; part += 1; part[part < 0.5] = 0; y[m] = part; np.count_nonzero(part)
@@ -137,6 +137,7 @@ np.linalg.solve(q, v), np.linalg.inv(q) @ q, np.linalg.svd(x, False).S, np.linal
 np.linalg.cholesky(q @ q.T), np.linalg.eigvalsh(q + q.T), np.linalg.norm(x, 2), scipy.linalg.expm(q)
 x.sort(); np.interp(y, x[0], v), np.convolve(v, [1, 2], 'same'), np.pad(x, 1, 'mean'), np.isin(k, [1, 2])
 np.tanh(z), z.prod(0), np.gcd(k, 6), np.frexp(x), np.bitwise_xor.reduce(u), np.add.reduceat(v, [0, 3])
+np.roll(x, i[0], 1), scipy.linalg.cho_solve(scipy.linalg.cho_factor(q @ q.T), v), scipy.linalg.lu(q)
 np.median(x[m]), x[m].argmax(), x[m][0], np.r_[v, 0:3], np.delete(x, 1, 0), np.digitize(x, [-1, 0, 1])
 """
 OURS = "\n".join([CREATION, INDEXING, MASKS, REDUCTIONS, PRODUCTS, MOVING, COMPLEX])
@@ -167,6 +168,27 @@ def test_a_case_traces_to_numpys_types_and_shapes(case, is_left):
 @pytest.mark.parametrize("case", [case for case, _ in CASES[:: 1 if FULL else 3]])
 def test_a_case_gives_numpys_values(case):
     assert_agrees(*function_of(case))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "np.histogram(x[x > 9], 3), np.histogram(k[k > 9], 2), np.histogram(k[m], 2)",
+        "a = y > 9; x[a] = v[:0]; y[a] = v[:0][k[a]]; np.add.at(v[:0], k[a], 1); y[0, 0] = 1; None",
+        "x[:0][k[:0, :1], i + 9], x[k[:0, :1], i + 99]",
+    ],
+)
+def test_a_mask_may_select_nothing(case):
+    assert_agrees(*function_of(case))
+
+
+def test_pythons_numbers_keep_their_own_arithmetic():
+    case = "a, b = np.allclose(x, x), i[0].item(); a + a, ~a, a & a, abs(b), b > 0, s * b, np.add(b, 1)"
+    assert_agrees(*function_of(case))
+
+
+def test_an_inverse_root_at_minus_infinity_and_zero():
+    assert_agrees(lambda x: x**-0.5, [np.array([-np.inf, -0.0, 0.0, -1.0, 4.0, np.inf])])
 
 
 def test_large_sorts_and_transforms_are_shared_among_threads():
@@ -285,6 +307,8 @@ def test_a_bad_index_is_an_error_and_the_writes_stop_where_numpys_do(function):
     [
         ("x[[0, 5]]", IndexError),
         ("x[i, [0, 1]]", IndexError),
+        ("v[:0][k[m]].sum()", IndexError),
+        ("x[m] = v[:0]; None", ValueError),
         ("x[v]", IndexError),
         ("x[i, i, i]", IndexError),
         ("x[v > 0]", IndexError),
@@ -314,6 +338,9 @@ def test_numpys_errors_are_raised(case, error):
         (lambda x, k: np.sort(x[x > 0]).sum(), "length of `a.mask.`"),
         (lambda x, k: (x[x > 0] + x[x > 1]).sum(), "different masks"),
         (lambda x, k: (x[x > 0] + x[:2]).sum(), "length of `a.mask.`"),
+        (lambda x, k: np.corrcoef(x[x > 0], x), "length of `a.mask.`"),
+        (lambda x, k: np.asarray_chkfinite(x), "cannot take a traced array"),
+        (lambda x, k: np.float32(x[0]), "`astype` converts"),
         (lambda x, k: np.unique(k), "numpy.unique's result depends on the data"),
         (lambda x, k: np.linalg.eigvals(np.outer(x, x)), "complex depends on the data"),
         (lambda x, k: np.bincount(k), "give a `minlength`"),
@@ -359,3 +386,7 @@ def test_a_users_kernel_is_one_more_launch(monkeypatch):
     a = on_device(np.stack([v, v]))
     dpa.jit(lambda a: dl.call_kernel(scaled_sum, dl.Range(6), a[0], a[1], 1.0))(a)
     assert_same(a[0, :6], 5 * (v[:-1] + v[1:]))
+
+
+def test_a_selection_from_one_element_may_go_to_the_library():
+    assert_agrees(lambda x: np.median(x[x > 0]), [np.ones(1)])
