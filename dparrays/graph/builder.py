@@ -8,10 +8,10 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from ..backends.place import Place
 from ..dtypes import FLOAT_TYPES, INTEGER_TYPES, itemsize
 from ..language.typed import kind_of
 from ..layout import Shape, Tensor
+from ..planning.plan import DeviceInfo
 from ..scalars.activations import parse_activation
 from ..scalars.formulas import Scalar, Steps
 from ..scalars.primitives import PRIMITIVES
@@ -29,9 +29,8 @@ _SMALL_POWERS = (0.5, -0.5, 1.5, -1.5, 2.5, -2.5, -3, -2, -1, 1, 2, 3, 4)  # whi
 
 
 class Graph:
-    def __init__(self, place: Place, on_host: bool) -> None:
-        """`on_host` says that its arrays are host arrays, which the place can read."""
-        self.place, self.on_host = place, on_host
+    def __init__(self, device: DeviceInfo) -> None:
+        self.device = device  # a description, by which passes choose what is quicker
         self.nodes: list[Node] = []
         self.inputs: list[Value] = []
         self.contents: dict[Value, str] = {}  # the constant inputs' keys in `arrays.unchanging`
@@ -212,7 +211,7 @@ class Graph:
 
     @property
     def widest_float(self) -> str:
-        return "float64" if self.place.info.has_float64 else "float32"
+        return "float64" if self.device.has_float64 else "float32"
 
     def full(self, shape: Sequence[int], number: Scalar | float, dtype: str) -> Value:
         return self.expand(self.map("identity", number, dtype=dtype), shape)

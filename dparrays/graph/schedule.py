@@ -10,7 +10,7 @@ from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from ..backends.cache import no_collections
-from ..backends.place import Bound, Runner, Slot
+from ..backends.place import Bound, Place, Runner, Slot
 from ..planning import selector
 from ..planning.plan import ALIGNMENT, COUNTERS, SCRATCH, round_up
 from ..runtime.executable import Slots, Stage
@@ -76,18 +76,22 @@ class Wiring(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, graph: Graph, unaligned: Collection[int] = ()) -> None:
-        """`unaligned` lists the inputs that do not start on a multiple of 16 bytes."""
+    def __init__(
+        self, graph: Graph, place: Place, on_host: bool = False, unaligned: Collection[int] = ()
+    ) -> None:
+        """`on_host` says that its arrays are host arrays, which the place can read.
+
+        `unaligned` lists the inputs that do not start on a multiple of 16 bytes.
+        """
         with no_collections():
             optimize(graph)
             self.lowered = lowered = lower(graph, unaligned)
-        self.place = place = graph.place
-        self.on_host = graph.on_host
+        self.place, self.on_host = place, on_host
         self.context = (
             place,
             place.allowed_part(),
             place.reads_host_memory,
-            graph.on_host,
+            on_host,
             selector.thread_state.forced,
         )
         own = {name: size for name, size in lowered.sizes.items() if name not in lowered.makers}

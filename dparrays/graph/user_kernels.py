@@ -113,7 +113,7 @@ def _declaration(count: int) -> Declaration[..., None]:
 
 
 def call_kernel(
-    graph: Graph, kernel: Kernel, space: Range | NdRange, arguments: tuple[Any, ...]
+    graph: Graph, place: Place, kernel: Kernel, space: Range | NdRange, arguments: tuple[Any, ...]
 ) -> dict[Argument, Value]:
     """The new contents of each array that the kernel writes, which it is compiled to find out."""
     user_calls.check_call(kernel, space)
@@ -129,12 +129,10 @@ def call_kernel(
         return {}
     # An array that is only broadcast, as zeros are, will probably be written, and so be stored.
     layouts = [x.layout.reshaped(x.shape) if is_broadcast(x.layout) else x.layout for x in values]
-    specs = {
-        n: Spec(x.dtype, x.shape, x.strides, graph.place, True) for n, x in zip(names, layouts, strict=True)
-    }
+    specs = {n: Spec(x.dtype, x.shape, x.strides, place, True) for n, x in zip(names, layouts, strict=True)}
     try:
-        launch = _launch(Options(**options), specs, graph.place, REPORT if options["checks_bounds"] else None)
-        buffers = user_calls.written_buffers(graph.place, launch)
+        launch = _launch(Options(**options), specs, place, REPORT if options["checks_bounds"] else None)
+        buffers = user_calls.written_buffers(place, launch)
     except (TypeError, ValueError) as error:
         raise user_calls.naming(kernel, error) from error.__cause__
     written = {argument: i for argument, i in traced.items() if names[i] in buffers and not argument.number}

@@ -28,7 +28,7 @@ class Compiled:
 
     def __init__(self, tracer: Tracer, result: Any) -> None:
         graph, values = tracer.graph, tracer.reads.values
-        self.place, self.tape, self.lock = graph.place, tracer.tape, threading.Lock()
+        self.place, self.tape, self.lock = tracer.place, tracer.tape, threading.Lock()
         self.build, complex_outputs = builder_of(tracer, result)
         self.positions = [*dict.fromkeys(tracer.reads.arrays)]
         specs = [described(values[at])[2] for at in self.positions]
@@ -52,7 +52,7 @@ class Compiled:
         ]
         self.on_device = bool(tracer.lessons.place)
         self.as_tensors = not self.on_device and any(spec.host_tensor for spec in specs)
-        self.fetches = not self.on_device and not graph.on_host
+        self.fetches = not self.on_device and not tracer.on_host
         self.moved = [i for i in self.inputs if i < len(specs) and not is_reachable(specs[i], self.place)]
         aligned = [
             *(s.aligned and i not in self.moved for i, s in enumerate(specs)),
@@ -61,11 +61,13 @@ class Compiled:
         on_host = pool.host_tensor if self.as_tensors else pool.host_array
         unaligned = [at for at, i in enumerate(self.inputs) if not aligned[i]]
         new_array, is_plain = (
-            on_host if graph.on_host else self.place.empty,
-            not (self.as_tensors and graph.on_host),
+            on_host if tracer.on_host else self.place.empty,
+            not (self.as_tensors and tracer.on_host),
         )
-        shorten_sorts(graph)
-        self.program = JitProgram(Schedule(graph, unaligned), new_array, complex_outputs, is_plain)
+        shorten_sorts(graph, tracer.place.reads_host_memory)
+        self.program = JitProgram(
+            Schedule(graph, tracer.place, tracer.on_host, unaligned), new_array, complex_outputs, is_plain
+        )
         self.read = [self.inputs[at] for at in self.program.read]
         self.watchers: list[Any] = []  # weak references, which drop it when one of its frozen arrays goes
 

@@ -99,7 +99,7 @@ def call_kernel(t: Tracer, kernel: Any, space: Any, given: tuple[Any, ...]) -> N
             return Argument(x.value, "float" if thing.__class__ is float else x.layout.dtype)
         return arrays.setdefault((x.cell, x.layout, x.looks), (Argument(x.value), x, thing))[0]
 
-    written = user_kernels.call_kernel(t.graph, kernel, space, mapped(argument, given))
+    written = user_kernels.call_kernel(t.graph, t.place, kernel, space, mapped(argument, given))
     for key, x, thing in arrays.values():
         if key not in written:
             continue

@@ -154,7 +154,7 @@ class _Planner:
         for part in parts(value):
             if isinstance(part.node, Elementwise) and not same_layout(part.layout, wanted.strides):
                 part.node.order = order  # which spares a copy
-        if is_fetched := not (graph.on_host or self.tracer.lessons.place):  # which keeps only C's order
+        if is_fetched := not (self.tracer.on_host or self.tracer.lessons.place):  # which keeps only C's order
             value = each(graph.permute, value, order)
             wanted = dense(layout.dtype, value.shape)
         index = graph.output(interleaved(graph, value), as_reals(wanted).strides)

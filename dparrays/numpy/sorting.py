@@ -60,12 +60,12 @@ def _with_numpys_ties(x: Any, positions: Any, axis: int, start: int) -> Any:
     return np.moveaxis(found, -1, axis)
 
 
-def _selected(graph: Graph, sort: Foreign, end: _End) -> Value:
+def _selected(graph: Graph, sort: Foreign, end: _End, in_numpy: bool) -> Value:
     (x,), (axis, part, is_stable) = sort.inputs, end
     positions = sorted_end(graph, x, axis, len(part), last=part.start > 0)
     if sort.target.function is np.sort:
         return take_along_axis(graph, x, axis, positions, wraps=False)
-    if is_stable or not graph.place.reads_host_memory:  # the sorts of devices' libraries are stable
+    if is_stable or not in_numpy:  # the sorts of devices' libraries are stable
         return positions
     target, layout = copy.copy(sort.target), dense("int64", positions.shape)
     target.function, target.arguments = _with_numpys_ties, ((Hole(0), Hole(1), axis, part.start), {})
@@ -74,7 +74,8 @@ def _selected(graph: Graph, sort: Foreign, end: _End) -> Value:
     return graph.add(replace(sort, inputs=[x, positions], target=target, wanted=wanted, results=[layout]))[0]
 
 
-def shorten_sorts(graph: Graph) -> None:
+def shorten_sorts(graph: Graph, in_numpy: bool) -> None:
+    """`in_numpy` says that NumPy itself would run them."""
     graph.prune()
     readers, shortened = defaultdict[Value, list[Node]](list), dict[Value, tuple[Value, _End]]()
     for node in graph.nodes:
@@ -84,7 +85,7 @@ def shorten_sorts(graph: Graph) -> None:
     def rule(node: Node) -> Sequence[Value] | None:
         if isinstance(node, Foreign) and node.outputs and (end := _used_end(node, readers[node.outputs[0]])):
             stand_in = graph.full(node.outputs[0].shape, 0, node.outputs[0].dtype)  # until its slices are met
-            shortened[stand_in] = _selected(graph, node, end), end
+            shortened[stand_in] = _selected(graph, node, end, in_numpy), end
             return [stand_in]
         if isinstance(node, View) and isinstance(node.look, Slice) and node.inputs[0] in shortened:
             (short, (axis, part, _)), ranges = shortened[node.inputs[0]], list(node.look.ranges)

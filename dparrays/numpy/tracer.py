@@ -85,7 +85,8 @@ class Tracer:
         places = (self._described(x.position).place for x in arrays)
         self.lessons.place = self.lessons.place or next(filter(None, places), None)
         place = self.lessons.place or backends.default_place()
-        self.graph = Graph(place, not self.lessons.place and place.reads_host_memory)
+        self.place, self.on_host = place, not self.lessons.place and place.reads_host_memory
+        self.graph = Graph(place.info)
         for array in arrays:
             self.take_in(array)
         return self.mirror.of(0)(*args, **kwargs)
@@ -124,7 +125,7 @@ class Tracer:
 
     def take_in(self, array: Traced) -> None:
         """Makes an input of one of the caller's arrays."""
-        at, place = array.position, self.graph.place
+        at, place = array.position, self.place
         assert at is not None
         real, spec = self.reads.values[at], self._described(at)
         if spec.place and not self.lessons.place:
@@ -142,9 +143,9 @@ class Tracer:
         self.inputs[value] = array.cell = Cell(whole, array.layout, at)
 
     def begin_writing(self, cell: Cell) -> None:
-        if not is_reachable(self._described(cell.position), self.graph.place):
+        if not is_reachable(self._described(cell.position), self.place):
             raise refusal(
-                f"it writes to a host array that {self.graph.place.label} cannot reach; "
+                f"it writes to a host array that {self.place.label} cannot reach; "
                 "move that there with dparrays.asarray"
             )
         if cell.layout.overlaps_itself():
@@ -252,7 +253,7 @@ class Tracer:
     def usable(self, name: str) -> str:
         if name not in TYPES:
             raise refusal(f"it cannot compute with {name}")
-        return name if self.graph.place.info.has_float64 else _NARROWER.get(name, name)
+        return name if self.graph.device.has_float64 else _NARROWER.get(name, name)
 
     def type_of(self, dtype: Any) -> str:
         """From a `dtype` argument."""

@@ -259,10 +259,10 @@ def test_sums_have_the_same_bits_on_any_number_of_cores(bins, pretend):
 
 def planned_for_nvidia(sketch, *operands):
     """The launches, and the schedule. The sketch's result overwrites its first operand."""
-    graph = Graph(ImaginedPlace(H100), on_host=False)
+    graph = Graph((place := ImaginedPlace(H100)).info)
     values = [graph.input(dtype, shape, dense_strides(shape)) for dtype, shape in operands]
     graph.overwritten[graph.output(sketch(graph, *values))] = values[0]
-    schedule = Schedule(graph)
+    schedule = Schedule(graph, place)
     return [
         launch for planned in schedule.plan_steps(()).values() for launch, _ in planned.launches
     ], schedule
@@ -288,12 +288,12 @@ def test_values_may_come_from_the_array_that_is_written():
 
 
 def test_sizes_may_stay_symbolic():
-    symbols, graph = Symbols([50, 7]), Graph(ImaginedPlace(H100), on_host=False)
+    symbols, graph = Symbols([50, 7]), Graph((place := ImaginedPlace(H100)).info)
     rows, count = symbols.given
     x, i = graph.input("float32", (rows, 8), (8, 1)), graph.input("int64", (count,), (1,))
     picked = indexing.gather(graph, x, [i, i])
     graph.output(add_at(graph, x, i, graph.reshape(scan(graph, picked, "add", 0), (count, 1))))
-    Schedule(graph)
+    Schedule(graph, place)
     assert symbols.evaluate([90, 300]) is not None
 
 

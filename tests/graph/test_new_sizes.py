@@ -24,13 +24,13 @@ def describe(array):
 def test_launches_of_fixed_sizes_take_their_turns_among_the_others():
     """The arena's bytes pass between the two kinds, so a launch out of turn gives a wrong result."""
     rng, symbols, place = np.random.default_rng(0), Symbols([5]), describe(on_device(np.ones(1)))[1].place
-    graph = Graph(place, on_host=False)
+    graph = Graph(place.info)
     x, y = (graph.input("float32", (rows, 32), (32, 1)) for rows in (symbols.given[0], 1))
     for _ in range(LONG_RUN):
         y = graph.call(SOFTMAX, x=graph.map("mul", y, 9.0))
         x = graph.call(SOFTMAX, x=graph.map("add", graph.map("mul", x, 9.0), y))
     graph.output(x)
-    schedule, programs = Schedule(graph), {}
+    schedule, programs = Schedule(graph, place), {}
     assert len(schedule.works) - len(schedule.varying) >= LONG_RUN
     for rows in 5, 6, 40, 5, 6, 39:
         given = normal(rng, (rows, 32), scale=0.1), normal(rng, (1, 32), scale=0.1)

@@ -35,7 +35,7 @@ from dparrays.scalars.formulas import describe
 
 class Sketch(Graph):
     def __init__(self):
-        super().__init__(backends.default_place(), on_host=False)
+        super().__init__(backends.default_place().info)
         self.frozen = []
         self.x = self.array(2, 16, 8, 8)
 

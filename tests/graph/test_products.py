@@ -79,7 +79,7 @@ def test_tensordot(axes):
 
 
 def sketch(*shapes, place=None):
-    graph = Graph(place or backends.default_place(), on_host=False)
+    graph = Graph((place := place or backends.default_place()).info)
     return graph, *(graph.input("float32", shape, dense_strides(shape)) for shape in shapes)
 
 

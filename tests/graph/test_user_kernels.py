@@ -5,23 +5,26 @@ import pytest
 
 import dparrays as dpa
 import dparrays.lang as dl
+from dparrays import backends
 from dparrays.arrays import DESCRIBERS
 from dparrays.graph.builder import Graph
 from dparrays.graph.program import Program
 from dparrays.graph.schedule import Schedule
 from dparrays.graph.user_kernels import Argument, call_kernel
-from tests.support import on_device
+from tests.support import DEVICE, on_device
+
+PLACE = backends.find_place(DEVICE)
 
 
 def run_sketch(sketch, *given):
     """With no front end."""
     arrays = [*map(on_device, given)]
     addresses, specs = zip(*(DESCRIBERS[type(a)](a) for a in arrays), strict=True)
-    graph = Graph(specs[0].place, on_host=False)
+    graph = Graph((place := specs[0].place).info)
     made = sketch(graph, *(graph.input(*spec[:3]) for spec in specs))
     for value in made if isinstance(made, (list, tuple)) else [made]:
         graph.output(value)
-    program = Program(Schedule(graph), graph.place.empty)
+    program = Program(Schedule(graph, place), place.empty)
     program.waits_for_complaints = True
     program.load(addresses)
     results = program.run(*([each[i] for i in program.read] for each in (arrays, addresses)))
@@ -36,7 +39,7 @@ def axpy(item, y, x, numbers):
 
 def launched(graph, kernel, space, y, *others):
     """The new y, which has to be all that is written."""
-    written = call_kernel(graph, kernel, space, (y, *others))
+    written = call_kernel(graph, PLACE, kernel, space, (y, *others))
     assert list(written) == [y]
     return written[y]
 
@@ -79,7 +82,7 @@ def test_work_groups_and_several_results():
     def sketch(graph, x):
         x = graph.map("neg", x)
         arguments = Argument(x), Argument(x), dl.LocalAccessor(4, "int32")
-        return list(call_kernel(graph, mirror, dl.NdRange((8,), (4,)), arguments).values())
+        return list(call_kernel(graph, PLACE, mirror, dl.NdRange((8,), (4,)), arguments).values())
 
     x, y = run_sketch(sketch, -np.arange(8, dtype="int32"))
     assert x.tolist() == [3, 2, 1, 0, 7, 6, 5, 4]

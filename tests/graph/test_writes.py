@@ -113,17 +113,17 @@ def test_an_arena_is_cut_into_blocks_that_an_intel_gpu_can_allocate(monkeypatch)
     place, asked = run_on(ImaginedPlace(ARC), monkeypatch), []
     place.largest_array, place.allocate = 1 << 20, lambda size: asked.append(size) or (None, 0)
 
-    graph = Graph(place, on_host=False)
+    graph = Graph(place.info)
     x = graph.input("float32", (100, 1000), (1000, 1))
     values = list(itertools.accumulate(range(4), lambda y, _: graph.call(SOFTMAX, x=y), initial=x))
     graph.output(functools.reduce(functools.partial(graph.map, "add"), values))
-    program = Program(Schedule(graph), lambda *_: (None, 0))
+    program = Program(Schedule(graph, place), lambda *_: (None, 0))
     program.load([0])
     program.run([None], [0])
     assert max(asked) <= 1 << 20 < 3 * 400_000 <= sum(asked)
     place.largest_array = 300_000
     with pytest.raises(MemoryError, match="in one piece"):
-        Program(Schedule(graph), lambda *_: (None, 0))
+        Program(Schedule(graph, place), lambda *_: (None, 0))
 
 
 def test_a_long_chain_of_concatenations_needs_no_recursion():

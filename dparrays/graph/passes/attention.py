@@ -209,7 +209,7 @@ def _fused(masks: Masks, last: Operation) -> Value | None:
     dtype = "float64" if "float64" in (*types, softmax[0].dtype) else "float32" if len(types) > 1 else q.dtype
     if not (y.size and k.size) or math.prod(y.shape[:-2]) != math.prod(batch):
         return None
-    if size > _LARGEST_HEAD or lacks_tensor_cores(graph.place.info, dtype, size):
+    if size > _LARGEST_HEAD or lacks_tensor_cores(graph.device, dtype, size):
         return None
     q, k, v = (graph.cast(x, dtype) for x in (q, k, v))
     q, k = (_batched(graph, x, first.outputs[0].shape[:-2], batch) for x in (q, k))

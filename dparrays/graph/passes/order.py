@@ -31,7 +31,7 @@ def _channels_last(node: Node) -> Shape | None:
 def _stages_few_channels(graph: Graph, conv: Operation, order: Shape) -> bool:
     """Then a CPU's kernel transposes them on its way, which spares a launch."""
     is_narrow = conv.operands["x"].shape[order[-1]] < _FEWEST_CHANNELS and conv.options["groups"] == 1
-    return is_narrow and conv.name in CONVOLUTIONS and graph.place.info.kind == "cpu"
+    return is_narrow and conv.name in CONVOLUTIONS and graph.device.kind == "cpu"
 
 
 def _order_if_usual(node: Elementwise, strides: Shape) -> Shape | None:

@@ -74,7 +74,7 @@ def _family(graph: Graph, node: Node | None) -> object:
     if not weight.is_fixed or not weight.size or (bias and not bias.is_fixed):
         return node
     size = weight.layout.itemsize
-    is_thin = _has_few_rows(x) and (graph.place.info.kind == "gpu" or size == 2)
+    is_thin = _has_few_rows(x) and (graph.device.kind == "gpu" or size == 2)
     if is_thin and weight.size * size > _LARGEST_COPY:
         return node
     return x, weight.dtype, product.options["precision"]
@@ -94,7 +94,7 @@ def _biases(graph: Graph, products: Sequence[Operation]) -> list[Value]:
 
 def _paired(graph: Graph, node: Node) -> Sequence[Value] | None:
     """On a CPU, the residual of two products stays in the cache, and a launch costs next to nothing."""
-    info, product = graph.place.info, is_call(node, "linear")
+    info, product = graph.device, is_call(node, "linear")
     residual = product.operands.get("residual") if product else None
     other = is_call(residual.node, "linear") if residual and residual.uses == 1 else None
     if (

@@ -55,7 +55,7 @@ class Translated:
         )
         if device.type == "cpu" and not place.reads_host_memory:
             raise Unsupported("the CPU's driver cannot read PyTorch's memory")
-        graph = Graph(place, device.type == "cpu")
+        graph = Graph(place.info)
         self.positions = {node: i for i, node in enumerate(placeholders)}
         self.passed: dict[Node, int] = {}  # the inputs that are outputs too, or viewed by them
         sizes = Sizes(placeholders, inputs, varying)
@@ -71,7 +71,8 @@ class Translated:
                 self._require(node, translation, is_visible=visible is None or i < visible)
         tensors = [*(inputs[i] for i in self.given), *self.held]
         unaligned = [i for i, tensor in enumerate(tensors) if tensor.data_ptr() & 15]
-        self.device, self.symbols, self.schedule = device, sizes.symbols, Schedule(graph, unaligned)
+        self.device, self.symbols = device, sizes.symbols
+        self.schedule = Schedule(graph, place, device.type == "cpu", unaligned)
         self.resolve = resolver(((*self.known.items(),), (*self.returned.items(),)))
 
     def _require(self, output: Node, translation: Translation, is_visible: bool) -> None:
