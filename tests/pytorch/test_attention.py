@@ -13,7 +13,7 @@ import dparrays.torch
 from dparrays.torch.backend import compile_graph
 from tests.pytorch.compiling import assert_same, compiled, randn
 from tests.pytorch.support import TORCH_DEVICE
-from tests.support import FULL
+from tests.support import FULL, assert_close
 
 pytestmark = pytest.mark.usefixtures("fresh_start")
 
@@ -93,14 +93,18 @@ BANDS = {
 @torch.no_grad()
 def test_any_band_of_keys_is_eagers(name):
     def function(q, k, v, *ends):
-        return attention(q, k, v, BANDS[name](ahead(q, k), *ends))
+        mask = BANDS[name](ahead(q, k), *ends)
+        return attention(q, k, v, mask.to(q.dtype) if mask.is_floating_point() else mask)
 
     fast, rng = torch.compile(function, backend=compile_graph, dynamic=True), random.Random(0)
     for _ in range(200 if FULL else 30):
         queries, keys, width = rng.randint(17, 21), rng.randint(17, 23), rng.choice([0, 2, 5, 30])
         low, high = rng.choices([keys - queries + width, keys - queries - width, width, -width, 0], k=2)
-        inputs = *operands(queries, keys)[:3], low, high
-        torch.testing.assert_close(fast(*inputs), function(*inputs), rtol=0, atol=1e-5, msg=f"{low} {high}")
+        arrays = operands(queries, keys)[:3]
+        exact = function(*(x.cpu().double() for x in arrays), low, high)
+        assert_close(
+            fast(*arrays, low, high).cpu().numpy(), exact.numpy(), context=(queries, keys, low, high)
+        )
 
 
 @torch.no_grad()
