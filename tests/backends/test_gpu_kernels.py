@@ -7,12 +7,14 @@ import re
 
 import numpy as np
 import pytest
+import torch
 
 import dparrays as dpa
 from benchmarks.cases import CASES, operands, orders
 from benchmarks.engines import dparrays_call
+from dparrays.backends import loaded
 from dparrays.backends.cuda.binaries import fetch_ptx
-from tests import support
+from tests import oracles, support
 from tests.backends.imagined import ARC, H100, ImaginedPlace, run_on
 from tests.ops import test_avg_unpool, test_conv, test_conv_transpose, test_group_norm, test_lstm
 
@@ -51,6 +53,22 @@ def test_the_tiles_of_an_arc_card(check, arguments, pretend, monkeypatch):
     pretend(max_group_size=ARC.max_group_size, local_bytes=ARC.local_bytes)
     monkeypatch.setattr(support, "FAMILY", "gpu")
     check(*arguments)
+
+
+def test_group_norm_in_a_single_launch(pretend, monkeypatch):
+    """Groups of one piece, since only NVIDIA's work-groups may wait for each other."""
+    pretend(max_group_size=64)
+    monkeypatch.setattr("dparrays.kernels.norm.passes.gpu_resident._CACHED_BYTES", 0)
+    monkeypatch.setattr(loaded, "kernels", {})
+    rng = np.random.default_rng(0)
+    x, grad = support.normal(rng, (2, 2, 3, 8000)) + 3
+    with dpa.use_kernel("gpu_teams"):
+        support.assert_close(dpa.group_norm(x, 3), oracles.group_norm(x, 3))
+        found = dpa.group_norm_backward(grad[..., :4000], x[..., :4000], 3).x
+    leaf = torch.tensor(x[..., :4000], dtype=torch.float64, requires_grad=True)
+    torch.group_norm(leaf, 3).backward(torch.tensor(grad[..., :4000]).double())
+    support.assert_close(found, leaf.grad)
+    assert sum("reduce_and_write" in key[-1] for key in loaded.kernels) == 2
 
 
 def shrunk(name):

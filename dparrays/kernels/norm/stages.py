@@ -12,7 +12,7 @@
 
 An element takes about 7 operations forward and twice that backward, besides the activation. So memory
 bounds it: the forward pass reads x twice and writes y, and the backward pass reads x and the gradient twice
-and writes dx. The second read comes from cache where `passes` can arrange that.
+and writes dx. The second read comes from cache or registers where `passes` can arrange that.
 
 The mean is kept as a rounded value and a remainder, and is subtracted before anything is multiplied, so a
 small spread around a large mean survives. Batch norm is the same, with a channel of all samples as a group.

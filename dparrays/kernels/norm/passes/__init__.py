@@ -7,7 +7,7 @@ by group or by channel.
     lines, totals   the images' geometry and the partials; combining those
     reference       a work item for each line
     cpu*            one kernel, in which a worker takes a group or a sample through all stages
-    gpu*            a launch for each stage, or one in which a work-group takes a small group through all
+    gpu*            a launch for each stage, or one that keeps groups in registers or in cache
 """
 
 from __future__ import annotations

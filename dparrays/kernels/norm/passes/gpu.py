@@ -1,4 +1,4 @@
-"""The stages on a GPU: a launch for each, unless `gpu_groups` can join them.
+"""The stages on a GPU: a launch for each, unless `gpu_resident` or `gpu_groups` can join some.
 
     terms = those of the line (with channels last, worked out once and shared through local memory)
     for each of the item's vectors of its team's piece, `depth` at a time, all loads first:
@@ -28,6 +28,7 @@ from ...blocks.reduce import (
 from ...blocks.work import moved
 from . import Context, Images, Pass, Stages, Total, clear, gpu_groups
 from .gpu_pieces import Grid, Piece, Tiling, apply_to, cut_lines, find_terms, lanes_for, locate, read_ahead
+from .gpu_resident import held_vectors, plan_resident
 from .lines import store_partial
 from .totals import plan_total
 
@@ -95,17 +96,23 @@ def _kernel(tiling: Tiling, step: Pass, real_bytes: int) -> Kernel:
 
 
 def plan_stages(plan: Plan, stages: Stages, images: Images, context: Context) -> None:
-    lines, lanes, partials = context.lines, lanes_for(plan, context.lines, images), None
+    lines, partials = context.lines, None
     if gpu_groups.suits_batch_norm(plan, stages, lines):
-        gpu_groups.plan_stages(plan, stages, images, context, lanes)
+        gpu_groups.plan_stages(plan, stages, images, context, lanes_for(plan, lines, images))
         return
-    for stage in stages:
+    while stages:
+        stage, held = stages[0], 0
         if isinstance(stage, Total):
             plan_total(plan, stage, context, partials)
-            continue
-        tiling = Tiling(
-            bool(lines.channels_last), lanes, plan.group_size, depth=4 if stage.inputs == 1 else 2
-        )
-        run, grid = _kernel(tiling, stage, plan.real_bytes), cut_lines(plan, lines, stage.reduction, tiling)
-        plan.launch_groups(run, grid.work_groups, images, context, sizes=grid)
-        partials = grid.partials if stage.reduction else partials
+        else:
+            depth = 4 if stage.inputs == 1 else 2
+            tiling = Tiling(bool(lines.channels_last), lanes_for(plan, lines, images), plan.group_size, depth)
+            held = held_vectors(plan, stages[:3], images, lines, tiling)
+            grid = cut_lines(plan, lines, stage.reduction, tiling, held)
+            partials = grid.partials if stage.reduction else partials
+            if held:
+                plan_resident(plan, tiling._replace(depth=held), stages[:3], images, context, grid)
+            else:
+                run = _kernel(tiling, stage, plan.real_bytes)
+                plan.launch_groups(run, grid.work_groups, images, context, sizes=grid)
+        stages = stages[3 if held else 1 :]

@@ -88,12 +88,12 @@ def lanes_for(plan: Plan, lines: Lines, images: Images) -> int:
     return min(lanes, 2) if plan.real == "float64" else lanes  # or the states would outgrow local memory
 
 
-def cut_lines(plan: Plan, lines: Lines, reduction: Reduction | None, tiling: Tiling) -> Grid:
-    """An item reads `each` vectors, the power of two that leaves the device enough items."""
+def cut_lines(plan: Plan, lines: Lines, reduction: Reduction | None, tiling: Tiling, each: int = 0) -> Grid:
+    """An item reads `each` vectors, or by default the power of two that leaves the device enough items."""
     lanes, group_size, count = tiling.lanes, tiling.group_size, lines.samples * lines.channels
     # The vectors that each item would read if the device had just enough of them.
     even_share = count * lines.pixels // (lanes * group_size * _GROUPS_PER_UNIT * plan.device.compute_units)
-    each = min(max(1 << max(even_share.bit_length() - 1, 0), _FEWEST_VECTORS), _MOST_VECTORS)
+    each = each or min(max(1 << max(even_share.bit_length() - 1, 0), _FEWEST_VECTORS), _MOST_VECTORS)
     if tiling.channels_last:
         line_vectors, pixel_vectors = lines.pixels, lines.channels // lanes
         usual = _MOST_TEAMS // 2 if even_share < _SHORT_PASS else _MOST_TEAMS

@@ -15,7 +15,7 @@ from . import Context, Total
 from .lines import Partials
 
 
-def _entry_of(total: Total, context: Context, partials: Partials, which: int, index: int) -> Values:
+def entry_of(total: Total, context: Context, partials: Partials, which: int, index: int) -> Values:
     """The `index`-th partial of a group or of a channel."""
     fields = len(total.reduction.identity)
     if total.by_channel:
@@ -37,14 +37,14 @@ def total_of(
     """Of a group or a channel. `entries` are the first of its partials to take, how many, and their step."""
     first, count, step = entries
     return combined(
-        total.reduction, count, lambda i: _entry_of(total, context, partials, which, first + i * step), 3
+        total.reduction, count, lambda i: entry_of(total, context, partials, which, first + i * step), 3
     )
 
 
 def total_recorder(total: Total) -> Callable[[Context, Partials, int, int], None]:
     @lang.unrolled
     def record(context: Context, partials: Partials, which: int, entries: int) -> None:
-        only = functools.partial(_entry_of, total, context, partials, which, 0)
+        only = functools.partial(entry_of, total, context, partials, which, 0)
         state = lang.branch(
             entries == 1, only, lambda: total_of(total, context, partials, which, (0, entries, 1))
         )
