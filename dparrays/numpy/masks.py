@@ -118,7 +118,7 @@ class Masked(StandIn):
 
     def __setitem__(self, index: Any, given: Any) -> None:
         entries, after = self._index_of_full(index) or refuse(self)
-        if all(map(is_basic, entries)):
+        if not any(type(entry) is Traced and entry.dtype == bool for entry in entries):
             given = aligned(self.tracer, self.like(self.full[entries], after), given)
         self.full[entries] = given
 
@@ -137,8 +137,15 @@ class Masked(StandIn):
             covering = [own] * len(self.mask.shape)
         else:
             return None
-        kept = sum(entry is None or type(entry) is slice for entry in after)
-        return ((*before, *covering, *after), kept) if all(map(is_basic, (*before, *after))) else None
+        kept = sum(1 if entry is None or type(entry) is slice else np.ndim(entry) for entry in after)
+        whole = *before, *covering, *after
+        is_plain = all(map(is_basic, (*before, *after))) or self._has_one_array(whole)
+        return (whole, kept) if is_plain else None
+
+    def _has_one_array(self, entries: Sequence[Any]) -> bool:
+        """Of integers, among slices, so that the other axes stay where they are."""
+        first, *others = (entry for entry in entries if entry is not None and type(entry) is not slice)
+        return not others and type(first) is not Masked and self.tracer.traced(first).dtype.kind in "iu"
 
     def _needs_length(self, *_arguments: Any, **_options: Any) -> NoReturn:
         refuse(self)

@@ -187,6 +187,11 @@ def test_pythons_numbers_keep_their_own_arithmetic():
     assert_agrees(*function_of(case))
 
 
+def test_a_selections_other_axes_take_arrays_of_indices():
+    case = "a = x[r, :][:, [6, 5, 4, 3, 2, 1, 0]]; a[:, [0, 2]] = y[r, :2]; x[r] = a; c[:, m][i % 4].sum(1)"
+    assert_agrees(*function_of(case))
+
+
 def test_an_inverse_root_at_minus_infinity_and_zero():
     assert_agrees(lambda x: x**-0.5, [np.array([-np.inf, -0.0, 0.0, -1.0, 4.0, np.inf])])
 
