@@ -25,10 +25,12 @@ def lacks_tensor_cores(device: DeviceInfo, dtype: str, size: int) -> bool:
 
 
 def _with_four_axes(graph: Graph, x: Value, batch: tuple[int, ...], heads: int | None = None) -> Value:
-    """Its axes before the last three are broadcast to the `batch`, and merged."""
+    """Its axes before the last three are broadcast to the `batch`, and merged. Each head may be repeated."""
     own, *matrix = (1, 1, 1, *x.shape)[-3:]
-    last = own if heads is None else heads, *matrix
-    return graph.reshape(graph.expand(x, (*batch, *last)), (math.prod(batch), *last))
+    last = spread = (own if heads is None else heads, *matrix)
+    if own not in (1, last[0]):
+        x, spread = graph.reshape(x, (*x.shape[:-2], 1, *matrix)), (own, last[0] // own, *matrix)
+    return graph.reshape(graph.expand(x, (*batch, *spread)), (math.prod(batch), *last))
 
 
 def attend(graph: Graph, q: Value, k: Value, v: Value, mask: Value | None = None, **options: Any) -> Value:
@@ -36,7 +38,9 @@ def attend(graph: Graph, q: Value, k: Value, v: Value, mask: Value | None = None
     given = [q, k, v, *([mask] if mask else [])]
     batch, counts = broadcast_shapes([x.shape[:-3] for x in given]), [(1, *x.shape)[-3] for x in (q, k, v)]
     heads = max(*counts, (1, 1, 1, *mask.shape)[-3] if mask else 1)
-    shared = max(counts[1:])
+    if any(heads % count for count in counts):
+        raise ValueError(f"the heads of q, k and v, {counts}, must each divide {heads}")
+    shared = heads if max(counts[1:]) % min(counts[1:]) else max(counts[1:])  # k and v may differ in theirs
     y = graph.call(
         GRAPH_ATTENTION,
         q=_with_four_axes(graph, q, batch, heads),

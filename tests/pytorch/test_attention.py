@@ -115,6 +115,15 @@ def test_is_causal_aligns_the_first_query_with_the_first_key():
     assert y[0, 0, :, 0].tolist() == pytest.approx([3, 6])
 
 
+@pytest.mark.parametrize("counts", [(2, 6), (2, 3), (6, 3)])
+@torch.no_grad()
+def test_keys_and_values_may_have_different_numbers_of_heads(counts):
+    q, k, v = randn(2, 6, 19, 16), *(randn(2, heads, 23, 16) for heads in counts)
+    fast = compiled(lambda *x: attention(*x, enable_gqa=True))
+    assert_same(fast(q, k, v), attention(q, k, v, enable_gqa=True))
+    assert "attention" in operations(fast, q, k, v)
+
+
 @torch.inference_mode()
 def test_our_own_attention_takes_lengths():
     def function(q, k, v, lengths):
