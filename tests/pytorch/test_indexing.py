@@ -85,6 +85,17 @@ def test_a_cache_is_updated_in_place():
     )
 
 
+def test_inputs_that_only_later_overlap_see_each_others_writes():
+    def function(a, b):
+        a += 1
+        return b * 2
+
+    fast, ours = compiled(function), randn(12)
+    fast(randn(8), randn(8))
+    theirs = ours.clone()
+    torch.testing.assert_close([fast(ours[:8], ours[4:]), ours], [function(theirs[:8], theirs[4:]), theirs])
+
+
 def test_an_input_that_overlaps_a_written_one_is_read_first():
     def shift(target, source):
         target.copy_(source * 2)

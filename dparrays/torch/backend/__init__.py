@@ -38,7 +38,7 @@ from .operators import aten
 from .stages import compile_stages
 from .substitutes import substitute
 from .training import partition
-from .writes import written_inputs
+from .writes import minding_overlaps, written_inputs
 
 _OPTIONS = ("freeze", "precision")
 # Inductor's. They change nothing here, where launches are always replayed and kernels are chosen by rule.
@@ -98,6 +98,7 @@ def compile_graph(
         _limit_promise(module)
         watch_optimizers()
     visible: int | None = None
+    facts: Any = None  # what the tracer found out about the inputs
 
     def parting(joint: GraphModule, given: Any, *, num_fwd_outputs: int, **rest: Any) -> Any:
         nonlocal visible
@@ -105,6 +106,7 @@ def compile_graph(
         return forward, backward
 
     def compile_inference(graph: GraphModule, _inputs: Any) -> Any:
+        nonlocal facts
         facts = TracingContext.get().fw_metadata
         return compile_stages(
             graph, precision, _frozen_inputs(facts) if freeze else (), written_inputs(facts)
@@ -112,7 +114,8 @@ def compile_graph(
 
     def compile_forward(graph: GraphModule, _inputs: Any) -> Any:
         # PyTorch refuses `retain_graph` if a backward pass may write over what was saved. Ours never does.
-        facts: Any = TracingContext.get().fw_metadata
+        nonlocal facts
+        facts = TracingContext.get().fw_metadata
         if facts.bw_donated_idxs:
             facts.bw_donated_idxs.clear()
         return compile_stages(graph, precision, visible=visible)
@@ -125,7 +128,8 @@ def compile_graph(
         decompositions=get_decompositions(_DECOMPOSED),
     )
     with _attention_for(inputs):
-        return compile_passes(module, inputs)
+        fast = compile_passes(module, inputs)
+    return minding_overlaps(fast, module, inputs, facts)
 
 
 install_hooks(compile_graph)

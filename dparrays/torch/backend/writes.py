@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import compute_overlapping_tensors
 from torch._functorch._aot_autograd.schemas import PlainTensorMeta
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -21,6 +22,7 @@ from .operators import aten
 from .translation import Translation, rule
 
 Compiled = Callable[[list[Any]], Any]
+_storage_of = torch._C._storage_address  # type: ignore[attr-defined]
 
 
 def written_inputs(facts: Any) -> dict[int, int]:
@@ -62,14 +64,32 @@ def _copy_to_input(t: Translation, x: Value, new: Value) -> Value:
     return new
 
 
+def minding_overlaps(fast: Any, plain: GraphModule, examples: Sequence[Any], facts: Any) -> Any:
+    """PyTorch has no guard that a written input stays apart from the others. If it does not, `plain` runs."""
+    if facts is None or len(facts.input_info) != len(examples):  # it has seen them overlap, and merged them
+        return fast
+    tensors = [i for i, x in enumerate(examples) if type(x) is torch.Tensor and x.layout == torch.strided]
+    written = [i for i in tensors if facts.input_info[i].mutates_data]
+
+    def run(*inputs: Any) -> Any:
+        storages = {i: _storage_of(inputs[i]) for i in tensors}
+        shared = written if len(set(storages.values())) < len(storages) else ()
+        pairs = (
+            [inputs[i], inputs[j]] for i in shared for j in tensors if i != j and storages[i] == storages[j]
+        )
+        overlaps = any(compute_overlapping_tensors(pair, symbolic=False) for pair in pairs)
+        return plain(*inputs) if overlaps else fast(*inputs)
+
+    return run if written else fast
+
+
 def keeping_apart(run: Compiled, written: Collection[int], tensors: Sequence[int]) -> Compiled:
     """An input that shares its storage with another of these `tensors` is written through a copy."""
-    storage_of = torch._C._storage_address  # type: ignore[attr-defined]
 
     def run_apart(inputs: list[Any]) -> Any:
-        storages = list(map(storage_of, map(inputs.__getitem__, tensors)))
+        storages = list(map(_storage_of, map(inputs.__getitem__, tensors)))
         if len(set(storages)) < len(storages):
-            shared = (i for i in written if storages.count(storage_of(inputs[i])) > 1)
+            shared = (i for i in written if storages.count(_storage_of(inputs[i])) > 1)
             copies = {i: copied(inputs[i], inputs[i].stride()) for i in shared}
             inputs = [copies.get(i, x) for i, x in enumerate(inputs)]
         return run(inputs)
