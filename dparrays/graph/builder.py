@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -171,15 +170,9 @@ class Graph:
             return self.map("reciprocal", self.map("pow", base, -exponent, dtype=dtype))
         if exponent <= 1:
             return self.map("sqrt" if exponent < 1 else "identity", base, dtype=dtype)
-        if exponent % 1:  # the root of minus infinity is NaN, but these powers of it are not
-            root = self.map(
-                "sqrt", self.map("select", self.map("isinf", base, dtype="bool"), math.inf, base, dtype=dtype)
-            )
-            return self.map(
-                "mul",
-                self.map("abs", self.map("pow", base, int(exponent), dtype=dtype)),
-                self.map("abs", root),
-            )
+        if exponent % 1:
+            whole = self.map("abs", self.map("pow", base, int(exponent), dtype=dtype))
+            return self.map("mul", whole, self.map("half_power", base, dtype=dtype))
         root = self.map("pow", base, exponent // 2, dtype=dtype)
         square = self.map("mul", root, root)
         return self.map("mul", square, base) if exponent % 2 else square

@@ -96,11 +96,8 @@ def _apply(graph: Graph, name: str, operands: Sequence[Operand], loop: str, resu
     if name == "clip":
         return graph.map("minimum", graph.map("maximum", *operands[:2], dtype=loop), operands[2])
     name = "logical_not" if (name, loop) == ("invert", "bool") else NAMED[name]
-    if (
-        name == "pow" and isinstance(x := operands[0], Value) and operands[1] == -0.5
-    ):  # no root, at -inf and -0
-        x = graph.map("select", graph.map("isinf", x, dtype="bool"), np.inf, x, dtype=loop)
-        return graph.map("abs", graph.map("pow", x, -0.5))
+    if name == "pow" and isinstance(operands[0], Value) and operands[1] == -0.5:
+        return graph.map("reciprocal", graph.map("half_power", operands[0], dtype=result))
     if loop in FLOAT_TYPES:
         return graph.map(name, *operands, dtype=result) if PRIMITIVES[name].floats else None
     if name in _ORDERS:

@@ -100,6 +100,9 @@ _ARITHMETIC = {
     "sign": _both(f.sign, _zero, torch="", defaults=(), jumps=True),
     "square": _both(lambda v: v * v, lambda v: v + v, torch="", defaults=()),
     "sqrt": _named(lang.sqrt, lambda v: 0.5 / lang.sqrt(v)),
+    "half_power": _real(  # as C's `pow` has it, which is no root of -inf or of -0
+        lambda v: lang.where(v == -math.inf, math.inf, lang.fabs(lang.sqrt(v))), lambda v: 0.5 / lang.sqrt(v)
+    ),
     "rsqrt": _real(lambda v: 1.0 / lang.sqrt(v), lambda v: -0.5 / (v * lang.sqrt(v))),
     "cbrt": _real(cbrt, lambda v: (1 / 3) / (cbrt(v) * cbrt(v))),
     "reciprocal": _named(lambda v: 1.0 / v, lambda v: -1.0 / v / v),

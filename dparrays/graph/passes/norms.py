@@ -29,7 +29,7 @@ def _spread(x: Value, scale: Any, divides: bool) -> Value | None:
     name, operands = step_of(unexpanded(scale)) if is_read_once(scale) else ("", [])
     if not divides and (name == "reciprocal" or (name == "truediv" and operands[0] == 1)):
         return _spread(x, operands[-1], divides=True)
-    is_root = name == ("sqrt" if divides else "rsqrt")
+    is_root = name in (("sqrt", "half_power") if divides else ("rsqrt",))
     return (
         operands[0]
         if is_root and is_read_once(operands[0]) and len(operands[0].shape) == len(x.shape)
