@@ -194,7 +194,7 @@ os.wait()
 def test_a_cpu_without_fma_calls_no_library_for_it(tmp_path):
     script = """
 import numpy as np, dparrays as dpa
-print(dpa.linear(np.ones((9, 40), "float32"), np.ones((20, 40), "float32")).min())
+print(dpa.linear(np.ones((39, 40), "float32"), np.ones((20, 40), "float32")).min())
 """
     done = python("-c", script, DPARRAYS_CACHE_DIR=str(tmp_path), CL_CONFIG_CPU_TARGET_ARCH="corei7-avx")
     assert done.stdout == "40.0\n"
