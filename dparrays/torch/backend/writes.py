@@ -64,7 +64,9 @@ def _copy_to_input(t: Translation, x: Value, new: Value) -> Value:
     return new
 
 
-def minding_overlaps(fast: Any, plain: GraphModule, examples: Sequence[Any], facts: Any) -> Any:
+def minding_overlaps(
+    fast: Callable[..., Any], plain: GraphModule, examples: Sequence[Any], facts: Any
+) -> Callable[..., Any]:
     """PyTorch has no guard that a written input stays apart from the others. If it does not, `plain` runs."""
     if facts is None or len(facts.input_info) != len(examples):  # it has seen them overlap, and merged them
         return fast
