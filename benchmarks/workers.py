@@ -4,6 +4,7 @@ Stopping them also keeps one library's idle threads from spinning through anothe
 """
 
 import contextlib
+import functools
 import gc
 import multiprocessing
 import os
@@ -161,8 +162,8 @@ class Schedule:
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(options.threads))
         _context.set_forkserver_preload(["benchmarks.tables", "torch._inductor.compile_fx", *LIBRARY_MODULES])
 
-    def _hire(self, engine):
-        if self.idle.get(engine):
+    def _hire(self, table, engine):
+        if table.is_light and self.idle.get(engine):  # the others need a new process
             return self.idle[engine].pop()
         checkout = self.options.against if engine == OTHER else Path(__file__).parents[1]
         return Worker(engine, str(checkout), self.options.threads)
@@ -177,7 +178,7 @@ class Schedule:
                 break
             if sum(other.table is table for other in self.active) < table.at_once:
                 others = [OTHER] * bool(options.against and table.is_race)
-                contest.start([OURS, *others, *table.peers], self._hire, options)
+                contest.start([OURS, *others, *table.peers], functools.partial(self._hire, table), options)
                 self.active.append(contest)
                 waiting.remove(contest)
 
