@@ -102,11 +102,13 @@ def _across_items(folds: Folds, state: Values, share: _Share) -> Values:
 
     def butterfly(state: Values, width: int) -> Values:
         for distance in (1 << bit for bit in range(size.bit_length() - 1)):
-            state = lang.branch(
-                distance < width,
-                functools.partial(exchange, state, distance),
-                functools.partial(tuple, state),
-            )
+            grown = functools.partial(exchange, state, distance)
+            if size > _LEAST_SUB_GROUP:
+                state = lang.branch(distance < width, grown, functools.partial(tuple, state))
+            else:  # not on NVIDIA: PoCL never ends with so many shuffles under conditions
+                state = tuple(
+                    lang.where(distance < width, *pair) for pair in zip(grown(), state, strict=True)
+                )
         return state
 
     def publish() -> None:
