@@ -179,8 +179,10 @@ def _on_cpu(plan: Plan, by: Combiner, shape: Shape, may_regroup: bool) -> _Way:
 
 def _on_items(plan: Plan, by: Combiner, ahead: int, team: int) -> _Way:
     def launch(tensors: Any, sizes: _Sizes) -> None:
-        groups = ceil_div(sizes.tasks * team, 64)
-        plan.launch_groups(_item_kernel(by, ahead, team), groups, *tensors, sizes=sizes, size=64)
+        # Teams take different paths, and PoCL's shuffles wait for the whole work-group. NVIDIA's do not.
+        size = team if 1 < team < 32 else 64
+        groups = ceil_div(sizes.tasks * team, size)
+        plan.launch_groups(_item_kernel(by, ahead, team), groups, *tensors, sizes=sizes, size=size)
 
     return _Way(launch, 2048, 2048) if team > 1 else _Way(launch, 64, 1 << 15)
 
