@@ -50,6 +50,7 @@ class Gradient(NamedTuple):
     backward: Declaration[..., Gradients]
     operands: tuple[str, ...]  # the differentiable ones
     seeds: Mapping[str, str]  # each differentiable result, and the backward operand that takes its gradient
+    reads: Mapping[str, str]  # each result that the backward pass uses, and the operand that takes it
 
 
 def only_result(results: Named, arguments: Named) -> Any:
@@ -152,6 +153,7 @@ class Declaration(Generic[Parameters, Returned]):
         *,
         of: tuple[str, ...],
         seeds: Mapping[str, str] | None = None,
+        reads: Mapping[str, str] | None = None,
         bundles: Mapping[str, Bundle] | None = None,
         **dispatch: Any,
     ) -> Declaration[..., Gradients]:
@@ -167,19 +169,20 @@ class Declaration(Generic[Parameters, Returned]):
             collect=lambda results, _: collect_gradients(results),
             **dispatch,
         )
-        self.gradient = Gradient(backward, of, seeds or {"out": "grad"})
+        self.gradient = Gradient(backward, of, seeds or {"out": "grad"}, reads or {})
         return backward
 
     def backward_call(
-        self, operands: Named, options: Named, kept: Named, grads: Named, wanted: Iterable[str]
+        self, operands: Named, options: Named, results: Named, grads: Named, wanted: Iterable[str]
     ) -> tuple[Named, Named]:
         """The operands and options that turn the results' `grads` into those of the `wanted` operands."""
         assert self.gradient
-        backward, _, seeds = self.gradient
+        backward, _, seeds, reads = self.gradient
         operands = operands | {seeds[result]: grad for result, grad in grads.items()}
+        operands |= {operand: results[result] for result, operand in reads.items() if result in results}
         if self.kept and self.kept.as_saved and options[self.kept.option]:
             parts, split = backward.bundles["saved"]
-            operands |= zip(parts("saved"), split("saved", self.kept.as_saved(kept)), strict=True)
+            operands |= zip(parts("saved"), split("saved", self.kept.as_saved(results)), strict=True)
         return operands, options | {"wrt": tuple(name.split()[0] for name in wanted)}
 
     def _private_backward(self) -> Callable[..., Any]:
