@@ -16,6 +16,7 @@ from .scalars.activations import IDENTITY, Activation
 # that round float32 operands to TF32.
 PRECISIONS = ("float32", "direct", "tf32")
 BORDERS = ("zeros", "reflect", "symmetric", "edge", "wrap")  # what lies outside an image, as in numpy.pad
+INT8_BLOCK = 64  # adjacent elements of an int8 weight that share a scale. Stored weights rely on it.
 Forward = TypeVar("Forward")
 
 
@@ -135,6 +136,10 @@ class Linear:
     paired: bool = (
         False  # if set, the weight and the bias have two rows for each output: the second makes its residual
     )
+    # Of an int8 weight, as (batch, output, block of inputs). The last block may be short.
+    # A weight that is used transposed has them as (batch, block of outputs, input).
+    scales: Tensor | None = None
+    weight_type: str = ""  # the floats that such a weight stands for
 
 
 @dataclass(frozen=True)
