@@ -49,7 +49,7 @@ FLOORS = [
     "runtime",
     "lang ops",
     "graph",
-    "numpy torch",
+    "numpy onnx torch",
 ]
 
 
