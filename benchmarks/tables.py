@@ -65,6 +65,9 @@ def _model_tables(on_gpu, with_inductor):
     yield Table("sizes", "Changing sizes", sizes.prepare, changing, (EAGER,), dtype, tolerance, is_race=False)
     if on_gpu:  # PyTorch's default flags allow TF32 in convolutions
         yield convolutional._replace(name="float32", dtype="float32", tolerance=2e-2)
+        alone = {name: _shape([1, *MODELS[name].gpu_input[1:]]) for name in (*TRANSFORMERS, "resnet50")}
+        prepare = functools.partial(whole.inference, samples=1)
+        yield inference("batch-1", "One sample at a time", prepare=prepare, inputs=alone)
     else:
         models = inputs({name: MODELS[name] for name in ("resnet50", "unet", "bert-base")})
         yield Table(

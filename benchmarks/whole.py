@@ -55,12 +55,12 @@ def _exported(job):
     return str(model_file), torch.load(input_file).numpy()
 
 
-def inference(job):
+def inference(job, samples=None):
     if job.engine in peers.RUNTIMES:
         return timed({"first": peers.RUNTIMES[job.engine](*_exported(job), job.threads)}, on_cpu)
     mode, calls = torch.inference_mode if job.engine == EAGER else torch.no_grad, {}
-    built = build(job.case, job.device, getattr(torch, job.dtype))
-    for order, (model, x) in _in_its_orders(job.engine, *built).items():
+    built, batch = build(job.case, job.device, getattr(torch, job.dtype))
+    for order, (model, x) in _in_its_orders(job.engine, built, batch[:samples]).items():
         calls[order] = functools.partial(mode()(compiled(model, job.engine, frozen=True).__call__), x)
     return timed(calls, on_cpu if job.device == "cpu" else queued)
 
