@@ -14,7 +14,8 @@ import numpy as np
 from . import backends
 from .backends.place import Memory, Place, Spec
 from .dtypes import FLOAT_TYPES, address_of, numpy_type, storage_type, tensor_bits, torch_type, type_name
-from .layout import Shape
+from .layout import Shape, dense_strides
+from .problems import INT8_BLOCK
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -33,27 +34,71 @@ class Frozen:
         self._bits = np.array(bits, storage_type(dtype), order="C")
         self._bits.flags.writeable = False
         address, spec = _describe_host(self._bits)
-        self._description = address, spec._replace(dtype=dtype, frozen=True)
+        self._describe(address, spec._replace(dtype=dtype, frozen=True))
+
+    def _describe(self, address: int, spec: Spec) -> None:
+        self._description = address, spec
         self._name = f"frozen {next(serial_numbers)}"
         unchanging[self._name] = self
         self._forms: dict[tuple[Hashable, str], Memory] = {}  # by device and recipe
 
     @property
     def shape(self) -> Shape:
-        return self._bits.shape
+        return self._description[1].shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
         return numpy_type(self._description[1].dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.array(self._bits.view(self.dtype), dtype, copy=copy)
+        return np.array(host_bits(self).view(self.dtype), dtype, copy=copy)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Frozen, (self._bits, self._description[1].dtype)
 
     def __repr__(self) -> str:
         return f"Frozen(shape={self.shape}, dtype={self._description[1].dtype})"
+
+    def _transposed(self) -> Frozen:
+        """A view, which shares its memory."""
+        view = object.__new__(Frozen)
+        view._bits, (address, spec) = self._bits.T, self._description
+        view._describe(address, spec._replace(shape=spec.shape[::-1], strides=spec.strides[::-1]))
+        view._forms = self._forms  # uploads keep the order of memory
+        return view
+
+
+class Int8Frozen(Frozen):
+    """A matrix of floats of type `dtype`: `values[i, j] * scales[i, j // INT8_BLOCK]`.
+
+    Products read those two `parts`. To all else it is a host array out of reach, widened for each call.
+    """
+
+    def __init__(self, values: NDArray[Any], scales: NDArray[Any], dtype: str) -> None:
+        self.parts = Frozen(values, "int8"), Frozen(scales, type_name(scales.dtype))
+        self._describe(0, Spec(dtype, values.shape, dense_strides(values.shape), None, True, False, False))
+
+    @functools.cached_property
+    def transposed_parts(self) -> tuple[Frozen, ...]:
+        return tuple(part._transposed() for part in self.parts)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Int8Frozen, (*map(host_bits, self.parts), self._description[1].dtype)
+
+    def __repr__(self) -> str:
+        return f"Frozen(shape={self.shape}, dtype={self._description[1].dtype}, kept as int8)"
+
+    def _widened(self) -> NDArray[Any]:
+        (values, scales), dtype = map(host_bits, self.parts), self._description[1].dtype
+        reals: NDArray[Any] = values * _spread(scales, values.shape[1])
+        if dtype != "bfloat16":
+            return reals.astype(dtype, copy=False)
+        bits = reals.view(np.uint32)
+        return ((bits + (0x7FFF + (bits >> 16 & 1))) >> 16).astype(np.uint16)  # ties go to even
+
+
+def _spread(scales: NDArray[Any], inputs: int) -> NDArray[Any]:
+    return np.repeat(scales, INT8_BLOCK, axis=1)[:, :inputs]
 
 
 def _describe_host(array: NDArray[Any]) -> tuple[int, Spec]:
@@ -147,7 +192,7 @@ class _Describers(dict[type, "backends.Describer | None"]):
         return self[kind]
 
 
-DESCRIBERS = _Describers({Frozen: lambda frozen: frozen._description})
+DESCRIBERS = _Describers(dict.fromkeys((Frozen, Int8Frozen), lambda frozen: frozen._description))
 
 
 class _Readers(dict[type, "backends.Describer | None"]):
@@ -189,11 +234,19 @@ def asnumpy(a: Any) -> NDArray[Any]:
 def host_bits(a: Any) -> NDArray[Any]:
     """Like `asnumpy`, but with bfloat16 as integers, which needs no further package."""
     if isinstance(a, Frozen):
-        return a._bits
+        return a._widened() if isinstance(a, Int8Frozen) else a._bits
     if "torch" in backends.library_of(type(a)):
         return tensor_bits(a)
     host = asnumpy(a)
     return host.view(np.uint16) if type_name(host.dtype) == "bfloat16" else host
+
+
+def host_reals(a: Any, dtype: str) -> NDArray[Any]:
+    """An array of this type on the host, as float64 if it is that, and otherwise as float32."""
+    bits = host_bits(a)
+    if dtype == "bfloat16":
+        return (bits.astype(np.uint32) << 16).view(np.float32)
+    return bits.astype("float64" if dtype == "float64" else "float32", copy=False)
 
 
 def _place_of(a: Any) -> Place | None:
@@ -264,24 +317,52 @@ def devices() -> list[Any]:
     return backends.list_devices()
 
 
-def freeze(weight: Any) -> Frozen:
+def weight_mode(name: str, value: object) -> str | None:
+    """How weights are to be kept: None, as they are, or "int8"."""
+    if value is not None and not (isinstance(value, str) and value == "int8"):
+        error = ValueError if isinstance(value, str) else TypeError
+        raise error(f"{name} must be None or 'int8', not {value!r}")
+    return value
+
+
+def _as_int8(weight: NDArray[Any], dtype: str) -> Int8Frozen | None:
+    """As `kernels/linear/int8.py` rounds it on a device. No scale stands for NaN or infinity."""
+    largest = np.maximum.reduceat(np.abs(weight), range(0, weight.shape[1], INT8_BLOCK), axis=1)
+    limits = np.finfo(weight.dtype)
+    if not largest.max() < limits.max / 2:
+        return None
+    with np.errstate(under="ignore"):
+        scales = np.maximum(largest / 127, limits.tiny)
+        values = np.rint(weight / _spread(scales, weight.shape[1]))
+    return Int8Frozen(values, scales * (largest > 0), dtype)
+
+
+def freeze(weight: Any, mode: str | None = None) -> Frozen:
     """A snapshot of `weight` that serves as any weight argument, on any device.
 
     Tuned kernels rearrange their weights on every call, but keep the rearranged forms of a frozen
     one. Later changes to `weight` do not reach the snapshot.
 
+    With `mode="int8"`, a matrix is kept as int8, with a scale for each 64 elements of a row. That takes
+    0.27 of float32's memory. Other arrays, and matrices with NaN or infinity, stay as they are.
+
     >>> import numpy as np, dparrays as dpa
     >>> weight = dpa.freeze(np.array([[[1.0, 10.0]]]))
     >>> dpa.conv(np.array([[[1.0, 2.0, 3.0]]]), weight)
     array([[[21., 32.]]])
+    >>> dpa.linear(np.ones(2), dpa.freeze([[127.0, 2.3]], "int8"))
+    array([129.])
     """
-    if isinstance(weight, Frozen):
+    narrows = weight_mode("mode", mode)
+    if isinstance(weight, Int8Frozen if narrows else Frozen):
         return weight
     if not DESCRIBERS[type(weight)]:
         weight = from_list("weight", weight)
-    dtype = type_name(weight.dtype)
+    dtype = weight._description[1].dtype if isinstance(weight, Frozen) else type_name(weight.dtype)
     if dtype.removeprefix("u").startswith("int"):
-        return Frozen(host_bits(weight), "float64")
+        dtype = "float64"
     if dtype not in FLOAT_TYPES:
         raise TypeError(f"weight must be one of {', '.join(FLOAT_TYPES)} or integers, not {dtype}")
-    return Frozen(host_bits(weight), dtype)
+    if narrows and len(weight.shape) == 2 and 0 not in weight.shape:
+        return _as_int8(host_reals(weight, dtype), dtype) or freeze(weight)
+    return weight if isinstance(weight, Frozen) else Frozen(host_bits(weight), dtype)

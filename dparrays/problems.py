@@ -142,6 +142,11 @@ class Linear:
     weight_type: str = ""  # the floats that such a weight stands for
 
 
+def has_blocks_of_inputs(weight: Tensor, scales: Tensor) -> bool:
+    """Rather than of outputs, as an int8 weight has that is used transposed."""
+    return scales.shape[-2:] == (weight.shape[-2], -(-weight.shape[-1] // INT8_BLOCK))
+
+
 @dataclass(frozen=True)
 class Contractions:
     """For each (a, b, y), whose axes are the same or of size 1: y sums `a * b` over those that it lacks."""

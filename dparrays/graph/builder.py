@@ -30,6 +30,7 @@ _SMALL_POWERS = (0.5, -0.5, 1.5, -1.5, 2.5, -2.5, -3, -2, -1, 1, 2, 3, 4)  # whi
 class Graph:
     def __init__(self, device: DeviceInfo) -> None:
         self.device = device  # a description, by which passes choose what is quicker
+        self.weights: str | None = None  # "int8" has products keep their constant weights so
         self.nodes: list[Node] = []
         self.inputs: list[Value] = []
         self.contents: dict[Value, str] = {}  # the constant inputs' keys in `arrays.unchanging`

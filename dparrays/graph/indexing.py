@@ -22,6 +22,7 @@ from ..ops.declaration import Declaration, Options
 from ..runtime import Call
 from ..scalars.formulas import TABLE, Steps
 from .builder import Graph, Operand
+from .int8 import int8_parts, widened
 from .nodes import Positions, Update, Value, View, dense
 from .scans import ON_TRUTH_VALUES
 from .views import Expand, Permute, Reshape, Slice, Strided, broadcast_shapes
@@ -99,6 +100,9 @@ class _Selection:
 
 def gather(graph: Graph, x: Value, indices: Indices, wraps: bool = True, error: Error = IndexError) -> Value:
     """`x[indices]`, as steps of a formula."""
+    if len(indices) < len(x.shape) and (parts := int8_parts(x)):  # only these rows are widened
+        values, scales = (gather(graph, part, indices, wraps, error) for part in parts)
+        return widened(graph, values, scales, x.dtype)
     s = _Selection(x, indices)
     places = [_safe(graph, index, x.shape[axis], wraps, error) for axis, index in s.given.items()]
     if not x.size:

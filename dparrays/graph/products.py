@@ -19,6 +19,7 @@ from ..layout import Shape
 from ..ops.linear import GRAM, LINEAR
 from ..ops.matmul import MATMUL, product_shape
 from .builder import Graph
+from .int8 import int8_source
 from .nodes import Value, View, real_type
 from .reductions import reduced
 from .symbols import example
@@ -59,6 +60,11 @@ def _is_transpose(a: Value, b: Value) -> bool:
 def matmul(graph: Graph, a: Value, b: Value, precision: str = "float32") -> Value:
     """`a @ b`."""
     shape, matrices = product_shape(a.shape, b.shape), (a, b)
+    if len(a.shape) == 2 >= len(b.shape) and int8_source(a) and not int8_source(b):  # it has to be the weight
+        transposes = (graph.permute(x, range(len(x.shape))[::-1]) for x in (b, a))
+        return graph.permute(
+            matmul(graph, next(transposes), next(transposes), precision), range(len(shape))[::-1]
+        )
     a = a if len(a.shape) > 1 else graph.reshape(a, (1, *a.shape))
     b = b if len(b.shape) > 1 else graph.reshape(b, (*b.shape, 1))
     (*_, rows, depth), (*batch, _, columns) = a.shape, b.shape
@@ -139,7 +145,9 @@ def _contract(graph: Graph, a: _Term, b: _Term, later: Labels, precision: str) -
     """The sum of their product over the labels that are not needed `later`, whose order it tries to keep."""
     a, b = a.summed(graph, {*later, *b.labels}), b.summed(graph, {*later, *a.labels})
     own = [label for label in later if (label in a.labels) != (label in b.labels)]
-    a, b = (b, a) if own and own[-1] in a.labels and not b.value.constant else (a, b)
+    a, b = (
+        (b, a) if own and own[-1] in a.labels and not (b.value.constant or int8_source(b.value)) else (a, b)
+    )
     sizes, larger = a.sizes | b.sizes, max(a, b, key=lambda term: example(term.value.size))
     batch = [label for label in larger.by_stride if label in a.labels and label in b.labels]
     batch, depth = (

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..arrays import Frozen, host_bits
+from ..arrays import Frozen, Int8Frozen, host_bits
 from ..dtypes import GRAPH_TYPES, numpy_type, type_name
 from ..graph.complexes import PART_TYPES, Pair
+from ..graph.int8 import widened
 from ..graph.nodes import Value
 from ..layout import Tensor, memory_order
 from .arrays import Traced
@@ -58,11 +59,17 @@ class Literals:
     def snapshot(self, array: Any) -> Traced:
         """Of any array that has no stand-in, as it is now: the function may change it later."""
         spec = self.tracer.plain_spec(array)
+        if isinstance(array, Int8Frozen):
+            return Traced(self.tracer, self.widened(array))
         if self.tracer.usable(spec.dtype) == spec.dtype and spec.frozen:
             return Traced(self.tracer, self._constant(array, array))
         if spec.dtype == "bfloat16":  # which NumPy may lack
             return Traced(self.tracer, self._constant(frozen := Frozen(host_bits(array), spec.dtype), frozen))
         return self.made(np.array(host_bits(array), numpy_type(spec.dtype), order="K"))
+
+    def widened(self, weight: Int8Frozen) -> Value:
+        values, scales = (self.snapshot(part).value for part in weight.parts)
+        return widened(self.tracer.graph, values, scales, self.tracer.usable(described(weight)[2].dtype))
 
     def value(self, data: Any) -> Any:
         """Of known data."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .. import backends
-from ..arrays import DESCRIBERS, Frozen, from_list
+from ..arrays import DESCRIBERS, Frozen, Int8Frozen, from_list
 from ..backends.place import Place, Spec
 from ..dtypes import FLOAT_TYPES, type_name
 from ..graph import complexes
@@ -70,6 +70,7 @@ class Tracer:
         self.float_errors = np.geterr().items()  # what the caller does about each
         self.refusal: TypeError | None = None  # the first
         self.inputs: dict[Value, Cell | Frozen] = {}  # the caller's arrays, and those that the function made
+        self.int8_cells: dict[Value, Cell] = {}  # the caller's int8 weights, whose parts are inputs
         self.varying: set[int] = set()  # the positions of the floats from outside that are read on each call
         self._floats: set[int] = set()  # those, and the arguments'
         self.is_abandoned = False  # it holds even if `Again` is caught
@@ -132,13 +133,17 @@ class Tracer:
             self.lessons.place, self.is_abandoned = spec.place, True
             raise Again
         self.usable(spec.dtype)
-        (self.reads.frozen if spec.frozen else self.reads.arrays).append(at)
+        (self.reads.frozen if isinstance(real, Frozen) else self.reads.arrays).append(at)
+        array.layout, array.writable = Tensor("", spec.dtype, spec.shape, spec.strides), spec.writable
+        if isinstance(real, Int8Frozen):
+            array.cell = Cell(self.literals.widened(real), array.layout, at)
+            self.int8_cells[array.cell.value] = array.cell
+            return
         strides = spec.strides if is_reachable(spec, place) else moved_strides(spec)
         stored = as_reals(Tensor("", spec.dtype, spec.shape, strides))
         value = self.graph.input(
             stored.dtype, stored.shape, stored.strides, real._name if spec.frozen else None
         )
-        array.layout, array.writable = Tensor("", spec.dtype, spec.shape, spec.strides), spec.writable
         whole = complexes.split(self.graph, value) if spec.dtype in PART_TYPES else value
         self.inputs[value] = array.cell = Cell(whole, array.layout, at)
 
@@ -184,7 +189,7 @@ class Tracer:
             node = left.pop().node
             left += (new := {*(node.inputs if node else ())} - met)
             met |= new
-        cells = (self.inputs.get(value) for value in met)
+        cells = (self.int8_cells.get(value) or self.inputs.get(value) for value in met)
         return {cell.position for cell in cells if isinstance(cell, Cell) and cell.position is not None}
 
     def traced(self, thing: Any, name: str = "an operand") -> Traced:

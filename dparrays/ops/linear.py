@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..kernels.linear import IMPLEMENTATIONS
+from ..arrays import DESCRIBERS, Int8Frozen
+from ..kernels.linear import IMPLEMENTATIONS, int8
 from ..kernels.linear.backward import IMPLEMENTATIONS as BACKWARD_IMPLEMENTATIONS
 from ..layout import Shape, Tensor
-from ..problems import Linear, LinearBackward
+from ..planning.plan import ceil_div
+from ..problems import INT8_BLOCK, Linear, LinearBackward
 from ..runtime import Call
 from ..scalars.activations import Activation, parse_activation
 from . import arguments
@@ -34,7 +37,24 @@ def linear(
     >>> dpa.linear(np.array([[1.0, 2.0]]), [[1, 10], [0, -1]], activation="relu")
     array([[21.,  0.]])
     """
+    if type(weight) is Int8Frozen:
+        return INT8_LINEAR(locals() | _int8_operands(weight))
     return LINEAR(locals())
+
+
+def _int8_operands(weight: Int8Frozen, transposed: bool = False) -> dict[str, Any]:
+    values, scales = weight.transposed_parts if transposed else weight.parts
+    return {"weight": values, "scales": scales, "weight_type": weight._description[1].dtype}
+
+
+def int8_matmul(a: Array, b: Array, **keywords: Any) -> Array | None:
+    """`a @ b` if that is a layer with an int8 weight, and otherwise None."""
+    x, weight, transposed = (a, b, True) if type(b) is Int8Frozen else (b, a, False)
+    if type(weight) is not Int8Frozen or not DESCRIBERS[type(x)]:
+        return None
+    if tuple(x.shape[-1:] if transposed else x.shape) != (weight.shape[0 if transposed else 1],):
+        return None
+    return INT8_LINEAR.call_with(x, **_int8_operands(weight, transposed), **keywords)
 
 
 def linear_backward(grad: Array, *args: Any, wrt: Sequence[str] | None = None, **kwargs: Any) -> Gradients:
@@ -64,6 +84,7 @@ def _rows(call: Call, tensor: Tensor, written: bool = False) -> Tensor:
 
 def _problem(call: Call, options: Options, shape: Shape, y: Tensor, activation: Activation) -> Linear:
     residual = call.optional("residual", shape, "the result's")
+    scales = call.required("scales").pick([None, 0, 1]) if "scales" in call.specs else None
     return Linear(
         x=_rows(call, call.required("x")),
         weight=call.required("weight").pick([None, 0, 1]),
@@ -73,6 +94,8 @@ def _problem(call: Call, options: Options, shape: Shape, y: Tensor, activation: 
         activation=activation,
         precision=arguments.precision(options.precision),
         is_frozen=call.specs["weight"].frozen,
+        scales=scales,
+        weight_type=options.weight_type if scales else "",
     )
 
 
@@ -125,10 +148,48 @@ def _state_gram(call: Call, options: Options) -> Linear:
     return Linear(x, x, y.pick([None, 0, 1]), None, None, activation, arguments.precision(options.precision))
 
 
+def _with_int8_weight(declaration: Declaration[..., Any]) -> Declaration[..., Any]:
+    """The same operation with `scales`, for a weight that stands for floats of the `weight_type`."""
+
+    def function() -> None: ...
+
+    signature, kind = declaration.signature, inspect.Parameter.KEYWORD_ONLY
+    more = (
+        inspect.Parameter(n, kind, annotation=a) for n, a in (("scales", "Array"), ("weight_type", "str"))
+    )
+    vars(function)["__signature__"] = signature.replace(parameters=[*signature.parameters.values(), *more])
+    function.__name__ = declaration.name
+    return Declaration(function, declaration.statement, int8.IMPLEMENTATIONS)
+
+
+def to_int8(x: Array) -> None:
+    """For graphs: a matrix's int8 values, and the scales of its rows' blocks."""
+
+
+def _state_rounding(call: Call, _options: Options) -> int8.Conversion:
+    x = call.required("x")
+    blocks = x.shape[0], ceil_div(x.shape[1], INT8_BLOCK)
+    values = call.result("values", x.shape, dtype="int8")
+    return int8.Conversion(x, values, call.result("scales", blocks, dtype=call.plan.real))
+
+
+def widen(scales: Array, weight: Array, *, weight_type: str) -> None:
+    """For graphs: the floats that rows of an int8 weight stand for."""
+
+
+def _state_widening(call: Call, options: Options) -> int8.Conversion:
+    values, scales = call.required("weight"), call.required("scales")
+    floats = call.result("floats", values.shape, dtype=options.weight_type)
+    return int8.Conversion(*map(call.rows, (floats, values, scales)))
+
+
 _DIFFERENTIABLE = ("x", "weight", "bias", "residual")
 
 LINEAR = Declaration(linear, _state_forward, IMPLEMENTATIONS)
 GATED_LINEAR = Declaration(gated_linear, _state_gated, IMPLEMENTATIONS)
+INT8_LINEAR, INT8_GATED_LINEAR = _with_int8_weight(LINEAR), _with_int8_weight(GATED_LINEAR)
+TO_INT8 = Declaration(to_int8, _state_rounding, int8.ROUNDING)
+WIDEN = Declaration(widen, _state_widening, int8.WIDENING)
 GRAM = Declaration(gram, _state_gram, IMPLEMENTATIONS)
 LINEAR_BACKWARD = LINEAR.declare_backward(
     linear_backward, _state_backward, BACKWARD_IMPLEMENTATIONS, of=_DIFFERENTIABLE

@@ -12,6 +12,7 @@ from ..runtime import Call
 from . import arguments
 from .arguments import Array
 from .declaration import Declaration, Options
+from .linear import int8_matmul
 from .results import Wanted
 
 
@@ -23,7 +24,8 @@ def matmul(a: Array, b: Array, *, precision: str = "float32", out: Array | None 
     array([[21.],
            [43.]])
     """
-    return MATMUL(locals())
+    layer = int8_matmul(a, b, precision=precision, out=out)
+    return MATMUL({"a": a, "b": b, "precision": precision, "out": out}) if layer is None else layer
 
 
 def product_shape(a: Shape, b: Shape) -> Shape:

@@ -165,6 +165,7 @@ class Call:
         dtype, roles = self.specs[name].dtype, self.roles
         allowed = roles.image_types if name in (roles.lead, roles.target) else FLOAT_TYPES
         allowed = ("bool", *allowed) if name == "mask" else allowed
+        allowed = ("int8",) if name == "weight" and "scales" in self.specs else allowed
         if dtype not in allowed:
             raise TypeError(f"{name} must be one of {', '.join(allowed)}, not {dtype}")
         return dtype

@@ -15,6 +15,7 @@ from .fusion import fuse_elementwise
 from .gathering import gather_foreign
 from .gelu import recognize_gelu
 from .hoisting import hoist_over_views
+from .int8 import use_int8_weights
 from .inverses import recover_from_activations
 from .nests import fuse_nests
 from .norms import recognize_norms
@@ -43,6 +44,7 @@ PASSES = (
     fuse_concatenations,
     hoist_over_views,
     fold_scales,
+    use_int8_weights,
     fold_upsampling,
     expand_padding,
     expand_reductions,

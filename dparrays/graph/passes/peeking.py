@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...arrays import host_bits, unchanging
+from ...arrays import host_reals, unchanging
 from ...scalars.formulas import operations
 from ...scalars.primitives import named_by
 from ..builder import Graph
-from ..nodes import Elementwise, Value, View, real_type
+from ..nodes import Elementwise, Value, View
 from ..symbols import example
 from ..views import Expand, Permute, Reshape, Slice, length_of
 
@@ -35,11 +37,6 @@ LIMITS = {
 LIMITS["bfloat16"] = Limits(LIMITS["float32"].least, LIMITS["float32"].largest / 2)
 
 
-def _given(array: Any, dtype: str) -> NDArray[Any]:
-    bits = host_bits(array)
-    return (bits.astype(np.uint32) << 16).view(np.float32) if dtype == "bfloat16" else bits
-
-
 def peek(graph: Graph, value: Value) -> NDArray[Any] | None:
     """Its values to within rounding, or None if more than views and simple steps lead to it.
 
@@ -54,7 +51,7 @@ def peek(graph: Graph, value: Value) -> NDArray[Any] | None:
             raise LookupError
         node = x.node
         if node is None and (array := unchanging.get(graph.contents[x])) is not None:
-            return _given(array, x.dtype).astype(real_type(x.dtype), copy=False)
+            return host_reals(array, x.dtype)
         match node:
             case View(inputs=[source], look=Permute(axes)):
                 return look_at(source).transpose(axes)
@@ -79,3 +76,19 @@ def peek(graph: Graph, value: Value) -> NDArray[Any] | None:
             return np.asarray(look_at(value)) if value.is_fixed else None
     except LookupError:
         return None
+
+
+def _largest(values: NDArray[Any] | None) -> float:
+    return math.nan if values is None else float(np.maximum(values.max(), -values.min()))
+
+
+@functools.lru_cache(4096)
+def _largest_in(contents: str, dtype: str) -> float:
+    array = unchanging.get(contents)
+    return _largest(None if array is None else host_reals(array, dtype))
+
+
+def largest_magnitude(graph: Graph, value: Value) -> float:
+    """Of all that a constant is a view of; NaN if that is unknown. A model's graphs share one look."""
+    whole = value.viewed
+    return _largest(peek(graph, whole)) if whole.node else _largest_in(graph.contents[whole], whole.dtype)

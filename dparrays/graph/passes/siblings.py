@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...kernels.linear.forms import FEW
-from ...ops.linear import GATED_LINEAR
+from ...ops.linear import GATED_LINEAR, INT8_GATED_LINEAR
+from ...problems import has_blocks_of_inputs
 from ...scalars.formulas import Steps, operations
 from ..builder import Graph
 from ..nodes import Elementwise, Node, Operation, Value, View
@@ -29,6 +30,19 @@ def _source(x: Value, look: type) -> Value | None:
     return x.node.inputs[0] if isinstance(x.node, View) and isinstance(x.node.look, look) else None
 
 
+def _is_by_outputs(product: Operation) -> bool:
+    """Whether its matrices all have a row for each output, as a transposed int8 weight's scales do not."""
+    weight, scales = product.operands["weight"], product.operands.get("scales")
+    return not scales or has_blocks_of_inputs(weight.layout, scales.layout)
+
+
+def _matrices(products: Sequence[Operation]) -> dict[str, list[Value]]:
+    """Their weights, and the scales of int8 ones."""
+    return {
+        n: [each.operands[n] for each in products] for n in ("weight", "scales") if n in products[0].names
+    }
+
+
 def split_gates(graph: Graph) -> None:
     """A formula of the two halves of one product gets a product for each, and can then be an epilogue."""
 
@@ -43,7 +57,7 @@ def split_gates(graph: Graph) -> None:
         if not product or not is_plain(product) or y.uses > (2 if y is whole else 1):
             return None
         outputs, operands = whole.shape[-1], product.operands
-        if type(outputs) is not int or outputs != y.shape[-1]:
+        if type(outputs) is not int or outputs != y.shape[-1] or not _is_by_outputs(product):
             return None
         halves = range(outputs // 2), range(outputs // 2, outputs)
         looks = [x.node.look for x in node.inputs if isinstance(x.node, View)]
@@ -66,7 +80,7 @@ def _has_few_rows(x: Value) -> bool:
 def _family(graph: Graph, node: Node | None) -> object:
     """Equal for products that can be joined. It is the node itself if it cannot."""
     product = is_call(node, "linear")
-    if not product or product.outputs[0].constant:
+    if not product or product.outputs[0].constant or not _is_by_outputs(product):
         return node
     x, weight, bias = map(product.operands.get, ("x", "weight", "bias"))
     assert x
@@ -75,9 +89,12 @@ def _family(graph: Graph, node: Node | None) -> object:
         return node
     size = weight.layout.itemsize
     is_thin = _has_few_rows(x) and (graph.device.kind == "gpu" or size == 2)
-    if is_thin and weight.size * size > _LARGEST_COPY:
+    if weight.dtype == "int8":  # it is never packed, so only what the graph has rounded is joined for free
+        if not weight.viewed.node and (graph.device.kind == "cpu" or weight.size > _LARGEST_COPY):
+            return node
+    elif is_thin and weight.size * size > _LARGEST_COPY:
         return node
-    return x, weight.dtype, product.options["precision"]
+    return x, weight.dtype, product.options.get("weight_type"), product.options["precision"]
 
 
 def _biases(graph: Graph, products: Sequence[Operation]) -> list[Value]:
@@ -104,18 +121,23 @@ def _paired(graph: Graph, node: Node) -> Sequence[Value] | None:
         or _family(graph, product) != _family(graph, other)
     ):
         return None
-    x, weights = product.operands["x"], [each.operands["weight"] for each in (product, other)]
-    if info.kind != "gpu" or not (info.hopper or _has_few_rows(x)):
+    x, is_int8 = product.operands["x"], "scales" in product.names  # which has one form for any rows
+    if info.kind != "gpu" or not (info.hopper or is_int8 or _has_few_rows(x)):
         return None
-    steps, (outputs, inputs) = Steps(), weights[0].shape
+    steps, outputs = Steps(), product.operands["weight"].shape[0]
     value, second = steps.input(0), steps.input(1)
     epilogue = steps.finish(add_ending(product, steps, value, add_ending(other, steps, second, -1)))
     if len(operations(epilogue)) > MOST_STEPS:
         return None
-    arguments = {"weight": graph.reshape(graph.concatenate(weights, 1), (2 * outputs, inputs))}
+    arguments = {
+        name: graph.reshape(graph.concatenate(pair, 1), (2 * outputs, pair[0].shape[1]))
+        for name, pair in _matrices((product, other)).items()
+    }
     if biases := [graph.reshape(bias, (outputs, 1)) for bias in _biases(graph, (product, other))]:
         arguments["bias"] = graph.reshape(graph.concatenate(biases, 1), (2 * outputs,))
-    bare = replace(product, inputs=[x], names=["x"], declaration=GATED_LINEAR)
+    bare = replace(
+        product, inputs=[x], names=["x"], declaration=INT8_GATED_LINEAR if is_int8 else GATED_LINEAR
+    )
     return changed(graph, bare, "its gate", arguments, epilogue=epilogue)
 
 
@@ -137,7 +159,7 @@ def join_siblings(graph: Graph) -> None:
     def rule(node: Node) -> Sequence[Value] | None:
         if run := siblings.get(node):
             weights, biases = [each.operands["weight"] for each in run], _biases(graph, run)
-            joined = {"weight": graph.concatenate(weights, 0)} | (
+            joined = {name: graph.concatenate(each, 0) for name, each in _matrices(run).items()} | (
                 {"bias": graph.concatenate(biases, 0)} if biases else {}
             )
             (y,) = changed(graph, run[0], f"{len(run)} products", joined)

@@ -17,7 +17,7 @@ from . import forms
 _FEWEST = 4  # rows or columns: a thin product's tile holds them all
 _SMALL_RESULT = 32 * 32  # of each matrix in a batch, which would leave a GEMM's tile mostly empty
 _LARGE_MATRIX = 1 << 21  # elements, from which tensor cores beat several tiles of a thin product
-_DEEPEST_PAIRS = 1 << 14  # k, that a thin product sums in one piece
+DEEPEST_PAIRS = 1 << 14  # k, that a thin product sums in one piece
 _SHALLOWEST_OUTER = 128  # k: with fewer, the partial sums cost more than transposing both operands
 _TILE, _LONGEST_PIECE = 128, 1 << 15  # the side of a large tile, and the k that Hopper's sums allow
 _SHALLOWEST_SPLIT, _SHORTEST_PIECE = 3072, 768  # bytes of k, that pay for another launch and for a piece
@@ -42,7 +42,7 @@ def _as_product(problem: Linear) -> gpu.Product:
 
 def refuse_thin(problem: Linear, device: DeviceInfo) -> str | None:
     (batch, rows, columns), x = problem.y.shape, problem.x
-    if problem.paired and (rows > forms.FEW or x.shape[2] > _DEEPEST_PAIRS):
+    if problem.paired and (rows > forms.FEW or x.shape[2] > DEEPEST_PAIRS):
         return "it takes pairs only for few rows and short sums"
     if min(rows, columns) <= _FEWEST or (batch > 1 and rows * columns <= _SMALL_RESULT):
         return None

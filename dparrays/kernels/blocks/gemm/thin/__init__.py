@@ -7,6 +7,8 @@
 Lanes run along whichever axis of the matrix is adjacent: along k they make dot products, and along the
 columns axpys. Most products are one piece, and go straight to y. Several keep a long sum from drifting, or
 fill a device that the columns alone would not. A matrix times a few columns is this product transposed.
+
+An int8 matrix comes with `scales`, one for each block of its adjacent axis, and is widened in registers.
 """
 
 from __future__ import annotations
@@ -20,11 +22,13 @@ from ...epilogue import Target
 from . import cpu, gpu
 
 
-def plan_thin(plan: Plan, family: str, few: Tensor, matrix: Tensor, target: Target) -> None:
+def plan_thin(
+    plan: Plan, family: str, few: Tensor, matrix: Tensor, target: Target, scales: Tensor | None = None
+) -> None:
     if matrix.strides[2] == 1 != few.strides[2] and few.shape[2] > 1:  # dots load vectors of both
         with plan.packing(few, few.size, few.dtype) as memory:
             plan_copy(plan, few, few := memory.reshaped(few.shape))
-    if partials := (gpu if family == "gpu" else cpu).plan_pieces(plan, few, matrix, target):
+    if partials := (gpu if family == "gpu" else cpu).plan_pieces(plan, few, matrix, target, scales):
         plan_sum(plan, family, partials, target)
 
 

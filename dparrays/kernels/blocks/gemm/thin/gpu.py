@@ -10,6 +10,7 @@ matrix once, and further tiles of rows find it in the caches.
 
 Several rows of halves would wait for the arithmetic, so a warp takes them by 16 columns on NVIDIA's tensor
 cores. Both operands go from memory straight into fragments, and each item ends up with a tile of its own.
+Int8 becomes halves on the way, which is exact, and each block's sums are then scaled.
 """
 
 from __future__ import annotations
@@ -17,15 +18,17 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from ..... import language as lang
 from .....dtypes import HALF_TYPES
 from .....language import Array, Divisor, Kernel, NdItem, Pointer, Vec
-from .....language._hardware import CHUNK_BYTES, mma
-from .....language.typed import load_typed
+from .....language._hardware import CHUNK_BYTES, mma, prefetch
+from .....language.typed import cast, load_typed
 from .....layout import Shape, Tensor
 from .....planning.plan import DeviceInfo, Plan, ceil_div, round_up
+from .....problems import INT8_BLOCK, has_blocks_of_inputs
 from ...epilogue import Ending, Epilogue, Target
 from ...loops import Values, iterate
 from ..gpu.tiles import longest_sum
@@ -44,6 +47,7 @@ class _Tile(NamedTuple):
     stored: int = 1  # adjacent results of one access
     paired: bool = False
     halves: str = ""  # their type, if tensor cores multiply them
+    prefetches: bool = False  # its first round of the matrix, before it reads anything
 
 
 class _Sizes(NamedTuple):
@@ -54,18 +58,38 @@ class _Sizes(NamedTuple):
     span: int  # of a piece
 
 
-def _multiplied(tile: _Tile, few: Array, matrix: Array, at: Shape, rank: int, s: _Sizes) -> Values:
+def _words(start: Pointer, count: int) -> Vec:
+    return load_typed(lang.carve(start, 0, "int32"), count)
+
+
+def _bytes_in(words: Vec) -> Vec:
+    """Signed, as reals."""
+    shifted = (words[i] << shift for i in range(words.lanes) for shift in (24, 16, 8, 0))
+    return lang.join([cast(word >> 24, "float32") for word in shifted])
+
+
+def _multiplied(
+    tile: _Tile, few: Array, matrix: Array, scales: Any, at: Shape, rank: int, s: _Sizes
+) -> Values:
     """An item's share of the tile, row by row."""
     (piece, batch, top, left), stride = at, s.team[0].value * tile.deep
     stop = lang.minimum((piece + 1) * s.span, few.shape[2])
     rows = [lang.minimum(top + i, few.shape[1] - 1) for i in range(tile.rows)]
     columns = [lang.minimum(left + j, matrix.shape[1] - 1) for j in range(tile.columns)]
 
+    def weights(column: int, k: int, lanes: int) -> Vec:
+        start = matrix.at(batch, column, k)
+        if not isinstance(scales, Array):
+            return lang.load(start, lanes)
+        block = (column, k // INT8_BLOCK) if tile.along_k else (column // INT8_BLOCK, k)
+        values = _bytes_in(_words(start, lanes // 4)) if lanes >= 4 else lang.load(start, lanes)
+        return values * cast(scales.at(batch, *block)[0], "float32")
+
     def load(k: int) -> tuple[list[Vec], list[Vec]]:
         factors = [lang.load(few.at(batch, row, k), tile.deep) for row in rows]
         if tile.along_k:
-            return factors, [lang.load(matrix.at(batch, column, k), tile.deep) for column in columns]
-        vector = lang.load(matrix.at(batch, left, k), tile.columns)
+            return factors, [weights(column, k, tile.deep) for column in columns]
+        vector = weights(left, k, tile.columns)
         return factors, [vector[j] for j in range(tile.columns)]
 
     def take_round(totals: Values, index: int) -> Values:
@@ -84,36 +108,53 @@ def _multiplied(tile: _Tile, few: Array, matrix: Array, at: Shape, rank: int, s:
     return iterate(0, lang.blocks_in(s.span, tile.steps * stride), zeros, take_round)
 
 
-def _on_tensor_cores(tile: _Tile, few: Array, matrix: Array, at: Shape, _rank: int, s: _Sizes) -> Values:
+def _on_tensor_cores(
+    tile: _Tile, few: Array, matrix: Array, scales: Any, at: Shape, _rank: int, s: _Sizes
+) -> Values:
     """Four items share two columns, and each loads a quarter of a step's k. Any order of k will do."""
     (piece, batch, _, left), (line, quarter) = at, lang.div_mod(lang.sub_group_rank(), 4)
     stop = lang.minimum((piece + 1) * s.span, few.shape[2])
     rows = [
         line // 2 * tile.rows + line % 2 + i for i in range(0, tile.rows, 2)
     ]  # so that totals are adjacent
-    starts = [
-        x.at(batch, lang.minimum(i, x.shape[1] - 1))
-        for x, own in ((matrix, (left, left + 1)), (few, rows))
-        for i in own
-    ]
+    run, zeros = tile.deep // 4, (lang.splat(0.0, 4),) * len(rows)
+
+    def starts(x: Array, lines: Sequence[int]) -> list[Pointer]:
+        return [x.at(batch, lang.minimum(i, x.shape[1] - 1)) for i in lines]
 
     def load(start: Pointer, k: int) -> Vec:
-        words = load_typed(lang.carve(start + lang.minimum(k, stop - 8), 0, "int32"), 4)
-        return lang.where(k < stop, words, 0)  # type: ignore[no-any-return]
+        """An item's run of k, as words of two halves."""
+        start += lang.minimum(k, stop - run)
+        if start.dtype == "int8":
+            halves = lang.private_array(run, tile.halves)
+            lang.store(halves, _bytes_in(_words(start, run // 4)))
+            start = halves
+        return lang.where(k < stop, _words(start, run // 2), 0)  # type: ignore[no-any-return]
 
-    def take_round(totals: Values, index: int) -> Values:
-        ks = [
-            piece * s.span + (index * tile.steps + step) * tile.deep + quarter * 8
-            for step in range(tile.steps)
-        ]
-        for (even, odd, *factors), j in itertools.product([[load(p, k) for p in starts] for k in ks], (0, 2)):
+    def multiply(totals: Values, even: Vec, odd: Vec, *factors: Vec) -> Values:
+        for j in range(0, even.lanes, 2):
             columns = even[j], odd[j], even[j + 1], odd[j + 1]
             totals = tuple(
                 mma(tile.halves, columns, (x[j], x[j + 1]), t) for x, t in zip(factors, totals, strict=True)
             )
         return totals
 
-    totals = iterate(0, s.span // (tile.steps * tile.deep), (lang.splat(0.0, 4),) * len(rows), take_round)
+    def add_block(totals: Values, k: int, loaded: Sequence[Vec]) -> Values:
+        block = lang.minimum(k, stop - 1) // INT8_BLOCK * scales.strides[2]
+        even, odd = (start[block] for start in starts(scales, (left, left + 1)))
+        pairs = zip(multiply(zeros, *loaded), totals, strict=True)
+        return tuple(lang.fma(sums, lang.join([even, even, odd, odd]), total) for sums, total in pairs)
+
+    lines = starts(matrix, (left, left + 1)) + starts(few, rows)
+
+    def take_round(totals: Values, index: int) -> Values:
+        first = piece * s.span + index * tile.steps * tile.deep + quarter * run
+        ks = [first + step * tile.deep for step in range(tile.steps)]
+        for k, loaded in zip(ks, [[load(p, k) for p in lines] for k in ks], strict=True):
+            totals = add_block(totals, k, loaded) if isinstance(scales, Array) else multiply(totals, *loaded)
+        return totals
+
+    totals = iterate(0, s.span // (tile.steps * tile.deep), zeros, take_round)
     return tuple(total[lane] for total in totals for lane in (0, 2, 1, 3))
 
 
@@ -134,12 +175,16 @@ def _kernel(tile: _Tile, epilogue: Epilogue) -> Kernel:
         lang.store(e.y.at(*line, column), epilogue.apply(value, residual, e.scalars))
 
     @lang.unrolled
-    def take_tile(index: int, few: Array, matrix: Array, e: Ending, s: _Sizes) -> None:
+    def take_tile(index: int, few: Array, matrix: Array, scales: Any, e: Ending, s: _Sizes) -> None:
         (outer, rank, inner), spacing = lang.unravel(index, (0, *s.team)), s.team[1].value
         team, (_, rows, _), columns = outer * spacing + inner, few.shape, matrix.shape[1]
         piece, batch, *corner = lang.unravel(lang.minimum(team, s.teams - 1), s.grid)
         down, across = corner[::-1] if tile.along_k else corner
         top, left = down * tile.rows, across * tile.columns
+
+        for j, step in itertools.product(range(tile.columns), range(tile.steps * tile.prefetches)):
+            k = piece * s.span + (step * s.team[0].value + rank) * tile.deep
+            prefetch(matrix.at(batch, lang.minimum(left + j, columns - 1), lang.minimum(k, few.shape[2] - 1)))
 
         def exchange(totals: Values, level: int) -> Values:
             other = lang.sub_group_rank() ^ (spacing << level)
@@ -153,7 +198,7 @@ def _kernel(tile: _Tile, epilogue: Epilogue) -> Kernel:
             fetch_terms(e, *place) for place in places if tile.rows * tile.columns <= 8
         ]  # which hides their latency
         own = (_on_tensor_cores if tile.halves else _multiplied)(
-            tile, few, matrix, (piece, batch, top, left), rank, s
+            tile, few, matrix, scales, (piece, batch, top, left), rank, s
         )
         terms = early or [fetch_terms(e, *place) for place in places]
         totals = iterate(0, s.shuffles, own, exchange)
@@ -163,8 +208,8 @@ def _kernel(tile: _Tile, epilogue: Epilogue) -> Kernel:
             lang.when(exists & (rank == 0), functools.partial(finish, value, residual, e, *place))
 
     @lang.kernel
-    def thin_product(item: NdItem, few: Array, matrix: Array, e: Ending, s: _Sizes) -> None:
-        take_tile(item.get_global_id(0), few, matrix, e, s)
+    def thin_product(item: NdItem, few: Array, matrix: Array, scales: Any, e: Ending, s: _Sizes) -> None:
+        take_tile(item.get_global_id(0), few, matrix, scales, e, s)
 
     return thin_product
 
@@ -179,24 +224,42 @@ def _lanes(axis: int, *tensors: Tensor) -> int:
 
 
 def suits_tensor_cores(few: Tensor, matrix: Tensor, device: DeviceInfo) -> bool:
-    has_chunks = few.dtype == matrix.dtype in HALF_TYPES and _lanes(2, matrix, few) == 8
-    return device.tensor_cores and has_chunks and 2 < few.shape[1] <= 16 <= matrix.shape[1]
+    has_halves = few.dtype in HALF_TYPES and matrix.dtype in (few.dtype, "int8")
+    has_chunks = matrix.has_vectors(2, CHUNK_BYTES // matrix.itemsize) and few.has_vectors(2, 8)
+    most = 32 if matrix.dtype == "int8" else 16  # rows
+    return (
+        device.tensor_cores
+        and has_halves
+        and has_chunks
+        and 2 < few.shape[1] <= most
+        and matrix.shape[1] >= 16
+    )
 
 
-def plan_pieces(plan: Plan, few: Tensor, matrix: Tensor, target: Target) -> Tensor | None:
+def _choose_tile(
+    few: Tensor, matrix: Tensor, scales: Tensor | None, paired: bool, device: DeviceInfo
+) -> _Tile:
+    (_, rows, depth), columns = few.shape, matrix.shape[1]
+    along_k = paired or columns == 1 or (depth > 1 and abs(matrix.strides[2]) < abs(matrix.strides[1]))
+    along_k, height = has_blocks_of_inputs(matrix, scales) if scales else along_k, min(_power_of_two(rows), 4)
+    if not along_k:
+        return _Tile(height, _lanes(1, matrix), 1, False, _LOADS if depth > 4 and height == 1 else 4)
+    if suits_tensor_cores(few, matrix, device):
+        height, deep = max(_power_of_two(rows) // 4, 2), 4 * CHUNK_BYTES // matrix.itemsize
+        return _Tile(height, 2, deep, True, _LOADS // 2, paired=paired, halves=few.dtype)
+    width = 1 if columns == 1 else max(height, 2)
+    return _Tile(height, width, _lanes(2, matrix, few), True, _LOADS // max(width, 2), paired=paired)
+
+
+def plan_pieces(
+    plan: Plan, few: Tensor, matrix: Tensor, target: Target, scales: Tensor | None
+) -> Tensor | None:
     """The partial sums, unless there is one piece, which goes to the target.
 
     If the matrix has twice the columns of y, they are pairs of a value and its residual, and make one piece.
     """
     (batch, rows, depth), columns, device = few.shape, matrix.shape[1], plan.device
-    height, paired = min(_power_of_two(rows), 4), columns > target.y.shape[2]
-    if suits_tensor_cores(few, matrix, device):
-        tile = _Tile(2 if rows <= 8 else 4, 2, 32, True, _LOADS // 2, paired=paired, halves=few.dtype)
-    elif paired or columns == 1 or (depth > 1 and abs(matrix.strides[2]) < abs(matrix.strides[1])):
-        width = 1 if columns == 1 else max(height, 2)
-        tile = _Tile(height, width, _lanes(2, matrix, few), True, _LOADS // max(width, 2), paired=paired)
-    else:
-        tile = _Tile(height, _lanes(1, matrix), 1, False, _LOADS if depth > 4 and height == 1 else 4)
+    tile = _choose_tile(few, matrix, scales, paired := columns > target.y.shape[2], device)
     across, down = ceil_div(columns, tile.columns), ceil_div(rows, tile.rows)
     across, down = (round_up(across, 8), 4) if tile.halves else (across, down)  # as in a warp
     tiles, rounds = batch * across * down, ceil_div(depth, tile.deep * tile.steps)
@@ -233,6 +296,6 @@ def plan_pieces(plan: Plan, few: Tensor, matrix: Tensor, target: Target) -> Tens
     items = sizes.teams * size  # small work-groups spread a small product over more compute units
     group_size = 64 if items < _PLENTY * device.compute_units else plan.group_size
     multiply = _kernel(tile, Epilogue(target.activation.function, paired or target.residual is not None))
-    operands = few.array(), matrix.array(), target.ending(plan)
+    operands = few.array(), matrix.array(), scales.array() if scales else (), target.ending(plan)
     plan.launch_groups(multiply, ceil_div(items, group_size), *operands, sizes=sizes, size=group_size)
     return partials
