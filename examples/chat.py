@@ -25,10 +25,11 @@ CHUNK = 32  # tokens of a prompt that are read at once, so that one program serv
 class Llama:
     """A decoder with a cache. The position is an array, so no token has the function traced again."""
 
-    def __init__(self, config, weights, context=2048):
+    def __init__(self, config, weights, context=2048, mode=None, precision=None):
         if config.get("model_type") != "llama" or config.get("rope_scaling") or config.get("attention_bias"):
             raise ValueError("the model is not a plain Llama decoder in transformers' format")
-        self.weights = {name.removesuffix(".weight"): dpa.freeze(array) for name, array in weights.items()}
+        self.weights = {name.removesuffix(".weight"): dpa.freeze(a, mode) for name, a in weights.items()}
+        self.step = dpa.jit(self.logits, precision=precision)
         self.head = self.weights.get("lm_head", self.weights["model.embed_tokens"])
         self.eps, self.context, self.length = config["rms_norm_eps"], context, 0
         self.size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
@@ -64,8 +65,7 @@ class Llama:
         gate = dpa.activate(self.linear(f"{name}.gate_proj", x), "silu")
         return self.linear(f"{name}.down_proj", gate * self.linear(f"{name}.up_proj", x))
 
-    @dpa.jit
-    def __call__(self, numbers):
+    def logits(self, numbers):
         """The logits after one token. `numbers` are the first one's position, its index, and the tokens."""
         start, last, tokens = numbers[0], numbers[1:2], numbers[2:]
         x, positions = self.weights["model.embed_tokens"][tokens], start + np.arange(len(tokens))
@@ -83,7 +83,7 @@ class Llama:
         for at in range(0, len(tokens), CHUNK):
             chunk = tokens[at : at + CHUNK]
             padding = [0] * (CHUNK - len(chunk) if len(chunk) > 1 else 0)
-            logits = self(dpa.asarray(np.array([self.length, len(chunk) - 1, *chunk, *padding])))
+            logits = self.step(dpa.asarray(np.array([self.length, len(chunk) - 1, *chunk, *padding])))
             self.length += len(chunk)
         return dpa.asnumpy(logits)
 
@@ -107,7 +107,7 @@ def as_float32(dtype, shape, data):
     return np.frombuffer(data, f"<f{int(dtype[1:]) // 8}").astype(np.float32).reshape(shape)
 
 
-def load_model(name, context=2048):
+def load_model(name, *options):
     """The model and its tokenizer, from a folder, or else by name from the model hub."""
     if Path(name).is_dir():
         config, weights, tokenizer = (Path(name, file) for file in FILES)
@@ -116,7 +116,7 @@ def load_model(name, context=2048):
 
         config, weights, tokenizer = (Path(hf_hub_download(name, file)) for file in FILES)
     arrays = {key: as_float32(**tensor) for key, tensor in deserialize(weights.read_bytes())}
-    model = Llama(json.loads(config.read_text(encoding="utf-8")), arrays, context)
+    model = Llama(json.loads(config.read_text(encoding="utf-8")), arrays, *options)
     return model, Tokenizer.from_str(tokenizer.read_text(encoding="utf-8"))
 
 
@@ -146,11 +146,13 @@ def main():
     parser.add_argument("--tokens", type=int, default=512, help="the most in one reply")
     parser.add_argument("--context", type=int, default=2048, help="the most tokens in the conversation")
     parser.add_argument("--temperature", type=float, default=0.0, help="0 always takes the likeliest token")
+    parser.add_argument("--weights", choices=["int8"], help="a quarter of the memory, and quicker replies")
+    parser.add_argument("--precision", choices=["float32", "half"], help="half reads long prompts quicker")
     options = parser.parse_args()
     if min(options.tokens, options.context) < 1 or options.temperature < 0:
         parser.error("--tokens and --context must be positive, and --temperature must not be negative")
     try:
-        model, tokenizer = load_model(options.model, options.context)
+        model, tokenizer = load_model(options.model, options.context, options.weights, options.precision)
         for message in typed_messages() if options.message is None else [options.message]:
             times = []
             for piece in reply(model, tokenizer, message, options.tokens, options.temperature):
