@@ -41,6 +41,11 @@ def from_bits(bits: Number) -> Vec:
     return EMITTER.get().typed.from_bits(bits)
 
 
+def reinterpreted(value: Vec, dtype: str) -> Vec:
+    """The same bits as lanes of another type, of which there may be at most 16."""
+    return EMITTER.get().typed.reinterpreted(value, kind_of(dtype))
+
+
 def quotient(a: Vec, b: Vec) -> Vec:
     """Of integers, rounded towards zero. It must exist and fit their type."""
     return EMITTER.get().binary("udiv" if a.kind.startswith("u") else "sdiv", a, b)

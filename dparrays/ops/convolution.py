@@ -40,7 +40,7 @@ def conv_transpose(
 
     Along each axis, input `j` adds to output `j * stride - padding + k * dilation`, weighted by
     tap `k`. `weight` is `(C_in, C_out / groups, *kernel)` whatever `layout` says, as in PyTorch.
-    `precision` is "float32", "direct" for plain sums only, or "tf32" to allow TF32 products.
+    `precision` is "float32", "direct" for plain sums only, or "tf32" or "half" to allow narrower products.
 
     >>> import numpy as np, dparrays as dpa
     >>> dpa.conv_transpose(np.array([[[1.0, 2.0, 3.0]]]), [[[1, 10, 100]]], stride=2)
@@ -71,7 +71,7 @@ def conv(
     tap `k`. `weight` is `(C_out, C_in / groups, *kernel)` whatever `layout` says, as in PyTorch,
     or just the kernel, to filter each channel alike. `padding_mode` is "zeros", or "reflect",
     "symmetric", "edge" or "wrap" as in `numpy.pad`.
-    `precision` is "float32", "direct" for plain sums only, or "tf32" to allow TF32 products.
+    `precision` is "float32", "direct" for plain sums only, or "tf32" or "half" to allow narrower products.
 
     >>> import numpy as np, dparrays as dpa
     >>> dpa.conv(np.array([[[1.0, 2.0, 3.0]]]), [[[1, 10]]], padding="same")

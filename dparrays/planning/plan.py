@@ -58,6 +58,7 @@ class DeviceInfo:
     cooperative_groups: bool = False  # whether one work-group for each compute unit may wait for the others
     hopper: bool = False  # wgmma and TMA: compute capability 9.0 exactly
     limited: bool = False  # a CPU with more cores than `compute_units`, which must be left alone
+    has_quick_pairs: bool = True  # whether a CPU multiplies int16 faster than float32
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,11 @@ class Typed:
         code = self.emitter.resize(self.emitter.exactly(bits)[1], width)
         return Vec(self.builder.bitcast(code, self._type("real", 1)), "real", 1)
 
+    def reinterpreted(self, value: Vec, kind: str) -> Vec:
+        old, new = (itemsize(self.emitter.target.real if k == "real" else k) for k in (value.kind, kind))
+        lanes = value.lanes * old // new
+        return Vec(self.builder.bitcast(value.code, self._type(kind, lanes)), kind, lanes)
+
     def load(self, pointer: Pointer, lanes: int, mask: Vec | None = None) -> Vec:
         emitter = self.emitter
         code = (

@@ -45,6 +45,13 @@ def _cache_bytes(device: Any) -> int:
     return int(min(max(known, device.global_mem_cache_size, 256 << 10), 2 << 20))
 
 
+def _has_quick_pairs() -> bool:
+    """AVX-512 without VNNI takes two instructions for them, on the ports that would do two FMAs."""
+    with open("/proc/cpuinfo") as lines:
+        features = next((line.split() for line in lines if line.startswith("flags")), [])
+    return "avx512f" not in features or "avx512_vnni" in features
+
+
 def describe_device(device: Any) -> DeviceInfo:
     acts_as_gpu = device.is_cpu and not takes_cpu_kernels(device)  # and so it gets a GPU's limits
     return DeviceInfo(
@@ -57,6 +64,7 @@ def describe_device(device: Any) -> DeviceInfo:
         max_group_size=min(device.max_work_group_size, 1024) if acts_as_gpu else device.max_work_group_size,
         local_bytes=min(device.local_mem_size, 64 << 10) if acts_as_gpu else device.local_mem_size,
         sub_group_size=16,
+        has_quick_pairs=_has_quick_pairs(),
     )
 
 

@@ -34,4 +34,5 @@ def plan_pointwise(problem: Convolution, plan: Plan) -> None:
     c = y.view((*pixels, groups, outputs), (y.strides[0], *y.strides[2:], outputs, 1))
     epilogue = Epilogue(problem.activation.function, problem.residual is not None)
     out = output(c, problem.residual, problem.activation.parameters)
-    plan_matmul(plan, a, problem.weight.pick([0, 1, 2]), problem.bias, None, c, epilogue=epilogue, out=out)
+    b, may_round = problem.weight.pick([0, 1, 2]), problem.precision == "half"
+    plan_matmul(plan, a, b, problem.bias, None, c, epilogue=epilogue, out=out, may_round=may_round)

@@ -8,7 +8,8 @@ from ...planning.plan import DeviceInfo, Plan, ceil_div
 from ...problems import Linear
 from ..blocks.copy import packed, packed_result
 from ..blocks.epilogue import output
-from ..blocks.gemm.cpu.products import plan_matmul, plan_outer_partials
+from ..blocks.gemm.cpu.outer_products import plan_outer_partials
+from ..blocks.gemm.cpu.products import plan_matmul
 from ..blocks.gemm.cpu.schedule import DEEPEST
 from ..blocks.gemm.thin import plan_sum
 from . import forms
@@ -47,7 +48,11 @@ def _plan_whole(problem: Linear, plan: Plan) -> None:
     with nullcontext(y) if y.strides[2] == 1 and not residual else packed_result(plan, y) as y:
         a, b, c = problem.x.pick([1, 0, 2]), problem.weight.pick([0, 2, 1]), y.pick([1, 0, 2])
         epilogue, out = forms.target_of(problem).epilogue, output(y, residual, problem.activation.parameters)
-        plan_matmul(plan, a, b, problem.bias, None, c, epilogue=epilogue, out=out)
+        scales = problem.scales and problem.scales.pick([2, 1])
+        may_round = problem.precision != "direct" if scales else problem.precision == "half"
+        plan_matmul(
+            plan, a, b, problem.bias, None, c, epilogue=epilogue, out=out, scales=scales, may_round=may_round
+        )
 
 
 def plan_tiles(problem: Linear, plan: Plan) -> None:

@@ -6,7 +6,7 @@ from ....layout import Tensor
 from ....planning.plan import Plan
 from ..epilogue import Target
 from . import gpu, reference
-from .cpu.products import plan_outer_partials
+from .cpu.outer_products import plan_outer_partials
 from .thin import plan_sum
 
 

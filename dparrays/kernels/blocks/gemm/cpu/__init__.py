@@ -13,5 +13,6 @@ usually packed. A is read where it lies, so an index table of its rows and a lis
 implicit GEMM. Each K block's sum starts from zero, which keeps a long float32 sum from drifting.
 
 `kernel` has these loops, `schedule` cuts K on the host, `packing` makes panels, `sharing` estimates how
-cores share the work, and `products` plans whole matrix products, whose `rows` may lie anywhere.
+cores share the work, and `products` and `outer_products` plan whole products, whose `rows` may lie anywhere.
+With `pairs`, the same loops multiply 16-bit integers.
 """

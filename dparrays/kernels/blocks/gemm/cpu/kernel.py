@@ -11,6 +11,7 @@ from .....dtypes import itemsize
 from .....language import Pointer, Vec
 from .....language._hardware import prefetch
 from .....planning.plan import DeviceInfo, ceil_div, round_up
+from . import pairs
 from .schedule import Schedule, Segment
 
 Row = tuple[Vec, ...]
@@ -31,6 +32,12 @@ class Microkernel(NamedTuple):
     vectors: int
     lanes: int
     unroll: int = 1  # how many k the full-height loop takes in a turn
+    # A and B hold "reals", or `pairs` of int16. Those are "scaled", or give "exact" sums as int32's bits.
+    numbers: str = "reals"
+
+    @property
+    def has_pairs(self) -> bool:
+        return self.numbers != "reals"
 
     @property
     def mr(self) -> int:
@@ -55,21 +62,21 @@ def time_of_a_multiply_add(vectors: int) -> float:
     return 1.25 if vectors == 1 else 1 + 0.1 / vectors
 
 
-def choose_microkernel(device: DeviceInfo, lanes: int, columns: int) -> Microkernel:
+def choose_microkernel(device: DeviceInfo, lanes: int, columns: int, numbers: str = "reals") -> Microkernel:
     """The quickest for so many columns, counting those that pad the last panel."""
-    return _microkernel_for(widest_panel(device), lanes, ceil_div(columns, lanes))
+    return _microkernel_for(widest_panel(device), lanes, ceil_div(columns, lanes), numbers)
 
 
 @functools.lru_cache(256)
-def _microkernel_for(widest: int, lanes: int, needed: int) -> Microkernel:
+def _microkernel_for(widest: int, lanes: int, needed: int, numbers: str) -> Microkernel:
     """The compiler may load all of a turn's operands at once, so tiles of 8 x 3 or 5 x 5 would spill."""
     if widest == 4 and needed == 5:
-        return Microkernel((4, 2), needed, lanes)
+        return Microkernel((4, 2), needed, lanes, numbers=numbers)
     if widest == 2 and needed > 1:  # AVX2's 16 registers hold 6 x 2 vectors, or 4 x 3
-        is_odd = round_up(needed, 3) < round_up(needed, 2)
-        return Microkernel((4, 2), 3, lanes) if is_odd else Microkernel((6, 4, 2), 2, lanes)
+        is_odd = round_up(needed, 3) < round_up(needed, 2) and numbers == "reals"  # pairs need one to spare
+        return Microkernel((4, 2), 3, lanes) if is_odd else Microkernel((6, 4, 2), 2, lanes, numbers=numbers)
     vectors = min(range(widest, 0, -1), key=lambda v: round_up(needed, v) * time_of_a_multiply_add(v))
-    return Microkernel((6, 4, 2) if vectors > 2 else (8, 4), vectors, lanes)
+    return Microkernel((6, 4, 2) if vectors > 2 else (8, 4), vectors, lanes, numbers=numbers)
 
 
 def tallest(device: DeviceInfo, shape: Microkernel) -> Microkernel:
@@ -106,6 +113,15 @@ class B(NamedTuple):
     start: Pointer
     pitch: int  # between the vectors of a row
     step: int
+
+
+class StreamedB(NamedTuple):
+    """A block that a task has made for itself."""
+
+    start: Pointer
+    pitch: int
+    step: int
+    following: Pointer  # as many elements as the block has, which are to be prefetched
 
 
 class C(NamedTuple):
@@ -175,7 +191,8 @@ class _Stream(NamedTuple):
 
 def _microkernel(shape: Microkernel, height: int, ahead: Prefetch, is_padded: bool) -> Callable[..., Tile]:
     fetches_a, fetches_b, streams = ahead
-    unroll = shape.unroll if height == shape.mr else 1
+    unroll, is_scaled = shape.unroll if height == shape.mr else 1, shape.numbers == "scaled"
+    multiply_add = pairs.add_products if shape.has_pairs else lang.fma
 
     def zeros(rows: int) -> Tile:
         return ((lang.splat(0.0, shape.lanes),) * shape.vectors,) * rows
@@ -189,19 +206,30 @@ def _microkernel(shape: Microkernel, height: int, ahead: Prefetch, is_padded: bo
         )
         return zeros(height), tuple(a.start + start for start in starts)
 
+    def operands(a_rows: Sequence[Pointer], a: A, b: B, segment: Segment, k: int) -> tuple[Any, Row]:
+        b_row = b.start + (segment.b + k * b.step)
+        columns = tuple(lang.load(b_row + j * b.pitch, shape.lanes) for j in range(shape.vectors))
+        return (lang.splat(row[segment.a + k * a.step], shape.lanes) for row in a_rows), columns
+
     @lang.unrolled
     def add_outer_products(
         tile: Tile, a_rows: Sequence[Pointer], a: A, b: B, segment: Segment, first: int, count: int
     ) -> Tile:
         for k in (first + i for i in range(count)):
-            b_row = b.start + (segment.b + k * b.step)
-            columns = [lang.load(b_row + j * b.pitch, shape.lanes) for j in range(shape.vectors)]
-            factors = (lang.splat(row[segment.a + k * a.step], shape.lanes) for row in a_rows)
+            factors, columns = operands(a_rows, a, b, segment, k)
             tile = tuple(
-                tuple(map(functools.partial(lang.fma, factor), columns, totals))
+                tuple(map(functools.partial(multiply_add, factor), columns, totals))
                 for factor, totals in zip(factors, tile, strict=True)
             )
         return tile
+
+    @lang.unrolled
+    def as_reals(tile: Tile, a_rows: Sequence[Pointer], a: A, b: B, segment: Segment) -> Tile:
+        a_scales, b_scales = operands(a_rows, a, b, segment, segment.depth)
+        return tuple(
+            tuple(pairs.scaled(total, b_scale, a_scale) for total, b_scale in zip(row, b_scales, strict=True))
+            for row, a_scale in zip(tile, a_scales, strict=True)
+        )
 
     @lang.unrolled
     def padded(tile: Tile) -> Tile:
@@ -239,6 +267,8 @@ def _microkernel(shape: Microkernel, height: int, ahead: Prefetch, is_padded: bo
             if unroll > 1:
                 for k in range(segment.depth // unroll * unroll, segment.depth):
                     tile = add_outer_products(tile, a_rows, a, b, segment, k, 1)
+            if is_scaled:
+                tile = as_reals(tile, a_rows, a, b, segment)
         return padded(tile)
 
     return microkernel
@@ -250,6 +280,11 @@ def _segment(segments: Any, index: int) -> Segment:
     return found
 
 
+@lang.unrolled
+def _following(b: B | StreamedB, end: int) -> Pointer:
+    return b.following if hasattr(b, "following") else b.start + end
+
+
 @functools.cache
 def macro_kernel(
     shape: Microkernel,
@@ -259,8 +294,8 @@ def macro_kernel(
 ) -> Callable[..., None]:
     """`multiply_block(a, b, c, rows, segments, count, is_first, is_last)` takes one K block.
 
-    `segments` is a table of `count`, or a single one. `epilogue(c, tile, placement)` gets each tile.
-    If A `is_padded`, MR rows may be read from any of its rows.
+    `segments` is a table of `count`, or a single one, as it must be for scaled pairs.
+    `epilogue(c, tile, placement)` gets each tile. If A `is_padded`, MR rows may be read from any of its rows.
     """
     mr, (_, medium_height, low_height) = shape.mr, (*shape.heights, 0, 0)[:3]
     streams = ahead.streams
@@ -278,7 +313,7 @@ def macro_kernel(
         depth, step = 0, lang.blocks_in(b.step, max(lang.blocks_in(rows, height), 1))
         for index in range(count):
             depth += _segment(segments, index).depth
-        following = b.start + (_segment(segments, 0).b + depth * b.step)
+        following = _following(b, _segment(segments, 0).b + depth * b.step)
         for index in range(lang.blocks_in(rows, height)):
             top, stream = index * height, _Stream(start=following + index * depth * step, step=step)
             left = min(rows - top, height) if streams else rows - top

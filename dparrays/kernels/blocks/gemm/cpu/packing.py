@@ -2,7 +2,7 @@
 
 A plain matrix has one weight block. A convolution has one for each tap, and Winograd one for each weighted
 sum of taps. A task transposes a chunk of inputs to [input][tap][output] in its core's first-level cache,
-and writes each block's rows from there.
+and writes each block's rows from there. For 16-bit `pairs` a chunk is a K block, which is rounded on its way.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from ...copy import packed, plan_copy
 from ...copy.movers import mover
 from ...epilogue import plain
 from ...work import Address, my_tasks
+from . import pairs
 from .kernel import Microkernel, Row, load_row, store_row
 from .schedule import Span, spans
 
@@ -83,9 +84,10 @@ def row_combiner(vectors: int, lanes: int) -> Callable[[Pointer, Terms, int], Ro
 
 
 @functools.cache
-def _kernel(vectors: int, lanes: int, transposes: bool) -> Kernel:
+def _kernel(vectors: int, lanes: int, transposes: bool, has_pairs: bool) -> Kernel:
     """Without `transposes`, there is one tap and the output channels are adjacent already."""
     move, combine, nr = mover(lanes, transposed=transposes), row_combiner(vectors, lanes), vectors * lanes
+    round_panel = pairs.panel_rounder(vectors, lanes)
 
     @lang.device_func
     def fetch_chunk(source: Pointer, weight: Array, inputs: int, outputs: int, chunk_rows: Pointer) -> None:
@@ -118,7 +120,9 @@ def _kernel(vectors: int, lanes: int, transposes: bool) -> Kernel:
                 prefetch(source + (run * pitch + at))
 
     @lang.kernel
-    def pack_panels(item: NdItem, weight: Array, terms: Terms, work: Array, panels: Array) -> None:
+    def pack_panels(
+        item: NdItem, weight: Array, terms: Terms, work: Array, floats: Array, panels: Array
+    ) -> None:
         chunk_rows, chunk_size, taps = work.at(item.get_global_id(0)), work.shape[1], weight.shape[3]
         grid = panels.shape[0], panels.shape[1], lang.blocks_in(weight.shape[1], chunk_size)
         start, stop = my_tasks(item, grid[0] * grid[1] * grid[2])
@@ -129,12 +133,18 @@ def _kernel(vectors: int, lanes: int, transposes: bool) -> Kernel:
             fetch_chunk(weight.at(group, first, panel * nr), weight, inputs, outputs, chunk_rows)
             following = weight.at(group, first + chunk_size, panel * nr)
             for block in range(panels.shape[2]):
-                target = panels.at(group, panel, block, first)
+                target = (
+                    floats.at(item.get_global_id(0)) if has_pairs else panels.at(group, panel, block, first)
+                )
                 for i in range(inputs):
                     prefetch_chunk(
                         following, weight, chunk_size, block * inputs + i, panels.shape[2] * inputs
                     )
                     store_row(target + i * nr, combine(chunk_rows + i * taps * nr, terms, block))
+                if has_pairs:
+                    round_panel(
+                        target, inputs, panels.at(group, panel, block, pairs.start_in_b(first, chunk_size))
+                    )
 
     return pack_panels
 
@@ -196,13 +206,18 @@ def _block_diagonal(plan: Plan, weight: Tensor, merged: int) -> Tensor:
 
 
 def pack_panels(
-    plan: Plan, weight: Tensor, blocks: Sequence[Sequence[Term]], vectors: int, merged: int = 1
+    plan: Plan,
+    weight: Tensor,
+    blocks: Sequence[Sequence[Term]],
+    vectors: int,
+    merged: int = 1,
+    has_pairs: bool = False,
 ) -> Array:
     """From (group, input, output, d, h, w). Each `merged` groups become one, with zeros between them."""
     groups, inputs, outputs = weight.shape[0] // merged, weight.shape[1] * merged, weight.shape[2] * merged
     taps, nr = math.prod(weight.shape[3:]), vectors * plan.lanes
-    chunk_size = min(ceil_div(_CHUNK_ROWS, taps), inputs)
-    shape = groups, ceil_div(outputs, nr), len(blocks), inputs, nr
+    chunk_size = min(pairs.k_block(inputs) if has_pairs else ceil_div(_CHUNK_ROWS, taps), inputs)
+    shape = groups, ceil_div(outputs, nr), len(blocks), pairs.panel_rows(inputs) if has_pairs else inputs, nr
     tasks = math.prod(shape[:2]) * ceil_div(inputs, chunk_size)
     with plan.packing(weight, math.prod(shape)) as memory:
         panels = memory.reshaped(shape).array()
@@ -211,11 +226,12 @@ def pack_panels(
         )
         terms = plan_terms(plan, list_terms(blocks), places * nr)
         work = plan.scratch((plan.workers(tasks), chunk_size, taps, nr))
-        pack = _kernel(vectors, plan.lanes, transposes=taps > 1 or source.strides[2] != 1)
-        plan.launch_workers(pack, tasks, source.array(), terms, work.array(), sizes=panels)
+        floats = plan.scratch((plan.workers(tasks), (chunk_size + 1) * has_pairs, nr)).array()
+        pack = _kernel(vectors, plan.lanes, taps > 1 or source.strides[2] != 1, has_pairs)
+        plan.launch_workers(pack, tasks, source.array(), terms, work.array(), floats, sizes=panels)
     return panels
 
 
-def pack_matrices(plan: Plan, matrices: Tensor, vectors: int) -> Array:
+def pack_matrices(plan: Plan, matrices: Tensor, vectors: int, has_pairs: bool = False) -> Array:
     """From (group, k, column)."""
-    return pack_panels(plan, matrices.pick([0, 1, 2, None, None, None]), [[Term(0)]], vectors)
+    return pack_panels(plan, matrices.pick([0, 1, 2, None, None, None]), [[Term(0)]], vectors, 1, has_pairs)

@@ -41,4 +41,4 @@ class Product(NamedTuple):
             self.columns, usual.nr
         )
         narrower = [vectors for vectors in (2, 1) if is_coarse and vectors < usual.vectors]
-        return [(usual, 1), *((Microkernel((8, 4), v, usual.lanes), _NARROWING_GAIN) for v in narrower)]
+        return [(usual, 1), *((usual._replace(heights=(8, 4), vectors=v), _NARROWING_GAIN) for v in narrower)]

@@ -1,0 +1,127 @@
+"""`precision="half"`: its error, its range, and what its results may depend on."""
+
+import numpy as np
+import pytest
+
+import dparrays as dpa
+
+from ..support import DRAWS, PLANNED_AS_GPU, Guarded, normal, on_device, viewed
+
+on_cpu = pytest.mark.skipif(PLANNED_AS_GPU, reason="16-bit integers are the CPU's form")
+ROWS, DEPTH, COLUMNS = 29, 901, 100  # three K blocks, of which the last is odd; a short last panel
+
+
+def half(x, weight, *args, **options):
+    frozen = dpa.freeze(on_device(weight))
+    return dpa.asnumpy(dpa.linear(on_device(x), frozen, *args, precision="half", **options))
+
+
+def plain_sum(x, weight):
+    with np.errstate(invalid="ignore"):
+        return (x.astype(float)[:, None] * weight.astype(float)).sum(-1)
+
+
+def assert_rows_close(result, expected, tolerance=3e-3):
+    """Each row is held to its own largest value, and what is not finite must be the same."""
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(np.where(finite, 0, result), np.where(finite, 0, expected))
+    result, expected = np.where(finite, result, 0), np.where(finite, expected, 0)
+    assert (np.abs(result - expected) <= tolerance * np.abs(expected).max(-1, keepdims=True)).all()
+
+
+@pytest.fixture
+def operands(rng):
+    return normal(rng, (ROWS, DEPTH)), normal(rng, (COLUMNS, DEPTH))
+
+
+@on_cpu
+def test_operands_are_rounded_only_on_request(operands, pretend):
+    pretend(has_quick_pairs=True)
+    x, weight = operands
+    expected = plain_sum(x, weight)
+    exact, rounded = dpa.linear(x, dpa.freeze(weight)), half(x, weight)
+    errors = [np.linalg.norm(y - expected) / np.linalg.norm(expected) for y in (exact, rounded)]
+    assert errors[0] < 1e-6
+    assert 5e-5 < errors[1] < 3e-4
+    wide = half(x.astype(float), weight.astype(float))
+    np.testing.assert_allclose(wide, expected, atol=1e-11)
+
+
+@pytest.mark.parametrize("view", ["first", "yxfb"])
+@pytest.mark.parametrize("frozen", [True, False])
+def test_any_sizes_with_an_epilogue(rng, frozen, view):
+    for _ in range(DRAWS):
+        rows, depth, columns = rng.integers(130, 400), rng.integers(64, 900), 64 * rng.integers(2, 4) - 3
+        x, weight, bias, residual = (
+            normal(rng, shape) for shape in ((rows, depth), (columns, depth), columns, (rows, columns))
+        )
+        given, out = viewed(weight, view), Guarded(np.full((rows, columns), np.nan, "float32"), "padded")
+        dpa.linear(
+            viewed(x, "padded"),
+            dpa.freeze(given) if frozen else given,
+            bias,
+            residual=residual,
+            activation="relu",
+            precision="half",
+            out=out.array,
+        )
+        assert_rows_close(dpa.asnumpy(out.array), np.maximum(x.astype(float) @ weight.T + bias + residual, 0))
+        out.assert_guards_intact()
+
+
+def test_no_sum_overflows(rng):
+    """Each row meets itself and its negative, which gives the largest sums that there are."""
+    x = np.zeros((COLUMNS // 2, DEPTH), "float32")
+    for i, row in enumerate(x[:-3]):  # one-hot rows, and runs of equal values
+        row[i : i + [1, 2, 3, 4, 5, 64, 383, DEPTH][i % 8]] = rng.uniform(0.5, 2)
+    x[-3:-1] = np.sign(normal(rng, (2, DEPTH)))
+    weight = np.concatenate([x, -x])
+    assert_rows_close(half(x, weight), plain_sum(x, weight))
+
+
+@pytest.mark.parametrize(
+    ("lowest", "highest", "weights"),
+    [(-30, 30, 0), (-30, 3, 30), (-3, 37, -30), (-30, -3, 37), (-15, 15, -15)],
+)
+def test_rows_of_any_magnitude(operands, lowest, highest, weights):
+    x = operands[0] * np.logspace(lowest, highest, ROWS, dtype="float32")[:, None]
+    weight = operands[1] * np.float32(10.0**weights)
+    assert_rows_close(half(x, weight), plain_sum(x, weight))
+
+
+def test_columns_of_any_magnitude(operands):
+    x, weight = operands[0], operands[1] * np.logspace(-30, 30, COLUMNS, dtype="float32")[:, None]
+    assert_rows_close(half(x, weight).T, plain_sum(x, weight).T)
+
+
+@pytest.mark.parametrize("in_weight", [False, True])
+def test_nan_and_infinity_land_where_the_plain_sum_puts_them(operands, in_weight):
+    special, other = operands[::-1] if in_weight else operands
+    special[1, 5], special[2, 400], special[3, -1], special[4, 7:9] = np.nan, np.inf, -np.inf, np.inf
+    other[:3, 400] = 0, 1e-20, -1e-20  # the signs count, though they round to zero
+    assert_rows_close(half(*operands), plain_sum(*operands))
+
+
+@on_cpu
+def test_a_row_depends_on_no_other(operands):
+    x, weight = operands
+    whole = half(x, weight)
+    np.testing.assert_array_equal(half(x[5:6], weight), whole[5:6])
+    np.testing.assert_array_equal(half(np.tile(x, (20, 1)), weight)[-ROWS:], whole)
+    x[0], x[1, 3], x[2, 9] = 1e30, np.nan, np.inf
+    np.testing.assert_array_equal(half(x, weight)[3:], whole[3:])
+
+
+@on_cpu
+@pytest.mark.parametrize("vector_bytes", [16, 32])
+def test_all_vector_widths_give_the_same_bits(operands, pretend, vector_bytes):
+    pretend(vector_bytes=64, has_quick_pairs=True)
+    wide = half(*operands)
+    pretend(vector_bytes=vector_bytes, compute_units=5, cache_bytes=256 << 10)
+    np.testing.assert_array_equal(half(*operands), wide)
+
+
+def test_batches_of_matrices(rng):
+    a, b = normal(rng, (2, 150, 200)), normal(rng, (2, 200, 125))
+    result = dpa.matmul(on_device(a), on_device(b), precision="half")
+    assert_rows_close(dpa.asnumpy(result), a.astype(float) @ b)
