@@ -30,6 +30,11 @@ def assert_rows_close(result, expected, tolerance=3e-3):
 
 
 @pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
 def operands(rng):
     return normal(rng, (ROWS, DEPTH)), normal(rng, (COLUMNS, DEPTH))
 
