@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from .arrays import asarray, asnumpy, devices, freeze
 from .numpy import jit
-from .ops.attention import attention
+from .ops.attention import attention, attention_backward
 from .ops.batch_norm import batch_norm, batch_norm_backward
 from .ops.convolution import conv, conv_backward, conv_transpose, conv_transpose_backward
 from .ops.elementwise import activate, reorder
@@ -37,6 +37,7 @@ __all__ = [
     "asarray",
     "asnumpy",
     "attention",
+    "attention_backward",
     "avg_pool",
     "avg_unpool",
     "batch_norm",

@@ -292,6 +292,9 @@ class Attention:
     empty: float = 0.0  # the result of a query that sees no key
     hidden: float = -math.inf  # the score of a key that a boolean mask hides
     skips: bool = True  # whether keys and values that the mask hides may be left unread
+    stats: Tensor | None = None  # (batch, head, query, 2): each row's top score and total, if they are kept
+    seed: Tensor | None = None  # of dropout
+    dropout: float = 0.0
 
     @property
     def scale(self) -> float:
@@ -316,6 +319,16 @@ class Attention:
             return None
         axes = enumerate(zip(self.mask.shape, self.mask.strides, strict=True))
         return self.mask.pick([axis if size > 1 and stride else None for axis, (size, stride) in axes])
+
+
+@dataclass(frozen=True)
+class AttentionBackward:
+    forward: Attention  # unless it has stats, it has not run, and its y is the grad
+    grad: Tensor
+    q_grad: Tensor | None
+    k_grad: Tensor | None
+    v_grad: Tensor | None
+    mask_grad: Tensor | None
 
 
 @dataclass(frozen=True)

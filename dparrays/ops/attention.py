@@ -7,13 +7,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..kernels.attention import IMPLEMENTATIONS
+from ..kernels.attention import BACKWARD_IMPLEMENTATIONS, IMPLEMENTATIONS
 from ..layout import Shape, Tensor, memory_order
-from ..problems import Attention
+from ..problems import Attention, AttentionBackward
 from ..runtime import Call
 from . import arguments, integers
 from .arguments import Array
-from .declaration import Declaration, Options
+from .declaration import Declaration, Kept, Options
+from .results import Gradients, Wanted
+
+_DIFFERENTIABLE = "q", "k", "v", "mask"
 
 
 def attention(
@@ -45,6 +48,19 @@ def attention(
     return ATTENTION(locals())
 
 
+def attention_backward(grad: Array, *args: Any, **kwargs: Any) -> Gradients:
+    """The gradients of `attention`, given `grad`, that of its result, and its own arguments.
+
+    They are `.q`, `.k`, `.v`, and `.mask` if that is added.
+
+    >>> import numpy as np, dparrays as dpa
+    >>> q, v = np.zeros((1, 1, 2, 1)), np.ones((1, 1, 2, 1))
+    >>> dpa.attention_backward(v, q, q, v, causal=True).v.ravel()
+    array([1.5, 0.5])
+    """
+    return ATTENTION_BACKWARD.call_with(grad, *args, **kwargs)
+
+
 def _graph_attention(
     q: Array,
     k: Array,
@@ -59,9 +75,16 @@ def _graph_attention(
     empty: float = 0.0,
     hidden: float = -math.inf,
     skips: bool = True,
+    dropout: float = 0.0,
+    seed: Array | None = None,
+    return_stats: bool = False,
     out: Array | None = None,
 ) -> Array:
     """For passes. See `Attention` for the further options. The mask may repeat along the batch."""
+
+
+def _graph_backward(grad: Array, *args: Any, y: Array, stats: Array, wrt: Any = None, **kwargs: Any) -> None:
+    """With the results of the forward pass."""
 
 
 def _operands(call: Call) -> tuple[Tensor, Tensor, Tensor]:
@@ -81,10 +104,13 @@ def _operands(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     return q, k, v
 
 
+def _with_four_axes(x: Tensor) -> Tensor:
+    return x.pick([*[None] * (4 - len(x.shape)), *range(len(x.shape))])
+
+
 def _mask(call: Call, scores: Shape, repeats: bool) -> Tensor:
-    """With four axes."""
     given = call.required("mask")
-    mask = given.pick([*[None] * (4 - len(given.shape)), *range(len(given.shape))])
+    mask = _with_four_axes(given)
     fits = [n == full or n == 1 for n, full in zip(mask.shape, scores, strict=False)]
     fits[0] = fits[0] or (repeats and scores[0] % mask.shape[0] == 0)
     if len(mask.shape) > 4 or not all(fits):
@@ -107,15 +133,20 @@ def _scale(scale: Any) -> Any:
     return number
 
 
-def _state(in_graph: bool, call: Call, options: Options) -> Attention:
+def _order(x: Tensor) -> Shape:
+    return *memory_order(x.pick(range(3))), 3
+
+
+def _state(in_graph: bool, call: Call, options: Options, y: str | None = None) -> Attention:
+    """`y` names the operand that stands for the result."""
     (q, k, v), window = _operands(call), options.window
     batch, keys = q.shape[0], k.shape[2]
-    order = (*memory_order(call.given("q").pick(range(3))), 3)
+    shape = *q.shape[:3], v.shape[3]
     problem = Attention(
         q=q,
         k=k,
         v=v,
-        y=call.result("out", (*q.shape[:3], v.shape[3]), order),
+        y=call.shaped(y, shape, "the result's") if y else call.result("out", shape, _order(call.given("q"))),
         mask=_mask(call, (*q.shape[:3], keys), in_graph) if "mask" in call.specs else None,
         lengths=integers.lengths(call, batch, keys, "keys of k") if "lengths" in call.specs else None,
         causal=arguments.flag("causal", options.causal),
@@ -125,10 +156,40 @@ def _state(in_graph: bool, call: Call, options: Options) -> Attention:
     )
     if not in_graph:
         return problem
-    skips = options.skips and options.hidden == -math.inf
-    return replace(problem, empty=float(options.empty), hidden=float(options.hidden), skips=skips)
+    skips, stats = options.skips and options.hidden == -math.inf, (*shape[:3], 2)
+    kept = call.result("stats", stats, dtype=call.plan.real) if not y and options.return_stats else None
+    return replace(
+        problem,
+        empty=float(options.empty),
+        hidden=float(options.hidden),
+        skips=skips,
+        stats=call.shaped("stats", stats, "a top and a total for each query") if y else kept,
+        seed=call.integers("seed") if "seed" in call.specs else None,
+        dropout=options.dropout,
+    )
 
 
-_graph_attention.__name__ = attention.__name__
+def _state_backward(in_graph: bool, call: Call, options: Options) -> AttentionBackward:
+    forward = _state(in_graph, call, options, "y" if in_graph else "grad")
+    grad = call.shaped("grad", forward.y.shape, "the result's")
+    wanted = Wanted(call, options.wrt if in_graph else None, _DIFFERENTIABLE)
+    q, k, v = (wanted.gradient(name, _order(call.given(name))) for name in "qkv")
+    mask = wanted.gradient("mask") if forward.mask and forward.mask.dtype != "bool" else None
+    return AttentionBackward(forward, grad, q, k, v, mask and _with_four_axes(mask))
+
+
+_graph_attention.__name__, _graph_backward.__name__ = attention.__name__, attention_backward.__name__
 ATTENTION = Declaration(attention, partial(_state, False), IMPLEMENTATIONS)
-GRAPH_ATTENTION = Declaration(_graph_attention, partial(_state, True), IMPLEMENTATIONS)
+ATTENTION_BACKWARD = ATTENTION.declare_backward(
+    attention_backward, partial(_state_backward, False), BACKWARD_IMPLEMENTATIONS, of=_DIFFERENTIABLE
+)
+GRAPH_ATTENTION = Declaration(
+    _graph_attention, partial(_state, True), IMPLEMENTATIONS, kept=Kept("return_stats", ("stats",))
+)
+GRAPH_ATTENTION_BACKWARD = GRAPH_ATTENTION.declare_backward(
+    _graph_backward,
+    partial(_state_backward, True),
+    BACKWARD_IMPLEMENTATIONS,
+    of=_DIFFERENTIABLE,
+    reads={"out": "y", "stats": "stats"},
+)

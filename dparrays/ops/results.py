@@ -31,6 +31,10 @@ class Gradients:
     weight_hh: Any = None
     peephole: Any = None
     state: Any = None
+    q: Any = None
+    k: Any = None
+    v: Any = None
+    mask: Any = None
 
 
 def collect_gradients(results: dict[str, Any]) -> Gradients:

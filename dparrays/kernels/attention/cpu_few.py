@@ -154,6 +154,8 @@ def _kernel(rows: _Rows) -> Kernel:
 def refuse(problem: Attention, device: DeviceInfo) -> str | None:
     if problem.q.shape[2] * problem.sharing > device.vector_bytes // 8:
         return "its rows would fill over half a vector"
+    if problem.seed:
+        return "it has no dropout"
     if any(x.shape[3] > _LONGEST or (x.strides[3] != 1 and x.shape[3] > 1) for x in (problem.k, problem.v)):
         return f"a key or a value is not a run of at most {_LONGEST} adjacent elements"
     return None

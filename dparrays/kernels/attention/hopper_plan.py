@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ... import language as lang
 from ...dtypes import HALF_TYPES
@@ -23,7 +23,9 @@ from ...problems import Attention
 from ..blocks.gemm.gpu.hopper.ring import Stages
 from ..blocks.gemm.gpu.hopper.tile import MOST_STAGES
 from . import work
-from .hopper import DEPTH, PANEL, ROW_BYTES, Form, Schedule, attention_kernel
+from .hopper import attention_kernel
+from .hopper_parts import DEPTH, PANEL, ROW_BYTES, Form, Schedule
+from .work import Work
 
 _LANES = 4
 _LARGEST_BFLOAT16 = float.fromhex("0x1.fep127")
@@ -73,11 +75,11 @@ def _cutting_kernel(pieces: int, has_vectors: bool) -> Kernel:
     return cut_into_pieces
 
 
-def _in_pieces(plan: Plan, x: Tensor, pieces: int, dtype: str, lengths: Tensor | None) -> Tensor:
+def in_pieces(plan: Plan, x: Tensor, pieces: int, dtype: str, lengths: Tensor | None) -> Tensor:
     """Side by side in each row."""
     steps = [stride for size, stride in zip(x.shape[:3], x.strides, strict=False) if size > 1]
     is_aligned = x.aligned and all(n % 8 == 0 and 0 <= n < _LONGEST_STRIDE for n in (x.offset, *steps))
-    if pieces == 1 and x.strides[3] == 1 and is_aligned:
+    if pieces == 1 and x.dtype == dtype and x.strides[3] == 1 and is_aligned:
         return x
     pitch = round_up(x.shape[3], DEPTH)
     target, grid = plan.scratch((*x.shape[:3], pieces * pitch), dtype), (*x.shape[:3], pitch // _LANES)
@@ -88,19 +90,24 @@ def _in_pieces(plan: Plan, x: Tensor, pieces: int, dtype: str, lengths: Tensor |
     return target
 
 
-def _tensor_map(x: Tensor, box: Shape) -> TensorMap:
+def tensor_map(x: Tensor, box: Shape) -> TensorMap:
     strides = [stride if size > 1 else 0 for size, stride in zip(x.shape[:-1], x.strides, strict=False)]
     return TensorMap(**vars(x.view(x.shape, (*strides, 1))), box=(*box, PANEL), steps=(1,) * 5)
 
 
-def forms_for(problem: Attention) -> list[Form]:
-    """For each number of consumers, the longest block that their registers and local memory allow."""
+def plain_form(problem: Attention) -> Form:
     q, mask = problem.q, problem.collapsed_mask
     pieces = (1, 1) if q.dtype in HALF_TYPES else (3 if problem.precision in ("float32", "direct") else 2, 2)
     sizes = round_up(q.shape[3], DEPTH), round_up(problem.v.shape[3], 8)
     lanes = 2 if mask and not problem.lengths and mask.has_vectors(3, 2) else 1
+    lanes = 0 if mask and mask.shape[3] == 1 else lanes
     scales_first = bool(mask and (mask.dtype != "bool" or problem.hidden != -math.inf))
-    plain = Form(1, 0, *sizes, q.dtype if q.dtype in HALF_TYPES else "bfloat16", *pieces, lanes, scales_first)
+    return Form(1, 0, *sizes, q.dtype if q.dtype in HALF_TYPES else "bfloat16", *pieces, lanes, scales_first)
+
+
+def forms_for(problem: Attention) -> list[Form]:
+    """For each number of consumers, the longest block that their registers and local memory allow."""
+    q, plain = problem.q, plain_form(problem)
 
     def fits(form: Form) -> bool:
         scores, weights, sums = form.keys // 2, form.keys // 4, form.columns // 2  # an item's registers
@@ -160,19 +167,23 @@ def refuse(problem: Attention, device: DeviceInfo) -> str | None:
     return None
 
 
+def launch(plan: Plan, kernel: Kernel, problem: Attention, form: Form, w: Work, operands: Any) -> None:
+    groups = min(w.tasks, plan.device.compute_units * form.group.resident)
+    is_uneven = problem.causal or problem.window or problem.mask or problem.lengths
+    claims = int(bool(is_uneven) and w.tasks > groups and w.keys > form.keys)
+    q_bytes = form.own_panels * w.tile_queries * w.members.value * ROW_BYTES
+    claimed = plan.counters(1) if claims else plan.table([0], "int32")
+    schedule = Schedule(Stages(MOST_STAGES, 0), groups, claims, claimed, q_bytes)
+    size, resident = form.group.items, form.group.resident
+    plan.launch_groups(kernel, groups, operands, sizes=schedule, size=size, resident=resident)
+
+
 def plan_attention(problem: Attention, plan: Plan) -> None:
     form, tiling = choose(problem, plan.device)
-    q = _in_pieces(plan, problem.q, form.key_pieces, form.dtype, None)
-    k = _in_pieces(plan, problem.k, form.key_pieces, form.dtype, problem.lengths)
-    v = _in_pieces(plan, problem.v, form.value_pieces, form.dtype, problem.lengths)
+    q = in_pieces(plan, problem.q, form.key_pieces, form.dtype, None)
+    k = in_pieces(plan, problem.k, form.key_pieces, form.dtype, problem.lengths)
+    v = in_pieces(plan, problem.v, form.value_pieces, form.dtype, problem.lengths)
     with work.planned_work(plan, problem, tiling, on_gpu=True, pairs=True) as w:
-        k, v = (_tensor_map(x.pick([None, 0, 1, 2, 3]), (1, 1, 1, form.keys)) for x in (k, v))
-        q = _tensor_map(work.by_team(q, tiling.members), (1, 1, tiling.queries, tiling.members))
-        groups = min(w.tasks, plan.device.compute_units * form.group.resident)
-        is_uneven = problem.causal or problem.window or problem.mask or problem.lengths
-        claims = int(bool(is_uneven) and w.tasks > groups and w.keys > form.keys)
-        q_bytes = form.key_pieces * form.key_panels * tiling.queries * tiling.members * ROW_BYTES
-        claimed = plan.counters(1) if claims else plan.table([0], "int32")
-        schedule = Schedule(Stages(MOST_STAGES, 0), groups, claims, claimed, q_bytes)
-        w, size, resident = w._replace(q=q, k=k, v=v), form.group.items, form.group.resident
-        plan.launch_groups(attention_kernel(form), groups, w, sizes=schedule, size=size, resident=resident)
+        k, v = (tensor_map(x.pick([None, 0, 1, 2, 3]), (1, 1, 1, form.keys)) for x in (k, v))
+        q = tensor_map(work.by_team(q, tiling.members), (1, 1, tiling.queries, tiling.members))
+        launch(plan, attention_kernel(form), problem, form, w, w._replace(q=q, k=k, v=v))

@@ -6,6 +6,8 @@ or with one split of them, whose partial results a second launch merges.
 
 Tiles count back from the last query, and blocks end at a sample's last key. So the causal diagonal meets
 their corners, and no block reaches past the length: it is the first one that may start before key 0.
+
+For the gradients of keys and values, the work is swapped: what it calls queries are keys, and vice versa.
 """
 
 from __future__ import annotations
@@ -24,6 +26,8 @@ from ...planning.plan import Plan, ceil_div, round_up
 from ...problems import Attention
 from ..blocks.copy import packed
 from ..blocks.loops import Values, iterate
+from ..blocks.reduce import store_values
+from .dropout import Dropout, plan_dropout
 from .softmax import RunningSoftmax
 
 HIDDEN, CLEAR, MIXED = 0, 1, 2  # what a mask does to a block: hides all of it, changes nothing, or neither
@@ -64,9 +68,12 @@ class Work(NamedTuple):
     v: Any
     y: Any  # (split, batch, team, query, member, size)
     stats: Any  # like y, with each row's top and total; empty unless the results are partial
+    kept_stats: Any  # the same, of whole results; or empty
     mask: Any  # like q, with size 1 and stride 0 where it is broadcast; or empty
     states: Any  # (batch, team, tile, block): what the mask does to each, for GPUs; or empty
+    dropout: Any  # its rows are like q; or empty
     lengths: Array
+    row_lengths: Any  # how many queries each sample has; empty unless the work is swapped
     queries: int
     keys: int
     tile_queries: int
@@ -92,13 +99,15 @@ class Task(NamedTuple):
     first: int  # query
     queries: int
     length: int
+    rows: int  # all the queries of its sample
 
 
 def _task(w: Work, batch: int, team: int, tile: int, split: int) -> Task:
     stop = w.queries - tile * w.tile_queries
     first, length = lang.maximum(stop - w.tile_queries, 0), lang.clamp(w.lengths.at(batch)[0], 0, w.keys)
     head = lang.div_mod(team, w.teams_of_a_head)[0]
-    return Task(batch, team, head, tile, split, first, stop - first, length)
+    rows = lang.clamp(w.row_lengths.at(batch)[0], 0, w.queries) if w.row_lengths else w.queries
+    return Task(batch, team, head, tile, split, first, stop - first, length, rows)
 
 
 @lang.unrolled
@@ -123,7 +132,7 @@ def seen_keys(w: Work, task: Task, first: int, last: int) -> tuple[int, int]:
 
     With the two swapped, it gives the keys that all of them see.
     """
-    shift = task.length - w.queries
+    shift = task.length - task.rows
     start, stop = first + shift - w.behind, last + shift + w.ahead + 1
     return lang.clamp(start, 0, task.length), lang.clamp(stop, 0, task.length)
 
@@ -139,7 +148,8 @@ def seen_blocks(w: Work, task: Task, keys: int) -> tuple[int, int]:
     start, stop = seen_keys(w, task, task.first, task.first + task.queries - 1)
     origin = first_key(task, 0, keys)
     first = (start - origin) // keys
-    count = lang.where(start < stop, lang.blocks_in(stop - origin, keys) - first, 0)
+    sees = (start < stop) & (task.first < task.rows) if w.row_lengths else start < stop
+    count = lang.where(sees, lang.blocks_in(stop - origin, keys) - first, 0)
     start, stop = (first + lang.div_mod(count * (task.split + n), w.grid[3])[0] for n in (0, 1))
     return start, stop
 
@@ -192,6 +202,7 @@ def block_state(w: Work, task: Task, block: int) -> int:
 
 def result(w: Work, softmax: RunningSoftmax, sums: Vec) -> Vec:
     """Partial sums are left for the merge to divide."""
+    sums = sums * w.dropout.factor if w.dropout else sums
     return sums if w.stats else softmax.result(sums, w.empty)
 
 
@@ -201,9 +212,13 @@ def result_row(w: Work, task: Task, row: int) -> Pointer:
 
 
 def store_stats(w: Work, task: Task, row: int, softmax: RunningSoftmax) -> None:
-    if w.stats:
-        target = w.stats.at(task.split, task.batch, task.team, *find_row(w, task, row))
+    if stats := w.stats or w.kept_stats:
+        target = stats.at(task.split, task.batch, task.team, *find_row(w, task, row))
         target[0], target[1] = softmax
+
+
+def row_draw(w: Work, task: Task, row: int) -> Any:
+    return w.dropout.rows.at(task.batch, task.team, *find_row(w, task, row))[0]
 
 
 @lang.unrolled
@@ -251,7 +266,8 @@ def survey_mask(item: NdItem, w: Work, keys: int) -> None:
 
 
 @lang.unrolled
-def _merge(index: int, partials: Array, stats: Array, y: Array, grid: Shape, empty: float) -> None:
+def _merge(index: int, arrays: Any, grid: Shape, empty: float) -> None:
+    partials, stats, y, *kept_stats = arrays
     *row, column = lang.unravel(index, grid)
     splits = stats.shape[0]
 
@@ -272,12 +288,14 @@ def _merge(index: int, partials: Array, stats: Array, y: Array, grid: Shape, emp
     turns = lang.blocks_in(splits, _MERGE_LOADS)
     top, total, sums = iterate(0, turns, (*RunningSoftmax.empty(), lang.splat(0.0)), include)
     y.at(*row, column)[0] = RunningSoftmax(top, total).result(sums, empty)
+    if kept_stats:
+        lang.when(column == 0, lambda: store_values(kept_stats[0].at(*row), 1, (top, total)))
 
 
 @lang.kernel
-def merge_splits(item: NdItem, partials: Array, stats: Array, y: Array, grid: Shape, empty: float) -> None:
-    if item.get_global_id(0) < y.size:
-        _merge(item.get_global_id(0), partials, stats, y, grid, empty)
+def merge_splits(item: NdItem, arrays: Any, grid: Shape, empty: float) -> None:
+    if item.get_global_id(0) < arrays[2].size:
+        _merge(item.get_global_id(0), arrays, grid, empty)
 
 
 def by_team(x: Tensor, members: int) -> Tensor:
@@ -299,42 +317,54 @@ def _plan_survey(plan: Plan, w: Work, problem: Attention, tiling: Tiling) -> Wor
     tiles = w.grid[1].value if mask.shape[2] > 1 else 1
     states = plan.scratch(((problem.lengths or mask).shape[0], mask.shape[1], tiles, blocks), "int32")
     w = w._replace(states=_without_unit_strides(states).array())
-    bare = w._replace(q=(), k=(), v=(), y=(), stats=())  # so that their types compile nothing
+    bare = w._replace(q=(), k=(), v=(), y=(), dropout=())  # so that their types compile nothing
     plan.launch_groups(survey_mask, states.size, bare, sizes=tiling.keys)
     return w
 
 
-@contextmanager
-def planned_work(
-    plan: Plan, problem: Attention, tiling: Tiling, on_gpu: bool, pairs: bool = False
-) -> Iterator[Work]:
-    """For the launch inside the block. With `pairs`, it may store two adjacent results at once."""
-    q, k, v, y, mask = problem.q, problem.k, problem.v, problem.y, problem.collapsed_mask
-    (batch, heads, queries, columns), keys, members = y.shape, k.shape[2], tiling.members
-    results, stats = y.pick([None, 0, 1, 2, 3]), None
-    if tiling.splits > 1 or (pairs and not y.has_vectors(3, 2)):
-        results = plan.scratch((tiling.splits, *y.shape[:3], round_up(columns, 2))).cut(4, 0, columns)
-        stats = plan.scratch((tiling.splits, *y.shape[:3], 2))
-    if mask and mask.strides[3] not in (0, 1):
+def work_for(
+    plan: Plan,
+    problem: Attention,
+    tiling: Tiling,
+    y: Tensor,
+    dropout: Dropout | None,
+    on_gpu: bool,
+    swapped: bool = False,
+) -> Work:
+    """If it is `swapped`, q, k and v are left for the caller to replace."""
+    q, k, v, mask, members = problem.q, problem.k, problem.v, problem.collapsed_mask, tiling.members
+    (batch, heads, queries, _), keys, reach = q.shape, k.shape[2], problem.reach
+    lengths, row_lengths = problem.lengths or plan.full_lengths(batch, keys), None
+    if swapped:
+        lengths, row_lengths = plan.full_lengths(batch, queries), lengths
+        queries, keys, reach, mask = keys, queries, reach[::-1], mask and mask.pick([0, 1, 3, 2])
+    elif mask and mask.strides[3] not in (0, 1):
         mask = packed(plan, mask)
+    if dropout:
+        rows, columns = dropout[1::-1] if swapped else dropout[:2]
+        rows = by_team(rows.pick([0, 1, 2, None]), members)
+        dropout = dropout._replace(rows=rows.array(), columns=columns.array())
     teams = batch * heads // members
-    cached = _SECTION_BYTES // (keys * (k.shape[3] + columns) * k.itemsize) if on_gpu else 1
+    cached = _SECTION_BYTES // (keys * (k.shape[3] + v.shape[3]) * k.itemsize) if on_gpu else 1
     section = next(n for n in range(min(max(cached, 1), teams), 0, -1) if teams % n == 0)
     grid = teams // section, ceil_div(queries, tiling.queries), section, tiling.splits
     w = Work(
         q=by_team(q, members).array(),
         k=k.array(),
         v=v.array(),
-        y=by_team(results, members).array(),
-        stats=by_team(stats, members).array() if stats else (),
+        y=by_team(y, members).array(),
+        stats=(),
+        kept_stats=(),
         mask=_without_unit_strides(by_team(mask, members)).array() if mask else (),
         states=(),
-        lengths=(problem.lengths or plan.full_lengths(batch, keys)).array(),
+        dropout=dropout or (),
+        lengths=lengths.array(),
+        row_lengths=row_lengths.array() if row_lengths else (),
         queries=queries,
         keys=keys,
         tile_queries=tiling.queries,
-        behind=problem.reach[0],
-        ahead=problem.reach[1],
+        behind=reach[0],
+        ahead=reach[1],
         scale=problem.scale,
         empty=problem.empty,
         hidden=problem.hidden,
@@ -345,8 +375,26 @@ def planned_work(
         teams_of_a_head=lang.divisor(problem.sharing // members),
         members=lang.divisor(members),
     )
-    yield _plan_survey(plan, w, problem, tiling) if mask and on_gpu else w
-    if stats:
-        arrays = results.array(), stats.array(), y.array()
-        groups, sizes = ceil_div(y.size, plan.group_size), tuple(map(lang.divisor, y.shape))
-        plan.launch_groups(merge_splits, groups, *arrays, sizes, sizes=problem.empty)
+    return _plan_survey(plan, w, problem, tiling) if mask and on_gpu else w
+
+
+@contextmanager
+def planned_work(
+    plan: Plan, problem: Attention, tiling: Tiling, on_gpu: bool, pairs: bool = False
+) -> Iterator[Work]:
+    """For the forward launch inside the block. With `pairs`, it may store two adjacent results at once."""
+    y, kept, axes = problem.y, problem.stats, [None, 0, 1, 2, 3]
+    dropout, columns = plan_dropout(plan, problem), y.shape[3]
+    if tiling.splits == 1 and (not pairs or y.has_vectors(3, 2)):
+        w = work_for(plan, problem, tiling, y.pick(axes), dropout, on_gpu)
+        yield w._replace(kept_stats=by_team(kept.pick(axes), tiling.members).array()) if kept else w
+        return
+    partials = plan.scratch((tiling.splits, *y.shape[:3], round_up(columns, 2))).cut(4, 0, columns)
+    stats = plan.scratch((tiling.splits, *y.shape[:3], 2))
+    w = work_for(plan, problem, tiling, partials, dropout, on_gpu)
+    yield w._replace(stats=by_team(stats, tiling.members).array())
+    arrays, grid = (
+        tuple(x.array() for x in (partials, stats, y, kept) if x),
+        tuple(map(lang.divisor, y.shape)),
+    )
+    plan.launch_groups(merge_splits, ceil_div(y.size, plan.group_size), arrays, grid, sizes=problem.empty)
