@@ -19,6 +19,7 @@ ROUNDED = ("tf32", "half")  # those that allow TF32
 BORDERS = ("zeros", "reflect", "symmetric", "edge", "wrap")  # what lies outside an image, as in numpy.pad
 INT8_BLOCK = 64  # adjacent elements of an int8 weight that share a scale. Stored weights rely on it.
 Forward = TypeVar("Forward")
+AS_X = "as x"  # for graphs: a precision that lets a float32 weight be rounded to the 16-bit type of x
 
 
 class Window(NamedTuple):

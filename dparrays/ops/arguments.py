@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..layout import Layout, Shape, Tensor
-from ..problems import PRECISIONS
+from ..problems import AS_X, PRECISIONS
 from ..runtime import Call
 
 Array: TypeAlias = Any
@@ -56,7 +56,7 @@ def real(name: str, value: object, signed: bool = False) -> float:
 
 
 def precision(value: object) -> str:
-    return word("precision", value, PRECISIONS)
+    return AS_X if value is AS_X else word("precision", value, PRECISIONS)
 
 
 def flag(name: str, value: object) -> bool:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from .. import language as lang
 from . import functions as f
+from .random import is_kept
 
 Arithmetic = Callable[..., Any]
 
@@ -187,6 +188,7 @@ _DISCONTINUOUS = {
     "bitwise_or": _bitwise(operator.or_),
     "bitwise_xor": _bitwise(operator.xor),
     "high_product": _bitwise(f.high_product),
+    "is_kept": _bitwise(is_kept, compares=True),
     "invert": _bitwise(lambda v: v ^ -1, torch="bitwise_not"),
     "left_shift": _bitwise(f.shift_left, torch="bitwise_left_shift __lshift__"),
     "right_shift": _bitwise(f.shift_right, torch="bitwise_right_shift __rshift__"),

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..language.typed import shifted_right
+from ..language.typed import cast, shifted_right
 
 STREAM_STEP = 0x9E3779B97F4A7C15 - 2**64  # seed + n * STREAM_STEP, wrapped to 64 bits, is its nth stream
 COUNTER_STEP, MIXERS = 0x9E3779B9 - 2**32, (0x21F0AAAD, 0x735A2D97)
@@ -22,6 +22,12 @@ def random_bits(counter: Any, low: Any, high: Any) -> Any:
     x = counter * COUNTER_STEP + low
     x = (x ^ shifted_right(x, 16) ^ high) * MIXERS[0]
     return (x ^ shifted_right(x, 15)) * MIXERS[1]
+
+
+def is_kept(position: Any, seed: Any, least: Any) -> Any:
+    """Whether dropout keeps an element. The operands are int64, and `least` is from `dropped_below`."""
+    words = (cast(x, "uint32") for x in (position, seed, shifted_right(seed, 32)))
+    return random_bits(*words) >= cast(least, "uint32")
 
 
 def dropped_below(share: float) -> int:

@@ -124,7 +124,7 @@ def test_views_stay_views_and_inputs_are_written():
 @torch.no_grad()
 def test_random_numbers_are_pytorchs_own():
     def function(x):
-        return functional.dropout(x * 2, 0.5) + torch.rand_like(x)
+        return torch.randn_like(x * 2) + torch.rand_like(x)
 
     x, fast = randn(50), compiled(function)
     fast(x)

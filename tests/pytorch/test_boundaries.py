@@ -300,10 +300,10 @@ def test_effects_take_place():
         assert errors[0] is torch.linalg.LinAlgError or torch.__version__ < "2.13"
 
 
-@pytest.mark.parametrize("random", [functional.dropout, lambda x: x * torch.rand_like(x)])
-def test_a_checkpoint_repeats_its_random_numbers(random):
+def test_a_checkpoint_repeats_its_random_numbers():
     assert_same_gradients(
-        lambda x: checkpoint(lambda y: random(y * y).square(), x, use_reentrant=False), randn(50)
+        lambda x: checkpoint(lambda y: (y * y * torch.rand_like(y)).square(), x, use_reentrant=False),
+        randn(50),
     )
 
 

@@ -9,6 +9,7 @@ from ..reductions import expand_reductions
 from .assemblies import copy_only_borders, fuse_concatenations
 from .attention import recognize_attention
 from .attention_operands import arrange_attention
+from .casts import absorb_casts
 from .division import divide_by_constants
 from .epilogues import fuse_epilogues
 from .fusion import fuse_elementwise
@@ -58,6 +59,7 @@ PASSES = (
     join_siblings,
     recompute,
     copy_only_borders,
+    absorb_casts,
     choose_order,
     fuse_nests,
     gather_foreign,

@@ -4,8 +4,10 @@ hooks, settings  what keeps the tracer from breaking a graph at an LSTM or an in
 substitutes      layers that PyTorch would take apart, replaced before it does
 attention        PyTorch's attention and its fast paths, as one op of ours
 training         the joint graph of both passes, and its parting
+saving           what the backward pass works out again
+dropout          its seeds, and its masks as formulas
 writes           updates of its inputs, in place
-stages           a graph in stretches, where sizes depend on the data
+stages           a graph in stretches, where sizes depend on the data or memory can be freed
 runner           from a graph's inputs to the program for their sizes
 specialized      its translation, that program, and the views that PyTorch makes of its results
 sizes            PyTorch's symbolic sizes as ours
@@ -33,12 +35,13 @@ from ...planning.selector import UNTRACED
 from . import elementwise, indexing, layers, shapes  # noqa: F401  (they file their rules)
 from .contents import watch_optimizers
 from .devices import is_served
+from .dropout import DECOMPOSITIONS, draw_seeds_at_once
 from .hooks import install_hooks
 from .operators import aten
 from .stages import compile_stages
 from .substitutes import substitute
 from .training import partition
-from .writes import minding_overlaps, written_inputs
+from .writes import minding_overlaps
 
 _OPTIONS = ("freeze", "precision")
 # Inductor's. They change nothing here, where launches are always replayed and kernels are chosen by rule.
@@ -108,9 +111,8 @@ def compile_graph(
     def compile_inference(graph: GraphModule, _inputs: Any) -> Any:
         nonlocal facts
         facts = TracingContext.get().fw_metadata
-        return compile_stages(
-            graph, precision, _frozen_inputs(facts) if freeze else (), written_inputs(facts)
-        )
+        draw_seeds_at_once(graph)
+        return compile_stages(graph, precision, _frozen_inputs(facts) if freeze else ())
 
     def compile_forward(graph: GraphModule, _inputs: Any) -> Any:
         # PyTorch refuses `retain_graph` if a backward pass may write over what was saved. Ours never does.
@@ -125,7 +127,8 @@ def compile_graph(
         fw_compiler=compile_forward,
         bw_compiler=lambda graph, _: compile_stages(graph, precision, is_backward=True),
         partition_fn=parting,
-        decompositions=get_decompositions(_DECOMPOSED),
+        decompositions=get_decompositions(_DECOMPOSED) | DECOMPOSITIONS,
+        keep_inference_input_mutations=True,
     )
     with _attention_for(inputs):
         fast = compile_passes(module, inputs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -121,10 +122,13 @@ class TorchProgram(Program):
         super().__init__(schedule, functools.partial(_new_tensor, device), values)
         self.device, homes = device, self.layout.homes
         self.writes = sum(y is None for y in self.lowered.outputs)  # the first outputs, which go to inputs
-        outputs = enumerate(self.lowered.outputs if self.lowered.saved else ())
-        self.saved = [
-            (i, homes[y.buffer][1], resolved(y, values)) for i, y in outputs if y and y.buffer in homes
-        ]
+        self.saved = defaultdict[tuple[torch.dtype, int], list[Any]](list)  # by their type and block
+        for i, y in enumerate(self.lowered.outputs if self.lowered.saved else ()):
+            if y and y.buffer in homes:
+                (block, start), y = homes[y.buffer], resolved(y, values)
+                self.saved[torch_type(y.dtype), block].append(
+                    (i, y.shape, y.strides, start // y.itemsize + y.offset)
+                )
 
     def allocate(self, size: int) -> Memory:
         """As a tensor of bytes."""
@@ -134,8 +138,14 @@ class TorchProgram(Program):
 
     def run(self, arrays: Sequence[Any], addresses: Sequence[int], numbers: Sequence[Any] = ()) -> list[Any]:
         outputs = super().run(arrays, addresses, numbers)
-        for i, start, y in self.saved:
-            outputs[i] = _view(outputs[i], start, y)
+        if self.saved:
+            with (
+                torch._C._AutoDispatchBelowADInplaceOrView()
+            ):  # autograd would detach each view that it knew of
+                for (dtype, _), members in self.saved.items():
+                    view = outputs[members[0][0]].view(dtype).as_strided
+                    for i, shape, strides, start in members:
+                        outputs[i] = view(shape, strides, start)
         return outputs[self.writes :]
 
     def bind_works(self, works: Sequence[Work]) -> Stage:

@@ -142,6 +142,7 @@ def _apply(formula: Callable[..., Any], t: Translation, *args: Any, **kwargs: An
     return formula(functools.partial(_step, t), *args, **kwargs)
 
 
+ELEMENTWISE = {getattr(aten, name) for name in _FORMULAS}
 for _name, _ours in named_by("torch").items():
     if isinstance(_operator := getattr(aten, _name, None), OpOverloadPacket):
         _compares = PRIMITIVES[_ours].compares
@@ -149,6 +150,7 @@ for _name, _ours in named_by("torch").items():
             functools.partial(_compare, _ours) if _compares else functools.partial(_apply, _one_step(_ours))
         )
         rule(_operator)(_rule)
+        ELEMENTWISE.add(_operator)
 for _name, _formula in _FORMULAS.items():
     rule(getattr(aten, _name))(functools.partial(_apply, _formula))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +32,14 @@ def base_of(node: Node) -> Node:
     while is_view(node) or node.target is aten._unsafe_view.default:
         node = node.all_input_nodes[0]
     return node
+
+
+def bytes_of(node: Node) -> int:
+    """At the sizes that were traced. One that depends on the data counts as 1."""
+    if not isinstance(x := node.meta.get("val"), torch.Tensor) or x.is_nested:
+        return 0
+    sizes: Any = x.shape
+    return x.element_size() * math.prod(int(n if isinstance(n, int) else n.node.hint or 1) for n in sizes)
 
 
 def reads_storage(node: Node) -> bool:

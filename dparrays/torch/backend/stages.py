@@ -1,12 +1,17 @@
-"""A size or a number that depends on the data ends one program, and starts the next."""
+"""A size or a number that depends on the data ends one program, and starts the next.
+
+A large backward pass is cut too, so that it frees what was saved before it makes all its gradients.
+"""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
@@ -14,11 +19,15 @@ from torch.utils._pytree import tree_leaves
 
 from ...graph.explanation import Left, ProgramExplanation
 from ...planning.selector import thread_state
-from .operators import aten
+from .operators import aten, bytes_of, reads_storage
 from .runner import Runner
 from .sizes import SYMBOLS
 from .specialized import find_device
-from .writes import Compiled, add_copies, keeping_apart
+from .writes import Compiled, boxed, followed_by, keeping_apart, sort_writes
+
+_FEWEST_BYTES = 64 << 20  # of a backward pass that is worth cutting
+_CUTS = (0.25, 0.45), (0.7, 1.0)  # the progress at which it may be
+_CROSSING_BYTES = 1 << 22  # that take as long to store as a fusion's loss costs
 
 
 def _noted(node: Node) -> list[Any]:
@@ -43,6 +52,37 @@ def _parts(nodes: Iterable[Node]) -> list[list[Node]]:
             homes[node] = parts[-1]
         homes[node].append(node)
     return parts
+
+
+def _parts_for_memory(placeholders: Sequence[Node], nodes: Sequence[Node], output: Node) -> list[list[Node]]:
+    """Progress is the share of the saved bytes that is freed, plus that of the gradients that is made."""
+    place = {node: at for at, node in enumerate(nodes)}
+    last = {
+        node: max((place.get(user, len(nodes)) for user in node.users), default=-1)
+        for node in (*placeholders, *nodes)
+    }
+    saved = [(last[x], bytes_of(x)) for x in placeholders if not x.name.startswith(("primals", "tangents"))]
+    made = [(place[y], bytes_of(y)) for y in output.all_input_nodes if y in place]
+    if sum(size for _, size in (*saved, *made)) < _FEWEST_BYTES or any(map(reads_storage, nodes)):
+        return [list(nodes)]
+    gains, crossing = np.zeros((2, len(nodes) + 2))
+    for kind in saved, made:
+        total = sum(size for _, size in kind) or 1
+        for at, size in kind:
+            gains[at + 1] += size / total
+    for node in nodes:  # a cut may fall between layers, where few values pass it
+        passing = [place[user] for user in node.users if user in place]
+        if passing and not isinstance(node.meta.get("val"), SYMBOLS):
+            cost = bytes_of(node) + _CROSSING_BYTES if bytes_of(node) else 2**45
+            crossing[[place[node] + 1, max(passing) + 1]] += cost, -cost
+    progress, crossing, cuts = gains.cumsum(), crossing.cumsum(), [0]
+    for earliest, latest in _CUTS:
+        window = [at for at in range(cuts[-1] + 1, len(nodes)) if progress[at] >= earliest]
+        window = [
+            at for at in window if progress[at] <= max(latest, progress[window[0]]) and crossing[at] < 2**44
+        ]
+        cuts += sorted(window, key=crossing.__getitem__)[:1]
+    return [list(nodes[start:stop]) for start, stop in itertools.pairwise([*cuts, len(nodes)])]
 
 
 def _symbols_shown(node: Node) -> list[Any]:
@@ -74,24 +114,33 @@ def _run_in_pytorch(module: GraphModule, name: str, inputs: list[Any]) -> Any:
 
 
 def compile_stages(
-    module: GraphModule,
-    precision: str | None,
-    frozen: Collection[int] = (),
-    written: Mapping[int, int] | None = None,
-    **options: Any,
+    module: GraphModule, precision: str | None, frozen: Collection[int] = (), **options: Any
 ) -> Compiled:
-    """A `Runner`, with these `options`; or one for each stretch between the calls that ask the data.
-
-    `written` has the inputs that change, and the output with the new value of each.
-    """
+    """A `Runner`, with these `options`; or one for each stretch."""
+    asks = any(map(_asks_the_data, module.graph.nodes))
+    in_place, later = sort_writes(module, None if asks else find_device(module))
+    if options.get("visible") is not None:
+        options["visible"] += sum(write.operands for write in later)
     *nodes, output = module.graph.nodes
     placeholders = module.graph.find_nodes(op="placeholder")
     parts = _parts(nodes[len(placeholders) :])
-    if not any(_asks_the_data(part[0]) for part in parts):
-        in_place = add_copies(module, written, find_device(module)) if written else ()
-        runner = Runner(module, precision, frozen=frozen, **options)
-        others = [i for i in runner.tensors if i not in frozen]
-        return keeping_apart(runner, in_place, others) if in_place and runner.is_plain else runner
+    if options.get("is_backward") and parts and not (asks or in_place):
+        parts = _parts_for_memory(placeholders, parts[0], output)
+    if asks or len(parts) > 1:
+        run = _in_stretches(module, parts, precision, frozen, options)
+    else:
+        run = runner = Runner(module, precision, frozen=frozen, **options)
+        if in_place and runner.is_plain:
+            run = keeping_apart(runner, in_place, [i for i in runner.tensors if i not in frozen])
+    return followed_by(run, later) if later else run
+
+
+def _in_stretches(
+    module: GraphModule, parts: list[list[Node]], precision: str | None, frozen: Collection[int], options: Any
+) -> Compiled:
+    *nodes, output = module.graph.nodes
+    placeholders, is_backward = module.graph.find_nodes(op="placeholder"), options.get("is_backward", False)
+    passes_freely = not any(_asks_the_data(part[0]) for part in parts)
     # The first node that shows each symbol. A stretch also gets it, if it needs that symbol.
     shown: dict[Any, Node] = {}
     for node in nodes:
@@ -105,11 +154,13 @@ def compile_stages(
         sources += [shown[symbol] for symbol in symbols if symbol in shown]
         reads = [node for node in dict.fromkeys(sources) if node not in inside]
         gives = [node for node in part if node in shows or not inside.issuperset(node.users)]
+        gives.sort(key=lambda node: output not in node.users)
+        visible = sum(output in node.users for node in gives) if passes_freely else None
         stretch = _extract(module, reads, part, gives)
         run: Compiled = functools.partial(_run_in_pytorch, stretch, str(part[0].target))
         if not _asks_the_data(part[0]):
             fixed = [i for i, node in enumerate(reads) if node in constants]
-            run = Runner(stretch, precision, frozen=fixed, is_backward=options.get("is_backward", False))
+            run = Runner(stretch, precision, frozen=fixed, **options | {"visible": visible})
         stages.append((run, reads, gives))
     last_reader = {node: run for run, reads, _ in stages for node in reads} | dict.fromkeys(
         output.all_input_nodes
@@ -117,10 +168,11 @@ def compile_stages(
 
     def run_stages(inputs: list[Any]) -> list[Any]:
         values = dict(zip(placeholders, inputs, strict=True))
+        if is_backward:  # PyTorch has let go of them, unless it retains the graph
+            inputs.clear()
         for run, reads, gives in stages:
             given = [values.pop(node) if last_reader[node] is run else values[node] for node in reads]
             values.update(zip(gives, run(given), strict=True))
         return [values[node] if isinstance(node, Node) else node for node in output.args[0]]
 
-    vars(run_stages)["_boxed_call"] = True  # it takes its inputs as one list
-    return run_stages
+    return boxed(run_stages)

@@ -13,7 +13,9 @@ from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.fx import GraphModule, Node, map_arg
 from torch.utils._pytree import tree_leaves
 
+from .dropout import draw_seeds_at_once
 from .operators import aten, base_of, reads_storage
+from .saving import save_less
 
 
 def _from_result(backward: Node, returned: Collection[Node]) -> None:
@@ -45,10 +47,17 @@ def _note_random_results(module: GraphModule) -> None:
 
 def partition(joint: GraphModule, inputs: Any, visible: int, **options: Any) -> tuple[Any, Any, int | None]:
     """The two passes, and how many of the first one's outputs must be laid out as in eager: None for all."""
-    outputs = tree_leaves(joint.graph.find_nodes(op="output")[0].args)[:visible]
+    draw_seeds_at_once(joint)
+    graph = joint.graph
+    outputs = tree_leaves(graph.find_nodes(op="output")[0].args)[:visible]
     returned = {base_of(node) for node in outputs if isinstance(node, Node)}
-    for node in joint.graph.find_nodes(op="call_function", target=aten.leaky_relu_backward.default):
+    for node in graph.find_nodes(op="call_function", target=aten.leaky_relu_backward.default):
         _from_result(node, returned)
+    for node in graph.find_nodes(op="call_function", target=aten.native_batch_norm_backward.default):
+        if node.args[7]:  # in training it reads no running statistics
+            node.args = *node.args[:3], None, None, *node.args[5:]
+    placeholders = graph.find_nodes(op="placeholder")
+    save_less(graph, returned, {placeholders[i] for i in options.get("static_lifetime_input_indices") or ()})
     # Generators of the graph's own would give other random numbers than eager's.
     with config.patch({name: False for name in ["graphsafe_rng_functionalization"] if hasattr(config, name)}):
         forward, backward = default_partition(joint, inputs, num_fwd_outputs=visible, **options)

@@ -50,7 +50,7 @@ def float_rule(*operators: Any) -> Callable[[Rule], Rule]:
     return file
 
 
-def _find_rule(target: Any) -> Rule | None:
+def find_rule(target: Any) -> Rule | None:
     keys = target, getattr(target, "overloadpacket", None), getattr(target, "namespace", None)
     return next((RULES[key] for key in keys if key in RULES), None)
 
@@ -208,7 +208,7 @@ class Translation:
         return tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
 
     def _by_rule(self, node: Node) -> Any:
-        if not (found := _find_rule(node.target)):
+        if not (found := find_rule(node.target)):
             raise Unsupported("dparrays lacks it")
         for tensor in (x for x in self._noted_around(node) if isinstance(x, torch.Tensor)):
             if not self._is_ours(tensor):
@@ -242,7 +242,7 @@ class Translation:
 
     def _result(self, node: Node, noted: torch.Tensor, readers: Sequence[Node]) -> Result:
         layout = self.sizes.layout(noted)
-        if self._is_ours(noted) and any(_find_rule(reader.target) for reader in readers):
+        if self._is_ours(noted) and any(find_rule(reader.target) for reader in readers):
             # A view may overlap itself.
             own = dense(layout.dtype, layout.shape, memory_order(layout)) if is_view(node) else layout
             return Result(own, self.device)

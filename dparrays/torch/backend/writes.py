@@ -1,18 +1,17 @@
 """Lets a graph write to its inputs in place, as the update of a cache needs.
 
-PyTorch's graph returns the new value of each such input, which PyTorch then copies to it. Here the graph
-makes that copy its last step and returns the input itself, so PyTorch's own copy has nothing to do.
+PyTorch's graph ends with a copy of the new value to each such input. Our program makes those that it can, and
+mostly spares them by working in place. The others follow it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch._C._dynamo.guards import compute_overlapping_tensors
-from torch._functorch._aot_autograd.schemas import PlainTensorMeta
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...dtypes import GRAPH_TYPES, type_name
@@ -25,37 +24,63 @@ Compiled = Callable[[list[Any]], Any]
 _storage_of = torch._C._storage_address  # type: ignore[attr-defined]
 
 
-def written_inputs(facts: Any) -> dict[int, int]:
-    """For each input whose values alone change, the output that has the new ones, by the tracer's `facts`."""
-    if facts.tokens or not all(isinstance(kind, PlainTensorMeta) for kind in facts.subclass_inp_meta):
-        return {}  # the graph numbers its inputs in another way
-    changes = ((at, i, facts.input_info[i]) for at, i in enumerate(facts.mutated_inp_runtime_indices))
-    return {
-        i: at
-        for at, i, how in changes
-        if how.mutates_data and not (how.mutates_metadata or how.requires_grad)
-    }
+class Write(NamedTuple):
+    """One that follows the program, whose first outputs are the operands of all these."""
+
+    operator: Callable[..., Any]
+    target: int  # among the inputs
+    operands: int
 
 
-def add_copies(module: GraphModule, written: Mapping[int, int], device: torch.device | None) -> list[int]:
-    """Returns the inputs that got one."""
-    graph, done = module.graph, []
-    placeholders, (output,) = graph.find_nodes(op="placeholder"), graph.find_nodes(op="output")
-    results = list(output.args[0])
-    for i, at in written.items():
-        x, noted = placeholders[i], placeholders[i].meta["val"]
-        is_ours = (
-            noted.device == device and type_name(noted.dtype) in GRAPH_TYPES and noted.layout == torch.strided
-        )
-        if is_ours and not any(statically_known_true(n == 0) for n in (*noted.shape, *noted.stride())):
-            with graph.inserting_before(output):
-                graph.call_function(aten.copy_.default, (x, results[at])).meta["val"] = noted
-            results[at] = x
-            done.append(i)
-    if done:
-        output.args = (tuple(results),)
+def _is_ours(write: Node, device: torch.device | None) -> bool:
+    x = write.all_input_nodes[0].meta["val"]
+    is_plain = x.device == device and type_name(x.dtype) in GRAPH_TYPES and x.layout == torch.strided
+    return is_plain and not any(statically_known_true(n == 0) for n in (*x.shape, *x.stride()))
+
+
+def sort_writes(module: GraphModule, device: torch.device | None) -> tuple[list[int], list[Write]]:
+    """The inputs that the graph goes on writing to, and the writes that are taken out of it."""
+    graph = module.graph
+    places, (output,) = (
+        {x: i for i, x in enumerate(graph.find_nodes(op="placeholder"))},
+        graph.find_nodes(op="output"),
+    )
+    writes = [n for n in graph.nodes if getattr(getattr(n.target, "_schema", None), "is_mutable", False)]
+    writes = [node for node in writes if node.args[0] in places]
+    only_copies = all(node.target is aten.copy_.default for node in writes)
+    in_place, later, operands = [], [], list[Any]()
+    for node in writes:
+        target, *rest = node.args
+        output.replace_input_with(node, target)  # type: ignore[arg-type]
+        node.replace_all_uses_with(rest[0])  # type: ignore[arg-type]
+        if only_copies and _is_ours(node, device):
+            in_place.append(places[target])
+        else:
+            later.append(Write(node.target, places[target], len(rest)))
+            operands += rest
+            graph.erase_node(node)
+    if writes:
+        output.args = ((*operands, *output.args[0]),)
         module.recompile()
-    return done
+    return in_place, later
+
+
+def followed_by(run: Compiled, writes: Sequence[Write]) -> Compiled:
+    def run_and_write(inputs: list[Any]) -> Any:
+        targets, results = [inputs[write.target] for write in writes], iter(run(inputs))
+        given = [[next(results) for _ in range(write.operands)] for write in writes]
+        with torch.no_grad():
+            for write, target, operands in zip(writes, targets, given, strict=True):
+                write.operator(target, *operands)
+        return list(results)
+
+    return boxed(run_and_write)
+
+
+def boxed(run: Compiled) -> Compiled:
+    """Tells PyTorch that it takes its inputs as one list."""
+    vars(run)["_boxed_call"] = True
+    return run
 
 
 @rule(aten.copy_.default)
@@ -90,11 +115,13 @@ def keeping_apart(run: Compiled, written: Collection[int], tensors: Sequence[int
 
     def run_apart(inputs: list[Any]) -> Any:
         storages = list(map(_storage_of, map(inputs.__getitem__, tensors)))
-        if len(set(storages)) < len(storages):
-            shared = (i for i in written if storages.count(_storage_of(inputs[i])) > 1)
-            copies = {i: copied(inputs[i], inputs[i].stride()) for i in shared}
-            inputs = [copies.get(i, x) for i, x in enumerate(inputs)]
-        return run(inputs)
+        if len(set(storages)) == len(storages):
+            return run(inputs)
+        shared = (i for i in written if storages.count(_storage_of(inputs[i])) > 1)
+        copies = {i: copied(inputs[i], inputs[i].stride()) for i in shared}
+        results = run([copies.get(i, x) for i, x in enumerate(inputs)])
+        for i, x in copies.items():
+            inputs[i].detach().copy_(x)
+        return results
 
-    vars(run_apart)["_boxed_call"] = True  # it takes its inputs as one list
-    return run_apart
+    return boxed(run_apart)

@@ -309,7 +309,7 @@ def _tables(
 
 
 def _plan(plan: Plan, product: Product) -> None:
-    dtype, y, channels = operand_type(plan, product.x, product.weight), product.y, product.y.shape[5]
+    dtype, y, channels = operand_type(plan, product, product.weight), product.y, product.y.shape[5]
     reversed_taps = [axis for axis in (1, 2, 3) if product.weight.strides[axis] < 0]  # copied as they lie
     weight = in_chunks(plan, product.weight.flipped(reversed_taps), dtype).flipped(reversed_taps)
     x, runs, up_stride = in_chunks(plan, product.x, dtype), _alike_phases(product.phases()), product.up_stride

@@ -204,7 +204,7 @@ def plan_outer_products(plan: Plan, product: Product) -> None:
 
     That is the gradient of the product's weight, if y is that of its result. No window may have an up stride.
     """
-    weight, dtype = product.weight, operand_type(plan, product.x, product.y)
+    weight, dtype = product.weight, operand_type(plan, product, product.y)
     if not product.x.size or not product.y.size:
         plan_copy(plan, plan.filled(weight.shape), weight)
         return

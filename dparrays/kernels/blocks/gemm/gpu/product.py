@@ -14,7 +14,7 @@ from .....dtypes import HALF_TYPES, itemsize
 from .....language._hardware import CHUNK_BYTES
 from .....layout import Space, Tensor, memory_order
 from .....planning.plan import TABLES, Plan, ceil_div, round_up
-from .....problems import Convolution, Window, Windows
+from .....problems import AS_X, Convolution, Window, Windows
 from .....scalars.activations import IDENTITY, Activation
 from ...copy import packed, packed_result, plan_copy
 from ...epilogue import Epilogue, Output, output
@@ -145,8 +145,10 @@ def merged_groups(product: Product) -> tuple[Product, int]:
     ), count
 
 
-def operand_type(plan: Plan, a: Tensor, b: Tensor) -> str:
-    return a.dtype if a.dtype == b.dtype in HALF_TYPES else plan.real
+def operand_type(plan: Plan, product: Product, other: Tensor) -> str:
+    """In which x and the other operand are multiplied."""
+    types = {product.x.dtype, other.dtype} - ({"float32"} if product.precision == AS_X else set())
+    return types.pop() if len(types) == 1 and types <= set(HALF_TYPES) else plan.real
 
 
 def in_chunks(plan: Plan, tensor: Tensor, dtype: str, whole: bool = True) -> Tensor:

@@ -116,7 +116,7 @@ def choose_tile(plan: Plan, dtype: str, columns: int, precision: str) -> Tile | 
         return None
     common = {"rows": 2 * WGMMA_ROWS, "items": 2 * WARPGROUP, "real_bytes": 4}
     if dtype not in HALF_TYPES:
-        kind, widest = (SingleTile, 128) if precision == "tf32" else (SplitTile, 64)
+        kind, widest = (SingleTile, 128) if precision in ("tf32", "half") else (SplitTile, 64)
         return kind(
             **common,
             columns=32 if columns <= 32 else 64 if columns <= 64 else widest,

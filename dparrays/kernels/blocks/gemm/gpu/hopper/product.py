@@ -154,13 +154,13 @@ def _formed(plan: Plan, product: Product, dtype: str) -> tuple[Product, _Form]:
 
 
 def _plan(plan: Plan, given: Product) -> None:
-    dtype, conv = operand_type(plan, given.x, given.weight), given.as_convolution()
+    dtype, conv = operand_type(plan, given, given.weight), given.as_convolution()
     given, form = _formed(plan, given, dtype)
     zeros = "groups" if form.weight.shape[1] > 1 else "padding" if reads_padding(conv) else ""
     product = replace(form.product, x=in_chunks(plan, form.product.x, dtype, whole=False))
     product = product if form.folding or form.listed else with_merged_rows(product)
     form, weight = form._replace(product=product), form.weight
-    phases, split = product.phases(), dtype == "float32" and product.precision != "tf32"
+    phases, split = product.phases(), dtype == "float32" and product.precision not in ("tf32", "half")
     work = Work(
         axes=box_axes(product),
         phases=tuple(phases),
