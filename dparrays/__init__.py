@@ -5,8 +5,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from .arrays import asarray, asnumpy, devices, freeze
-from .numpy import jit
 from .ops.attention import attention, attention_backward
+from .numpy import grad, jit, value_and_grad
 from .ops.batch_norm import batch_norm, batch_norm_backward
 from .ops.convolution import conv, conv_backward, conv_transpose, conv_transpose_backward
 from .ops.elementwise import activate, reorder
@@ -50,6 +50,7 @@ __all__ = [
     "explain",
     "freeze",
     "get_num_threads",
+    "grad",
     "group_norm",
     "group_norm_backward",
     "group_stats",
@@ -77,6 +78,7 @@ __all__ = [
     "softmax",
     "softmax_backward",
     "use_kernel",
+    "value_and_grad",
 ]
 
 

@@ -5,17 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from ..layout import Shape, Tensor
-from ..scalars.formulas import Scalar
 from .builder import Graph
 from .nodes import Value
+from .terms import Term
 from .views import broadcast_shapes
 
 PART_TYPES = {"complex64": "float32", "complex128": "float64"}
@@ -97,54 +94,14 @@ def multilinear(graph: Graph, product: Callable[..., Value], *operands: Any) -> 
     return Pair(*totals) if sums[1] else totals[0]
 
 
-class _Term:
-    """A real value with operators, so that the formulas below read as mathematics. Numbers are folded."""
-
-    def __init__(self, graph: Graph, dtype: str, value: Any) -> None:
-        self.graph, self.dtype, self.value = graph, dtype, value
-
-    def call(self, name: str, *others: Any) -> _Term:
-        graph, operands = self.graph, [self.value, *(getattr(x, "value", x) for x in others)]
-        if name == "select" and not isinstance(self.value, (Value, Scalar)):
-            return _Term(graph, self.dtype, operands[1 if self.value else 2])
-        if name in _FOLDED and not any(isinstance(x, (Value, Scalar)) for x in operands):
-            with np.errstate(all="ignore"):
-                return _Term(
-                    graph, self.dtype, _FOLDED[name](*map(np.dtype(self.dtype).type, operands)).item()
-                )
-        return _Term(
-            graph, self.dtype, graph.map(name, *operands, dtype="bool" if name in _TESTS else self.dtype)
-        )
-
-    def __getattr__(self, name: str) -> Callable[..., _Term]:
-        return functools.partial(self.call, name)
-
-    def __add__(self, other: Any) -> _Term:
-        return self.call("add", other)
-
-    def __sub__(self, other: Any) -> _Term:
-        return self.call("sub", other)
-
-    def __mul__(self, other: Any) -> _Term:
-        return self.call("mul", other)
-
-    def __truediv__(self, other: Any) -> _Term:
-        return self.call("truediv", other)
+_Complex = tuple[Term, Term]
 
 
-_FOLDED = {
-    name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "neg", "abs", "eq", "ge")
-}
-_FOLDED |= {name: getattr(np, name) for name in ("reciprocal", "hypot", "log", "atan2", "logical_and")}
-_TESTS = ("eq", "ne", "ge", "isnan", "isinf", "isfinite", "logical_and", "logical_or")
-_Complex = tuple[_Term, _Term]
-
-
-def _product(a: _Term, b: _Term, c: _Term, d: _Term) -> _Complex:
+def _product(a: Term, b: Term, c: Term, d: Term) -> _Complex:
     return a * c - b * d, a * d + b * c
 
 
-def _quotient(a: _Term, b: _Term, c: _Term, d: _Term) -> _Complex:
+def _quotient(a: Term, b: Term, c: Term, d: Term) -> _Complex:
     """Smith's, which overflows only where the quotient does."""
     if isinstance(d.value, float) and not d.value:
         return (a + b * 0.0) / c, (b - a * 0.0) / c
@@ -157,35 +114,37 @@ def _quotient(a: _Term, b: _Term, c: _Term, d: _Term) -> _Complex:
     return real * scale, imag * scale
 
 
-def _root(a: _Term, b: _Term) -> _Complex:
-    large = ((a * 0.5).abs() + (a * 0.5).hypot(b * 0.5)).sqrt()
-    small, is_right, is_far = large.eq(0.0).select(0.0, b.abs() * 0.5 / large), a.ge(0.0), b.isinf()
-    real, imag = is_right.select(large, small), is_right.select(small, large).copysign(b)
+def _root(a: Term, b: Term) -> _Complex:
+    """It takes no `abs`, whose gradient would vanish on the axes."""
+    half, is_right, is_far, side = a * 0.5, a.ge(0.0), b.isinf(), b.like(1.0).copysign(b)
+    large = (is_right.select(half, half.neg()) + half.hypot(b * 0.5)).sqrt()
+    small = large.eq(0.0).select(side * 0.0, b * 0.5 / large)
+    real, imag = is_right.select(large, small * side), is_right.select(small, large * side)
     return is_far.select(math.inf, real), is_far.select(b, imag)
 
 
-def _times(factor: _Term, large: _Term) -> _Term:
+def _times(factor: Term, large: Term) -> Term:
     """A zero stays one, even if the other has overflowed."""
-    return factor.eq(0.0).select(factor, factor * large)
+    return factor.eq(0.0).select(large.isfinite().select(large, 1.0), large) * factor
 
 
-def _exp(a: _Term, b: _Term) -> _Complex:
+def _exp(a: Term, b: Term) -> _Complex:
     size = a.exp()
     return size * b.cos(), _times(b.sin(), size)
 
 
-def _log(a: _Term, b: _Term) -> _Complex:
+def _log(a: Term, b: Term) -> _Complex:
     return a.hypot(b).log(), b.atan2(a)
 
 
-def _power(a: _Term, b: _Term, c: _Term, d: _Term) -> _Complex:
+def _power(a: Term, b: Term, c: Term, d: Term) -> _Complex:
     exponent = c.value if isinstance(c.value, float) and d.value == 0 else math.nan
     if exponent == 0.5:
         return _root(a, b)
     if not exponent or exponent % 1 or abs(exponent) > _LARGEST_WHOLE_POWER:
         real, imag = _exp(*_product(*_log(a, b), c, d))
         of_zero, is_zero = (c * -1.0).ge(0.0).select(math.nan, 0.0), a.eq(0.0).logical_and(b.eq(0.0))
-        is_one = c.eq(0.0).logical_and(d.eq(0.0))
+        is_one = c.eq(0.0).logical_and(d.eq(0.0)).logical_and(real.isnan())
         return is_one.select(1.0, is_zero.select(of_zero, real)), is_one.select(
             0.0, is_zero.select(of_zero, imag)
         )
@@ -196,12 +155,12 @@ def _power(a: _Term, b: _Term, c: _Term, d: _Term) -> _Complex:
     return power if exponent > 0 else _reciprocal(*power)
 
 
-def _reciprocal(a: _Term, b: _Term) -> _Complex:
-    return _quotient(_Term(a.graph, a.dtype, 1.0), _Term(a.graph, a.dtype, 0.0), a, b)
+def _reciprocal(a: Term, b: Term) -> _Complex:
+    return _quotient(a.like(1.0), a.like(0.0), a, b)
 
 
 # By NumPy's names. Each takes the real and the imaginary part of each operand in turn.
-_FUNCTIONS: dict[str, Callable[..., _Complex | _Term]] = {
+_FUNCTIONS: dict[str, Callable[..., _Complex | Term]] = {
     "add": lambda a, b, c, d: (a + c, b + d),
     "subtract": lambda a, b, c, d: (a - c, b - d),
     "multiply": _product,
@@ -234,11 +193,11 @@ def apply(graph: Graph, name: str, operands: Sequence[Pair], dtype: str) -> Pair
     if name not in _FUNCTIONS:
         return None
     given, part = [x for pair in operands for x in parts(pair)], PART_TYPES[dtype]
-    result = _FUNCTIONS[name](*(_Term(graph, part, x) for x in given))
+    result = _FUNCTIONS[name](*(Term(graph, part, x) for x in given))
     shape = broadcast_shapes([x.shape for x in given if isinstance(x, Value)])
 
-    def spread(term: _Term) -> Value:
+    def spread(term: Term) -> Value:
         x = term.value
         return graph.expand(x, shape) if isinstance(x, Value) else graph.full(shape, x, part)
 
-    return spread(result) if isinstance(result, _Term) else Pair(spread(result[0]), spread(result[1]))
+    return spread(result) if isinstance(result, Term) else Pair(spread(result[0]), spread(result[1]))

@@ -77,6 +77,7 @@ def common_order(operands: Sequence[Tensor]) -> Shape:
 class Node:
     inputs: list[Value]
     outputs: list[Value] = field(default_factory=list, init=False)
+    line = ""  # of the user's program, as the end of a message, if the front end has noted it
 
     def layouts(self) -> list[Tensor]:
         """Those of the outputs, given those of the inputs."""

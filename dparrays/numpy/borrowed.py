@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .arrays import Traced
 from .offers import offer
 
 if TYPE_CHECKING:
@@ -35,6 +36,10 @@ def call(t: Tracer, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         return NotImplemented
     function, refusal = inspect.unwrap(operator.attrgetter(name)(np)), t.refusal
     try:
+        if t.differentiates and name.endswith("norm") and args and type(args[0]) is Traced:
+            # Where a norm is zero, so is its gradient.
+            sizes = _rebound(function)(*args[:3], **kwargs | {"keepdims": True})
+            args = np.where(sizes == 0, 0, args[0]), *args[1:]
         return _rebound(function)(*args, **kwargs)
     except (TypeError, AttributeError):
         if name == "fromfunction":  # the mistake is in the user's function

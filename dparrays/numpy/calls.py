@@ -153,6 +153,8 @@ def _storing(way: Way) -> Way:
         if type(function) is np.ufunc:
             args, out = args[: function.nin], args[function.nin :] or out
             where, casting = options.pop("where", True), options.get("casting", "same_kind")
+            if t.differentiates and type(where) is Traced:
+                args = tuple(masks.guarded(t, x, where) for x in args)
         result = way(t, function, args, options)
         if out is ...:  # an array, even for a scalar
             return result[...] if type(result) is Traced and result.is_scalar else result

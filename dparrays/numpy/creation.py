@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..dtypes import numpy_type, type_name
-from ..graph.nodes import dense
+from ..graph.nodes import Value, dense
 from ..layout import Shape
 from .arrays import Traced
 from .functions import astype, concatenate, order_like
@@ -109,7 +109,8 @@ def _spaced(t: Tracer, count: int, start: Any, step: Any, dtype: str) -> Any:
     """`start + i * step`. The product is rounded before the sum, as in NumPy, since ties may depend on it."""
     graph = t.graph
     offsets = graph.map("mul", graph.cast(graph.positions(count), dtype), step)
-    return graph.map("add", graph.map("copysign", offsets, step) if "float" in dtype else offsets, start)
+    is_fenced = "float" in dtype and not (t.differentiates and isinstance(step, Value))  # it is flat at zero
+    return graph.map("add", graph.map("copysign", offsets, step) if is_fenced else offsets, start)
 
 
 @_creator

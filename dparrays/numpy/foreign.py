@@ -202,7 +202,7 @@ def _recorded(t: Tracer, target: Target, arrays: list[Traced], outline: Any) -> 
         "",
         is_pure=True,
     )
-    values = iter(graph.add(node))
+    node.line, values = target.line, iter(graph.add(node))
 
     def stand_in(y: _Result | None) -> Traced | None:
         if y is None:

@@ -46,8 +46,12 @@ class Jitted:
         return name if found is self else (Jitted, (self.traced_function, self._precision))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if thread_state.tracer:
-            return self.traced_function(*args, **kwargs)
+        if tracer := thread_state.tracer:
+            outer, tracer.precision = tracer.precision, self._precision or tracer.precision
+            try:
+                return self.traced_function(*args, **kwargs)
+            finally:
+                tracer.precision = outer
         roots = self.traced_function, args, kwargs
         if not (found := self._find(roots)):
             with self._lock:

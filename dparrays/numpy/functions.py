@@ -100,9 +100,15 @@ def _clip(
         high = None if type(high) is int and high >= np.iinfo(x.dtype).max else high
     low, high = (None if limit is None else t.number_or_traced(limit) for limit in (low, high))
     y: Any = astype(t, x, t.common_type([limit for limit in (x, low, high) if limit is not None]))
-    y = y if low is None else np.maximum(y, low)
-    y = y if high is None else np.minimum(y, high)
+    for limit, extreme in ((low, np.maximum), (high, np.minimum)):
+        if limit is not None:  # at a limit it keeps all of its gradient, where `extreme` would share it
+            y = np.where(y == limit, y, extreme(y, limit)) if t.differentiates else extreme(y, limit)
     return iterated_result(t, y.value, (x, low, high), may_be_scalar=True)
+
+
+def flat_at_zero(t: Tracer, y: Any) -> Any:
+    """For what a root is taken of. At zero its gradient is then zero, as that of PyTorch's `std` is."""
+    return np.where(y == 0, 0, y)[()] if t.differentiates else y
 
 
 def _round(t: Tracer, a: Any, decimals: int = 0) -> Any:

@@ -57,6 +57,11 @@ class Masked(StandIn):
         """`full`, with a harmless number where the mask does not hold."""
         return self.tracer.traced(np.where(self.spread_mask, self.full, self.dtype.type(number)))
 
+    @property
+    def operand(self) -> Traced:
+        """`full`, to compute with. The zero gradient of what the mask leaves out must meet no NaN."""
+        return guarded(self.tracer, self.full, self.spread_mask) if self.tracer.differentiates else self.full
+
     def axes_of_full(self, axes: Sequence[int]) -> Shape:
         extra = len(self.mask.shape) - 1
         ends = ((a + extra * (a > self.axis), a + extra * (a >= self.axis)) for a in axes)
@@ -153,6 +158,13 @@ class Masked(StandIn):
     __array__ = __len__ = __iter__ = __bool__ = __float__ = __int__ = __index__ = __str__ = _needs_length
 
 
+def guarded(t: Tracer, x: Any, where: Any) -> Any:
+    """An operand whose elements only count `where` that holds, with ones in place of the others."""
+    if type(x) is not Traced or x.is_scalar or x.dtype == bool:
+        return x
+    return t.traced(np.where(where, x, x.dtype.type(1)))
+
+
 def refuse(*unknown: Any, line: str | None = None) -> NoReturn:
     raise refusal(
         "it needs the length of `a[mask]`, which depends on the data; keep the whole shape with numpy.where, "
@@ -230,7 +242,10 @@ def elementwise(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[st
         args = args[0], args[1].like(args[1].filled(0)), *args[2:]
     align = functools.partial(aligned, t, model)
     options = {name: tuple(map(align, x)) if type(x) is tuple else align(x) for name, x in kwargs.items()}
-    result = t.call(function, tuple(map(align, args)), options)
+    operands, computes = [*map(align, args)], type(function) is np.ufunc or function in (np.sinc, np.angle)
+    for at, x in enumerate(args[: getattr(function, "nin", 1) * computes]):
+        operands[at] = x.operand if type(x) is Masked else operands[at]
+    result = t.call(function, tuple(operands), options)
     return mapped(lambda y: originals[id(y)] if id(y) in originals else model.like(t.traced(y)), result)
 
 
@@ -242,7 +257,7 @@ def contracted(t: Tracer, a: Any, b: Any) -> Any:
         product = np.tensordot(a.filled(0), b.filled(0), len(a.mask.shape))
         return product if product.ndim else product[()]
     if type(a) is Masked and type(b) is not Masked and a.after:
-        return Masked(a.full @ b, a.mask, 0)
+        return Masked(a.operand @ b, a.mask, 0)
     if type(b) is Masked and type(a) is not Masked and b.axis:
-        return b.like(t.traced(np.tensordot(a, b.full, 1)))
+        return b.like(t.traced(np.tensordot(a, b.operand, 1)))
     return NotImplemented

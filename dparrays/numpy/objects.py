@@ -19,7 +19,7 @@ from types import (
 )
 from typing import Any
 
-from .libraries import ATOMS, Opaque
+from .libraries import ATOMS, Opaque, holds_data
 
 _HEAP_TYPE, _BASE_TYPE = 1 << 9, 1 << 10  # CPython's flags: made at run time; may be subclassed
 _ENDS = operator.attrgetter("start", "stop", "step")
@@ -81,6 +81,32 @@ def mapped(function: Callable[[Any], Any], thing: Any, atom: type | None = None)
     if kind is slice or hasattr(kind, "_make"):
         return slice(*members) if kind is slice else kind._make(members)
     return tuple(members) if issubclass(kind, tuple) else members
+
+
+def take_apart(thing: Any) -> tuple[list[Any], dict[str, Any]] | None:
+    """A container's or an object's members and attributes, if `put_together` can make another of them."""
+    kind = thing.__class__  # of the original, if it is a copy
+    base: Any = native_base(type(thing))
+    if base not in BASES or base in (type, ModuleType, defaultdict, deque) or not holds_data(kind):
+        return None
+    slots = {name: getattr(thing, name) for name in slots_of(kind) if hasattr(thing, name)}
+    members = MEMBERS[base](thing) if base in MEMBERS else base.__getnewargs__(thing) if base in ATOMS else ()
+    return [*members], slots | getattr(thing, "__dict__", {})
+
+
+def put_together(kind: Any, members: list[Any], attributes: dict[str, Any], base: Any = None) -> Any:
+    """`base` is its `native_base`, if that is known."""
+    base = base or native_base(kind)
+    thing = base.__new__(kind, *([members] if base in (tuple, frozenset) else members * (base in ATOMS)))
+    if base in (list, set):
+        base.__init__(thing, members)
+    elif issubclass(base, dict):
+        half = len(members) // 2
+        for key, member in zip(members[:half], members[half:], strict=True):
+            base.__setitem__(thing, key, member)
+    for name, attribute in attributes.items():
+        base.__setattr__(thing, name, attribute)  # its own class may be frozen
+    return thing
 
 
 def can_be_copied(kind: type) -> bool:

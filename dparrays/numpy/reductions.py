@@ -15,7 +15,7 @@ from ..graph.reductions import reduced
 from ..graph.scans import COMBINING, scan
 from ..layout import Shape
 from .arrays import Traced
-from .functions import astype
+from .functions import astype, flat_at_zero
 from .masks import Masked
 from .mistakes import refusal
 from .orders import result_order
@@ -87,7 +87,10 @@ def _fold(
     if name in HALF_TYPES:  # whose sums would overflow
         return astype(t, _fold(t, kind, astype(t, x, "float32"), axes, keepdims, where, ddof), name)
     if kind == "var":
-        gap = x - _fold(t, "mean", x, axes, True, where)
+        gap: Any = x - _fold(t, "mean", x, axes, True, where)
+        gap = (
+            np.where(where, gap, 0) if t.differentiates and where is not None else gap
+        )  # its NaN would spread
         x = gap.real * gap.real + gap.imag * gap.imag if x.is_complex else gap * gap
     count = _count(t, where, x.shape, axes, keepdims)
     count = np.maximum(count - ddof, 0) if ddof else count
@@ -114,7 +117,7 @@ def _reduce(
     needs_elements = kind in ("max", "min") and initial is None
     if where is not True and (needs_elements or type(a) is Masked):
         return NotImplemented  # NumPy's own error, or a mask of a mask
-    x = a.full if type(a) is Masked else t.traced(a)
+    x = a.operand if type(a) is Masked else t.traced(a)
     axes, name = _axes(axis, a.ndim if type(a) is Masked else x.ndim), _result_type(t, kind, x, dtype)
     if type(a) is Masked:
         where, axes = a.spread_mask if a.axis in axes else True, a.axes_of_full(axes)
@@ -139,7 +142,7 @@ def _reduce(
         y = t.failures.checked(
             y, selected.sum(), f"numpy.{kind} needs counts of selected elements above zero"
         )
-    y = np.sqrt(y) if is_root else y
+    y = np.sqrt(flat_at_zero(t, y)) if is_root else y
     return a.reduced_to(y, axes, keepdims, selected is not None) if type(a) is Masked else y
 
 

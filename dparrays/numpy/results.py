@@ -14,11 +14,11 @@ from ..graph.nodes import Elementwise, dense
 from ..graph.views import Permute, Slice, same_layout
 from ..layout import Tensor, memory_order
 from .arrays import Cell, Traced
-from .libraries import ATOMS, holds_data, is_setting
+from .libraries import is_setting
 from .looks import Look, Pick, Through, library_of, viewed
 from .masks import Masked, refuse
 from .mistakes import refusal
-from .objects import BASES, MEMBERS, native_base, slots_of
+from .objects import native_base, put_together, take_apart
 from .offers import unwrapped
 from .scalars import TracedFloat
 from .tracer import is_array
@@ -71,24 +71,12 @@ class _Planner:
                 raise refusal("it returns a view of an array that it does not trace; return a copy")
             self.hosts.append(thing)
         elif not is_array(thing) and not is_setting(unwrapped(thing)):
-            members, attributes = self.parts[id(thing)] = self._take_apart(thing)
+            if not (found := take_apart(thing)):
+                kind = self._real_class(thing).__name__
+                raise refusal(f"it returns a {kind}; return arrays and numbers, or containers of them")
+            members, attributes = self.parts[id(thing)] = found
             for part in (*members, *attributes.values()):
                 self.survey(part)
-
-    def _take_apart(self, thing: Any) -> tuple[list[Any], dict[str, Any]]:
-        kind = self._real_class(thing)
-        base: Any = native_base(type(thing))
-        if (
-            base not in BASES
-            or base in (type, collections.defaultdict, collections.deque)
-            or not holds_data(kind)
-        ):
-            raise refusal(f"it returns a {kind.__name__}; return arrays and numbers, or containers of them")
-        slots = {name: getattr(thing, name) for name in slots_of(kind) if hasattr(thing, name)}
-        members = (
-            MEMBERS[base](thing) if base in MEMBERS else base.__getnewargs__(thing) if base in ATOMS else ()
-        )
-        return [*members], slots | getattr(thing, "__dict__", {})
 
     def _real_class(self, thing: Any) -> type:
         return self.tracer.mirror.real_classes.get(type(thing), type(thing))
@@ -179,19 +167,7 @@ def _once(build: Builder) -> Builder:
 
 
 def _container(kind: Any, members: list[Builder], attributes: dict[str, Builder]) -> Builder:
-    base: Any = native_base(kind)
-    half = len(members) // 2
-
-    def build(run: Run) -> Any:
-        parts = [member(run) for member in members]
-        thing = base.__new__(kind, *([parts] if base in (tuple, frozenset) else parts * (base in ATOMS)))
-        if base in (list, set):
-            base.__init__(thing, parts)
-        elif issubclass(base, dict):
-            for key, member in zip(parts[:half], parts[half:], strict=True):
-                base.__setitem__(thing, key, member)
-        for name, attribute in attributes.items():
-            base.__setattr__(thing, name, attribute(run))  # its own class may be frozen
-        return thing
-
-    return build
+    base, named = native_base(kind), attributes.items()
+    return lambda run: put_together(
+        kind, [x(run) for x in members], {name: x(run) for name, x in named}, base
+    )

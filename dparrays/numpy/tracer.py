@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import numbers
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -76,6 +77,7 @@ class Tracer:
         self.is_abandoned = False  # it holds even if `Again` is caught
         self._arguments: dict[int, Traced] = {}  # by position
         self.literals, self.failures = Literals(self), Failures(self)
+        self.differentiates = False  # whether a gradient will be taken of what is being traced
         self.has_outgrown = False  # whether known data were too large to work on
         self.probed: dict[object, Any] = {}  # what NumPy has returned for the calls that are left to it
 
@@ -291,10 +293,20 @@ class Tracer:
         return calls.call(self, function, args, kwargs)
 
     def __call__(self, declaration: Declaration[..., Any], arguments: dict[str, Any]) -> Any:
-        return operations.call(self, declaration, arguments)
+        with self._noting_line():
+            return operations.call(self, declaration, arguments)
 
     def call_kernel(self, kernel: Any, space: Any, arguments: tuple[Any, ...]) -> None:
-        operations.call_kernel(self, kernel, space, arguments)
+        with self._noting_line():
+            operations.call_kernel(self, kernel, space, arguments)
+
+    @contextlib.contextmanager
+    def _noting_line(self) -> Iterator[None]:
+        """For nodes that may turn out to have no gradient."""
+        start = len(self.graph.nodes)
+        yield
+        for node in self.graph.nodes[start:] if self.differentiates else ():
+            node.line = users_line()
 
     @staticmethod
     def plain_spec(array: Any) -> Spec:

@@ -70,15 +70,12 @@ def _margin(graph: Graph, x: Value, pad: Pad, axis: int, side: int) -> Iterator[
         yield graph.expand(graph.cut(x, axis, part), shape(count))
 
 
-def expand_padding(graph: Graph) -> None:
-    def rule(node: Node) -> Sequence[Value] | None:
-        if not isinstance(node, Pad):
-            return None
-        (x,) = node.inputs
-        for axis in (axis for axis, pair in enumerate(node.widths) if any(pair)):
-            x = graph.concatenate(
-                [*_margin(graph, x, node, axis, 0), x, *_margin(graph, x, node, axis, 1)], axis
-            )
-        return [x]
+def as_concatenation(graph: Graph, node: Pad) -> Value:
+    (x,) = node.inputs
+    for axis in (axis for axis, pair in enumerate(node.widths) if any(pair)):
+        x = graph.concatenate([*_margin(graph, x, node, axis, 0), x, *_margin(graph, x, node, axis, 1)], axis)
+    return x
 
-    graph.rewrite(rule)
+
+def expand_padding(graph: Graph) -> None:
+    graph.rewrite(lambda node: [as_concatenation(graph, node)] if isinstance(node, Pad) else None)
