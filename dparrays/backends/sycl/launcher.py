@@ -26,6 +26,8 @@ _LARGE_BUFFERS = {
     "level_zero": "-ze-opt-greater-than-4GB-buffer-required",
     "opencl": "-cl-intel-greater-than-4GB-buffer-required",
 }
+# A SPIR-V module opens with its capabilities, each as two words: OpCapability and, here, Float16.
+_NEEDS_FLOAT16, _CAPABILITY_BYTES = array("I", (0x20011, 9)).tobytes(), 256
 
 
 def build_options(device: Any) -> str:
@@ -56,6 +58,8 @@ class LoadedKernel:
             self.handle = bundle and library.find_kernel(bundle, binary.entry.encode())
             library.release_bundle(bundle)
         if not self.handle:
+            if not device.has_aspect_fp16 and _NEEDS_FLOAT16 in binary.code[:_CAPABILITY_BYTES]:
+                raise TypeError(f"a value is float16, which {device.name} lacks: use float32")
             raise RuntimeError(f"the driver of {device.name} could not build {launch.kernel.origin.__name__}")
         weakref.finalize(self, library.release_kernel, self.handle).atexit = False
 
