@@ -130,3 +130,42 @@ def test_batches_of_matrices(rng):
     a, b = normal(rng, (2, 150, 200)), normal(rng, (2, 200, 125))
     result = dpa.matmul(on_device(a), on_device(b), precision="half")
     assert_rows_close(dpa.asnumpy(result), a.astype(float) @ b)
+
+
+def convolved(x, weight, **options):
+    frozen = dpa.freeze(on_device(weight))
+    return dpa.asnumpy(dpa.conv(viewed(x, "last"), frozen, precision="half", **options))
+
+
+def plain_convolution(x, weight, stride, padding=0):
+    """By pixel, with the channels last."""
+    padded = np.pad(x, [(0, 0), (0, 0), (padding,) * 2, (padding,) * 2])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, weight.shape[2:], (2, 3))
+    rows = windows[:, :, ::stride, ::stride].transpose(0, 2, 3, 1, 4, 5)
+    return plain_sum(rows.reshape(-1, weight[0].size), weight.reshape(len(weight), -1))
+
+
+def by_pixel(y):
+    return np.moveaxis(y, 1, -1).reshape(-1, y.shape[1])
+
+
+@pytest.mark.parametrize(("size", "inputs"), [(1, 70), (3, 33), (3, 401)])
+def test_each_pixel_of_a_convolution_has_its_own_scale(rng, size, inputs):
+    x, weight = normal(rng, (2, inputs, 9, 12)), normal(rng, (COLUMNS, inputs, size, size))
+    x *= np.logspace(-30, 30, 12, dtype="float32")
+    options = {"stride": 2, "padding": size // 2}
+    clean = convolved(x, weight, **options)
+    assert_rows_close(by_pixel(clean), plain_convolution(x, weight, **options))
+    x[0, 3, 2, 2], x[0, 5, 6, 8] = np.inf, np.nan
+    result, expected = convolved(x, weight, **options), plain_convolution(x, weight, **options)
+    assert_rows_close(by_pixel(result), expected)
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(by_pixel(result)[finite], by_pixel(clean)[finite])
+
+
+def test_a_transposed_convolution_whose_phases_lack_taps(rng):
+    x, weight = normal(rng, (1, 80, 7)), normal(rng, (80, COLUMNS, 2))
+    result = dpa.conv_transpose(viewed(x, "last"), dpa.freeze(on_device(weight)), stride=3, precision="half")
+    expected = np.zeros((1, COLUMNS, 7, 3))
+    expected[..., :2] = np.einsum("nip,iot->nopt", x, weight.astype(float))
+    assert_rows_close(by_pixel(dpa.asnumpy(result)), by_pixel(expected.reshape(1, COLUMNS, -1)[..., :-1]))

@@ -6,6 +6,8 @@
 A's row for a position starts at its staged pixel, and each tap is a K segment at a fixed offset from
 there, so no im2col matrix is made. B is one panel of the packed weights. It takes
 2 * outputs * taps * input channels operations, where a transposed convolution has only its phase's taps.
+
+For 16-bit `pairs`, `prepare` also rounds each staged pixel, by its own scales. A K block is then one tap.
 """
 
 from __future__ import annotations
@@ -14,7 +16,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ... import language as lang
 from ...language import Array, Pointer
@@ -22,19 +24,41 @@ from ...layout import CHANNELS_LAST, Tensor
 from ...planning.plan import DeviceInfo, Plan, ceil_div
 from ...problems import Convolution
 from ..blocks.copy import image_order
+from ..blocks.gemm.cpu import pairs
 from ..blocks.gemm.cpu.epilogue import Sums, add_to_sums
-from ..blocks.gemm.cpu.kernel import A, B, Placement, Prefetch, Tile, multiplier
+from ..blocks.gemm.cpu.kernel import (
+    A,
+    B,
+    Microkernel,
+    Placement,
+    Prefetch,
+    Tile,
+    load_row,
+    multiplier,
+    row_start,
+    spread_pitch,
+    store_row,
+)
 from ..blocks.gemm.cpu.packing import Term, pack_panels
-from ..blocks.gemm.cpu.schedule import Schedule, Segment, plan_schedule
+from ..blocks.gemm.cpu.schedule import Schedule, Segment, plan_blocks, plan_schedule
 from ..blocks.gemm.cpu.sharing import FETCH_TIME
 from .cpu_layer import Algorithm, LayerPlanner, Work, merged_groups, most_scratch
-from .cpu_tasks import Ahead, Kind, Layer, Task, all_finite, look_ahead, prefetch_ahead
+from .cpu_plain import plain_summer
+from .cpu_tasks import Ahead, Kind, Layer, Task, look_ahead, prefetch_ahead
 from .phases import Tap, refuse_extremes
 from .spatial_tiles import SINGLE, Extent, Tiling
 from .staging import Staging, plan_staging, staged_pitch, stager
 
 _FEWEST_OUTPUTS = 12
 _FEWEST_POSITIONS, _MOST_POSITIONS = 96, 512  # of a spatial tile: enough to pay for fetching its weights
+_FEWEST_PAIRED = 32  # input channels, to pay for scaling the sums after each tap; and output channels
+GAIN_OF_PAIRS = 1.5
+
+
+def takes_pairs(problem: Convolution, device: DeviceInfo) -> bool:
+    """The size of the images has no say, so that no result depends on the rest of its batch."""
+    is_allowed = problem.precision == "half" and problem.y.dtype != "float64" and device.has_quick_pairs
+    return is_allowed and min(problem.group_inputs, problem.group_outputs) >= _FEWEST_PAIRED
 
 
 def refuse(problem: Convolution, device: DeviceInfo) -> str | None:
@@ -46,6 +70,12 @@ def refuse(problem: Convolution, device: DeviceInfo) -> str | None:
     return refuse_extremes(problem, device)
 
 
+class _Rounded(NamedTuple):
+    pixels: Array  # (worker, staged pixel, word)
+    kc: int
+    kept: Array  # (worker, position, NR): the sums of the pairs, while the fallback runs
+
+
 class _Dense(NamedTuple):
     staging: Staging
     pixel_strides: Extent  # between the staged inputs of neighbouring positions
@@ -53,6 +83,7 @@ class _Dense(NamedTuple):
     sum_rows: Array  # and C's
     weights: Array  # (group, panel, tap, input channel, NR)
     schedule: Schedule  # with a product for each phase
+    rounded: Any  # `_Rounded` for pairs, or ()
 
 
 class _C(NamedTuple):
@@ -65,6 +96,7 @@ class _C(NamedTuple):
 def _algorithm(kind: Kind) -> Algorithm:
     lanes, nr = kind.shape.lanes, kind.shape.nr
     stage = stager(lanes, from_last=kind.from_last, to_last=True)
+    has_pairs, vectors, sum_plainly = kind.shape.has_pairs, kind.shape.vectors, plain_summer(kind.shape)
 
     @lang.unrolled
     def finish_tile(c: _C, tile: Tile, at: Placement) -> None:
@@ -76,8 +108,12 @@ def _algorithm(kind: Kind) -> Algorithm:
 
     @lang.device_func
     def prepare(task: Task, layer: Layer, dense: _Dense) -> int:
-        size, inputs = task.tile.size, dense.weights.shape[3]
-        stage(layer.x, task.group * inputs, inputs, task.tile, task.worker, dense.staging)
+        size, inputs = task.tile.size, layer.weight.shape[1] * layer.merged
+        staged = stage(layer.x, task.group * inputs, inputs, task.tile, task.worker, dense.staging)
+        if has_pairs:
+            pixels, kc = dense.rounded.pixels[task.worker], dense.rounded.kc
+            for pixel in range(pixels.shape[0]):
+                pairs.round_row(staged + pixel * dense.staging.pitch, inputs, kc, pixels.at(pixel))
         pixel_rows, sum_rows = dense.pixel_rows.at(task.worker), dense.sum_rows.at(task.worker)
         for line in range(size.n * size.d * size.h):
             n, d, h = lang.unravel(line, size[:3])
@@ -86,32 +122,70 @@ def _algorithm(kind: Kind) -> Algorithm:
                 sum_rows[line * size.w + w] = lang.offset((n, d, h, w), layer.sum_strides)
         return size.n * size.d * size.h * size.w
 
+    @lang.unrolled
+    def mend_row(sums: Pointer, kept: Pointer) -> None:
+        both = zip(load_row(kept, vectors, lanes), load_row(sums, vectors, lanes), strict=True)
+        store_row(sums, [lang.where(lang.fabs(old) < math.inf, old, new) for old, new in both])
+
+    @lang.device_func
+    def mend_sums(task: Task, phase: int, sums: Sums, positions: int, layer: Layer, kept: Array) -> None:
+        """Only those that are not finite get the fallback's values, so no other pixel changes."""
+        for i in range(positions):
+            store_row(kept.at(i), load_row(sums.start + row_start(sums.rows, i), vectors, lanes))
+        sum_plainly(task, layer.phases[phase], layer)
+        for i in range(positions):
+            mend_row(sums.start + row_start(sums.rows, i), kept.at(i))
+
+    @lang.unrolled
+    def pixels_of(dense: _Dense) -> Array:
+        return cast("Array", dense.rounded.pixels if has_pairs else dense.staging.memory)
+
     @lang.device_func
     def fill_sums(task: Task, phase: int, positions: int, layer: Layer, dense: _Dense) -> bool:
         first, total = layer.phases[phase].sums, lang.private_array(lanes)
         lang.store(total, lang.splat(0.0, lanes))
-        a = A(start=dense.staging.memory.at(task.worker), rows=dense.pixel_rows.at(task.worker), step=1)
+        a = A(start=pixels_of(dense).at(task.worker), rows=dense.pixel_rows.at(task.worker), step=1)
         b = B(start=dense.weights.at(task.group, task.panel), pitch=lanes, step=nr)
         sums = Sums(start=task.sums + first, rows=dense.sum_rows.at(task.worker), bias=-nr - first)
         c = _C(sums, total, look_ahead(task, phase, positions, kind, layer))
         multiply(a, b, c, positions, dense.schedule, phase)
-        return all_finite(lang.load(total, lanes))
+        is_finite = pairs.all_finite(lang.load(total, lanes))
+        if has_pairs and not is_finite:
+            mend_sums(task, phase, sums, positions, layer, dense.rounded.kept[task.worker])
+        return has_pairs or is_finite
 
     return Algorithm(prepare, fill_sums)
 
 
-def _pack_taps(plan: Plan, weight: Tensor, taps: Sequence[Sequence[Tap]], vectors: int, merged: int) -> Array:
-    return pack_panels(
-        plan, weight, [[Term(index)] for own in taps for index, _ in reversed(own)], vectors, merged
-    )
+def _pack_taps(
+    plan: Plan, weight: Tensor, taps: Sequence[Sequence[Tap]], shape: Microkernel, merged: int
+) -> Array:
+    blocks = [[Term(index)] for own in taps for index, _ in reversed(own)]
+    return pack_panels(plan, weight, blocks, shape.vectors, merged, shape.has_pairs)
+
+
+def _blocks_of_pairs(taps: Sequence[Segment], nr: int) -> list[list[Segment]]:
+    blocks = []
+    for a, b, depth in taps:
+        kc = pairs.k_block(depth)
+        for k in range(0, depth, kc):
+            start = a + pairs.start_in_a(k, kc), b + pairs.start_in_b(k, kc) * nr
+            blocks.append([Segment(*start, pairs.words(min(kc, depth - k)))])
+    return blocks or [[]]
 
 
 def plan_dense(problem: Convolution, plan: Plan) -> None:
-    layer, budget = LayerPlanner(problem, plan), plan.device.cache_bytes // 2 // plan.real_bytes
+    has_pairs = takes_pairs(problem, plan.device)
+    layer = LayerPlanner(problem, plan, numbers="scaled" if has_pairs else "reals")
+    budget = plan.device.cache_bytes // 2 // plan.real_bytes
     phases, inputs, pitch = layer.phases, layer.inputs, staged_pitch(layer.inputs, plan.lanes)
+    a_pitch = spread_pitch(pairs.row_words(inputs), plan.lanes) if has_pairs else pitch
 
     def too_large(tiling: Tiling, pixels: int) -> bool:
-        positions, elements = math.prod(tiling.size), pixels * pitch + math.prod(layer.sums_shape(tiling))
+        positions, elements = (
+            math.prod(tiling.size),
+            pixels * (pitch + a_pitch * has_pairs) + math.prod(layer.sums_shape(tiling)),
+        )
         if positions <= _FEWEST_POSITIONS:
             return elements * plan.real_bytes > most_scratch(plan.device)
         return elements > budget or positions > _MOST_POSITIONS or layer.is_uneven(tiling)
@@ -120,21 +194,31 @@ def plan_dense(problem: Convolution, plan: Plan) -> None:
     work = Work(math.prod, math.prod(problem.weight.shape[3:]) * inputs, staging)
     tiling, footprint = layer.cut(phases.shifts, SINGLE, too_large, work)
     shape, workers, positions = layer.kind.shape, layer.workers(tiling), math.prod(tiling.size)
-    weights = plan.for_any_size(_pack_taps, problem.weight, phases.taps, shape.vectors, layer.merged)
-    starts = itertools.count(0, inputs * shape.nr)
+    weights = plan.for_any_size(_pack_taps, problem.weight, phases.taps, shape, layer.merged)
+    starts = itertools.count(0, weights.shape[3] * shape.nr)
     products = [  # taps go in the pixels' order, so that neighbours join into one segment
-        [Segment(footprint.pixel(shift) * pitch, next(starts), inputs) for _, shift in reversed(taps)]
+        [Segment(footprint.pixel(shift) * a_pitch, next(starts), inputs) for _, shift in reversed(taps)]
         for taps in phases.taps
     ]
+    rounded: Any = ()
+    if has_pairs:
+        schedule = plan_blocks(plan, [_blocks_of_pairs(taps, shape.nr) for taps in products])
+        pixels, kept = (
+            plan.scratch((workers, *s)) for s in ((footprint.pixels, a_pitch), (positions, shape.nr))
+        )
+        rounded = _Rounded(pixels.array(), pairs.k_block(inputs), kept.array())
+    else:
+        schedule = plan_schedule(plan, products, a_step=1, b_step=shape.nr)
     dense = _Dense(
         staging=plan_staging(
             plan, footprint, layer.cells, pitch=pitch, lines=footprint.pixels, workers=workers
         ),
-        pixel_strides=footprint.position_strides(pitch),
+        pixel_strides=footprint.position_strides(a_pitch),
         pixel_rows=plan.scratch((workers, positions), "int64").array(),
         sum_rows=plan.scratch((workers, positions), "int64").array(),
         weights=weights,
-        schedule=plan_schedule(plan, products, a_step=1, b_step=shape.nr),
+        schedule=schedule,
+        rounded=rounded,
     )
     parts = len(products) * ceil_div(positions, shape.mr)
     layer.launch(_algorithm(layer.kind), dense, tiling, footprint, parts)

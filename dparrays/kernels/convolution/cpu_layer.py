@@ -119,7 +119,9 @@ def _tap_table(windows: Windows, padding: Space, strides: Shape) -> np.ndarray:
 class LayerPlanner:
     """The host's side. Its channels and groups are those after merging."""
 
-    def __init__(self, problem: Convolution, plan: Plan, lead: tuple[int, ...] = (0, 0, 0)) -> None:
+    def __init__(
+        self, problem: Convolution, plan: Plan, lead: tuple[int, ...] = (0, 0, 0), numbers: str = "reals"
+    ) -> None:
         self.problem, self.plan, self.merged = problem, plan, merged_groups(problem, plan.device)
         self.groups = problem.groups // self.merged
         self.inputs, self.outputs = problem.group_inputs * self.merged, problem.group_outputs * self.merged
@@ -130,7 +132,7 @@ class LayerPlanner:
         rows = phases.stride.h if phases.stride.h * phases.stride.w <= _MOST_PHASES else 1
         self.held = Extent(1, 1, rows, phases.stride.w)  # phases, along each axis
         self.kind = Kind(
-            shape=choose_microkernel(plan.device, plan.lanes, self.outputs),
+            shape=choose_microkernel(plan.device, plan.lanes, self.outputs, numbers),
             from_last=from_last or self.inputs == 1,  # one channel leaves nothing to transpose
             to_last=image_order(problem.y) == CHANNELS_LAST,
             epilogue=Epilogue(problem.activation.function, problem.residual is not None),

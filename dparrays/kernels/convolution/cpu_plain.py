@@ -65,7 +65,7 @@ def _reaching(task: Task, tap: Tap, box: int, layer: Layer) -> tuple[Extent, Ext
 
 @functools.cache
 def plain_summer(shape: Microkernel) -> Callable[[Task, Phase, Layer], None]:
-    multiply_block = macro_kernel(shape._replace(heights=(1,)), _add_to_columns)
+    multiply_block = macro_kernel(shape._replace(heights=(1,), numbers="reals"), _add_to_columns)
     vectors, lanes, nr, panel_size = shape.vectors, shape.lanes, shape.nr, _DEPTH * shape.nr
 
     @lang.device_func

@@ -6,12 +6,11 @@ They hold every phase along w, and along h too if there are few, so that y is wr
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from ... import language as lang
-from ...language import Array, Pointer, Records, Vec
+from ...language import Array, Pointer, Records
 from ...layout import Axes, Space
 from ...planning.plan import Tasks
 from ..blocks.copy.movers import mover
@@ -140,12 +139,6 @@ def prefetch_ahead(ahead: Ahead, kind: Kind, at: Placement) -> None:
         prefetch_part(results, ahead.y_box, ahead.y_part + tile)
 
     lang.when(at.is_last, prefetch_both)
-
-
-@lang.unrolled
-def all_finite(total: Vec) -> bool:
-    """Of the values that add up to this. A total that overflows only causes needless work."""
-    return cast("bool", lang.fabs(lang.lane_sum(total)) < math.inf)
 
 
 def sums_writer(kind: Kind) -> Callable[[Task, Phase, Layer], None]:

@@ -10,7 +10,7 @@ from ..blocks.copy import packed, packed_result
 from ..blocks.epilogue import output
 from ..blocks.gemm.cpu.outer_products import plan_outer_partials
 from ..blocks.gemm.cpu.products import plan_matmul
-from ..blocks.gemm.cpu.schedule import DEEPEST
+from ..blocks.gemm.cpu.schedule import DEEPEST, refuse_depth
 from ..blocks.gemm.thin import plan_sum
 from . import forms
 
@@ -33,6 +33,12 @@ def refuse_thin(problem: Linear, _device: DeviceInfo) -> str | None:
     return None
 
 
+def refuse_int8(problem: Linear, _device: DeviceInfo) -> str | None:
+    if problem.paired:
+        return "it takes no pairs"
+    return refuse_depth(problem.x.shape[2]) if 1 in problem.weight.strides[1:] else "the weight is strided"
+
+
 def _is_outer_product(problem: Linear) -> bool:
     """Unless the product is deep, transposing x for the plain product costs less than partial sums do."""
     (_, columns, depth), x, weight = problem.weight.shape, problem.x, problem.weight
@@ -43,7 +49,7 @@ def _is_outer_product(problem: Linear) -> bool:
     )
 
 
-def _plan_whole(problem: Linear, plan: Plan) -> None:
+def plan_whole(problem: Linear, plan: Plan) -> None:
     y, residual = problem.y, problem.residual and packed(plan, problem.residual)
     with nullcontext(y) if y.strides[2] == 1 and not residual else packed_result(plan, y) as y:
         a, b, c = problem.x.pick([1, 0, 2]), problem.weight.pick([0, 2, 1]), y.pick([1, 0, 2])
@@ -64,4 +70,4 @@ def plan_tiles(problem: Linear, plan: Plan) -> None:
         return
     filling = 2 * plan.device.compute_units // (ceil_div(rows, _TILE) * ceil_div(columns, _TILE))
     pieces = min(filling, depth // _SHORTEST_PIECE) if depth >= _DEEP else 1
-    forms.plan_split("cpu", _plan_whole, problem, plan, pieces, DEEPEST)
+    forms.plan_split("cpu", plan_whole, problem, plan, pieces, DEEPEST)

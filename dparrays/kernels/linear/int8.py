@@ -24,7 +24,7 @@ from ..blocks.gemm.thin import plan_thin
 from ..blocks.gemm.thin.gpu import suits_tensor_cores
 from ..blocks.loops import iterate
 from . import IMPLEMENTATIONS as FOR_FLOATS
-from . import forms, gpu
+from . import cpu, forms, gpu
 
 _PRODUCT = (
     Step("input", detail=0),
@@ -111,6 +111,7 @@ def _refuse_gpu_thin(problem: Linear, device: DeviceInfo) -> str | None:
 
 IMPLEMENTATIONS = (
     Implementation("cpu_thin", "cpu", partial(_plan_thin, "cpu"), _refuse_cpu_thin),
+    Implementation("cpu_tiles", "cpu", cpu.plan_whole, cpu.refuse_int8),
     Implementation("cpu_widened", "cpu", partial(_plan_widened, "cpu")),
     Implementation("gpu_thin", "gpu", partial(_plan_thin, "gpu"), _refuse_gpu_thin),
     Implementation("gpu_widened", "gpu", partial(_plan_widened, "gpu")),

@@ -25,9 +25,11 @@ from ....problems import Convolution
 from ...blocks.gemm.cpu import kernel as gemm
 from ...blocks.gemm.cpu.kernel import A, B, C, Microkernel, Placement, Prefetch, Tile
 from ...blocks.gemm.cpu.packing import pack_panels
+from ...blocks.gemm.cpu.pairs import all_finite
 from ...blocks.gemm.cpu.schedule import Schedule, Segment, plan_schedule
+from ..cpu_dense import GAIN_OF_PAIRS, takes_pairs
 from ..cpu_layer import Algorithm, LayerPlanner, Work, most_scratch
-from ..cpu_tasks import Ahead, Kind, Layer, Phase, Task, all_finite, look_ahead, prefetch_ahead
+from ..cpu_tasks import Ahead, Kind, Layer, Phase, Task, look_ahead, prefetch_ahead
 from ..margins import covered_stretches
 from ..phases import refuse_extremes
 from ..spatial_tiles import Tiling
@@ -47,7 +49,11 @@ def refuse(problem: Convolution, device: DeviceInfo) -> str | None:
         return "precision='direct' asks for plain sums"
     if reason := refuse_extremes(problem, device):
         return reason
-    return None if pays(problem, device, "frozen") else "its transforms would cost what they save"
+    if not pays(problem, device, "frozen"):
+        return "its transforms would cost what they save"
+    if takes_pairs(problem, device) and not pays(problem, device, "frozen", rival=GAIN_OF_PAIRS):
+        return "plain sums of 16-bit integers are quicker"
+    return None
 
 
 class _Winograd(NamedTuple):

@@ -30,10 +30,11 @@ from ....problems import Convolution
 from ...blocks.copy import with_unit_stride
 from ...blocks.gemm.cpu.kernel import A, B, C, Microkernel, added, choose_microkernel, macro_kernel, store_row
 from ...blocks.gemm.cpu.packing import Term, Terms, list_terms, plan_terms, row_combiner
+from ...blocks.gemm.cpu.pairs import all_finite
 from ...blocks.gemm.cpu.schedule import Segment
 from ...blocks.work import Address, claiming
 from ..cpu_layer import most_scratch
-from ..cpu_tasks import all_finite, input_of
+from ..cpu_tasks import input_of
 from ..lookahead import Lookahead, plan_inputs_lookahead, prefetch_part
 from ..margins import covered_stretches, within
 from ..phases import Phases

@@ -63,7 +63,11 @@ def _k_blocks(segments: Sequence[Segment], a_step: int, b_step: int) -> list[lis
 
 
 def plan_schedule(plan: Plan, products: Iterable[Sequence[Segment]], *, a_step: int, b_step: int) -> Schedule:
-    by_product = [_k_blocks(segments, a_step, b_step) for segments in products]
+    return plan_blocks(plan, [_k_blocks(segments, a_step, b_step) for segments in products])
+
+
+def plan_blocks(plan: Plan, by_product: Sequence[Sequence[Sequence[Segment]]]) -> Schedule:
+    """From each product's K blocks, of which it must have one at least."""
     blocks = list(itertools.chain(*by_product))
     return Schedule(
         products=plan.records(spans(by_product)),
