@@ -222,7 +222,7 @@ def test_an_integers_lowest_bit_becomes_a_mask():
 
 
 def test_an_unknown_option_is_refused():
-    with pytest.raises(Exception, match="no option 'frozen': its options are freeze and precision"):
+    with pytest.raises(Exception, match="no option 'frozen': its options are freeze, precision, weights"):
         compiled(torch.relu, frozen=True)(randn(3))
 
 

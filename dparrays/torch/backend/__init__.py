@@ -29,6 +29,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
+from ...arrays import weight_mode
 from ...graph.explanation import Left, ProgramExplanation
 from ...ops import arguments
 from ...planning.selector import UNTRACED
@@ -43,7 +44,7 @@ from .substitutes import substitute
 from .training import partition
 from .writes import minding_overlaps
 
-_OPTIONS = ("freeze", "precision")
+_OPTIONS = ("freeze", "precision", "weights")
 # Inductor's. They change nothing here, where launches are always replayed and kernels are chosen by rule.
 _MODES = (None, "default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _DECOMPOSED = (aten.tril, aten.triu, aten.isneginf, aten.isposinf, aten.fill.Tensor)  # in PyTorch's own way
@@ -83,15 +84,18 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`options` may have "freeze", a promise that weights do not change, and "precision"."""
+    """`options` may have "freeze", a promise that weights do not change, "precision" and "weights"."""
     options = options or {}
     if unknown := [name for name in options if name not in _OPTIONS]:
         raise ValueError(
-            f"the dparrays backend has no option {unknown[0]!r}: its options are {' and '.join(_OPTIONS)}"
+            f"the dparrays backend has no option {unknown[0]!r}: its options are {', '.join(_OPTIONS)}"
         )
     if mode not in _MODES:
         raise ValueError(f"mode must be one of {', '.join(map(repr, _MODES))}, not {mode!r}")
-    freeze = arguments.flag("freeze", options.get("freeze", False))
+    weights = weight_mode("weights", options.get("weights"))
+    freeze = arguments.flag("freeze", options.get("freeze", bool(weights)))
+    if weights and not freeze:
+        raise ValueError("weights='int8' keeps the weights as they are now, so freeze must not be False")
     precision = None if options.get("precision") is None else arguments.precision(options["precision"])
     values = (node.meta.get("example_value") for node in module.graph.nodes)
     if not any(isinstance(value, torch.Tensor) and is_served(value) for value in values):
@@ -112,7 +116,7 @@ def compile_graph(
         nonlocal facts
         facts = TracingContext.get().fw_metadata
         draw_seeds_at_once(graph)
-        return compile_stages(graph, precision, _frozen_inputs(facts) if freeze else ())
+        return compile_stages(graph, precision, _frozen_inputs(facts) if freeze else (), weights=weights)
 
     def compile_forward(graph: GraphModule, _inputs: Any) -> Any:
         # PyTorch refuses `retain_graph` if a backward pass may write over what was saved. Ours never does.

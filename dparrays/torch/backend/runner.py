@@ -86,9 +86,11 @@ class Runner:
         frozen: Collection[int] = (),
         visible: int | None = None,
         is_backward: bool = False,
+        weights: str | None = None,
     ) -> None:
         """Outputs after the `visible` ones may have any strides, as may a backward pass's inputs."""
         self.module, self.precision, self.visible, self.is_backward = module, precision, visible, is_backward
+        self.weights = weights
         self._boxed_call = True  # it takes its inputs as one list; wrappers copy this from the instance
         placeholders = module.graph.find_nodes(op="placeholder")
         noted = [node.meta.get("val") for node in placeholders]
@@ -199,7 +201,9 @@ class Runner:
         for known, translated in model.translations:
             if known == settings and (values := translated.symbols.evaluate(numbers)) is not None:
                 return translated, values
-        translated = Translated(self.module, inputs, self.varying, precisions, model.contents, self.visible)
+        translated = Translated(
+            self.module, inputs, self.varying, precisions, model.contents, self.visible, self.weights
+        )
         model.translations = [(settings, translated), *model.translations[: TRANSLATION_LIMIT - 1]]
         return translated, translated.symbols.examples
 

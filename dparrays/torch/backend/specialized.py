@@ -43,6 +43,7 @@ class Translated:
         precisions: dict[str, str],
         frozen: Mapping[int, str],
         visible: int | None,
+        weights: str | None = None,
     ) -> None:
         """Outputs after the `visible` ones are only saved for the backward pass."""
         device, placeholders = find_device(module), module.graph.find_nodes(op="placeholder")
@@ -56,6 +57,7 @@ class Translated:
         if device.type == "cpu" and not place.reads_host_memory:
             raise Unsupported("the CPU's driver cannot read PyTorch's memory")
         graph = Graph(place.info)
+        graph.weights = weights
         self.positions = {node: i for i, node in enumerate(placeholders)}
         self.passed: dict[Node, int] = {}  # the inputs that are outputs too, or viewed by them
         sizes = Sizes(placeholders, inputs, varying)
