@@ -13,7 +13,15 @@ from .workers import over_the_other
 
 ROOT = Path(__file__).parents[1]
 PAGES = ROOT / "README.md", ROOT / "docs/performance.md"
-_HEADLINES = ("programs", "convolutional", "float32", "transformers", "generate", "training")
+_HEADLINES = (
+    "programs",
+    "convolutional",
+    "float32",
+    "transformers",
+    "generate",
+    "training",
+    "training-transformers",
+)
 _PACKAGES = {EAGER: "PyTorch", "Inductor": "PyTorch"}
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from . import array_libraries, attention, single, sizes, whole
 from .cases import CASES
 from .layers import LAYERS
-from .models import CONVOLUTIONAL, MODELS, TRANSFORMERS
+from .models import CONVOLUTIONAL, MODELS, TRAINED, TRAINED_ON_A_GPU, TRAINED_TRANSFORMERS, TRANSFORMERS
 from .peers import RUNTIMES
 from .programs import PROGRAMS
 from .timing import EAGER, relative_difference
@@ -50,9 +50,21 @@ def _model_tables(on_gpu, with_inductor):
     peers, dtype, tolerance = (
         (trainers, "float16", 5e-2) if on_gpu else ((*trainers, *RUNTIMES), "float32", 2e-4)
     )
-    trained = inputs({name: model for name, model in MODELS.items() if model.trained}, 1 + on_gpu)
-    training = Table("training", "Training", whole.training, trained, trainers, "float32", 1e-2, at_once=4)
-    yield training._replace(dtype="bfloat16", tolerance=0.3) if on_gpu else training
+
+    def training(name, title, names, **more):
+        shapes = inputs({name: MODELS[name] for name in names}, 1 + on_gpu)
+        kind = ("bfloat16", 0.3) if on_gpu else ("float32", 1e-2)
+        return Table(name, title, whole.training, shapes, trainers, *kind, at_once=4)._replace(**more)
+
+    if on_gpu:
+        yield training("training", "Training", TRAINED_ON_A_GPU)
+        others = [name for name in (*TRAINED, *TRAINED_TRANSFORMERS) if name not in TRAINED_ON_A_GPU]
+        yield training("training-more", "Training other models", others)
+        memory = {"prepare": whole.training_memory, "peers": (EAGER,), "is_race": False}
+        yield training("training-memory", "Peak memory in training", TRAINED_ON_A_GPU, **memory)
+    else:
+        yield training("training", "Training convolutional models", TRAINED)
+        yield training("training-transformers", "Training transformers", TRAINED_TRANSFORMERS)
     inference = functools.partial(
         Table, prepare=whole.inference, peers=peers, dtype=dtype, tolerance=tolerance
     )

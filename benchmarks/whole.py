@@ -118,3 +118,17 @@ def training(job):
     orders = _in_its_orders(job.engine, model, x if job.device == "cpu" else x[: len(x) // 2].clone())
     calls = {order: _training_step(job, *pair) for order, pair in orders.items()}
     return timed(calls, on_cpu if job.device == "cpu" else queued)
+
+
+def training_memory(job):
+    """As PyTorch's allocator counts it, with the weights and the input."""
+    model, x = build(job.case, job.device)
+    step = _training_step(job, model, x := x[: len(x) // 2].clone())
+    result = digest(step())
+
+    def measure():
+        torch.cuda.reset_peak_memory_stats()
+        step()
+        return {"MiB": torch.cuda.max_memory_allocated() / 2**20}
+
+    return Trial(measure, {"first": result})

@@ -5,8 +5,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from .arrays import asarray, asnumpy, devices, freeze
-from .ops.attention import attention, attention_backward
 from .numpy import grad, jit, value_and_grad
+from .ops.attention import attention, attention_backward
 from .ops.batch_norm import batch_norm, batch_norm_backward
 from .ops.convolution import conv, conv_backward, conv_transpose, conv_transpose_backward
 from .ops.elementwise import activate, reorder

@@ -26,9 +26,9 @@ from dparrays.graph.passes import (
     simplify,
 )
 from dparrays.graph.passes.concatenation import place_parts
-from dparrays.graph.views import Reshape
+from dparrays.graph.views import Reshape, Slice
 from dparrays.layout import Tensor, dense_strides
-from dparrays.ops.convolution import CONV
+from dparrays.ops.convolution import CONV, CONV_TRANSPOSE
 from dparrays.ops.resize import RESIZE
 from dparrays.scalars.formulas import describe
 
@@ -97,6 +97,13 @@ def test_a_shift_goes_into_the_bias_unless_it_varies_in_a_channel_or_the_sum_is_
 def test_padding_goes_into_a_convolution_if_it_means_the_same_there(g, border, fill, own, padding):
     y = g.conv(g.pad(g.x, [(0, 0), (0, 0), (1, 2), (0, 1)], border, fill), padding=own)
     assert g.after(fold_padding, y)[-1].options["padding"] == padding
+
+
+def test_cropping_goes_into_a_transposed_convolution(g):
+    y = g.call(CONV_TRANSPOSE, x=g.x, weight=g.full((16, 16, 3, 3), 1.0, "float32"), padding=1)
+    crop = Slice((range(2), range(16), range(2, 8), range(5)))
+    options = g.after(fold_padding, g.view(y, crop))[-1].options
+    assert (options["padding"], options["output_size"]) == ([(3, 1), (1, 1)], [6, 5])
 
 
 def test_other_padding_becomes_concatenations(g):

@@ -8,16 +8,36 @@ import numpy as np
 
 from ...ops.extents import padding_pairs
 from ..builder import Graph
-from ..nodes import Node, Pad, Value
+from ..nodes import Node, Pad, Value, View
 from ..symbols import sizes_in
-from ..views import span
+from ..views import Slice, length_of, span
 from .common import changed, image_axes, is_call
 from .peeking import peek
 
 
+def _fold_cropping(graph: Graph, crop: Slice, y: Value) -> Sequence[Value] | None:
+    """That is a padding's gradient, and padding to a transposed convolution."""
+    conv = is_call(y.node, "conv_transpose")
+    if not conv or y.uses > 1 or "residual" in conv.names or not (axes := image_axes(conv)):
+        return None
+    padding, parts = conv.options["padding"], [crop.ranges[axis] for axis in axes[2:]]
+    starts, sizes = [part.start for part in parts], [*map(length_of, parts)]
+    if isinstance(padding, str) or sizes_in(starts) or any(part.step != 1 for part in crop.ranges):
+        return None
+    if not all(sizes) or any(length_of(crop.ranges[axis]) != y.shape[axis] for axis in axes[:2]):
+        return None
+    pairs = zip(padding_pairs(padding, len(parts)), starts, strict=True)
+    padding = [(before + start, after) for (before, after), start in pairs]
+    return changed(graph, conv, "cropping", {"padding": padding, "output_size": sizes})
+
+
 def fold_padding(graph: Graph) -> None:
     def rule(node: Node) -> Sequence[Value] | None:
-        conv = is_call(node, "conv")
+        if isinstance(node, View) and isinstance(node.look, Slice):
+            return _fold_cropping(graph, node.look, node.inputs[0])
+        conv = is_call(node, "conv", "conv_backward")
+        if conv and "x gradient" in conv.results:
+            return None
         pad = conv.operands["x"].node if conv else None
         if not conv or not isinstance(pad, Pad) or not (axes := image_axes(conv)):
             return None
