@@ -1,19 +1,7 @@
-"""The handlers, by family of operator."""
+"""The handlers, by family of operator. Importing a module files its own in the table."""
 
-from __future__ import annotations
+import importlib
+import pkgutil
 
-from ...graph.nodes import Value
-from ..table import handler
-from ..translation import Translation
-
-
-@handler("Add", "Mul", since=7)
-def arithmetic(t: Translation, a: Value, b: Value) -> Value:
-    return t.graph.map(t.node.op.lower(), a, b)
-
-
-@handler("Expand", host=["shape"])
-def expand(t: Translation, x: Value, shape: list[int]) -> Value:
-    from ...graph.views import broadcast_shapes
-
-    return t.graph.expand(x, broadcast_shapes([x.shape, tuple(shape)]))
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,0 +1,172 @@
+"""Operators that slide a window: convolutions, pooling, and the short-time Fourier transform."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ...graph import moving
+from ...graph.indexing import scatter
+from ...graph.nodes import Value, real_type
+from ...graph.products import matmul
+from ...graph.reductions import reduced
+from ...layout import dense_strides
+from ...ops import extents
+from ...ops.convolution import CONV, CONV_TRANSPOSE
+from ...ops.max_pool import MAX_POOL
+from ...ops.pooling import AVG_POOL
+from ..table import Unsupported, handler
+from ..translation import Translation
+from .common import Sizes, listed, scalar
+
+_LONGEST_FRAME = 4096  # beyond it, an FFT on the host is quicker than a product
+
+
+def geometry(
+    x: Value,
+    auto_pad: str = "NOTSET",
+    pads: Sizes = (),
+    strides: Sizes = (),
+    dilations: Sizes = (),
+    kernel_shape: Sizes = (),
+) -> dict[str, Any]:
+    """The attributes that all windows share, as our operations name them."""
+    rank = len(x.shape) - 2
+    pairs = [*zip(pads[:rank], pads[rank:], strict=True)] if pads and auto_pad != "VALID" else 0
+    padding = auto_pad.lower() if auto_pad.startswith("SAME") else pairs
+    return {"padding": padding, "stride": strides or 1, "dilation": dilations or 1, "window": kernel_shape}
+
+
+@handler("Conv")
+def conv(
+    t: Translation, x: Value, weight: Value, bias: Value | None = None, group: int = 1, **window: Any
+) -> Value:
+    return t.graph.call(
+        CONV, x=x, weight=weight, bias=bias, groups=group, precision=t.precision, **geometry(x, **window)
+    )
+
+
+@handler("ConvTranspose")
+def conv_transpose(
+    t: Translation,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    group: int = 1,
+    output_padding: Sizes = (),
+    output_shape: Sizes = (),
+    **window: Any,
+) -> Value:
+    options = geometry(x, **window) | {"groups": group, "output_padding": output_padding or 0}
+    if output_shape:
+        options["output_size"] = output_shape[2 - len(x.shape) :]
+        options["padding"] = "same_upper" if options["padding"] == "same_upper" else "same_lower"
+    return t.graph.call(CONV_TRANSPOSE, x=x, weight=weight, bias=bias, precision=t.precision, **options)
+
+
+def _axes(x: Value, options: dict[str, Any], ceil_mode: int) -> list[extents.Axis]:
+    windows = extents.pooling_windows(
+        len(x.shape) - 2, options["window"], options["stride"], options["dilation"]
+    )
+    return extents.gathering_axes(
+        x.shape[2:], [w.adjoint() for w in windows], options["padding"], bool(ceil_mode)
+    )
+
+
+def _window_sums(t: Translation, x: Value, axes: list[extents.Axis], fill: float = 0) -> Value:
+    """Along the last axes. Padding holds `fill`, and what hangs over beyond it holds zeros."""
+    for at, (window, before, after, count) in enumerate(axes, len(x.shape) - len(axes)):
+        over = max((count - 1) * window.down_stride + window.reach - (before + x.shape[at] + after), 0)
+        for pair, value in ((before, after), fill), ((0, over), 0):
+            x = t.graph.pad(x, [pair if a == at else (0, 0) for a in range(len(x.shape))], fill=value)
+        cells = moving.windows(t.graph, x, at, count, window.size, window.down_stride, window.dilation)
+        x = reduced(t.graph, cells, "sum", (at + 1,), keep=False)
+    return x
+
+
+@handler("AveragePool")
+def average_pool(
+    t: Translation, x: Value, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any
+) -> Value:
+    graph, options = t.graph, geometry(x, **window)
+    axes = _axes(x, options, ceil_mode)
+    if len(axes) <= 3 and all(
+        a.window.dilation == 1 and max(a.before, a.after) < a.window.size for a in axes
+    ):
+        return graph.call(AVG_POOL, x=x, ceil_mode=ceil_mode, count_include_pad=count_include_pad, **options)
+    real = real_type(x.dtype)
+    counts = _window_sums(t, graph.full(x.shape[2:], 1, real), axes, count_include_pad)
+    return graph.map("truediv", _window_sums(t, graph.cast(x, real), axes), counts, dtype=x.dtype)
+
+
+@handler("LpPool")
+def lp_pool(t: Translation, x: Value, ceil_mode: int = 0, p: int = 2, **window: Any) -> Value:
+    powers = t.graph.map("pow", t.graph.map("abs", x, dtype=real_type(x.dtype)), p)
+    return t.graph.map(
+        "pow", _window_sums(t, powers, _axes(x, geometry(x, **window), ceil_mode)), 1 / p, dtype=x.dtype
+    )
+
+
+@handler("LRN")
+def local_norm(
+    t: Translation, x: Value, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1
+) -> Value:
+    graph, widths = t.graph, [((size - 1) // 2, size // 2) if a == 1 else (0, 0) for a in range(len(x.shape))]
+    squares = graph.pad(graph.map("square", x, dtype=real_type(x.dtype)), widths)
+    total = reduced(graph, moving.windows(graph, squares, 1, x.shape[1], size, 1), "sum", (2,), keep=False)
+    return graph.map("mul", x, graph.map("pow", graph.map("linear", total, alpha / size, bias), -beta))
+
+
+@handler("MaxPool")
+def max_pool(
+    t: Translation, x: Value, ceil_mode: int = 0, storage_order: int = 0, **window: Any
+) -> list[Value]:
+    graph, options = t.graph, {"x": x, "ceil_mode": ceil_mode, "return_indices": t.is_used(1)}
+    found, space = graph.results(MAX_POOL, options | geometry(x, **window)), x.shape[2:]
+    if not (cells := found.get("indices")):
+        return [found["out"]]
+    # ONNX numbers the cells of all channels together.
+    lines = graph.reshape(graph.positions(x.shape[0] * x.shape[1]), (*x.shape[:2], *[1] * len(space)))
+    indices = graph.map("mul", lines, math.prod(space))
+    for axis, step in enumerate(dense_strides(space)) if storage_order else ():
+        place = graph.map("mod", graph.map("floordiv", cells, step), space[axis])
+        indices = graph.map("add", indices, graph.map("mul", place, math.prod(space[:axis])))
+    return [found["out"], indices if storage_order else graph.map("add", indices, cells)]
+
+
+@handler("MaxUnpool", host=["shape"])
+def max_unpool(t: Translation, x: Value, indices: Value, shape: Sizes | None = None, **window: Any) -> Value:
+    options = geometry(x, **window)
+    windows = extents.pooling_windows(len(x.shape) - 2, options["window"], options["stride"])
+    axes = extents.spreading_axes(x.shape[2:], windows, options["padding"], 0, shape and shape[2:])
+    shape = *x.shape[:2], *(axis.outputs for axis in axes)
+    zeros = t.graph.full([math.prod(shape)], 0, x.dtype)
+    return t.graph.reshape(scatter(t.graph, zeros, [indices], x, wraps=False), shape)
+
+
+@handler("STFT", host=["hop", "length"])
+def stft(
+    t: Translation, x: Value, hop: Any, window: Value | None = None, length: Any = None, onesided: int = 1
+) -> Value:
+    """The frames times a table of windowed waves."""
+    graph, hop, step = t.graph, scalar(hop), t.graph.map
+    size = int(scalar(listed(length) or (window.size if window else x.shape[1])))
+    if x.shape[2:] not in ((), (1,)) or not 0 < size <= min(_LONGEST_FRAME, x.shape[1]) or hop < 1:
+        raise Unsupported("its signal is complex, or its frames are too long")
+    bins, frames = size // 2 + 1 if onesided else size, (x.shape[1] - size) // hop + 1
+    # Angles count in quarters of a step. The imaginary part is the real one a quarter turn later.
+    angles = step(
+        "mul",
+        step("mul", graph.along(graph.positions(size), 0, 3), 4),
+        graph.along(graph.positions(bins), 1, 3),
+    )
+    angles = step("mod", step("add", angles, step("mul", graph.positions(2), size)), 4 * size)
+    angles = step(
+        "sub", step("abs", step("sub", angles, 2 * size)), size
+    )  # of a sine, whose zeros are then exact
+    waves = step("sin", step("mul", angles, math.pi / 2 / size, dtype=graph.widest_float))
+    waves = graph.cast(step("mul", waves, graph.along(window, 0, 3)) if window else waves, x.dtype)
+    cells = moving.windows(graph, graph.reshape(x, x.shape[:2]), 1, frames, size, hop)
+    return graph.reshape(
+        matmul(graph, cells, graph.reshape(waves, [size, 2 * bins])), [x.shape[0], frames, bins, 2]
+    )
