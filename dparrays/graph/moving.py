@@ -53,6 +53,11 @@ def repeat(graph: Graph, x: Value, count: int, axis: int) -> Value:
     return graph.reshape(spread, resized(x.shape, axis, size * count))
 
 
+def pad_along(graph: Graph, x: Value, axis: int, before: int, after: int, fill: float = 0) -> Value:
+    rank = len(x.shape)
+    return graph.pad(x, [(before, after) if a == axis % rank else (0, 0) for a in range(rank)], fill=fill)
+
+
 def windows(
     graph: Graph, x: Value, axis: int, count: int, size: int, stride: int, dilation: int = 1
 ) -> Value:

@@ -127,8 +127,9 @@ def pad(
     """A negative width cuts first."""
     widths, axes = [(0, 0)] * len(x.shape), axes_in(axes or [*range(len(x.shape))], len(x.shape))
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        (size,) = _shape([before + x.shape[axis] + after])
         x = t.graph.cut(x, axis, slice(max(-before, 0), after if after < 0 else None))
-        widths[axis] = max(before, 0), max(after, 0)
+        widths[axis] = (max(before, 0), max(after, 0)) if x.shape[axis] else (0, size)
     if mode != "constant" and (mode not in ("reflect", "edge", "wrap") or not x.size):
         raise Unsupported(f"it has the mode {mode!r}, or no elements")
     return t.graph.pad(x, widths, mode, scalar(listed(value) or 0))

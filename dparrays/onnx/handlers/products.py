@@ -8,6 +8,7 @@ from typing import Any
 from ...dtypes import FLOAT_TYPES
 from ...graph import products
 from ...graph.attention import attend
+from ...graph.moving import pad_along
 from ...graph.nodes import Value
 from ..table import Unsupported, handler
 from ..translation import Translation
@@ -78,8 +79,10 @@ def attention(
     keys = k.shape[2] - spare if is_placed else k.shape[2]
     if mask:
         mask = mask if mask.dtype == "bool" else graph.cast(mask, q.dtype)
-        widths = [*[(0, 0)] * (len(mask.shape) - 1), (0, max(keys - mask.shape[-1], 0))]
-        mask = graph.cut(graph.pad(mask, widths, fill=mask.dtype != "bool" and -math.inf), -1, slice(keys))
+        mask = pad_along(
+            graph, mask, -1, 0, max(keys - mask.shape[-1], 0), mask.dtype != "bool" and -math.inf
+        )
+        mask = graph.cut(mask, -1, slice(keys))
     options = {
         "causal": is_causal,
         "window": left_window_size + 1 or None,

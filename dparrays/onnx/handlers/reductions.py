@@ -9,7 +9,7 @@ import numpy as np
 
 from ...dtypes import FLOAT_TYPES
 from ...graph.indexing import take_along_axis
-from ...graph.moving import flip
+from ...graph.moving import flip, pad_along
 from ...graph.nodes import Value, real_type
 from ...graph.reductions import reduced
 from ...graph.scans import scan, sorted_end
@@ -103,8 +103,7 @@ def running(t: Translation, x: Value, axis: Any, exclusive: int = 0, reverse: in
     graph, axis, is_product = t.graph, axis_in(scalar(axis), len(x.shape)), t.node.op == "CumProd"
     y = scan(graph, flip(graph, x, axis) if reverse else x, "mul" if is_product else "add", axis)
     if exclusive:
-        widths = [(int(a == axis), 0) for a in range(len(x.shape))]
-        y = graph.cut(graph.pad(y, widths, fill=int(is_product)), axis, slice(-1))
+        y = graph.cut(pad_along(graph, y, axis, 1, 0, int(is_product)), axis, slice(-1))
     return flip(graph, y, axis) if reverse else y
 
 

@@ -75,10 +75,11 @@ def _axes(x: Value, options: dict[str, Any], ceil_mode: int) -> list[extents.Axi
 
 def _window_sums(t: Translation, x: Value, axes: list[extents.Axis], fill: float = 0) -> Value:
     """Along the last axes. Padding holds `fill`, and what hangs over beyond it holds zeros."""
-    for at, (window, before, after, count) in enumerate(axes, len(x.shape) - len(axes)):
-        over = max((count - 1) * window.down_stride + window.reach - (before + x.shape[at] + after), 0)
-        for pair, value in ((before, after), fill), ((0, over), 0):
-            x = t.graph.pad(x, [pair if a == at else (0, 0) for a in range(len(x.shape))], fill=value)
+    first = len(x.shape) - len(axes)
+    x = t.graph.pad(x, [(0, 0)] * first + [(axis.before, axis.after) for axis in axes], fill=fill)
+    for at, (window, _, _, count) in enumerate(axes, first):
+        over = max((count - 1) * window.down_stride + window.reach - x.shape[at], 0)
+        x = moving.pad_along(t.graph, x, at, 0, over)
         cells = moving.windows(t.graph, x, at, count, window.size, window.down_stride, window.dilation)
         x = reduced(t.graph, cells, "sum", (at + 1,), keep=False)
     return x
@@ -111,8 +112,10 @@ def lp_pool(t: Translation, x: Value, ceil_mode: int = 0, p: int = 2, **window: 
 def local_norm(
     t: Translation, x: Value, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1
 ) -> Value:
-    graph, widths = t.graph, [((size - 1) // 2, size // 2) if a == 1 else (0, 0) for a in range(len(x.shape))]
-    squares = graph.pad(graph.map("square", x, dtype=real_type(x.dtype)), widths)
+    graph = t.graph
+    squares = moving.pad_along(
+        graph, graph.map("square", x, dtype=real_type(x.dtype)), 1, (size - 1) // 2, size // 2
+    )
     total = reduced(graph, moving.windows(graph, squares, 1, x.shape[1], size, 1), "sum", (2,), keep=False)
     return graph.map("mul", x, graph.map("pow", graph.map("linear", total, alpha / size, bias), -beta))
 
