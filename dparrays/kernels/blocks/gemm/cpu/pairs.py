@@ -34,7 +34,9 @@ SMALLEST_SCALE = 2.0**-126  # float32's least normal number, whose inverse is fi
 LARGEST_WEIGHT = 2.0**106  # beyond which a tile times b's scale might overflow, before a's scale mends it
 _SAFE_SQUARES, _GAIN = (2.0**-80, 2.0**100), 2.0**80  # a sum of squares outside is taken again, with a gain
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
-_SHALLOWEST, _FEWEST_COLUMNS, _FEWEST_ROWS = 16, 16, 16
+# Rounding an element of A, or storing one of C, takes about as long as pairs save on so many multiply-adds.
+_BREAK_EVEN = 32
+_FEWEST_ROWS = 64  # to pay for rounding B in each call
 _LANES = 16  # for A, on every CPU
 
 
@@ -42,7 +44,7 @@ def pay(plan: Plan, rows: int, depth: int, columns: int, is_frozen: bool) -> boo
     """Whether they are quicker than floats. With a frozen B, the number of rows has no say."""
     if plan.real != "float32" or not plan.device.has_quick_pairs:
         return False
-    return depth >= _SHALLOWEST and columns >= _FEWEST_COLUMNS and (is_frozen or rows >= _FEWEST_ROWS)
+    return depth * columns >= _BREAK_EVEN * (depth + columns) and (is_frozen or rows >= _FEWEST_ROWS)
 
 
 def k_block(depth: int) -> int:
