@@ -45,6 +45,13 @@ def _show_cache(options: argparse.Namespace) -> int:
     return 0
 
 
+def _bench(options: argparse.Namespace) -> int:
+    from .onnx.bench import run_bench  # it needs the `onnx` extra
+
+    settings = {name: getattr(options, name) for name in ("device", "precision", "weights")}
+    return run_bench(options.model, options.shape, **settings)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="dparrays", description="Neural-network operations on device arrays."
@@ -60,13 +67,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands.add_parser("devices", help="list the devices, and say what others would need").set_defaults(
         run=_show_devices
     )
+    bench = commands.add_parser("bench", help="time an ONNX model, beside ONNX Runtime if that is installed")
+    bench.add_argument("model", metavar="MODEL.onnx")
+    bench.add_argument(
+        "--shape",
+        action="append",
+        default=[],
+        metavar="x=1,3,224,224",
+        help="of an input; sizes that the model leaves open are otherwise 1",
+    )
+    bench.add_argument("--device", help="a name from `dparrays devices`")
+    bench.add_argument("--precision", default="float32", help="of products, as in `dparrays.linear`")
+    bench.add_argument("--weights", choices=["int8"], help="narrow the weights of products")
+    bench.set_defaults(run=_bench)
     stored = commands.add_parser("cache", help="show the cache of compiled kernels")
     stored.add_argument("--clear", action="store_true", help="remove the compiled kernels")
     stored.set_defaults(run=_show_cache)
     options = parser.parse_args(arguments)
     try:
         return int(options.run(options))
-    except (ImportError, MemoryError, OSError, RuntimeError, ValueError) as error:
+    except (ImportError, IndexError, MemoryError, OSError, RuntimeError, ValueError) as error:
         print(f"dparrays: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -1,6 +1,8 @@
+import json
 import re
 import runpy
 import sys
+import wave
 
 import numpy as np
 import onnx
@@ -94,56 +96,28 @@ def test_classify_gives_transformers_probabilities(tmp_path):
     assert python("examples/classify.py", tmp_path / "flower.png").stdout.splitlines()[0].endswith(best)
 
 
-def small_voice():
-    """A HiFi-GAN with random weights, named and wired as Piper exports it."""
-    rng, nodes, weights = np.random.default_rng(0), [], []
-
-    def add(op, name, *inputs, **attributes):
-        nodes.append(onnx.helper.make_node(op, inputs, [name], f"/dec/{name}/{op}", **attributes))
-        return name
-
-    def constant(values):
-        weights.append(onnx.numpy_helper.from_array(np.float32(values), f"weight {len(weights)}"))
-        return weights[-1].name
-
-    def conv(name, x, size, outputs=16, op="Conv", stride=1, dilation=1):
-        parameters = map(
-            constant, (rng.standard_normal((outputs, 16, size)) / 10, rng.standard_normal(outputs) / 10)
-        )
-        return add(
-            op,
-            name,
-            x,
-            *parameters,
-            strides=[stride],
-            dilations=[dilation],
-            pads=[(size - 1) * dilation // 2] * 2,
-        )
-
-    def leaky(x, alpha=0.1):
-        return add("LeakyRelu", f"leaky {len(nodes)}", x, alpha=alpha)
-
-    x = conv("conv_pre", "z", 7)
-    for stage in range(2):
-        x, outputs = conv(f"ups.{stage}", leaky(x), 8, op="ConvTranspose", stride=4), []
-        for block in range(3):
-            y = x
-            for i in range(2):
-                step = conv(
-                    f"resblocks.{3 * stage + block}/convs.{i}", leaky(y), 3 + 2 * block, dilation=1 + i
-                )
-                y = add("Add", f"add {len(nodes)}", step, y)
-            outputs.append(y)
-        x = add("Div", f"mean {stage}", add("Sum", f"sum {stage}", *outputs), constant(3))
-    add("Tanh", "output", conv("conv_post", leaky(x, 0.01), 7, outputs=1))
-    graph = onnx.helper.make_graph(nodes, "voice", [], [], weights)
-    return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 15)], ir_version=8)
-
-
-def test_the_voices_decoder_matches_onnx_runtime():
-    model, latents = small_voice(), np.random.default_rng(1).standard_normal((1, 16, 23), "float32")
-    (expected,) = speak.session(model, ["z"], ["output"]).run(None, {"z": latents})
-    np.testing.assert_allclose(speak.Decoder(model)(latents), expected[:, 0], atol=1e-4, rtol=0)
+def test_a_voice_is_fed_what_it_asks_for_and_its_samples_are_written(tmp_path, monkeypatch):
+    text = """<opset_import: ["": 15]>
+        voice (int64[1, n] input, int64[1] input_lengths, float[3] scales) => (float[1, 1, n] output) {
+            ids = Cast<to=1>(input)
+            first = Constant<value_ints=[0]>()
+            noise = Gather(scales, first)
+            samples = Mul(ids, noise)
+            output = Unsqueeze(samples, first)
+        }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "voice.onnx")
+    settings = {
+        "inference": {"noise_scale": 0.25, "length_scale": 1, "noise_w": 0},
+        "audio": {"sample_rate": 8000},
+    }
+    (tmp_path / "voice.onnx.json").write_text(json.dumps(settings))
+    monkeypatch.setattr(speak, "sentences", lambda *_: [[1, 2], [4, 0, 3]])
+    monkeypatch.setattr(
+        sys, "argv", ["", "a. b.", str(tmp_path / "a.wav"), "--voice", str(tmp_path / "voice.onnx")]
+    )
+    speak.main()
+    with wave.open(str(tmp_path / "a.wav")) as file:
+        assert np.frombuffer(file.readframes(9), "<i2").tolist() == [8192, 16384, 32767, 0, 24575]
 
 
 def test_a_dask_cluster_equals_one_device():

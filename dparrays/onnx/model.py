@@ -9,6 +9,7 @@ import math
 import os
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -116,13 +117,12 @@ def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {"" if each.domain == "ai.onnx" else each.domain: each.version for each in imports}
 
 
-def _parse(source: Any) -> tuple[onnx.ModelProto, str | None]:
-    """With the folder of its external data."""
+def _parse(source: Any) -> tuple[onnx.ModelProto, Path | None]:
     try:
         if isinstance(source, (bytes, bytearray, memoryview)):
             return onnx.load_model_from_string(bytes(source)), None
         if isinstance(source, (str, os.PathLike)):
-            return onnx.load(source, "protobuf", False), os.path.dirname(os.path.abspath(source))
+            return onnx.load(source, "protobuf", False), Path(source).absolute()
     except DecodeError as error:
         raise ValueError(f"this is no ONNX model, or a truncated or too deeply nested one: {error}") from None
     raise TypeError(f"the model must be a path or bytes, not {type(source).__name__}")
@@ -130,7 +130,7 @@ def _parse(source: Any) -> tuple[onnx.ModelProto, str | None]:
 
 class Model:
     def __init__(self, source: Any) -> None:
-        proto, self._folder = _parse(source)
+        proto, self._path = _parse(source)
         graph, self.opsets = proto.graph, _opsets(proto.opset_import)
         if not graph.output or not self.opsets:
             raise ValueError("this is no ONNX model, or a truncated one: it has no outputs or names no opset")
@@ -180,11 +180,21 @@ class Model:
                 array = np.zeros(dims, values.dtype)
                 array[tuple(at.T) if at.ndim > 1 else np.unravel_index(at, dims)] = values
                 return array
-            if tensor.data_location == onnx.TensorProto.EXTERNAL and self._folder is None:
-                raise ValueError("its data is external, so the model has to be given by its path")
-            return numpy_helper.to_array(tensor, self._folder or "")
+            is_external = tensor.data_location == onnx.TensorProto.EXTERNAL
+            return numpy_helper.to_array(tensor, self._locate(tensor) if is_external else "")
         except (onnx.checker.ValidationError, LookupError, OSError, TypeError, ValueError) as error:
             raise ValueError(f"cannot read tensor {name!r} of shape {dims}: {error}") from None
+
+    def _locate(self, tensor: onnx.TensorProto) -> str:
+        """The folder of its data. A model hub's cache links both that and the model to one other folder."""
+        if not self._path:
+            raise ValueError("its data is external, so the model has to be given by its path")
+        entry = {entry.key: entry for entry in tensor.external_data}["location"]
+        file = (self._path.parent / entry.value).resolve()
+        if not any(map(file.is_relative_to, (self._path.parent.resolve(), self._path.resolve().parent))):
+            raise ValueError(f"its data, {entry.value!r}, lies outside the model's folder")
+        entry.value = file.name
+        return str(file.parent)
 
     def _define(self, names: Iterable[str], scope: Scope, is_top: bool = False) -> None:
         suffix = "" if is_top else f" #{next(self._serials)}"

@@ -14,8 +14,10 @@ from ..arrays import READERS, asnumpy, refuse_masks
 from ..backends.place import Place
 from ..dtypes import type_name
 from ..graph.explanation import ProgramExplanation
+from ..ops.arguments import word
 from ..planning import threads
 from ..planning.selector import thread_state
+from ..problems import PRECISIONS
 from .model import Declared, Model, needed
 from .stages import Context, Stage
 from .translation import Weights
@@ -96,7 +98,7 @@ class InferenceSession:
         precision: str = "float32",
         weights: str | None = None,
     ) -> None:
-        self._precision, self._narrow = precision, weights
+        self._precision, self._narrow = word("precision", precision, PRECISIONS), weights
         self._threads = getattr(sess_options, "intra_op_num_threads", 0) or sys.maxsize
         device = _provider_device(providers, provider_options) if device is None else device
         self._place = None if device is None else backends.find_place(device)
