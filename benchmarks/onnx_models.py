@@ -1,6 +1,7 @@
 """ONNX files: published models against ONNX Runtime, and exported ones against the backend."""
 
 import functools
+import importlib
 import itertools
 import json
 import random
@@ -8,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,7 +47,7 @@ def _kokoro_phonemes(rng, length):
 class Published(NamedTuple):
     repository: str
     file: str
-    make_feed: object
+    make_feed: Callable
     lengths: range
     text: str
 
@@ -89,7 +91,8 @@ else:
 session = InferenceSession(sys.argv[2])
 session.run(None, dict(np.load(sys.argv[3])))
 seconds, status = time.perf_counter() - start, open("/proc/self/status").read()
-print(json.dumps({"the first answer, s": seconds, "resident, MiB": int(re.search(r"VmRSS:\\s*(\\d+)", status)[1]) / 1024}))
+resident = int(re.search(r"VmRSS:\\s*(\\d+)", status)[1]) / 1024
+print(json.dumps({"the first answer, s": seconds, "resident, MiB": resident}))
 """
 
 
@@ -143,12 +146,12 @@ def exported(job):
     from dparrays.onnx import InferenceSession
 
     model, x = build(job.case, job.device, getattr(torch, job.dtype))
-    calls = {}
+    calls, feed = {}, x.numpy() if job.device == "cpu" else importlib.import_module("cupy").asarray(x)
     for variant, dynamo in (("first", False), ("last", True)):
         path = Path(job.folder, f"{job.engine} {variant}.onnx")
         with warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")
             torch.onnx.export(model, (x,), path, input_names=["x"], opset_version=20, dynamo=dynamo)
-        feed = x.numpy() if job.device == "cpu" else __import__("cupy").asarray(x)
+
         calls[variant] = functools.partial(InferenceSession(path).run, None, {"x": feed})
     return timed(calls, on_cpu if job.device == "cpu" else queued, lambda results: results[0])

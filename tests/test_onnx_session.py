@@ -47,7 +47,8 @@ def translations(monkeypatch):
     return made
 
 
-SCALED = """scaled (float[n, 2] x, float[2] scale) => (float[n, 2] y, float[n, 2] z) <float[2] scale = {2, 3}> {
+SCALED = """scaled (float[n, 2] x, float[2] scale) => (float[n, 2] y, float[n, 2] z)
+    <float[2] scale = {2, 3}> {
     y = Mul(x, scale)
     z = Add(y, y)
 }"""
@@ -274,7 +275,8 @@ def test_zero_in_a_reshape_keeps_that_size(target):
 
 
 def test_sizes_that_depend_on_the_data(translations):
-    text = """g (int64[n] x) => (int64[m] steps, int64[1, k] at, int64[1] count) <int64 zero = {0}, int64 one = {1}> {
+    text = """g (int64[n] x) => (int64[m] steps, int64[1, k] at, int64[1] count)
+        <int64 zero = {0}, int64 one = {1}> {
         twice = Add(x, x)
         limit = Gather(twice, zero)
         steps = Range(zero, limit, one)
@@ -302,8 +304,10 @@ def test_if(source):
     agree(text, [{"x": floats(n), "k": np.array(n - 1)} for n in (2, 5, 2, 6, 3)])
 
 
-LOOP = """g (int64 trips, bool goes, float[2] x, float[2] step) => (float[2] last, float[k, 2] all) <float[2] step = {1, 1}> {
-    last, all = Loop(trips, goes, x) <body = b (int64 i, bool c, float[2] s) => (bool more, float[2] next, float[2] seen) {
+LOOP = """g (int64 trips, bool goes, float[2] x, float[2] step) => (float[2] last, float[k, 2] all)
+    <float[2] step = {1, 1}> {
+    last, all = Loop(trips, goes, x) <body = b (int64 i, bool c, float[2] s)
+        => (bool more, float[2] next, float[2] seen) {
         four = Constant<value_int=4>()
         more = Greater(four, i)
         next = Add(s, step)
@@ -329,7 +333,8 @@ def test_a_loop_whose_state_grows_and_a_sequence(translations):
     text = """g (int64 trips, float[n] x) => (float[m] grown, float[k] joined) <bool yes = {1}> {
         none = SequenceEmpty()
         grown, parts = Loop(trips, yes, x, none) <
-            body = b (int64 i, bool c, float[p] s, seq(float[q]) before) => (bool d, float[r] next, seq(float[t]) after) {
+            body = b (int64 i, bool c, float[p] s, seq(float[q]) before)
+                => (bool d, float[r] next, seq(float[t]) after) {
                 d = Identity(c)
                 next = Concat<axis=0>(s, x)
                 after = SequenceInsert(before, s)
@@ -344,7 +349,10 @@ def test_scan_along_other_axes_and_backwards():
     text = """g (float[2] start, float[2, n] x) => (float[2] total, float[2, n] sums) {
         total, sums = Scan(start, x) <num_scan_inputs=1, scan_input_axes=[1], scan_input_directions=[1],
             scan_output_axes=[-1], scan_output_directions=[1],
-            body = b (float[2] s, float[2] item) => (float[2] next, float[2] seen) { next = Add(s, item) seen = Identity(next) }>
+            body = b (float[2] s, float[2] item) => (float[2] next, float[2] seen) {
+                next = Add(s, item)
+                seen = Identity(next)
+            }>
     }"""
     agree(text, [{"start": floats(2), "x": floats(2, n)} for n in (5, 1)])
 
@@ -395,5 +403,6 @@ def test_bench(tmp_path, capsys, monkeypatch):
 
 
 def test_it_imports_no_other_engine():
-    code = "import sys, dparrays.onnx; print({'torch', 'onnxruntime', 'onnx.reference', 'numba'} & set(sys.modules))"
+    heavy = {"torch", "onnxruntime", "onnx.reference", "numba"}
+    code = f"import sys, dparrays.onnx; print({heavy} & set(sys.modules))"
     assert python("-c", code).stdout == "set()\n"

@@ -91,6 +91,7 @@ class Translation:
         self.dataless: dict[str, Node] = {}  # the makers of values that follow from constants and sizes
         self._made: dict[object, Value] = {}
         self._hosts: dict[Value, Any] = {}
+        self._searched: dict[int, str] = {}
 
     def translate(self, nodes: Sequence[Node]) -> None:
         self._pending, values, constants = deque(nodes), self.values, self.weights.model.constants
@@ -186,6 +187,10 @@ class Translation:
             shape = inputs[0].shape[node.attributes.get("start") : node.attributes.get("end")]
             sizes = (shape, (len(shape),)) if node.op == "Shape" else ([math.prod(shape)], ())
             return [shapes.on_host(*sizes, np.int64)]
+        if node.op == "NonZero":  # exporters repeat it for each use of a mask
+            first = self._searched.setdefault(id(inputs[0]), node.outputs[0])
+            if first != node.outputs[0]:
+                return self._inline([identity(first, node.outputs[0])])
         if node.op == "If":
             is_true = self._contents(node.inputs[0], True).item()
             branch = node.attributes["then_branch" if is_true else "else_branch"]
