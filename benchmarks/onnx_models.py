@@ -50,6 +50,7 @@ class Published(NamedTuple):
     make_feed: Callable
     lengths: range
     text: str
+    tolerance: float = 2e-3  # for the largest difference from ONNX Runtime, over the largest value
 
     def path(self):
         from huggingface_hub import hf_hub_download

@@ -276,8 +276,8 @@ class Model:
         self._define((name for node in function.node for name in node.output), scope)
         given = {a.name: a for a in (*function.attribute_proto, *call.attribute)}
         nodes = self._nodes(function.node, scope, opsets | _opsets(function.opset_import), given)
-        pairs = zip(_look_up(function.output, scope), outputs, strict=False)
-        return [*nodes, *(identity(source, target) for source, target in pairs if target)]
+        pairs = [pair for pair in zip(function.output, outputs, strict=False) if pair[1]]
+        return [*nodes, *(identity(_look_up([source], scope)[0], target) for source, target in pairs)]
 
 
 def _look_up(names: Iterable[str], scope: Mapping[str, str]) -> list[str]:

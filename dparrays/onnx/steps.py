@@ -137,11 +137,26 @@ def _reference(node: Node, model: Model) -> Step:
     return reference
 
 
-def _nonzero(inputs: Sequence[Any], _explained: Any) -> Sequence[Any]:
-    return [np.argwhere(asnumpy(inputs[0])).T]
+def _element(optional: Any) -> Any:
+    if optional is None:
+        raise ValueError("an OptionalGetElement node was given an optional that holds nothing")
+    return optional
+
+
+# An optional is its element, or None. The reference would wrap that in a list.
+_IN_NUMPY: dict[str, Callable[..., Any]] = {
+    "NonZero": lambda x: np.argwhere(asnumpy(x)).T,
+    "Optional": lambda x=None: x,
+    "OptionalHasElement": lambda x=None: np.array(x is not None),
+    "OptionalGetElement": _element,
+}
 
 
 def step_for(node: Node, model: Model, runner: Callable[[Body], Step]) -> Step:
-    if node.op == "Loop" or (node.op == "Scan" and node.opset >= 9):
+    if node.op == "Scan" and node.opset < 9:
+        raise ValueError(f"cannot run {node}: convert the model to opset 9 or later")
+    if node.op in ("Loop", "Scan"):
         return (_loop if node.op == "Loop" else _scan)(node, runner(node.attributes["body"]))
-    return _nonzero if node.op == "NonZero" else _reference(node, model)
+    if function := _IN_NUMPY.get(node.op):
+        return lambda inputs, _explained: [function(*inputs)]
+    return _reference(node, model)

@@ -272,7 +272,7 @@ class Translation:
 
 
 _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
-_UNEXPANDED = ("SequenceMap",)
+_UNEXPANDED = ("SequenceMap", "Bernoulli")  # the body of the second has its comparison the wrong way round
 
 
 def _same(number: Any) -> Any:
