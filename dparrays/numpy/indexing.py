@@ -147,6 +147,16 @@ def _readable(t: Tracer, x: Traced, axes: Sequence[int]) -> Traced:
     return x if x.size else t.traced(np.zeros(shape, x.dtype))
 
 
+def _picks_from_each_row(x: Traced, arrays: list[Traced]) -> bool:
+    """As `x[arange(n), labels]` does. As a read along one axis, its gradient needs no scatter."""
+    if not 1 < len(arrays) == x.ndim or arrays[-1].shape != x.shape[:-1] or not x.size:
+        return False
+    pairs = zip(arrays, np.indices(x.shape[:-1], sparse=True), strict=False)
+    return all(
+        a.is_known and np.array_equal(a.known[(None,) * (rows.ndim - a.ndim)], rows) for a, rows in pairs
+    )
+
+
 def _getitem(t: Tracer, a: Any, given: Any) -> Any:
     view, axis, arrays = index = _parse(t, t.traced(a), given)
     if not arrays:
@@ -161,6 +171,10 @@ def _getitem(t: Tracer, a: Any, given: Any) -> Any:
     rest = [at for at in memory_order(view.layout) if not axis <= at < axis + len(arrays)]
     if rest and all(type(x) is Traced and x.is_scalar for x in arrays):
         return view.seen(Pick(tuple(indices)))
+    if model is None and _picks_from_each_row(view, arrays) and (columns := indices[-1]):
+        columns = t.graph.reshape(columns, (*columns.shape, 1))
+        y = Traced(t, each(indexing.take_along_axis, t.graph, view.value, -1, columns))
+        return Traced.new(t, y[..., 0].value)
     order = *range(axis, axis + len(shape)), *(at + (len(shape) - len(arrays)) * (at > axis) for at in rest)
     y = Traced.new(t, each(indexing.gather, t.graph, view.value, indices), order, may_be_scalar=True)
     return y if model is None else model.like(y, model.after + view.ndim - axis - len(arrays))

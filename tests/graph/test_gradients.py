@@ -185,8 +185,8 @@ def _two_groups(x, stats):
 IMAGE, ROWS = (2, 4, 6, 6), (2, 3, 8)
 OPERATIONS = {
     "conv": (
-        lambda x, w, b, r: dpa.conv(x, w, b, padding=1, residual=r, activation="relu"),
-        lambda x, w, b, r: (functional.conv2d(x, w, b, padding=1) + r).relu(),
+        lambda x, w, b, r: dpa.max_pool(dpa.conv(x, w, b, padding=1, residual=r, activation="relu"), 2),
+        lambda x, w, b, r: functional.max_pool2d((functional.conv2d(x, w, b, padding=1) + r).relu(), 2),
         [IMAGE, (4, 4, 3, 3), (4,), IMAGE],
     ),
     "norm and pool": (

@@ -13,8 +13,9 @@ from collections.abc import Callable, Sequence
 from ...layout import Layout, memory_order
 from ...ops.attention import ATTENTION, GRAPH_ATTENTION
 from ...scalars.activations import parse_activation
+from ...scalars.formulas import copying
 from ..builder import Graph
-from ..nodes import Operation, Value, real_type
+from ..nodes import Elementwise, Operation, Value, real_type
 from ..passes.common import PRODUCTS, is_plain
 from ..products import einsum, matmul
 from ..reductions import reduced
@@ -151,6 +152,18 @@ def _of_matmul(graph: Graph, node: Operation, grad: Value, active: Active) -> Fl
             yield x, graph.reshape(flow, x.shape)
 
 
+def _of_max_pool(graph: Graph, node: Operation, grad: Value, active: Active) -> Flows:
+    """A winner has passed a ReLU if the result is positive, so that is tested on the small side."""
+    x = node.inputs[0]
+    while x in active and isinstance(x.node, Elementwise) and x.node.formula == copying(x.dtype):
+        x = x.node.inputs[0]
+    name, operands = x.node.sole_step if x in active and isinstance(x.node, Elementwise) else ("", [])
+    if name == "relu":
+        grad = Term(graph, grad.dtype, node.outputs[0]).le(0.0).select(0.0, grad).value
+    for x, flow in _as_declared(graph, node, {"out": grad}, active):
+        yield operands[0] if name == "relu" else x, flow
+
+
 def _of_softmax(graph: Graph, node: Operation, grad: Value, _active: Active) -> Flows:
     (x,), (y,) = node.inputs, node.outputs
     g, axes = Term(graph, real_type(y.dtype), grad), (node.options["axis"] % len(y.shape),)
@@ -167,6 +180,7 @@ _RULES: dict[str, Callable[..., Flows]] = {
     "linear": _of_linear,
     "gram": _of_linear,
     "matmul": _of_matmul,
+    "max_pool": _of_max_pool,
     "softmax": _of_softmax,
     "log_softmax": _of_softmax,
     "accumulate": lambda graph, node, grad, _: iter([(node.inputs[0], of_scan(graph, node, grad))]),

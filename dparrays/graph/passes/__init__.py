@@ -12,7 +12,7 @@ from .attention_operands import arrange_attention
 from .casts import absorb_casts
 from .division import divide_by_constants
 from .epilogues import fuse_epilogues
-from .fusion import fuse_elementwise
+from .fusion import fuse_elementwise, fuse_updates
 from .gathering import gather_foreign
 from .gelu import recognize_gelu
 from .hoisting import hoist_over_views
@@ -52,6 +52,7 @@ PASSES = (
     divide_by_constants,
     simplify,
     recover_from_activations,
+    fuse_updates,
     partial(fuse_epilogues, broadcasts=False),  # step by step, as far as one further operand allows
     fuse_elementwise,
     split_gates,

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Container
 
 from ...scalars.formulas import TABLE, Steps
 from ..builder import Graph
-from ..nodes import Elementwise, Value
+from ..nodes import Elementwise, Node, Value
 
 MOST_STEPS, MOST_ARRAYS = 256, 16  # a kernel's arguments have to fit in two kilobytes
 
@@ -63,10 +64,22 @@ class _Group:
         return node
 
 
-def fuse_elementwise(graph: Graph) -> None:
+def fuse_updates(graph: Graph) -> None:
+    """Joins the steps that end in a write to an argument, such as an optimizer's, before epilogues can."""
+    updating = {graph.outputs[i].node for i in graph.overwritten}
+    for node in reversed(graph.nodes):
+        if isinstance(node, Elementwise) and node in updating:
+            updating.update(x.node for x in node.inputs)
+    fuse_elementwise(graph, updating)
+
+
+def fuse_elementwise(graph: Graph, only: Container[Node | None] | None = None) -> None:
     makers: dict[Value, _Group] = {}
     readers = defaultdict[Value, list[_Group]](list)
-    groups = [_Group(node) if isinstance(node, Elementwise) else None for node in graph.nodes]
+    groups = [
+        _Group(node) if isinstance(node, Elementwise) and (only is None or node in only) else None
+        for node in graph.nodes
+    ]
     for node, group in zip(graph.nodes, groups, strict=True):
         while group and any(x in makers and group.absorb(makers[x]) for x in group.reads):
             pass

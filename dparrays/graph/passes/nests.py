@@ -28,6 +28,7 @@ _LONGEST_REDUCED, _LONGEST_LACKED = 8, 4  # of short axes. Each size is compiled
 _MOST_STEPS, _MOST_STATES = 320, 24  # once unrolled
 _MOST_PASSES, _MOST_REPEATED = 3, 24  # over a row; the cost of the steps that its passes work out again
 _LEAST_REUSE = 8
+_IN_PLACE = "in place"  # among a value's readers, if it replaces an argument
 
 
 def _source(x: Value, axes: Axes) -> Read:
@@ -128,6 +129,8 @@ class _Group:
             node, axes = member.node, set(member.axes)
             if (axes & row and not row <= axes) or (row & member.reduced and axes & inner):
                 return False
+            if row - axes and sum(_IN_PLACE in self.readers[y] for y in node.outputs) > 1:
+                return False  # outside the row's loops, each would need a copy
             level = max((levels[x] for x, _ in member.reads), default=0)
             cells = math.prod(self.sizes[axis] for axis in axes & short)
             own = operations(node.formula) if isinstance(node, Elementwise) else []
@@ -233,8 +236,8 @@ def _real(node: Elementwise | Reduction) -> str | None:
 
 def fuse_nests(graph: Graph) -> None:
     readers = defaultdict[Value, set[Any]](set)
-    for y in graph.outputs:
-        readers[y.viewed].add(None)
+    for i, y in enumerate(graph.outputs):
+        readers[y.viewed].add(_IN_PLACE if i in graph.overwritten else None)
     for node in graph.nodes:
         for x in () if isinstance(node, View) else node.inputs:
             readers[x.viewed].add(node)
