@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ..kernels.linear import integers
 from ..kernels.linear.contraction import IMPLEMENTATIONS
 from ..layout import Shape, Tensor
 from ..problems import Contractions
@@ -81,3 +82,17 @@ def _state_backward(call: Call, options: Options) -> Contractions:
 
 MATMUL = Declaration(matmul, _state_forward, IMPLEMENTATIONS)
 MATMUL_BACKWARD = MATMUL.declare_backward(matmul_backward, _state_backward, IMPLEMENTATIONS, of=("a", "b"))
+
+
+def integer_matmul(a: Array, b: Array, *, out: Array | None = None) -> None:
+    """For graphs: the exact int32 products of two equal batches of int16 matrices."""
+
+
+def _state_integers(call: Call, _options: Options) -> tuple[Tensor, ...]:
+    a, b = call.given("a"), call.given("b")
+    return a, b, call.result("out", product_shape(a.shape, b.shape), dtype="int32")
+
+
+INTEGER_MATMUL = Declaration(
+    integer_matmul, _state_integers, integers.IMPLEMENTATIONS, image_types=("int16", "int32")
+)

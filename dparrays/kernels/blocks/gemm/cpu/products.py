@@ -184,7 +184,7 @@ def with_adjacent_features(plan: Plan, x: Tensor) -> Tensor:
     return shared.view(x.shape, (*shared.strides[:-2], 0, 1))
 
 
-def _cut_rows(plan: Plan, rows: int, product: Product, numbers: str) -> tuple[Microkernel, int]:
+def cut_rows(plan: Plan, rows: int, product: Product, numbers: str) -> tuple[Microkernel, int]:
     """The tile, and the height of a block. Its rows of A take up to a third of the core's cache."""
     groups, depth, columns, cores = product
     usual = choose_microkernel(plan.device, plan.lanes, columns, numbers)
@@ -230,7 +230,7 @@ def plan_matmul(
     has_pairs = may_round and pairs.pay(plan, rows, depth, columns, bool(scales) or b.buffer in plan.frozen)
     width = pairs.row_words(depth) if has_pairs else round_up(depth, plan.lanes)
     cores = cores_for(plan, rows * b.size // plan.lanes, fewest=2)
-    shape, height = _cut_rows(
+    shape, height = cut_rows(
         plan, rows, Product(groups, width, columns, cores), "scaled" if has_pairs else "reals"
     )
     if (

@@ -1,0 +1,124 @@
+"""Exact products of int16 matrices, whose sums wrap around in int32.
+
+    c[batch, row, :] = a[batch, row, :] B[batch]
+
+These are `pairs` without scales, so all of k is one K block. A task takes a block of rows, where they lie,
+through one panel of B. It takes rows * k * columns / 2 products of pairs.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+from ..... import language as lang
+from .....language import Array, Kernel, Pointer, typed
+from .....language._hardware import prefetch
+from .....layout import Tensor
+from .....planning.plan import Plan, ceil_div, round_up
+from ...copy import packed, plan_copy
+from ...work import claiming
+from . import pairs
+from .kernel import A, B, Microkernel, Placement, Prefetch, Row, Tile, each_row, macro_kernel
+from .products import cut_rows
+from .schedule import Segment
+from .sharing import Product, cores_for
+
+
+class _C(NamedTuple):
+    start: Pointer
+    pitch: int
+    columns: int  # of the panel, that exist
+
+
+@lang.unrolled
+def _as_words(start: Pointer) -> Pointer:
+    return lang.carve(start, 0, "float32")
+
+
+@lang.unrolled
+def _store_tile(c: _C, tile: Tile, at: Placement) -> None:
+    def store_row(index: int, row: Row) -> None:
+        for j, vector in enumerate(row):
+            target = c.start + (index * c.pitch + j * vector.lanes)
+            lang.store(target, vector, c.columns - j * vector.lanes)
+            prefetch(target + len(tile) * c.pitch)
+
+    each_row(tile, at, store_row)
+
+
+@functools.cache
+def _packing_kernel(shape: Microkernel) -> Kernel:
+    lanes, nr = shape.lanes, shape.nr
+
+    @lang.unrolled
+    def pack_panel(task: int, _worker: int, b: Array, panels: Array) -> None:
+        batch, panel = lang.unravel(task, panels.shape[:2])
+
+        def load(k: int, column: int) -> lang.Vec:
+            count = lang.where(k < b.shape[1], b.shape[2] - column, 0)
+            return typed.cast(typed.load_typed(b.at(batch, k) + column, lanes, count), "int32")
+
+        def pack_row(word: int) -> None:
+            for at in range(0, nr, lanes):
+                low, high = (load(2 * word + i, panel * nr + at) for i in (0, 1))
+                lang.store(panels.at(batch, panel, word) + at, pairs.as_words(low, high))
+
+        lang.repeat(0, panels.shape[2], pack_row)
+
+    return claiming("pack_integers", pack_panel)
+
+
+@functools.cache
+def _kernel(shape: Microkernel) -> Kernel:
+    multiply_block = macro_kernel(shape, _store_tile, Prefetch(rows=True, panel=True, streams=True))
+    lanes, nr = shape.lanes, shape.nr
+
+    @lang.device_func
+    def run_task(task: int, worker: int, a: Array, panels: Array, c: Array, height: int) -> None:
+        batch, block, panel = lang.unravel(task, (0, lang.blocks_in(c.shape[1], height), panels.shape[1]))
+        top, left = block * height, panel * nr
+        multiply_block(
+            A(start=_as_words(a.at(batch, top)), rows=a.strides[1] // 2, step=1),
+            B(start=panels.at(batch, panel), pitch=lanes, step=nr),
+            _C(_as_words(c.at(batch, top, left)), c.strides[1], c.shape[2] - left),
+            min(height, c.shape[1] - top),
+            Segment(a=0, b=0, depth=panels.shape[2]),
+            1,
+            True,
+            True,
+        )
+
+    return claiming("integer_matmul", run_task)
+
+
+def _pack(plan: Plan, b: Tensor, shape: Microkernel) -> Array:
+    sizes = b.shape[0], ceil_div(b.shape[2], shape.nr), pairs.words(b.shape[1]), shape.nr
+    with plan.packing(b, math.prod(sizes)) as memory:
+        panels, source = memory.reshaped(sizes).array(), packed(plan, b).array()
+        count, cores = sizes[0] * sizes[1], plan.device.compute_units
+        tasks = plan.tasks(count, parts=cores)  # no counters, which a packing lacks
+        plan.launch_workers(_packing_kernel(shape), tasks, tasks, sizes=(source, panels))
+    return panels
+
+
+def _in_whole_words(plan: Plan, a: Tensor) -> Tensor:
+    """What follows an odd row's last element meets a zero of B."""
+    depth = a.shape[2]
+    if a.strides[2] == 1 and depth % 2 == a.strides[1] % 2 == 0:
+        return a
+    copy = plan.scratch((*a.shape[:2], round_up(depth, 2)), a.dtype).cut(2, 0, depth)
+    plan_copy(plan, a, copy)
+    return copy
+
+
+def plan_integer_matmul(plan: Plan, a: Tensor, b: Tensor, c: Tensor) -> None:
+    """Each is (batch, row, column), and c's columns are adjacent."""
+    (batch, depth, columns), rows = b.shape, a.shape[1]
+    cores = cores_for(plan, rows * b.size // plan.lanes // 2, fewest=2)
+    shape, height = cut_rows(plan, rows, Product(batch, pairs.words(depth), columns, cores), "exact")
+    panels = plan.for_any_size(_pack, b, shape)
+    tasks = plan.tasks(batch * ceil_div(rows, height) * panels.shape[1], cores)
+    operands = _in_whole_words(plan, a).array(), panels, c.array(), height
+    plan.launch_workers(_kernel(shape), tasks, tasks, sizes=operands)
