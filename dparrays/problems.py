@@ -15,7 +15,6 @@ from .scalars.activations import IDENTITY, Activation
 # Which algorithms may form a sum of products: any within the tolerance, plain sums only, or also those
 # that round float32 operands to TF32, or to whichever 16 bits the device multiplies fastest.
 PRECISIONS = ("float32", "direct", "tf32", "half")
-ROUNDED = ("tf32", "half")  # those that allow TF32
 BORDERS = ("zeros", "reflect", "symmetric", "edge", "wrap")  # what lies outside an image, as in numpy.pad
 INT8_BLOCK = 64  # adjacent elements of an int8 weight that share a scale. Stored weights rely on it.
 Forward = TypeVar("Forward")
