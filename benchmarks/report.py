@@ -109,7 +109,9 @@ def _list(table):
 
 def block(table):
     packages = dict.fromkeys(_PACKAGES.get(peer, peer) for peer in table["peers"])
-    versions = ", ".join(f"{name} {table['versions'][name]}" for name in packages)
+    versions = ", ".join(
+        f"{name} {table['versions'][name]}" for name in packages if name in table["versions"]
+    )
     hardware = "described CPUs" if table["name"] == "many-cores" else table["hardware"]
     caption = "; ".join(filter(None, [f"{table['title']}, {table['dtype']}", hardware, versions]))
     if not table["is_race"]:

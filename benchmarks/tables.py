@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from . import array_libraries, attention, single, sizes, whole
+from . import array_libraries, attention, half, single, sizes, whole
 from .cases import CASES
 from .layers import LAYERS
 from .models import CONVOLUTIONAL, MODELS, TRAINED, TRAINED_ON_A_GPU, TRAINED_TRANSFORMERS, TRANSFORMERS
@@ -135,6 +135,21 @@ def _layer_tables(on_gpu):
     yield table("convert", "Layers after `convert`", single.converted, inputs, (EAGER,), on_request=True)
 
 
+def _half_tables(on_gpu):
+    """On a GPU it only has to be no slower than the default."""
+    table = functools.partial(Table, dtype="float32", tolerance=1e-2, on_request=on_gpu)
+    for kind, title, names in [
+        ("transformers", "Transformers", TRANSFORMERS),
+        ("convolutional", "Convolutional models", half.CONVOLUTIONAL),
+    ]:
+        inputs = {n: _shape(MODELS[n].gpu_input if on_gpu else MODELS[n].cpu_input) for n in names}
+        peers = (half.FLOAT32,) if on_gpu else (EAGER, *RUNTIMES)
+        yield table(f"half-{kind}", f'{title} with `precision="half"`', half.model, inputs, peers, at_once=1)
+    if not on_gpu:
+        inputs, title = {n: _shape(sizes) for n, sizes in half.LAYERS.items()}, 'Linear layers with "half"'
+        yield table("half-layers", title, half.layer, inputs, (half.FLOAT32,), is_light=True)
+
+
 def _program_tables(device):
     peers = ("CuPy", "JAX") if device == "cuda" else ("NumPy", "dpnp", "JAX")
     table = functools.partial(Table, inputs=dict.fromkeys(PROGRAMS, ""), dtype="mostly float64", tolerance=1)
@@ -148,4 +163,9 @@ def _program_tables(device):
 def tables(device, with_inductor=False):
     """In the order of the run: what takes longest to prepare comes first."""
     on_gpu = device == "cuda"
-    return [*_model_tables(on_gpu, with_inductor), *_program_tables(device), *_layer_tables(on_gpu)]
+    return [
+        *_model_tables(on_gpu, with_inductor),
+        *_half_tables(on_gpu),
+        *_program_tables(device),
+        *_layer_tables(on_gpu),
+    ]

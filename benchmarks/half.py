@@ -1,0 +1,57 @@
+"""`precision="half"` with frozen weights: linear layers against our float32, and models against the peers."""
+
+import functools
+
+import numpy as np
+import torch
+
+from . import whole
+from .models import build
+from .timing import OURS, on_cpu, queued, timed
+
+FLOAT32 = "Our float32"
+CONVOLUTIONAL = ("resnet50", "mobilenet-v2", "convnext-tiny")
+# Rows, inputs and outputs in the models of `TRANSFORMERS`, once the products of one input are joined.
+LAYERS = {
+    f"{model}-{layer}": (rows, inputs, outputs)
+    for model, rows, width, joined, hidden, gates in [
+        ("minilm", 1024, 384, 1152, 1536, 1),
+        ("bert-base", 128, 768, 2304, 3072, 1),
+        ("vit-base", 197, 768, 2304, 3072, 1),
+        ("swin-first", 6272, 96, 288, 384, 1),
+        ("swin-third", 392, 384, 1152, 1536, 1),
+        ("whisper", 1500, 384, 1152, 1536, 1),
+        ("gpt2", 256, 768, 2304, 3072, 1),
+        ("smollm", 256, 576, 960, 1536, 2),
+        ("latent-unet", 256, 320, 960, 1280, 2),
+    ]
+    for layer, inputs, outputs in [
+        ("qkv", width, joined),
+        ("out", width, width),
+        ("up", width, gates * hidden),
+        ("down", hidden, width),
+    ]
+}
+
+
+def layer(job):
+    import dparrays as dpa
+
+    dpa.set_num_threads(job.threads)
+    (rows, inputs, outputs), rng = LAYERS[job.case], np.random.default_rng(0)
+    shapes = (rows, inputs), (outputs, inputs), (outputs,), (rows, outputs)
+    x, weight, bias, y = (dpa.asarray(rng.standard_normal(shape, "float32")) for shape in shapes)
+    precision = "half" if job.engine == OURS else "float32"
+    call = functools.partial(dpa.linear, x, dpa.freeze(weight), bias, precision=precision, out=y)
+    return timed({"first": call}, on_cpu)
+
+
+def model(job):
+    if job.engine not in (OURS, FLOAT32):
+        return whole.inference(job)
+    from dparrays.torch.backend import compile_graph
+
+    net, x = build(job.case, job.device)
+    options = {"freeze": True, "precision": "half" if job.engine == OURS else None}
+    fast = torch.no_grad()(torch.compile(net, backend=compile_graph, dynamic=False, options=options).__call__)
+    return timed({"first": functools.partial(fast, x)}, on_cpu if job.device == "cpu" else queued)
