@@ -3,9 +3,9 @@
     c[row, g, :] = epilogue(a[row, g, :] B[g] + bias[g])
 
 It takes 2 * rows * inputs * outputs operations. A task takes a block of up to 240 rows through one panel of
-B, so B is read once for each block. The rows are read where they lie, unless they have to be converted, or
-rounded to 16-bit `pairs`: a worker does that once for all its panels. B is packed beforehand if it is frozen
-or there are many blocks, and otherwise by each task (`weights.py`).
+B, so B is read once for each block. The rows are read where they lie, unless they have to be converted,
+transposed or rounded to 16-bit `pairs`: a worker does that once for all its panels. B is packed beforehand
+if it is frozen or there are many blocks, and otherwise by each task (`weights.py`).
 """
 
 from __future__ import annotations
@@ -20,7 +20,8 @@ from .....language import Array, Kernel, NdItem, Pointer, Vec
 from .....layout import Tensor
 from .....planning.plan import Plan, Tasks, ceil_div, round_up
 from ...copy import packed
-from ...epilogue import PLAIN, Epilogue, Output, finisher, output
+from ...copy.movers import mover
+from ...epilogue import PLAIN, Epilogue, Output, finisher, output, plain
 from ...work import first_tasks, moved, next_tasks
 from . import pairs
 from .epilogue import Result, Sums, copy_bias, tile_finisher
@@ -31,7 +32,8 @@ from .sharing import FETCH_TIME, Product, cores_for
 from .weights import Source, Weights, block_getter, choose_source, element_reader, plan_weights
 
 FEWEST_ROWS, _MOST_ROWS = 24, 240  # of a block; many cores may need still fewer
-_MOST_REPACKINGS = 2  # of B by the tasks, that cost less than a trip through memory
+# Of B by the tasks, that cost less than a trip through memory: plain copies, and transposing ones.
+_MOST_COPIES, _MOST_TURNS = 4, 2
 _PLAIN_DEPTH = 64  # k that the fallback copies at a time
 _SMALLEST_PART = 4096  # vector multiply-adds, that pay for claiming them
 
@@ -91,8 +93,10 @@ def _plain_finisher(shape: Microkernel, source: Source, epilogue: Epilogue) -> C
 
 @functools.lru_cache(256)
 def _matmul_kernel(
-    shape: Microkernel, epilogue: Epilogue, has_spare_columns: bool, converts: bool, source: Source
+    shape: Microkernel, epilogue: Epilogue, has_spare_columns: bool, copying: str, source: Source
 ) -> Kernel:
+    """`copying` of A's blocks is "straight", "transposed" or ""."""
+    converts, turns, turn = bool(copying), copying == "transposed", mover(shape.lanes, transposed=True)
     streams, has_pairs = source.order == "packed" or source.is_direct, shape.has_pairs
     ahead = Prefetch(rows=not converts and shape.unroll == 1, panel=streams, streams=streams)
     multiply_block = macro_kernel(shape, tile_finisher(epilogue, has_spare_columns), ahead)
@@ -113,6 +117,9 @@ def _matmul_kernel(
             for row in range(count):
                 given = m.a.at(0, 0, 0, 0, group) + sources[row]
                 total += pairs.round_row(given, m.b.depth, m.b.kc, m.blocks.at(worker, row))
+        elif turns:
+            first, block = m.a.at(0, 0, 0, 0, group) + sources[0], plain(m.blocks.at(worker))
+            turn(first, m.a.strides[5], block, m.blocks.strides[1], m.b.depth, count)
         elif converts:
             pack_rows(m.a, sources, count, group, 0, m.blocks[worker])
         return total
@@ -238,14 +245,16 @@ def plan_matmul(
     ):  # one k has too few multiply-adds to hide a loop and its prefetches
         shape = shape._replace(unroll=4)
     blocks, parts = ceil_div(rows, height), max(rows * b.size // plan.lanes // _SMALLEST_PART, cores)
-    packs = b.buffer not in plan.frozen and blocks <= _MOST_REPACKINGS and 1 in b.strides[1:]
+    repackings = _MOST_COPIES if b.strides[2] == 1 else _MOST_TURNS if b.strides[1] == 1 else 0
+    packs = b.buffer not in plan.frozen and blocks <= repackings
     packs |= bool(scales)
     weights = plan.for_any_size(plan_weights, b, scales, bias, shape, packs * cores)
     tasks = plan.tasks(groups * blocks * ceil_div(columns, shape.nr), cores, parts)
-    converts = a.dtype != plan.real or has_pairs
+    turns = len(a.shape) == 3 and a.strides[0] == 1 != a.strides[2] and not has_pairs
+    converts = a.dtype != plan.real or has_pairs or turns
     block = plan.scratch((tasks.workers, height * converts, spread_pitch(width, plan.lanes))).cut(2, 0, width)
     operands = _Matmul(
-        a=as_rows(with_adjacent_features(plan, a)),
+        a=as_rows(a if turns else with_adjacent_features(plan, a)),
         b=weights,
         c=as_rows(c),
         out=out or output(c),
@@ -256,5 +265,6 @@ def plan_matmul(
         clears=int(clears),
     )
     source = choose_source(b, scales, shape, packs)
-    multiply = _matmul_kernel(shape, epilogue, columns % shape.nr > 0, converts, source)
+    copying = "transposed" if turns else "straight" if converts else ""
+    multiply = _matmul_kernel(shape, epilogue, columns % shape.nr > 0, copying, source)
     plan.launch_workers(multiply, tasks, plan_rows(plan, operands.a, lengths), sizes=operands)
