@@ -29,6 +29,7 @@ from .matching import (
     unexpanded,
     with_number,
 )
+from .peeking import peek
 
 _LARGEST_HEAD = 256  # larger ones do enough arithmetic for each score that plain products are quicker
 _SCORES_AT = {"add": (0, 1), "mul": (0, 1), "sub": (0,), "truediv": (0,), "select": (1, 2)}  # which operands
@@ -75,10 +76,18 @@ def _unwrapped(x: Value) -> Value:
     return x
 
 
-def _softmax_of(graph: Graph, y: Value) -> tuple[Value, int, float] | None:
+def _before_clearing(graph: Graph, y: Value) -> Value | None:
+    """The x of `where(isnan(x), 0, x)`, as ONNX's exporters guard a softmax."""
+    name, operands = step_of(y)
+    if name != "select" or y.uses != 1 or number_in(graph, operands[1]) != 0 or not is_read_once(operands[0]):
+        return None
+    return operands[2] if step_of(operands[0]) == ("isnan", [operands[2]]) else None
+
+
+def _softmax_of(graph: Graph, y: Value, uses: int = 1) -> tuple[Value, int, float] | None:
     """Its scores, how often it reads them, and what it gives for a row of -inf."""
     name, operands = step_of(y)
-    if y.uses != 1:
+    if y.uses != uses:
         return None
     if (softmax := is_call(y.node, "softmax")) and softmax.options["axis"] in (-1, len(y.shape) - 1):
         return softmax.inputs[0], 1, math.nan
@@ -145,6 +154,8 @@ def _scores_of(masks: Masks, x: Any, uses: int = 1, depth: int = 8) -> _Scores |
         if found.seen or not isinstance(term := operands[1 - at], Value):
             return None
         terms = (found.bias and narrowed(graph, found.bias)) or 0.0, narrowed(graph, term)
+        if (known := peek(graph, terms[1])) is not None and not known.any():
+            return found
         is_alone = name == "add" and not found.bias and term.dtype in FLOAT_TYPES
         return replace(
             found, bias=terms[1] if is_alone else graph.map(name, *terms, dtype=real_type(x.dtype))
@@ -157,9 +168,14 @@ def _batched(graph: Graph, x: Value, own: tuple[int, ...], wanted: tuple[int, ..
     return graph.reshape(graph.expand(x, (*own, *x.shape[-2:])), (*wanted, *x.shape[-2:]))
 
 
+def _unweighted(graph: Graph, v: Value) -> Value:
+    """The result for weights of zero: NaN where a value is not finite."""
+    return reduced(graph, graph.map("mul", narrowed(graph, v), 0.0), "sum", (len(v.shape) - 2,), keep=True)
+
+
 def _with_spread_nans(graph: Graph, y: Value, v: Value) -> Value:
     """Zero times a hidden value is NaN unless that is finite, and a band's hidden values are not read."""
-    zeros = reduced(graph, graph.map("mul", narrowed(graph, v), 0.0), "sum", (len(v.shape) - 2,), keep=True)
+    zeros = _unweighted(graph, v)
     return graph.map(
         "select", graph.map("isinf", y, dtype="bool"), y, graph.map("add", y, zeros), dtype=y.dtype
     )
@@ -200,7 +216,8 @@ def _masked(masks: Masks, q: Value, k: Value, v: Value, scores: _Scores, **optio
 
 def _fused(masks: Masks, last: Operation) -> Value | None:
     graph, (y,) = masks.graph, last.outputs
-    softmax = _softmax_of(graph, _unwrapped(last.inputs[0]))
+    cleared = _before_clearing(graph, weights := _unwrapped(last.inputs[0]))
+    softmax = _softmax_of(graph, cleared or weights, 2 if cleared else 1)
     if not softmax or not (scores := _scores_of(masks, *softmax[:2])):
         return None
     batch, first, v = softmax[0].shape[:-2], scores.product, _factors(graph, last)[1]
@@ -218,6 +235,9 @@ def _fused(masks: Masks, last: Operation) -> Value | None:
         q = graph.map("mul", q, narrowed(graph, scores.factor), dtype=q.dtype)
     precision = first.options["precision"]
     result = _masked(masks, q, k, v, scores, scale=scores.scale, precision=precision, empty=softmax[2])
+    if result and cleared:  # a row of weights is all NaN, or has none
+        is_nan = graph.map("isnan", result, dtype="bool")
+        result = graph.map("select", is_nan, _unweighted(graph, v), result, dtype=result.dtype)
     return result and graph.reshape(graph.cast(result, y.dtype), y.shape)
 
 

@@ -1,4 +1,4 @@
-"""Recognizes a layer norm or an RMS norm that is spelled out, with its weight, bias and conversions."""
+"""Recognizes a layer, RMS or group norm that is spelled out, with its weight, bias and conversions."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...dtypes import FLOAT_TYPES, itemsize
+from ...ops.group_norm import GROUP_NORM
 from ...ops.layer_norm import LAYER_NORM, RMS_NORM
 from ..builder import Graph
-from ..nodes import Node, Operation, Value, real_type
+from ..nodes import Node, Operation, Value, View, real_type
+from ..views import Reshape
 from .common import changed, is_call, is_plain
 from .matching import (
     along_rows,
@@ -48,12 +50,19 @@ def _uncentred(x: Value) -> Value | None:
     return operands[0] if is_centred and operands[0].dtype == x.dtype else None
 
 
+def _ends_an_operation(x: Any, depth: int = 3) -> bool:
+    """Whether it comes from one, perhaps through a conversion, a scale and a bias."""
+    if not isinstance(x, Value) or isinstance(x.viewed.node, Operation):
+        return isinstance(x, Value)
+    name, operands = step_of(x.viewed)
+    goes_on = depth > 0 and x.uses == 1 and name in ("add", "mul", "cast")
+    return goes_on and any(_ends_an_operation(y, depth - 1) for y in operands if is_read_once(y))
+
+
 def _is_loose_sum(x: Value) -> bool:
     """Whether no epilogue will take it. Then it and the norm's plain steps become one kernel."""
     name, terms = step_of(converted_from(x) or x)
-    return name == "add" and all(
-        isinstance(y, Value) and not isinstance(y.viewed.node, Operation) for y in terms
-    )
+    return name == "add" and all(isinstance(y, Value) and not _ends_an_operation(y) for y in terms)
 
 
 def _normalized(graph: Graph, x: Any, scale: Any, divides: bool, dtype: str) -> Value | None:
@@ -75,17 +84,55 @@ def _normalized(graph: Graph, x: Any, scale: Any, divides: bool, dtype: str) -> 
     return graph.call(LAYER_NORM if source else RMS_NORM, x=graph.cast(source or x, dtype), eps=eps)
 
 
-def _row_vector(graph: Graph, operand: Any, norm: Operation) -> Value | None:
-    if not isinstance(operand, Value) or operand.dtype != norm.outputs[0].dtype:
+def _vector(graph: Graph, operand: Any, y: Value, axis: int) -> Value | None:
+    """If the operand varies along that axis alone."""
+    if not isinstance(operand, Value) or operand.dtype != y.dtype:
         return None
     line = narrowed(graph, operand)
-    return graph.reshape(line, [line.size]) if line.size == line.shape[-1] == operand.shape[-1] else None
+    return graph.reshape(line, [line.size]) if line.size == line.shape[axis] == operand.shape[axis] else None
 
 
 def _open_norm(y: Any) -> Operation | None:
     """The norm over the last axis that made it, if that can take on more."""
     norm = is_call(y.node, "layer_norm", "rms_norm") if isinstance(y, Value) and y.uses == 1 else None
     return norm if norm and is_plain(norm) and norm.options["axis"] in (-1, (-1,)) and y.size else None
+
+
+def _open_group_norm(y: Any) -> Operation | None:
+    """Likewise, with its channels second."""
+    norm = is_call(y.node, "group_norm") if isinstance(y, Value) and y.uses == 1 else None
+    if not norm or not is_plain(norm) or len(norm.outputs) > 1 or not {*norm.names} <= {"x", "weight"}:
+        return None
+    return (
+        norm
+        if all(norm.options[name] is None for name in ("layout", "dtype", "out_scale")) and y.size
+        else None
+    )
+
+
+def _regrouped(graph: Graph, node: View) -> Sequence[Value] | None:
+    """ONNX's exporters make a channel of each group, normalize those, and undo the reshaping."""
+    (grouped,), (y,) = node.inputs, node.outputs
+    if not isinstance(node.look, Reshape) or not (norm := _open_group_norm(grouped)) or norm.names != ["x"]:
+        return None
+    if len(y.shape) < 3 or y.shape[0] != grouped.shape[0] or y.shape[1] % norm.options["groups"]:
+        return None
+    return changed(graph, norm, None, {"x": graph.reshape(norm.inputs[0], y.shape)})
+
+
+def _with_vector(graph: Graph, x: Any, role: str, other: Any) -> Sequence[Value] | None:
+    """The norm that made x, with a weight or a bias."""
+    norm = _open_norm(x) or _open_group_norm(x)
+    if not norm or role not in norm.declaration.operands or not {role, "bias"}.isdisjoint(norm.names):
+        return None
+    if vector := _vector(graph, other, x, 1 if norm.name == "group_norm" else -1):
+        return changed(graph, norm, None, {role: vector})
+    # An instance norm of signals, which a convolution has left with their channels last.
+    is_signal = norm.name == "layer_norm" and norm.names == ["x"] and len(x.shape) == 3
+    if is_signal and type(x.shape[1]) is int and (vector := _vector(graph, other, x, 1)):
+        arguments = {"x": norm.inputs[0], "groups": x.shape[1], "eps": norm.options["eps"], role: vector}
+        return [graph.call(GROUP_NORM, **arguments)]
+    return None
 
 
 def _narrow_norm(graph: Graph, y: Value) -> Sequence[Value] | None:
@@ -102,16 +149,16 @@ def recognize_norms(graph: Graph) -> None:
         y = node.outputs[0] if len(node.outputs) == 1 else None
         if not y or y.dtype not in FLOAT_TYPES:
             return None
+        if isinstance(node, View):
+            return _regrouped(graph, node)
         name, operands = step_of(y)
         for x, other in [operands, operands[::-1]][: {"mul": 2, "add": 2, "truediv": 1}.get(name, 0)]:
             if name != "add" and (normal := _normalized(graph, x, other, name == "truediv", y.dtype)):
                 return [normal]
-            norm, role = _open_norm(x), {"mul": "weight", "add": "bias"}.get(name, "")
-            if not norm or x.dtype != y.dtype or role not in norm.declaration.operands:
-                continue
-            if {role, "bias"}.isdisjoint(norm.names) and (vector := _row_vector(graph, other, norm)):
-                return changed(graph, norm, None, {role: vector})
+            role = {"mul": "weight", "add": "bias"}.get(name, "")
+            if getattr(x, "dtype", "") == y.dtype and (values := _with_vector(graph, x, role, other)):
+                return values
         return _narrow_norm(graph, y)
 
-    if any(reduces(node, "mean", "var") for node in graph.nodes):
+    if any(reduces(node, "mean", "var") or is_call(node, "group_norm") for node in graph.nodes):
         graph.rewrite(rule)

@@ -6,6 +6,7 @@ An affine form is kept as a `Tensor` whose offset for each element is that eleme
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,11 +16,12 @@ from ..builder import Graph
 from ..nodes import Assembly, Elementwise, Node, Operation, Positions, Value, View
 from ..scans import ACCUMULATE
 from ..symbols import example
-from ..views import Picked
+from ..views import Picked, Slice, span
 
 _RANGES = {"bool": (0, 1), "int32": (-(2**31), 2**31 - 1), "int64": (-(2**63), 2**63 - 1)}
 _ORDERS = {"ge": (1, 0), "gt": (1, -1), "le": (-1, 0), "lt": (-1, -1)}  # true if sign * (a - b) + margin >= 0
 _LOGIC = {"bitwise_and": 0, "logical_and": 0, "bitwise_or": 1, "logical_or": 1}  # the value that decides it
+_DEEPEST = 8  # nodes that lead to an index
 
 
 def affine(shape: Shape, steps: Sequence[int], start: int) -> Tensor:
@@ -139,6 +141,32 @@ class Forms(dict[Value, Tensor]):
 def _running_sum(node: Operation, x: Tensor) -> Tensor | None:
     step = _number(x) if node.declaration is ACCUMULATE and node.options["combine"] == "add" else None
     return None if step is None else affine(x.shape, [0, step, 0], step)
+
+
+def _form_of(x: Value) -> Tensor | None:
+    forms = Forms()
+
+    def visit(value: Value, depth: int) -> None:
+        if value.node and depth and value.dtype in _RANGES:
+            for source in value.node.inputs:
+                visit(source, depth - 1)
+            forms.note([value.node])
+
+    visit(x, _DEEPEST)
+    return forms.get(x)
+
+
+def region_of(shape: Shape, indices: Sequence[Value]) -> Slice | None:
+    """The slice whose elements these indices name, each once and in order. They have one shape."""
+    ranges, walked = [*Slice.whole(shape).ranges], []
+    for axis, index in enumerate(indices):
+        if not (form := _form_of(index)) or not 0 <= extremes(form)[0] <= extremes(form)[1] < shape[axis]:
+            return None
+        if len(moving := [a for a, step in enumerate(form.strides) if step]) > 1:
+            return None
+        walked += moving
+        ranges[axis] = span(form.offset, math.prod(form.shape[a] for a in moving), sum(form.strides) or 1)
+    return Slice(tuple(ranges)) if walked == [a for a, n in enumerate(indices[0].shape) if n > 1] else None
 
 
 def _shortcut(graph: Graph, forms: Forms, node: Elementwise) -> Any:

@@ -9,10 +9,11 @@ from typing import Any
 
 from ...dtypes import FLOAT_TYPES
 from ...graph.nodes import Value
+from ...graph.views import broadcast_shapes
 from ...scalars.primitives import PRIMITIVES
 from ..table import Unsupported, graph_type, handler
 from ..translation import Translation
-from .common import chosen, operands, scalar
+from .common import chosen, operands, scalar, unless_all
 
 _SAME_NAMES = """Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor HardSwish
 IsNaN Log Log1p Mish Mul Neg Reciprocal Relu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Tan Tanh"""
@@ -57,6 +58,10 @@ def apply(t: Translation, name: str, *values: Value) -> Value:
 
 @handler(*_PRIMITIVES)
 def primitive(t: Translation, *values: Value) -> Value:
+    if t.node.op == "And" and len(rest := [x for x in values if unless_all(t, x, True)]) == 1:
+        return t.graph.expand(
+            rest[0], broadcast_shapes([x.shape for x in values])
+        )  # so that a mask stays small
     return apply(t, _PRIMITIVES[t.node.op], *values)
 
 

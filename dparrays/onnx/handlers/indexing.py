@@ -6,7 +6,8 @@ from typing import Any
 
 from ...graph import indexing
 from ...graph.moving import pick
-from ...graph.nodes import Value
+from ...graph.nodes import Assembly, Value
+from ...graph.passes.positions import region_of
 from ..table import handler
 from ..translation import Translation
 from .common import axis_in, chosen, scalar
@@ -15,6 +16,10 @@ _COMBINING = {"none": "set", "add": "add", "mul": "mul", "max": "maximum", "min"
 
 
 def _coordinates(t: Translation, indices: Value) -> list[Value]:
+    """Exporters concatenate them, and their own forms tell more."""
+    parts = indices.node.inputs if isinstance(indices.node, Assembly) and not indices.node.overlaps else []
+    if parts and all(x.shape == (*indices.shape[:-1], 1) for x in parts):
+        return [t.graph.reshape(x, x.shape[:-1]) for x in parts]
     return [pick(t.graph, indices, -1, at) for at in range(indices.shape[-1])]
 
 
@@ -56,7 +61,15 @@ def scatter(
 
 @handler("ScatterND")
 def scatter_nd(t: Translation, x: Value, indices: Value, updates: Value, reduction: str = "none") -> Value:
-    return indexing.scatter(t.graph, x, _coordinates(t, indices), updates, chosen(_COMBINING, reduction))
+    places = _coordinates(t, indices)
+    if (
+        updates.shape != (wanted := (*indices.shape[:-1], *x.shape[len(places) :]))
+        or updates.dtype != x.dtype
+    ):
+        raise ValueError(f"the updates must be {x.dtype} of shape {wanted}")
+    if reduction == "none" and (region := region_of(x.shape, places)):  # as `x[:, 0] = y` is exported
+        return t.graph.overlay(x, region, t.graph.reshape(updates, region.shape))
+    return indexing.scatter(t.graph, x, places, updates, chosen(_COMBINING, reduction))
 
 
 @handler("TensorScatter")
