@@ -48,7 +48,7 @@ def check_kernels(op, args, options, expected):
         assert error(found, expected) <= (3e-3 if is_16_bits else TOLERANCES[found.dtype.name]), name
 
 
-SHAPES = [(1, 70, 200), (1, 33, 9300), (3, 70, 136), (19, 70, 200)]
+SHAPES = [(1, 70, 200), (1, 33, 9300), (3, 70, 136), (19, 70, 200), (7, 70, 128)]
 WIDER = [
     (r, n, k) for r in (1, 2, 5, 16, 30, 130) for n, k in ((1, 1), (1, 130), (67, 1), (48, 576), (130, 77))
 ]

@@ -26,6 +26,8 @@ from ..blocks.loops import iterate
 from . import IMPLEMENTATIONS as FOR_FLOATS
 from . import cpu, forms, gpu
 
+_FEW_BESIDE_INT16 = 5  # rows: with more, the GEMM's int16 products win back its transposing of the weight
+_NARROW = 64  # outputs, which do not pay for rounding x to int16
 _PRODUCT = (
     Step("input", detail=0),
     Step("input", detail=1),
@@ -95,10 +97,21 @@ def _plan_thin(family: str, problem: Linear, plan: Plan) -> None:
     plan_thin(plan, family, problem.x, problem.weight, forms.target_of(problem), problem.scales)
 
 
-def _refuse_cpu_thin(problem: Linear, _device: DeviceInfo) -> str | None:
+def _refuse_cpu_thin(problem: Linear, device: DeviceInfo) -> str | None:
     if problem.paired:
         return "it takes no pairs"
-    return f"it takes up to {forms.FEW} rows" if problem.x.shape[1] > forms.FEW else None
+    assert problem.scales
+    x, weight = problem.x, problem.weight
+    has_int16 = device.has_quick_pairs and x.dtype != "float64" and problem.precision != "direct"
+    widens_quickly = has_blocks_of_inputs(weight, problem.scales) and not x.shape[2] % INT8_BLOCK
+    most = _FEW_BESIDE_INT16 if has_int16 and widens_quickly and weight.shape[1] > _NARROW else forms.FEW
+    return f"it takes up to {most} rows" if x.shape[1] > most else None
+
+
+def _refuse_cpu_tiles(problem: Linear, device: DeviceInfo) -> str | None:
+    if problem.y.shape[2] <= forms.FEW:
+        return "so few outputs make a thin product of the widened weight"
+    return cpu.refuse_int8(problem, device)
 
 
 def _refuse_gpu_thin(problem: Linear, device: DeviceInfo) -> str | None:
@@ -111,7 +124,7 @@ def _refuse_gpu_thin(problem: Linear, device: DeviceInfo) -> str | None:
 
 IMPLEMENTATIONS = (
     Implementation("cpu_thin", "cpu", partial(_plan_thin, "cpu"), _refuse_cpu_thin),
-    Implementation("cpu_tiles", "cpu", cpu.plan_whole, cpu.refuse_int8),
+    Implementation("cpu_tiles", "cpu", cpu.plan_whole, _refuse_cpu_tiles),
     Implementation("cpu_widened", "cpu", partial(_plan_widened, "cpu")),
     Implementation("gpu_thin", "gpu", partial(_plan_thin, "gpu"), _refuse_gpu_thin),
     Implementation("gpu_widened", "gpu", partial(_plan_widened, "gpu")),
