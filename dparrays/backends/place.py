@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ import numpy as np
 from ..layout import Shape
 from ..planning import threads
 from ..planning.plan import DeviceInfo, Launch
+from . import pool
 from .cache import Binary
 
 if TYPE_CHECKING:
@@ -23,6 +25,8 @@ Memory = tuple[Any, int]  # an object that keeps memory alive, and its address
 Slot = tuple[int, int]  # which of a call's addresses a kernel argument is, and a byte offset
 Bound = tuple[Launch, Sequence[Slot]]
 Runner = Callable[[Sequence[int]], None]
+
+_idle_host_blocks: deque[Memory] = deque(maxlen=16)
 
 
 class Spec(NamedTuple):
@@ -99,6 +103,18 @@ class Place(ABC):
     @abstractmethod
     def clear(self, memory: Memory, size: int) -> None:
         """Zero the first `size` bytes of allocated memory, before the next launches."""
+
+    @property
+    def small_bytes(self) -> int:
+        """The size of the block that `borrow_small` gives, or 0 if there is none."""
+        return 256 << 10 if self.reads_host_memory else 0
+
+    def borrow_small(self) -> tuple[Memory, deque[Memory]]:
+        """Scratch for one run, and where to put it back. Asking the pool takes a fifth of a small call."""
+        try:
+            return _idle_host_blocks.pop(), _idle_host_blocks
+        except IndexError:
+            return pool.host_memory(self.small_bytes), _idle_host_blocks
 
     def allocate_lasting(self, size: int) -> Memory:
         """Like `allocate`, for memory that outlives the call. Any stream may use it."""

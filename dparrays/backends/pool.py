@@ -10,14 +10,16 @@ import sys
 from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..dtypes import address_of, numpy_type, storage_type, torch_type
 from ..layout import Shape
 from ..planning.plan import ALIGNMENT, round_up
-from .place import Memory
+
+if TYPE_CHECKING:
+    from .place import Memory
 
 IDLE_LIMIT_BYTES = 512 << 20
 IDLE_LIMIT_BLOCKS = 64

@@ -6,11 +6,9 @@ slots plus an offset. The caller's arrays take the first slots, and the executab
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..backends import pool
 from ..backends.place import Memory, Place, Runner
 from ..layout import Shape, Tensor
 from ..planning.plan import ALIGNMENT, round_up
@@ -19,9 +17,6 @@ NewArray = Callable[[Shape, Shape, str], Memory]
 Stage = Callable[[list[int], list[Any]], None]  # takes a run's addresses and arrays
 
 ABSOLUTE = "absolute"  # the slot that holds zero, for memory that never moves
-_SMALL_BYTES = 256 << 10
-# For scratch and counters on the CPU, since asking the pool takes a fifth as long as a small call.
-_idle_blocks: deque[Memory] = deque(maxlen=16)
 
 
 class Slots(dict[object, int]):
@@ -61,7 +56,7 @@ class Executable:
         starts = [0]
         for _, size in self._blocks:
             starts.append(starts[-1] + round_up(size, ALIGNMENT))
-        if starts[-1] <= _SMALL_BYTES and self.place.reads_host_memory and not lent:
+        if starts[-1] <= self.place.small_bytes and not lent:
             self._pieces, self._blocks = (
                 [(slot, at) for (slot, _), at in zip(self._blocks, starts, strict=False)],
                 [],
@@ -79,10 +74,7 @@ class Executable:
         for slot, size in self._blocks:
             held[slot], addresses[slot] = self.allocate(size)
         if self._pieces:
-            try:
-                block = _idle_blocks.pop()
-            except IndexError:
-                block = pool.host_memory(_SMALL_BYTES)
+            block, idle = self.place.borrow_small()
             for slot, start in self._pieces:
                 addresses[slot] = block[1] + start
         slot, size = self._counters
@@ -91,5 +83,5 @@ class Executable:
         for stage in self.stages:
             stage(addresses, held)
         if self._pieces:
-            _idle_blocks.append(block)
+            idle.append(block)
         return held

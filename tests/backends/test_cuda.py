@@ -261,6 +261,20 @@ def test_addresses_that_take_turns_build_only_a_few_graphs(sets, layers):
     assert 1 <= len(built) <= 8
 
 
+def test_a_small_arena_keeps_its_address_among_other_small_tensors(layers, monkeypatch):
+    program, ((x, expected), *_), _ = layers
+    for _ in range(4):
+        program(x)
+    updated, update, kept = [], graphs.Graph.update, []
+    monkeypatch.setattr(
+        graphs.Graph, "update", lambda g, steps: updated.append(len(steps)) or update(g, steps)
+    )
+    for size in range(1, 30):
+        kept += [program(x), torch.empty(size << 12, device="cuda")]
+    assert_close(kept[-2], expected, "float32")
+    assert 1 <= max(updated) <= 2  # the launches that write the result
+
+
 def test_another_thread_may_wait_for_the_device_while_graphs_are_built(layers):
     (program, cases, built), done, waits = layers, threading.Event(), []
 

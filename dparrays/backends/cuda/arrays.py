@@ -7,6 +7,7 @@ import importlib
 import math
 import re
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, cast
@@ -31,12 +32,14 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _LARGE_BYTES, _FREED_TOGETHER = 1 << 20, 64  # freeing waits for the card, so small things go in batches
+_MOST_STREAMS, _STREAM_PER_THREAD = 16, 2  # that keep a small block; the handle that names many streams
 
 
 class CudaPlace(Place):
     library_name: str
     reads_host_memory = False
     asynchronous = has_bfloat16 = True
+    small_bytes = 1 << 20  # below this, PyTorch's allocator mixes blocks with all the small tensors
 
     def __init__(self, index: int) -> None:
         self.library: Any = importlib.import_module(self.library_name)
@@ -44,6 +47,7 @@ class CudaPlace(Place):
         self.info, self.label = self.card.info, f"{self.card.info.name} ({self.device})"
         self.loader = self.card
         self.capacity = self.largest_array = self.card.capacity
+        self.idle_blocks: dict[int, deque[Memory]] = {}  # by stream
 
     @abstractmethod
     def stream(self) -> int: ...
@@ -55,6 +59,18 @@ class CudaPlace(Place):
     def allocate(self, size: int) -> Memory:
         # The allocator hands freed memory only to later work on the same stream.
         return self.empty((size,), (1,), "uint8")
+
+    def borrow_small(self) -> tuple[Memory, deque[Memory]]:
+        """At one address from run to run, since a new one has to be written into each launch of a graph."""
+        stream, known = self.stream(), self.idle_blocks
+        has_room = stream in known or (len(known) < _MOST_STREAMS and stream != _STREAM_PER_THREAD)
+        if not has_room or is_capturing(stream):
+            return self.allocate(self.small_bytes), deque()
+        idle = known.setdefault(stream, deque())
+        try:
+            return idle.pop(), idle
+        except IndexError:
+            return self.allocate_lasting(self.small_bytes), idle
 
     def download(self, memory: Memory, host: NDArray[Any]) -> None:
         with self.card.current():
