@@ -1,4 +1,4 @@
-"""Attention alone, against the quickest of PyTorch's backends."""
+"""Attention alone, forward or backward, against the quickest of PyTorch's backends."""
 
 import contextlib
 import functools
@@ -85,19 +85,38 @@ def described(case):
     return ", ".join(str(note) for note in notes if note)
 
 
-def prepare(job):
+def _ours(q, k, v, mask, causal):
+    import dparrays.torch
+
+    module = dparrays.torch if q.requires_grad else dparrays
+    return module.attention(q, k, v, mask=mask, causal=causal)
+
+
+def _backward(forward, leaves):
+    """The gradients of q, k and v, from one recorded forward pass."""
+    y = forward()
+    grad = torch.empty_like(y).copy_(leaves[0].detach().roll(1, 2))
+    return functools.partial(torch.autograd.grad, y, leaves, grad, retain_graph=True)
+
+
+def prepare(job, backward=False):
     """Each of PyTorch's fused backends that takes the call is a variant, and else its plain one is."""
     torch.manual_seed(0)
     case, calls = CASES[job.device][job.case], {}
-    (q, k, v, mask), causal = operands(case, job.device, getattr(torch, job.dtype)), case.hiding == "causal"
-    if job.engine == OURS:
-        import dparrays as dpa
+    (*leaves, mask), causal = operands(case, job.device, getattr(torch, job.dtype)), case.hiding == "causal"
+    leaves, on_gpu = [x.detach().requires_grad_(backward) for x in leaves], job.device == "cuda"
 
-        calls["first"] = functools.partial(dpa.attention, q, k, v, mask=mask, causal=causal)
-    for backend in () if calls else (*_BACKENDS, SDPBackend.MATH) if q.is_cuda else [None]:
+    def checked(*forward):
+        call = functools.partial(*forward, *leaves, mask, causal)
+        with torch.set_grad_enabled(backward):
+            (call := _backward(call, leaves) if backward else call)()
+        return call
+
+    if job.engine == OURS:
+        calls["first"] = checked(_ours)
+    for backend in () if calls else (*_BACKENDS, SDPBackend.MATH) if on_gpu else [None]:
         with contextlib.suppress(RuntimeError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             if backend != SDPBackend.MATH or not calls:
-                (call := functools.partial(pytorchs, backend, q, k, v, mask, causal))()
-                calls[backend.name if calls else "first"] = call
-    return timed(calls, between_events if q.is_cuda else on_cpu)
+                calls[backend.name if calls else "first"] = checked(pytorchs, backend)
+    return timed(calls, between_events if on_gpu else on_cpu, lambda y: torch.cat(y, 1) if backward else y)

@@ -124,6 +124,9 @@ def _layer_tables(on_gpu):
     yield table(
         "attention", "Attention, by batch, heads, queries and size", attention.prepare, inputs, (EAGER,)
     )
+    inputs = {name: text for name, text in inputs.items() if "decoding" not in name}
+    backward = functools.partial(attention.prepare, backward=True)
+    yield table("attention-backward", "Its backward pass", backward, inputs, (EAGER,))
     yield operations("irregular", "Less regular convolutions", CASES["other convolutions"], everyone)
     inputs = {"tutorial": "4096² float32 values, or 2²⁴ pixels"}
     yield Table("kernels", "The tutorial's kernels", single.tutorial, inputs, (), "float32", 0, is_race=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from ..kernels.attention import BACKWARD_IMPLEMENTATIONS, IMPLEMENTATIONS
 from ..layout import Shape, Tensor, memory_order
@@ -16,6 +16,7 @@ from .arguments import Array
 from .declaration import Declaration, Kept, Options
 from .results import Gradients, Wanted
 
+Signed: TypeAlias = float  # so that a custom op lets it be negative
 _DIFFERENTIABLE = "q", "k", "v", "mask"
 
 
@@ -70,7 +71,7 @@ def _graph_attention(
     causal: bool = False,
     window: int | None = None,
     lengths: Array | None = None,
-    scale: float | None = None,
+    scale: Signed | None = None,
     precision: str = "float32",
     empty: float = 0.0,
     hidden: float = -math.inf,
@@ -83,8 +84,10 @@ def _graph_attention(
     """For passes. See `Attention` for the further options. The mask may repeat along the batch."""
 
 
-def _graph_backward(grad: Array, *args: Any, y: Array, stats: Array, wrt: Any = None, **kwargs: Any) -> None:
-    """With the results of the forward pass."""
+def _graph_backward(
+    grad: Array, *args: Any, y: Array, stats: Array, wrt: Any = None, stacked: Any = None, **kwargs: Any
+) -> None:
+    """With the forward pass's results. If `stacked` is an order of axes, dq, dk and dv are one result."""
 
 
 def _operands(call: Call) -> tuple[Tensor, Tensor, Tensor]:
@@ -172,10 +175,14 @@ def _state(in_graph: bool, call: Call, options: Options, y: str | None = None) -
 def _state_backward(in_graph: bool, call: Call, options: Options) -> AttentionBackward:
     forward = _state(in_graph, call, options, "y" if in_graph else "grad")
     grad = call.shaped("grad", forward.y.shape, "the result's")
+    if in_graph and options.stacked:
+        whole = call.result("stacked", (3, *forward.q.shape), options.stacked)
+        q, k, v = (whole.cut(0, i, i + 1).pick(range(1, 5)) for i in range(3))
+        return AttentionBackward(forward, grad, q, k, v, None)
     wanted = Wanted(call, options.wrt if in_graph else None, _DIFFERENTIABLE)
-    q, k, v = (wanted.gradient(name, _order(call.given(name))) for name in "qkv")
+    dq, dk, dv = (wanted.gradient(name, _order(call.given(name))) for name in "qkv")
     mask = wanted.gradient("mask") if forward.mask and forward.mask.dtype != "bool" else None
-    return AttentionBackward(forward, grad, q, k, v, mask and _with_four_axes(mask))
+    return AttentionBackward(forward, grad, dq, dk, dv, mask and _with_four_axes(mask))
 
 
 _graph_attention.__name__, _graph_backward.__name__ = attention.__name__, attention_backward.__name__

@@ -82,6 +82,7 @@ _CARRIERS = {
     "bool": _scalar("bool", arguments.flag),
     "int": _scalar("int", _integer),
     "float": _scalar("float", arguments.real),
+    "Signed": _scalar("float", lambda name, value: arguments.real(name, value, signed=True)),
     "str": _scalar("str", _string),
     "PerAxis": _list("int", _integer),
     "Axes": _list("int", _integer, per_axis=False),

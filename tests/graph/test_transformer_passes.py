@@ -130,6 +130,13 @@ def test_spelled_out_attention_keeps_its_values_and_its_nans(name, spoiled, numb
     assert_plain(attention(MASKINGS[name][0]), *arrays)
 
 
+@pytest.mark.parametrize("name", ["window", *FULL * ["tril", "both sides", "strict"]])
+def test_a_hidden_infinity_spoils_a_seen_one(name):
+    arrays = operands()
+    arrays[2][0, 1, [0, -1], 3] = np.inf
+    assert_plain(attention(MASKINGS[name][0]), *arrays)
+
+
 UNFUSED = {
     "weights that are returned": lambda q, k, v, *_: [(p := softmax(q @ k.swapaxes(-1, -2))) @ v, p],
     "a scale for each key": attention(lambda s, bias, _: s * bias[:, :1]),

@@ -122,6 +122,18 @@ def test_an_empty_axis(empty):
         np.testing.assert_array_equal(gradient, np.zeros_like(x), strict=True)
 
 
+def test_grad_uses_what_the_forward_pass_has():
+    rng = np.random.default_rng(0)
+    arrays, mask, grad = layer(50, 70), normal(rng, (2, 50, 70)), normal(rng, (2, 2, 50, 64))
+    slopes = dpa.grad(
+        lambda q, k, v, mask, grad: (dpa.attention(q, k, v, mask=mask) * grad).sum(), (0, 1, 2, 3)
+    )
+    given = [*map(on_device, (*arrays, mask, grad))]
+    found = dpa.Gradients(**dict(zip(("q", "k", "v", "mask"), slopes(*given), strict=True)))
+    compare(found, oracle(grad, *arrays, mask), "float32")
+    assert "attention" in [step.operation.split()[0] for step in dpa.explain(slopes, *given).steps]
+
+
 def dropout_factors(shape, **dropout):
     """Equal weights pick them out of an identity."""
     batch, heads, queries, keys = shape

@@ -32,6 +32,7 @@ from .matching import (
 from .peeking import peek
 
 _LARGEST_HEAD = 256  # larger ones do enough arithmetic for each score that plain products are quicker
+_FAR = 2**62
 _SCORES_AT = {"add": (0, 1), "mul": (0, 1), "sub": (0,), "truediv": (0,), "select": (1, 2)}  # which operands
 
 
@@ -173,12 +174,20 @@ def _unweighted(graph: Graph, v: Value) -> Value:
     return reduced(graph, graph.map("mul", narrowed(graph, v), 0.0), "sum", (len(v.shape) - 2,), keep=True)
 
 
-def _with_spread_nans(graph: Graph, y: Value, v: Value) -> Value:
+def _with_spread_nans(graph: Graph, y: Value, v: Value, band: Band) -> Value:
     """Zero times a hidden value is NaN unless that is finite, and a band's hidden values are not read."""
-    zeros = _unweighted(graph, v)
-    return graph.map(
-        "select", graph.map("isinf", y, dtype="bool"), y, graph.map("add", y, zeros), dtype=y.dtype
-    )
+    keys, rows = (graph.along(graph.positions(x.shape[-2]), 0, 2) for x in (v, y))
+    is_finite, axis = graph.map("isfinite", narrowed(graph, v), dtype="bool"), len(v.shape) - 2
+    place = graph.map("add", rows, band.keys - y.shape[-2])
+    for sign, reach in ((1, 1 if band.causal else band.window), (-1, band.window)):
+        if reach:
+            faults = graph.map("select", is_finite, -_FAR, graph.map("mul", keys, sign), dtype="int64")
+            limit = graph.map("add", graph.map("mul", place, sign), reach)
+            is_hidden = graph.map(
+                "ge", reduced(graph, faults, "max", (axis,), keep=True), limit, dtype="bool"
+            )
+            y = graph.map("select", is_hidden, math.nan, y, dtype=y.dtype)
+    return y
 
 
 def _cut_to(graph: Graph, x: Value, axis: int, length: int) -> Value:
@@ -211,7 +220,7 @@ def _masked(masks: Masks, q: Value, k: Value, v: Value, scores: _Scores, **optio
         skips=False,
         **options,
     )
-    return _with_spread_nans(graph, y, v) if band.causal or band.window else y
+    return _with_spread_nans(graph, y, v, band) if band.causal or band.window else y
 
 
 def _fused(masks: Masks, last: Operation) -> Value | None:

@@ -7,15 +7,17 @@ from dataclasses import replace
 from typing import Any
 
 from ...dtypes import FLOAT_TYPES
-from ...ops.attention import GRAPH_ATTENTION
+from ...layout import memory_order
+from ...ops.attention import GRAPH_ATTENTION, GRAPH_ATTENTION_BACKWARD
 from ...scalars.formulas import copying, tables_of
 from ..builder import Graph
-from ..nodes import Elementwise, Node, Operation, Value, View, real_type
-from ..views import Expand, Look, Permute, Reshape, span
+from ..nodes import Assembly, Elementwise, Node, Operation, Value, View, dense, real_type
+from ..views import Expand, Look, Permute, Reshape, same_layout, span
 from .common import is_call
 from .masks import Masks
 from .matching import narrowed, with_number
 
+_NAMES = "attention", "attention_backward"
 _MODEST = 2.0**10  # a scale further from 1 may be there to keep a product in range
 
 
@@ -85,6 +87,34 @@ def _rebuilt(graph: Graph, node: Operation, operands: dict[str, Value], **fields
     return graph.add(replace(node, inputs=[*operands.values()], names=[*operands], **fields))
 
 
+def _stacked(graph: Graph, node: Assembly) -> Sequence[Value] | None:
+    """The gradients of q, k and v, made where their concatenation lies."""
+    whole, parts, places = dense(node.inputs[0].dtype, node.shape), [], []
+    for part, region in zip(node.inputs, node.regions, strict=True):
+        place: Any = region.of(whole)
+        while place and part.uses == 1 and isinstance(view := part.node, View):
+            part = view.inputs[0]
+            place = isinstance(view.look, (Permute, Reshape)) and view.look.inverse(part.shape).of(place)
+        parts.append(part)
+        places.append(place if part.uses == 1 else None)
+    source = is_call(parts[0].node, "attention_backward")
+    if not source or source.declaration is not GRAPH_ATTENTION_BACKWARD or not all(places):
+        return None
+    if source.results != [f"{name} gradient" for name in "qkv"] or parts != list(source.outputs):
+        return None
+    first, step = places[0], places[1].offset
+    stack = first.view((3, *first.shape), (step, *first.strides))
+    order = memory_order(stack)
+    is_even = (
+        x.shape == first.shape and same_layout(x, first.strides) and x.offset == i * step
+        for i, x in enumerate(places)
+    )
+    if not all(is_even) or not stack.is_dense(order):
+        return None
+    (y,) = _rebuilt(graph, source, source.operands, options=source.options | {"stacked": order})
+    return [graph.reshape(graph.permute(y, order), node.shape)]
+
+
 def arrange_attention(graph: Graph) -> None:
     def by_rows(mask: Value) -> Value:
         """The kernels would transpose it in every call. Here that is done once, or by its own formula."""
@@ -102,31 +132,53 @@ def arrange_attention(graph: Graph) -> None:
         ):
             is_twice = isinstance(node.inputs[0].node.look, Reshape)
             return [graph.view(node.inputs[0], node.look)] if is_twice else None
+        if isinstance(node, Assembly) and len(node.inputs) == 3 and not node.overlaps:
+            return _stacked(graph, node)
         if isinstance(node, View) and isinstance(node.look, Permute):
             return reordered(node.inputs[0], node.look)
-        if not (attention := is_call(node, "attention")) or not all(x.size for x in node.inputs):
+        if not (attention := is_call(node, *_NAMES)) or not all(x.size for x in node.inputs):
             return None
+        if attention.name != "attention":
+            return backward(attention)
         operands, defaults = attention.operands, GRAPH_ATTENTION.signature.parameters
         options = {
             name: attention.options.get(name, defaults[name].default) for name in GRAPH_ATTENTION.options
         }
-        for name in "qk" if options["scale"] is not None else ():
+        for name in "qk" if options["scale"] is not None and not options["return_stats"] else ():
             operands[name], factor = _unscaled(graph, operands[name])
             options["scale"] *= factor
         k, v = (_shared(graph, operands[name]) for name in "kv")
         operands |= {"k": k, "v": v} if k.shape[1] == v.shape[1] else {}
+        simplify_mask(operands, options)
+        return _rebuilt(graph, attention, operands, declaration=GRAPH_ATTENTION, options=options)
+
+    def simplify_mask(operands: dict[str, Value], options: dict[str, Any]) -> None:
         is_aligned = options["causal"] or options["window"] is not None or "lengths" in operands
         if "mask" in operands and options["skips"] and not is_aligned:
             _seen_through(masks, operands, options)
         if (mask := operands.get("mask")) and len(mask.shape) == 4:
             operands["mask"] = by_rows(graph.cut(mask, 0, span(0, _period(mask))))
-        return _rebuilt(graph, attention, operands, declaration=GRAPH_ATTENTION, options=options)
+
+    def backward(node: Operation) -> Sequence[Value] | None:
+        """Its gradients have to keep their shapes."""
+        if node.declaration is not GRAPH_ATTENTION_BACKWARD or "mask gradient" in node.results:
+            return None
+        simplify_mask(operands := node.operands, options := dict(node.options))
+        is_whole = operands["k"].shape == node.operands["k"].shape
+        return _rebuilt(graph, node, operands, options=options) if is_whole else None
 
     def reordered(x: Value, look: Permute) -> Sequence[Value] | None:
         """So that the heads, once they are moved, merge without a copy."""
         y = x.node.inputs[0] if isinstance(x.node, View) and isinstance(x.node.look, Reshape) else x
         attention, extra = is_call(y.node, "attention"), len(y.shape) - len(x.shape)
-        if not attention or x.uses > 1 or y.uses > 1 or extra < 0 or y.shape[extra:] != x.shape:
+        if (
+            not attention
+            or len(attention.outputs) > 1
+            or x.uses > 1
+            or y.uses > 1
+            or extra < 0
+            or y.shape[extra:] != x.shape
+        ):
             return None
         order = (*range(extra), *(axis + extra for axis in look.axes))
         if order[-1] != 3:
@@ -134,6 +186,6 @@ def arrange_attention(graph: Graph) -> None:
         (y,) = _rebuilt(graph, attention, attention.operands, order=order)
         return [graph.view(graph.reshape(y, x.shape), look)]
 
-    if any(is_call(node, "attention") for node in graph.nodes):
+    if any(is_call(node, *_NAMES) for node in graph.nodes):
         masks = Masks(graph)
         graph.rewrite(rule)

@@ -6,7 +6,8 @@ A weight takes one product and one comparison, whether a kernel's rows are queri
 
 from __future__ import annotations
 
-import math
+import functools
+import operator
 from typing import Any, NamedTuple
 
 from ... import language as lang
@@ -35,10 +36,10 @@ def power(exponent: int) -> int:
     return (pow(MULTIPLIER, exponent, 2**32) ^ 2**31) - 2**31
 
 
-def with_margins(plan: Plan, shape: Shape, dtype: str | None = None) -> tuple[Tensor, Tensor]:
-    """Scratch, and its part of this shape, whose rows end on 16 bytes and may be overrun by a block."""
+def with_margin(plan: Plan, shape: Shape, dtype: str | None = None) -> tuple[Tensor, Tensor]:
+    """Scratch, and its part of this shape, whose rows end on 16 bytes and have room for a block before."""
     stop = round_up(shape[-1] + MARGIN, 4)
-    whole = plan.scratch((*shape[:-1], stop + MARGIN), dtype)
+    whole = plan.scratch((*shape[:-1], stop), dtype)
     return whole, whole.cut(len(shape) - 1, stop - shape[-1], stop)
 
 
@@ -53,7 +54,7 @@ def _draw(index: int, seed: Pointer, firsts: Array, powers: Array) -> None:
         factors = (
             lang.where((index & 1 << bit) != 0, cast(power(1 << bit), "uint32"), 1) for bit in range(30)
         )
-        store_typed(powers.data + index, math.prod(factors))
+        store_typed(powers.data + index, functools.reduce(operator.mul, factors))
 
     lang.when(index < firsts.size, draw_first)
     lang.when(index < powers.size, raise_to_index)
@@ -69,8 +70,8 @@ def plan_dropout(plan: Plan, problem: Attention) -> Dropout | None:
     if not problem.seed:
         return None
     (batch, heads, _, _), keys, share = problem.q.shape, problem.k.shape[2], problem.dropout
-    whole, firsts = with_margins(plan, problem.q.shape[:3], "int32")
-    powers = plan.scratch((keys + 2 * MARGIN,), "int32")
+    whole, firsts = with_margin(plan, problem.q.shape[:3], "int32")
+    powers = plan.scratch((MARGIN + keys,), "int32")
     groups = ceil_div(max(whole.size, powers.size), plan.group_size)
     plan.launch_groups(draw_sequences, groups, problem.seed, whole.array(), sizes=powers.array())
     of_keys = powers.view((batch, heads, keys), (0, 0, 1), MARGIN)

@@ -10,35 +10,39 @@ is split, owners store partial results, which a further launch adds up.
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ... import language as lang
-from ...language import Array, NdItem, Pointer, Vec
+from ...language import Array, Kernel, NdItem, Pointer, Vec
 from ...layout import Shape, Tensor
 from ...planning.plan import Address, Plan, ceil_div, round_up
 from ...planning.selector import Implementation, plan_part
 from ...problems import Attention, AttentionBackward
 from ..blocks.copy import plan_copy
 from ..blocks.loops import Values, iterate
+from ..blocks.reduce import store_values
 from ..blocks.reduce.axes import plan_sums
 from . import work
-from .dropout import Dropout, plan_dropout, with_margins
+from .dropout import Dropout, plan_dropout, with_margin
 from .work import Task, Tiling, Work
 
 TOP, OFFSET, DELTA = range(3)  # the notes on a query
 FOLD = 16  # a mask that is alike for all queries gets partial sums, by the query's remainder
 _LARGEST_TOP = 64.0  # that becomes part of the offset. The rounding of a larger one would show.
+_TEAM = 4
 _log = lang.builtin("log")
 
 
 class Notes(NamedTuple):
     """On the host."""
 
-    queries: Tensor  # (batch, head, note, query), with margins
+    queries: Tensor  # (batch, head, note, query), with a margin
     has_tops: Tensor  # whether any of them is not zero
     dropout: Dropout | None
     slopes: Tensor | None  # (batch, head, query or its remainder, key), at first zero
@@ -84,7 +88,7 @@ class _Noting(NamedTuple):
     grad: Array
     y: Array
     stats: Array
-    notes: Array  # with its margins
+    notes: Array  # with its margin
     has_tops: Address
     grid: Shape
     margin: int  # before the first query
@@ -92,46 +96,62 @@ class _Noting(NamedTuple):
     share_kept: float
 
 
-@lang.unrolled
-def _note(index: int, n: _Noting, lanes: Sequence[int]) -> None:
-    batch, head, place = lang.unravel(index, n.grid)
-    row, width = (batch, head, place - n.margin), len(lanes)
+@functools.cache
+def _noting_kernel(lanes: int, team: int) -> Kernel:
+    """A team of items shares a query."""
 
-    def add(sums: Values, i: int) -> Values:
-        grad, y = (lang.load(x.at(*row) + i * (width if width > 1 else x.strides[3]), width) for x in n[:2])
-        return (lang.fma(grad, y, sums[0]),)
+    @lang.unrolled
+    def note(index: int, n: _Noting) -> None:
+        number, member = lang.div_mod(index, team)
+        batch, head, place = lang.unravel(number, n.grid)
+        row, exists = (batch, head, place - n.margin), (number < n.notes.size // 3) & (member == 0)
+        is_query = (number < n.notes.size // 3) & (place >= n.margin)
 
-    def of_query() -> Values:
-        (sums,) = iterate(0, n.y.shape[3] // width, (lang.splat(0.0, width),), add)
-        top, total = n.stats.at(*row, 0)[0], n.stats.at(*row, 1)[0]
-        is_large = (lang.fabs(top) > _LARGEST_TOP) & (total != 0.0)
-        lang.when(is_large, lambda: n.has_tops.__setitem__(0, 1))
-        offset = lang.where(total == 0.0, math.inf, _log(total) + lang.where(is_large, 0.0, top))
-        return lang.where(is_large, top, 0.0), offset * -n.unit, lang.lane_sum(sums) * n.share_kept
+        def add(sums: Values, turn: int) -> Values:
+            at = turn * team + member
+            grad, y = (
+                lang.load(x.at(*row) + at * (lanes if lanes > 1 else x.strides[3]), lanes) for x in n[:2]
+            )
+            return (lang.fma(grad, y, sums[0]),)
 
-    found = lang.branch(lang.inside(row[2], n.y.shape[2]), of_query, lambda: (lang.splat(0.0),) * 3)
-    for note, value in enumerate(found):
-        n.notes.at(batch, head, note, place)[0] = value
+        def of_query() -> Values:
+            top, total = n.stats.at(*row, 0)[0], n.stats.at(*row, 1)[0]
+            is_large = (lang.fabs(top) > _LARGEST_TOP) & (total != 0.0)
+            lang.when(is_large, lambda: n.has_tops.__setitem__(0, 1))
+            offset = lang.where(total == 0.0, math.inf, _log(total) + lang.where(is_large, 0.0, top))
+            return lang.where(is_large, top, 0.0), offset * -n.unit
 
+        notes = lang.branch(is_query & exists, of_query, lambda: (lang.splat(0.0),) * 2)
+        turns = lang.where(is_query, (n.y.shape[3] // lanes + (team - 1) - member) // team, 0)
+        delta = lang.lane_sum(iterate(0, turns, (lang.splat(0.0, lanes),), add)[0]) * n.share_kept
+        delta = lang.sub_group_reduce(delta, operator.add, team) if team > 1 else delta
+        target = n.notes.at(batch, head, 0, place)
+        lang.when(exists, lambda: store_values(target, n.notes.strides[2], (*notes, delta)))
 
-@lang.kernel
-def note_queries(item: NdItem, n: _Noting, lanes: Sequence[int]) -> None:
-    if item.get_global_id(0) < n.notes.size // 3:
-        _note(item.get_global_id(0), n, lanes)
+    @lang.kernel
+    def note_queries(item: NdItem, n: _Noting) -> None:
+        note(item.get_global_id(0), n)
+
+    return note_queries
 
 
 def _plan_notes(plan: Plan, problem: AttentionBackward, unit: float) -> Notes:
     forward, grad, slopes = problem.forward, problem.grad, None
     (batch, heads, queries, _), keys = grad.shape, forward.k.shape[2]
-    whole, notes = with_margins(plan, (batch, heads, 3, queries))
+    whole, notes = with_margin(plan, (batch, heads, 3, queries))
     assert forward.stats
     arrays, has_tops = [x.array() for x in (grad, forward.y, forward.stats, whole)], plan.counters(1)
     grid = tuple(lang.divisor(max(n, 1)) for n in (batch, heads, whole.shape[3]))
     noting = _Noting(*arrays, has_tops, grid, notes.offset - whole.offset, unit, 1 - forward.dropout)  # type: ignore[call-arg,arg-type]
     lanes = 8 if grad.has_vectors(3, 8) and forward.y.has_vectors(3, 8) else 1
-    plan.launch_groups(note_queries, ceil_div(whole.size // 3, plan.group_size), noting, sizes=(0,) * lanes)
-    if problem.mask_grad:
-        rows = min(FOLD, queries) if problem.mask_grad.shape[2] == 1 else queries
+    team = _TEAM if lanes > 1 and plan.for_gpu else 1
+    plan.launch_groups(
+        _noting_kernel(lanes, team), ceil_div(whole.size // 3 * team, plan.group_size), sizes=noting
+    )
+    if (mask := problem.mask_grad) and mask.shape[3] == 1:  # a softmax ignores what all its scores share
+        plan_copy(plan, plan.filled(mask.shape), mask)
+    elif mask:
+        rows = min(FOLD, queries) if mask.shape[2] == 1 else queries
         slopes = plan.scratch((batch, heads, rows, keys))
         plan_copy(plan, plan.filled(slopes.shape), slopes)
     return Notes(notes, has_tops, plan_dropout(plan, forward), slopes)
@@ -214,11 +234,11 @@ def planned_pass(
             for pair in zip(wanted, own, strict=False)
         )
         w = work.work_for(plan, forward, tiling, y, notes.dropout, on_gpu=True, swapped=swapped)
-        q, paired, *dv = (work.by_team(x, 1).array() for x in (*own, *dv))
+        q, paired, *second = (work.by_team(x, 1).array() for x in (*own, *dv))
         w = w._replace(q=q, k=others[0].array(), v=others[1].array())
         slopes = notes.slopes.array() if notes.slopes and swapped else ()
         rest = notes.queries.array(), notes.has_tops, slopes, notes.fold, notes.factor
-        yield Pass(w, paired, dv[0] if dv else (), *rest)
+        yield Pass(w, paired, second[0] if second else (), *rest)
 
 
 def slope_at(p: Pass, task: Task, query: int, key: int) -> Pointer:

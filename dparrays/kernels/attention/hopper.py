@@ -53,6 +53,7 @@ from .hopper_parts import (
     start_copy,
     start_scores,
     start_sums,
+    store_row,
     visible,
 )
 from .softmax import RunningSoftmax
@@ -151,17 +152,11 @@ def _store(form: Form, w: Work, state: _State, sums: Values, consumer: int, memb
     tops = state.softmax.top * (1.0 if form.scales_first else w.scale)
     totals = lang.sub_group_reduce(state.softmax.total, operator.add, QUAD)
 
-    def store_row(half: int) -> None:
-        softmax = RunningSoftmax(tops[half], totals[half])
-        target = work.result_row(w, task, rows[half]) + column
-        for i, x in enumerate(sums):
-            pair = work.result(w, softmax, lang.shuffle(x, x, (2 * half, 2 * half + 1)))
-            exists = i < len(sums) - 1 or 8 * i + column < w.y.shape[5]
-            lang.when(exists, functools.partial(lang.store, target + 8 * i, pair))
-        lang.when(column == 0, lambda: work.store_stats(w, task, rows[half], softmax))
-
-    for half in (0, 1):
-        lang.when(rows[half] < work.count_rows(w, task), functools.partial(store_row, half))
+    for half, row in enumerate(rows):
+        softmax, exists = RunningSoftmax(tops[half], totals[half]), row < work.count_rows(w, task)
+        pairs = [work.result(w, softmax, lang.shuffle(x, x, (2 * half, 2 * half + 1))) for x in sums]
+        store_row(form, work.result_row(w, task, row), pairs, lang.where(exists, w.y.shape[5], 0))
+        lang.when(exists & (column == 0), functools.partial(work.store_stats, w, task, row, softmax))
 
 
 def _vacated_if(wanted: Any, ring: Ring, member: int) -> Ring:

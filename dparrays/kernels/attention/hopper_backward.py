@@ -22,9 +22,9 @@ from typing import Any, NamedTuple
 from ... import language as lang
 from ...language import Kernel, NdItem, Pointer, Vec
 from ...language import _hopper as hopper
-from ...language._hopper import WARPGROUP, WGMMA_ROWS
+from ...language._hopper import WGMMA_ROWS
 from ...language.typed import load_typed
-from ...planning.plan import DeviceInfo, Plan
+from ...planning.plan import DeviceInfo, Plan, ceil_div
 from ...problems import Attention, AttentionBackward
 from ..blocks.gemm.gpu.hopper.ring import Ring, advanced, await_filled, await_vacant, share_roles, vacate
 from ..blocks.loops import Values
@@ -41,6 +41,7 @@ from .hopper_parts import (
     by_row,
     flags_of,
     fragments_of,
+    has_chunks,
     kept_by_key,
     next_seen,
     rings_of,
@@ -48,12 +49,14 @@ from .hopper_parts import (
     start_copy,
     start_scores,
     start_sums,
+    store_row,
     visible,
 )
 from .work import Task, Tiling
 
 UNIT = math.log2(math.e)
 _DRAW = DELTA + 1  # after the notes on a stage's queries
+_OVERHEAD = 48  # of a block, in keys
 _SPARE_REGISTERS = 28  # that a consumer needs beside its scores, products and sums
 
 
@@ -172,30 +175,21 @@ def _store_slopes(p: Pass, slopes: Values, note: Pointer, consumer: int, member:
 
 
 def _store(form: Form, p: Pass, index: int, sums: tuple[Values, ...], consumer: int, member: int) -> None:
-    w, (rows, column) = p.w, rows_of(consumer, member)
-    task, is_whole = work.find_task(w, index), max(form.depth, form.columns) <= form.stretch
-
-    def store_row(half: int) -> None:
-        row = task.first + rows[half]
+    w, task = p.w, work.find_task(p.w, index)
+    for half, row in enumerate(rows_of(consumer, member)[0]):
         for y, vectors, factor in zip((w.y, p.dv), sums, (w.scale * p.factor, p.factor), strict=False):
-            target = y.at(task.split, task.batch, task.team, row) + column
-            for i, x in enumerate(vectors):
-                pair = lang.shuffle(x, x, (2 * half, 2 * half + 1)) * factor
-                pair = lang.where(row < task.rows, pair, 0.0) if form.swapped else pair
-                exists = (is_whole and i < len(vectors) - 2) or 8 * i + column < y.shape[5]
-                lang.when(exists, functools.partial(lang.store, target + 8 * i, pair))
-
-    for half in (0, 1):
-        lang.when(rows[half] < task.queries, functools.partial(store_row, half))
+            pairs = [lang.shuffle(x, x, (2 * half, 2 * half + 1)) * factor for x in vectors]
+            if form.swapped:
+                pairs = [lang.where(task.first + row < task.rows, pair, 0.0) for pair in pairs]
+            target = y.at(task.split, task.batch, task.team, task.first + row)
+            store_row(form, target, pairs, lang.where(row < task.queries, y.shape[5], 0))
 
 
 def _consumer(form: Form) -> Callable[[int, int, int, Ring, _Operands, Schedule], None]:
-    takes_turns, pair = form.turns and form.consumers > 1, 2 * WARPGROUP  # as in the forward kernel
     keys, split = form.keys, form.value_pieces > 1
 
     @lang.unrolled
-    def begin(ring: Ring, consumer: int) -> Rings:
-        lang.when(takes_turns and consumer == form.consumers - 1, lambda: hopper.arrive_at_barrier(1, pair))
+    def begin(ring: Ring) -> Rings:
         return rings_of(form, ring)
 
     @lang.unrolled
@@ -224,14 +218,10 @@ def _consumer(form: Form) -> Callable[[int, int, int, Ring, _Operands, Schedule]
             lang.sub_group_shuffle(note[0], 0),
             r.queries.memory + r.queries.stage * form.rings[1].size,
         )
-        if takes_turns:
-            hopper.await_barrier(1 + consumer, pair)
         hopper.begin_wgmmas(())
         scores, products = (
             start_scores(form, own, consumer, stage, of_values) for of_values in (False, True)
         )
-        if takes_turns:
-            hopper.arrive_at_barrier(lang.where(consumer == form.consumers - 1, 1, 2 + consumer), pair)
         column = rows_of(consumer, member)[1]
 
         def of_columns(n: int, i: int, dtype: str = "float32") -> Vec:
@@ -285,7 +275,7 @@ def _consumer(form: Form) -> Callable[[int, int, int, Ring, _Operands, Schedule]
     def consume(
         _group: int, consumer: int, member: int, ring: Ring, operands: _Operands, _s: Schedule
     ) -> None:
-        rings = begin(ring, consumer)
+        rings = begin(ring)
         index, goes_on = await_task(rings)
         while index >= 0:
             row, sums = begin_task(operands.p, index, consumer, member)
@@ -309,17 +299,17 @@ def _kernel(form: Form) -> Kernel:
 
 
 def forms_for(problem: Attention, swapped: bool) -> list[Form]:
-    """For each number of consumers, the longest block that their registers and local memory allow."""
+    """For each number of consumers, the best block that their registers and local memory allow."""
     plain = hopper_plan.plain_form(problem)._replace(stretch=128 if swapped else 256, swapped=swapped)
     if swapped and (mask := problem.collapsed_mask):
         plain = plain._replace(mask_lanes=int(mask.shape[2] > 1))
 
     def fits(form: Form) -> bool:
         held = form.keys + form.value_pieces * sum(_widths(form)) // 2 + _SPARE_REGISTERS
-        return held <= form.group.registers[1] and form.rings[0].count >= (3 if form.keys == 128 else 2)
+        return held <= form.group.registers[1] and form.rings[0].count >= (3 if form.keys > 64 else 2)
 
     own, others = (problem.k, problem.q) if swapped else (problem.q, problem.k)
-    lengths = (128, 64, 32)[others.shape[2] <= 64 :]
+    lengths = sorted((128, 112, 64, 32), key=lambda n: ceil_div(others.shape[2], n) * (n + _OVERHEAD))
     candidates = ([plain._replace(consumers=n, keys=keys) for keys in lengths] for n in (1, 2, 3))
     found = [form for forms in candidates for form in list(filter(fits, forms))[:1]]
     return [form for form in found if (form.consumers - 1) * WGMMA_ROWS < own.shape[2]] or found[:1]
@@ -355,6 +345,7 @@ def plan_passes(problem: AttentionBackward, notes: Notes, plan: Plan) -> None:
         q, paired = (hopper_plan.tensor_map(x, (1, 1, 1, tiling.queries)) for x in own)
         k, v = (hopper_plan.tensor_map(x, (1, 1, 1, form.keys)) for x in others)
         with gradients.planned_pass(plan, problem, notes, tiling, swapped, pairs=True) as p:
+            form = form._replace(chunks=has_chunks(form, p.w.y, p.dv))
             for first in range(0, max(form.depth, form.columns * swapped), form.stretch):
                 y, dv = (x and _from_column(x, first) for x in (p.w.y, p.dv))
                 w = p.w._replace(q=q, k=k, v=v, y=y)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -42,7 +43,7 @@ class Form(NamedTuple):
     scales_first: bool = False  # for a mask of numbers; otherwise the exponent's own factor has the scale
     stretch: int = 0  # the most columns of a gradient that one launch gives; zero for the forward pass
     swapped: bool = False
-    turns: bool = True
+    chunks: bool = False  # whether results are of its type, and made of aligned runs of eight
 
     @property
     def group(self) -> Tile:
@@ -177,6 +178,33 @@ def fragments_of(form: Form, weights: Values) -> Values:
         pieces = [high, tuple(map(operator.sub, weights, high))]
     words = [hopper.half_pair(form.dtype, x[i], x[i + 1]) for piece in pieces for x in piece for i in (0, 2)]
     return tuple(lang.join(words[i : i + 4]) for i in range(0, len(words), 4))
+
+
+def _in_chunks(words: Sequence[Vec]) -> Vec:
+    """Transposes four words among the items of a row, so that each has all of one vector's columns."""
+    rank, found = lang.sub_group_rank(), list(words)
+    for bit, low in ((1, 0), (1, 2), (2, 0), (2, 1)):
+        a, b, is_high = found[low], found[low + bit], (rank & bit) != 0
+        other = lang.sub_group_shuffle(lang.where(is_high, a, b), rank ^ bit)
+        found[low], found[low + bit] = lang.where(is_high, other, a), lang.where(is_high, b, other)
+    return lang.join(found)
+
+
+def store_row(form: Form, target: Pointer, pairs: Sequence[Vec], columns: int) -> None:
+    """From each item's two columns of every eight. All items call, with no columns for a row that is none."""
+    place, run = lang.sub_group_rank() % QUAD, 8 if form.chunks else 2
+    target, left = target + place * run, columns - place * run
+    for first in range(0, len(pairs), run // 2):
+        value, at = pairs[first], target + 8 * first
+        if form.chunks:
+            four = (pairs[min(first + i, len(pairs) - 1)] for i in range(QUAD))
+            value = _in_chunks([hopper.half_pair(form.dtype, x[0], x[1]) for x in four])
+            at = lang.carve(at, 0, "float32")
+        lang.when(left > 8 * first, functools.partial(lang.store, at, value))
+
+
+def has_chunks(form: Form, *results: Any) -> bool:
+    return all(y.data.dtype == form.dtype and y.data.has_vectors(5, 8) for y in results if y)
 
 
 def kept_by_key(w: Work, draws: Sequence[Any], key: int) -> Callable[[int], Vec]:

@@ -24,7 +24,7 @@ from ..blocks.gemm.gpu.hopper.ring import Stages
 from ..blocks.gemm.gpu.hopper.tile import MOST_STAGES
 from . import work
 from .hopper import attention_kernel
-from .hopper_parts import DEPTH, PANEL, ROW_BYTES, Form, Schedule
+from .hopper_parts import DEPTH, PANEL, ROW_BYTES, Form, Schedule, has_chunks
 from .work import Work
 
 _LANES = 4
@@ -186,4 +186,5 @@ def plan_attention(problem: Attention, plan: Plan) -> None:
     with work.planned_work(plan, problem, tiling, on_gpu=True, pairs=True) as w:
         k, v = (tensor_map(x.pick([None, 0, 1, 2, 3]), (1, 1, 1, form.keys)) for x in (k, v))
         q = tensor_map(work.by_team(q, tiling.members), (1, 1, tiling.queries, tiling.members))
+        form = form._replace(chunks=has_chunks(form, w.y))
         launch(plan, attention_kernel(form), problem, form, w, w._replace(q=q, k=k, v=v))
