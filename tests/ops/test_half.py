@@ -149,11 +149,11 @@ def by_pixel(y):
     return np.moveaxis(y, 1, -1).reshape(-1, y.shape[1])
 
 
-@pytest.mark.parametrize(("size", "inputs"), [(1, 70), (3, 33), (3, 401)])
+@pytest.mark.parametrize(("size", "inputs"), [(1, 70), (2, 65), (3, 401)])
 def test_each_pixel_of_a_convolution_has_its_own_scale(rng, size, inputs):
     x, weight = normal(rng, (2, inputs, 9, 12)), normal(rng, (COLUMNS, inputs, size, size))
     x *= np.logspace(-30, 30, 12, dtype="float32")
-    options = {"stride": 2, "padding": size // 2}
+    options = {"stride": 2, "padding": size - 1}
     clean = convolved(x, weight, **options)
     assert_rows_close(by_pixel(clean), plain_convolution(x, weight, **options))
     x[0, 3, 2, 2], x[0, 5, 6, 8] = np.inf, np.nan

@@ -51,14 +51,19 @@ from .staging import Staging, plan_staging, staged_pitch, stager
 
 _FEWEST_OUTPUTS = 12
 _FEWEST_POSITIONS, _MOST_POSITIONS = 96, 512  # of a spatial tile: enough to pay for fetching its weights
-_FEWEST_PAIRED = 32  # input channels, to pay for scaling the sums after each tap; and output channels
-GAIN_OF_PAIRS = 1.5
+_FEWEST_PAIRED = 64  # input channels, to pay for scaling the sums after each tap; and output channels
 
 
 def takes_pairs(problem: Convolution, device: DeviceInfo) -> bool:
     """The size of the images has no say, so that no result depends on the rest of its batch."""
     is_allowed = problem.precision == "half" and problem.y.dtype != "float64" and device.has_quick_pairs
     return is_allowed and min(problem.group_inputs, problem.group_outputs) >= _FEWEST_PAIRED
+
+
+def gain_of_pairs(problem: Convolution) -> float:
+    """On the scale of Winograd's estimates. Fitted on a Zen 5, where the two tie at 1.8 with 128 channels."""
+    channels = min(problem.group_inputs, problem.group_outputs)
+    return 2.2 * channels / (channels + 40)
 
 
 def refuse(problem: Convolution, device: DeviceInfo) -> str | None:

@@ -209,15 +209,15 @@ def _layer_of(problem: Convolution, device: DeviceInfo, purpose: Purpose) -> _La
     )
 
 
-def pays(problem: Convolution, device: DeviceInfo, purpose: Purpose, rival: float = 1) -> bool:
-    """False if plain sums, of `rival` times the usual speed, are about as quick at any size."""
+def pays(problem: Convolution, device: DeviceInfo, purpose: Purpose, least: float = _LEAST_GAIN) -> bool:
+    """False if plain sums are about as quick at any size."""
     layer = _layer_of(problem, device, purpose)
     gain = _choices(layer)[0]
     if purpose != "gradient" and all(window.down_stride == 1 for window in problem.windows):
         # The rival is then `cpu_narrow`, which leaves no lanes idle.
         transposes = problem.groups > 1 and image_order(problem.y) == CHANNELS_LAST
         gain *= min((_NARROW_TRANSPOSED if transposes else _NARROW) * problem.group_outputs / layer.lanes, 1)
-    return gain > _LEAST_GAIN * rival
+    return gain > least
 
 
 def _times(layer: _Layer, images: Mapping[Space, tuple[int, ...]]) -> list[float]:

@@ -27,7 +27,7 @@ from ...blocks.gemm.cpu.kernel import A, B, C, Microkernel, Placement, Prefetch,
 from ...blocks.gemm.cpu.packing import pack_panels
 from ...blocks.gemm.cpu.pairs import all_finite
 from ...blocks.gemm.cpu.schedule import Schedule, Segment, plan_schedule
-from ..cpu_dense import GAIN_OF_PAIRS, takes_pairs
+from ..cpu_dense import gain_of_pairs, takes_pairs
 from ..cpu_layer import Algorithm, LayerPlanner, Work, most_scratch
 from ..cpu_tasks import Ahead, Kind, Layer, Phase, Task, look_ahead, prefetch_ahead
 from ..margins import covered_stretches
@@ -51,7 +51,7 @@ def refuse(problem: Convolution, device: DeviceInfo) -> str | None:
         return reason
     if not pays(problem, device, "frozen"):
         return "its transforms would cost what they save"
-    if takes_pairs(problem, device) and not pays(problem, device, "frozen", rival=GAIN_OF_PAIRS):
+    if takes_pairs(problem, device) and not pays(problem, device, "frozen", least=gain_of_pairs(problem)):
         return "plain sums of 16-bit integers are quicker"
     return None
 
