@@ -23,6 +23,7 @@ from typing import cast
 
 from ..... import language as lang
 from .....language import Pointer, Vec, typed
+from .....language._hardware import prefetch
 from .....planning.plan import Plan, ceil_div, round_up
 from .....problems import INT8_BLOCK
 from ...loops import Values, iterate
@@ -37,6 +38,7 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 # Rounding an element of A, or storing one of C, takes about as long as pairs save on so many multiply-adds.
 _BREAK_EVEN = 32
 _FEWEST_ROWS = 64  # to pay for rounding B in each call
+_AHEAD = 1536  # elements of A to prefetch, which another core may have written
 _LANES = 16  # for A, on every CPU
 
 
@@ -132,7 +134,9 @@ def _over_block(source: Pointer, depth: int, state: Values, step: Callable[..., 
 
 
 def _sum_of_squares(source: Pointer, depth: int, gain: Vec | None = None) -> Vec:
-    def step(totals: Values, vectors: Sequence[Vec], _word: int) -> Values:
+    def step(totals: Values, vectors: Sequence[Vec], word: int) -> Values:
+        for at in (0, _LANES):
+            prefetch(source + (2 * word + at + _AHEAD))
         gained = [v if gain is None else v * gain for v in vectors]
         return tuple(map(lang.fma, gained, gained, totals))
 
