@@ -94,6 +94,8 @@ def _training_step(job, model, x):
     for layer in model.train().modules():
         if isinstance(layer, torch.nn.Dropout):
             layer.p = 0.0  # no two engines would drop the same values
+        if isinstance(layer, torch.nn.BatchNorm2d) and job.dtype == "bfloat16":
+            layer.bias.data += 1  # or random layers would magnify rounding until no two gradients agree
     parameters, forward = list(model.parameters()), compiled(model, job.engine, frozen=False)
 
     @functools.cache

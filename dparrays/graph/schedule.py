@@ -25,7 +25,7 @@ from .tasks import Planned, Spot, Task
 
 ARENA, SAVED = "arena", "saved"  # with a number, the names of a run's blocks of memory
 LONG_RUN = 8  # tasks that no size changes, which are worth binding apart from the others
-_SAVED_BLOCKS, _LEAST_BLOCK = 8, 16 << 20
+_SAVED_BLOCKS, _LEAST_BLOCK = 16, 16 << 20
 _HEADROOM = 1.25  # of what grows with the sizes, so that slightly larger ones fit the same layout
 
 
@@ -42,13 +42,13 @@ class Layout:
             self.counters[work] = slots[COUNTERS], self.counter_bytes
             self.counter_bytes += capacities[work.task, COUNTERS]
         largest = sys.maxsize if place.reads_host_memory else place.largest_array
-        saved: dict[Hashable, int] = {name: sizes.pop(name) for name in [*sizes] if name in lowered.saved}
+        saved = {name: sizes.pop(name) for name in [*sizes] if name in lowered.saved}
+        arenas = {ARENA: plan_arena(schedule.uses, sizes, largest)}
         # In several blocks, by their age, so that a backward pass can free some as it goes.
-        block = max(sum(saved.values()) // _SAVED_BLOCKS, _LEAST_BLOCK, *saved.values()) + ALIGNMENT
-        arenas = {
-            ARENA: plan_arena(schedule.uses, sizes, largest),
-            SAVED: plan_arena([*([name] for name in saved), saved], saved, min(block, largest)),
-        }
+        block = max(sum(saved.values()) // _SAVED_BLOCKS, _LEAST_BLOCK, 1)
+        starts = dict(zip(saved, itertools.accumulate(saved.values(), initial=0), strict=False))
+        for age, names in itertools.groupby(saved, lambda name: starts[name] // block):
+            arenas[f"{SAVED} {age}"] = plan_arena([[*names]], saved, largest)
         self.blocks = [((kind, i), size) for kind, arena in arenas.items() for i, size in arena.sizes.items()]
         self.homes = {
             name: (slots[kind, i], at)

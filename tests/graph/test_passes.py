@@ -21,6 +21,7 @@ from dparrays.graph.passes import (
     fuse_epilogues,
     gather_foreign,
     hoist_over_views,
+    join_leaves,
     optimize,
     recover_from_activations,
     simplify,
@@ -31,6 +32,7 @@ from dparrays.layout import Tensor, dense_strides
 from dparrays.ops.convolution import CONV, CONV_TRANSPOSE
 from dparrays.ops.resize import RESIZE
 from dparrays.scalars.formulas import describe
+from tests.backends.imagined import HOPPER
 
 
 class Sketch(Graph):
@@ -239,3 +241,14 @@ def test_explain_names_each_launch_and_what_it_took_in():
     explanation = dpa.explain(function, x)
     assert explanation.launches[-1].fused == ("add, tanh",)
     assert f"conv float32[1, 8, 8, 16]  {explanation.launches[-1].kernel}" in str(explanation)
+
+
+def test_on_a_gpu_small_formulas_that_only_make_outputs_share_a_launch():
+    graph = Graph(HOPPER)
+    a, b, c = (graph.input("float32", (16,), (1,)) for _ in range(3))
+    read = graph.map("add", c, 1.0)
+    for y in graph.map("add", a, 1.0), read, graph.map("mul", b, 2.0), graph.reshape(read, (4, 4)):
+        graph.output(y)
+    join_leaves(graph)
+    assert [len(node.outputs) for node in graph.nodes] == [1, 1, 2]
+    assert (graph.nodes[-1].inputs, graph.nodes[-1].outputs) == ([a, b], graph.outputs[::2])

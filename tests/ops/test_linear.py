@@ -6,7 +6,7 @@ from torch.nn import functional
 
 import dparrays as dpa
 from dparrays import lang
-from dparrays.kernels.blocks.gemm.gpu.hopper.results import gelu_for_halves
+from dparrays.kernels.blocks.gemm.gpu.hopper.results import gelu_for_halves, gelu_slope_for_halves
 from tests.backends.imagined import HOPPER, ImaginedPlace, run_on
 from tests.ops.autograd import assert_values, check_against_pytorch, finished, seeds
 from tests.support import (
@@ -142,11 +142,15 @@ def test_few_rows_of_halves(rows, inputs, outputs):
 
 def test_hoppers_gelu_for_halves_is_within_their_rounding():
     @lang.kernel
-    def apply(item, x):
+    def apply(item, x, slopes):
+        slopes[item.get_id(0)] = gelu_slope_for_halves(lang.splat(x[item.get_id(0)]))
         x[item.get_id(0)] = gelu_for_halves(lang.splat(x[item.get_id(0)]))
 
     v = np.float32([*np.linspace(-12.5, 12.5, 2000), -1e30, -50, 50, 1e30, np.inf, np.nan])
-    lang.call_kernel(apply, lang.Range(v.size), x := on_device(v.copy()))
-    expected = v * np.array([math.erfc(-value / 2**0.5) / 2 for value in v.tolist()])
+    lang.call_kernel(apply, lang.Range(v.size), x := on_device(v.copy()), slopes := on_device(v.copy()))
+    share = np.array([math.erfc(-value / 2**0.5) / 2 for value in v.tolist()])
+    expected, finite = v * share, v[:-2].astype(float)
+    slope = share[:-2] + finite * np.exp(-(finite**2) / 2) / math.sqrt(2 * math.pi)
+    np.testing.assert_allclose(dpa.asnumpy(slopes)[:-2], slope, rtol=0, atol=2**-12)
     for within, rounding in (v > -5.5, 2**-11), (slice(None), 2**-8):
         np.testing.assert_allclose(dpa.asnumpy(x)[within], expected[within], rtol=rounding, atol=1e-40)

@@ -217,3 +217,14 @@ def test_a_step_with_dropout_replays_as_cuda_graphs(monkeypatch):
         results[-1].sum().backward()
     assert not torch.equal(results[-1], results[-2])
     assert len(dpa.explain(fast, x).left) == 1
+
+
+def test_the_gradient_of_gelu_is_a_products_epilogue(programs):
+    first, second = layers(2)[::2]
+    model, x = nn.Sequential(first, nn.GELU(), second), randn(2, 20, 64)
+    twin = copy.deepcopy(model)
+    for run in model, compiled(twin):
+        run(x).square().sum().backward()
+    assert_same(gradients(twin), gradients(model))
+    launches = [launch for program in programs for launch in program.explain().launches]
+    assert [x.operation.split()[0] for x in launches if "slope" in "".join(x.fused)] == ["linear"]

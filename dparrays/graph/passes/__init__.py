@@ -18,6 +18,7 @@ from .gelu import recognize_gelu
 from .hoisting import hoist_over_views
 from .int8 import use_int8_weights
 from .inverses import recover_from_activations
+from .leaves import join_leaves
 from .nests import fuse_nests
 from .norms import recognize_norms
 from .order import choose_order
@@ -63,6 +64,7 @@ PASSES = (
     absorb_casts,
     choose_order,
     fuse_nests,
+    join_leaves,
     gather_foreign,
 )
 

@@ -41,6 +41,14 @@ def _can_follow(value: Value, path: Path) -> bool:
 
 def hoist_over_views(graph: Graph) -> None:
     def back(value: Value, path: Path) -> Value:
+        node = value.node
+        if value.uses == 1 and isinstance(node, Elementwise) and len(node.inputs) == len(node.outputs) == 1:
+            (x,) = (
+                node.inputs
+            )  # one step of it, such as a slope, goes along and can then join an epilogue too
+            if x.shape == value.shape and not value.constant and x.layout.is_dense():
+                x = back(x, path)
+                return graph.add(replace(node, inputs=[x], shape=x.shape, order=None))[0]
         for _, inverse in path:
             value = graph.view(value, inverse)
         return value

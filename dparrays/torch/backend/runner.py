@@ -25,6 +25,7 @@ from .sizes import SYMBOLS, Unsupported, numbers_of
 from .specialized import Specialized, Translated, Unchanged, find_device
 
 PROGRAM_LIMIT, TRANSLATION_LIMIT = 64, 16  # of one graph and model
+_kind_of = operator.attrgetter("dtype", "ndim")
 Key = tuple[object, tuple[Any, ...]]  # the settings of a call, and its sizes
 
 
@@ -126,7 +127,7 @@ class Runner:
         if not self.is_plain or not all(has_memory(inputs[i]) for i in self.tangents):
             return self._unchanged("a tensor is not a plain strided one", inputs)
         frozen, others = self.parts
-        addresses = [inputs[i].data_ptr() for i in others]
+        addresses = list(map(torch.Tensor.data_ptr, map(inputs.__getitem__, others)))
         if 0 in addresses and not all(has_memory(inputs[i]) for i in others):
             return self._unchanged("a tensor has no memory", inputs)
         precisions = default_precisions(self.precision, bool(self.device and self.device.type == "cuda"))
@@ -136,7 +137,7 @@ class Runner:
             functools.reduce(operator.or_, addresses, 0) & 15
             and tuple([address & 15 == 0 for address in addresses]),
             *precisions.values(),
-            *[(inputs[i].dtype, inputs[i].ndim) for i in self.unguarded],
+            *map(_kind_of, map(inputs.__getitem__, self.unguarded)),
         )
         key = settings, tuple(numbers_of(inputs, self.varying))
         tensors = list(map(inputs.__getitem__, frozen))

@@ -15,6 +15,7 @@ from ...graph.symbols import Symbols, deferred, example
 from ...layout import Tensor, dense_strides, memory_order
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _FUNCTIONS = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv}
 _FUNCTIONS |= dict.fromkeys(("Mod", "PythonMod"), operator.mod) | {"CleanDiv": operator.floordiv}
 _FUNCTIONS |= {"Max": functools.partial(deferred, max), "Min": functools.partial(deferred, min)}
@@ -27,8 +28,12 @@ class Unsupported(Exception):
 def numbers_of(inputs: Sequence[Any], varying: Sequence[int]) -> list[Any]:
     """What may differ between calls: numbers, and the sizes and strides of tensors."""
     numbers: list[Any] = []
-    for i in varying:
-        numbers += (*x.shape, *x.stride()) if isinstance(x := inputs[i], torch.Tensor) else (x,)
+    for x in map(inputs.__getitem__, varying):
+        if type(x) in _PLAIN or isinstance(x, torch.Tensor):  # the second test is slow
+            numbers += x.shape
+            numbers += x.stride()
+        else:
+            numbers.append(x)
     return numbers
 
 

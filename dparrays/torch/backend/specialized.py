@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -108,19 +109,27 @@ class Specialized:
         self.program.load([tensor.data_ptr() for tensor in (*map(inputs.__getitem__, given), *held)])
         self.held = held
         self.read = [given[i] if i < len(given) else i - len(given) - len(held) for i in self.program.read]
-        self.known, self.returned = map(dict, translated.resolve(values))
+        known, returned = map(dict, translated.resolve(values))
+        self.strides = [(i, strides) for i, strides in enumerate(returned.values()) if strides is not None]
+        # A call's values are listed in this order, with the views last.
+        others = [x for x in translated.outputs if not isinstance(x, Node)]
+        self.passed, self.known = [*translated.passed.values()], [*known.values(), *others]
+        nodes = [*returned, *translated.passed, *known, *range(len(others)), *translated.views]
+        self.places, spare = {node: i for i, node in enumerate(nodes)}, itertools.count()
+        self.outputs = [self.places[x if isinstance(x, Node) else next(spare)] for x in translated.outputs]
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        translated, tensors = self.translated, list(map([*inputs, *self.held].__getitem__, self.read))
-        results = self.program.run(tensors, list(map(torch.Tensor.data_ptr, tensors)))
-        values = {node: inputs[i] for node, i in translated.passed.items()}
-        values |= {node: x.clone() if isinstance(x, torch.Tensor) else x for node, x in self.known.items()}
-        for (node, strides), y in zip(self.returned.items(), results, strict=True):
-            values[node] = y if strides is None else with_strides(y, strides)
-        for node in translated.views:  # what is only saved may have strides that `view` refuses
+        tensors = list(map([*inputs, *self.held].__getitem__, self.read))
+        values = self.program.run(tensors, list(map(torch.Tensor.data_ptr, tensors)))
+        for i, strides in self.strides:
+            if values[i].stride() != strides:
+                values[i] = with_strides(values[i], strides)
+        values += map(inputs.__getitem__, self.passed)
+        values += [x.clone() if isinstance(x, torch.Tensor) else x for x in self.known]
+        for node in self.translated.views:  # what is only saved may have strides that `view` refuses
             target = torch.reshape if node.target is aten.view.default else None
-            values[node] = run_node(node, values.__getitem__, target)
-        return [values[node] if isinstance(node, Node) else node for node in translated.outputs]
+            values.append(run_node(node, lambda source: values[self.places[source]], target))
+        return list(map(values.__getitem__, self.outputs))
 
     def explain(self) -> ProgramExplanation:
         return self.program.explain()

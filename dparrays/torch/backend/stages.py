@@ -19,14 +19,15 @@ from torch.utils._pytree import tree_leaves
 
 from ...graph.explanation import Left, ProgramExplanation
 from ...planning.selector import thread_state
-from .operators import aten, bytes_of, reads_storage
+from .operators import aten, bytes_of, is_view, reads_storage
 from .runner import Runner
 from .sizes import SYMBOLS
 from .specialized import find_device
 from .writes import Compiled, boxed, followed_by, keeping_apart, sort_writes
 
 _FEWEST_BYTES = 64 << 20  # of a backward pass that is worth cutting
-_CUTS = (0.25, 0.45), (0.7, 1.0)  # the progress at which it may be
+_MOST_STRETCHES = 6
+_TEMPORARIES = 2.5  # that are alive together, in sizes of the largest
 _CROSSING_BYTES = 1 << 22  # that take as long to store as a fusion's loss costs
 
 
@@ -54,34 +55,45 @@ def _parts(nodes: Iterable[Node]) -> list[list[Node]]:
     return parts
 
 
+def _crossing(nodes: Sequence[Node]) -> Any:
+    """What a cut before each node would cost, in bytes. Several results of one node cannot pass it."""
+    place, changes = {node: at for at, node in enumerate(nodes)}, np.zeros((2, len(nodes) + 1))
+    for node, at in place.items():
+        readers = [place[user] for user in node.users if user in place]
+        if readers and not isinstance(noted := node.meta.get("val"), SYMBOLS):
+            cost = bytes_of(node) + _CROSSING_BYTES
+            changes[int(isinstance(noted, torch.Tensor)), [at + 1, max(readers) + 1]] += cost, -cost
+    tuples, tensors = changes.cumsum(1)
+    return np.where(tuples, np.inf, tensors)
+
+
 def _parts_for_memory(placeholders: Sequence[Node], nodes: Sequence[Node], output: Node) -> list[list[Node]]:
-    """Progress is the share of the saved bytes that is freed, plus that of the gradients that is made."""
+    """A stretch ends before its gradients and temporaries outgrow what earlier ones have freed."""
     place = {node: at for at, node in enumerate(nodes)}
-    last = {
-        node: max((place.get(user, len(nodes)) for user in node.users), default=-1)
-        for node in (*placeholders, *nodes)
-    }
-    saved = [(last[x], bytes_of(x)) for x in placeholders if not x.name.startswith(("primals", "tangents"))]
-    made = [(place[y], bytes_of(y)) for y in output.all_input_nodes if y in place]
-    if sum(size for _, size in (*saved, *made)) < _FEWEST_BYTES or any(map(reads_storage, nodes)):
+    freed, made = np.zeros((2, len(nodes) + 1))  # before each node
+    for x in placeholders:
+        if x.users and not x.name.startswith(("primals", "tangents")):
+            freed[max(place.get(user, len(nodes) - 1) for user in x.users) + 1] += bytes_of(x)
+    for y in place.keys() & set(output.all_input_nodes):
+        made[place[y] + 1] += bytes_of(y)
+    freed, made = freed.cumsum(), made.cumsum()
+    if freed[-1] + made[-1] < _FEWEST_BYTES or any(map(reads_storage, nodes)):
         return [list(nodes)]
-    gains, crossing = np.zeros((2, len(nodes) + 2))
-    for kind in saved, made:
-        total = sum(size for _, size in kind) or 1
-        for at, size in kind:
-            gains[at + 1] += size / total
-    for node in nodes:  # a cut may fall between layers, where few values pass it
-        passing = [place[user] for user in node.users if user in place]
-        if passing and not isinstance(node.meta.get("val"), SYMBOLS):
-            cost = bytes_of(node) + _CROSSING_BYTES if bytes_of(node) else 2**45
-            crossing[[place[node] + 1, max(passing) + 1]] += cost, -cost
-    progress, crossing, cuts = gains.cumsum(), crossing.cumsum(), [0]
-    for earliest, latest in _CUTS:
-        window = [at for at in range(cuts[-1] + 1, len(nodes)) if progress[at] >= earliest]
-        window = [
-            at for at in window if progress[at] <= max(latest, progress[window[0]]) and crossing[at] < 2**44
-        ]
-        cuts += sorted(window, key=crossing.__getitem__)[:1]
+    spare, crossing, cuts = freed[-1] / 16 + made[-1] / 4, _crossing(nodes), [0]
+    sizes = np.array([0 if is_view(node) else bytes_of(node) for node in nodes])
+    while len(cuts) < _MOST_STRETCHES:
+        start = cuts[-1]
+        needed = made[start + 1 :] + _TEMPORARIES * np.maximum.accumulate(sizes[start:])
+        full = start + int(np.searchsorted(needed, freed[start] + spare))
+        stop = max(
+            full, int(np.searchsorted(freed, freed[start] + freed[-1] / 16)) + 1
+        )  # or it would gain nothing
+        if stop >= len(nodes):
+            break
+        window = range(stop - (stop - start) // 4, min(stop + 8, len(nodes)))
+        if crossing[cut := min(window, key=lambda at: (crossing[at], abs(at - stop)))] == np.inf:
+            break
+        cuts.append(cut)
     return [list(nodes[start:stop]) for start, stop in itertools.pairwise([*cuts, len(nodes)])]
 
 

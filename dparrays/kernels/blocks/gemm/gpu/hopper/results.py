@@ -20,6 +20,7 @@ from ......language import Divisor, Records, Vec
 from ......language._hardware import prefetch
 from ......language._hopper import WGMMA_ROWS, fresh
 from ......layout import Shape
+from ......scalars.formulas import Formula, operations
 from ....epilogue import Epilogue, Output
 from ....work import Address
 from .folding import Column
@@ -141,19 +142,38 @@ def find_row(place: Place, index: int, member: int, r: Results) -> Row:
     return Row(at, start, place.first_result + lang.offset(at, r.residual_strides), stored, phases)
 
 
-@lang.unrolled
-def gelu_for_halves(v: Vec) -> Vec:
+def _normal_share(v: Vec) -> Vec:
     """In half the instructions of float32's, since the tensor cores wait for an epilogue."""
     size, logarithm = lang.fabs(v), lang.splat(_LOG_TAIL[0], v.lanes)
     for coefficient in (*_LOG_TAIL[1:], math.log(0.5)):
         logarithm = lang.fma(logarithm, size, coefficient)
     tail = lang.fast_exp(logarithm)
-    return v * cast("Vec", lang.where(v < 0.0, tail, 1.0 - tail))
+    return cast("Vec", lang.where(v < 0.0, tail, 1.0 - tail))
+
+
+@lang.unrolled
+def gelu_for_halves(v: Vec) -> Vec:
+    return v * _normal_share(v)
+
+
+@lang.unrolled
+def gelu_slope_for_halves(v: Vec) -> Vec:
+    return lang.fma(v, lang.fast_exp(lang.fma(v * v, -0.5, -0.5 * math.log(2 * math.pi))), _normal_share(v))
+
+
+def _is_gelus_gradient(formula: Formula) -> bool:
+    """Whether it is the value times GELU's slope at the residual."""
+    terms = [
+        (step.name, step.detail, {formula[at].detail for at in step.operands}) for step in operations(formula)
+    ]
+    return terms == [("slope", ("gelu", 0), {1}), ("mul", None, {0, ("gelu", 0)})]
 
 
 def _applied(epilogue: Epilogue, value: Vec, residual: Vec | None, out: Output) -> Vec:
     if epilogue.activation.name == "gelu" and out.y.dtype in HALF_TYPES:
         return gelu_for_halves(value if residual is None else value + residual)
+    if residual is not None and out.y.dtype in HALF_TYPES and _is_gelus_gradient(epilogue.activation.formula):
+        return value * gelu_slope_for_halves(residual)
     return epilogue._replace(has_residual=residual is not None).apply(value, residual, out.scalars)
 
 
