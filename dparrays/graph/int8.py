@@ -8,6 +8,8 @@ from .builder import Graph
 from .nodes import Elementwise, Operation, Value, View
 from .views import Permute
 
+FEWEST_INPUTS = 32  # of a model's weight that is rounded: with fewer, its scales take much of the gain
+
 
 def widened(graph: Graph, values: Value, scales: Value, dtype: str) -> Value:
     """The floats that rows of int8 stand for. They are no constant, so that no copy of them is kept."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .. import backends
-from ..arrays import READERS, asnumpy, refuse_masks
+from ..arrays import READERS, asnumpy, refuse_masks, weight_mode
 from ..backends.place import Place
 from ..dtypes import type_name
 from ..graph.explanation import ProgramExplanation
@@ -18,6 +18,7 @@ from ..ops.arguments import word
 from ..planning import threads
 from ..planning.selector import thread_state
 from ..problems import PRECISIONS
+from .int8 import round_weights
 from .model import Declared, Model, needed
 from .stages import Context, Stage
 from .translation import Weights
@@ -98,11 +99,16 @@ class InferenceSession:
         precision: str = "float32",
         weights: str | None = None,
     ) -> None:
-        self._precision, self._narrow = word("precision", precision, PRECISIONS), weights
+        self._precision, self._narrow = (
+            word("precision", precision, PRECISIONS),
+            weight_mode("weights", weights),
+        )
         self._threads = getattr(sess_options, "intra_op_num_threads", 0) or sys.maxsize
         device = _provider_device(providers, provider_options) if device is None else device
         self._place = None if device is None else backends.find_place(device)
         self._model = model = Model(path_or_bytes)
+        if weights:
+            round_weights(model)
         self._weights, self._inputs = Weights(model), {x.name: x for x in model.inputs}
         self._required = {x.name for x in self.get_inputs() if not x.type.startswith("optional")}
         self._outputs = tuple(y.name for y in model.outputs)
@@ -192,7 +198,7 @@ class InferenceSession:
     def _first_stage(self, names: Sequence[str], feeds: Mapping[str, Any], home: Place | None) -> Stage:
         place = home or self._place or backends.default_place()
         on_host = not home and place.reads_host_memory
-        context = Context(self._weights, place, on_host, self._precision, self._generators)
+        context = Context(self._weights, place, on_host, self._precision, self._narrow, self._generators)
         hints = {
             name: [f"{name} {axis}" if n is None else n for axis, n in enumerate(self._inputs[name].shape)]
             for name in feeds

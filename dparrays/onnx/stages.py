@@ -44,6 +44,7 @@ class Context:
     place: Place
     on_host: bool  # whether its programs make NumPy arrays
     precision: str
+    weight_mode: str | None
     generators: dict[str, np.random.Generator]
     uploaded: dict[str, Memory] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -175,6 +176,7 @@ class _Translated:
 
         values = at_sizes(stage.carried, symbols.given) | dict(self._new_arrays(stage, facts))
         t = Translation(Graph(context.place.info), context.weights, context.precision, values, read)
+        t.graph.weights = context.weight_mode
         t.translate(stage.nodes)
         self._settle(t, stage.outputs)
 

@@ -11,13 +11,11 @@ from dataclasses import replace
 
 from ...ops.linear import INT8_LINEAR, LINEAR, TO_INT8
 from ..builder import Graph
-from ..int8 import int8_parts, int8_source, widened
+from ..int8 import FEWEST_INPUTS, int8_parts, int8_source, widened
 from ..nodes import Node, Operation, Value, View
 from ..views import Slice
 from .common import changed
 from .peeking import LIMITS, largest_magnitude
-
-_FEWEST_INPUTS = 32  # below which little memory is saved, and each weight's error counts for more
 
 
 def _sliced_first(graph: Graph, node: View) -> Sequence[Value] | None:
@@ -35,7 +33,7 @@ def _sliced_first(graph: Graph, node: View) -> Sequence[Value] | None:
 def use_int8_weights(graph: Graph) -> None:
     @functools.cache
     def rounded(weight: Value) -> list[Value] | None:
-        if not weight.is_fixed or not weight.size or weight.shape[1] < _FEWEST_INPUTS:
+        if not weight.is_fixed or not weight.size or weight.shape[1] < FEWEST_INPUTS:
             return None
         is_finite = largest_magnitude(graph, weight) < LIMITS[weight.dtype].largest / 2
         return [*graph.results(TO_INT8, {"x": weight}).values()] if is_finite else None
