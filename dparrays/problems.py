@@ -165,7 +165,7 @@ class MaxPooling:
 
     x: Tensor
     y: Tensor
-    indices: Tensor | None  # int64 places in x's flattened (d, h, w), with the shape of y
+    indices: Tensor | None  # places in x's flattened (d, h, w), with the shape of y: int64, or a byte of each
     windows: Windows  # like `padding`, as in a `Pooling` that gathers, but they may be dilated
     padding: Space
 
@@ -265,6 +265,9 @@ class RowNorm:
     eps: float
     activation: Activation
     centred: bool
+    kept: tuple[
+        Tensor, ...
+    ] = ()  # each row's standardizer, which the forward pass leaves for the backward one
 
 
 @dataclass(frozen=True)
@@ -275,6 +278,11 @@ class Softmax:
     y: Tensor
     axis: int
     log: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoftmaxBackward(Backward[Softmax]):
+    from_result: bool  # if set, the forward problem's x is its result
 
 
 @dataclass(frozen=True)

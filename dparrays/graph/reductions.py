@@ -54,7 +54,7 @@ def expand_reductions(graph: Graph) -> None:
         return graph.map("mul", graph.map("relu", spread), graph.map("truediv", count, divisor))
 
     def rule(node: Node) -> Sequence[Value] | None:
-        if not isinstance(node, Reduction):
+        if not isinstance(node, Reduction) or node.kind == "exp_sum":
             return None
         (x,), (y,), kind, axes = node.inputs, node.outputs, node.kind, node.axes
         count = math.prod(x.shape[axis] for axis in axes)

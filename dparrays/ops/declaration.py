@@ -25,9 +25,11 @@ from .results import Gradients, collect_gradients
 Named: TypeAlias = "dict[str, Any]"  # arguments, operands, options or results, by name
 Options: TypeAlias = SimpleNamespace  # as the caller gave them, unchecked
 Statement: TypeAlias = "Callable[[Call, Options], Any]"
+# An operation, its public backward pass, and the one that front ends differentiate by
+Declared: TypeAlias = "tuple[Declaration[..., Any], Declaration[..., Gradients], Declaration[..., Gradients]]"
 Parameters = ParamSpec("Parameters")
 Returned = TypeVar("Returned")
-_FORWARD_ONLY = ("out", "dtype", "out_scale", "return_stats", "return_indices", "return_saved")
+_FORWARD_ONLY = ("out", "dtype", "out_scale", "return_stats", "return_indices", "return_saved", "keep")
 
 
 class Bundle(NamedTuple):
@@ -40,7 +42,7 @@ class Bundle(NamedTuple):
 class Kept(NamedTuple):
     """Further results without gradients, which may spare the backward pass some work."""
 
-    option: str  # the flag that asks for them
+    option: str  # the flag that asks for them. Only front ends can set "keep", which no public function has.
     results: tuple[str, ...]
     as_saved: Callable[[Named], Any] | None = None  # makes the backward pass's `saved` argument of them
     large: bool = False  # so that they are only made when needed
@@ -86,6 +88,9 @@ class Declaration(Generic[Parameters, Returned]):
         self.bundles, self.count_axes, self.sizes = dict(bundles or {}), count_axes, sizes
         self.gradient: Gradient | None = None
 
+        if kept and kept.option == "keep":
+            flag = inspect.Parameter("keep", inspect.Parameter.KEYWORD_ONLY, default=False, annotation="bool")
+            self.signature = self.signature.replace(parameters=[*self.signature.parameters.values(), flag])
         parameters = self.signature.parameters.values()
         self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
@@ -105,7 +110,7 @@ class Declaration(Generic[Parameters, Returned]):
         if self._traces and callable(arguments["activation"]):
             arguments["activation"] = traced(arguments["activation"])
         if thread_state.tracer:
-            return thread_state.tracer(self, arguments)  # type: ignore[no-any-return]
+            return thread_state.tracer(self, self._defaults | arguments)  # type: ignore[no-any-return]
         get = arguments.get
         operands = self.split(arguments) if self.bundles else [*map(get, self.arrays)]
         results = self.operation(operands, *map(get, self.options))

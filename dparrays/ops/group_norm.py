@@ -79,6 +79,10 @@ def group_norm_backward(grad: Array, *args: Any, saved: GroupStats | None = None
     return GROUP_NORM_BACKWARD.call_with(grad, *args, saved=saved, **kwargs)
 
 
+def group_norm_gradient(grad: Array, *args: Any, kept: Array | None = None, **kwargs: Any) -> None:
+    """From the moments that the forward pass has kept."""
+
+
 def _state_groups(call: Call, options: Options, returns_stats: bool) -> tuple[GroupNorm, Layout]:
     """The statistics alone. Without `groups` among the options, each channel of the whole batch is one."""
     x, layout = arguments.image(call, options.layout, least_spatial=0)
@@ -133,6 +137,9 @@ def _out_scale(given: object, dtype: str) -> float:
 def state_norm(backward: bool, call: Call, options: Options) -> GroupNorm | GroupNormBackward:
     returns_stats = not backward and arguments.flag("return_stats", options.return_stats)
     (groups, layout), given = _state_groups(call, options, returns_stats), None
+    if "kept" in call.specs:
+        moments = call.given("kept").pick([0, None, 1] if groups.across_batch else range(3))
+        given = GivenStats(*(moments.cut(0, i, i + 1).pick([1, 2]) for i in range(len(GivenStats._fields))))
     for argument in ("saved", "stats"):  # constants win over saved statistics
         if (names := stats_names(argument))[0] in call.specs:
             given = given_stats(call, names, groups.count.shape[groups.across_batch :])
@@ -165,7 +172,7 @@ def collect_norm(results: Named, arguments: Named) -> Any:
     return y, collect_stats(results if count is None else results | {"count": count})
 
 
-KEPT_STATS = Kept("return_stats", ("moments", "count"), collect_stats)
+KEPT_STATS = Kept("return_stats", ("moments", "count"))
 GROUP_STATS = Declaration(
     group_stats,
     lambda call, options: _state_groups(call, options, returns_stats=True)[0],
@@ -183,10 +190,21 @@ GROUP_NORM = Declaration(
     in_place=("x", "residual"),
     image_types=_TYPES,
 )
-GROUP_NORM_BACKWARD = GROUP_NORM.declare_backward(
-    group_norm_backward,
-    partial(state_norm, True),
-    BACKWARD_IMPLEMENTATIONS,
-    of=OF_A_LAYER,
-    bundles={"saved": STATS},
-)
+
+
+def declare_gradients(
+    norm: Declaration[..., Any], backward: Any, gradient: Any
+) -> Declaration[..., Gradients]:
+    """It gives the public one. The last that is declared is the one that front ends differentiate by."""
+    declare = partial(
+        norm.declare_backward,
+        statement=partial(state_norm, True),
+        kernels=BACKWARD_IMPLEMENTATIONS,
+        of=OF_A_LAYER,
+    )
+    public = declare(backward, bundles={"saved": STATS})
+    declare(gradient, reads={"moments": "kept"})
+    return public
+
+
+GROUP_NORM_BACKWARD = declare_gradients(GROUP_NORM, group_norm_backward, group_norm_gradient)

@@ -5,14 +5,16 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+from ..kernels.blocks.reduce.moments import needs_float64
 from ..kernels.norm import ROW_BACKWARD_IMPLEMENTATIONS, ROW_IMPLEMENTATIONS
+from ..kernels.norm.rows import KEPT
 from ..layout import memory_order
 from ..problems import Backward, RowNorm
 from ..runtime import Call
 from ..scalars.activations import parse_activation
 from . import arguments
 from .arguments import ActivationLike, Array, Axes
-from .declaration import Declaration, Options
+from .declaration import Declaration, Declared, Kept, Options
 from .results import OF_A_LAYER, Gradients, Wanted
 
 
@@ -80,34 +82,67 @@ def rms_norm_backward(grad: Array, *args: Any, **kwargs: Any) -> Gradients:
     return RMS_NORM_BACKWARD.call_with(grad, *args, **kwargs)
 
 
+def layer_norm_gradient(
+    grad: Array,
+    *args: Any,
+    double_scale: Array | None = None,
+    half_mean: Array | None = None,
+    shift: Array | None = None,
+    wrt: Any = None,
+    **kwargs: Any,
+) -> None:
+    """From the standardizer that the forward pass has kept."""
+
+
+def rms_norm_gradient(
+    grad: Array, *args: Any, double_scale: Array | None = None, wrt: Any = None, **kwargs: Any
+) -> None: ...
+
+
 def _state(centred: bool, backward: bool, call: Call, options: Options) -> RowNorm | Backward[RowNorm]:
     x, order = call.required("x"), memory_order(call.given("x"))
     axes = arguments.adjacent_axes(options.axis, len(x.shape))
     row = x.shape[axes.start : axes.stop]
+    each_row, eps = [1 if a in axes else n for a, n in enumerate(x.shape)], arguments.real("eps", options.eps)
+    y = call.shaped("grad", x.shape, "that of x") if backward else call.result("out", x.shape, order)
+    names = KEPT[: 3 if centred else 1]
+    if backward:
+        kept = [call.given(name) for name in names if name in call.specs]
+    else:  # a standardizer that needs a wider type is worked out again
+        keeps = options.keep and x.size and (x.dtype == "float64" or not needs_float64(x, eps))
+        kept = [call.result(name, each_row, order, call.plan.real) for name in names if keeps]
     forward = RowNorm(
         x=x,
-        y=call.shaped("grad", x.shape, "that of x") if backward else call.result("out", x.shape, order),
+        y=y,
         axes=axes,
         weight=call.optional("weight", row, "that of the normalized axes"),
         bias=call.optional("bias", row, "that of the normalized axes"),
         residual=call.optional("residual", x.shape, "that of x"),
-        eps=arguments.real("eps", options.eps),
+        eps=eps,
         activation=parse_activation(options.activation),
         centred=centred,
+        kept=tuple(kept),
     )
-    return Backward(forward, **Wanted(call).of_layer(order)) if backward else forward
+    return (
+        Backward(forward, **Wanted(call, getattr(options, "wrt", None)).of_layer(order))
+        if backward
+        else forward
+    )
 
 
-_IN_PLACE = ("x", "residual")
+def _declare(centred: bool, function: Any, backward: Any, gradient: Any) -> Declared:
+    """The last backward pass that is declared is the one that front ends differentiate by."""
+    kept = Kept("keep", KEPT[: 3 if centred else 1], large=True)
+    statement, of = partial(_state, centred, False), tuple(n for n in OF_A_LAYER if centred or n != "bias")
+    forward = Declaration(function, statement, ROW_IMPLEMENTATIONS, kept=kept, in_place=("x", "residual"))
+    rest, reads = (partial(_state, centred, True), ROW_BACKWARD_IMPLEMENTATIONS), {n: n for n in kept.results}
+    from_x = forward.declare_backward(backward, *rest, of=of)
+    return forward, from_x, forward.declare_backward(gradient, *rest, of=of, reads=reads)
 
-LAYER_NORM = Declaration(layer_norm, partial(_state, True, False), ROW_IMPLEMENTATIONS, in_place=_IN_PLACE)
-LAYER_NORM_BACKWARD = LAYER_NORM.declare_backward(
-    layer_norm_backward, partial(_state, True, True), ROW_BACKWARD_IMPLEMENTATIONS, of=OF_A_LAYER
+
+LAYER_NORM, LAYER_NORM_BACKWARD, LAYER_NORM_GRADIENT = _declare(
+    True, layer_norm, layer_norm_backward, layer_norm_gradient
 )
-RMS_NORM = Declaration(rms_norm, partial(_state, False, False), ROW_IMPLEMENTATIONS, in_place=_IN_PLACE)
-RMS_NORM_BACKWARD = RMS_NORM.declare_backward(
-    rms_norm_backward,
-    partial(_state, False, True),
-    ROW_BACKWARD_IMPLEMENTATIONS,
-    of=("x", "weight", "residual"),
+RMS_NORM, RMS_NORM_BACKWARD, RMS_NORM_GRADIENT = _declare(
+    False, rms_norm, rms_norm_backward, rms_norm_gradient
 )

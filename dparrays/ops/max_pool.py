@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ..dtypes import IMAGE_TYPES
-from ..kernels.pooling.maximum import BACKWARD_IMPLEMENTATIONS, IMPLEMENTATIONS
+from ..kernels.pooling.maximum import BACKWARD_IMPLEMENTATIONS, IMPLEMENTATIONS, fits_bytes
 from ..problems import Backward, MaxPooling
 from ..runtime import Call
 from . import arguments, extents
@@ -49,6 +49,10 @@ def max_pool_backward(grad: Array, *args: Any, **kwargs: Any) -> Gradients:
     return MAX_POOL_BACKWARD.call_with(grad, *args, **kwargs)
 
 
+def max_pool_gradient(grad: Array, *args: Any, winners: Array | None = None, **kwargs: Any) -> None:
+    """From the winners that the forward pass has kept."""
+
+
 def _state(backward: bool, call: Call, options: Options) -> MaxPooling | Backward[MaxPooling]:
     x, layout = arguments.image(call, options.layout)
     inputs = arguments.spatial_sizes(x, layout)
@@ -57,10 +61,13 @@ def _state(backward: bool, call: Call, options: Options) -> MaxPooling | Backwar
     shape, geometry = extents.result_shape(x.shape, axes), extents.geometry(axes, gathers=True)
     if backward:
         x_grad, grad = arguments.image_gradients(call, layout, shape)
-        return Backward(MaxPooling(x, grad, None, *geometry), x_grad)
+        winners = layout.canonical(call.given("winners")) if "winners" in call.specs else None
+        return Backward(MaxPooling(x, grad, winners, *geometry), x_grad)
     y, indices = arguments.image_result(call, layout, shape, call.dtype), None
     if arguments.flag("return_indices", options.return_indices):
         indices = arguments.image_result(call, layout, shape, "int64", "indices")
+    elif options.keep and fits_bytes(x, y, geometry[0]):
+        indices = arguments.image_result(call, layout, shape, "uint8", "winners")
     return MaxPooling(x, y, indices, *geometry)
 
 
@@ -74,9 +81,11 @@ MAX_POOL = Declaration(
     partial(_state, False),
     IMPLEMENTATIONS,
     collect=_collect,
-    kept=Kept("return_indices", ("indices",), large=True),
+    kept=Kept("keep", ("indices", "winners"), large=True),
     image_types=IMAGE_TYPES,
 )
-MAX_POOL_BACKWARD = MAX_POOL.declare_backward(
-    max_pool_backward, partial(_state, True), BACKWARD_IMPLEMENTATIONS, of=("x",), image_types=IMAGE_TYPES
+_declare_backward = partial(MAX_POOL.declare_backward, of=("x",), image_types=IMAGE_TYPES)
+MAX_POOL_BACKWARD = _declare_backward(max_pool_backward, partial(_state, True), BACKWARD_IMPLEMENTATIONS)
+MAX_POOL_GRADIENT = _declare_backward(  # as the last, it is what front ends differentiate by
+    max_pool_gradient, partial(_state, True), BACKWARD_IMPLEMENTATIONS, reads={"winners": "winners"}
 )

@@ -53,7 +53,9 @@ class Loops(NamedTuple):
 
 
 class Fold(NamedTuple):
-    kind: str  # a primitive; or "argmax" or "argmin", whose second operand is the position
+    # A primitive; "argmax" or "argmin", whose second operand is the position; or "exp_sum", which adds up
+    # exp(x - max(x)) times its second operand in one pass.
+    kind: str
     loop: str  # ROW, INNER or ""
     short: tuple[int, ...]  # the unrolled axes that it also runs over, counted from the end
 

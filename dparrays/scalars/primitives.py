@@ -119,6 +119,7 @@ _ARITHMETIC = {
     "copysign": _real(f.copysign, lambda a, b: f.sign(a) * f.copysign(1.0, b), _zero, jumps=True),
     "maximum": _extreme(lang.larger, f.share_of_larger, torch="clamp_min maximum"),
     "minimum": _extreme(lang.smaller, lambda a, b: f.share_of_larger(b, a), torch="clamp_max minimum"),
+    "fast_maximum": _extreme(lang.maximum, f.share_of_larger),  # it passes over a NaN that comes second
     "fmax": _extreme(
         lambda a, b: lang.where((a > b) | (b != b), a, b),
         lambda a, b: lang.where((a >= b) | (b != b), 1.0, 0.0),
@@ -195,6 +196,7 @@ _DISCONTINUOUS = {
 }
 _ELEMENTARY = {
     "exp": _named(exp, exp),
+    "fast_exp": _real(lang.fast_exp, lang.fast_exp),  # zero below the normal numbers
     "exp2": _real("exp2", lambda v: lang.builtin("exp2")(v) * _LN2),
     "expm1": _real(expm1, exp),
     "log": _named(log, lambda v: 1.0 / v),
@@ -255,7 +257,7 @@ _ACTIVATIONS = {
         cheap=True,
     ),
     "hardtanh": _named(lang.clamp, f.between, defaults=(-1.0, 1.0), cheap=True),
-    "linear": _named(lang.fma, lambda _v, m, _n: m, torch="", defaults=(1.0, 0.0)),
+    "linear": _named(lang.fma, lambda _v, m, _n: m, torch="", defaults=(1.0, 0.0), cheap=True),
     "elu": _named(_elu, _elu_slope, defaults=(1.0,)),
     "selu": _named(
         lambda v, m, n: n * _elu(v, m),

@@ -61,7 +61,7 @@ def _by_substitute(ctx: Any, operands: Tensors, wanted: Sequence[bool], grad: An
 class CustomOp:
     """`torch.ops.dparrays.<name>` takes the tensors and then the packed options, and returns the results.
 
-    `<name>_backward` takes which gradients are wanted, those of the results, the kept results, and then
+    `<name>_backward` takes which gradients are wanted, those of the results, the saved results, and then
     the same arguments. It returns only the wanted gradients.
     """
 
@@ -71,18 +71,25 @@ class CustomOp:
         *,
         without: Collection[str] = (),
         settle: Callable[[Named, Named], None] | None = None,
-        saves_x: bool = True,
+        saves_x: bool | str = True,
     ) -> None:
         """Options that it is `without` keep their defaults.
 
         `settle(results, operands)` overwrites what kernels leave undefined, since an op's results must
-        repeat. Unless it `saves_x`, the backward pass gets a stand-in of that shape.
+        repeat. Unless it `saves_x`, the backward pass gets a stand-in of that shape. A name is that of a
+        result which does as well as x, if it was made.
         """
         assert declaration.gradient
-        self.declaration, self.settle, self.saves_x = declaration, settle, saves_x
+        self.declaration, self.settle, reads = declaration, settle, declaration.gradient.reads
+        self.saves_x = declaration.lead in declaration.gradient.backward.operands and saves_x
         self.name, self.kept, self.without = declaration.name, declaration.kept, without
         self.differentiable, self.seeded = declaration.gradient.operands, tuple(declaration.gradient.seeds)
         self.results = (*self.seeded, *(self.kept.results if self.kept else ()))
+        as_saved = self.kept and self.kept.as_saved
+        self.saved = tuple(
+            name for name in self.results if name in reads or (as_saved and name not in self.seeded)
+        )
+        self.uses_kept = not set(self.saved) <= set(self.seeded)
         others = (n for n in declaration.operands if n not in (*self.differentiable, "out"))
         self.tensors = (*self.differentiable, *others)
 
@@ -108,7 +115,7 @@ class CustomOp:
             return run(self.declaration, operands, options)
         if self.kept:
             asked = flag(self.kept.option, options[self.kept.option])
-            options["records"] = asked or (training and self.kept.as_saved is not None)
+            options["records"] = asked or (training and self.uses_kept)
         axes = self.declaration.count_axes(operands, options) if self.has_axes else 0
         packed: list[Any] = []
         for name, carrier in self.carriers.items():
@@ -145,9 +152,14 @@ class CustomOp:
         return results
 
     def _backward(self, evaluate: Evaluate, wanted: Sequence[bool], *values: Any) -> list[Tensor]:
-        declaration, (operands, options) = self.declaration, self._unpack(values[len(self.results) :])
-        kept = dict(zip(self.results, values, strict=False))
-        grads = {name: kept.pop(name) for name in self.seeded}
+        declaration, count = self.declaration, len(self.seeded)
+        operands, options = self._unpack(values[count + len(self.saved) :])
+        grads, pairs = (
+            dict(zip(self.seeded, values, strict=False)),
+            zip(self.saved, values[count:], strict=False),
+        )
+        # An empty vector stands for a result that was not made.
+        kept = {name: y for name, y in pairs if name in self.seeded or tuple(y.shape) != (0,)}
         names = list(itertools.compress(self.differentiable, wanted))
         assert declaration.gradient
         found = evaluate(
@@ -157,7 +169,9 @@ class CustomOp:
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         kept = output[len(self.seeded) :] if self.kept else ()
-        ctx.save_for_backward(*kept, *inputs[not self.saves_x : len(self.tensors)])
+        results = dict(zip(self.results, output if len(self.results) > 1 else [output], strict=True))
+        ctx.has_x = results[self.saves_x].ndim == 1 if isinstance(self.saves_x, str) else self.saves_x
+        ctx.save_for_backward(*map(results.get, self.saved), *inputs[not ctx.has_x : len(self.tensors)])
         ctx.shape = inputs[0].shape
         ctx.mark_non_differentiable(*kept)
         ctx.set_materialize_grads(False)
@@ -175,12 +189,10 @@ class CustomOp:
         if _needs_substitute(ctx, grads[0]):
             operands = ctx.saved_tensors[-len(self.tensors) :][: len(wanted)]
             return _by_substitute(ctx, operands, wanted, grads[0])
-        stand_ins = (
-            ()
-            if self.saves_x
-            else (grad.new_empty(()).expand(ctx.shape) for grad in grads if grad is not None)
-        )
-        tensors = *grads, *stand_ins, *ctx.saved_tensors
+        seeds = () if ctx.has_x else (grad for grad in grads if grad is not None)
+        stand_ins = (grad.new_empty(()).expand(ctx.shape) for grad in seeds)
+        saved = ctx.saved_tensors
+        tensors = *grads, *saved[: len(self.saved)], *stand_ins, *saved[len(self.saved) :]
         # Only the op records, and so can refuse a second derivative.
         direct = not (torch.compiler.is_compiling() or torch.is_grad_enabled()) and is_plain_eager(tensors)
         backward = functools.partial(self._backward, run) if direct else self.backward_op
@@ -203,7 +215,7 @@ class CustomOp:
         self.op.register_autograd(self._differentiate, setup_context=self._save)
 
         grads = [f"Tensor? grad_{i}" for i in range(len(self.seeded))]
-        kept = [f"Tensor kept_{i}" for i in range(len(self.results) - len(self.seeded))]
+        kept = [f"Tensor kept_{i}" for i in range(len(self.saved))]
         schema = ["bool[] wanted", *grads, *kept, *self._schema()]
         self.backward_op = _define(f"{self.name}_backward", schema, "Tensor[]", self._backward, run)
         self.backward_op.register_autograd(refuse)

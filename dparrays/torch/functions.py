@@ -127,6 +127,7 @@ max_pool = twin(
     >>> x.grad
     tensor([[[0., 1., 1., 0.]]])
     """,
+    CustomOp(MAX_POOL, saves_x="winners"),
 )
 
 avg_pool = twin(

@@ -23,7 +23,7 @@ def twin(
     """It takes the declared arguments that the op has a place for."""
     custom = op or CustomOp(declared)
     parameters = declared.signature.parameters
-    signature = _signature(declared, {"out", *custom.without})
+    signature = _signature(declared, {"out", "keep", *custom.without})
     defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
     positional = [name for name, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
     known = frozenset(signature.parameters)

@@ -26,6 +26,7 @@ from .padding import expand_padding, fold_padding
 from .positions import fold_positions
 from .recomputing import recompute
 from .regrouping import embed_patches_as_rows, gather_rows, join_views
+from .rows import fuse_rows
 from .scales import fold_scales
 from .siblings import join_siblings, split_gates
 from .simplify import simplify
@@ -41,6 +42,7 @@ PASSES = (
     join_views,
     arrange_attention,
     gather_rows,
+    fuse_rows,
     simplify,  # layers have the same masks
     fold_padding,
     fuse_concatenations,

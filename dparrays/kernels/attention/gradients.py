@@ -27,7 +27,7 @@ from ...problems import Attention, AttentionBackward
 from ..blocks.copy import plan_copy
 from ..blocks.loops import Values, iterate
 from ..blocks.reduce import store_values
-from ..blocks.reduce.axes import plan_sums
+from ..blocks.terms import plan_sums
 from . import work
 from .dropout import Dropout, plan_dropout, with_margin
 from .work import Task, Tiling, Work

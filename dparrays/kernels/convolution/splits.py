@@ -9,7 +9,7 @@ from ...planning.plan import Plan, ceil_div, round_up
 from ...problems import Convolution
 from ..blocks.copy import plan_copy
 from ..blocks.gemm.cpu.schedule import KC
-from ..blocks.reduce.axes import plan_sums
+from ..blocks.terms import plan_sums
 
 
 def _most_splits(conv: Convolution) -> int:

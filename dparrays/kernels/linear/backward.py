@@ -10,7 +10,7 @@ from ...planning.selector import by_family, plan_part
 from ...problems import Elementwise, Linear, LinearBackward
 from ...scalars.activations import IDENTITY
 from ..blocks.copy import elementwise, plan_copy
-from ..blocks.reduce.axes import plan_sums
+from ..blocks.terms import plan_sums
 from . import IMPLEMENTATIONS as FORWARD_IMPLEMENTATIONS
 
 

@@ -10,7 +10,7 @@ from ...scalars.activations import IDENTITY
 from ..blocks.copy import elementwise, packed, plan_copy
 from ..blocks.gemm.cpu.products import with_adjacent_features
 from ..blocks.gemm.outer_products import plan_outer_products
-from ..blocks.reduce.axes import plan_sums
+from ..blocks.terms import plan_sums
 from . import IMPLEMENTATIONS as FORWARD_IMPLEMENTATIONS
 from . import PROJECTION_IMPLEMENTATIONS, backpropagation
 from .cell import OLD_H, Sizes

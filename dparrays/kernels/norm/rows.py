@@ -1,8 +1,8 @@
-"""Layer norm and RMS norm as row programs. The formulas are those of group norm, with a row for a group.
+"""Layer norm and RMS norm as formulas. They are those of group norm, with a row for a group.
 
-    forward   reduce x to a pivot, then x - pivot and its square;  write y
-    backward  the same;  reduce g * weight and g * weight * z;  write dx, and record the statistics
-              a second launch sums g and g * z over the rows, for the bias and the weight
+    forward   reduce x to a pivot, then x - pivot and its square;  write y, and the standardizer if it is kept
+    backward  the same, unless it was kept;  reduce g * weight and g * weight * z;  write dx
+              a further launch sums g and g * z over the rows, for the bias and the weight
 
 The RMS norm has no pivot, mean or level. Each array is read or written once, and x and the gradient once more
 for the parameters. A CPU first tries a pivot of zero and plain sums, which nearly always will do.
@@ -11,146 +11,135 @@ for the parameters. A CPU first tries a pivot of zero and plain sums, which near
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from dataclasses import replace
+from functools import partial
 
-from ... import language as lang
-from ...language import Vec
 from ...layout import Tensor, memory_order
 from ...planning.plan import Plan
 from ...problems import Backward, RowNorm
-from ...scalars.activations import ActivationFunction
-from ..blocks.reduce import Values
-from ..blocks.reduce.axes import plan_reduction
-from ..blocks.reduce.moments import Moments, Standardizer, Statistics, range_for
-from ..blocks.reduce.row import Elements, Row
-from ..blocks.reduce.rows import plan_rows
-from ..blocks.reduce.sums import SUM, can_overflow, factors, is_finite, quotients, sums_of_products
+from ..blocks.copy import plan_copy
+from ..blocks.reduce.moments import Moments, range_for
+from ..blocks.reduce.sums import FLOOR, can_overflow
+from ..blocks.terms import Results, Term, Terms, plan_terms
+
+KEPT = ("double_scale", "half_mean", "shift")  # as in a `Standardizer`. The RMS norm has only the first.
 
 
-class _Scalars(NamedTuple):
-    eps: Any
-    share: Any  # one over a row's length
-    activation: tuple[Any, ...]
+def _length(problem: RowNorm) -> int:
+    return math.prod(problem.x.shape[axis] for axis in problem.axes)
 
 
-class _Norm(NamedTuple):
-    """The programs, and what they are compiled for."""
-
-    moments: Moments
-    centred: bool
-    given: tuple[str, ...]  # the inputs that the call has
-    activation: ActivationFunction
-    wide: bool  # whether sums of gradients may overflow
-
-    def measure(self, row: Row, s: _Scalars) -> Standardizer:
-        def about(pivot: Vec, moments: Moments) -> Statistics:
-            sums = row.reduce(moments.reduction, lambda e: moments.deviations(e.x, pivot))
-            sums = tuple(total if self.centred or i % 2 else lang.splat(0.0) for i, total in enumerate(sums))
-            return moments.statistics(sums, row.count, pivot)
-
-        def quickly() -> tuple[Values, Any]:
-            found = about(lang.splat(0.0), Moments((1.0,)))
-            will_do = is_finite(found.var) & (found.mean * found.mean <= 4.0 * found.var)
-            return tuple(found.standardizer(s.eps)), will_do
-
-        def carefully() -> Values:
-            (mean,) = row.reduce(SUM, lambda e: (e.x * s.share,)) if self.centred else (lang.splat(0.0),)
-            return tuple(about(lang.where(is_finite(mean), mean, 0.0), self.moments).standardizer(s.eps))
-
-        return Standardizer(*row.attempt(quickly, carefully))
-
-    def scaled(self, e: Elements, value: Vec) -> Vec:
-        return value * e.weight if "weight" in self.given else value
-
-    def before_activation(self, e: Elements, z: Vec) -> Vec:
-        y = (
-            lang.fma(z, e.weight if "weight" in self.given else 1.0, e.bias)
-            if "bias" in self.given
-            else self.scaled(e, z)
-        )
-        return y + e.residual if "residual" in self.given else y
-
-    def g_and_z(self, e: Elements, standardizer: Standardizer, s: _Scalars) -> tuple[Vec, Vec]:
-        z = standardizer.z(e.x)
-        return e.grad * self.activation.slope(self.before_activation(e, z), s.activation), z
-
-    def forward(self, row: Row, s: _Scalars) -> None:
-        standardizer = self.measure(row, s)
-        value, before = self.activation.value, self.before_activation
-        row.write(lambda e: {"y": value(before(e, standardizer.z(e.x)), s.activation)})
-
-    def backward(self, row: Row, s: _Scalars) -> None:
-        def means(wide: bool) -> Values:
-            def summands(e: Elements) -> Values:
-                g, z = self.g_and_z(e, standardizer, s)
-                return factors(self.scaled(e, g), z, wide)
-
-            return quotients(row.reduce(sums_of_products(wide), summands), wide, lang.splat(row.count))
-
-        def quickly() -> tuple[Values, Any]:
-            level, slope = means(False)
-            return (level, slope), is_finite(level) & is_finite(slope)
-
-        def gradients(e: Elements) -> dict[str, Vec]:
-            g, z = self.g_and_z(e, standardizer, s)
-            dz = lang.fma(-z, slope, self.scaled(e, g) - level if self.centred else self.scaled(e, g))
-            return {"x_grad": dz * standardizer.scale, "residual_grad": g}
-
-        standardizer = self.measure(row, s)
-        level, slope = row.attempt(quickly, lambda: means(self.wide))
-        row.write(gradients)
-        row.record(standardizer._asdict())
-
-    def parameter_summands(self, e: Elements, s: _Scalars) -> Values:
-        standardizer = Standardizer(*(getattr(e, name) for name in Standardizer._fields))
-        return factors(*self.g_and_z(e, standardizer, s), self.wide)
-
-    def parameter_gradients(self, sums: Values, _s: _Scalars) -> dict[str, Vec]:
-        return dict(zip(("bias_grad", "weight_grad"), quotients(sums, self.wide), strict=True))
+def _measure(t: Terms, problem: RowNorm) -> list[Term]:
+    """A row's standardizer, by the steps of `Moments`."""
+    x, eps = t.read(problem.x), t.number(problem.eps)
+    share, centred, units = (
+        t.number(1 / _length(problem)),
+        problem.centred,
+        Moments.of(problem.x, t.real).units,
+    )
+    will_do, coarse = None, units[-1]
+    if t.lazy:
+        quick = t.reduce("add", x), t.reduce("add", x * x)
+        moment, mean = quick[1] * share, quick[0] * share
+        will_do = t("isfinite", moment)
+        will_do = t("logical_and", will_do, t("le", mean * mean, moment * 0.8)) if centred else will_do
+    pivot = t.sum_unless(will_do, x * share)
+    pivot = t("select", t("isfinite", pivot), pivot, 0.0)
+    d = x - pivot if centred else x
+    total, squares = t.sum_unless(will_do, d), t.sum_unless(will_do, d * d)
+    if will_do:  # then one of each pair is zero, or not needed
+        total, squares = t("select", will_do, quick[0], total), t("select", will_do, quick[1], squares)
+    unit: Term | float = 1.0
+    if coarse > 1:
+        d = t("linear", x, 1 / coarse, pivot * (-1 / coarse)) if centred else x * (1 / coarse)
+        fits = t("isfinite", squares)
+        total = t("select", fits, total, t.sum_unless(will_do, d))
+        squares = t("select", fits, squares, t.sum_unless(will_do, t("linear", d, d, FLOOR)))
+        unit = t("select", fits, 1.0, coarse)
+    shift = total * share
+    small = t("relu", squares * share - shift * shift) if centred else squares * share
+    var = small * unit * unit
+    is_huge = t("isinf", var)
+    twice = t(
+        "truediv", t("select", is_huge, 2 / coarse, 2.0), t("sqrt", t("select", is_huge, small, var + eps))
+    )
+    if not centred:
+        return [twice]
+    mean = pivot + (shift := shift * unit)
+    return [
+        twice,
+        mean * -0.5,
+        t("select", t("isfinite", twice), ((pivot - mean) + shift) * twice * -0.5, 0.0),
+    ]
 
 
-def _along_rows(problem: RowNorm, parameter: Tensor | None) -> Tensor | None:
+def _standardized(t: Terms, problem: RowNorm, standardizer: list[Term]) -> tuple[Term, Term]:
+    """z, and what the activation is applied to."""
+    x, (twice, *centre) = t.read(problem.x), standardizer
+    z = t("linear", t("linear", x, 0.5, centre[0]), twice, centre[1]) if centre else x * (twice * 0.5)
+    weight, bias = (p and t.read(_along_rows(problem, p)) for p in (problem.weight, problem.bias))
+    y = t("linear", z, weight or 1.0, bias) if bias else z * weight if weight else z
+    return z, y + t.read(problem.residual) if problem.residual else y
+
+
+def _along_rows(problem: RowNorm, parameter: Tensor) -> Tensor:
     axes = problem.axes
-    return parameter and parameter.pick(
-        [axes.index(a) if a in axes else None for a in range(len(problem.x.shape))]
-    )
+    return parameter.pick([axes.index(a) if a in axes else None for a in range(len(problem.x.shape))])
 
 
-def _prepare(problem: RowNorm, plan: Plan) -> tuple[_Norm, dict[str, Tensor | None], _Scalars]:
-    x, length = problem.x, max(math.prod(problem.x.shape[axis] for axis in problem.axes), 1)
-    weight, bias = _along_rows(problem, problem.weight), _along_rows(problem, problem.bias)
-    inputs = {"x": x, "weight": weight, "bias": bias, "residual": problem.residual}
-    norm = _Norm(
-        moments=Moments.of(x, plan.real),
-        centred=problem.centred,
-        given=tuple(name for name, tensor in inputs.items() if tensor),
-        activation=problem.activation.function,
-        wide=can_overflow(x, problem.y),
-    )
-    return norm, inputs, _Scalars(float(problem.eps), 1 / length, problem.activation.parameters)
+def forward(problem: RowNorm, t: Terms) -> Results:
+    standardizer = _measure(t, problem)
+    y = _standardized(t, problem, standardizer)[1]
+    y = y if problem.activation.is_identity else t.activated(y)
+    return {problem.y: y, **dict(zip(problem.kept, standardizer, strict=False))}
+
+
+def _g_and_z(t: Terms, problem: RowNorm, standardizer: list[Term]) -> tuple[Term, Term]:
+    (z, y), grad = _standardized(t, problem, standardizer), t.read(problem.y)
+    return grad if problem.activation.is_identity else grad * t.activated(y, slope=0), z
+
+
+def gradient(problem: Backward[RowNorm], t: Terms, records: bool = False) -> Results:
+    """Of x and the residual. If it `records`, the kept standardizer is still to be written."""
+    call = problem.forward
+    standardizer = [*map(t.read, call.kept)] if call.kept and not records else _measure(t, call)
+    g, z = _g_and_z(t, call, standardizer)
+    scaled = g * t.read(_along_rows(call, call.weight)) if call.weight else g
+    summands = [(scaled, z), (scaled,)][: 1 + call.centred]
+    slope, *level = t.scaled_sums(summands, t.number(1 / _length(call)), can_overflow(call.x, call.y))
+    dx = t("linear", z, slope * -1.0, scaled - level[0] if level else scaled) * (standardizer[0] * 0.5)
+    recorded = zip(call.kept if records else (), standardizer, strict=False)
+    return {problem.x_grad: dx, problem.residual_grad: g, **dict(recorded)}
+
+
+def _parameter_gradients(problem: Backward[RowNorm], t: Terms) -> Results:
+    call, wanted = problem.forward, (problem.weight_grad, problem.bias_grad)
+    g, z = _g_and_z(t, call, [*map(t.read, call.kept)])
+    sums = t.scaled_sums([(g, z), (g,)], 1.0, can_overflow(call.x, call.y))
+    return {y and _along_rows(call, y): total for y, total in zip(wanted, sums, strict=True)}
 
 
 def plan_forward(family: str, problem: RowNorm, plan: Plan) -> None:
-    if not problem.x.size:
-        return
     with range_for(plan, problem.x, problem.eps):
-        norm, inputs, scalars = _prepare(problem, plan)
-        outputs, passes = {"y": problem.y}, 1 + norm.centred
-        plan_rows(plan, family, norm.forward, problem.axes, inputs, outputs, scalars, reductions=passes)
+        define = partial(forward, problem)
+        plan_terms(plan, family, problem.x, problem.axes, define, problem.activation)
 
 
 def plan_backward(family: str, problem: Backward[RowNorm], plan: Plan) -> None:
-    forward, x = problem.forward, problem.forward.x
-    each_row = [1 if axis in forward.axes else size for axis, size in enumerate(x.shape)]
-    gradients = {name: _along_rows(forward, getattr(problem, name)) for name in ("weight_grad", "bias_grad")}
-    with range_for(plan, x, forward.eps):
-        norm, inputs, scalars = _prepare(forward, plan)
-        inputs["grad"], names = forward.y, Standardizer._fields if any(gradients.values()) else ()
-        statistics = {name: plan.scratch(each_row, order=memory_order(x)) for name in names}
-        if x.size:
-            outputs = {"x_grad": problem.x_grad, "residual_grad": problem.residual_grad, **statistics}
-            axes, passes = forward.axes, 2 + norm.centred
-            plan_rows(plan, family, norm.backward, axes, inputs, outputs, scalars, reductions=passes)
-        if statistics:
-            steps = sums_of_products(norm.wide), norm.parameter_summands, norm.parameter_gradients
-            plan_reduction(plan, family, *steps, inputs | statistics, gradients, scalars)
+    call, x = problem.forward, problem.forward.x
+    parameters = [y for y in (problem.weight_grad, problem.bias_grad) if y]
+    with range_for(plan, x, call.eps):
+        if records := bool(parameters and not call.kept):
+            each_row = [1 if axis in call.axes else size for axis, size in enumerate(x.shape)]
+            kept = [plan.scratch(each_row, order=memory_order(x)) for _ in KEPT[: 3 if call.centred else 1]]
+            problem = replace(problem, forward=replace(call, kept=tuple(kept)))
+        if records or problem.x_grad or problem.residual_grad:
+            define = partial(gradient, problem, records=records)
+            plan_terms(plan, family, x, call.axes, define, call.activation)
+        for y in () if x.size else parameters:
+            plan_copy(plan, plan.filled(y.shape), y)
+        if parameters:
+            others = [axis for axis in range(len(x.shape)) if axis not in call.axes]
+            plan_terms(
+                plan, family, x, others, partial(_parameter_gradients, problem), call.activation, False
+            )

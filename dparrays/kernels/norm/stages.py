@@ -170,7 +170,9 @@ def _gradients(kind: _Backward) -> Stages:
     def g_and_z(elements: Images, terms: _Terms, t: Tables) -> tuple[Vec, Vec]:
         z = Standardizer(*terms[:3]).z(elements.x)
         y = lang.fma(z, terms.weight, terms.bias)
-        return elements.grad * activation.slope(y + elements.residual if has_residual else y, t.activation), z
+        slope = activation.slope(y + elements.residual if has_residual else y, t.activation)
+        masks = activation.name in ("relu", "relu6", "hardtanh")  # which stop even an infinite gradient
+        return lang.where(slope != 0.0, elements.grad, 0.0) if masks else elements.grad * slope, z
 
     def summands(elements: Images, terms: Values, t: Tables) -> Values:
         return factors(*g_and_z(elements, _Terms(*terms), t), wide)

@@ -10,15 +10,14 @@ import numpy as np
 
 from ... import language as lang
 from ...language import Vec
+from ...layout import Tensor
 from ...planning.plan import Plan
 from ...planning.selector import Implementation
 from ...problems import Pooling, UnpoolingBackward, Windows
 from ...scalars.activations import ActivationFunction
 from ..blocks.loops import Values
-from ..blocks.reduce.axes import plan_sums
-from ..blocks.reduce.row import Row
-from ..blocks.reduce.rows import broadcast, plan_rows
 from ..blocks.stencil import Combiner, Place, Stencil, summing
+from ..blocks.terms import Results, Terms, plan_sums, plan_terms
 from .choice import PIXELS, Geometry, Planner, implementations
 from .reference import plan_average
 
@@ -78,38 +77,36 @@ def _plan_stencil(planner: Planner, problem: Pooling, plan: Plan) -> None:
 def _plan_whole(family: str, problem: Pooling, plan: Plan) -> None:
     limits = zip(problem.windows, *problem.counted, strict=True) if problem.counted else ()
     cells = float(math.prod(min(stop, window.size) - max(start, 0) for window, start, stop in limits))
-    activation = problem.activation.function
 
-    def repeat(row: Row, scalars: Any) -> None:
-        share = activation.value(row.first.x / scalars[0], scalars[1:])
-        row.write(lambda _: {"y": share})
+    def repeat(t: Terms) -> Results:
+        return {problem.y: t.activated(t.read(problem.x) / t.number(cells))}
 
     if problem.gathers:
         plan_sums(plan, family, problem.x, problem.y, cells)
-    else:  # y comes first among the inputs too, which makes its order the one to follow
-        inputs = {"order": problem.y, "x": broadcast(problem.x, problem.y.shape)}
-        scalars = cells, *problem.activation.parameters
-        plan_rows(plan, family, repeat, PIXELS, inputs, {"y": problem.y}, scalars, reductions=0)
+    else:
+        plan_terms(plan, family, problem.y, PIXELS, repeat, problem.activation)
 
 
 def _plan_unpooling_backward(pooling: Implementation, problem: UnpoolingBackward, plan: Plan) -> None:
     """Pools the gradient, and multiplies that by the activation's slope at each share."""
-    gathering, x, slope = problem.gathering, problem.x, problem.activation.function.slope
+    gathering, x = problem.gathering, problem.x
     pooling.plan(gathering, plan)
     if problem.activation.is_identity or not x.size:
         return
 
-    def times_slope(row: Row, parameters: Any) -> None:
-        row.write(lambda e: {"y": e.grad * slope(e.x / (e.d * e.h * e.w), parameters)})
-
-    inputs = {"x": x, "grad": gathering.y}
-    for axis, (name, window) in enumerate(zip("dhw", gathering.windows, strict=True)):
-        first, cells = np.arange(x.shape[2 + axis]) * window.down_stride, np.ones(1)
-        if limits := gathering.counted:  # each window's cells that count, along this axis
+    def counted(axis: int) -> Tensor:
+        """Each window's cells that count, along this axis."""
+        window, cells = gathering.windows[axis], np.ones(1)
+        if limits := gathering.counted:
+            first = np.arange(x.shape[2 + axis]) * window.down_stride
             cells = np.minimum(first + window.size, limits[1][axis]) - np.maximum(first, limits[0][axis])
-        inputs[name] = plan.table(cells.reshape(1, 1, *(-1 if a == name else 1 for a in "dhw")), plan.real)
-    parameters = problem.activation.parameters
-    plan_rows(plan, "reference", times_slope, range(0), inputs, {"y": gathering.y}, parameters)
+        return plan.table(cells.reshape(1, 1, *(-1 if a == axis else 1 for a in range(3))), plan.real)
+
+    def times_slope(t: Terms) -> Results:
+        d, h, w = (t.read(counted(axis)) for axis in range(3))
+        return {gathering.y: t.read(gathering.y) * t.activated(t.read(x) / (d * h * w), slope=0)}
+
+    plan_terms(plan, "reference", x, (), times_slope, problem.activation)
 
 
 def _for_unpooling_backward(pooling: Implementation) -> Implementation:

@@ -16,6 +16,18 @@ Planner = Callable[[Stencil, Plan], None]
 PIXELS = range(2, 5)
 
 
+def numbering(x: Tensor, windows: Windows, winners: Tensor | None) -> Space:
+    """The sizes by which cells are numbered. For bytes, they tell a window's cells apart modulo 256."""
+    if not winners or winners.dtype != "uint8":
+        return Space(*x.shape[2:])
+    (depth, height, width), (_, high, wide) = x.shape[2:], windows
+    return Space(
+        depth,
+        height + (high.reach - height) % 256 * (depth > 1),
+        width + (wide.reach - width) % 256 * (depth * height > 1),
+    )
+
+
 class Geometry(NamedTuple):
     """Of the windows that lead from x to y. Pooling `gathers`, and unpooling does not."""
 

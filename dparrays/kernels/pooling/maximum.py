@@ -1,11 +1,11 @@
-"""Max pooling as stencils, or as row programs if one window covers the image.
+"""Max pooling as stencils, or as formulas if one window covers the image.
 
     y         the largest of each window
     winners   where it lies, as a real: the best pair of a value and a key
     dx        for each cell, the sum of the gradients of the windows that it wins
 
-An output takes one comparison for each tap. x is read once for y, and once more for the winners.
-The backward pass finds the winners again, which moves fewer bytes than reading int64 indices would.
+An output takes one comparison for each tap, and x is read once. The backward pass finds the winners again,
+unless the forward pass has kept the lowest byte of each one's number.
 """
 
 from __future__ import annotations
@@ -18,16 +18,15 @@ import numpy as np
 
 from ... import language as lang
 from ...language import Vec
-from ...layout import Space, Tensor
+from ...language.typed import cast
+from ...layout import Space, Tensor, memory_order
 from ...planning.plan import Plan
-from ...problems import Backward, MaxPooling
+from ...problems import Backward, MaxPooling, Windows
 from ..blocks.copy import image_order, plan_copy
-from ..blocks.reduce import Reduction, Values
-from ..blocks.reduce.axes import plan_extremes, plan_reduction
-from ..blocks.reduce.row import Row
-from ..blocks.reduce.rows import plan_rows
+from ..blocks.loops import Values
 from ..blocks.stencil import Combiner, Place, Stencil, summing
-from .choice import PIXELS, Geometry, Planner, implementations
+from ..blocks.terms import Results, Terms, plan_terms
+from .choice import PIXELS, Geometry, Planner, implementations, numbering
 from .reference import plan_maximum, plan_maximum_backward
 
 _MOST_CELLS = (1 << 24) - 16  # of a channel, for float32 to number them
@@ -57,31 +56,49 @@ def _cell(at: Place, size: Space) -> Vec:
     return lang.splat(first) + (at.steps() - at.lanes)
 
 
-_CONTEST = Reduction((-math.inf, math.inf), _better, _better)
+_LOSER = -math.inf, math.inf
 _LARGEST = Combiner(
     border=(-math.inf,),
     start=lambda *_: (lang.splat(-math.inf),),
     include=lambda state, values, _: (lang.larger(state[0], values[0]),),
 )
 _WINNER = Combiner(
-    border=_CONTEST.identity,
-    start=lambda *_: tuple(map(lang.splat, _CONTEST.identity)),
+    border=_LOSER,
+    start=lambda *_: tuple(map(lang.splat, _LOSER)),
     include=lambda state, values, _: _better(state, values),
     result=lambda state, *_: _cell_of(state),
     prepare=lambda values, at, size: _contender(values[0], _cell(at, size)),
 )
 
 
-def _plan_winners(planner: Planner, problem: MaxPooling, plan: Plan) -> Tensor:
-    x, winners = problem.x, plan.scratch(problem.y.shape, order=image_order(problem.x))
-    planner(Stencil((x,), winners, problem.windows, problem.padding, _WINNER, Space(*x.shape[2:])), plan)
-    return winners
+def fits_bytes(x: Tensor, y: Tensor, windows: Windows) -> bool:
+    """Whether winners can be kept so. One window over the whole image finds its own quickly."""
+    cells = math.prod(numbering(x, windows, y.but(dtype="uint8")))
+    return math.prod(w.reach for w in windows) <= 256 and cells <= _MOST_CELLS and math.prod(y.shape[2:]) > 1
+
+
+def _lowest_byte(cell: Vec) -> Vec:
+    return cast(cast(cell, "int32") & 255, "real")
+
+
+@functools.cache
+def _with_winner(as_byte: bool) -> Combiner:
+    return _WINNER._replace(
+        result=lambda state, *_: lang.where(state[1] < 0.0, math.nan, state[0]),
+        second=lambda state, *_: _lowest_byte(_cell_of(state)) if as_byte else _cell_of(state),
+    )
 
 
 def _plan_forward(planner: Planner, problem: MaxPooling, plan: Plan) -> None:
-    planner(Stencil((problem.x,), problem.y, problem.windows, problem.padding, _LARGEST), plan)
-    if problem.indices:
-        plan_copy(plan, _plan_winners(planner, problem, plan), problem.indices)
+    x, y, indices, windows = problem.x, problem.y, problem.indices, problem.windows
+    if not indices:
+        planner(Stencil((x,), y, windows, problem.padding, _LARGEST), plan)
+        return
+    as_bytes, size = indices.dtype == "uint8", numbering(x, windows, indices)
+    winners = indices if as_bytes else plan.scratch(y.shape, order=memory_order(y))
+    planner(Stencil((x,), y, windows, problem.padding, _with_winner(as_bytes), size, residual=winners), plan)
+    if not as_bytes:
+        plan_copy(plan, winners, indices)
 
 
 def _add_if_won(state: Values, values: Values, _weight: None) -> Vec:
@@ -90,41 +107,42 @@ def _add_if_won(state: Values, values: Values, _weight: None) -> Vec:
 
 
 @functools.cache
-def _collector(plain: Combiner) -> Combiner:
-    return plain._replace(
-        border=(0.0, 0.0), start=lambda zeros, at, size: (*plain.start(zeros, at, size), _cell(at, size))
-    )
+def _collector(plain: Combiner, as_byte: bool) -> Combiner:
+    def start(zeros: Vec, at: Place, size: Any) -> Values:
+        return *plain.start(zeros, at, size), _lowest_byte(_cell(at, size)) if as_byte else _cell(at, size)
+
+    return plain._replace(border=(0.0, 0.0), start=start)
 
 
 def _plan_backward(planner: Planner, problem: Backward[MaxPooling], plan: Plan) -> None:
     grad, dx, windows, padding, _ = _backward_geometry(problem)
-    inputs = grad, _plan_winners(planner, problem.forward, plan)
-    combiner = _collector(summing(windows, _add_if_won))
-    planner(Stencil(inputs, dx, windows, padding, combiner, Space(*dx.shape[2:])), plan)
+    call = problem.forward
+    size, combiner = numbering(dx, call.windows, call.indices), summing(windows, _add_if_won)
+    if not (winners := call.indices):
+        winners = plan.scratch(grad.shape, order=image_order(call.x))
+        planner(Stencil((call.x,), winners, call.windows, call.padding, _WINNER, size), plan)
+    planner(
+        Stencil((grad, winners), dx, windows, padding, _collector(combiner, bool(call.indices)), size), plan
+    )
 
 
-def _cells(plan: Plan, x: Tensor) -> Tensor:
-    return plan.table(np.arange(math.prod(x.shape[2:])).reshape(1, 1, *x.shape[2:]), plan.real)
+def _plan_whole(family: str, problem: MaxPooling | Backward[MaxPooling], plan: Plan) -> None:
+    call = problem.forward if isinstance(problem, Backward) else problem
 
+    def define(t: Terms) -> Results:
+        top = t.reduce("maximum", x := t.read(call.x))
+        if call is problem and not call.indices:
+            return {call.y: top}
+        pixels = call.x.shape[2:]
+        cell = t.read(plan.table(np.arange(math.prod(pixels)).reshape(1, 1, *pixels), plan.real))
+        key = t("select", t("isnan", x), t("sub", -1.0, cell), t("select", t("eq", x, top), cell, math.inf))
+        best = t.reduce("minimum", key)
+        winner = t("select", t("lt", best, 0.0), t("sub", -1.0, best), best)
+        if isinstance(problem, Backward):
+            return {problem.x_grad: t("select", t("eq", cell, winner), t.read(call.y), 0.0)}
+        return {call.y: top, call.indices: winner}
 
-def _plan_whole(family: str, problem: MaxPooling, plan: Plan) -> None:
-    plan_extremes(plan, family, problem.x, problem.y, "max")
-    if problem.indices:
-        winners, inputs = plan.scratch(problem.y.shape), {"x": problem.x, "cell": _cells(plan, problem.x)}
-        steps = lambda e, _: _contender(e.x, e.cell), lambda best, _: {"y": _cell_of(best)}
-        plan_reduction(plan, family, _CONTEST, *steps, inputs, {"y": winners})
-        plan_copy(plan, winners, problem.indices)
-
-
-def _spread(row: Row, _scalars: Any) -> None:
-    winner = _cell_of(row.reduce(_CONTEST, lambda e: _contender(e.x, e.cell)))
-    row.write(lambda e: {"x_grad": lang.where(e.cell == winner, e.grad, 0.0)})
-
-
-def _plan_whole_backward(family: str, problem: Backward[MaxPooling], plan: Plan) -> None:
-    x = problem.forward.x
-    inputs = {"x": x, "cell": _cells(plan, x), "grad": problem.forward.y}
-    plan_rows(plan, family, _spread, PIXELS, inputs, {"x_grad": problem.x_grad}, reductions=1)
+    plan_terms(plan, family, call.x, PIXELS, define)
 
 
 def _refuse_large(x: Tensor) -> str | None:
@@ -141,9 +159,5 @@ IMPLEMENTATIONS = implementations(
     Geometry.of, _plan_whole, _plan_forward, plan_maximum, lambda p: p.indices and _refuse_large(p.x)
 )
 BACKWARD_IMPLEMENTATIONS = implementations(
-    _backward_geometry,
-    _plan_whole_backward,
-    _plan_backward,
-    plan_maximum_backward,
-    lambda p: _refuse_large(p.x_grad),
+    _backward_geometry, _plan_whole, _plan_backward, plan_maximum_backward, lambda p: _refuse_large(p.x_grad)
 )

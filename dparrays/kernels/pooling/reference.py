@@ -13,7 +13,7 @@ from ...planning.plan import Plan
 from ...problems import Backward, MaxPooling, Pooling, Windows
 from ..blocks.reduce import Values, combined
 from ..blocks.reduce.sums import PLAIN_AND_COARSE, add, coarse, empty_sum, quotients
-from .choice import Geometry
+from .choice import Geometry, numbering
 
 
 class _Sizes(NamedTuple):
@@ -21,6 +21,8 @@ class _Sizes(NamedTuple):
     padding: Space
     counted: Any = ()
     activation: tuple[float, ...] = ()
+    numbering: Any = ()
+    mask: int = -1  # of a winner's number
 
 
 class _Box(NamedTuple):
@@ -60,7 +62,7 @@ def _cell(image: Any, at: Shape) -> Any:
 
 
 @lang.unrolled
-def _number(at: Shape, size: Axes) -> int:
+def _number(at: Shape, size: Space) -> int:
     """Among the cells of a channel."""
     return (at[2] * size.h + at[3]) * size.w + at[4]
 
@@ -113,8 +115,8 @@ def max_pool(item: NdItem, x: Any, indices: Any, y: Any, s: _Sizes) -> None:
             source = _member(box, i, at)
             value = _cell(x, source)[0]
             if winner < 0 or value > best or value != value:
-                best, winner = value, _number(source, x.shape)
-        _cell(y, at)[0], indices[at] = best, winner
+                best, winner = value, _number(source, s.numbering)
+        _cell(y, at)[0], indices[at] = best, winner & s.mask
 
 
 @lang.kernel
@@ -124,19 +126,26 @@ def max_pool_backward(item: NdItem, grad: Any, indices: Any, dx: Any, s: _Sizes)
         box, total = _box(at, grad.shape, s), empty_sum()
         for i in range(box.size):
             window = _member(box, i, at)
-            if indices[window] == _number(at, dx.shape):
+            if indices[window] == _number(at, s.numbering) & s.mask:
                 total = add(total, _cell(grad, window)[0])
         _cell(dx, at)[0] = total[0]
 
 
 def plan_maximum(problem: MaxPooling, plan: Plan) -> None:
     indices = problem.indices or plan.scratch(problem.y.shape, "int64")
-    _launch(plan, max_pool, _Sizes(problem.windows, problem.padding), problem.x, indices, problem.y)
+    _launch(plan, max_pool, _numbered(problem, Geometry.of(problem), indices), problem.x, indices, problem.y)
+
+
+def _numbered(problem: MaxPooling, geometry: Geometry, indices: Tensor) -> _Sizes:
+    size, mask = numbering(problem.x, problem.windows, indices), 255 if indices.dtype == "uint8" else -1
+    return _Sizes(geometry.windows, geometry.padding, numbering=size, mask=mask)
 
 
 def plan_maximum_backward(problem: Backward[MaxPooling], plan: Plan) -> None:
-    forward, indices = problem.forward, plan.scratch(problem.forward.y.shape, "int64")
-    plan_maximum(replace(forward, y=plan.scratch(forward.y.shape), indices=indices), plan)
-    grad, _, windows, padding, _ = Geometry.of(forward).adjoint()
+    forward, grad = problem.forward, problem.forward.y
+    if not (indices := forward.indices):
+        indices = plan.scratch(grad.shape, "int64")
+        plan_maximum(replace(forward, y=plan.scratch(grad.shape), indices=indices), plan)
     assert problem.x_grad
-    _launch(plan, max_pool_backward, _Sizes(windows, padding), grad, indices, problem.x_grad)
+    sizes = _numbered(forward, Geometry.of(forward).adjoint(), indices)
+    _launch(plan, max_pool_backward, sizes, grad, indices, problem.x_grad)

@@ -11,7 +11,7 @@ stages           a graph in stretches, where sizes depend on the data or memory 
 runner           from a graph's inputs to the program for their sizes
 specialized      its translation, that program, and the views that PyTorch makes of its results
 sizes            PyTorch's symbolic sizes as ours
-translation      an ATen graph as one of ours, by the rules in elementwise, shapes, indexing and layers
+translation      an ATen graph as one of ours, by the rules in elementwise, shapes, indexing, layers, losses
 operators        what is asked of a node of an ATen graph
 contents         how graphs recognize a frozen tensor
 calls            what stays with PyTorch, between our launches
@@ -33,7 +33,7 @@ from ...arrays import weight_mode
 from ...graph.explanation import Left, ProgramExplanation
 from ...ops import arguments
 from ...planning.selector import UNTRACED
-from . import elementwise, indexing, layers, shapes  # noqa: F401  (they file their rules)
+from . import elementwise, indexing, layers, losses, shapes  # noqa: F401  (they file their rules)
 from .contents import watch_optimizers
 from .devices import is_served
 from .dropout import DECOMPOSITIONS, draw_seeds_at_once
@@ -131,7 +131,7 @@ def compile_graph(
         fw_compiler=compile_forward,
         bw_compiler=lambda graph, _: compile_stages(graph, precision, is_backward=True),
         partition_fn=parting,
-        decompositions=get_decompositions(_DECOMPOSED) | DECOMPOSITIONS,
+        decompositions=get_decompositions([*_DECOMPOSED, *losses.DECOMPOSED]) | DECOMPOSITIONS,
         keep_inference_input_mutations=True,
     )
     with _attention_for(inputs):

@@ -73,6 +73,9 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "div": _divide,
     "true_divide": _divide,
     "clamp": _clamp,
+    "sgn": lambda step, x: step(
+        "sub", step("select", step("gt", x, 0), 1, 0), step("select", step("lt", x, 0), 1, 0)
+    ),
     "masked_fill": lambda step, x, mask, value: step("select", mask, value, x),
     "addcmul": lambda step, x, a, b, value=1: step("add", x, step("mul", _scaled(step, a, value), b)),
     "addcdiv": lambda step, x, a, b, value=1: step("add", x, step("truediv", _scaled(step, a, value), b)),

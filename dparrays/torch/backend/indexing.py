@@ -37,6 +37,19 @@ def _embedding(t: Translation, weight: Value, index: Value, *_for_the_gradient: 
     return indexing.take(t.graph, weight, 0, index, wraps=False)
 
 
+@rule(aten.embedding_dense_backward)
+def _embedding_backward(
+    t: Translation, grad: Value, index: Value, rows: int, padding: int, by_count: bool
+) -> Value:
+    graph, zeros = t.graph, t.graph.full(t.result.shape, 0.0, grad.dtype)
+    _check(zeros, index)
+    if by_count:
+        counts = indexing.take(graph, indexing.bincount(graph, index, None, rows), 0, index)
+        grad = graph.map("truediv", grad, graph.reshape(counts, (*index.shape, 1)))
+    counted = graph.map("ne", index, padding, dtype="bool") if padding >= 0 else None
+    return indexing.scatter(graph, zeros, [index], grad, "add", wraps=False, where=counted)
+
+
 @rule(aten.index_select.default)
 def _index_select(t: Translation, x: Value, dim: int, index: Value) -> Value:
     return indexing.gather(t.graph, x, _along(t, x, dim, index), wraps=False)

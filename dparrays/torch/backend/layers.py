@@ -14,7 +14,6 @@ from ...graph.nodes import Value, real_type
 from ...graph.passes.scales import normalize
 from ...graph.products import matmul
 from ...graph.reductions import reduced
-from ...ops.attention import ATTENTION
 from ...ops.batch_norm import BATCH_NORM, BATCH_NORM_BACKWARD
 from ...ops.convolution import CONV, CONV_BACKWARD, CONV_TRANSPOSE, CONV_TRANSPOSE_BACKWARD
 from ...ops.declaration import Declaration, Named
@@ -23,7 +22,7 @@ from ...ops.layer_norm import LAYER_NORM, RMS_NORM
 from ...ops.linear import LINEAR
 from ...ops.max_pool import MAX_POOL, MAX_POOL_BACKWARD
 from ...ops.pooling import AVG_POOL, AVG_POOL_BACKWARD
-from ...ops.softmax import LOG_SOFTMAX, SOFTMAX
+from ...ops.softmax import LOG_SOFTMAX, LOG_SOFTMAX_GRADIENT, SOFTMAX, SOFTMAX_GRADIENT
 from ..custom import CUSTOM_OPS
 from .sizes import Unsupported
 from .translation import Translation, aten, float_rule, rule
@@ -250,6 +249,14 @@ def _softmax(
     return t.graph.call(declaration, x=t.graph.cast(x, t.result.dtype), axis=dim)
 
 
+def _softmax_backward(
+    declaration: Declaration[..., Any], t: Translation, grad: Value, y: Value, dim: int, _: Any
+) -> Value:
+    return t.graph.call(declaration, grad=grad, y=y, axis=dim)
+
+
+float_rule(aten._softmax_backward_data)(functools.partial(_softmax_backward, SOFTMAX_GRADIENT))
+float_rule(aten._log_softmax_backward_data)(functools.partial(_softmax_backward, LOG_SOFTMAX_GRADIENT))
 float_rule(aten._softmax)(functools.partial(_softmax, SOFTMAX))
 float_rule(aten._log_softmax)(functools.partial(_softmax, LOG_SOFTMAX))
 
@@ -334,7 +341,7 @@ def _custom(t: Translation, *arguments: Any) -> Any:
     """Any op of `dparrays.torch`, by its declaration."""
 
     def evaluate(declaration: Declaration[..., Any], operands: Named, options: Named) -> Named:
-        if operands.get("indices") or (operands.get("lengths") and declaration is not ATTENTION):
+        if operands.get("indices") or (operands.get("lengths") and "q" not in operands):
             raise Unsupported("its lengths or indices have to be checked")
         kept = declaration.kept.results if declaration.kept else ()
         empty = {name: t.graph.full([0], 0.0, operands["x"].dtype) for name in kept}

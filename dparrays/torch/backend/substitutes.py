@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from .. import dynamo, functions
 from ..layers import autocast, stacked_lstm
-from . import attention
+from . import attention, losses
 from .devices import is_served
 
 _MODES = {"nearest": "nearest", "nearest-exact": "nearest-exact", "bicubic": "cubic"}
@@ -48,9 +48,8 @@ def _interpolate(
         or any(isinstance(n, (Tensor, torch.SymFloat)) for n in numbers)
     ):
         return None
-    return functions.resize(
-        input, size, scale=scale_factor, mode=_MODES[mode], align_corners=bool(align_corners)
-    )
+    x = autocast(input, torch.float32) if input.is_cuda and "nearest" not in mode else input
+    return functions.resize(x, size, scale=scale_factor, mode=_MODES[mode], align_corners=bool(align_corners))
 
 
 def _instance_norm(
@@ -79,12 +78,58 @@ def _layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Any:
-    """PyTorch's gradient is not given `eps`."""
+    """PyTorch would keep its mean rounded, which loses a small spread around a large one."""
     if not torch.is_grad_enabled() or isinstance(eps, torch.SymFloat):
         return None
     axes = tuple(range(-len(normalized_shape), 0))
     x = autocast(input, torch.float32) if input.is_cuda else input
     return functions.layer_norm(x, weight, bias, axis=axes, eps=eps)
+
+
+def _rms_norm(
+    input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None
+) -> Any:
+    if not torch.is_grad_enabled() or isinstance(eps, torch.SymFloat):
+        return None
+    eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps if eps is None else eps
+    return functions.rms_norm(input, weight, axis=tuple(range(-len(normalized_shape), 0)), eps=eps)
+
+
+def _batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    activation: Any = None,
+) -> Any:
+    """Its gradient finds the `activation`'s slope from x, so the result is neither saved nor read again."""
+    if not training or not input.numel() or any(isinstance(n, torch.SymFloat) for n in (momentum, eps)):
+        return None
+    y, stats = functions.batch_norm(input, weight, bias, eps=eps, activation=activation, return_stats=True)
+    if running_mean is not None and running_var is not None:
+        count = input.numel() // input.shape[1]
+        with torch.no_grad():
+            for old, new in (running_mean, stats.mean), (running_var, stats.var * count / (count - 1)):
+                old.copy_(old.to(new.dtype) * (1 - momentum) + new * momentum)
+    return y
+
+
+def _group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    activation: Any = None,
+) -> Any:
+    if not torch.is_grad_enabled() or isinstance(eps, torch.SymFloat) or isinstance(num_groups, torch.SymInt):
+        return None
+    x = autocast(input, torch.float32) if input.is_cuda else input
+    return functions.group_norm(x, num_groups, weight, bias, eps=eps, activation=activation)
 
 
 def _roll(input: Tensor, shifts: Any, dims: Any = None) -> Any:
@@ -108,7 +153,7 @@ def _max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    """PyTorch's gradient needs indices, which take longer to write and read than to find again."""
+    """PyTorch would keep int64 indices, and x, where a byte for each result will do."""
     if return_indices or input.ndim != rank + 2:
         return None
     options = {"stride": stride or None, "padding": padding, "dilation": dilation, "ceil_mode": ceil_mode}
@@ -146,6 +191,10 @@ _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     functional.interpolate: _interpolate,
     functional.instance_norm: _instance_norm,
     **dict.fromkeys((functional.layer_norm, torch.layer_norm), _layer_norm),
+    **dict.fromkeys((functional.rms_norm, torch.rms_norm), _rms_norm),
+    functional.batch_norm: _batch_norm,
+    functional.group_norm: _group_norm,
+    functional.cross_entropy: losses.cross_entropy,
     **dict.fromkeys((torch.roll, Tensor.roll), _roll),
     **{getattr(functional, f"max_pool{rank}d"): functools.partial(_max_pool, rank) for rank in (1, 2, 3)},
     functional.scaled_dot_product_attention: attention.scaled_dot_product,
@@ -154,7 +203,11 @@ _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     torch._native_multi_head_attention: attention.native_multi_head,
     torch._transformer_encoder_layer_fwd: attention.encoder_layer,
 }
-_UNDER_AUTOCAST = (_layer_norm, _roll, attention.scaled_dot_product, attention.multi_head)
+_NOT_UNDER_AUTOCAST = (_instance_norm, _rms_norm, attention.native_multi_head, attention.encoder_layer)
+_ACTIVATIONS: dict[Any, str] = {
+    **dict.fromkeys((torch.relu, torch.relu_, Tensor.relu, Tensor.relu_), "relu"),
+    **{getattr(functional, n): n for n in ("relu", "relu6", "hardtanh", "leaky_relu", "silu", "hardswish")},
+}
 _WITH_EAGERS_STRIDES = (_roll, attention.multi_head, attention.native_multi_head)
 
 
@@ -163,20 +216,38 @@ def _laid_out_like(result: Any, eager: Any) -> Any:
     return result.permute(order).contiguous().permute([order.index(axis) for axis in range(eager.ndim)])
 
 
-def _preferring(ours: Callable[..., Any], theirs: Callable[..., Any], eager: Any) -> Callable[..., Any]:
+def _preferring(ours: Callable[..., Any], theirs: Callable[..., Any], eager: Any, activation: Any) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
         x: Any = args[0] if args else kwargs.get("input", kwargs.get("query"))
-        result = None
+        result, further = None, {"activation": activation} if activation else {}
         with suppress(TypeError, ValueError):  # arguments that only PyTorch takes
-            result = (
-                ours(*args, **kwargs) if (is_served if ours in _UNDER_AUTOCAST else _is_usable)(x) else None
-            )
+            if (_is_usable if ours in _NOT_UNDER_AUTOCAST else is_served)(x):
+                result = ours(*args, **kwargs, **further)
         if result is None:
-            return theirs(*args, **kwargs)
-        return result if ours in _WITH_EAGERS_STRIDES else _laid_out_like(result, eager)
+            result = theirs(*args, **kwargs)
+            return getattr(functional, activation[0])(result, *activation[1:]) if activation else result
+        return result if ours in _WITH_EAGERS_STRIDES else _laid_out_like(result.to(eager.dtype), eager)
 
     call.__name__ = call.__qualname__ = f"preferring_{theirs.__name__}"
     return call
+
+
+def _function(node: Node) -> Any:
+    target = getattr(Tensor, str(node.target), None) if node.op == "call_method" else node.target
+    return target if callable(target) else None
+
+
+def _take_activation(norm: Node) -> tuple[Any, ...] | None:
+    """Removes the one that is all that reads a norm's result, and gives its name and parameters."""
+    (user, *others), noted = norm.users or [None], norm.meta["example_value"]
+    if not user or others or not noted.requires_grad or not (name := _ACTIVATIONS.get(_function(user))):
+        return None
+    numbers = [n for n in user.args[1:] if not isinstance(n, bool)]  # that is `inplace`
+    if user.kwargs.keys() - {"inplace"} or not all(isinstance(n, (int, float)) for n in numbers):
+        return None
+    user.replace_all_uses_with(norm)
+    norm.graph.erase_node(user)
+    return name, *numbers
 
 
 def _has_known_sizes(node: Node) -> bool:
@@ -189,10 +260,8 @@ def substitute(module: GraphModule) -> None:
     for each in module.modules():  # the body of a checkpoint is a module of its own
         if isinstance(each, GraphModule):
             for node in each.graph.nodes:
-                theirs = getattr(Tensor, node.target, None) if node.op == "call_method" else node.target
-                if callable(theirs) and (ours := _SUBSTITUTES.get(theirs)) and _has_known_sizes(node):
-                    node.op, node.target = (
-                        "call_function",
-                        _preferring(ours, theirs, node.meta["example_value"]),
-                    )
+                if (ours := _SUBSTITUTES.get(theirs := _function(node))) and _has_known_sizes(node):
+                    activation = _take_activation(node) if ours in (_batch_norm, _group_norm) else None
+                    eager = node.meta["example_value"]
+                    node.op, node.target = "call_function", _preferring(ours, theirs, eager, activation)
             each.recompile()

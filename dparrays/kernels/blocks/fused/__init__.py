@@ -16,6 +16,7 @@ epilogue does. Every reduction combines its values in a fixed order, so results 
 
     nest, access, elements   the problem; loads and stores; the formula at one place
     pointwise, rows          the kernels without and with a row
+    tiling                   how a row's passes are laid over a device
     stages                   long rows, in several launches
 """
 
@@ -31,8 +32,9 @@ from ....planning.plan import Plan, ceil_div
 from ....scalars.formulas import copying, tables_of
 from . import pointwise
 from .nest import POSITIONS, RANK, Fused, access_of, form_of, merged, padded, unbroadcast
-from .rows import Passes, Tiling, launch_rows
+from .rows import launch_rows
 from .stages import in_pieces, staged, without_rows
+from .tiling import Tiling, passes_of
 
 __all__ = ["POSITIONS", "RANK", "Fused", "padded", "plan_converting", "plan_fused", "unbroadcast"]
 
@@ -109,7 +111,7 @@ def plan_fused(plan: Plan, family: str, problem: Fused, packed: Packer | None = 
         problem = _repacked(plan, problem, problem.grid[-1], packed) if packed else problem
         _POINTWISE[family](plan, problem)
         return
-    passes = Passes.of(form_of(problem, problem.row[-1], 1))
+    passes = passes_of(form_of(problem, problem.row[-1], 1))
     if not any(passes.folds):
         parts = list(without_rows(problem, passes))
     else:

@@ -57,6 +57,12 @@ def _better(kind: str, first: Values, second: Values) -> Values:
 
 
 def _combined(kind: str, first: Values, second: Values) -> Values:
+    if kind == "exp_sum":  # a maximum, and the sum of exponentials relative to it
+        (a, total), (b, other) = first, second
+        ratio = lang.fast_exp(lang.where(a == b, 0.0, -lang.fabs(a - b)))
+        return lang.maximum(a, b), lang.where(
+            a < b, lang.fma(total, ratio, other), lang.fma(other, ratio, total)
+        )
     if len(first) > 1:
         return _better(kind, first, second)
     return (apply(kind, first[0].kind, (*first, *second)),)
@@ -64,7 +70,9 @@ def _combined(kind: str, first: Values, second: Values) -> Values:
 
 def _identity(kind: str, dtype: str, lanes: int) -> Values:
     low, high = (-math.inf, math.inf) if dtype == "real" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    number = {"add": 0, "mul": 1, "maximum": low, "argmax": low}.get(kind, high)
+    if kind == "exp_sum":
+        return cast(low, dtype, lanes), cast(0, dtype, lanes)
+    number = {"add": 0, "mul": 1, "minimum": high, "argmin": high}.get(kind, low)
     return cast(number, dtype, lanes), *([cast(2**63 - 1, "int64", lanes)] if kind.startswith("arg") else [])
 
 
@@ -240,7 +248,7 @@ class Folds:
         state: list[Vec] = []
         for at, cell in self.members:
             _, _, operands, fold = self.formula[at]
-            types = self._type(at), "int64"
+            types = self._type(at), "int64" if fold.kind.startswith("arg") else "real"
             entries = [
                 tuple(
                     cast(elements.value(x, place), dtype) for x, dtype in zip(operands, types, strict=False)

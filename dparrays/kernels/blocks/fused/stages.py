@@ -14,9 +14,9 @@ from ....planning.plan import Plan
 from ....scalars.formulas import Formula, Step, restricted, results_of
 from .elements import axes_of_steps
 from .nest import Fused
-from .rows import Passes, Tiling
+from .tiling import Passes, Tiling, passes_of
 
-_EXTREMES = {"argmax": "maximum", "argmin": "minimum"}
+_EXTREMES = {"argmax": "maximum", "argmin": "minimum", "exp_sum": "maximum"}
 
 
 def _part(problem: Fused, steps: Formula, added: Sequence[Tensor], stores: Mapping[int, Tensor]) -> Fused:
@@ -62,7 +62,7 @@ def without_rows(problem: Fused, passes: Passes) -> Iterator[Fused]:
 
 def staged(plan: Plan, problem: Fused, tiling: Tiling) -> list[Fused]:
     """The first is ready to launch, and the others have to be planned."""
-    passes, axes, pieces = Passes.of(tiling.form), axes_of_steps(tiling.form), tiling.pieces
+    passes, axes, pieces = passes_of(tiling.form), axes_of_steps(tiling.form), tiling.pieces
     steps, grid, row, rank = _as_values(problem.formula), problem.grid, problem.row, len(problem.shape)
     combining, is_last = list(steps), len(passes.folds) == 1
 
@@ -77,7 +77,7 @@ def staged(plan: Plan, problem: Fused, tiling: Tiling) -> list[Fused]:
     partials: dict[int, Tensor] = {}
     for at in passes.folds[0]:
         fold, fields = steps[at].detail, [at]
-        if fold.kind in _EXTREMES:  # a piece leaves its extreme beside the position
+        if fold.kind in _EXTREMES:  # a piece leaves its extreme beside the position or the sum
             value = steps[at].operands[0]
             steps.append(
                 Step("reduce", steps[value].dtype, (value,), fold._replace(kind=_EXTREMES[fold.kind]))

@@ -3,19 +3,22 @@
 This file has the `Reduction`, and combines states within a work item, across lanes, and across items.
 
     sums, moments  compensated and overflow-safe sums, means and variances
-    row, rows      programs that reduce and write the rows of some arrays, and their launch
-    axes           reductions over any axes, made of those
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .... import language as lang
+from ....dtypes import itemsize
 from ....language import Pointer, Vec
+from ....language.typed import cast, load_typed, store_typed
 from ..loops import Values as Values
 from ..loops import fold
+
+_WORD_BYTES, _LEAST_SUB_GROUP = 8, 16  # the widest field of a state; items, as on SYCL devices
 
 
 class Reduction(NamedTuple):
@@ -56,7 +59,7 @@ def include_if(wanted: Any, reduction: Reduction, state: Values, results: Values
 
 
 @lang.unrolled
-def across_lanes(reduction: Reduction, state: Values) -> Values:
+def across_lanes(reduction: Any, state: Values) -> Values:
     while half := state[0].lanes // 2:
         low, high = (
             tuple(lang.shuffle(v, v, range(first, first + half)) for v in state) for first in (0, half)
@@ -82,36 +85,56 @@ def combine_stored(reduction: Reduction, state: Values, first: Pointer, pitch: i
     return reduction.combine(load_values(first, pitch, len(state), state[0].lanes), state)
 
 
-def shared_reals(reals: int, group_size: int) -> int:
-    """How many `across_items` needs: a state of so many reals for each sub-group, of at least 16 items."""
-    return reals * group_size // 16
+def shared_bytes_for(fields: int, group_size: int) -> int:
+    """The local memory that `across_items` needs: a state for each sub-group."""
+    return fields * group_size // _LEAST_SUB_GROUP * _WORD_BYTES
 
 
 @lang.unrolled
-def across_items(reduction: Reduction, state: Values, item: int, width: int, shared: Pointer) -> Values:
+def across_items(reduction: Any, state: Values, item: int, width: int, shared: Pointer | None) -> Values:
     """Every item gets the states of its aligned run of `width` items, a power of two, combined.
 
-    Shuffles do it within a sub-group, and again over the sub-groups' results. The whole work-group must call,
-    and `width` is at most the square of a sub-group's size.
+    Shuffles do it within a sub-group, and again over the sub-groups' results. The whole work-group must call.
+    `width` is at most the square of a sub-group's size. Without `shared` memory it is at most that size, and
+    only then may the state have several lanes.
     """
-    size, fields, lanes = lang.sub_group_size(), len(state), state[0].lanes
+    size, rank, kinds = lang.sub_group_size(), lang.sub_group_rank(), [v.kind for v in state]
+
+    def typed(words: Sequence[Vec]) -> Values:
+        return tuple(map(cast, words, kinds))
+
+    def exchange(state: Values, distance: int) -> Values:
+        words = tuple(v if v.kind == "real" else cast(v, "int64") for v in state)
+        return reduction.combine(state, typed(lang.sub_group_shuffle(words, rank ^ distance)))  # type: ignore[no-any-return]
 
     def butterfly(state: Values, width: int) -> Values:
         for distance in (1 << bit for bit in range(size.bit_length() - 1)):
-            combined = reduction.combine(
-                state, lang.sub_group_shuffle(state, lang.sub_group_rank() ^ distance)
-            )
-            state = tuple(lang.where(distance < width, *pair) for pair in zip(combined, state, strict=True))
+            grown = functools.partial(exchange, state, distance)
+            if size > _LEAST_SUB_GROUP:
+                state = lang.branch(distance < width, grown, functools.partial(tuple, state))
+            else:  # not on NVIDIA: PoCL never ends with so many shuffles under conditions
+                state = tuple(
+                    lang.where(distance < width, *pair) for pair in zip(grown(), state, strict=True)
+                )
         return state
 
+    def slots(sub_group: int) -> list[Pointer]:
+        assert shared
+        starts = (shared if kind == "real" else lang.carve(shared, 0, "int64") for kind in kinds)
+        return [
+            p + (sub_group * len(kinds) + i) * (_WORD_BYTES // itemsize(p.dtype))
+            for i, p in enumerate(starts)
+        ]
+
+    def publish() -> None:
+        for slot, value in zip(slots(item // size), within, strict=True):
+            store_typed(slot, value)
+
     def across_sub_groups() -> Values:
-        lang.when(
-            lang.sub_group_rank() == 0,
-            lambda: store_values(shared + item // size * fields * lanes, lanes, within),
-        )
+        lang.when(rank == 0, publish)
         lang.barrier()
-        source = (item & -width) // size + (lang.sub_group_rank() & (width // size - 1))
-        return butterfly(load_values(shared + source * fields * lanes, lanes, fields, lanes), width // size)
+        source = (item & -width) // size + (rank & (width // size - 1))
+        return butterfly(typed([load_typed(slot, 1) for slot in slots(source)]), width // size)
 
     within = butterfly(state, width)
-    return lang.branch(width > size, across_sub_groups, lambda: within)
+    return lang.branch(shared is not None and width > size, across_sub_groups, lambda: within)

@@ -36,10 +36,6 @@ class Standardizer(NamedTuple):
     def of(cls, mean: Vec, remainder: Vec, scale: Vec) -> Standardizer:
         return cls(mean * -0.5, scale + scale, lang.where(is_finite(scale), -remainder * scale, 0.0))
 
-    @property
-    def scale(self) -> Vec:
-        return self.double_scale * 0.5
-
     def z(self, x: Vec) -> Vec:
         return lang.fma(lang.fma(x, 0.5, self.half_mean), self.double_scale, self.shift)
 
@@ -56,15 +52,17 @@ class Statistics(NamedTuple):
         )
         return scale
 
-    def standardizer(self, eps: Vec) -> Standardizer:
-        return Standardizer.of(self.mean, self.remainder, self.inverse_deviation(eps))
+
+def needs_float64(x: Tensor, eps: float) -> bool:
+    """Whether `eps` is too small to hide that squares underflow."""
+    return eps < _LEAST_EPS and can_overflow(x)
 
 
 @contextmanager
 def range_for(plan: Plan, x: Tensor, eps: float) -> Iterator[None]:
-    """Launches inside the block compute in float64 if `eps` is too small to hide that squares underflow."""
+    """Launches inside the block compute in float64 if that is needed."""
     real = plan.real
-    if eps < _LEAST_EPS and can_overflow(x):
+    if needs_float64(x, eps):
         if not plan.device.has_float64:
             raise ValueError(f"eps must be at least {_LEAST_EPS} on a device without float64, not {eps}")
         plan.real = "float64"

@@ -18,7 +18,7 @@ from ....layout import Tensor
 from . import Reduction, Values, each
 
 COARSE_UNIT = 2.0**48  # more than any count
-_FLOOR = 2.0**-120  # keeps a coarse sum of tiny products from being subnormal, which is slow on some CPUs
+FLOOR = 2.0**-120  # keeps a coarse sum of tiny products from being subnormal, which is slow on some CPUs
 
 Sum = tuple[Vec, Vec]  # a total, and what rounding has added to it
 
@@ -64,7 +64,7 @@ def sums_of_products(wide: bool, unit: float = COARSE_UNIT, other_unit: float = 
         return *sums, sums[0] * (1 / unit), sums[1] * (1 / unit) * (1 / other_unit)
 
     quick = plain._replace(widen=widen)
-    return Reduction((0.0, 0.0, 0.0, _FLOOR), SUM.combine, _add_products, quick) if wide else plain
+    return Reduction((0.0, 0.0, 0.0, FLOOR), SUM.combine, _add_products, quick) if wide else plain
 
 
 def coarse(value: Vec) -> Vec:

@@ -56,6 +56,7 @@ class Combiner(NamedTuple):
     result: Callable[[Values, Place, Any], Vec] = lambda state, _place, _context: state[0]
     prepare: Callable[[Values, Place, Any], Values] = unchanged  # once for all the taps that share an input
     settle: Callable[[Values], Values] | None = None  # called every few dozen taps
+    second: Callable[[Values, Place, Any], Vec] | None = None  # a further result, stored as the `residual`
 
     @property
     def has_zero_border(self) -> bool:

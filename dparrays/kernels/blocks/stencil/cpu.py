@@ -170,13 +170,19 @@ def _plan_tiles(plan: Plan, tile: Tile, stencil: Stencil) -> None:
     block = ceil_div(tiles, blocks if tile.along_row else max(blocks, ceil_div(tiles * taps, _BLOCK_WEIGHTS)))
     grid = (ceil_div(tiles, block), *others)
     tasks = streaming_tasks(plan, math.prod(grid), y.size * ceil_div(taps, 4))  # 4 taps count as an element
-    stencil = stencil._replace(
-        inputs=tuple(with_lanes(plan, tile, image) for image in stencil.inputs),
-        residual=stencil.residual and with_lanes(plan, tile, stencil.residual),
-    )
+    stencil = stencil._replace(inputs=tuple(with_lanes(plan, tile, image) for image in stencil.inputs))
     with ExitStack() as stack:
-        y = y if has_lanes(tile, y) else stack.enter_context(packed_result(plan, y, tile.order))
-        operands = operands_of(plan, tile, stencil._replace(y=y))
+
+        def written(image: Tensor) -> Tensor:
+            return (
+                image
+                if has_lanes(tile, image)
+                else stack.enter_context(packed_result(plan, image, tile.order))
+            )
+
+        if residual := stencil.residual:
+            residual = written(residual) if stencil.combiner.second else with_lanes(plan, tile, residual)
+        operands = operands_of(plan, tile, stencil._replace(y=written(y), residual=residual))
         operands = operands._replace(zeros=zero_line(plan, tile, stencil.inputs, stencil.combiner))
         suspects = (
             plan_suspects(plan, stencil.as_convolution(), operands.weight.data) if stencil.weight else ()

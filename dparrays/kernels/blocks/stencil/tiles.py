@@ -296,11 +296,11 @@ def tile_function(tile: Tile, arithmetic: Arithmetic) -> Callable[[Operands, Sha
         flat = sum((combiner.start(bias, place(at, *result), s.context) for result in results), ())
         flat, step = tuple(lang.splat(v, lanes) for v in flat), functools.partial(gather, at, s)
         states = apart_states(tile.over_taps(at, s.origin, s.images[0].shape, flat, step))
-        for a, row in enumerate(high.firsts):
-            values = [
-                combiner.result(states[a, b], place(at, a, b), s.context) for b in range(len(wide.firsts))
-            ]
-            storing = functools.partial(store_row, values, at._replace(h=at.h + row), s)
+        swapped = s._replace(out=Output(s.out.residual, s.out.y), y_strides=s.residual_strides)
+        targets = [(combiner.result, s), *([(combiner.second, swapped)] if combiner.second else [])]
+        for (a, row), (result, target) in itertools.product(enumerate(high.firsts), targets):
+            values = [result(states[a, b], place(at, a, b), s.context) for b in range(len(wide.firsts))]
+            storing = functools.partial(store_row, values, at._replace(h=at.h + row), target)
             lang.when(a == 0 or at.h + row < s.shape.h, storing)
         firsts = (v for a in range(high.phase_count) for b in range(wide.phase_count) for v in states[a, b])
         return not weighted or is_finite(lang.lane_sum(functools.reduce(operator.add, firsts)))

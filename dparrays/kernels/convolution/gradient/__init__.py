@@ -12,8 +12,8 @@ from ....scalars.activations import IDENTITY
 from ... import convolution
 from ...blocks.copy import elementwise, image_order, packed, plan_copy
 from ...blocks.padding import reads_padding
-from ...blocks.reduce.axes import plan_sums
 from ...blocks.resample import plan_resampling
+from ...blocks.terms import plan_sums
 from .. import borders, gpu_dense
 from ..pieces import whole
 from . import cpu_depthwise, cpu_weights, gpu_columns, gpu_depthwise, serial_weights

@@ -24,9 +24,9 @@ from ....layout import Axes, Shape, Space, dense_strides
 from ....planning.plan import DeviceInfo, Plan, ceil_div
 from ....problems import WeightGradient, Window
 from ...blocks.loops import Values
-from ...blocks.reduce.axes import plan_sums
 from ...blocks.stencil import cpu, summing
 from ...blocks.stencil.tiles import Reader, Source, Tile
+from ...blocks.terms import plan_sums
 from ...blocks.work import claiming, streaming_tasks
 from ..depthwise import as_stencil, refuse_mixing
 

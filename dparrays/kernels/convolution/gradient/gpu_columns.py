@@ -24,9 +24,9 @@ from ....layout import Axes, Shape, Space
 from ....planning.plan import DeviceInfo, Plan, ceil_div
 from ....problems import WeightGradient, Window
 from ...blocks.loops import Values, fold
-from ...blocks.reduce.axes import plan_sums
 from ...blocks.stencil import gpu, summing
 from ...blocks.stencil.tiles import Reader, Source, Tile
+from ...blocks.terms import plan_sums
 from ..depthwise import as_column, as_stencil, refuse_mixing
 
 _ITEMS, _MOST_PARTIALS = 1 << 18, 1 << 21

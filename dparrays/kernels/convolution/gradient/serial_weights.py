@@ -10,8 +10,8 @@ from ....language import Array, NdItem, Vec
 from ....layout import Axes, Shape, Space
 from ....planning.plan import Plan, ceil_div
 from ....problems import Convolution, WeightGradient
-from ...blocks.reduce.axes import plan_sums
 from ...blocks.reduce.sums import add, empty_sum
+from ...blocks.terms import plan_sums
 
 _SEGMENT = 256  # of a line: few enough for a plain sum
 _ITEMS = 1 << 16  # to aim for

@@ -21,7 +21,7 @@ from ...blocks.reduce import (
     across_items,
     across_lanes,
     combine_stored,
-    shared_reals,
+    shared_bytes_for,
     start,
     store_values,
 )
@@ -38,8 +38,8 @@ def _kernel(tiling: Tiling, step: Pass, real_bytes: int) -> Kernel:
     reduction, (channels_last, lanes, group_size, depth) = step.reduction, tiling
     fields, pitch = len(reduction.identity) if reduction else 0, group_size * lanes
     table_size = step.term_count * group_size * channels_last
-    states_size = fields * pitch if channels_last else shared_reals(fields, group_size)
-    shared_bytes = max(table_size + states_size, 1) * real_bytes
+    state_bytes = fields * pitch * real_bytes if channels_last else shared_bytes_for(fields, group_size)
+    shared_bytes = max(table_size, 1) * real_bytes + state_bytes
     assert not (reduction and step.writes)
 
     @lang.unrolled

@@ -18,7 +18,7 @@ from .... import language as lang
 from ....language import Divisor, Kernel, NdItem
 from ....planning.plan import Plan
 from ...blocks.loops import Values, iterate
-from ...blocks.reduce import across_items, across_lanes, shared_reals, start
+from ...blocks.reduce import across_items, across_lanes, shared_bytes_for, start
 from ...blocks.work import moved
 from . import Context, Images, Pass, Stages, Total, read
 from .gpu_pieces import Cell, Tiling, apply_to
@@ -44,7 +44,7 @@ def suits_batch_norm(plan: Plan, stages: Stages, lines: Lines) -> bool:
 
 
 @functools.lru_cache(256)
-def _kernel(tiling: Tiling, stages: Stages, is_one_channel: bool, real_bytes: int) -> Kernel:
+def _kernel(tiling: Tiling, stages: Stages, is_one_channel: bool) -> Kernel:
     channels_last, lanes, group_size, depth = tiling
     fields = max(len(stage.reduction.identity) for stage in stages if isinstance(stage, Total))
 
@@ -71,7 +71,7 @@ def _kernel(tiling: Tiling, stages: Stages, is_one_channel: bool, real_bytes: in
 
     @lang.unrolled
     def run_stages(images: Images, context: Context, group: int, item: int, runs: _Runs) -> None:
-        shared = lang.local_memory(shared_reals(fields, group_size) * real_bytes)
+        shared = lang.local_memory(shared_bytes_for(fields, group_size))
         for stage in stages:
             if isinstance(stage, Pass):
                 state = run_pass(stage, images, context, group, item, runs)
@@ -95,5 +95,5 @@ def plan_stages(plan: Plan, stages: Stages, images: Images, context: Context, la
     length, pitch = (lines.per_group, lines.channels) if last else (lines.pixels // lanes, lines.line_pitch)
     runs = _Runs(lang.divisor(length), pitch, lines.per_group * lines.pixels // lanes)
     tiling = Tiling(last, lanes, plan.group_size, _DEPTH)
-    run = _kernel(tiling, stages, lines.repeats.value > 1, plan.real_bytes)
+    run = _kernel(tiling, stages, lines.repeats.value > 1)
     plan.launch_groups(run, lines.samples * lines.groups, images, context, sizes=runs)

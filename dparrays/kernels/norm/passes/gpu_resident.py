@@ -19,7 +19,7 @@ from ....language import NdItem, Pointer
 from ....language._hardware import grid_barrier
 from ....planning.plan import TABLES, Plan
 from ...blocks.copy import plan_copy
-from ...blocks.reduce import across_items, across_lanes, shared_reals, start
+from ...blocks.reduce import across_items, across_lanes, shared_bytes_for, start
 from . import Context, Images, Pass, Stages, Total
 from .gpu_pieces import Grid, Tiling, apply_to, find_terms, locate, read_ahead
 from .lines import Lines, store_partial
@@ -55,7 +55,7 @@ def plan_resident(
     """`tiling.depth` is `held_vectors`, for which the grid was cut."""
     (reducing, total, writing), group_size = stages, tiling.group_size
     reduction, waits = total.reduction, grid.partials.of_group > 1
-    shared_bytes = shared_reals(len(reduction.identity), group_size) * plan.real_bytes
+    shared_bytes = shared_bytes_for(len(reduction.identity), group_size)
 
     @lang.unrolled
     def arrive(counter: Pointer, arrivals: int) -> None:

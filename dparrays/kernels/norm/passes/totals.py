@@ -9,7 +9,7 @@ from typing import NamedTuple
 from .... import language as lang
 from ....language import Divisor, Kernel, NdItem
 from ....planning.plan import Plan, ceil_div
-from ...blocks.reduce import Values, across_items, combined, load_values, shared_reals
+from ...blocks.reduce import Values, across_items, combined, load_values, shared_bytes_for
 from ...blocks.work import claiming
 from . import Context, Total
 from .lines import Partials
@@ -60,10 +60,10 @@ class _Sizes(NamedTuple):
 
 
 @functools.lru_cache(256)
-def _kernel(total: Total, group_size: int, real_bytes: int) -> Kernel:
+def _kernel(total: Total, group_size: int) -> Kernel:
     """For a CPU if the `group_size` is zero."""
     reduction, record = total.reduction, total_recorder(total)
-    shared_bytes = shared_reals(len(reduction.identity), group_size) * real_bytes
+    shared_bytes = shared_bytes_for(len(reduction.identity), group_size)
 
     @lang.unrolled
     def record_alone(which: int, _worker: int, context: Context, partials: Partials, s: _Sizes) -> None:
@@ -86,7 +86,7 @@ def _kernel(total: Total, group_size: int, real_bytes: int) -> Kernel:
 
 def plan_total(plan: Plan, total: Total, context: Context, partials: Partials | None) -> None:
     """As a launch of its own. Statistics that are given have no partials."""
-    lines, run = context.lines, _kernel(total, plan.group_size * plan.for_gpu, plan.real_bytes)
+    lines, run = context.lines, _kernel(total, plan.group_size * plan.for_gpu)
     partials = partials or Partials.of(plan, lines, 1, None)
     totals, entries = lines.samples * lines.groups, partials.of_group
     if total.by_channel:
