@@ -240,9 +240,8 @@ def plan_matmul(
     shape, height = cut_rows(
         plan, rows, Product(groups, width, columns, cores), "scaled" if has_pairs else "reals"
     )
-    if (
-        plan.device.vector_bytes < 64 and not has_pairs
-    ):  # one k has too few multiply-adds to hide a loop and its prefetches
+    # With AVX2, one k has too few multiply-adds to hide a loop and its prefetches. Pairs would spill.
+    if plan.device.vector_bytes < 64 and not has_pairs:
         shape = shape._replace(unroll=4)
     blocks, parts = ceil_div(rows, height), max(rows * b.size // plan.lanes // _SMALLEST_PART, cores)
     repackings = _MOST_COPIES if b.strides[2] == 1 else _MOST_TURNS if b.strides[1] == 1 else 0
