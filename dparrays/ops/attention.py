@@ -72,7 +72,7 @@ def _graph_attention(
     window: int | None = None,
     lengths: Array | None = None,
     scale: Signed | None = None,
-    precision: str = "float32",
+    precision: str | None = None,
     empty: float = 0.0,
     hidden: float = -math.inf,
     skips: bool = True,
@@ -155,7 +155,9 @@ def _state(in_graph: bool, call: Call, options: Options, y: str | None = None) -
         causal=arguments.flag("causal", options.causal),
         window=window if window is None or _is_symbolic(window) else arguments.integer("window", window, 1),
         given_scale=_scale(options.scale),
-        precision=arguments.precision(options.precision),
+        precision=arguments.precision(
+            "float32" if in_graph and options.precision is None else options.precision
+        ),
     )
     if not in_graph:
         return problem

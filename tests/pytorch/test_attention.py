@@ -7,10 +7,12 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as attention
+from torch.utils.checkpoint import checkpoint
 
 import dparrays as dpa
 import dparrays.torch
-from dparrays.torch.backend import compile_graph
+from dparrays.graph.steps import Call
+from dparrays.torch.backend import calls, compile_graph
 from tests.pytorch.compiling import assert_same, compiled, randn
 from tests.pytorch.support import TORCH_DEVICE
 from tests.support import FULL, assert_close
@@ -144,14 +146,76 @@ def test_attention_follows_autocast():
         assert "attention" in operations(fast, *inputs)
 
 
-def test_dropout_and_gradients_stay_with_pytorch():
-    q, k, v, _ = operands()
-    assert dpa.explain(compiled(lambda *x: attention(*x, dropout_p=0.5)), q, k, v).left
-    gradients = (
-        torch.autograd.grad(run(q.requires_grad_(), k, v).square().sum(), q)
-        for run in (compiled(lambda *x: attention(*x)), attention)
+def trained(function, *inputs):
+    """The result and the gradients, and what the programs of both passes launch."""
+    leaves, programs = [x.detach().requires_grad_() for x in inputs], []
+    with pytest.MonkeyPatch.context() as patch:
+        run = calls.TorchProgram.run
+        patch.setattr(
+            calls.TorchProgram, "run", lambda self, *rest: programs.append(self) or run(self, *rest)
+        )
+        y = function(*leaves)
+        gradients = torch.autograd.grad(y, leaves, y.detach().cos(), materialize_grads=True)
+    steps = [step for program in programs for step in program.lowered.steps]
+    assert not [step.node.name for step in steps if isinstance(step, Call) and "rand" not in step.node.name]
+    return (y, *(x.contiguous() for x in gradients)), steps
+
+
+TRAINED = [name for name in FORMS if name not in ("spelled out", "safe softmax", "baddbmm")]
+
+
+@pytest.mark.parametrize("name", TRAINED if FULL else ["a bias"])
+def test_a_training_step_is_eagers_and_ours(name):
+    inputs = operands()
+    found, steps = trained(compiled(FORMS[name]), *inputs)
+    assert_same(found, trained(FORMS[name], *inputs)[0])
+    assert {"attention", "attention_backward"} <= {getattr(step, "title", "") for step in steps}
+
+
+@pytest.mark.parametrize(("order", "copies"), [((0, 1, 2), False), ((1, 0, 2), True)])
+def test_the_gradients_of_one_projection_are_made_side_by_side(order, copies):
+    def function(x):
+        parts = [part.unflatten(2, (4, 16)).transpose(1, 2) for part in x.split(64, 2)]
+        return attention(*(parts[i] for i in order))
+
+    found, steps = trained(
+        torch.compile(function, backend=compile_graph, dynamic=not copies), x := randn(2, 19, 192)
     )
-    assert_same(*gradients)
+    assert_same(found, trained(function, x)[0])
+    assert ("concatenate" in [step.title for step in steps]) == copies
+
+
+def test_the_backward_pass_sees_through_a_mask_too():
+    def function(q, k, v, bias):
+        return attention(q, k, v, (ahead(q, k) <= 4) & (bias[0, 0] > -1).expand(2, 1, 19, 23))
+
+    inputs = operands()
+    found, steps = trained(compiled(function), *inputs)
+    assert_same(found, trained(function, *inputs)[0])
+    (task,) = (step.task for step in steps if step.title == "attention_backward")
+    assert [math.prod(x.shape) for x in task.numbers[0] if x.name == "mask"] == [23]
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_dropout_follows_the_seed_and_the_backward_pass_repeats_it(checkpoints):
+    def function(*x):
+        return attention(*x, dropout_p=0.25)
+
+    fast = compiled((lambda *x: checkpoint(function, *x, use_reentrant=False)) if checkpoints else function)
+    q, k, *_ = operands(19, 16)
+    v = torch.eye(16, device=TORCH_DEVICE).repeat(2, 4, 1, 1)  # so that the result is the weights
+    torch.manual_seed(3)
+    (first, _), (second, _) = trained(fast, q, k, v), trained(fast, q, k, v)
+    torch.manual_seed(3)
+    assert all(map(torch.equal, trained(fast, q, k, v)[0], first))
+    for found in (first, second):
+        kept = found[0] != 0
+        assert 0.7 < kept.float().mean() < 0.8
+        assert_same(
+            found,
+            trained(lambda q, k, v, kept=kept: (q @ k.mT / 4).softmax(-1) * kept / 0.75 @ v, q, k, v)[0],
+        )
+    assert not torch.equal(first[0], second[0])
 
 
 def encoder(**options):
@@ -203,3 +267,12 @@ def test_pytorchs_own_layers_leave_nothing(name):
     fast = compiled(lambda *inputs: call(model, *inputs), freeze=True)
     assert_same(fast(x, hidden), call(model, x, hidden))
     assert ("attention" in operations(fast, x, hidden)) == (name != "weights")
+
+
+@pytest.mark.skipif(not FULL, reason="long")
+@pytest.mark.parametrize("name", ["multi-head", "causal encoder", "decoder"])
+def test_pytorchs_own_layers_train_with_nothing_left(name):
+    make, call = LAYERS[name]
+    model, hidden = make().to(TORCH_DEVICE), torch.rand(3, 19, device=TORCH_DEVICE) < 0.2
+    _, steps = trained(compiled(lambda x: call(model, x, hidden)), randn(3, 19, 64))
+    assert "attention_backward" in [getattr(step, "title", "") for step in steps]

@@ -41,7 +41,9 @@ def test_values_and_gradients_match_pytorchs(backend):
 def test_the_op_follows_pytorchs_rules():
     q, k = leaves((2, 5, 2, 8), (2, 2, 9, 8))
     q = q.detach().transpose(1, 2).requires_grad_()
-    torch.library.opcheck(torch.ops.dparrays.attention, (q, k, k, None, None, True, None, None, "float32"))
+    torch.library.opcheck(
+        torch.ops.dparrays.attention, (q, k, k, None, None, None, True, None, None, "float32", 0.0)
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,74 +1,98 @@
 """PyTorch's attention, taken before PyTorch picks one of its kernels for it.
 
 That choice depends on the device, the version and the strides, and some of the kernels come wrapped in
-paddings, repeated heads and wider copies. The graph instead gets one op of ours with the same meaning.
+paddings, repeated heads and wider copies. The graph instead gets the op of `dparrays.torch.attention`.
 """
 
 from __future__ import annotations
 
 import math
 import types
+from collections.abc import Sequence
+from operator import eq, getitem
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
 from ... import backends
 from ...dtypes import type_name
-from ...graph.attention import attend, lacks_tensor_cores
-from ...graph.nodes import Value
+from ...graph.attention import lacks_tensor_cores
+from ...ops.declaration import Declaration, Named
+from ..attention import OP
+from ..custom import CUSTOM_OPS, CustomOp
 from ..dynamo import example_size
 from ..layers import autocast
 from .devices import is_served
-from .sizes import Unsupported
+from .dropout import new_seed
+from .operators import aten, bytes_of, is_pure, is_view
 from .translation import Translation, rule
 
-_NAME = "dparrays::scaled_dot_product_attention"
-torch.library.define(
-    _NAME, "(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float? scale, bool shares) -> Tensor"
-)
-_OP = torch.ops.dparrays.scaled_dot_product_attention.default
+_FORWARD, _BACKWARD = torch.ops.dparrays.attention.default, torch.ops.dparrays.attention_backward.default
+_LONGEST_MASK = 200  # of the steps that a backward pass repeats for one
 
 
-@torch.library.impl(_NAME, "default")
-def _in_pytorch(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: Any, shares: bool) -> Tensor:
-    y = functional.scaled_dot_product_attention(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=shares)
-    return y.contiguous()
+@rule(_FORWARD, _BACKWARD)
+def _attention(t: Translation, *arguments: Any) -> Any:
+    def evaluate(declaration: Declaration[..., Any], operands: Named, options: Named) -> Named:
+        options = options | {"return_stats": t.node.target is _FORWARD and t.is_used(1)}
+        options["precision"] = options["precision"] or t.precisions["linear"]
+        return {"stats": None} | t.graph.results(declaration, operands | options)
+
+    return CUSTOM_OPS[t.node.target](evaluate, *arguments)
 
 
-@torch.library.register_fake(_NAME)  # type: ignore[untyped-decorator]
-def _blank(q: Tensor, k: Tensor, v: Tensor, _mask: Any, _causal: bool, _scale: Any, shares: bool) -> Tensor:
-    own = 3 if shares else 2
-    batch = torch.broadcast_shapes(*(x.shape[:-own] for x in (q, k, v)))  # type: ignore[no-untyped-call]
-    return q.new_empty(*batch, *q.shape[-own:-1], v.shape[-1])
+def steps_of_masks(graph: Graph) -> set[Node]:
+    """Those of a joint graph that the backward pass should repeat, so that passes see through its masks too.
+
+    They are all that follows from positions alone, and the steps that spread smaller tensors over the scores.
+    """
+    positional, steps = set[Node](), set[Node]()
+    for node in graph.nodes:
+        sources = [source for source in node.all_input_nodes if isinstance(source.meta.get("val"), Tensor)]
+        is_step = node.op == "call_function" and node.target is not getitem and is_pure(node)
+        if (is_step or node.op == "get_attr") and bytes_of(node) and positional.issuperset(sources):
+            positional.add(node)
+
+    def is_spread(node: Node, mask: Node) -> bool:
+        is_step = is_view(node) or torch.Tag.pointwise in getattr(node.target, "tags", ())
+        is_step = is_step or getattr(node.target, "overloadpacket", None) in (aten._to_copy, aten.index)
+        sizes = ([*map(example_size, x.meta["val"].shape[-2:])] for x in (node, mask))
+        return is_step and is_pure(node) and node.target is not getitem and eq(*sizes)
+
+    names = [argument.name for argument in _BACKWARD._schema.arguments]
+    for mask in {
+        node.args[names.index("mask")] for node in graph.find_nodes(op="call_function", target=_BACKWARD)
+    }:
+        chain, saved, pending = set[Node](), set[Node](), [mask] if isinstance(mask, Node) else []
+        while pending:
+            if (node := pending.pop()) not in chain and isinstance(node.meta.get("val"), Tensor):
+                repeats = node in positional or is_spread(node, mask)
+                (chain if repeats else saved).add(node)
+                pending += node.all_input_nodes if repeats else ()
+        if chain and len(chain) <= _LONGEST_MASK and sum(map(bytes_of, saved)) <= bytes_of(mask):
+            steps |= chain
+    return steps
 
 
-@rule(_OP)
-def _attention(
-    t: Translation, q: Value, k: Value, v: Value, mask: Any, causal: bool, scale: Any, _: bool
-) -> Value:
-    graph = t.graph
-    if not (q.size and k.size and v.size):
-        raise Unsupported("it has no elements")
-    if causal:  # PyTorch aligns the first query with the first key. A pass finds the band in this.
-        rows, columns = graph.along(graph.positions(q.shape[-2]), 0, 2), graph.positions(k.shape[-2])
-        seen = graph.map("le", columns, rows, dtype="bool")
-        hidden = False if mask and mask.dtype == "bool" else -math.inf
-        mask = graph.map("select", seen, mask, hidden, dtype=mask.dtype) if mask else seen
-    return attend(graph, q, k, v, mask, scale=scale, precision=t.precisions["linear"])
-
-
-def _is_ours(q: Tensor, *others: Tensor | None) -> bool:
-    """Gradients stay with PyTorch, and so do narrow types if only its kernels use the hardware for them."""
-    if not is_served(q) or (
-        torch.is_grad_enabled() and any(x.requires_grad for x in (q, *others) if x is not None)
-    ):
-        return False
-    if q.is_cpu:
-        return q.dtype != torch.bfloat16
+def _is_ours(q: Tensor) -> bool:
+    """Narrow types stay with PyTorch if only its kernels use the hardware for them."""
+    if not is_served(q) or q.is_cpu:
+        return is_served(q) and q.dtype != torch.bfloat16
     device = backends.find_place(str(q.device), tensor=True).info
     return not lacks_tensor_cores(device, type_name(q.dtype), example_size(q.shape[-1]))
+
+
+def _with_four_axes(x: Tensor, batch: Sequence[int], heads: int | None = None) -> Tensor:
+    """Its axes before the last three are broadcast to the `batch`, and merged. Each head may be repeated."""
+    x = x[(None,) * (len(batch) + 3 - x.ndim)]
+    if heads is not None and x.shape[-3] not in (1, heads):
+        x = x.repeat_interleave(heads // x.shape[-3], -3)
+    last = x.shape[-3] if heads is None else heads, *x.shape[-2:]
+    return x.expand(*batch, *last).reshape(math.prod(batch), *last)
 
 
 def scaled_dot_product(
@@ -82,11 +106,39 @@ def scaled_dot_product(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    if dropout_p or not all(map(is_served, (query, key, value))):
+    if not all(is_served(x) and x.numel() for x in (query, key, value)) or not 0 <= dropout_p <= 1:
         return None
     q, k, v = map(autocast, (query, key, value))
     mask = autocast(attn_mask) if attn_mask is not None and attn_mask.is_floating_point() else attn_mask
-    return _OP(q, k, v, mask, bool(is_causal), scale, enable_gqa) if _is_ours(q, k, v, mask) else None
+    if not _is_ours(q):
+        return None
+    causal = bool(is_causal) and statically_known_true(q.shape[-2] == k.shape[-2])
+    if is_causal and not causal:  # PyTorch aligns the first query with the first key. A pass finds that band.
+        rows, columns = (torch.arange(x.shape[-2], device=q.device) for x in (q, k))
+        seen = columns <= rows[:, None]
+        mask = seen if mask is None else mask.where(seen, False if mask.dtype == torch.bool else -math.inf)
+    batch = torch.broadcast_shapes(*(x.shape[:-3] for x in (q, k, v)))  # type: ignore[no-untyped-call]
+    counts, rank = [(1, *x.shape)[-3] for x in (q, k, v)], max(q.ndim, k.ndim, v.ndim)
+    heads = max(counts)
+    shared = heads if max(counts[1:]) % min(counts[1:]) else max(counts[1:])  # k and v may differ in theirs
+    q, k, v = map(_with_four_axes, (q, k, v), [batch] * 3, (heads, shared, shared))
+    if mask is not None and (mask.ndim > 4 or (mask.ndim == 4 and len(batch) > 1)):
+        mask = _with_four_axes(mask, batch)
+    operands = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "mask": mask,
+        "lengths": None,
+        "seed": new_seed(q) if dropout_p else None,
+    }
+    options = {
+        "causal": causal,
+        "scale": None if scale is None else float(scale),
+        "dropout": float(dropout_p),
+    }
+    y = CustomOp.__call__(OP, operands, options)["out"]
+    return y.reshape((*batch, *y.shape[1:])[-rank:])
 
 
 def _ours_or_theirs(*args: Any, **kwargs: Any) -> Any:
@@ -122,7 +174,7 @@ def native_multi_head(
     mask_type: int | None = None,
 ) -> Any:
     """The fast path of `nn.MultiheadAttention`, spelled out. It hides a key wherever the mask is not zero."""
-    if query is not key or key is not value or not query.numel() or not _is_ours(query, weight, out_weight):
+    if query is not key or key is not value or not query.numel() or not _is_ours(query):
         return None
     q, k, v = torch.unflatten(functional.linear(query, weight, bias), -1, (3, heads, -1)).permute(
         2, 0, 3, 1, 4
@@ -141,7 +193,7 @@ def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Any:
     projections: Any = rest[:4]
     (uses_gelu, norm_first, eps), norms = rest[4:7], (rest[7:9], rest[9:11])
     widening, narrowing, (mask, mask_type) = rest[11:13], rest[13:15], (*rest[15:], None, None)[:2]
-    if not x.numel() or not _is_ours(x, *projections):
+    if not x.numel() or not _is_ours(x):
         return None
 
     def attention(y: Tensor) -> Any:

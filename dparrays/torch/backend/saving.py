@@ -13,6 +13,7 @@ from collections.abc import Collection
 import torch
 from torch.fx import Graph, Node
 
+from .attention import steps_of_masks
 from .dropout import KEPT
 from .elementwise import ELEMENTWISE
 from .operators import aten, base_of, bytes_of, is_view, reads_storage
@@ -120,6 +121,7 @@ def save_less(graph: Graph, returned: Collection[Node], weights: Collection[Node
     reads = [(source, node) for node in backward for source in _tensors(node) if source not in backward]
     reads = [(source, node) for source, node in reads if not source.name.startswith("tangents")]
     choice, saved_by_eager = _Choice(reads, weights), {base_of(source) for source, _ in reads}
+    choice.repeated |= steps_of_masks(graph)
     copies: dict[Node, Node] = {}
 
     def for_backward(node: Node, reader: Node) -> Node:
