@@ -44,7 +44,7 @@ def check_kernels(op, args, options, expected):
         with dpa.use_kernel(name):
             found = op(*args, **options)
         assert found.dtype == args[0].dtype
-        is_16_bits = name in ("cpu_tiles", "cpu_gemm") and found.dtype == "float32"  # its activations
+        is_16_bits = name in ("cpu_tiles", "gpu_hopper") and found.dtype == "float32"  # its activations
         assert error(found, expected) <= (3e-3 if is_16_bits else TOLERANCES[found.dtype.name]), name
 
 
@@ -70,7 +70,10 @@ def test_every_kernel_multiplies_by_the_rounded_weight(shape):
 
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
 @pytest.mark.parametrize(
-    "shape", [(1, 70, 208), (7, 70, 208), (27, 70, 592), *WIDER] if FULL or DEVICE else [(1, 70, 208)]
+    "shape",
+    [(1, 70, 208), (7, 70, 208), (27, 70, 592), (13, 2900, 1040), (40, 64, 8712), *WIDER]
+    if FULL or DEVICE
+    else [(1, 70, 208)],
 )
 def test_other_types(shape, dtype):
     check_layer(*shape, dtype)
@@ -192,11 +195,11 @@ def test_a_stored_weight_loads():
 
 
 @pytest.mark.skipif(bool(DEVICE), reason="needs no device")
-@pytest.mark.parametrize(("rows", "instruction"), [(1, "shfl"), (8, "mma.sync")])
-def test_nvidias_thin_kernels_load_whole_words(rows, instruction, monkeypatch):
+@pytest.mark.parametrize(("rows", "instruction"), [(1, "shfl"), (8, "mma.sync"), (99, "st.global.v4")])
+def test_nvidias_kernels_load_whole_words(rows, instruction, monkeypatch):
     place = run_on(ImaginedPlace(HOPPER), monkeypatch)
     dpa.linear(np.ones((rows, 576), "float16"), dpa.freeze(np.ones((576, 576), "float16"), "int8"))
-    (launch,) = place.launches
+    launch = place.launches[0]
     code = fetch_ptx(launch).code.decode()
     assert instruction in code
     assert not [word for word in ("ld.global.u8", "ld.global.s8", ".local") if word in code]

@@ -9,7 +9,7 @@ from ... import language as lang
 from ...language import Array, NdItem
 from ...layout import Tensor
 from ...planning.plan import Plan, ceil_div, round_up
-from ...problems import Linear
+from ...problems import INT8_BLOCK, Linear
 from ...scalars.activations import IDENTITY
 from ..blocks.epilogue import Target
 from ..blocks.gemm.thin import plan_sum, plan_thin
@@ -56,7 +56,9 @@ def unpaired(planner: Planner) -> Planner:
     def plan_halves(problem: Linear, plan: Plan) -> None:
         def half(first: int) -> Linear:
             bias = problem.bias and _every_other(problem.bias, 0, first)
-            return replace(problem, weight=_every_other(problem.weight, 1, first), bias=bias, paired=False)
+            weight, scales = (t and _every_other(t, 1, first) for t in (problem.weight, problem.scales))
+            assert weight
+            return replace(problem, weight=weight, scales=scales, bias=bias, paired=False)
 
         if problem.paired:
             residual = plan.scratch(problem.y.shape, problem.y.dtype)
@@ -87,7 +89,12 @@ def plan_split(family: str, planner: Planner, problem: Linear, plan: Plan, wante
                 )
                 x, weight = (t.split(2, stop - first).pick([2, 1, 3]) for t in (x, weight))
                 y = partials.cut(0, first, stop).cut(1, index, index + 1).pick([0, 2, 3])
-                planner(Linear(x, weight, y, precision=problem.precision), plan)
+                scales = problem.scales and problem.scales.view(
+                    (stop - first, weight.shape[1], ceil_div(weight.shape[2], INT8_BLOCK)),
+                    (span // INT8_BLOCK, problem.scales.strides[1], 1),
+                    first * span // INT8_BLOCK,
+                )
+                planner(Linear(x, weight, y, precision=problem.precision, scales=scales), plan)
     plan_sum(plan, family, partials, target_of(problem))
 
 

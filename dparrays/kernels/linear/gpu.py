@@ -37,6 +37,7 @@ def _as_product(problem: Linear) -> gpu.Product:
         residual=problem.residual and _lifted(problem.residual),
         activation=problem.activation,
         precision=problem.precision,
+        scales=problem.scales,
     )
 
 

@@ -122,11 +122,26 @@ def _refuse_gpu_thin(problem: Linear, device: DeviceInfo) -> str | None:
     return f"it takes up to {forms.FEW} rows, or {2 * forms.FEW} on tensor cores"
 
 
+def _refuse_hopper(problem: Linear, device: DeviceInfo) -> str | None:
+    assert problem.scales
+    if not has_blocks_of_inputs(problem.weight, problem.scales) or not problem.weight.has_vectors(2, 8):
+        return "it widens runs of 8 inputs"
+    if problem.weight_type != problem.x.dtype or problem.scales.dtype != "float32":
+        return "x has another type than the weight"
+    return gpu.refuse_hopper(problem, device)
+
+
+def _plan_hopper(problem: Linear, plan: Plan) -> None:
+    """Float32 becomes TF32, as it becomes int16 on a CPU: the weight's own error is far larger."""
+    gpu.plan_hopper(replace(problem, precision="half"), plan)
+
+
 IMPLEMENTATIONS = (
     Implementation("cpu_thin", "cpu", partial(_plan_thin, "cpu"), _refuse_cpu_thin),
     Implementation("cpu_tiles", "cpu", cpu.plan_whole, _refuse_cpu_tiles),
     Implementation("cpu_widened", "cpu", partial(_plan_widened, "cpu")),
     Implementation("gpu_thin", "gpu", partial(_plan_thin, "gpu"), _refuse_gpu_thin),
+    Implementation("gpu_hopper", "gpu", _plan_hopper, _refuse_hopper),
     Implementation("gpu_widened", "gpu", partial(_plan_widened, "gpu")),
     Implementation("reference", "reference", partial(_plan_widened, "reference")),
 )

@@ -57,6 +57,7 @@ class Product:
     lengths: Tensor | None = None  # of each n along w, in a plain product: rows beyond are absent
     zero_fill: bool = True  # whether absent rows of y must become zeros
     paired: bool = False  # for Hopper: columns 2 j and 2 j + 1 are the value and the residual of y's column j
+    scales: Tensor | None = None  # for Hopper: (group, column, block of k), of an int8 weight in whole chunks
 
     @property
     def epilogue(self) -> Epilogue:
@@ -147,7 +148,7 @@ def merged_groups(product: Product) -> tuple[Product, int]:
 
 def operand_type(plan: Plan, product: Product, other: Tensor) -> str:
     """In which x and the other operand are multiplied."""
-    types = {product.x.dtype, other.dtype} - ({"float32"} if product.precision == AS_X else set())
+    types = {product.x.dtype, other.dtype} - {"int8"} - ({"float32"} if product.precision == AS_X else set())
     return types.pop() if len(types) == 1 and types <= set(HALF_TYPES) else plan.real
 
 

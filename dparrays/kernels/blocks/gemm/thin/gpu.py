@@ -5,11 +5,12 @@
     the team adds up its tiles by shuffles, and its first item applies the epilogue
 
 Neighbouring items read neighbouring vectors of the matrix: in dots they belong to one team, and in axpys to
-neighbouring teams. It takes 2 * rows * columns * k operations, and no local memory. Device memory sees the
+neighbouring teams. It takes 2 * rows * columns * k operations. Device memory sees the
 matrix once, and further tiles of rows find it in the caches.
 
 Several rows of halves would wait for the arithmetic, so a warp takes them by 16 columns on NVIDIA's tensor
 cores. Both operands go from memory straight into fragments, and each item ends up with a tile of its own.
+A team then has an item in each of several warps, and adds up its tiles in local memory.
 Int8 becomes halves on the way, which is exact, and each block's sums are then scaled.
 """
 
@@ -25,17 +26,19 @@ from ..... import language as lang
 from .....dtypes import HALF_TYPES
 from .....language import Array, Divisor, Kernel, NdItem, Pointer, Vec
 from .....language._hardware import CHUNK_BYTES, mma, prefetch
-from .....language.typed import cast, load_typed
+from .....language.typed import cast
 from .....layout import Shape, Tensor
 from .....planning.plan import DeviceInfo, Plan, ceil_div, round_up
 from .....problems import INT8_BLOCK, has_blocks_of_inputs
 from ...epilogue import Ending, Epilogue, Target
 from ...loops import Values, iterate
 from ..gpu.tiles import longest_sum
+from ..gpu.widening import load_int8, load_words
 
 _LOADS = 8  # of the matrix, that an item has under way. A round of them takes memory's latency.
 _ROUNDS_OF_A_LAUNCH = 4  # which take as long as the launch that adds up the pieces
 _BUSY, _PLENTY = 256, 4096  # items for each compute unit: that keep memory busy, and that end evenly
+_WARP, _WARPS = 32, 8  # items, and warps of a work-group on tensor cores
 
 
 class _Tile(NamedTuple):
@@ -47,7 +50,6 @@ class _Tile(NamedTuple):
     stored: int = 1  # adjacent results of one access
     paired: bool = False
     halves: str = ""  # their type, if tensor cores multiply them
-    prefetches: bool = False  # its first round of the matrix, before it reads anything
 
 
 class _Sizes(NamedTuple):
@@ -56,16 +58,6 @@ class _Sizes(NamedTuple):
     team: tuple[Divisor, ...]  # its size, and the distance between its items
     shuffles: int
     span: int  # of a piece
-
-
-def _words(start: Pointer, count: int) -> Vec:
-    return load_typed(lang.carve(start, 0, "int32"), count)
-
-
-def _bytes_in(words: Vec) -> Vec:
-    """Signed, as reals."""
-    shifted = (words[i] << shift for i in range(words.lanes) for shift in (24, 16, 8, 0))
-    return lang.join([cast(word >> 24, "float32") for word in shifted])
 
 
 def _multiplied(
@@ -82,8 +74,7 @@ def _multiplied(
         if not isinstance(scales, Array):
             return lang.load(start, lanes)
         block = (column, k // INT8_BLOCK) if tile.along_k else (column // INT8_BLOCK, k)
-        values = _bytes_in(_words(start, lanes // 4)) if lanes >= 4 else lang.load(start, lanes)
-        return values * cast(scales.at(batch, *block)[0], "float32")
+        return load_int8(start, lanes) * cast(scales.at(batch, *block)[0], "float32")
 
     def load(k: int) -> tuple[list[Vec], list[Vec]]:
         factors = [lang.load(few.at(batch, row, k), tile.deep) for row in rows]
@@ -109,15 +100,14 @@ def _multiplied(
 
 
 def _on_tensor_cores(
-    tile: _Tile, few: Array, matrix: Array, scales: Any, at: Shape, _rank: int, s: _Sizes
+    tile: _Tile, few: Array, matrix: Array, scales: Any, at: Shape, rank: int, s: _Sizes
 ) -> Values:
-    """Four items share two columns, and each loads a quarter of a step's k. Any order of k will do."""
+    """Four items share their columns, and each loads a quarter of a step's k. Any order of k will do."""
     (piece, batch, _, left), (line, quarter) = at, lang.div_mod(lang.sub_group_rank(), 4)
-    stop = lang.minimum((piece + 1) * s.span, few.shape[2])
-    rows = [
-        line // 2 * tile.rows + line % 2 + i for i in range(0, tile.rows, 2)
-    ]  # so that totals are adjacent
-    run, zeros = tile.deep // 4, (lang.splat(0.0, 4),) * len(rows)
+    stop, stride = lang.minimum((piece + 1) * s.span, few.shape[2]), s.team[0].value * tile.deep
+    rows = [line // 2 * tile.rows + line % 2 + i for i in range(0, tile.rows, 2)]  # for adjacent totals
+    columns, run, zero = [left + j for j in range(tile.columns)], tile.deep // 4, lang.splat(0.0, 4)
+    fragments = list(itertools.product(range(len(rows)), range(0, tile.columns, 2)))
 
     def starts(x: Array, lines: Sequence[int]) -> list[Pointer]:
         return [x.at(batch, lang.minimum(i, x.shape[1] - 1)) for i in lines]
@@ -126,36 +116,50 @@ def _on_tensor_cores(
         """An item's run of k, as words of two halves."""
         start += lang.minimum(k, stop - run)
         if start.dtype == "int8":
-            halves = lang.private_array(run, tile.halves)
-            lang.store(halves, _bytes_in(_words(start, run // 4)))
-            start = halves
-        return lang.where(k < stop, _words(start, run // 2), 0)  # type: ignore[no-any-return]
+            lang.store(halves := lang.private_array(run, tile.halves), load_int8(start, run))
+            return load_words(halves, run // 2)  # past the stop they meet zeros, and they are finite
+        return lang.where(k < stop, load_words(start, run // 2), 0)  # type: ignore[no-any-return]
 
-    def multiply(totals: Values, even: Vec, odd: Vec, *factors: Vec) -> Values:
-        for j in range(0, even.lanes, 2):
-            columns = even[j], odd[j], even[j + 1], odd[j + 1]
-            totals = tuple(
-                mma(tile.halves, columns, (x[j], x[j + 1]), t) for x, t in zip(factors, totals, strict=True)
-            )
-        return totals
+    def multiply(total: Vec, even: Vec, odd: Vec, x: Vec) -> Vec:
+        for j in range(0, x.lanes, 2):
+            total = mma(tile.halves, (even[j], odd[j], even[j + 1], odd[j + 1]), (x[j], x[j + 1]), total)
+        return total
 
-    def add_block(totals: Values, k: int, loaded: Sequence[Vec]) -> Values:
-        block = lang.minimum(k, stop - 1) // INT8_BLOCK * scales.strides[2]
-        even, odd = (start[block] for start in starts(scales, (left, left + 1)))
-        pairs = zip(multiply(zeros, *loaded), totals, strict=True)
-        return tuple(lang.fma(sums, lang.join([even, even, odd, odd]), total) for sums, total in pairs)
+    def take_step(totals: Values, k: int, loaded: Sequence[Vec]) -> Values:
+        operands = [(loaded[j], loaded[j + 1], loaded[tile.columns + i]) for i, j in fragments]
+        if not isinstance(scales, Array):
+            return tuple(multiply(total, *each) for total, each in zip(totals, operands, strict=True))
+        factors = [start[lang.minimum(k, stop - 1) // INT8_BLOCK] for start in starts(scales, columns)]
+        return tuple(
+            lang.fma(multiply(zero, *each), lang.join([factors[j + lane // 2] for lane in range(4)]), total)
+            for total, each, (_, j) in zip(totals, operands, fragments, strict=True)
+        )
 
-    lines = starts(matrix, (left, left + 1)) + starts(few, rows)
+    lines = starts(matrix, columns) + starts(few, rows)
 
     def take_round(totals: Values, index: int) -> Values:
-        first = piece * s.span + index * tile.steps * tile.deep + quarter * run
-        ks = [first + step * tile.deep for step in range(tile.steps)]
+        first = piece * s.span + rank * tile.deep + index * tile.steps * stride + quarter * run
+        ks = [first + step * stride for step in range(tile.steps)]
         for k, loaded in zip(ks, [[load(p, k) for p in lines] for k in ks], strict=True):
-            totals = add_block(totals, k, loaded) if isinstance(scales, Array) else multiply(totals, *loaded)
+            totals = take_step(totals, k, loaded)
         return totals
 
-    totals = iterate(0, s.span // (tile.steps * tile.deep), zeros, take_round)
-    return tuple(total[lane] for total in totals for lane in (0, 2, 1, 3))
+    totals = iterate(0, lang.blocks_in(s.span, tile.steps * stride), (zero,) * len(fragments), take_round)
+    cells = itertools.product(range(tile.rows), range(tile.columns))
+    return tuple(totals[fragments.index((i // 2, j - j % 2))][2 * (j % 2) + i % 2] for i, j in cells)
+
+
+def _added_across_warps(own: Values, index: int, rank: int, size: int) -> Values:
+    """Only a team's first item gets the sums."""
+    mine = lang.local_memory(4 * len(own) * _WARPS * _WARP) + index % (_WARPS * _WARP)
+    for i, total in enumerate(own):
+        mine[i * _WARPS * _WARP] = total
+    lang.barrier()
+
+    def add_other(totals: Values, other: int) -> Values:
+        return tuple(total + mine[(i * _WARPS + other) * _WARP] for i, total in enumerate(totals))
+
+    return iterate(1, lang.where(rank == 0, size, 1), own, add_other)
 
 
 @functools.lru_cache(256)
@@ -182,9 +186,10 @@ def _kernel(tile: _Tile, epilogue: Epilogue) -> Kernel:
         down, across = corner[::-1] if tile.along_k else corner
         top, left = down * tile.rows, across * tile.columns
 
-        for j, step in itertools.product(range(tile.columns), range(tile.steps * tile.prefetches)):
-            k = piece * s.span + (step * s.team[0].value + rank) * tile.deep
-            prefetch(matrix.at(batch, lang.minimum(left + j, columns - 1), lang.minimum(k, few.shape[2] - 1)))
+        # NVIDIA's kernels start early, and wait for the one before only at their first load.
+        for j, step in itertools.product(range(tile.columns), range(tile.steps * tile.along_k)):
+            k = lang.minimum(piece * s.span + (step * s.team[0].value + rank) * tile.deep, few.shape[2] - 1)
+            prefetch(matrix.at(batch, lang.minimum(left + j, columns - 1), k))
 
         def exchange(totals: Values, level: int) -> Values:
             other = lang.sub_group_rank() ^ (spacing << level)
@@ -201,7 +206,10 @@ def _kernel(tile: _Tile, epilogue: Epilogue) -> Kernel:
             tile, few, matrix, scales, (piece, batch, top, left), rank, s
         )
         terms = early or [fetch_terms(e, *place) for place in places]
-        totals = iterate(0, s.shuffles, own, exchange)
+        if tile.halves:
+            totals = _added_across_warps(own, index, rank, s.team[0].value)
+        else:
+            totals = iterate(0, s.shuffles, own, exchange)
         for (i, j), place, (bias, residual) in zip(cells, places, terms, strict=True):
             value = lang.join(totals[i * tile.columns + j :][:together]) + bias
             exists = (team < s.teams) & (top + i < rows) & (left + j < columns)
@@ -246,8 +254,11 @@ def _choose_tile(
         return _Tile(height, _lanes(1, matrix), 1, False, _LOADS if depth > 4 and height == 1 else 4)
     if suits_tensor_cores(few, matrix, device):
         height, deep = max(_power_of_two(rows) // 4, 2), 4 * CHUNK_BYTES // matrix.itemsize
-        return _Tile(height, 2, deep, True, _LOADS // 2, paired=paired, halves=few.dtype)
+        width = 4 if rows > 8 and columns >= 2 * _WARP * device.compute_units // 3 else 2
+        return _Tile(height, width, deep, True, 128 // deep, paired=paired, halves=few.dtype)
     width = 1 if columns == 1 else max(height, 2)
+    if rows == 1 and scales and matrix.has_vectors(2, CHUNK_BYTES) and few.has_vectors(2, 8):
+        return _Tile(1, width, CHUNK_BYTES, True, 2, paired=paired)
     return _Tile(height, width, _lanes(2, matrix, few), True, _LOADS // max(width, 2), paired=paired)
 
 
@@ -266,7 +277,7 @@ def plan_pieces(
 
     filling = _power_of_two(ceil_div(_BUSY * device.compute_units, tiles))
     if tile.along_k:  # eight items of a team read a cache line, and otherwise eight teams do
-        wanted = 1 if tile.halves else max(4 * filling, 8 // tile.rows)
+        wanted = min(4 * filling, _WARPS) if tile.halves else max(4 * filling, 8 // tile.rows)
     else:
         wanted = min(filling, device.sub_group_size // min(_power_of_two(across), 8))
     size = min(_power_of_two(rounds), device.sub_group_size, wanted)
@@ -286,15 +297,17 @@ def plan_pieces(
     ):
         tile = tile._replace(stored=tile.columns)
     grid = target.y.shape[0], batch, *((across, down) if tile.along_k else (down, across))
+    spacing = _WARP if tile.halves else 1 if tile.along_k else device.sub_group_size // size
     sizes = _Sizes(
         grid=tuple(map(lang.divisor, grid)),
         teams=math.prod(grid),
-        team=(lang.divisor(size), lang.divisor(1 if tile.along_k else device.sub_group_size // size)),
+        team=(lang.divisor(size), lang.divisor(spacing)),
         shuffles=size.bit_length() - 1,
         span=span,
     )
     items = sizes.teams * size  # small work-groups spread a small product over more compute units
     group_size = 64 if items < _PLENTY * device.compute_units else plan.group_size
+    group_size = _WARPS * _WARP if tile.halves else group_size
     multiply = _kernel(tile, Epilogue(target.activation.function, paired or target.residual is not None))
     operands = few.array(), matrix.array(), scales.array() if scales else (), target.ending(plan)
     plan.launch_groups(multiply, ceil_div(items, group_size), *operands, sizes=sizes, size=group_size)

@@ -1,6 +1,7 @@
 """Weights as the Hopper kernel wants them: in panels, each just what a stage holds for one tap.
 
-Each weight is read once and written once, or as two parts if products are split.
+Each weight is read once and written once, or as two parts if products are split. Int8 is widened on the way,
+into scratch memory, so that no floats of it are kept.
 """
 
 from __future__ import annotations
@@ -8,19 +9,22 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...... import language as lang
 from ......dtypes import itemsize
-from ......language import Divisor, Kernel, NdItem, Pointer, Vec
+from ......language import Array, Divisor, Kernel, NdItem, Pointer, Vec
 from ......language._hardware import CHUNK_BYTES
 from ......language._hopper import swizzled
 from ......layout import Shape, Tensor
 from ......planning.plan import Plan, ceil_div
+from ......problems import INT8_BLOCK
 from ....work import Address
 from ..product import Tap
+from ..widening import load_int8
 from .arithmetic import rounded, split_right
 from .results import QUAD, column_of
 from .tile import Tile
@@ -30,6 +34,7 @@ class _Weights(NamedTuple):
     values: Address
     columns: Address  # where each starts, like the next
     taps: Address
+    scales: Any  # an array, if the values are int8
 
 
 class _Panels(NamedTuple):
@@ -75,7 +80,14 @@ def _panel_kernel(dtype: str, row_bytes: int, split: bool) -> Kernel:
             )
             return value
 
-        values = [element(block * (row_bytes // size) + chunk * lanes + lane) for lane in range(lanes)]
+        first = block * (row_bytes // size) + chunk * lanes
+        if isinstance(weight.scales, Array):
+            k = lang.minimum(first, s.depth - lanes)
+            scale = lang.where(first < s.depth, weight.scales.at(group, column, k // INT8_BLOCK)[0], 0.0)
+            widened = load_int8(source + k, lanes) * scale
+            values = [widened[lane] for lane in range(lanes)]
+        else:
+            values = [element(first + lane) for lane in range(lanes)]
         within = swizzled(row * row_bytes + chunk * CHUNK_BYTES, row_bytes) // size
         target = panels + (lang.offset((group, tile, block, tap), s.panel_strides) + within)
         parts = (
@@ -100,6 +112,7 @@ def pack_weights(
     taps: Sequence[Tap],
     tile: Tile,
     run: int,
+    scales: Tensor | None = None,
 ) -> Tensor:
     """As [group][tile of columns][block of k][tap][panel].
 
@@ -114,7 +127,8 @@ def pack_weights(
     shape = groups, ceil_div(columns, tile.columns), ceil_div(depth, tile.depth), len(taps), panel_size
     abreast = tile.columns if weight.strides[2] == 1 else 1  # so that neighbouring items read neighbours
     grid = *shape[:2], tile.columns // abreast, shape[2], tile.row_bytes // CHUNK_BYTES, len(taps), abreast
-    with plan.packing(weight, math.prod(shape), tile.dtype) as memory:
+    size, dtype = math.prod(shape), tile.dtype
+    with nullcontext(plan.scratch((size,), dtype)) if scales else plan.packing(weight, size, dtype) as memory:
         panels = memory.reshaped(shape)
         sizes = _Panels(
             chunks=math.prod(grid),
@@ -132,7 +146,7 @@ def pack_weights(
             panel_strides=panels.strides[:4],
         )
         by_tap = [lang.offset(tap.cell, weight.strides[5:]) for tap in taps]
-        source = _Weights(weight, plan.table(by_column), plan.table(by_tap))
+        source = _Weights(weight, plan.table(by_column), plan.table(by_tap), scales.array() if scales else ())
         pack = _panel_kernel(tile.dtype, tile.row_bytes, tile.split)
         plan.launch_groups(pack, ceil_div(sizes.chunks, plan.group_size), source, panels, sizes=sizes)
     return panels

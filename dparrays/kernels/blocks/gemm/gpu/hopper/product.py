@@ -178,7 +178,9 @@ def _plan(plan: Plan, given: Product) -> None:
     entries, found, taps = _tables(product, phases, boxes)
     results, storing = _results(plan, given, form, tiling, zeros)
     starts = form.folding and tuple(form.folding.weights)
-    panels = plan.for_any_size(pack_weights, weight, starts, form.pitch, tuple(taps), tile, storing.run)
+    panels = plan.for_any_size(
+        pack_weights, weight, starts, form.pitch, tuple(taps), tile, storing.run, given.scales
+    )
     grid = *boxes.grid, len(phases), panels.shape[1]
     sizes = Sizes(
         tiles=math.prod(grid),
