@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ...dtypes import HALF_TYPES
 from ...scalars.formulas import tables_of
 from ..builder import Graph
 from ..nodes import Elementwise, Node, Operation, Value, View
 from ..views import Permute, Reshape, is_broadcast
+from .matching import converted_from
 
 Path = list[tuple[Permute | Reshape, Permute | Reshape]]  # each view and its inverse, the last view first
 
@@ -39,6 +41,12 @@ def _can_follow(value: Value, path: Path) -> bool:
     return True
 
 
+def _is_wider_sum(node: Elementwise, source: Value) -> bool:
+    """No epilogue can take it, and where it stands it may join the norm that follows."""
+    narrow = (converted_from(source) or source).dtype in HALF_TYPES
+    return narrow and len(node.inputs) > 1 and node.dtypes == ["float32"]
+
+
 def hoist_over_views(graph: Graph) -> None:
     def back(value: Value, path: Path) -> Value:
         node = value.node
@@ -60,6 +68,7 @@ def hoist_over_views(graph: Graph) -> None:
             path, source = _path_to_producer(value)
             if (
                 path
+                and not _is_wider_sum(node, source)
                 and source.constant == node.is_constant
                 and all(_can_follow(x, path) for x in node.inputs if x is not value)
             ):

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from .... import language as lang
 from ....language import Kernel, NdItem, Pointer
 from ....planning.plan import Plan
+from ...blocks.loops import iterate
 from ...blocks.reduce import (
     Values,
     across_items,
@@ -35,7 +36,7 @@ from .totals import plan_total
 
 @functools.lru_cache(256)
 def _kernel(tiling: Tiling, step: Pass, real_bytes: int) -> Kernel:
-    reduction, (channels_last, lanes, group_size, depth) = step.reduction, tiling
+    reduction, (channels_last, lanes, group_size, depth, _) = step.reduction, tiling
     fields, pitch = len(reduction.identity) if reduction else 0, group_size * lanes
     table_size = step.term_count * group_size * channels_last
     state_bytes = fields * pitch * real_bytes if channels_last else shared_bytes_for(fields, group_size)
@@ -43,11 +44,22 @@ def _kernel(tiling: Tiling, step: Pass, real_bytes: int) -> Kernel:
     assert not (reduction and step.writes)
 
     @lang.unrolled
-    def take_some(
-        state: Values, images: Images, terms: Values, context: Context, piece: Piece, at: int
+    def take_piece(
+        images: Images, context: Context, piece: Piece, item: int, table: Pointer, grid: Grid
     ) -> Values:
-        cells = read_ahead(tiling, images, piece, at, streaming=not reduction and step.inputs == 1)
-        return apply_to(cells, step, terms, context, state)
+        """The first loads are under way while the terms are worked out."""
+        streaming, stride = not reduction and step.inputs == 1, depth * piece.team_size
+        first = read_ahead(tiling, images, piece, piece.rank, streaming)
+        terms = find_terms(tiling, step, context, piece, item, table, grid)
+
+        def take_turn(state: Values, turn: int) -> Values:
+            cells = read_ahead(tiling, images, piece, piece.rank + turn * stride, streaming)
+            return apply_to(cells, step, terms, context, state)
+
+        state = apply_to(first, step, terms, context, start(reduction, lanes) if reduction else ())
+        return iterate(
+            1, lang.div_mod(piece.valid + stride - 1, grid.team_size)[0] // depth, state, take_turn
+        )
 
     @lang.device_func
     def store_line(state: Values, piece: Piece, item: int, shared: Pointer, grid: Grid) -> None:
@@ -71,10 +83,7 @@ def _kernel(tiling: Tiling, step: Pass, real_bytes: int) -> Kernel:
     def reduce_pieces(item: NdItem, images: Images, context: Context, grid: Grid) -> None:
         shared, member = lang.local_memory(shared_bytes), item.get_local_id(0)
         piece = locate(tiling, item.get_group().get_group_id(0), member, grid)
-        terms = find_terms(tiling, step, context, piece, member, shared, grid)
-        state, at = start(reduction, lanes), piece.rank
-        while at < piece.valid:
-            state, at = take_some(state, images, terms, context, piece, at), at + depth * piece.team_size
+        state = take_piece(images, context, piece, member, shared, grid)
         store_partials(state, piece, member, shared + table_size, grid)
 
     @lang.kernel
@@ -82,17 +91,18 @@ def _kernel(tiling: Tiling, step: Pass, real_bytes: int) -> Kernel:
         # Backwards, since what the pass before read last is still in cache.
         work_group, member = grid.work_groups - 1 - item.get_group().get_group_id(0), item.get_local_id(0)
         piece = locate(tiling, work_group, member, grid)
-        terms = find_terms(tiling, step, context, piece, member, lang.local_memory(shared_bytes), grid)
-        at = piece.rank
-        while at < piece.valid:
-            take_some((), images, terms, context, piece, at)
-            at += depth * piece.team_size
+        take_piece(images, context, piece, member, lang.local_memory(shared_bytes), grid)
         at = piece.valid + piece.rank
         while at < piece.vectors:
             clear(step, moved(images, piece.start + at * piece.step), lanes)
             at += piece.team_size
 
     return reduce_pieces if reduction else write_pieces
+
+
+def tuning(step: Pass) -> tuple[int, int, int]:
+    """The most lanes, the depth, and the work-groups that share a compute unit."""
+    return (8, 4, 3) if step.inputs == 1 else (8, 2, 2)
 
 
 def plan_stages(plan: Plan, stages: Stages, images: Images, context: Context) -> None:
@@ -105,8 +115,9 @@ def plan_stages(plan: Plan, stages: Stages, images: Images, context: Context) ->
         if isinstance(stage, Total):
             plan_total(plan, stage, context, partials)
         else:
-            depth = 4 if stage.inputs == 1 else 2
-            tiling = Tiling(bool(lines.channels_last), lanes_for(plan, lines, images), plan.group_size, depth)
+            lanes, depth, resident = tuning(stage)
+            lanes = min(lanes, lanes_for(plan, lines, images))
+            tiling = Tiling(bool(lines.channels_last), lanes, plan.group_size, depth, resident)
             held = held_vectors(plan, stages[:3], images, lines, tiling)
             grid = cut_lines(plan, lines, stage.reduction, tiling, held)
             partials = grid.partials if stage.reduction else partials
@@ -114,5 +125,5 @@ def plan_stages(plan: Plan, stages: Stages, images: Images, context: Context) ->
                 plan_resident(plan, tiling._replace(depth=held), stages[:3], images, context, grid)
             else:
                 run = _kernel(tiling, stage, plan.real_bytes)
-                plan.launch_groups(run, grid.work_groups, images, context, sizes=grid)
+                plan.launch_groups(run, grid.work_groups, images, context, sizes=grid, resident=resident)
         stages = stages[3 if held else 1 :]

@@ -45,7 +45,7 @@ def suits_batch_norm(plan: Plan, stages: Stages, lines: Lines) -> bool:
 
 @functools.lru_cache(256)
 def _kernel(tiling: Tiling, stages: Stages, is_one_channel: bool) -> Kernel:
-    channels_last, lanes, group_size, depth = tiling
+    channels_last, lanes, group_size, depth, _ = tiling
     fields = max(len(stage.reduction.identity) for stage in stages if isinstance(stage, Total))
 
     def run_pass(step: Pass, images: Images, context: Context, group: int, item: int, runs: _Runs) -> Values:

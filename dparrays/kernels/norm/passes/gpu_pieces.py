@@ -31,7 +31,7 @@ from typing import Any, NamedTuple
 from .... import language as lang
 from ....language import Divisor, Pointer
 from ....language._hardware import last_use
-from ....planning.plan import Plan, ceil_div
+from ....planning.plan import Plan, ceil_div, round_up
 from ...blocks.reduce import Reduction, Values, include_if, load_values, store_values
 from ...blocks.work import moved, vector_lanes
 from . import Context, Images, Pass, read, write
@@ -39,6 +39,7 @@ from .lines import Lines, Partials, line_start, valid_pixels
 
 _FEWEST_VECTORS, _MOST_VECTORS = 4, 32  # for an item: one turn of loads, and the longest plain sum
 _GROUPS_PER_UNIT = 2  # work-groups that each compute unit gets, before items read more than the fewest
+_LONGEST_WAVE = 64  # channels last: vectors for an item
 _SMALLEST_TEAM = 16  # channels first: even a short line is read in whole cache lines
 _MOST_TEAMS = 16  # channels last: more would be smaller, so their pieces shorter and their partials more
 _SHORT_PASS = 16  # vectors for each item, below which partials cost so much that half as many teams do better
@@ -51,6 +52,7 @@ class Tiling(NamedTuple):
     lanes: int
     group_size: int
     depth: int  # vectors of each image that an item reads at once: fewer if there are several images
+    resident: int = 2  # work-groups that a compute unit runs side by side
 
 
 class Grid(NamedTuple):
@@ -93,7 +95,10 @@ def cut_lines(plan: Plan, lines: Lines, reduction: Reduction | None, tiling: Til
     lanes, group_size, count = tiling.lanes, tiling.group_size, lines.samples * lines.channels
     # The vectors that each item would read if the device had just enough of them.
     even_share = count * lines.pixels // (lanes * group_size * _GROUPS_PER_UNIT * plan.device.compute_units)
-    each = each or min(max(1 << max(even_share.bit_length() - 1, 0), _FEWEST_VECTORS), _MOST_VECTORS)
+    is_free, each = (
+        not each,
+        each or min(max(1 << max(even_share.bit_length() - 1, 0), _FEWEST_VECTORS), _MOST_VECTORS),
+    )
     if tiling.channels_last:
         line_vectors, pixel_vectors = lines.pixels, lines.channels // lanes
         usual = _MOST_TEAMS // 2 if even_share < _SHORT_PASS else _MOST_TEAMS
@@ -101,6 +106,11 @@ def cut_lines(plan: Plan, lines: Lines, reduction: Reduction | None, tiling: Til
         blocks = ceil_div(pixel_vectors, min(most_teams, group_size // lanes))  # so `find_terms` has enough
         teams = ceil_div(pixel_vectors, blocks)
         team_size = group_size // teams
+        if is_free:  # in whole waves of work-groups, since a last one that is half empty takes as long
+            slots, columns = tiling.resident * plan.device.compute_units, lines.samples * blocks
+            waves = ceil_div(columns * ceil_div(line_vectors, team_size * _LONGEST_WAVE), slots)
+            each = ceil_div(line_vectors, team_size * max(waves * slots // columns, 1))
+            each = max(round_up(each, tiling.depth), _FEWEST_VECTORS)
     else:
         line_vectors, blocks = lines.pixels // lanes, 1
         fewest = min(ceil_div(line_vectors, _FEWEST_VECTORS), _SMALLEST_TEAM)
@@ -177,7 +187,9 @@ def read_ahead(tiling: Tiling, images: Images, piece: Piece, first: int, streami
     """An item's next vectors. With `streaming`, they do not push what is yet to be read out of the cache."""
     cells = []
     for index in (first + i * piece.team_size for i in range(tiling.depth)):
-        place = moved(images, piece.start + lang.minimum(index, piece.valid - 1) * piece.step)
+        place = moved(
+            images, piece.start + lang.maximum(lang.minimum(index, piece.valid - 1), 0) * piece.step
+        )
         place = place._make(map(last_use, place)) if streaming else place
         cells.append(Cell(place, read(place, tiling.lanes), index < piece.valid))
     return cells
