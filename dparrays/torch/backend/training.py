@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from torch.utils._pytree import tree_leaves
 from .dropout import draw_seeds_at_once
 from .operators import aten, base_of, reads_storage
 from .saving import save_less
+
+_CONTIGUOUS = {"memory_format": torch.contiguous_format}
 
 
 def _from_result(backward: Node, returned: Collection[Node]) -> None:
@@ -31,6 +33,25 @@ def _from_result(backward: Node, returned: Collection[Node]) -> None:
         if is_forward and user < backward and user not in returned:
             backward.args = grad, user, slope, True
             return
+
+
+def _lay_out_like_weights(backward: GraphModule, inputs: Sequence[Node], weights: Collection[Node]) -> None:
+    """Autograd would copy a gradient that has other strides than its weight. To us a clone is no copy."""
+    graph = backward.graph
+    (output,) = graph.find_nodes(op="output")
+    gradients = list(output.args[0])
+    for i, (x, y) in enumerate(zip(inputs, gradients, strict=True) if len(inputs) == len(gradients) else ()):
+        if x in weights and isinstance(y, Node) and y.op != "placeholder":
+            weight, noted = x.meta["val"], y.meta["val"]
+            is_plain = (
+                weight.layout == noted.layout == torch.strided and not weight._has_symbolic_sizes_strides
+            )
+            if is_plain and weight.is_contiguous() and not noted._has_symbolic_sizes_strides:
+                with graph.inserting_before(y.next), noted.fake_mode:
+                    gradients[i] = graph.call_function(aten.clone.default, (y,), _CONTIGUOUS)
+                    gradients[i].meta["val"] = noted.clone(**_CONTIGUOUS)
+    output.args = (tuple(gradients),)
+    backward.recompile()
 
 
 def _note_random_results(module: GraphModule) -> None:
@@ -56,11 +77,13 @@ def partition(joint: GraphModule, inputs: Any, visible: int, **options: Any) -> 
     for node in graph.find_nodes(op="call_function", target=aten.native_batch_norm_backward.default):
         if node.args[7]:  # in training it reads no running statistics
             node.args = *node.args[:3], None, None, *node.args[5:]
-    placeholders = graph.find_nodes(op="placeholder")
-    save_less(graph, returned, {placeholders[i] for i in options.get("static_lifetime_input_indices") or ()})
+    primals = [x for x in graph.find_nodes(op="placeholder") if not x.name.startswith("tangents")]
+    weights = {primals[i] for i in options.get("static_lifetime_input_indices") or ()}
+    save_less(graph, returned, weights)
     # Generators of the graph's own would give other random numbers than eager's.
     with config.patch({name: False for name in ["graphsafe_rng_functionalization"] if hasattr(config, name)}):
         forward, backward = default_partition(joint, inputs, num_fwd_outputs=visible, **options)
+    _lay_out_like_weights(backward, primals, weights)
     _note_random_results(forward)
     _note_random_results(backward)
     stored = (base_of(node.all_input_nodes[0]) for node in backward.graph.nodes if reads_storage(node))
