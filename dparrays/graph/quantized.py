@@ -41,7 +41,7 @@ def _int16_matmul(graph: Graph, a: Value, b: Value) -> Value:
     else:
         whole = (graph.expand(x, (*shape[:-2], *x.shape[-2:])) for x in (a, b))
         a, b = (graph.reshape(x, (math.prod(shape[:-2]), *x.shape[-2:])) for x in whole)
-    return graph.reshape(graph.call(INTEGER_MATMUL, a=a, b=b), shape)
+    return graph.reshape(graph.call(INTEGER_MATMUL, x=a, weight=b), shape)
 
 
 def _int16_conv(graph: Graph, x: Value, weight: Value, options: dict[str, Any]) -> Value:

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ..kernels.blocks.epilogue import Target
 from ..kernels.linear import integers
 from ..kernels.linear.contraction import IMPLEMENTATIONS
 from ..layout import Shape, Tensor
 from ..problems import Contractions
 from ..runtime import Call
+from ..scalars.activations import parse_activation
 from . import arguments
-from .arguments import Array
+from .arguments import ActivationLike, Array
 from .declaration import Declaration, Options
 from .linear import int8_matmul
 from .results import Wanted
@@ -84,15 +86,34 @@ MATMUL = Declaration(matmul, _state_forward, IMPLEMENTATIONS)
 MATMUL_BACKWARD = MATMUL.declare_backward(matmul_backward, _state_backward, IMPLEMENTATIONS, of=("a", "b"))
 
 
-def integer_matmul(a: Array, b: Array, *, out: Array | None = None) -> None:
-    """For graphs: the exact int32 products of two equal batches of int16 matrices."""
+def integer_matmul(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    scales: Array | None = None,
+    factor: Array | None = None,
+    residual: Array | None = None,
+    activation: ActivationLike = None,
+    out: Array | None = None,
+) -> None:
+    """For graphs: `x @ weight` in exact int32, for two equal batches of int16 matrices.
+
+    With the columns' `scales`, it is `activation(that * (factor * scales) + bias + residual)` in float32.
+    """
 
 
-def _state_integers(call: Call, _options: Options) -> tuple[Tensor, ...]:
-    a, b = call.given("a"), call.given("b")
-    return a, b, call.result("out", product_shape(a.shape, b.shape), dtype="int32")
+def _state_integers(call: Call, options: Options) -> integers.IntegerProduct:
+    x, weight = call.given("x"), call.given("weight")
+    shape = product_shape(x.shape, weight.shape)
+    bias, scales = (call.optional(name, shape[-1:], "one for each column") for name in ("bias", "scales"))
+    y = call.result("out", shape, dtype="float32" if scales else "int32")
+    target = Target(
+        y, bias, call.optional("residual", shape, "the result's"), parse_activation(options.activation)
+    )
+    return integers.IntegerProduct(x, weight, target, scales, call.optional("factor", (1,), "one number"))
 
 
 INTEGER_MATMUL = Declaration(
-    integer_matmul, _state_integers, integers.IMPLEMENTATIONS, image_types=("int16", "int32")
+    integer_matmul, _state_integers, integers.IMPLEMENTATIONS, image_types=("int16", "int32", "float32")
 )

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper, parser
 
 import dparrays as dpa
 from dparrays.onnx import InferenceSession
 
-from ..support import DEVICE, PLANNED_AS_GPU
+from ..support import DEVICE, PLANNED_AS_GPU, assert_close, normal
 
 
 def bytes_of(rng, shape, dtype):
@@ -74,3 +74,34 @@ def test_a_convolution_pads_with_its_zero_point(window, pads):
     padded = np.pad(x - 100.0, [(0, 0), (0, 0), pads[::2], pads[1::2]])
     expected = torch.conv2d(torch.tensor(padded), torch.tensor(weight - 7.0), stride=(2, 1), dilation=(1, 2))
     np.testing.assert_array_equal(y, expected)
+
+
+@pytest.mark.parametrize("kernel", ["cpu", "reference"][PLANNED_AS_GPU:])
+@pytest.mark.parametrize("scales", [(), (125,)])
+def test_a_quantized_layer_is_one_product(scales, kernel):
+    model = parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 20]>
+        layer (uint8[2, n, 300] x, float step, float[2, n, 125] skip) => (float[2, n, 125] y) {
+            sums = MatMulInteger(x, weight)
+            floats = Cast<to = 1>(sums)
+            both = Mul(step, scales)
+            scaled = Mul(floats, both)
+            biased = Add(bias, scaled)
+            total = Add(biased, skip)
+            y = Relu(total)
+        }""")
+    rng = np.random.default_rng(0)
+    known = {
+        "weight": bytes_of(rng, (300, 125), "int8"),
+        "scales": normal(rng, scales),
+        "bias": normal(rng, 125),
+    }
+    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(x), name) for name, x in known.items())
+    session = InferenceSession(model.SerializeToString(), device=DEVICE)
+    for rows in (5, 301):
+        x, skip = bytes_of(rng, (2, rows, 300), "uint8"), normal(rng, (2, rows, 125))
+        feed = {"x": x, "step": np.array(1e-5, "float32"), "skip": skip}
+        expected = x.astype(float) @ known["weight"] * 1e-5 * known["scales"] + known["bias"] + skip
+        with dpa.use_kernel(kernel):
+            assert_close(session.run(None, feed)[0], np.maximum(expected, 0))
+    assert PLANNED_AS_GPU or len(dpa.explain(session, feed).launches) == 2  # the first widens x

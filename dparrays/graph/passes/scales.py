@@ -1,6 +1,7 @@
 """Folds a shift or a scale of each channel, and so a batch norm, into a product's bias and weight.
 
 A scale is folded only if it and the weight are constant, and the scaled weight is seen to keep its digits.
+An integer product takes any scales, as an operand.
 """
 
 from __future__ import annotations
@@ -13,9 +14,10 @@ import numpy as np
 
 from ...dtypes import FLOAT_TYPES
 from ..builder import Graph
-from ..nodes import Elementwise, Node, Operation, Value, real_type
-from ..views import Slice, span
-from .common import PRODUCTS, changed, image_axes, is_call, is_plain
+from ..nodes import Elementwise, Node, Operation, Value, View, real_type
+from ..views import Expand, Reshape, Slice, span
+from .common import CONVOLUTIONS, PRODUCTS, changed, image_axes, is_call, is_plain
+from .matching import step_of, unexpanded
 from .peeking import LIMITS, peek
 
 _LARGEST_SCALE = 2.0**16  # a larger one could make terms overflow that would have cancelled
@@ -33,7 +35,7 @@ def normalize(
 
 
 def _channel_vector(graph: Graph, product: Operation, operand: Value) -> Value | None:
-    axes = (0, len(operand.shape) - 1) if product.name == "linear" else image_axes(product)
+    axes = (0, len(operand.shape) - 1) if product.name not in CONVOLUTIONS else image_axes(product)
     if not axes or not operand.size or operand.dtype not in FLOAT_TYPES:
         return None
     if any(
@@ -92,6 +94,26 @@ def _fold(graph: Graph, product: Operation, name: str, vector: Value) -> Sequenc
     )
 
 
+def _scaled_integers(graph: Graph, floats: Value, scales: Value) -> Sequence[Value] | None:
+    """`floats * scales`, if those are an integer product's sums. A factor of the scales spares a launch."""
+    name, sources = step_of(floats)
+    product = is_call(sources[0].node, "integer_matmul") if name == "cast" and floats.uses == 1 else None
+    if not product or sources[0].dtype != "int32" or sources[0].uses > 1:
+        return None
+    if {floats.dtype, scales.dtype} != {"float32"} or not (vector := _channel_vector(graph, product, scales)):
+        return None
+    while isinstance(scales.node, View) and isinstance(scales.node.look, (Expand, Reshape)):
+        scales = scales.node.inputs[0]
+    (name, factors), operands = step_of(scales), {"scales": vector}
+    if name == "mul" and all(x.dtype == "float32" for x in factors if isinstance(x, Value)):
+        for one, others in factors, factors[::-1]:
+            if isinstance(one, Value) and unexpanded(one).size == 1 and scales.size in (1, vector.size):
+                whole = others if isinstance(others, Value) else graph.full([], others, "float32")
+                operands["scales"] = graph.expand(graph.reshape(whole, [whole.size]), vector.shape)
+                operands["factor"] = graph.reshape(unexpanded(one), [1])
+    return changed(graph, product, "scale", operands)
+
+
 def fold_scales(graph: Graph) -> None:
     def rule(node: Node) -> Sequence[Value] | None:
         if not isinstance(node, Elementwise) or len(node.inputs) != 2:
@@ -100,7 +122,9 @@ def fold_scales(graph: Graph) -> None:
         for y, other in [operands, operands[::-1]][
             : {"add": 2, "mul": 2, "sub": 1, "truediv": 1}.get(name, 0)
         ]:
-            product = is_call(y.node, *PRODUCTS)
+            if name == "mul" and node.dtypes == ["float32"] and (scaled := _scaled_integers(graph, y, other)):
+                return scaled
+            product = is_call(y.node, *PRODUCTS, *["integer_matmul"] * (y.dtype in FLOAT_TYPES))
             if not product or y.uses > 1 or not is_plain(product) or node.dtypes != [y.dtype]:
                 continue
             if vector := _channel_vector(graph, product, other):

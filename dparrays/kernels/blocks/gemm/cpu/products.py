@@ -31,7 +31,7 @@ from .schedule import Segment
 from .sharing import FETCH_TIME, Product, cores_for
 from .weights import Source, Weights, block_getter, choose_source, element_reader, plan_weights
 
-FEWEST_ROWS, _MOST_ROWS = 24, 240  # of a block; many cores may need still fewer
+FEWEST_ROWS, MOST_ROWS = 24, 240  # of a block; many cores may need still fewer
 # Of B by the tasks, that cost less than a trip through memory: plain copies, and transposing ones.
 _MOST_COPIES, _MOST_TURNS = 4, 2
 _PLAIN_DEPTH = 64  # k that the fallback copies at a time
@@ -100,7 +100,7 @@ def _matmul_kernel(
     streams, has_pairs = source.order == "packed" or source.is_direct, shape.has_pairs
     ahead = Prefetch(rows=not converts and shape.unroll == 1, panel=streams, streams=streams)
     multiply_block = macro_kernel(shape, tile_finisher(epilogue, has_spare_columns), ahead)
-    pack_rows, lanes, nr, room = row_packer(shape.lanes), shape.lanes, shape.nr, _MOST_ROWS + 2 * shape.mr
+    pack_rows, lanes, nr, room = row_packer(shape.lanes), shape.lanes, shape.nr, MOST_ROWS + 2 * shape.mr
     block_of_b, finish_plainly = block_getter(shape, source), _plain_finisher(shape, source, epilogue)
 
     @lang.unrolled
@@ -156,7 +156,7 @@ def _matmul_kernel(
                 if task // panels != listed:
                     listed, count = task // panels, min(height, existing - block * height)
                     list_rows(rows, block * height, count, m.a, sources, m.c, places)
-                    for spare in range(count, count + room - _MOST_ROWS):  # the epilogue prefetches ahead
+                    for spare in range(count, count + room - MOST_ROWS):  # the epilogue prefetches ahead
                         places[spare] = places[count - 1]
                     a_scales = prepare_rows(m, worker, group, sources, count)
                 columns = m.c.shape[5] - panel * nr
@@ -197,7 +197,7 @@ def cut_rows(plan: Plan, rows: int, product: Product, numbers: str) -> tuple[Mic
     usual = choose_microkernel(plan.device, plan.lanes, columns, numbers)
     fitting = plan.device.cache_bytes // 3 // plan.real_bytes // depth
     # With fewer rows than a panel has columns, it is less to fetch A for each panel than B for each block.
-    fitting = min(max(fitting, 48), _MOST_ROWS) if fitting > usual.nr else _MOST_ROWS
+    fitting = min(max(fitting, 48), MOST_ROWS) if fitting > usual.nr else MOST_ROWS
     fewest, panels = ceil_div(rows, fitting), groups * ceil_div(columns, usual.nr)
     if fewest >= cores or cores <= 2:  # whole rows stay in a core's cache from one layer to the next
         shares_b = depth * columns > rows * (depth + columns) and (panels % cores == 0 or panels >= 8 * cores)
