@@ -161,8 +161,9 @@ class Program(Executable):
     def bind_works(self, works: Sequence[Work]) -> Stage:
         place, varying, runners = self.place, self.schedule.varying, self.layout.runners
         fixed = [work for work in works if work not in varying]
-        if place.weaves and LONG_RUN <= len(fixed) < len(works):
-            runner = runners.get(fixed[0]) or runners.setdefault(fixed[0], place.bind(self._launches(fixed)))
+        if place.weaves and LONG_RUN <= len(works) > len(fixed):
+            first = works[0]
+            runner = runners.get(first) or runners.setdefault(first, place.bind(self._launches(fixed)))
             is_new = [work in varying for work in works for _ in self.plans[work.task].launches]
             return launching(
                 place.bind_between(runner, self._launches(filter(varying.__contains__, works)), is_new)

@@ -62,7 +62,7 @@ class Layout:
             )
         self.bound: dict[Work, list[Bound]] = {}  # like the next, those that no size changes
         self.stages: dict[int, Stage] = {}
-        self.runners: dict[Work, Runner] = {}  # of such works between others, by the first
+        self.runners: dict[Work, Runner] = {}  # of such works between others, by their stage's first
 
     def suits(self, needs: dict[Hashable, int]) -> bool:
         capacities = self.capacities

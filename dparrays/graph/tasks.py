@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -75,12 +76,17 @@ class Task:
         return [size.place for size in sizes_in(self.numbers)]
 
     @functools.cached_property
+    def _outline(self) -> object:
+        """Its key without the names of its symbols, so that a model's stages share their plans."""
+        return self.recipe, re.sub(r"\bsize\d+", "size", self.key[1])
+
+    @functools.cached_property
     def resolve(self) -> Resolver:
         return resolver(self.numbers)
 
     def plan(self, values: Sequence[Any], place: Place, on_host: bool, context: object) -> Planned:
         """At these `values` of the tape. `context` is all else that a plan depends on."""
-        key = self.key, context, *[values[at] for at in self.places]
+        key = self._outline, context, *[values[at] for at in self.places]
         planned: Planned | None = operation.find_program(key)
         if not planned:
             operands, options = self.resolve(values)

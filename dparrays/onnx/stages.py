@@ -199,10 +199,8 @@ class _Translated:
         graph, context = t.graph, self.context
         made = {name: hints for node, _ in t.steps for name, hints in _hints(t, node) if name}
         now = [*(name for node, _ in t.steps for name in node.reads), *outputs, *t.seen]
-        # What follows from constants and sizes is translated again, so that it folds and fuses there.
-        again = [
-            *{id(node): node for node in t.dataless.values() if t.seen.isdisjoint(node.outputs)}.values()
-        ]
+        # What costs nothing is translated again, so that it is not stored, and folds and fuses there.
+        again = [node for node in t.free if t.seen.isdisjoint(node.outputs)]
         later = needed([*again, *t.later], [name for node in t.later for name in node.outputs if name])
         remade = {name for node in later for name in node.outputs}
         kept = [*outputs, *(name for node in later for name in node.reads if name not in remade)]

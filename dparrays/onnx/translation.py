@@ -88,7 +88,8 @@ class Translation:
         self.later: list[Node] = []
         self.noisy: list[Node] = []
         self.seen: set[str] = set()  # what later nodes need the contents of
-        self.dataless: dict[str, Node] = {}  # the makers of values that follow from constants and sizes
+        self.free: list[Node] = []  # views, and what follows from constants and sizes alone
+        self._dataless: set[str] = set()
         self._made: dict[object, Value] = {}
         self._hosts: dict[Value, Any] = {}
         self._searched: dict[int, str] = {}
@@ -100,27 +101,28 @@ class Translation:
             if not all(name in values or name in constants for name in node.reads):
                 self.later.append(node)
                 continue
+            inputs = [self[name] if name else None for name in node.inputs]
             try:
-                results = self._results(node, [self[name] if name else None for name in node.inputs])
+                results = self._results(node, inputs)
             except _Later:
                 self.later.append(node)
                 continue
             except RuntimeError as error:
                 raise RuntimeError(f"cannot run {node}: {error}") from error
-            for name, y in zip(node.outputs, results, strict=False):
-                values[name] = y
-                if (
-                    type(y) is Value
-                    and not node.op.startswith("Random")
-                    and all(map(self._is_dataless, node.reads))
-                ):
-                    self.dataless[name] = node
+            values.update(zip(node.outputs, results, strict=False))
+            if (made := [y for y in results if type(y) is Value]) and node.op not in _RANDOM:
+                sources = [self._made.get(_key(x), x) for x in inputs]
+                if all(map(self._is_dataless, node.reads)):
+                    self._dataless.update(node.outputs)
+                    self.free.append(node)
+                elif {y.viewed for y in made} <= {x.viewed for x in sources if type(x) is Value}:
+                    self.free.append(node)
 
     def __getitem__(self, name: str) -> Any:
         return self.values[name] if name in self.values else self.weights.model.constants[name]
 
     def _is_dataless(self, name: str) -> bool:
-        return name in self.dataless or type(self[name]) not in (Value, Stored)
+        return name in self._dataless or type(self[name]) not in (Value, Stored)
 
     def is_used(self, index: int) -> bool:
         """Whether the present node has this output."""
@@ -144,7 +146,7 @@ class Translation:
     def value(self, x: Any) -> Value:
         if type(x) is Value:
             return x
-        key, graph = x.name if type(x) is Stored else id(x), self.graph
+        key, graph = _key(x), self.graph
         if key in self._made:
             return self._made[key]
         if (dtype := _type_of(x)) not in GRAPH_TYPES:
@@ -273,6 +275,10 @@ class Translation:
 
 _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 _UNEXPANDED = ("SequenceMap", "Bernoulli")  # the body of the second has its comparison the wrong way round
+
+
+def _key(x: Any) -> object:
+    return x.name if type(x) is Stored else id(x)
 
 
 def _same(number: Any) -> Any:
