@@ -20,7 +20,9 @@ _NEUTRAL: dict[Callable[..., Any], int] = {operator.add: 0, operator.mul: 1}  # 
 class Symbols:
     """The tape of one graph. Each distinct expression has one place on it."""
 
-    def __init__(self, examples: Sequence[Any] = ()) -> None:
+    def __init__(self, examples: Sequence[Any] = (), may_pin: bool = True) -> None:
+        """Unless it `may_pin`, a size that is wanted as a plain number, or as a key, raises a `TypeError`."""
+        self.may_pin = may_pin
         self.examples = list(examples)  # the value at each place, in the call being planned
         self.given: list[Any] = [Size(self, place) for place in range(len(examples))]
         self._steps: list[tuple[int, Callable[..., Any], tuple[int, ...], bool]] = []
@@ -51,7 +53,10 @@ class Symbols:
         """The value at each place for another call, or None if it fails a guard."""
         values = [*given, *self.examples[len(given) :]]
         for place, function, operands, is_guard in self._steps:
-            value = function(*[values[at] for at in operands])
+            if len(operands) == 2:  # as most have, and this is twice as quick
+                value = function(values[operands[0]], values[operands[1]])
+            else:
+                value = function(*[values[at] for at in operands])
             if is_guard and value != values[place]:
                 return None
             values[place] = value
@@ -133,7 +138,23 @@ class Size:
     __truediv__, __rtruediv__ = _arithmetic(operator.truediv), _arithmetic(operator.truediv, swapped=True)
     __lt__, __le__, __gt__, __ge__ = map(_comparison, (operator.lt, operator.le, operator.gt, operator.ge))
     __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
-    __hash__ = object.__hash__
+    __lshift__, __rlshift__ = _arithmetic(operator.lshift), _arithmetic(operator.lshift, swapped=True)
+    __rshift__, __rrshift__ = _arithmetic(operator.rshift), _arithmetic(operator.rshift, swapped=True)
+
+    __and__ = __rand__ = _arithmetic(operator.and_)
+    __or__ = __ror__ = _arithmetic(operator.or_)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def __hash__(self) -> int:
+        return id(self) >> 4 if self.symbols.may_pin else hash(self._pinned(operator.pos))
+
+    def bit_length(self) -> Any:
+        return self.symbols.apply(int.bit_length, self)
 
     def __neg__(self) -> Any:
         return 0 - self
@@ -150,14 +171,19 @@ class Size:
     def __bool__(self) -> bool:
         return bool(self != 0)
 
+    def _pinned(self, conversion: Callable[[Any], Any]) -> Any:
+        if not self.symbols.may_pin:
+            raise TypeError("this size has to stay symbolic")
+        return self.symbols.guard(conversion, self)
+
     def __index__(self) -> int:
-        return int(self.symbols.guard(operator.index, self))
+        return int(self._pinned(operator.index))
 
     def __int__(self) -> int:
-        return int(self.symbols.guard(int, self))
+        return int(self._pinned(int))
 
     def __float__(self) -> float:
-        return float(self.symbols.guard(float, self))
+        return float(self._pinned(float))
 
     def __repr__(self) -> str:
         return f"size{self.place}"

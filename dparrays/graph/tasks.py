@@ -23,6 +23,7 @@ from ..planning import selector
 from ..planning.plan import ALIGNMENT, SCRATCH, Launch, Plan, Variable, round_up
 from ..runtime import operation
 from ..scalars.formulas import Formula, Loops
+from .replay import Replays
 from .symbols import Resolver, deferred, resolver, sizes_in
 from .views import same_layout
 
@@ -69,33 +70,35 @@ class Task:
     ) -> None:
         self.recipe, self.numbers = recipe, (operands, tuple(options))
         self.key = recipe, repr(self.numbers)  # which tells -0.0 from 0.0, and 2 from 2.0
+        self._replays = Replays()
 
     @functools.cached_property
     def places(self) -> list[int]:
         """Those of its symbolic sizes on the tape."""
-        return [size.place for size in sizes_in(self.numbers)]
+        return list(dict.fromkeys([size.place for size in sizes_in(self.numbers)]))
 
     @functools.cached_property
     def _outline(self) -> object:
-        """Its key without the names of its symbols, so that a model's stages share their plans."""
-        return self.recipe, re.sub(r"\bsize\d+", "size", self.key[1])
+        """Its key with its symbols numbered afresh, so that a model's stages share their plans."""
+        names = {f"size{place}": f"size{at}" for at, place in enumerate(self.places)}
+        return self.recipe, re.sub(r"\bsize\d+", lambda name: names.get(name[0], name[0]), self.key[1])
 
     @functools.cached_property
     def resolve(self) -> Resolver:
         return resolver(self.numbers)
 
     def plan(self, values: Sequence[Any], place: Place, on_host: bool, context: object) -> Planned:
-        """At these `values` of the tape. `context` is all else that a plan depends on."""
-        key = self._outline, context, *[values[at] for at in self.places]
-        planned: Planned | None = operation.find_program(key)
-        if not planned:
-            operands, options = self.resolve(values)
+        """At these `values` of the tape. `context` is all else that a plan depends on, and never changes."""
+
+        def plan_at(sizes: Sequence[Any]) -> Planned:
+            operands, options = self.resolve(dict(zip(self.places, sizes, strict=True)))  # type: ignore[arg-type]
             if isinstance(self.recipe, Expression):
-                planned = _plan_expression(self.recipe, operands, options, place)
-            else:
-                planned = _plan_operation(self.recipe, operands, options, None if on_host else place)
-            operation.keep_program(key, planned)
-        return planned
+                return _plan_expression(self.recipe, operands, options, place)
+            return _plan_operation(self.recipe, operands, options, None if on_host else place)
+
+        sizes = [values[at] for at in self.places]
+        planned: Planned | None = operation.find_program(key := (self._outline, context, *sizes))
+        return planned or operation.keep_program(key, self._replays.plan(plan_at, sizes))
 
 
 class Planned:
@@ -104,7 +107,7 @@ class Planned:
     def __init__(self, plan: Plan, kernel: str, launches: list[Placed], operands: Sequence[Operand]) -> None:
         self.launches, self.elements = launches, sum([math.prod(x.shape) for x in operands])
         self.packings = {packing.packed.buffer: packing for packing in plan.packings}
-        self.kernel, self.tables = kernel, plan.tables
+        self.kernel, self.tables, self.open_words = kernel, plan.tables, plan.open_words
         self.names = frozenset([name for _, spots in launches for name, _ in spots])
         self.needs = self.names, *[packing.key for packing in plan.packings]  # which decide its constants
         self.scratch_bytes = plan.scratch_bytes

@@ -7,7 +7,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -126,6 +126,18 @@ class Launch:
         self.form = form
         self.tensors: list[Tensor] = [*map(self.leaves.__getitem__, form.tensors)]
 
+    def with_numbers(self, groups: int, tasks: int, leaves: list[Any]) -> Launch:
+        """The same code at other sizes. Its `arguments` and `sizes` then tell only their types."""
+        launch, own = object.__new__(Launch), vars(self)
+        vars(launch).update(
+            {name: own[name] for name in _LAUNCH_STATE},
+            groups=groups,
+            tasks=tasks,
+            leaves=leaves,
+            signature=self.signature,
+        )
+        return launch
+
     @property
     def started_groups(self) -> int:
         return min(self.groups, self.most_groups or self.groups)
@@ -138,6 +150,9 @@ class Launch:
         flags = [name for name in names if getattr(self, name)]
         shape = f"i{self.index_bits} {self.group_limit or self.group_size}x{self.resident_groups}"
         return " ".join([self.kernel.fingerprint, self.real, shape, f"({dtypes})", self.form.digest, *flags])
+
+
+_LAUNCH_STATE = (*(each.name for each in fields(Launch)), "form", "tensors")
 
 
 def _walk(members: tuple[Any, ...], leaves: list[Any], outline: list[Any]) -> None:
@@ -206,6 +221,7 @@ class Plan:
         self.packings: list[Packing] = []
         self.scratch_bytes = self._scratch_used = self.counter_count = 0
         self.tables = bytearray()
+        self.open_words: list[tuple[int, int]] = []  # where symbolic sizes go in the tables, and which
 
     @property
     def real_bytes(self) -> int:
@@ -260,6 +276,9 @@ class Plan:
         return Tensor(COUNTERS, "int32", (count,), (1,), self.counter_count - count)
 
     def full_lengths(self, batch: int, steps: int) -> Tensor:
+        if getattr(steps, "is_symbolic", False):
+            self.open_words.append((len(self.tables), steps))
+            steps = 0
         return self.table([steps]).view((batch,), (0,))
 
     def filled(self, shape: Sequence[int], value: float = 0.0) -> Tensor:
