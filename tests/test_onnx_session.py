@@ -364,6 +364,11 @@ def test_explain_lists_what_the_reference_runs():
     assert ([step.operation for step in found.left], len(found.launches)) == (["Det"], 2)
 
 
+def test_the_reference_works_out_a_constant_only_once():
+    text = """g (float[n] x) => (float[n] y) <float[2, 2] m = {1, 2, 3, 5}> { d = Det(m) y = Mul(x, d) }"""
+    assert not dpa.explain(agree(text, [{"x": floats(3)}]), {"x": floats(3)}).left
+
+
 def test_noise_is_new_in_each_run_and_follows_its_seed():
     text = """g (float[n] x) => (float[n] y, float[n] z) {
         a = RandomNormalLike<mean=3.0, scale=2.0, seed=1.0>(x)

@@ -98,8 +98,6 @@ class Replays:
             try:
                 self.tapes = [_Tape(plan, sizes, planned), *self.tapes[: _MOST_TAPES - 1]]
             except (AttributeError, TypeError, ValueError):  # it did what only an integer can
-                if __import__("os").environ.get("WHY"):
-                    __import__("traceback").print_exc(limit=-3)
                 self.credit = self.credit if self.tapes else 0
         self.is_first = False
         return planned

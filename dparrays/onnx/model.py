@@ -37,6 +37,10 @@ class Node(NamedTuple):
     reads: Sequence[str]  # its inputs, and what its subgraphs capture
     proto: bytes
 
+    @property
+    def captured(self) -> Sequence[str]:
+        return self.reads[sum(map(bool, self.inputs)) :]
+
     def __str__(self) -> str:
         return f"{self.op} node {self.name!r}" if self.name else f"a {self.op} node"
 

@@ -300,9 +300,6 @@ class _Run:
         for node, reason, step in self.steps:
             if explained is not None and node.op not in ("Loop", "Scan"):
                 explained[id(node)] = ProgramExplanation(place.label, (Left(node.op, reason),))
-            inputs = [
-                known[name] if name else None
-                for name in (*node.inputs, *node.reads[sum(map(bool, node.inputs)) :])
-            ]
+            inputs = [known[name] if name else None for name in (*node.inputs, *node.captured)]
             known.update(zip(node.outputs, step(inputs, explained), strict=False))
         return {name: known[name] for name in self.kept if name in known}

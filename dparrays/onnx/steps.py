@@ -152,11 +152,15 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
 }
 
 
+def lone_step(node: Node, model: Model) -> Step:
+    if function := _IN_NUMPY.get(node.op):
+        return lambda inputs, _explained: [function(*inputs)]
+    return _reference(node, model)
+
+
 def step_for(node: Node, model: Model, runner: Callable[[Body], Step]) -> Step:
     if node.op == "Scan" and node.opset < 9:
         raise ValueError(f"cannot run {node}: convert the model to opset 9 or later")
     if node.op in ("Loop", "Scan"):
         return (_loop if node.op == "Loop" else _scan)(node, runner(node.attributes["body"]))
-    if function := _IN_NUMPY.get(node.op):
-        return lambda inputs, _explained: [function(*inputs)]
-    return _reference(node, model)
+    return lone_step(node, model)

@@ -24,6 +24,7 @@ from ..layout import Shape, dense_strides
 from . import shapes
 from .model import Model, Node, find_schema, identity
 from .shapes import Symbolic
+from .steps import lone_step
 from .table import Handler, Unsupported, find_handler, graph_type
 
 
@@ -211,6 +212,15 @@ class Translation:
             reason = str(error)
         if body := self._function_body(node, inputs):
             return self._inline(body)
+        if node.op not in _UNFOLDED and all(type(self[name]) is np.ndarray for name in node.reads):
+            results = lone_step(node, self.weights.model)(
+                [*inputs, *map(self.__getitem__, node.captured)], None
+            )
+            if (
+                all(y is None or isinstance(y, (np.ndarray, np.generic)) for y in results)
+                and results[0] is not None
+            ):
+                return [y if y is None else np.asarray(y) for y in results]
         self.steps.append((node, reason))
         return ()
 
@@ -274,6 +284,14 @@ class Translation:
 
 
 _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+_UNFOLDED = (
+    *_RANDOM,
+    "Bernoulli",
+    "Multinomial",
+    "Dropout",
+    "Loop",
+    "Scan",
+)  # even if their inputs are constant
 _UNEXPANDED = ("SequenceMap", "Bernoulli")  # the body of the second has its comparison the wrong way round
 
 

@@ -17,7 +17,7 @@ from ..language import Array, Kernel, NdItem, Records
 from ..language.fingerprints import Fingerprint
 from ..language.records import outline_of
 from ..language.values import Struct
-from ..layout import Shape, Tensor, dense_strides
+from ..layout import Tensor, dense_strides
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
@@ -362,8 +362,8 @@ class Plan:
         """Run work-groups of `size` items, or of `group_size`. Indices have 32 bits where that is enough."""
         size = size or self.group_size
         launch = Launch(kernel, groups, size, tensors, sizes, self.real, 32, resident, cooperative)
-        reach = max(groups * size, *[_reach(tensor.shape, tensor.strides) for tensor in launch.tensors])
-        launch.index_bits = 32 if reach < NARROW_INDEX_LIMIT else 64
+        is_narrow = groups * size < NARROW_INDEX_LIMIT and all(map(_is_narrow, launch.tensors))
+        launch.index_bits = 32 if is_narrow else 64
         self._add(launch)
 
     def _add(self, launch: Launch) -> None:
@@ -373,11 +373,10 @@ class Plan:
             self.launches.append(launch)
 
 
-@functools.lru_cache(1024)
-def _reach(shape: Shape, strides: Shape) -> int:
-    """The largest index into such a tensor."""
-    tensor = Tensor("", "", shape, strides)
-    return max(tensor.size, *map(abs, tensor.span()))
+def _is_narrow(x: Tensor) -> bool:
+    """Whether 32 bits hold every index into it."""
+    span = sum([(n - 1) * abs(stride) for n, stride in zip(x.shape, x.strides, strict=True)])
+    return span < NARROW_INDEX_LIMIT - 1 and x.size < NARROW_INDEX_LIMIT
 
 
 @functools.lru_cache(512)
