@@ -22,7 +22,7 @@ _HEADLINES = (
     "training",
     "training-transformers",
 )
-_PACKAGES = {EAGER: "PyTorch", "Inductor": "PyTorch"}
+_PACKAGES = {EAGER: "PyTorch", "Inductor": "PyTorch", "The backend": "PyTorch"}
 
 
 def _number(value):

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from . import array_libraries, attention, half, single, sizes, whole
+from . import array_libraries, attention, half, onnx_models, single, sizes, whole
 from .cases import CASES
 from .layers import LAYERS
 from .models import CONVOLUTIONAL, MODELS, TRAINED, TRAINED_ON_A_GPU, TRAINED_TRANSFORMERS, TRANSFORMERS
@@ -163,12 +163,39 @@ def _program_tables(device):
     )
 
 
+def _onnx_tables(on_gpu):
+    names = [name for name in MODELS if name not in ("gpt2", "smollm")]  # the old exporter refuses these
+    dtype, tolerance = ("float16", 5e-2) if on_gpu else ("float32", 2e-4)
+    title, peers = "Files from PyTorch's old and new exporter", (onnx_models.BACKEND,)
+    inputs = dict.fromkeys(names, "")
+    yield Table(
+        "onnx-exports",
+        title,
+        onnx_models.exported,
+        inputs,
+        peers,
+        dtype,
+        tolerance,
+        on_request=True,
+        at_once=1,
+    )
+    if not on_gpu:
+        inputs = {name: model.text for name, model in onnx_models.PUBLISHED.items()}
+        table = functools.partial(Table, peers=("ONNX Runtime",), dtype="float32", tolerance=0.1, at_once=2)
+        yield table(
+            "onnx", "Published ONNX models, with a new length at every call", onnx_models.new_lengths, inputs
+        )
+        inputs = {name: "" for name in inputs if name != "minilm-batch"}
+        yield table("onnx-start", "A new process with a warm cache", onnx_models.start, inputs, is_race=False)
+
+
 def tables(device, with_inductor=False):
     """In the order of the run: what takes longest to prepare comes first."""
     on_gpu = device == "cuda"
     return [
         *_model_tables(on_gpu, with_inductor),
         *_half_tables(on_gpu),
+        *_onnx_tables(on_gpu),
         *_program_tables(device),
         *_layer_tables(on_gpu),
     ]

@@ -162,8 +162,8 @@ class Program(Executable):
         place, varying, runners = self.place, self.schedule.varying, self.layout.runners
         fixed = [work for work in works if work not in varying]
         if place.weaves and LONG_RUN <= len(works) > len(fixed):
-            first = works[0]
-            runner = runners.get(first) or runners.setdefault(first, place.bind(self._launches(fixed)))
+            runner = runners.get(works[0]) or place.bind(self._launches(fixed))
+            runners |= {works[0]: runner} if fixed else {}  # programs that share one take turns
             is_new = [work in varying for work in works for _ in self.plans[work.task].launches]
             return launching(
                 place.bind_between(runner, self._launches(filter(varying.__contains__, works)), is_new)

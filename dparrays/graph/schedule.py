@@ -42,7 +42,7 @@ class Layout:
             self.counters[work] = slots[COUNTERS], self.counter_bytes
             self.counter_bytes += capacities[work.task, COUNTERS]
         largest = sys.maxsize if place.reads_host_memory else place.largest_array
-        saved = {name: sizes.pop(name) for name in [*sizes] if name in lowered.saved}
+        saved: dict[Hashable, int] = {name: sizes.pop(name) for name in [*sizes] if name in lowered.saved}
         arenas = {ARENA: plan_arena(schedule.uses, sizes, largest)}
         # In several blocks, by their age, so that a backward pass can free some as it goes.
         block = max(sum(saved.values()) // _SAVED_BLOCKS, _LEAST_BLOCK, 1)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -24,6 +26,16 @@ from .stages import Context, Stage
 from .translation import Weights
 
 _CUDA = ("CUDAExecutionProvider", "TensorrtExecutionProvider")
+
+
+class _Numbered(threading.local):
+    numbers = itertools.count()
+
+    def __init__(self) -> None:
+        self.number = next(self.numbers)
+
+
+_this_thread = _Numbered()
 
 
 def _provider_device(providers: Sequence[Any] | None, options: Sequence[Any] | None) -> str | None:
@@ -142,9 +154,12 @@ class InferenceSession:
         feeds = self._feeds(input_feed)
         home = self._home(feeds)
         with threads.at_most(min(self._threads, threads.limits.own)):
-            key = names, tuple(feeds), home, threads.allowed(), thread_state.forced
+            # Calls of one program take turns, so those that leave cores idle get programs of their own.
+            place = home or self._place or backends.default_place()
+            lane = _this_thread.number % max(place.cores // threads.allowed(), 1)
+            key = names, tuple(feeds), home, threads.allowed(), thread_state.forced, lane
             stage = self._stages.get(key) or self._stages.setdefault(
-                key, self._first_stage(names, feeds, home)
+                key, self._first_stage(names, feeds, place, home)
             )
             explained: dict[object, Any] | None = None if thread_state.explained is None else {}
             results, made = stage.run(dict(feeds), explained)
@@ -195,8 +210,9 @@ class InferenceSession:
             )
         return places[0] if places else None
 
-    def _first_stage(self, names: Sequence[str], feeds: Mapping[str, Any], home: Place | None) -> Stage:
-        place = home or self._place or backends.default_place()
+    def _first_stage(
+        self, names: Sequence[str], feeds: Mapping[str, Any], place: Place, home: Place | None
+    ) -> Stage:
         on_host = not home and place.reads_host_memory
         context = Context(self._weights, place, on_host, self._precision, self._narrow, self._generators)
         hints = {

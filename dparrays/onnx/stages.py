@@ -185,7 +185,7 @@ class _Translated:
         symbols, alike = self.symbols, dict[object, Any]()
         for name, hints in stage.new.items():
             dtype, rank = symbols.guard(_kind, symbols.given[-1], name)
-            first, shape = stage.first_outlines[name][1], []
+            first, shape = stage.first_outlines[name][1], list[Any]()
             for axis, n in enumerate(facts[name][1]):
                 hint = hints[axis] if len(hints) == rank else None
                 size = symbols.apply(_size, symbols.given[-1], name, axis)
@@ -231,11 +231,8 @@ class _Translated:
         ]
         self.kept, self.next = [*dict.fromkeys([*kept, *made])], None
         if later:
-            carried = {
-                name: x._replace(name=name) if type(x) is Stored else x
-                for name in kept
-                if (x := values.get(name)) is not None
-            }
+            carried = {name: values[name] for name in kept if name in values}
+            carried |= {name: x._replace(name=name) for name, x in carried.items() if type(x) is Stored}
             self.next = Stage(context, later, outputs, made, carried)
 
 

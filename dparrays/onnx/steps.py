@@ -30,12 +30,12 @@ def draw(node: Node, dtype: str, shape: Shape, generators: dict[str, np.random.G
     if not (generator := generators.get(node.outputs[0])):
         seed = int(np.float32(options["seed"]).view(np.uint32)) if "seed" in options else None
         generator = generators.setdefault(node.outputs[0], np.random.default_rng(seed))
-    if node.op.startswith("RandomNormal"):
-        method, start, scale = generator.standard_normal, options.get("mean", 0), options.get("scale", 1)
+    if is_normal := node.op.startswith("RandomNormal"):
+        start, scale = options.get("mean", 0), options.get("scale", 1)
     else:
-        method, start = generator.random, options.get("low", 0)
-        scale = options.get("high", 1) - start
-    numbers = np.asarray(method(shape, real))  # type: ignore[call-overload]
+        start, scale = options.get("low", 0), options.get("high", 1) - options.get("low", 0)
+    method: Any = generator.standard_normal if is_normal else generator.random
+    numbers = method(shape, real)
     return np.asarray(numbers if (start, scale) == (0, 1) else numbers * scale + start, numpy_type(dtype))
 
 
@@ -43,8 +43,9 @@ def _stacked(parts: Sequence[Any], result: Declared, trial: Callable[[], Any]) -
     """With no parts, the shape is the declared one, or else that of a trial step."""
     if parts:
         return np.stack([*map(asnumpy, parts)])
-    if result.has_rank and result.dtype and all(type(n) is int for n in result.shape):
-        return np.empty((0, *result.shape), result.dtype)  # type: ignore[arg-type]
+    sizes = [n for n in result.shape if isinstance(n, int)]
+    if result.has_rank and result.dtype and sizes == result.shape:
+        return np.empty((0, *sizes), result.dtype)
     like = asnumpy(trial())
     return np.empty((0, *like.shape), like.dtype)
 
@@ -115,10 +116,13 @@ def _reference(node: Node, model: Model) -> Step:
     proto, lock = onnx.NodeProto.FromString(node.proto), threading.Lock()
     captured = [name for body in node.attributes.values() if type(body) is Body for name in body.captured]
     names, outputs = [*proto.input, *captured], [*filter(None, proto.output)]
-    infos = (
+    given, wanted = (
         [onnx.ValueInfoProto(name=name) for name in dict.fromkeys(each) if name] for each in (names, outputs)
     )
-    graph, opsets = onnx.helper.make_graph([proto], "node", *infos), model.opsets | {proto.domain: node.opset}
+    graph, opsets = (
+        onnx.helper.make_graph([proto], "node", given, wanted),
+        model.opsets | {proto.domain: node.opset},
+    )
 
     def reference(inputs: Sequence[Any], _explained: Any) -> Sequence[Any]:
         feeds = {name: to_host(x) for name, x in zip(names, inputs, strict=True) if name}
@@ -128,9 +132,9 @@ def _reference(node: Node, model: Model) -> Step:
         except MemoryError:
             raise
         except Exception as error:
-            given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in feeds.values() if hasattr(x, "dtype"))
+            kinds = ", ".join(f"{x.dtype}{list(x.shape)}" for x in feeds.values() if hasattr(x, "dtype"))
             raise ValueError(
-                f"cannot run {node} on {given or 'its inputs'}: {error.__cause__ or error}"
+                f"cannot run {node} on {kinds or 'its inputs'}: {error.__cause__ or error}"
             ) from error
         return [next(results) if name else None for name in proto.output]
 
@@ -146,8 +150,8 @@ def _element(optional: Any) -> Any:
 # An optional is its element, or None. The reference would wrap that in a list.
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "NonZero": lambda x: np.argwhere(asnumpy(x)).T,
-    "Optional": lambda x=None: x,
-    "OptionalHasElement": lambda x=None: np.array(x is not None),
+    "Optional": lambda *given: given[0] if given else None,
+    "OptionalHasElement": lambda *given: np.array(bool(given) and given[0] is not None),
     "OptionalGetElement": _element,
 }
 

@@ -188,8 +188,9 @@ class Translation:
             return inputs
         if node.op in ("Shape", "Size") and _type_of(inputs[0]):
             shape = inputs[0].shape[node.attributes.get("start") : node.attributes.get("end")]
-            sizes = (shape, (len(shape),)) if node.op == "Shape" else ([math.prod(shape)], ())
-            return [shapes.on_host(*sizes, np.int64)]
+            if node.op == "Size":
+                return [shapes.on_host([math.prod(shape)], (), np.int64)]
+            return [shapes.on_host(shape, (len(shape),), np.int64)]
         if node.op == "NonZero":  # exporters repeat it for each use of a mask
             first = self._searched.setdefault(id(inputs[0]), node.outputs[0])
             if first != node.outputs[0]:
