@@ -73,6 +73,8 @@ def _model_tables(on_gpu, with_inductor):
     prompts = dict.fromkeys(["smollm", "gpt2"], f"{whole.NEW_TOKENS} tokens after {whole.PROMPT}")
     title = "`generate` with a static cache, for each token"
     yield Table("generate", title, whole.generation, prompts, trainers, dtype, tolerance, at_once=1 + on_gpu)
+    narrow, title = functools.partial(whole.generation, weights="int8"), title + ", with int8 weights"
+    yield Table("generate-int8", title, narrow, prompts, (EAGER,), dtype, 0.1, on_request=on_gpu, at_once=1)
     changing = {name: text for name, text in sizes.CASES.items() if name in MODELS or not on_gpu}
     yield Table("sizes", "Changing sizes", sizes.prepare, changing, (EAGER,), dtype, tolerance, is_race=False)
     if on_gpu:  # PyTorch's default flags allow TF32 in convolutions

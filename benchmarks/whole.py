@@ -16,7 +16,7 @@ from .timing import EAGER, OURS, Trial, digest, milliseconds, on_cpu, queued, ti
 PROMPT, NEW_TOKENS = 32, 32
 
 
-def compiled(function, engine, frozen, dynamic=False):
+def compiled(function, engine, frozen, dynamic=False, **options):
     """An engine that still meets the limit of recompilations fails, where it would have run eagerly."""
     if engine == EAGER:
         return function
@@ -26,7 +26,9 @@ def compiled(function, engine, frozen, dynamic=False):
     if engine == OURS:
         from dparrays.torch.backend import compile_graph  # "dparrays" would need the package to be installed
 
-        return torch.compile(function, backend=compile_graph, dynamic=dynamic, options={"freeze": frozen})
+        return torch.compile(
+            function, backend=compile_graph, dynamic=dynamic, options=options | {"freeze": frozen}
+        )
     torch._inductor.config.freezing = frozen
     return torch.compile(function, mode="reduce-overhead", dynamic=dynamic)
 
@@ -65,7 +67,7 @@ def inference(job, samples=None):
     return timed(calls, on_cpu if job.device == "cpu" else queued)
 
 
-def generation(job):
+def generation(job, **narrow):
     """With a static cache. Inductor is left to the transformers library, which compiles only the decoding."""
     model, ids = build(job.case, job.device, getattr(torch, job.dtype))
     body, options = (
@@ -79,14 +81,13 @@ def generation(job):
         "pad_token_id": 0,
     }
     if job.engine == OURS:
-        body.forward = compiled(body.forward, OURS, frozen=True)
+        body.forward = compiled(body.forward, OURS, frozen=True, **narrow)
     generate = functools.partial(body.generate, ids[:1, :PROMPT], **options)
     for _ in range(1 if job.device == "cpu" else 3):
         logits = generate(output_logits=True, return_dict_in_generate=True).logits
     # Random weights make near ties, after which two right engines may go different ways.
-    return Trial(
-        lambda: {"first": milliseconds(generate) / NEW_TOKENS}, {"first": digest(torch.cat(logits[:2]))}
-    )
+    logits = logits[: 1 if narrow else 2]
+    return Trial(lambda: {"first": milliseconds(generate) / NEW_TOKENS}, {"first": digest(torch.cat(logits))})
 
 
 def _training_step(job, model, x):

@@ -12,6 +12,7 @@ from dparrays.graph import constants
 from tests.ops.test_int8 import rounded, uneven
 from tests.pytorch.compiling import assert_same, compiled, randn
 from tests.pytorch.support import TORCH_DEVICE
+from tests.support import FULL
 
 
 class Decoder(nn.Module):
@@ -73,3 +74,16 @@ def test_training_uses_the_floats():
 def test_bad_options(options, message):
     with pytest.raises(Exception, match=message):
         compiled(nn.ReLU(), **options)(randn(3))
+
+
+@pytest.mark.skipif(not FULL, reason="downloads 700 MB: run `make test-full`")
+@pytest.mark.parametrize("name", ["MiniLM", "SmolLM2", "ViT"])
+@torch.no_grad()
+def test_pretrained_models_stay_close_to_float32(name):
+    from benchmarks.pretrained import load
+
+    model, x = (each.to(TORCH_DEVICE) for each in load(name))
+    expected = model(x)
+    error = (compiled(model, weights="int8")(x) - expected).norm() / expected.norm()
+    print(f"{name}: {error:.2e}")
+    assert 1e-3 < error < 4e-2
