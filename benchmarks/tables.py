@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from . import array_libraries, attention, half, onnx_models, single, sizes, whole
+from . import array_libraries, attention, half, onnx_models, single, sizes, steps, whole
 from .cases import CASES
 from .layers import LAYERS
 from .models import CONVOLUTIONAL, MODELS, TRAINED, TRAINED_ON_A_GPU, TRAINED_TRANSFORMERS, TRANSFORMERS
@@ -163,6 +163,11 @@ def _program_tables(device):
     yield table(
         "programs-cold", "First calls", array_libraries.cold, peers=("JAX",), is_race=False, at_once=4
     )
+    if device == "cpu":
+        inputs = {name: case.description for name, case in steps.CASES.items()}
+        yield Table(
+            "steps", "Training steps with `dpa.grad`", steps.prepare, inputs, ("JAX",), "float32", 1e-3
+        )
 
 
 def _onnx_tables(on_gpu):
