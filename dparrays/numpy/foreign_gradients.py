@@ -28,8 +28,13 @@ def of_call(t: Tracer, node: Foreign, grads: list[Value | None], active: Contain
     target, graph = node.target, t.graph
     holes = [x for x in leaves(target.arguments, Hole) if type(x) is Hole]
     rule = _RULES.get(target.name)
-    if not rule or any(grads[:-1]) or any(x.masked_axis is not None for x in holes):
-        raise NoRuleError(f"{node.name} of a selection" if rule and not any(grads[:-1]) else node.name)
+    by_phase = any(grads[:-1]) and target.results[0].dtype in PART_TYPES  # of `slogdet`. A real sign is flat.
+    if not rule or by_phase:
+        raise NoRuleError(node.name)
+    if any(x.masked_axis is not None for x in holes):
+        raise NoRuleError(f"{node.name} of a selection")
+    if not grads[-1]:
+        return
 
     def stand_in(x: Any, dtype: str) -> Traced:
         return Traced.new(t, split(graph, x) if dtype in PART_TYPES else x)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 import pickle
 
 import numpy as np
@@ -271,7 +272,7 @@ TWICE = {
         [ROWS, (8, 8), (8,)],
     ),
     "solve": _in_both(
-        lambda xp, a, b: xp.linalg.solve(a, b) * xp.linalg.slogdet(a)[1][:, None], (2, 3, 3), (3,)
+        lambda xp, a, b: xp.linalg.solve(a, b) * math.prod(xp.linalg.slogdet(a))[:, None], (2, 3, 3), (3,)
     ),
     "rfft": _in_both(lambda xp, x: xp.fft.irfft(xp.fft.rfft(x, 10) ** 2, 7), ROWS),
     "sort": (lambda x: np.sort(x, 1) ** 2, lambda x: x.sort(1)[0] ** 2, [ROWS]),

@@ -1,18 +1,21 @@
-"""A primitive's slope as a formula of primitives, which can be differentiated in turn.
+"""Kernel code as a formula of primitives: it runs with an emitter that notes steps in place of instructions.
 
-The table has slopes as kernel code. Here that code runs with an emitter that notes steps in place of code.
+The table of primitives has its slopes as such code. As formulas, they can be differentiated in turn.
 """
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 from ...language import Vec
 from ...language.values import EMITTER
-from ...scalars.formulas import Formula, Steps
+from ...scalars.formulas import Formula, Steps, restricted
 from ...scalars.primitives import PRIMITIVES
+from ..builder import Graph
+from ..nodes import Value
 
 _NAMES = {"div": "truediv", "and_": "logical_and", "or_": "logical_or", "xor": "logical_xor"}
 _NAMES |= {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
@@ -23,6 +26,13 @@ _LARGEST_EXPONENTS = {"float32": 80.0, "float64": 700.0}
 class _Recorder:
     def __init__(self, real: str) -> None:
         self.steps, self.real, self.target = Steps(), real, SimpleNamespace(real=real)
+
+    def run(self, code: Callable[..., Any], places: Iterable[int]) -> Any:
+        token = EMITTER.set(self)  # type: ignore[arg-type]
+        try:
+            return code(*(Vec(at, "real", 1) for at in places))
+        finally:
+            EMITTER.reset(token)
 
     def place(self, x: Any) -> int:
         return x.code if isinstance(x, Vec) else self.steps.add("number", self.real, detail=float(x))
@@ -50,15 +60,33 @@ class _Recorder:
         return self.builtin("exp", self.builtin("minimum", x, _LARGEST_EXPONENTS[self.real]))
 
 
+def slope(name: str, by: int, *operands: Vec) -> Vec:
+    """For recorded code: the table's, as one step."""
+    recorder: Any = EMITTER.get()
+    return Vec(recorder.steps.apply(name, recorder.real, *map(recorder.place, operands), slope=by), "real", 1)
+
+
+def as_node(graph: Graph, code: Callable[..., Vec], operands: Sequence[Any], dtype: str) -> Value:
+    """Of values and numbers. As one node, it can become an epilogue whole."""
+    recorder, arrays = _Recorder(dtype), [*dict.fromkeys(x for x in operands if isinstance(x, Value))]
+    noted, steps = recorder.steps, Steps()
+    places = [
+        noted.input(arrays.index(x), x.dtype)
+        if isinstance(x, Value)
+        else noted.add("number", dtype, detail=x)
+        for x in operands
+    ]
+    result = recorder.run(code, places).code
+    formula, used = restricted(tuple(noted.steps), [result])
+    (result,) = steps.splice(formula, [steps.input(i, arrays[at].dtype) for i, at in enumerate(used)])
+    return graph.formula([arrays[at] for at in used], steps, result, dtype)
+
+
 @functools.cache
 def slope_of(name: str, by: int, count: int, real: str = "float32") -> Formula | float | None:
     """By one of `count` operands: a formula of them all, a constant, or None if the table has none."""
     slopes, recorder = PRIMITIVES[name].slopes, _Recorder(real)
     if by >= len(slopes):
         return None
-    token = EMITTER.set(recorder)  # type: ignore[arg-type]
-    try:
-        slope = slopes[by](*(Vec(recorder.steps.input(i, real), "real", 1) for i in range(count)))
-    finally:
-        EMITTER.reset(token)
-    return recorder.steps.finish(slope.code) if isinstance(slope, Vec) else float(slope)
+    found = recorder.run(slopes[by], (recorder.steps.input(i, real) for i in range(count)))
+    return recorder.steps.finish(found.code) if isinstance(found, Vec) else float(found)
