@@ -16,6 +16,7 @@ from .terms import Term
 from .views import broadcast_shapes
 
 PART_TYPES = {"complex64": "float32", "complex128": "float64"}
+_FAR = 40.0  # beyond it, sinh and cosh are half of an exponential
 _LARGEST_WHOLE_POWER = 99  # as in NumPy, which takes logarithms beyond it
 
 
@@ -101,13 +102,18 @@ def _product(a: Term, b: Term, c: Term, d: Term) -> _Complex:
     return a * c - b * d, a * d + b * c
 
 
+def _fused_product(a: Term, b: Term, c: Term, d: Term) -> _Complex:
+    """As NumPy's vector loops have it: of two products that overflow, one does not count."""
+    return a.linear(c, (b * d).neg()), a.linear(d, b * c)
+
+
 def _quotient(a: Term, b: Term, c: Term, d: Term) -> _Complex:
     """Smith's, which overflows only where the quotient does."""
     if isinstance(d.value, float) and not d.value:
         return (a + b * 0.0) / c, (b - a * 0.0) / c
     is_flat = c.abs().ge(d.abs())
     large, small = is_flat.select(c, d), is_flat.select(d, c)
-    is_zero = large.eq(0.0)
+    is_zero = large.eq(0.0).logical_and(small.eq(0.0))
     ratio = is_zero.select(0.0, small / large)
     scale = is_zero.select(math.inf, (large + small * ratio).reciprocal())
     real, imag = is_flat.select(a + b * ratio, a * ratio + b), is_flat.select(b - a * ratio, b * ratio - a)
@@ -123,14 +129,38 @@ def _root(a: Term, b: Term) -> _Complex:
     return is_far.select(math.inf, real), is_far.select(b, imag)
 
 
-def _times(factor: Term, large: Term) -> Term:
-    """A zero stays one, even if the other has overflowed."""
-    return factor.eq(0.0).select(large.isfinite().select(large, 1.0), large) * factor
+def _tamed(large: Term, factor: Term) -> Term:
+    """To multiply the factor by, so that a zero stays one even if the other has overflowed."""
+    return factor.eq(0.0).select(large.isfinite().select(large, 1.0), large)
+
+
+def _grown(factor: Term, root: Term) -> Term:
+    """`factor * root ** 2`, which may be finite although the square is not."""
+    root = _tamed(root, factor)
+    return factor * root * root
+
+
+def _turn(angle: Term, growth: Term) -> _Complex:
+    """Its cosine and sine. With infinite growth, one part is infinite or zero even at no definite angle."""
+    return growth.isinf().select(_tamed(angle.cos(), angle.like(0.0)), angle.cos()), angle.sin()
 
 
 def _exp(a: Term, b: Term) -> _Complex:
-    size = a.exp()
-    return size * b.cos(), _times(b.sin(), size)
+    root, (cosine, sine) = (a * 0.5).exp(), _turn(b, a)
+    return cosine * root * root, _grown(a.eq(-math.inf).select(_tamed(sine, root), sine), root)
+
+
+def _hyperbolic(a: Term, of_sinh: Term, of_cosh: Term) -> _Complex:
+    """`sinh(a)` and `cosh(a)`, each times its factor."""
+    is_far, root = a.abs().ge(_FAR), (a.abs() * 0.5).exp()
+    odd = _tamed(a.sinh(), of_sinh) * _tamed(of_sinh, a)
+    far_odd, far_even = _grown(of_sinh * a.like(0.5).copysign(a), root), _grown(of_cosh * 0.5, root)
+    return is_far.select(far_odd, odd), is_far.select(far_even, _tamed(a.cosh(), of_cosh) * of_cosh)
+
+
+def _cosine(a: Term, b: Term) -> _Complex:
+    odd, even = _hyperbolic(b, *_turn(a, b)[::-1])
+    return even, odd.neg()
 
 
 def _log(a: Term, b: Term) -> _Complex:
@@ -141,6 +171,8 @@ def _power(a: Term, b: Term, c: Term, d: Term) -> _Complex:
     exponent = c.value if isinstance(c.value, float) and d.value == 0 else math.nan
     if exponent == 0.5:
         return _root(a, b)
+    if exponent == 2:
+        return _fused_product(a, b, a, b)
     if not exponent or exponent % 1 or abs(exponent) > _LARGEST_WHOLE_POWER:
         real, imag = _exp(*_product(*_log(a, b), c, d))
         of_zero, is_zero = (c * -1.0).ge(0.0).select(math.nan, 0.0), a.eq(0.0).logical_and(b.eq(0.0))
@@ -163,23 +195,23 @@ def _reciprocal(a: Term, b: Term) -> _Complex:
 _FUNCTIONS: dict[str, Callable[..., _Complex | Term]] = {
     "add": lambda a, b, c, d: (a + c, b + d),
     "subtract": lambda a, b, c, d: (a - c, b - d),
-    "multiply": _product,
+    "multiply": _fused_product,
     "divide": _quotient,
     "power": _power,
     "positive": lambda a, b: (a, b),
     "negative": lambda a, b: (a.neg(), b.neg()),
     "conjugate": lambda a, b: (a, b.neg()),
-    "square": lambda a, b: _product(a, b, a, b),
+    "square": lambda a, b: _fused_product(a, b, a, b),
     "reciprocal": _reciprocal,
     "absolute": lambda a, b: a.hypot(b),
     "rint": lambda a, b: (a.rint(), b.rint()),
     "sqrt": _root,
     "exp": _exp,
     "log": _log,
-    "sin": lambda a, b: (_times(a.sin(), b.cosh()), a.cos() * b.sinh()),
-    "cos": lambda a, b: (a.cos() * b.cosh(), _times(a.sin(), b.sinh()).neg()),
-    "sinh": lambda a, b: (a.sinh() * b.cos(), _times(b.sin(), a.cosh())),
-    "cosh": lambda a, b: (a.cosh() * b.cos(), _times(b.sin(), a.sinh())),
+    "sin": lambda a, b: _hyperbolic(b, *_turn(a, b))[::-1],
+    "cos": _cosine,
+    "sinh": lambda a, b: _hyperbolic(a, *_turn(b, a)),
+    "cosh": lambda a, b: _hyperbolic(a, *_turn(b, a)[::-1])[::-1],
     "equal": lambda a, b, c, d: a.eq(c).logical_and(b.eq(d)),
     "not_equal": lambda a, b, c, d: a.ne(c).logical_or(b.ne(d)),
     "isnan": lambda a, b: a.isnan().logical_or(b.isnan()),

@@ -50,6 +50,8 @@ class Compiled:
         self.extents = [
             _Extent(spec, values[at].dtype.itemsize) for spec, at in zip(specs, self.positions, strict=True)
         ]
+        self.apart: list[int] = []  # the latest addresses at which no written array overlapped another
+        self.tensors_written = [i for i in self.written if hasattr(values[self.positions[i]], "detach")]
         self.on_device = bool(tracer.lessons.place)
         self.as_tensors = not self.on_device and any(spec.host_tensor for spec in specs)
         self.fetches = not self.on_device and not tracer.on_host
@@ -64,6 +66,7 @@ class Compiled:
             on_host if tracer.on_host else self.place.empty,
             not (self.as_tensors and tracer.on_host),
         )
+        tracer.failures.keep_unused_checks()
         shorten_sorts(graph, tracer.place.reads_host_memory)
         self.program = JitProgram(
             Schedule(graph, tracer.place, tracer.on_host, unaligned), new_array, complex_outputs, is_plain
@@ -81,8 +84,9 @@ class Compiled:
     def __call__(self, values: list[Any], arrays: list[tuple[Any, int, Spec]], numbers: list[Any]) -> Any:
         """`values` and `arrays` are from the guard, and `numbers` from the tape."""
         memories: list[Any] = [*arrays, *self.fixed]
-        if self.written:
+        if self.written and (addresses := [x[1] for x in arrays]) != self.apart:
             self._check_apart(arrays)
+            self.apart = addresses
         for i in self.moved:
             memories[i] = moved(arrays[i][0], arrays[i][2], self.place)
         if not self.program.is_loaded:
@@ -92,7 +96,7 @@ class Compiled:
         self.place.await_operands(self.on_device)
         read = [memories[i] for i in self.read]
         outputs = self.program.run([x[0] for x in read], [x[1] for x in read], numbers)
-        for i in self.written:
+        for i in self.tensors_written:
             note_write(arrays[i][0])
         if self.fetches:
             outputs = [y if y is None else self._fetched(y) for y in outputs]

@@ -9,10 +9,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ..graph.complexes import each
-from ..graph.nodes import Value
+from ..graph.nodes import Elementwise, Foreign, Value
 from ..graph.reductions import reduced
 from ..layout import memory_order
 from .arrays import Traced
+from .masks import same_values
 
 if TYPE_CHECKING:
     from .tracer import Tracer
@@ -49,6 +50,21 @@ class Failures:
         holds = self._holds(*expected)
         value = each(lambda x: t.graph.map("select", holds, x, 0, dtype=x.dtype), y.value)
         return Traced.new(t, value, memory_order(y.layout), y.is_scalar)
+
+    def keep_unused_checks(self) -> None:
+        """NumPy raises even if a result is empty or never used. So such checks get their own outputs."""
+        t, graph = self.tracer, self.tracer.graph
+        needed, checks = {*graph.outputs}, list[Value]()
+        for node in reversed(graph.nodes):
+            if isinstance(node, Foreign) or any(y.size and y in needed for y in node.outputs):
+                needed.update(node.inputs)
+            if isinstance(node, Elementwise) and node.sole_step[0] == "check":
+                checks += (y for y in node.outputs if y.size)
+        for y in [y for y in checks if y not in needed]:
+            is_known = y.constant and not t.sources([y])  # and has been checked while tracing
+            if not is_known and not any(same_values(y, other) for other in checks if other in needed):
+                needed.add(y)
+                graph.output(reduced(graph, y, "max", tuple(range(len(y.shape))), False) if y.shape else y)
 
     def _holds(self, integers: Value, allowed: range, rule: str, error: type[Exception]) -> Value:
         graph, x = self.tracer.graph, self.tracer.graph.cast(integers, "int64")

@@ -170,7 +170,9 @@ def _getitem(t: Tracer, a: Any, given: Any) -> Any:
     indices, shape, model = _indices(t, index)
     rest = [at for at in memory_order(view.layout) if not axis <= at < axis + len(arrays)]
     if rest and all(type(x) is Traced and x.is_scalar for x in arrays):
-        return view.seen(Pick(tuple(indices)))
+        row = view.seen(Pick(tuple(indices)))
+        _ = row.value  # which checks the indices, even if nothing reads it
+        return row
     if model is None and _picks_from_each_row(view, arrays) and (columns := indices[-1]):
         columns = t.graph.reshape(columns, (*columns.shape, 1))
         y = Traced(t, each(indexing.take_along_axis, t.graph, view.value, -1, columns))

@@ -90,15 +90,21 @@ def holds_data(kind: type) -> bool:
     return is_users(kind) or (is_pure(kind) and bool(_DATA.match(name_of(kind))))
 
 
+def has_attributes(kind: Any, *_unused: Any) -> bool:
+    """Whether an enum or its members have any but the module's own."""
+    members = kind._member_map_
+    names = vars(kind).keys() - members.keys()
+    return not all(name[0] == name[-1] == "_" for name in names.union(*map(vars, members.values())))
+
+
 def _is_immutable(kind: Any) -> bool:
     """An enum with methods, attributes or arrays is mirrored like any class: those may see changes."""
     if issubclass(kind, enum.Enum) and is_users(kind):
         parts = (x for base in kind.__mro__ if is_users(base) for x in vars(base).values())
         functions = (getattr(x, "fget", None) or getattr(x, "__func__", x) for x in parts)
         has_code = any(type(x) is types.FunctionType and is_users(x) for x in functions)
-        has_attributes = any(not name.endswith("_") for member in kind for name in vars(member))
-        return not has_code and not has_attributes and is_plain(tuple(member.value for member in kind))
-    if issubclass(kind, ATOMS) and is_users(kind):
+        return not has_code and not has_attributes(kind) and is_plain(tuple(member.value for member in kind))
+    if is_users(kind) and (issubclass(kind, ATOMS) or kind.__dictoffset__):
         return False
     return issubclass(kind, _IMMUTABLE) or bool(_IMMUTABLE_BY_NAME.match(name_of(kind)))
 

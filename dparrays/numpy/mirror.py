@@ -12,14 +12,17 @@ from __future__ import annotations
 
 import abc
 import builtins
+import enum
 import functools
 import operator
+import random
 import sys
 from collections import defaultdict, deque
 from collections.abc import Callable
 from types import (
     BuiltinFunctionType,
     CellType,
+    CodeType,
     FunctionType,
     MappingProxyType,
     MethodType,
@@ -33,14 +36,13 @@ import numpy as np
 
 from ..arrays import DESCRIBERS
 from ..language import Kernel
-from ..planning.selector import thread_state
-from .libraries import ATOMS, Opaque, holds_data, is_plain, is_setting, is_users
+from .libraries import ATOMS, Opaque, has_attributes, holds_data, is_plain, is_setting, is_users, name_of
 from .mistakes import ARRAY_LIBRARIES, refusal
 from .namespaces import LazyAttribute, LazyDataAttribute, LazyDict, Names, Scope, Unset, is_same, whole
 from .objects import COMPOUNDS, MEMBERS, can_be_copied, native_base, slots_of
 from .offers import ArrayClass, offer
 from .passing import BUILTINS, TypeOfStandIns
-from .reads import MISSING
+from .reads import MISSING, cell_contents, decimal_context, detached, identity, untraced
 from .scalars import known
 
 if TYPE_CHECKING:
@@ -54,37 +56,8 @@ _PLAIN_MODULES = ("math", "cmath", "operator", "itertools")  # all of whose name
 _NOT_COPIED = ("__dict__", "__weakref__", "__slots__", "__del__", "__init_subclass__", "_abc_impl")
 _WHOLE = ("__dict__", "__getstate__", "__reduce__", "__reduce_ex__")  # these read every attribute
 _TORCH_MEMBERS = ("_parameters", "_buffers", "_modules")
+_SAMPLERS = ("statistics.NormalDist", "statistics.kde_random")  # pure, but for their draws
 _CURE = "write into an array with `[...] =`, or return the new value"
-
-
-def _contents(cell: CellType, _name: None = None, empty: Any = MISSING) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return empty
-
-
-def _untraced(function: Callable[..., Any], call: tuple[Any, Any], _default: Any = None) -> Any:
-    """For filling a cache, whose contents outlive the trace."""
-    tracer, thread_state.tracer = thread_state.tracer, None
-    try:
-        return function(*call[0], **dict(call[1]))
-    finally:
-        thread_state.tracer = tracer
-
-
-def _detached(tensor: Any, _name: None, _default: Any) -> Any:
-    return tensor.detach()
-
-
-def _decimal_context(_function: Any, _name: None, _default: Any) -> str:
-    context = sys.modules["decimal"].getcontext().copy()
-    context.clear_flags()
-    return repr(context)
-
-
-def _identity(thing: Any, _name: None, _default: Any) -> int:
-    return id(thing)
 
 
 class Mirror:
@@ -97,6 +70,7 @@ class Mirror:
         self._scopes: dict[int, Scope] = {}  # likewise
         self._classes: dict[type, type] = {}
         self._attributes: dict[int, Names] = {}  # by a copy's id
+        self._enums: set[type] = set()
         self._unfilled: list[tuple[int, CellType]] = []
         self._builtins = BUILTINS | {"id": self._id, "__import__": self._import}
 
@@ -117,8 +91,20 @@ class Mirror:
         return self._note(at, self._copy(at, is_argument))
 
     def _setting(self, real: Any) -> Any:
-        if "decimal" in (type(real).__module__, getattr(real, "__module__", "")):
-            self.reads.setting(self.reads.one(_decimal_context, 0, None))
+        kind = real if isinstance(real, type) else type(real)
+        if "decimal" in (getattr(real, "__module__", ""), *(base.__module__ for base in kind.__mro__)):
+            self.reads.setting(self.reads.one(decimal_context, 0, None))
+        if issubclass(kind, enum.Enum) and is_users(kind) and kind not in self._enums:  # it may gain some
+            self._enums.add(kind)
+            self.reads.setting(self.reads.one(has_attributes, self.reads.root(kind), None))
+            cause = f"it assigns to an attribute of the enum {kind.__name__}; {_CURE}"
+            self.watchers.append(lambda: cause if has_attributes(kind) else None)
+        if name_of(real) in _SAMPLERS:
+            state, draws = (
+                random.getstate(),
+                "it draws random numbers without a seed; pass them as an argument",
+            )
+            self.watchers.append(lambda: None if random.getstate() == state else draws)
         if real is np.ndarray and self.tracer.lessons.calls_array_class:
             return ArrayClass
         return TypeOfStandIns if real is type else offer(real)
@@ -170,20 +156,24 @@ class Mirror:
         return array
 
     def detached(self, at: int) -> Any:
-        return self.of(self.reads.one(_detached, at, None))
+        return self.of(self.reads.one(detached, at, None))
 
     def _function(self, at: int) -> Any:
         real, reads = self.reads.values[at], self.reads
         code, scope, defaults, keywords, attributes, closure = reads.many(_FUNCTION, at)
         places = reads.many(tuple.__iter__, closure) if real.__closure__ else ()
         if is_users(real):
+            if _names(real.__code__, "__subclasses__"):
+                raise refusal(
+                    f"{real.__qualname__} uses `__subclasses__`, whose answer may change; pass the classes"
+                )
             cells, names = dict.fromkeys(places), self._scope(scope)
         else:  # a library's decorator, in which only the user's function is replaced
             wrapped, names = getattr(reads.setting(at), "__wrapped__", MISSING), real.__globals__
             cells = {
                 cell: None
                 for cell in places
-                if wrapped is not MISSING and _contents(reads.values[cell]) is wrapped
+                if wrapped is not MISSING and cell_contents(reads.values[cell]) is wrapped
             }
             if not cells or not is_users(wrapped):
                 return Opaque(real)
@@ -210,10 +200,10 @@ class Mirror:
         return cell
 
     def _fill(self, at: int, cell: CellType) -> None:
-        if (value := self.of(self.reads.one(_contents, at, None))) is not MISSING:
+        if (value := self.of(self.reads.one(cell_contents, at, None))) is not MISSING:
             cell.cell_contents = value
         cause = f"it assigns to a variable of an enclosing function; {_CURE}"
-        self.watchers.append(lambda: None if is_same(_contents(cell), value) else cause)
+        self.watchers.append(lambda: None if is_same(cell_contents(cell), value) else cause)
 
     def _scope(self, at: int) -> Scope:
         real = self.reads.values[at]
@@ -238,7 +228,7 @@ class Mirror:
     def _id(self, thing: Any) -> int:
         if id(thing) not in self.origins:
             return id(thing)
-        return self.reads.setting(self.reads.one(_identity, self.origins[id(thing)][0], None))  # type: ignore[no-any-return]
+        return self.reads.setting(self.reads.one(identity, self.origins[id(thing)][0], None))  # type: ignore[no-any-return]
 
     def _import(self, *arguments: Any) -> Any:
         return self.of(self.reads.root(__import__(*arguments)))
@@ -250,7 +240,7 @@ class Mirror:
             call = known(args), known(tuple(kwargs.items()))
             if not is_plain(call):
                 raise refusal("a cached function may be given only numbers and strings; call it outside")
-            return self.of(self.reads.one(_untraced, at, call))
+            return self.of(self.reads.one(untraced, at, call))
 
         self.reads.setting(at)
         return cached
@@ -378,7 +368,7 @@ class Mirror:
             if is_module or name in slots:
                 return self.of(reads.one(getattr, at, name), is_argument)
             if any(type(vars(base).get(name)) is functools.cached_property for base in kind.__mro__):
-                _untraced(getattr, ((reads.values[at], name), ()))
+                untraced(getattr, ((reads.values[at], name), ()))
             return MISSING if table is None else self.of(reads.one(dict.get, table, name), is_argument)
 
         def every() -> list[str]:
@@ -391,6 +381,11 @@ class Mirror:
         if _has_own_lookup(kind) or (hasattr(kind, "__getattr__") and is_users(kind.__getattr__)):
             self._note(at, copy)
             names.load_all()
+
+
+def _names(code: CodeType, name: str) -> bool:
+    inner = (x for x in code.co_consts if type(x) is CodeType)
+    return name in (*code.co_names, *code.co_consts) or any(_names(x, name) for x in inner)
 
 
 def _has_own_lookup(kind: type) -> bool:

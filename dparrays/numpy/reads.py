@@ -10,12 +10,15 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import sys
 from collections.abc import Callable, Iterable
 from operator import attrgetter, itemgetter
+from types import CellType
 from typing import Any, NamedTuple
 
 from ..arrays import DESCRIBERS, LazyTensorError
 from ..backends.place import Spec
+from ..planning.selector import thread_state
 
 MISSING: Any = object()  # in place of an attribute or a variable that is not there
 # How to read, from which position, and either a name or the list's length after all the members.
@@ -124,6 +127,39 @@ class Reads:
     def guard(self) -> Guard:
         groups = self.equal, self.spelled, self.objects, self.arrays, self.contents, self.frozen
         return Guard(tuple(self.steps), Checks(*(tuple(dict.fromkeys(group)) for group in groups)))
+
+
+# Further ways to read, which are called as `getattr` is.
+
+
+def cell_contents(cell: CellType, _name: None = None, empty: Any = MISSING) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return empty
+
+
+def untraced(function: Callable[..., Any], call: tuple[Any, Any], _default: Any = None) -> Any:
+    """For filling a cache, whose contents outlive the trace."""
+    tracer, thread_state.tracer = thread_state.tracer, None
+    try:
+        return function(*call[0], **dict(call[1]))
+    finally:
+        thread_state.tracer = tracer
+
+
+def detached(tensor: Any, _name: None, _default: Any) -> Any:
+    return tensor.detach()
+
+
+def decimal_context(_function: Any, _name: None, _default: Any) -> str:
+    context = sys.modules["decimal"].getcontext().copy()
+    context.clear_flags()
+    return repr(context)
+
+
+def identity(thing: Any, _name: None, _default: Any) -> int:
+    return id(thing)
 
 
 def _itself(_source: Any, thing: Any, _default: Any) -> Any:

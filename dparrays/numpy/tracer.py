@@ -167,7 +167,7 @@ class Tracer:
                 sources |= x.sources
             elif type(x) is Masked or (type(x) is Traced and not x.is_known):
                 arrays += (x.mask,) if type(x) is Masked else complexes.parts(x.value)
-        sources |= self._sources(arrays)
+        sources |= self.sources(arrays)
         on_host = all(isinstance(values[at], (np.ndarray, Frozen)) for at in sources - self._floats)
         if not on_host or sources & self._arguments.keys():
             return
@@ -184,7 +184,7 @@ class Tracer:
             self.is_abandoned = True
             raise Again
 
-    def _sources(self, left: list[Value]) -> set[int]:
+    def sources(self, left: list[Value]) -> set[int]:
         """The positions of the caller's arrays that these are made from."""
         met = {*left}
         while left:

@@ -257,7 +257,9 @@ _ACTIVATIONS = {
         cheap=True,
     ),
     "hardtanh": _named(lang.clamp, f.between, defaults=(-1.0, 1.0), cheap=True),
-    "linear": _named(lang.fma, lambda _v, m, _n: m, torch="", defaults=(1.0, 0.0), cheap=True),
+    "linear": _named(
+        lang.fma, lambda _v, m, _n: m, lambda v, *_: v, _one, torch="", defaults=(1.0, 0.0), cheap=True
+    ),
     "elu": _named(_elu, _elu_slope, defaults=(1.0,)),
     "selu": _named(
         lambda v, m, n: n * _elu(v, m),

@@ -252,6 +252,36 @@ def test_complex_arithmetic_at_special_values_and_extreme_sizes():
         np.testing.assert_allclose(dpa.asnumpy(ours), theirs, 1e-14)
 
 
+@pytest.mark.parametrize("function", [np.exp, lambda z: z**2, *[np.sin, np.cos, np.sinh, np.cosh] * FULL])
+def test_complex_functions_overflow_only_where_numpys_do(function):
+    parts = [0.0, 1.5, 709.9, -711.0, 1e-200, np.inf, -np.inf, np.nan]
+    z = np.array([complex(a, b) for a in parts for b in parts])
+    found, expected = dpa.asnumpy(dpa.jit(function)(on_device(z))), plainly(function, (z,))[0]
+    if function not in (np.exp, np.sin, np.cos, np.sinh, np.cosh):  # without FMA, a product gives inf - inf
+        found, expected = (np.where(abs(z.real) == abs(z.imag), 0, y) for y in (found, expected))
+        assert dpa.asnumpy(dpa.jit(function)(on_device(np.full(z.shape, 1e200 + 1e200j))))[0].real == -np.inf
+    has_signs = np.repeat(~np.isnan(expected), 2)  # C leaves open that of an infinity beside NaN
+    found, expected = (np.where(has_signs, y.view(float), abs(y.view(float))) for y in (found, expected))
+    np.testing.assert_allclose(found, expected, 1e-12)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, k: x[k].shape,
+        lambda x, k: x[k][:0],
+        lambda x, k: x[:, :0][k],
+        lambda x, k: x[k[0]].ndim,
+        lambda x, k: np.add.at(x.copy(), k, 1),
+    ],
+)
+def test_a_bad_index_is_an_error_even_if_its_result_is_empty_or_unused(function):
+    jitted, x = dpa.jit(function), on_device(np.ones((3, 2)))
+    jitted(x, on_device(np.array([2, 0])))
+    with pytest.raises(IndexError):
+        jitted(x, on_device(np.array([3, 0])))
+
+
 def test_large_new_arrays_are_neither_stored_nor_read():
     def function(x):
         a, b = np.meshgrid(np.arange(len(x)), np.arange(len(x)))

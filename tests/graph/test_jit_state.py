@@ -16,6 +16,7 @@ import math
 import os
 import random
 import re
+import statistics
 import sys
 import time
 import types
@@ -364,6 +365,30 @@ def test_a_slices_array_and_the_decimal_context_are_seen():
         part.start[...] = start
         with decimal.localcontext(decimal.Context(digits)):
             assert function() == plain()
+
+
+def test_an_enum_that_gains_attributes_is_seen():
+    mode = enum.Enum("Mode", "ONLY")
+    function = dpa.jit(lambda member=mode.ONLY: (getattr(member, "gain_", 0), getattr(mode, "gain", 0)))
+    assert function() == (0, 0)
+    mode.gain = 1
+    assert function() == (0, 1)
+    mode.ONLY.gain_ = 2
+    assert function() == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda: len(Plain.__subclasses__()), "__subclasses__"),
+        (lambda: statistics.NormalDist().samples(1), "random numbers without a seed"),
+    ],
+)
+def test_hidden_state_of_pure_libraries_is_refused(function, cause):
+    with pytest.raises(TypeError, match=cause):
+        dpa.jit(function)()
+    seeded = lambda: statistics.NormalDist().samples(1, seed=0)  # noqa: E731
+    assert dpa.jit(seeded)() == seeded()
 
 
 def test_what_is_added_or_removed_is_seen():
