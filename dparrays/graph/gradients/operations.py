@@ -28,7 +28,7 @@ from .rules import Active, Flows, NoRuleError, summed_to
 def decomposed(graph: Graph, node: Operation) -> Sequence[Value] | None:
     """The same results, in a form that leaves the backward pass what it needs."""
     declaration, options, operands = node.declaration, node.options, node.operands
-    kept, gradient = declaration.kept, declaration.gradient
+    kept = declaration.kept
     if node.name == "reorder":
         source, target = (
             Layout.parse(options[n], len(operands["x"].shape)).present for n in ("source", "target")
@@ -42,12 +42,7 @@ def decomposed(graph: Graph, node: Operation) -> Sequence[Value] | None:
     if is_function or (node.name in PRODUCTS and not is_plain(node)):  # or the product would be made again
         results = graph.results(declaration, operands | options | {"activation": None, "residual": None})
         results["out"] = graph.activate(results["out"], options["activation"], operands.get("residual"))
-    elif (
-        kept
-        and gradient
-        and not options[kept.option]
-        and (kept.as_saved or {*kept.results} & {*gradient.reads})
-    ):
+    elif kept and declaration.gradient and not options[kept.option]:
         results = graph.results(declaration, operands | options | {kept.option: True})
     else:
         return None
@@ -97,24 +92,12 @@ def _as_declared(graph: Graph, node: Operation, grads: dict[str, Value], active:
         raise NoRuleError(f"dparrays.{node.name} with `lengths` and a function as its activation")
     if lacking := [*(grads.keys() - gradient.seeds), *({*wanted} - {*gradient.operands})]:
         raise NoRuleError(f"the `{lacking[0]}` of dparrays.{node.name}")
-    results = {name: _Rows(graph, y) for name, y in zip(node.results, node.outputs, strict=True)}
+    results = dict(zip(node.results, node.outputs, strict=True))
     operands, options = declaration.backward_call(given, node.options, results, grads, wanted)
-    found = graph.results(
-        gradient.backward, {n: getattr(x, "value", x) for n, x in operands.items()} | options
-    )
+    found = graph.results(gradient.backward, operands | options)
     yield from ((given[name], found[f"{name} gradient"]) for name in wanted)
     if by_stats:
         yield from statistics.of_given(graph, node, found["x gradient"])
-
-
-class _Rows:
-    """A value that can be indexed, as a declaration takes apart the results that it has kept."""
-
-    def __init__(self, graph: Graph, value: Value) -> None:
-        self.graph, self.value, self.shape = graph, value, value.shape
-
-    def __getitem__(self, row: int) -> _Rows:
-        return _Rows(self.graph, statistics.row_of(self.graph, self.value, row))
 
 
 def _of_linear(graph: Graph, node: Operation, grad: Value, active: Active) -> Flows:

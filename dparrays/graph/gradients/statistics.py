@@ -10,7 +10,7 @@ from ..terms import Term
 from .rules import Flows, summed_to
 
 
-def row_of(graph: Graph, table: Value, row: int) -> Value:
+def _row(graph: Graph, table: Value, row: int) -> Value:
     return graph.reshape(graph.cut(table, 0, range(row, row + 1)), table.shape[1:])
 
 
@@ -51,8 +51,8 @@ class _Groups:
 def of_moments(graph: Graph, node: Operation, grad: Value) -> Value:
     """That of x. The rows are the mean, what rounding took from it, the variance and its root."""
     groups, results = _Groups(graph, node), dict(zip(node.results, node.outputs, strict=True))
-    by_mean, _, by_var, by_root = (groups.spread(row_of(graph, grad, row)) for row in range(4))
-    mean, remainder, _, root = (groups.spread(row_of(graph, results["moments"], row)) for row in range(4))
+    by_mean, _, by_var, by_root = (groups.spread(_row(graph, grad, row)) for row in range(4))
+    mean, remainder, _, root = (groups.spread(_row(graph, results["moments"], row)) for row in range(4))
     by_deviation = by_var * 2.0 + root.eq(0.0).select(0.0, by_root / root)
     flow = by_mean + by_deviation * (groups.term(groups.x) - mean - remainder)
     return groups.within_lengths(flow / groups.spread(results["count"]))
