@@ -8,15 +8,17 @@ from collections.abc import Callable
 from typing import Any
 
 from ...dtypes import FLOAT_TYPES
-from ...graph.nodes import Value
+from ...graph.nodes import Reduction, Value
+from ...graph.passes.matching import step_of, unexpanded
 from ...graph.views import broadcast_shapes
+from ...ops.softmax import LOG_SOFTMAX
 from ...scalars.primitives import PRIMITIVES
 from ..table import Unsupported, graph_type, handler
 from ..translation import Translation
 from .common import chosen, operands, scalar, unless_all
 
 _SAME_NAMES = """Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor HardSwish
-IsNaN Log Log1p Mish Mul Neg Reciprocal Relu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Tan Tanh"""
+IsNaN Log Log1p Mish Mul Neg Reciprocal Relu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh"""
 _PRIMITIVES = {name: name.lower() for name in _SAME_NAMES.split()}
 _PRIMITIVES |= {name: f"logical_{name.lower()}" for name in ("And", "Or", "Xor", "Not")}
 _PRIMITIVES |= {f"Bitwise{name}": f"bitwise_{name.lower()}" for name in ("And", "Or", "Xor")}
@@ -77,6 +79,24 @@ def activation(t: Translation, x: Value, **attributes: Any) -> Value:
 def variadic(t: Translation, *values: Value) -> Value:
     y = functools.reduce(functools.partial(apply, t, _VARIADIC[t.node.op]), values)
     return t.graph.map("truediv", y, len(values)) if t.node.op == "Mean" else y
+
+
+@handler("Sub")
+def subtract(t: Translation, a: Value, b: Value) -> Value:
+    """A log-softmax that is spelled out would lose the digits of a result near zero."""
+    name, logged = step_of(b)
+    total = logged[0].node if name == "log" else None
+    if isinstance(total, Reduction) and total.kind == "sum" and len(total.axes) == 1:
+        (powers,), (axis,), (name, terms) = total.inputs, total.axes, step_of(a)
+        top = getattr(unexpanded(terms[1]), "node", None) if name == "sub" else None
+        is_shifted = isinstance(top, Reduction) and (top.kind, top.axes, top.inputs) == (
+            "max",
+            (axis,),
+            terms[:1],
+        )
+        if is_shifted and step_of(powers) == ("exp", [a]):
+            return t.graph.call(LOG_SOFTMAX, x=terms[0], axis=axis)
+    return apply(t, "sub", a, b)
 
 
 @handler("Div")

@@ -95,6 +95,8 @@ def average_pool(
         a.window.dilation == 1 and max(a.before, a.after) < a.window.size for a in axes
     ):
         return graph.call(AVG_POOL, x=x, ceil_mode=ceil_mode, count_include_pad=count_include_pad, **options)
+    if ceil_mode and count_include_pad:
+        raise Unsupported("the standard and ONNX Runtime count a window that hangs over differently")
     real = real_type(x.dtype)
     counts = _window_sums(t, graph.full(x.shape[2:], 1, real), axes, count_include_pad)
     return graph.map("truediv", _window_sums(t, graph.cast(x, real), axes), counts, dtype=x.dtype)
