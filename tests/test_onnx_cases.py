@@ -1,4 +1,4 @@
-"""The node cases that the `onnx` package generates. Their inputs are all feeds, so kernels compute with them."""
+"""The node cases that the `onnx` package generates. Their inputs are feeds, so they reach kernels."""
 
 import collections
 import functools
@@ -84,7 +84,7 @@ def check(name):
         assert_same([y * 0 for y in outputs], [y * 0 for y in expected], 0, 0)
         assert set(outputs[0].ravel()) <= {0, 1}
     elif name.startswith(("attention", "flexattention")) and outputs[0].dtype == "float16":
-        # Its expected values are rounded after every step, and are further than its tolerance from the true ones.
+        # Its expected values are rounded after every step, which costs more than its tolerance allows.
         whole = all_cases()[name.partition("_expanded")[0]]
         wide = {key: x.astype(float) if x.dtype == "float16" else x for key, x in feeds_of(whole).items()}
         for y, exact in zip(outputs, ReferenceEvaluator(whole.model).run(None, wide), strict=True):
@@ -95,7 +95,7 @@ def check(name):
 
 
 def _sample():
-    """The last case of each operator, which tends to have the most options. Operators that share code share one."""
+    """The last float32 case of each handler, which tends to have the most options."""
     chosen = {}
     for name, case in all_cases().items():
         (node, *others), opset = case.model.graph.node, case.model.opset_import[0].version

@@ -311,8 +311,9 @@ def crop_and_resize(d):
         "coordinate_transformation_mode": "tf_crop_and_resize",
         "extrapolation_value": 9.0,
     }
+    sizes = d.one(1, 3, 8), d.one(4, 7, 11)  # ONNX Runtime does not crop an axis whose size stays
     roi = np.float32([0, 0, *d.rng.uniform(-0.2, 0.4, 2), 1, 1, *d.rng.uniform(0.6, 1.2, 2)])
-    return "Resize", 13, d.floats(1, 2, 5, 6), roi, None, [1, 2, *d.ints(1, 9, 2)], options
+    return "Resize", 13, d.floats(1, 2, 5, 6), roi, None, [1, 2, *sizes], options
 
 
 def upsample(d):
@@ -508,6 +509,19 @@ def test_a_quantized_convolution_pads_with_its_zero_point():
     assert y.ravel().tolist() == [3, 3]
 
 
+def test_roi_align_of_opset_10_has_no_half_pixels():
+    x, boxes = Draw(0).floats(1, 2, 8, 9), np.float32([[1.3, 2.2, 4.1, 6.5]])
+    model = model_of("RoiAlign", 10, x, boxes, [0], output_height=2, output_width=3).SerializeToString()
+    (y,), (expected,) = (
+        kind(model).run(None, {"x": x}) for kind in (InferenceSession, onnxruntime.InferenceSession)
+    )
+    np.testing.assert_allclose(y, expected, atol=1e-5)
+
+
+def test_the_top_none():
+    assert [y.shape for y in run("TopK", 11, np.ones((2, 3), "f"), [0], outputs=2)] == [(2, 0)] * 2
+
+
 def test_bernoulli_gives_one_with_its_probability():
     x = np.full(4000, 0.9, "f")
     session = InferenceSession(model_of("Bernoulli", 15, x, seed=1.0).SerializeToString())
@@ -556,13 +570,16 @@ def _spelled(inputs, body, feeds, opset=17):
 
 
 def _norm(x, y):
-    return f"""m = ReduceMean<axes = [-1]>({x})  d = Sub({x}, m)  s = Pow(d, #2.0)  v = ReduceMean<axes = [-1]>(s)
+    return f"""m = ReduceMean<axes = [-1]>({x})  d = Sub({x}, m)  s = Pow(d, #2.0)
+    v = ReduceMean<axes = [-1]>(s)
     e = Add(v, #1e-5)  r = Sqrt(e)  {y} = Div(d, r)"""
 
 
 def test_the_gelu_and_layer_norm_of_old_opsets_are_recognized():
-    body = f"""p = MatMul(x, w)  h = Add(b, p)  q = Div(h, #1.4142135)  f = Erf(q)  g = Add(f, #1.0)  u = Mul(h, g)
-    a = Mul(u, #0.5)  p2 = MatMul(a, w)  h2 = Add(b, p2)  z = Add(h2, x)  {_norm("z", "n")}  t = Mul(n, b)  y = Add(t, b)"""
+    body = f"""p = MatMul(x, w)  h = Add(b, p)  q = Div(h, #1.4142135)  f = Erf(q)  g = Add(f, #1.0)
+    u = Mul(h, g)
+    a = Mul(u, #0.5)  p2 = MatMul(a, w)  h2 = Add(b, p2)  z = Add(h2, x)  {_norm("z", "n")}  t = Mul(n, b)
+    y = Add(t, b)"""
     d = Draw(0)
     feeds = {"x": d.floats(2, 20, 32), "w": d.floats(32, 32) / 5, "b": d.floats(32)}
     found = _spelled("float[n, t, 32] x, float[32, 32] w, float[32] b", body, feeds, 11)
@@ -575,7 +592,8 @@ def test_the_gelu_and_layer_norm_of_old_opsets_are_recognized():
 
 
 def test_a_group_norm_between_reshapes_is_one_operation():
-    body = """s = Constant<value_ints = [0, 2, -1]>()  g = Reshape(x, s)  one = Constant<value_floats = [1.0, 1.0]>()
+    body = """s = Constant<value_ints = [0, 2, -1]>()  g = Reshape(x, s)
+    one = Constant<value_floats = [1.0, 1.0]>()
     zero = Constant<value_floats = [0.0, 0.0]>()  n = InstanceNormalization(g, one, zero)  whole = Shape(x)
     b = Reshape(n, whole)  t = Mul(b, w)  y = Add(t, w)"""
     feeds = {"x": Draw(0).floats(2, 4, 5, 6), "w": Draw(1).floats(4, 1, 1)}
@@ -600,8 +618,10 @@ def test_attention_whose_softmax_is_cleared_of_nan_is_recognized():
 
 
 def test_an_exported_write_to_a_slice_scatters_nothing():
-    body = """whole = Shape(x)  zero = Constant<value_int = 0>()  one = Constant<value_int = 1>()  n = Gather(whole, zero)
-    rows = Range(zero, n, one)  axes = Constant<value_ints = [1, 2]>()  first = Unsqueeze(rows, axes)  s = Shape(first)
+    body = """whole = Shape(x)  zero = Constant<value_int = 0>()  one = Constant<value_int = 1>()
+    n = Gather(whole, zero)
+    rows = Range(zero, n, one)  axes = Constant<value_ints = [1, 2]>()  first = Unsqueeze(rows, axes)
+    s = Shape(first)
     second = Expand(one, s)  at = Concat<axis = -1>(first, second)  y = ScatterND(x, at, part)"""
     feeds = {"x": Draw(0).floats(5, 3), "part": Draw(1).floats(5, 1)}
     assert {step[0] for step in _spelled("float[n, 3] x, float[n, 1] part", body, feeds)} == {"write"}

@@ -114,6 +114,10 @@ def _reference(node: Node, model: Model) -> Step:
     from onnx.reference import ReferenceEvaluator  # which takes a while to import
 
     proto, lock = onnx.NodeProto.FromString(node.proto), threading.Lock()
+    if node.op == "RoiAlign" and node.opset < 16:  # the reference knows only the later default
+        proto.attribute.append(
+            onnx.helper.make_attribute("coordinate_transformation_mode", "output_half_pixel")
+        )
     captured = [name for body in node.attributes.values() if type(body) is Body for name in body.captured]
     names, outputs = [*proto.input, *captured], [*filter(None, proto.output)]
     given, wanted = (

@@ -30,6 +30,10 @@ class Unsupported(Exception):
     """A node is not ours to run, for this reason."""
 
 
+class Invalid(Exception):
+    """A node breaks this rule of the standard. The reference might run it all the same."""
+
+
 class Handler(NamedTuple):
     function: Callable[..., Any]
     opsets: range

@@ -25,7 +25,7 @@ from . import shapes
 from .model import Model, Node, find_schema, identity
 from .shapes import Symbolic
 from .steps import lone_step
-from .table import Handler, Unsupported, find_handler, graph_type
+from .table import Handler, Invalid, Unsupported, find_handler, graph_type
 
 
 class Stored(NamedTuple):
@@ -108,6 +108,8 @@ class Translation:
             except _Later:
                 self.later.append(node)
                 continue
+            except Invalid as error:
+                raise ValueError(f"cannot run {node}: {error}") from None
             except RuntimeError as error:
                 raise RuntimeError(f"cannot run {node}: {error}") from error
             values.update(zip(node.outputs, results, strict=False))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 from ...dtypes import FLOAT_TYPES
@@ -20,36 +19,38 @@ from .common import chosen, operands, scalar, unless_all
 _SAME_NAMES = """Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor HardSwish
 IsNaN Log Log1p Mish Mul Neg Reciprocal Relu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh"""
 _PRIMITIVES = {name: name.lower() for name in _SAME_NAMES.split()}
-_PRIMITIVES |= {name: f"logical_{name.lower()}" for name in ("And", "Or", "Xor", "Not")}
+_PRIMITIVES |= {name: f"logical_{name.lower()}" for name in ("Or", "Xor", "Not")}
 _PRIMITIVES |= {f"Bitwise{name}": f"bitwise_{name.lower()}" for name in ("And", "Or", "Xor")}
 _PRIMITIVES |= {"Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Greater": "gt", "GreaterOrEqual": "ge"}
 _PRIMITIVES |= {"BitwiseNot": "invert", "Round": "rint", "PRelu": "leaky_relu"}
+_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 _VARIADIC = {"Sum": "add", "Mean": "add", "Max": "maximum", "Min": "minimum"}
 
 
-def _where(step: Any, test: Value, x: Value, other: Any) -> Any:
-    return step("select", test, x, other, dtype=x.dtype)
+def _celu(step: Any, x: Value, alpha: float = 1) -> Any:
+    below = step("mul", step("expm1", step("truediv", x, alpha)), alpha)
+    return step("select", step("gt", x, 0, dtype="bool"), x, below, dtype=x.dtype)
 
 
-# Of `Graph.map`, an array and the attributes. The last two serve only recurrent layers.
-ACTIVATIONS: dict[str, Callable[..., Any]] = {
+def _shrink(step: Any, x: Value, bias: float = 0, lambd: float = 0.5) -> Any:
+    shrunk = step("sub", x, step("mul", step("sign", x), bias))
+    return step("select", step("gt", step("abs", x), lambd, dtype="bool"), shrunk, 0, dtype=x.dtype)
+
+
+def _threshold(step: Any, x: Value, alpha: float = 1) -> Any:
+    return step("select", step("gt", x, alpha, dtype="bool"), x, 0, dtype=x.dtype)
+
+
+# They take `Graph.map`, an array and the attributes.
+ACTIVATIONS: dict[str, Any] = {
     "LeakyRelu": lambda step, x, alpha=0.01: step("leaky_relu", x, alpha),
     "Elu": lambda step, x, alpha=1: step("elu", x, alpha),
-    "Celu": lambda step, x, alpha=1: step("mul", step("elu", step("truediv", x, alpha), 1), alpha),
     "Selu": lambda step, x, alpha=1.67326319217682, gamma=1.05070102214813: step("selu", x, alpha, gamma),
     "HardSigmoid": lambda step, x, alpha=0.2, beta=0.5: step("hardsigmoid", x, alpha, beta),
-    "ThresholdedRelu": lambda step, x, alpha=1.0: _where(step, step("gt", x, alpha, dtype="bool"), x, 0),
-    "Gelu": lambda step, x, approximate="none": step(
-        chosen({"none": "gelu", "tanh": "gelu_tanh"}, approximate), x
-    ),
-    "Shrink": lambda step, x, bias=0, lambd=0.5: _where(
-        step,
-        step("gt", step("abs", x), lambd, dtype="bool"),
-        step("sub", x, step("mul", step("sign", x), bias)),
-        0,
-    ),
-    "Affine": lambda step, x, alpha=1, beta=0: step("linear", x, alpha, beta),
-    "ScaledTanh": lambda step, x, alpha=1, beta=1: step("mul", step("tanh", step("mul", x, beta)), alpha),
+    "Gelu": lambda step, x, approximate="none": step(chosen(_GELUS, approximate), x),
+    "Celu": _celu,
+    "Shrink": _shrink,
+    "ThresholdedRelu": _threshold,
 }
 
 
@@ -60,17 +61,11 @@ def apply(t: Translation, name: str, *values: Value) -> Value:
 
 @handler(*_PRIMITIVES)
 def primitive(t: Translation, *values: Value) -> Value:
-    if t.node.op == "And" and len(rest := [x for x in values if unless_all(t, x, True)]) == 1:
-        return t.graph.expand(
-            rest[0], broadcast_shapes([x.shape for x in values])
-        )  # so that a mask stays small
     return apply(t, _PRIMITIVES[t.node.op], *values)
 
 
-@handler(*list(ACTIVATIONS)[:-2])
+@handler(*ACTIVATIONS)
 def activation(t: Translation, x: Value, **attributes: Any) -> Value:
-    if attributes.get("alpha", 1) <= 0 and t.node.op == "Celu":
-        raise Unsupported("its alpha is not positive")
     real = x if x.dtype in FLOAT_TYPES else t.graph.cast(x, t.graph.widest_float)
     return t.graph.cast(ACTIVATIONS[t.node.op](t.graph.map, real, **attributes), x.dtype)
 
@@ -79,6 +74,14 @@ def activation(t: Translation, x: Value, **attributes: Any) -> Value:
 def variadic(t: Translation, *values: Value) -> Value:
     y = functools.reduce(functools.partial(apply, t, _VARIADIC[t.node.op]), values)
     return t.graph.map("truediv", y, len(values)) if t.node.op == "Mean" else y
+
+
+@handler("And")
+def both(t: Translation, a: Value, b: Value) -> Value:
+    """A constant that is all true would only make a mask larger."""
+    if len(rest := [x for x in (a, b) if unless_all(t, x, True)]) == 1:
+        return t.graph.expand(rest[0], broadcast_shapes([a.shape, b.shape]))
+    return apply(t, "logical_and", a, b)
 
 
 @handler("Sub")

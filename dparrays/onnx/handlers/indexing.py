@@ -8,7 +8,7 @@ from ...graph import indexing
 from ...graph.moving import pick
 from ...graph.nodes import Assembly, Value
 from ...graph.passes.positions import region_of
-from ..table import handler
+from ..table import Invalid, handler
 from ..translation import Translation
 from .common import axis_in, chosen, scalar
 
@@ -66,7 +66,7 @@ def scatter_nd(t: Translation, x: Value, indices: Value, updates: Value, reducti
         updates.shape != (wanted := (*indices.shape[:-1], *x.shape[len(places) :]))
         or updates.dtype != x.dtype
     ):
-        raise ValueError(f"the updates must be {x.dtype} of shape {wanted}")
+        raise Invalid(f"the updates must be {x.dtype} of shape {wanted}")
     if reduction == "none" and (region := region_of(x.shape, places)):  # as `x[:, 0] = y` is exported
         return t.graph.overlay(x, region, t.graph.reshape(updates, region.shape))
     return indexing.scatter(t.graph, x, places, updates, chosen(_COMBINING, reduction))

@@ -38,7 +38,10 @@ def batch_norm(
             graph.map("add", graph.map("mul", old, momentum), graph.map("mul", new, 1 - momentum))
             for old, new in zip(running, stats, strict=True)
         ]
-    return [graph.reshape(normalize(graph, y, *stats[:2], weight, bias, eps=epsilon), x.shape), *updated]
+    return [
+        graph.reshape(normalize(graph, y, stats[0], stats[1], weight, bias, eps=epsilon), x.shape),
+        *updated,
+    ]
 
 
 @handler("InstanceNormalization", "GroupNormalization")

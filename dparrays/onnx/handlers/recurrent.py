@@ -20,13 +20,18 @@ Function = Callable[..., Value]
 
 _USUAL = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
 _REVERSALS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+_ACTIVATIONS = {name.lower(): function for name, function in ACTIVATIONS.items()}
+_ACTIVATIONS["affine"] = lambda step, x, alpha=1, beta=0: step("linear", x, alpha, beta)
+_ACTIVATIONS["scaledtanh"] = lambda step, x, alpha=1, beta=1: step(
+    "mul", step("tanh", step("mul", x, beta)), alpha
+)
 _MOST_STEPS = 64  # beyond them, translating each new length takes longer than the reference's loop
 
 
 def _activations(t: Translation, names: Sequence[str], **lists: Iterator[float]) -> Iterator[Function]:
     """Each takes the next alpha and beta, if it has such a parameter."""
     for name in names:
-        if function := next((f for key, f in ACTIVATIONS.items() if key.lower() == name.lower()), None):
+        if function := _ACTIVATIONS.get(name.lower()):
             own = inspect.signature(function).parameters
             numbers = {key: next(values, own[key].default) for key, values in lists.items() if key in own}
             yield functools.partial(function, t.graph.map, **numbers)
@@ -89,13 +94,15 @@ def _unrolled(
     """All outputs, and the last state."""
     graph, outputs, order = t.graph, [], -1 if reverse else 1
     for at in range(x.shape[0])[::order]:
-        new, olds = cell(pick(graph, x, 0, at), *state), [0, *state]
-        new.insert(0, new[0])
-        if lengths:
-            goes_on = graph.map("gt", graph.along(lengths, 0, 2), at, dtype="bool")
-            new = [graph.map("select", goes_on, *pair, dtype=x.dtype) for pair in zip(new, olds, strict=True)]
-        outputs.append(new[0])
-        state = new[1:]
+        new = cell(pick(graph, x, 0, at), *state)
+        if not lengths:
+            outputs.append(new[0])
+            state = new
+            continue
+        goes_on = graph.map("gt", graph.along(lengths, 0, 2), at, dtype="bool")
+        choose = functools.partial(graph.map, "select", goes_on, dtype=x.dtype)
+        outputs.append(choose(new[0], 0))
+        state = [*map(choose, new, state)]
     return [stack(graph, outputs[::order], 0), *state]
 
 

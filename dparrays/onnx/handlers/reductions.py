@@ -9,7 +9,7 @@ import numpy as np
 
 from ...dtypes import FLOAT_TYPES
 from ...graph.indexing import take_along_axis
-from ...graph.moving import flip, pad_along
+from ...graph.moving import flip, pad_along, resized
 from ...graph.nodes import Value, real_type
 from ...graph.reductions import reduced
 from ...graph.scans import scan, sorted_end
@@ -94,7 +94,10 @@ def top_k(t: Translation, x: Value, k: Any, axis: int = -1, largest: int = 1, so
     keys = (
         t.graph.map("neg" if x.dtype in FLOAT_TYPES else "invert", x) if largest else x
     )  # so the first of a tie wins
-    indices = sorted_end(t.graph, keys, axis_in(axis, len(x.shape)), int(scalar(k)))
+    axis, k = axis_in(axis, len(x.shape)), int(scalar(k))
+    if not k:
+        return [t.graph.full(resized(x.shape, axis, 0), 0, dtype) for dtype in (x.dtype, "int64")]
+    indices = sorted_end(t.graph, keys, axis, k)
     return [take_along_axis(t.graph, x, axis, indices), indices]
 
 

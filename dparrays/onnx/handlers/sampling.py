@@ -23,7 +23,8 @@ from .common import Sizes, axes_in, chosen
 _ROUNDINGS = {"floor": (0, "floor"), "ceil": (0, "ceil"), "round_prefer_ceil": (0.5, "floor")}
 _ROUNDINGS |= {"round_prefer_floor": (-0.5, "ceil")}
 _FILTERS = {"nearest": None, "linear": sampling.Filter(), "cubic": sampling.Filter(-0.75)}
-_EXACT_FACTORS = (1, 2, 4, 8, 16, 32)
+_POLICIES: dict[str, Any] = {"stretch": None, "not_larger": min, "not_smaller": max}
+_EXACT_FACTORS = (1, 2, 4, 8, 16, 32)  # with which no position is rounded
 
 
 class _Axis(NamedTuple):
@@ -37,6 +38,24 @@ class _Axis(NamedTuple):
 def _scaled(size: int, scale: float) -> int:
     """In float32, as ONNX Runtime has it: 0.7 of 10 is 7."""
     return int(np.float32(size) * np.float32(scale))
+
+
+def _axes(x: Value, axes: Sizes, roi: Any, scales: Any, sizes: Any, policy: str) -> list[_Axis]:
+    axes = axes_in(axes or [*range(len(x.shape))], len(x.shape))
+    inputs, found = [x.shape[axis] for axis in axes], [_Axis(n, n, 1.0) for n in x.shape]
+    if not x.size or any(n <= 0 for n in sizes or scales or [0]):
+        raise Unsupported("it has no elements")
+    if not sizes:
+        pairs = zip(inputs, scales, strict=True)
+        sizes = [n * int(scale) if scale % 1 == 0 else deferred(_scaled, n, scale) for n, scale in pairs]
+    else:
+        scales = [1.0 if size is n else size / n for n, size in zip(inputs, sizes, strict=True)]
+        if common := chosen(_POLICIES, policy):
+            scales = [common(scales)] * len(axes)
+            sizes = [math.floor(scales[0] * n + 0.5) for n in inputs]
+    for at, axis in enumerate(axes):
+        found[axis] = _Axis(inputs[at], sizes[at], scales[at], *(roi or ())[at :: len(axes)])
+    return found
 
 
 def _places(t: Translation, axis: _Axis, mode: str, dtype: str) -> Value:
@@ -104,54 +123,29 @@ def resize(
     extrapolation_value: float = 0,
 ) -> Value:
     graph, coordinates, y = t.graph, coordinate_transformation_mode, x
-    axes, crops = axes_in(axes or [*range(len(x.shape))], len(x.shape)), coordinates == "tf_crop_and_resize"
-    inputs, found = [x.shape[axis] for axis in axes], [_Axis(n, n, 1.0) for n in x.shape]
-    if not x.size or any(n <= 0 for n in sizes or scales or [0]):
-        raise Unsupported("it has no elements")
-    if not sizes:
-        sizes = [
-            n * int(s) if s % 1 == 0 else deferred(_scaled, n, s) for n, s in zip(inputs, scales, strict=True)
-        ]
-    else:
-        scales = [1.0 if size is n else size / n for n, size in zip(inputs, sizes, strict=True)]
-        if policy := chosen(
-            {"stretch": None, "not_larger": min, "not_smaller": max}, keep_aspect_ratio_policy
-        ):
-            scales, sizes = (
-                [policy(scales)] * len(axes),
-                [math.floor(policy(scales) * n + 0.5) for n in inputs],
-            )
-    for at, axis in enumerate(axes):
-        found[axis] = _Axis(
-            inputs[at], sizes[at], scales[at], *(roi[at :: len(axes)] if crops and roi else ())
-        )
-    is_plain = not exclude_outside and cubic_coeff_a == -0.75 and not (antialias and min(scales) < 1)
-    if (
-        is_plain
-        and x.dtype in FLOAT_TYPES
-        and (options := _as_one_operation(found, mode, coordinates, nearest_mode))
-    ):
+    crops, insides = coordinates == "tf_crop_and_resize", []
+    found = _axes(x, axes, roi if crops else None, scales, sizes, keep_aspect_ratio_policy)
+    filters = antialias and any(axis.scale < 1 for axis in found)
+    is_plain = x.dtype in FLOAT_TYPES and cubic_coeff_a == -0.75 and not (exclude_outside or filters)
+    if is_plain and (options := _as_one_operation(found, mode, coordinates, nearest_mode)):
         return graph.call(RESIZE, x=x, **options)
-    by, insides = chosen(_FILTERS, mode) and sampling.Filter(cubic_coeff_a if mode == "cubic" else None), []
     for at, axis in enumerate(found):
-        if axis.scale == 1 and (axis.start, axis.end) == (0, 1):
+        if (axis.scale, axis.start, axis.end) == (1, 0, 1):
             continue
         places = _places(t, axis, coordinates, real_type(x.dtype))
-        if by:
+        if chosen(_FILTERS, mode):
             width = float(1 / axis.scale) if antialias and axis.scale < 1 else 1
-            y = sampling.interpolate(graph, y, at, places, by._replace(width=width), bool(exclude_outside))
+            by = sampling.Filter(cubic_coeff_a if mode == "cubic" else None, width)
+            y = sampling.interpolate(graph, y, at, places, by, bool(exclude_outside))
         else:
             shift, rounding = chosen(_ROUNDINGS, nearest_mode)
             cells = graph.map(rounding, graph.map("add", places, shift))
             y = take(graph, y, at, sampling.nearest_index(graph, cells, axis.inputs), wraps=False)
-        insides += [graph.along(sampling.is_inside(graph, places, axis.inputs), at, len(found))] * crops
+        if crops:
+            insides.append(graph.along(sampling.is_inside(graph, places, axis.inputs), at, len(found)))
     for is_inside in insides:
         y = graph.map("select", is_inside, y, extrapolation_value, dtype=y.dtype)
-    return (
-        saturate(graph, y, None, x.dtype)
-        if y.dtype != x.dtype and x.dtype not in FLOAT_TYPES
-        else graph.cast(y, x.dtype)
-    )
+    return graph.cast(y, x.dtype) if x.dtype in (y.dtype, *FLOAT_TYPES) else saturate(graph, y, None, x.dtype)
 
 
 @handler("Resize", "Upsample", until=11, host=["scales"])

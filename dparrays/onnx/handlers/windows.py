@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from ...graph import moving
+from ...graph.builder import Graph
 from ...graph.indexing import scatter
 from ...graph.nodes import Value, real_type
 from ...graph.products import matmul
@@ -15,7 +16,7 @@ from ...ops import extents
 from ...ops.convolution import CONV, CONV_TRANSPOSE
 from ...ops.max_pool import MAX_POOL
 from ...ops.pooling import AVG_POOL
-from ..table import Unsupported, handler
+from ..table import Invalid, Unsupported, handler
 from ..translation import Translation
 from .common import Sizes, listed, scalar
 
@@ -149,29 +150,34 @@ def max_unpool(t: Translation, x: Value, indices: Value, shape: Sizes | None = N
     return t.graph.reshape(scatter(t.graph, zeros, [indices], x, wraps=False), shape)
 
 
+def _waves(graph: Graph, size: int, parts: int, bins: int) -> Value:
+    """A Fourier transform's matrix, with the axes (time, its real and imaginary part, bin, its two parts)."""
+    step, counts = graph.map, (size, parts, bins, 2)
+    times, sources, frequencies, targets = (
+        graph.along(graph.positions(n), a, 4) for a, n in enumerate(counts)
+    )
+    # Angles are whole numbers, of which `size` make a quarter turn. So a wave's zeros are exact.
+    turns = step("mul", step("sub", targets, sources), size)
+    angles = step("mod", step("add", step("mul", step("mul", times, 4), frequencies), turns), 4 * size)
+    of_a_sine = step("sub", step("abs", step("sub", angles, 2 * size)), size)
+    return step("sin", step("mul", of_a_sine, math.pi / 2 / size, dtype=graph.widest_float))
+
+
 @handler("STFT", host=["hop", "length"])
 def stft(
     t: Translation, x: Value, hop: Any, window: Value | None = None, length: Any = None, onesided: int = 1
 ) -> Value:
-    """The frames times a table of windowed waves."""
-    graph, hop, step = t.graph, scalar(hop), t.graph.map
-    size = int(scalar(listed(length) or (window.size if window else x.shape[1])))
-    if x.shape[2:] not in ((), (1,)) or not 0 < size <= min(_LONGEST_FRAME, x.shape[1]) or hop < 1:
-        raise Unsupported("its signal is complex, or its frames are too long")
-    bins, frames = size // 2 + 1 if onesided else size, (x.shape[1] - size) // hop + 1
-    # Angles count in quarters of a step. The imaginary part is the real one a quarter turn later.
-    angles = step(
-        "mul",
-        step("mul", graph.along(graph.positions(size), 0, 3), 4),
-        graph.along(graph.positions(bins), 1, 3),
+    graph, hop, (batch, samples, parts) = t.graph, scalar(hop), (*x.shape, 1)[:3]
+    size = int(scalar(listed(length) or (window.size if window else samples)))
+    if not 0 < size <= samples or hop < 1 or parts > 2:
+        raise Invalid(f"frames of {size} with a step of {hop} do not fit a signal of {samples} by {parts}")
+    if size > _LONGEST_FRAME:
+        raise Unsupported(f"its frames are longer than {_LONGEST_FRAME}")
+    bins, frames = size // 2 + 1 if onesided else size, (samples - size) // hop + 1
+    waves = _waves(graph, size, parts, bins)
+    waves = graph.cast(graph.map("mul", waves, graph.along(window, 0, 4)) if window else waves, x.dtype)
+    cells = moving.windows(
+        graph, graph.reshape(x, [batch, samples * parts]), 1, frames, size * parts, hop * parts
     )
-    angles = step("mod", step("add", angles, step("mul", graph.positions(2), size)), 4 * size)
-    angles = step(
-        "sub", step("abs", step("sub", angles, 2 * size)), size
-    )  # of a sine, whose zeros are then exact
-    waves = step("sin", step("mul", angles, math.pi / 2 / size, dtype=graph.widest_float))
-    waves = graph.cast(step("mul", waves, graph.along(window, 0, 3)) if window else waves, x.dtype)
-    cells = moving.windows(graph, graph.reshape(x, x.shape[:2]), 1, frames, size, hop)
-    return graph.reshape(
-        matmul(graph, cells, graph.reshape(waves, [size, 2 * bins])), [x.shape[0], frames, bins, 2]
-    )
+    y = matmul(graph, cells, graph.reshape(waves, [size * parts, 2 * bins]))
+    return graph.reshape(y, [batch, frames, bins, 2])
