@@ -169,3 +169,22 @@ def test_a_transposed_convolution_whose_phases_lack_taps(rng):
     expected = np.zeros((1, COLUMNS, 7, 3))
     expected[..., :2] = np.einsum("nip,iot->nopt", x, weight.astype(float))
     assert_rows_close(by_pixel(dpa.asnumpy(result)), by_pixel(expected.reshape(1, COLUMNS, -1)[..., :-1]))
+
+
+@on_cpu
+@pytest.mark.parametrize("vector_bytes", [32, 64])
+def test_whole_blocks_of_int8_weights_go_straight_to_pairs(rng, pretend, vector_bytes):
+    pretend(vector_bytes=vector_bytes, has_quick_pairs=True)
+    x, weight = normal(rng, (ROWS, 448)), normal(rng, (COLUMNS, 448))
+    x[0], weight[50], weight[51] = 1, 1, 0  # the largest sum, and the smallest scale
+    x[1, 300], x[2, 7] = np.inf, np.nan
+    frozen = dpa.freeze(weight * np.logspace(-30, 35, COLUMNS, dtype="float32")[:, None], "int8")
+    assert_rows_close(dpa.linear(x, frozen).T, plain_sum(x, np.asarray(frozen)).T)
+
+
+@on_cpu
+def test_a_symmetric_product_stays_symmetric(rng):
+    x = normal(rng, (125, 100))
+    gram = dpa.jit(lambda x: x @ x.T, precision="half")(x)
+    assert_rows_close(gram, plain_sum(x, x))
+    np.testing.assert_array_equal(gram, gram.T)

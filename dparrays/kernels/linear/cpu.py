@@ -56,6 +56,7 @@ def plan_whole(problem: Linear, plan: Plan) -> None:
         epilogue, out = forms.target_of(problem).epilogue, output(y, residual, problem.activation.parameters)
         scales = problem.scales and problem.scales.pick([2, 1])
         may_round = problem.precision != "direct" if scales else problem.precision == "half"
+        may_round &= problem.x != problem.weight  # whose product has to be symmetric
         plan_matmul(
             plan, a, b, problem.bias, None, c, epilogue=epilogue, out=out, scales=scales, may_round=may_round
         )

@@ -282,7 +282,7 @@ def _segment(segments: Any, index: int) -> Segment:
 
 @lang.unrolled
 def _following(b: B | StreamedB, end: int) -> Pointer:
-    return b.following if hasattr(b, "following") else b.start + end
+    return b.following if isinstance(b, StreamedB) else b.start + end
 
 
 @functools.cache

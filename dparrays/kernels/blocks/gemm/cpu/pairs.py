@@ -150,7 +150,7 @@ def scale_of_block(source: Pointer, depth: int) -> Vec:
     squares = _sum_of_squares(source, depth)
 
     def with_gain() -> Vec:
-        gain = lang.where(squares < 1.0, _GAIN, 1 / _GAIN)
+        gain: Vec = lang.where(squares < 1.0, _GAIN, 1 / _GAIN)
         return lang.sqrt(_sum_of_squares(source, depth, gain)) * (1 / A_LENGTH / gain)
 
     is_safe = (squares > _SAFE_SQUARES[0]) & (squares < _SAFE_SQUARES[1])

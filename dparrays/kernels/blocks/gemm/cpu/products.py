@@ -82,9 +82,8 @@ def _plain_finisher(shape: Microkernel, source: Source, epilogue: Epilogue) -> C
         for row in range(count):
             for at in range(0, min(nr, c.columns), lanes):
                 total = lang.load(c.sums.start + (row * nr + at), lanes)
-                again = lang.load(plain + (row * nr + at), lanes) + lang.load(
-                    c.sums.start + (c.sums.bias + at), lanes
-                )
+                bias = lang.load(c.sums.start + (c.sums.bias + at), lanes)
+                again = lang.load(plain + (row * nr + at), lanes) + bias
                 total = lang.where(lang.fabs(total) < math.inf, total, again)
                 finish(total, moved(c.out, c.out_rows[row]), at, c.columns - at)
 
@@ -111,7 +110,7 @@ def _matmul_kernel(
 
     @lang.device_func
     def prepare_rows(m: _Matmul, worker: int, group: int, sources: Pointer, count: int) -> Vec:
-        """Gives the sum of their scales."""
+        """Gives the sum of the scales of pairs."""
         total = lang.splat(0.0)
         if has_pairs:
             for row in range(count):
@@ -130,7 +129,8 @@ def _matmul_kernel(
 
     @lang.unrolled
     def with_scales(total: Vec, b: B, segment: Segment) -> Vec:
-        return total + lang.lane_sum(sum(load_row(b.start + segment.depth * nr, shape.vectors, lanes)))
+        first, *others = load_row(b.start + segment.depth * nr, shape.vectors, lanes)
+        return total + lang.lane_sum(sum(others, first))
 
     @lang.device_func
     def clear_past_lengths(item: NdItem, rows: Rows, c: Array) -> None:
@@ -237,16 +237,14 @@ def plan_matmul(
     has_pairs = may_round and pairs.pay(plan, rows, depth, columns, bool(scales) or b.buffer in plan.frozen)
     width = pairs.row_words(depth) if has_pairs else round_up(depth, plan.lanes)
     cores = cores_for(plan, rows * b.size // plan.lanes, fewest=2)
-    shape, height = cut_rows(
-        plan, rows, Product(groups, width, columns, cores), "scaled" if has_pairs else "reals"
-    )
+    numbers = "scaled" if has_pairs else "reals"
+    shape, height = cut_rows(plan, rows, Product(groups, width, columns, cores), numbers)
     # With AVX2, one k has too few multiply-adds to hide a loop and its prefetches. Pairs would spill.
     if plan.device.vector_bytes < 64 and not has_pairs:
         shape = shape._replace(unroll=4)
     blocks, parts = ceil_div(rows, height), max(rows * b.size // plan.lanes // _SMALLEST_PART, cores)
     repackings = _MOST_COPIES if b.strides[2] == 1 else _MOST_TURNS if b.strides[1] == 1 else 0
-    packs = b.buffer not in plan.frozen and blocks <= repackings
-    packs |= bool(scales)
+    packs = bool(scales) or (b.buffer not in plan.frozen and blocks <= repackings)
     weights = plan.for_any_size(plan_weights, b, scales, bias, shape, packs * cores)
     tasks = plan.tasks(groups * blocks * ceil_div(columns, shape.nr), cores, parts)
     turns = len(a.shape) == 3 and a.strides[0] == 1 != a.strides[2] and not has_pairs

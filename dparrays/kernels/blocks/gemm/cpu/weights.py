@@ -1,7 +1,7 @@
 """How a matrix product's tasks get each K block of a panel of B.
 
 B is packed beforehand, or else each task packs its own blocks in its core's cache. An int8 B is never kept
-in another form, so the tasks widen it. For 16-bit pairs, that takes 22 vector operations for 4 vectors of k.
+in another form, so the tasks widen it. To 16-bit pairs, that takes 22 vector operations for 64 weights.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from .....layout import Tensor
 from .....planning.plan import Plan, ceil_div, round_up
 from .....problems import INT8_BLOCK
 from ...copy import parameter
-from ...loops import iterate
+from ...loops import Values, iterate
 from . import pairs
 from .kernel import B, Microkernel, StreamedB, load_row, store_row
 from .packing import pack_matrices, panel_packer
@@ -147,11 +147,14 @@ def _int8_widener(shape: Microkernel) -> Callable[..., None]:
             return lang.load(listed + block * nr, lanes)
 
         least, zero = lang.splat(pairs.SMALLEST_SCALE, lanes), lang.splat(0.0, lanes)
-        (top,) = iterate(0, blocks, (least,), lambda so_far, i: (lang.maximum(*so_far, own(i)),))
+        (top,) = iterate(0, blocks, (least,), lambda so_far, i: (lang.maximum(so_far[0], own(i)),))
         inverse = 1.0 / top
-        (squares,) = iterate(
-            0, blocks, (zero,), lambda so_far, i: (lang.fma(*[own(i) * inverse] * 2, *so_far),)
-        )
+
+        def add_square(so_far: Values, block: int) -> Values:
+            relative = own(block) * inverse
+            return (lang.fma(relative, relative, so_far[0]),)
+
+        (squares,) = iterate(0, blocks, (zero,), add_square)
         scale = top * lang.sqrt(squares) * (length_of_a_block / pairs.B_LENGTH)
         scale = lang.maximum(scale, pairs.SMALLEST_SCALE)
         lang.store(target, lang.where(top > pairs.LARGEST_WEIGHT / _LARGEST_INT8, math.nan, scale))
