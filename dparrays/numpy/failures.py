@@ -24,13 +24,15 @@ LEAST, MOST = -(2**63), 2**63 - 1
 class Failures:
     def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer
-        self._expected: dict[tuple[Value, range, str, type[Exception]], None] = {}
+        self._expected: list[tuple[Value, range, str, type[Exception]]] = []
+        self._met: set[tuple[Value, range]] = set()  # layers write at the same positions
         self._none: Value | None = None
 
     def expect(self, integers: Value, allowed: range, rule: str, error: type[Exception]) -> None:
         """Notes what a node checks. That costs nothing unless a write follows."""
-        if integers.size:
-            self._expected[integers, allowed, rule, error] = None
+        if integers.size and (integers, allowed) not in self._met:
+            self._met.add((integers, allowed))
+            self._expected.append((integers, allowed, rule, error))
 
     def are_none(self) -> Value | None:
         """One truth value, or None if nothing can have failed so far."""

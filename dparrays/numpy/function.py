@@ -34,6 +34,11 @@ class Jitted:
         self._floats: dict[int, Any] = {}
         self._lock = threading.RLock()
 
+    def share_programs(self, other: Jitted) -> None:
+        """A guard reads the function as it reads the arguments, so a program serves all like functions."""
+        self._compiled, self._guards = other._compiled, other._guards
+        self._floats, self._lock = other._floats, other._lock
+
     def __get__(self, instance: object, _owner: object = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
@@ -87,7 +92,7 @@ class Jitted:
         compiled.watchers = [
             weakref.ref(values[at], lambda _: programs.pop(key, None)) for at in guard.checks.frozen
         ]
-        self._guards = [*dict.fromkeys(old[0] for old in [*programs][::-1])]
+        self._guards[:] = [*dict.fromkeys(old[0] for old in [*programs][::-1])]
         return compiled, values, arrays, compiled.tape.replay(values)
 
     def _compile(self, roots: tuple[Any, ...]) -> tuple[Tracer, Compiled]:

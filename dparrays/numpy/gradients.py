@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import numbers
 import operator
 from collections.abc import Callable, Sequence
@@ -62,7 +63,16 @@ def _jitted(transform: Callable[..., Any], function: Any, argnums: Any, has_aux:
         raise TypeError(f"argnums must be an integer or a tuple of integers, not {argnums!r}") from None
     jitted = Jitted(functools.partial(transform, function, argnums, bool(has_aux)), None)
     functools.update_wrapper(jitted, function, updated=())
+    if not thread_state.tracer:
+        inner = inspect.unwrap(function.func if type(function) is functools.partial else function)
+        jitted.share_programs(_keeper(transform, getattr(inner, "__code__", type(inner)), argnums))
     return jitted
+
+
+@functools.lru_cache(maxsize=16)
+def _keeper(transform: Callable[..., Any], _code: object, _argnums: object) -> Jitted:
+    """Of the programs for such functions, so that `grad(f)(x)` in a loop traces once."""
+    return Jitted(transform, None)
 
 
 def _gradient(function: Any, argnums: Any, has_aux: bool, /, *args: Any, **kwargs: Any) -> Any:

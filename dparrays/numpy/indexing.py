@@ -173,7 +173,7 @@ def _getitem(t: Tracer, a: Any, given: Any) -> Any:
         row = view.seen(Pick(tuple(indices)))
         _ = row.value  # which checks the indices, even if nothing reads it
         return row
-    if model is None and _picks_from_each_row(view, arrays) and (columns := indices[-1]):
+    if t.differentiates and model is None and _picks_from_each_row(view, arrays) and (columns := indices[-1]):
         columns = t.graph.reshape(columns, (*columns.shape, 1))
         y = Traced(t, each(indexing.take_along_axis, t.graph, view.value, -1, columns))
         return Traced.new(t, y[..., 0].value)

@@ -342,6 +342,12 @@ def test_captured_arrays_are_constants_and_are_read_on_each_call(traces):
     assert pickle.loads(pickle.dumps(dpa.grad(np.sum)))(x).tolist() == [1, 1]
 
 
+def test_taking_the_same_gradient_in_a_loop_traces_once(traces):
+    for factor in np.arange(6.0).reshape(3, 2):
+        assert dpa.grad(lambda y, x=factor: (x * y).sum())(np.ones(2)).tolist() == factor.tolist()
+    assert len(traces) == 1
+
+
 def test_a_complex_arguments_gradient_is_jaxs():
     assert dpa.grad(lambda z: (z * z.conj()).real.sum())(np.array([3 + 4j])).tolist() == [6 - 8j]
 

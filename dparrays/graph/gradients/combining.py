@@ -18,8 +18,8 @@ from .rules import Active, Flows
 _EXTREMES = ("max", "min", "maximum", "minimum", "fmax", "fmin")
 
 
-def _is_taken(x: Term, extreme: Term) -> Term:
-    return x.eq(extreme).logical_or(x.isnan().logical_and(extreme.isnan()))
+def _is_taken(kind: str, x: Term, extreme: Term) -> Term:
+    return x.eq(extreme) if kind in ("fmax", "fmin") else x.eq(extreme).logical_or(x.isnan())
 
 
 def _flow(kind: str, x: Term, y: Term, g: Term, total: Callable[[Callable[..., Term], str], Term]) -> Term:
@@ -28,7 +28,9 @@ def _flow(kind: str, x: Term, y: Term, g: Term, total: Callable[[Callable[..., T
     `total(f, combine)` combines `f(element, result)` over the group.
     """
     if kind in _EXTREMES:  # ties share evenly
-        return _is_taken(x, y).select(g / total(lambda v, e: _is_taken(v, e).select(1.0, 0.0), "add"), 0.0)
+        return _is_taken(kind, x, y).select(
+            g / total(lambda v, e: _is_taken(kind, v, e).select(1.0, 0.0), "add"), 0.0
+        )
     if kind == "logaddexp":
         return g * (x - y).exp()
 
@@ -125,7 +127,7 @@ def of_scan(graph: Graph, node: Operation, grad: Value) -> Value:
     first = -math.inf if kind == "logaddexp" else 1.0
     before = term(graph.pad(graph.cut(y.value, 1, slice(-1)), [(0, 0), (1, 0), (0, 0)], fill=first))
     if kind in _EXTREMES:  # the latest of a tie takes all
-        own, carried = _is_taken(x, y).select(1.0, 0.0), _is_taken(x, y).select(0.0, 1.0)
+        own, carried = _is_taken(kind, x, y).select(1.0, 0.0), _is_taken(kind, x, y).select(0.0, 1.0)
     else:
         own, carried = (before, x) if kind == "mul" else ((x - y).exp(), (before - y).exp())
     # total[i] = grad[i] + carried[i + 1] * total[i + 1], by doubling, which divides by no zero
