@@ -26,7 +26,7 @@ from ..blocks.loops import iterate
 from . import IMPLEMENTATIONS as FOR_FLOATS
 from . import cpu, forms, gpu
 
-_FEW_BESIDE_INT16 = 5  # rows: with more, the GEMM's int16 products win back its transposing of the weight
+_FEW_BESIDE_INT16 = 4  # rows: with more, the GEMM's int16 products win back its transposing of the weight
 _NARROW = 64  # outputs, which do not pay for rounding x to int16
 _PRODUCT = (
     Step("input", detail=0),

@@ -203,7 +203,10 @@ def plan_pieces(
     few = packed(plan, few) if along_k and few.strides[2] != 1 else few
     tall = 4 if plan.device.vector_bytes == 64 else 2  # with four streams, that takes half of the registers
     tile = _Tile(1, min(8, lanes) if along_k else 8, lanes) if rows == 1 else _Tile(tall, 4, lanes)
-    tile = tile._replace(rows=2) if scales and rows == 2 else tile  # int8 leaves no time to spare
+    if scales and rows == 2:  # int8 leaves no time for idle rows
+        tile = tile._replace(rows=2)
+    elif scales and rows > 2 and along_k:  # nor for widening a vector twice
+        tile = _Tile(4, tall, lanes)
 
     cores, height = plan.workers(ceil_div(matrix.size * rows, _SMALLEST_PIECE)), round_up(rows, tile.rows)
     blocks = ceil_div(columns * height * plan.real_bytes, _SUMS_BYTES)
