@@ -5,12 +5,12 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from ..kernels.norm import IMPLEMENTATIONS
+from ..kernels.norm import BACKWARD_IMPLEMENTATIONS, IMPLEMENTATIONS
 from .arguments import ActivationLike, Array
 from .declaration import Declaration
-from .group_norm import KEPT_STATS, collect_norm, declare_gradients, state_norm
-from .results import Gradients
-from .statistics import STATS_OR_PAIR, GroupStats
+from .group_norm import KEPT_STATS, collect_norm, state_norm
+from .results import OF_A_LAYER, Gradients
+from .statistics import STATS, STATS_OR_PAIR, GroupStats
 
 
 def batch_norm(
@@ -52,9 +52,6 @@ def batch_norm_backward(grad: Array, *args: Any, saved: GroupStats | None = None
     return BATCH_NORM_BACKWARD.call_with(grad, *args, saved=saved, **kwargs)
 
 
-def batch_norm_gradient(grad: Array, *args: Any, kept: Array | None = None, **kwargs: Any) -> None: ...
-
-
 BATCH_NORM = Declaration(
     batch_norm,
     partial(state_norm, False),
@@ -64,4 +61,11 @@ BATCH_NORM = Declaration(
     kept=KEPT_STATS,
     in_place=("x", "residual"),
 )
-BATCH_NORM_BACKWARD = declare_gradients(BATCH_NORM, batch_norm_backward, batch_norm_gradient)
+BATCH_NORM_BACKWARD = BATCH_NORM.declare_backward(
+    batch_norm_backward,
+    partial(state_norm, True),
+    BACKWARD_IMPLEMENTATIONS,
+    of=OF_A_LAYER,
+    reads={"moments": "kept"},
+    bundles={"saved": STATS},
+)

@@ -25,8 +25,6 @@ from .results import Gradients, collect_gradients
 Named: TypeAlias = "dict[str, Any]"  # arguments, operands, options or results, by name
 Options: TypeAlias = SimpleNamespace  # as the caller gave them, unchecked
 Statement: TypeAlias = "Callable[[Call, Options], Any]"
-# An operation, its public backward pass, and the one that front ends differentiate by
-Declared: TypeAlias = "tuple[Declaration[..., Any], Declaration[..., Gradients], Declaration[..., Gradients]]"
 Parameters = ParamSpec("Parameters")
 Returned = TypeVar("Returned")
 _FORWARD_ONLY = ("out", "dtype", "out_scale", "return_stats", "return_indices", "return_saved", "keep")
@@ -63,6 +61,12 @@ def _spatial_rank(operands: Named, options: Named) -> int:
     return spatial_rank(tuple(operands["x"].shape), options["layout"])
 
 
+def _with_keywords(signature: inspect.Signature, default: Any, annotations: Named) -> inspect.Signature:
+    kind = inspect.Parameter.KEYWORD_ONLY
+    added = (inspect.Parameter(n, kind, default=default, annotation=a) for n, a in annotations.items())
+    return signature.replace(parameters=[*signature.parameters.values(), *added])
+
+
 class Declaration(Generic[Parameters, Returned]):
     def __init__(
         self,
@@ -89,8 +93,7 @@ class Declaration(Generic[Parameters, Returned]):
         self.gradient: Gradient | None = None
 
         if kept and kept.option == "keep":
-            flag = inspect.Parameter("keep", inspect.Parameter.KEYWORD_ONLY, default=False, annotation="bool")
-            self.signature = self.signature.replace(parameters=[*self.signature.parameters.values(), flag])
+            self.signature = _with_keywords(self.signature, False, {"keep": "bool"})
         parameters = self.signature.parameters.values()
         self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
@@ -165,16 +168,23 @@ class Declaration(Generic[Parameters, Returned]):
         """The operation that gives the gradients `of` these operands. Its public `function` is optional.
 
         In that function, `*args, **kwargs` stand for this operation's own arguments: see `call_with`.
+        If it lacks the operands that `reads` names, front ends differentiate by a private one that has them.
         """
-        backward = Declaration(
-            self._with_own_arguments(function or self._private_backward()),
-            statement,
-            kernels,
-            bundles={**self.bundles, **(bundles or {})},
-            collect=lambda results, _: collect_gradients(results),
-            **dispatch,
-        )
-        self.gradient = Gradient(backward, of, seeds or {"out": "grad"}, reads or {})
+
+        def declared(function: Callable[..., Any]) -> Declaration[..., Gradients]:
+            return Declaration(
+                self._with_own_arguments(function),
+                statement,
+                kernels,
+                bundles={**self.bundles, **(bundles or {})},
+                collect=lambda results, _: collect_gradients(results),
+                **dispatch,
+            )
+
+        backward = chosen = declared(function or self._private("backward"))
+        if lacking := [name for name in (reads or {}).values() if name not in backward.operands]:
+            chosen = declared(self._private("gradient", wrt="Any", **dict.fromkeys(lacking, "Array | None")))
+        self.gradient = Gradient(chosen, of, seeds or {"out": "grad"}, reads or {})
         return backward
 
     def backward_call(
@@ -190,10 +200,11 @@ class Declaration(Generic[Parameters, Returned]):
             operands |= zip(parts("saved"), split("saved", self.kept.as_saved(results)), strict=True)
         return operands, options | {"wrt": tuple(name.split()[0] for name in wanted)}
 
-    def _private_backward(self) -> Callable[..., Any]:
-        def backward(grad: Array, *args: Any, **kwargs: Any) -> None: ...
+    def _private(self, suffix: str, **annotations: str) -> Callable[..., Any]:
+        def backward(grad: Array, *args: Any) -> None: ...
 
-        backward.__name__ = f"{self.name}_backward"
+        backward.__name__ = f"{self.name}_{suffix}"
+        vars(backward)["__signature__"] = _with_keywords(inspect.signature(backward), None, annotations)
         return backward
 
     def _with_own_arguments(self, backward: Callable[..., Any]) -> Callable[..., Any]:

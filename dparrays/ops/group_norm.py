@@ -79,10 +79,6 @@ def group_norm_backward(grad: Array, *args: Any, saved: GroupStats | None = None
     return GROUP_NORM_BACKWARD.call_with(grad, *args, saved=saved, **kwargs)
 
 
-def group_norm_gradient(grad: Array, *args: Any, kept: Array | None = None, **kwargs: Any) -> None:
-    """From the moments that the forward pass has kept."""
-
-
 def _state_groups(call: Call, options: Options, returns_stats: bool) -> tuple[GroupNorm, Layout]:
     """The statistics alone. Without `groups` among the options, each channel of the whole batch is one."""
     x, layout = arguments.image(call, options.layout, least_spatial=0)
@@ -190,21 +186,11 @@ GROUP_NORM = Declaration(
     in_place=("x", "residual"),
     image_types=_TYPES,
 )
-
-
-def declare_gradients(
-    norm: Declaration[..., Any], backward: Any, gradient: Any
-) -> Declaration[..., Gradients]:
-    """It gives the public one. The last that is declared is the one that front ends differentiate by."""
-    declare = partial(
-        norm.declare_backward,
-        statement=partial(state_norm, True),
-        kernels=BACKWARD_IMPLEMENTATIONS,
-        of=OF_A_LAYER,
-    )
-    public = declare(backward, bundles={"saved": STATS})
-    declare(gradient, reads={"moments": "kept"})
-    return public
-
-
-GROUP_NORM_BACKWARD = declare_gradients(GROUP_NORM, group_norm_backward, group_norm_gradient)
+GROUP_NORM_BACKWARD = GROUP_NORM.declare_backward(
+    group_norm_backward,
+    partial(state_norm, True),
+    BACKWARD_IMPLEMENTATIONS,
+    of=OF_A_LAYER,
+    reads={"moments": "kept"},
+    bundles={"saved": STATS},
+)

@@ -14,7 +14,7 @@ from ..runtime import Call
 from ..scalars.activations import parse_activation
 from . import arguments
 from .arguments import ActivationLike, Array, Axes
-from .declaration import Declaration, Declared, Kept, Options
+from .declaration import Declaration, Kept, Options
 from .results import OF_A_LAYER, Gradients, Wanted
 
 
@@ -82,23 +82,6 @@ def rms_norm_backward(grad: Array, *args: Any, **kwargs: Any) -> Gradients:
     return RMS_NORM_BACKWARD.call_with(grad, *args, **kwargs)
 
 
-def layer_norm_gradient(
-    grad: Array,
-    *args: Any,
-    double_scale: Array | None = None,
-    half_mean: Array | None = None,
-    shift: Array | None = None,
-    wrt: Any = None,
-    **kwargs: Any,
-) -> None:
-    """From the standardizer that the forward pass has kept."""
-
-
-def rms_norm_gradient(
-    grad: Array, *args: Any, double_scale: Array | None = None, wrt: Any = None, **kwargs: Any
-) -> None: ...
-
-
 def _state(centred: bool, backward: bool, call: Call, options: Options) -> RowNorm | Backward[RowNorm]:
     x, order = call.required("x"), memory_order(call.given("x"))
     axes = arguments.adjacent_axes(options.axis, len(x.shape))
@@ -130,19 +113,17 @@ def _state(centred: bool, backward: bool, call: Call, options: Options) -> RowNo
     )
 
 
-def _declare(centred: bool, function: Any, backward: Any, gradient: Any) -> Declared:
-    """The last backward pass that is declared is the one that front ends differentiate by."""
-    kept = Kept("keep", KEPT[: 3 if centred else 1], large=True)
-    statement, of = partial(_state, centred, False), tuple(n for n in OF_A_LAYER if centred or n != "bias")
-    forward = Declaration(function, statement, ROW_IMPLEMENTATIONS, kept=kept, in_place=("x", "residual"))
-    rest, reads = (partial(_state, centred, True), ROW_BACKWARD_IMPLEMENTATIONS), {n: n for n in kept.results}
-    from_x = forward.declare_backward(backward, *rest, of=of)
-    return forward, from_x, forward.declare_backward(gradient, *rest, of=of, reads=reads)
+def _declare(
+    centred: bool, function: Any, backward: Any
+) -> tuple[Declaration[..., Any], Declaration[..., Gradients]]:
+    kept, in_place = Kept("keep", KEPT[: 3 if centred else 1], large=True), ("x", "residual")
+    norm = Declaration(
+        function, partial(_state, centred, False), ROW_IMPLEMENTATIONS, kept=kept, in_place=in_place
+    )
+    of, reads = tuple(n for n in OF_A_LAYER if centred or n != "bias"), {n: n for n in kept.results}
+    statement = partial(_state, centred, True)
+    return norm, norm.declare_backward(backward, statement, ROW_BACKWARD_IMPLEMENTATIONS, of=of, reads=reads)
 
 
-LAYER_NORM, LAYER_NORM_BACKWARD, LAYER_NORM_GRADIENT = _declare(
-    True, layer_norm, layer_norm_backward, layer_norm_gradient
-)
-RMS_NORM, RMS_NORM_BACKWARD, RMS_NORM_GRADIENT = _declare(
-    False, rms_norm, rms_norm_backward, rms_norm_gradient
-)
+LAYER_NORM, LAYER_NORM_BACKWARD = _declare(True, layer_norm, layer_norm_backward)
+RMS_NORM, RMS_NORM_BACKWARD = _declare(False, rms_norm, rms_norm_backward)

@@ -49,10 +49,6 @@ def max_pool_backward(grad: Array, *args: Any, **kwargs: Any) -> Gradients:
     return MAX_POOL_BACKWARD.call_with(grad, *args, **kwargs)
 
 
-def max_pool_gradient(grad: Array, *args: Any, winners: Array | None = None, **kwargs: Any) -> None:
-    """From the winners that the forward pass has kept."""
-
-
 def _state(backward: bool, call: Call, options: Options) -> MaxPooling | Backward[MaxPooling]:
     x, layout = arguments.image(call, options.layout)
     inputs = arguments.spatial_sizes(x, layout)
@@ -84,8 +80,11 @@ MAX_POOL = Declaration(
     kept=Kept("keep", ("indices", "winners"), large=True),
     image_types=IMAGE_TYPES,
 )
-_declare_backward = partial(MAX_POOL.declare_backward, of=("x",), image_types=IMAGE_TYPES)
-MAX_POOL_BACKWARD = _declare_backward(max_pool_backward, partial(_state, True), BACKWARD_IMPLEMENTATIONS)
-MAX_POOL_GRADIENT = _declare_backward(  # as the last, it is what front ends differentiate by
-    max_pool_gradient, partial(_state, True), BACKWARD_IMPLEMENTATIONS, reads={"winners": "winners"}
+MAX_POOL_BACKWARD = MAX_POOL.declare_backward(
+    max_pool_backward,
+    partial(_state, True),
+    BACKWARD_IMPLEMENTATIONS,
+    of=("x",),
+    reads={"winners": "winners"},
+    image_types=IMAGE_TYPES,
 )

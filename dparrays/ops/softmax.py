@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
 from ..kernels.softmax import IMPLEMENTATIONS
 from ..layout import memory_order
@@ -11,7 +10,7 @@ from ..problems import Softmax, SoftmaxBackward
 from ..runtime import Call
 from . import arguments
 from .arguments import Array
-from .declaration import Declaration, Declared, Options
+from .declaration import Declaration, Options
 from .results import Gradients
 
 
@@ -55,32 +54,23 @@ def log_softmax_backward(grad: Array, x: Array, axis: int = -1) -> Gradients:
     return LOG_SOFTMAX_BACKWARD(locals())
 
 
-def softmax_gradient(grad: Array, y: Array, axis: int = -1) -> None:
-    """From the result."""
-
-
-def log_softmax_gradient(grad: Array, y: Array, axis: int = -1) -> None: ...
-
-
-def _state(log: bool, source: str | None, call: Call, options: Options) -> Softmax | SoftmaxBackward:
-    """A backward pass has a `source`: x, or the result y."""
-    x, order = call.required(source or "x"), memory_order(call.given(source or "x"))
-    y = call.shaped("grad", x.shape, f"that of {source}") if source else call.result("out", x.shape, order)
+def _state(log: bool, backward: bool, call: Call, options: Options) -> Softmax | SoftmaxBackward:
+    source = "y" if "y" in call.specs else "x"
+    x, order = call.required(source), memory_order(call.given(source))
+    y = call.shaped("grad", x.shape, "that of x") if backward else call.result("out", x.shape, order)
     forward = Softmax(x, y, arguments.axis(options.axis, len(x.shape)), log)
-    if not source:
-        return forward
-    return SoftmaxBackward(forward, call.result("x gradient", x.shape, order), from_result=source == "y")
+    return (
+        SoftmaxBackward(forward, call.result("x gradient", x.shape, order), from_result=source == "y")
+        if backward
+        else forward
+    )
 
 
-def _declare(log: bool, function: Any, backward: Any, gradient: Any) -> Declared:
-    """The last backward pass that is declared is the one that front ends differentiate by."""
-    forward = Declaration(function, partial(_state, log, None), IMPLEMENTATIONS, in_place=("x",))
-    declare = partial(forward.declare_backward, kernels=IMPLEMENTATIONS, of=("x",))
-    from_x = declare(backward, partial(_state, log, "x"))
-    return forward, from_x, declare(gradient, partial(_state, log, "y"), reads={"out": "y"})
-
-
-SOFTMAX, SOFTMAX_BACKWARD, SOFTMAX_GRADIENT = _declare(False, softmax, softmax_backward, softmax_gradient)
-LOG_SOFTMAX, LOG_SOFTMAX_BACKWARD, LOG_SOFTMAX_GRADIENT = _declare(
-    True, log_softmax, log_softmax_backward, log_softmax_gradient
+SOFTMAX = Declaration(softmax, partial(_state, False, False), IMPLEMENTATIONS, in_place=("x",))
+SOFTMAX_BACKWARD = SOFTMAX.declare_backward(
+    softmax_backward, partial(_state, False, True), IMPLEMENTATIONS, of=("x",), reads={"out": "y"}
+)
+LOG_SOFTMAX = Declaration(log_softmax, partial(_state, True, False), IMPLEMENTATIONS, in_place=("x",))
+LOG_SOFTMAX_BACKWARD = LOG_SOFTMAX.declare_backward(
+    log_softmax_backward, partial(_state, True, True), IMPLEMENTATIONS, of=("x",), reads={"out": "y"}
 )

@@ -81,7 +81,7 @@ class CustomOp:
         """
         assert declaration.gradient
         self.declaration, self.settle, reads = declaration, settle, declaration.gradient.reads
-        self.saves_x = declaration.lead in declaration.gradient.backward.operands and saves_x
+        self.saves_x = saves_x
         self.name, self.kept, self.without = declaration.name, declaration.kept, without
         self.differentiable, self.seeded = declaration.gradient.operands, tuple(declaration.gradient.seeds)
         self.results = (*self.seeded, *(self.kept.results if self.kept else ()))

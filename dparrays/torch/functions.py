@@ -103,6 +103,7 @@ softmax = twin(
     >>> x.grad
     tensor([ 0.2500, -0.2500])
     """,
+    CustomOp(SOFTMAX, saves_x=False),
 )
 
 log_softmax = twin(
@@ -115,6 +116,7 @@ log_softmax = twin(
     >>> x.grad
     tensor([ 0.5000, -0.5000])
     """,
+    CustomOp(LOG_SOFTMAX, saves_x=False),
 )
 
 max_pool = twin(

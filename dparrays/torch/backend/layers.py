@@ -14,15 +14,15 @@ from ...graph.nodes import Value, real_type
 from ...graph.passes.scales import normalize
 from ...graph.products import matmul
 from ...graph.reductions import reduced
-from ...ops.batch_norm import BATCH_NORM, BATCH_NORM_BACKWARD
+from ...ops.batch_norm import BATCH_NORM_BACKWARD
 from ...ops.convolution import CONV, CONV_BACKWARD, CONV_TRANSPOSE, CONV_TRANSPOSE_BACKWARD
 from ...ops.declaration import Declaration, Named
-from ...ops.group_norm import GROUP_NORM, GROUP_NORM_BACKWARD
+from ...ops.group_norm import GROUP_NORM
 from ...ops.layer_norm import LAYER_NORM, RMS_NORM
 from ...ops.linear import LINEAR
 from ...ops.max_pool import MAX_POOL, MAX_POOL_BACKWARD
 from ...ops.pooling import AVG_POOL, AVG_POOL_BACKWARD
-from ...ops.softmax import LOG_SOFTMAX, LOG_SOFTMAX_GRADIENT, SOFTMAX, SOFTMAX_GRADIENT
+from ...ops.softmax import LOG_SOFTMAX, SOFTMAX
 from ..custom import CUSTOM_OPS
 from .sizes import Unsupported
 from .translation import Translation, aten, float_rule, rule
@@ -124,30 +124,6 @@ def _added_product(
     return graph.map("add", y, graph.map("mul", x, beta)) if beta else y
 
 
-def _mean_and_rstd(t: Translation, moments: Value, eps: float) -> tuple[Value, Value, Value]:
-    """And the variance."""
-    graph = t.graph
-    rows = (graph.reshape(graph.cut(moments, 0, range(i, i + 1)), moments.shape[1:]) for i in (0, 2, 3))
-    mean, var, deviation = rows  # the last is in range even where the variance is not
-    return mean, graph.map("reciprocal", graph.map("hypot", deviation, math.sqrt(eps))), var
-
-
-def _norm_backward(
-    t: Translation, declaration: Declaration[..., Any], wanted: Sequence[bool], **arguments: Any
-) -> list[Value | None]:
-    """A bias's value does not matter, and the gradients that are not wanted are dropped."""
-    weight, x = arguments["weight"], arguments["x"]
-    bias = weight or t.graph.full(x.shape[1:2], 0.0, x.dtype)
-    return _gradients(t.graph.results(declaration, arguments | {"bias": bias if wanted[2] else None}))
-
-
-def _saved(t: Translation, mean: Value, rstd: Value) -> Named:
-    """PyTorch keeps eps inside its reciprocal deviation."""
-    deviation = t.graph.map("reciprocal", rstd, dtype=real_type(rstd.dtype))
-    var = t.graph.map("square", deviation)
-    return {"saved.mean": mean, "saved.var": var, "saved.deviation": deviation, "eps": 0.0}
-
-
 @float_rule(aten._native_batch_norm_legit_no_training)
 def _batch_norm_given(
     t: Translation, x: Value, weight: Any, bias: Any, mean: Value, var: Value, momentum: float, eps: float
@@ -158,87 +134,48 @@ def _batch_norm_given(
     return [y, mean, t.graph.map("reciprocal", t.graph.map("sqrt", t.graph.map("add", var, eps)))]
 
 
-@float_rule(aten._native_batch_norm_legit.no_stats)
-def _batch_norm(
-    t: Translation,
-    x: Value,
-    weight: Any,
-    bias: Any,
-    _training: bool,
-    momentum: float,
-    eps: float,
-    running: Sequence[Value] = (),
-) -> list[Value]:
-    graph, keeps = t.graph, t.is_used(1, 2, 3, 4)
-    found = graph.results(
-        BATCH_NORM, {"x": x, "weight": weight, "bias": bias, "eps": eps, "return_stats": keeps}
-    )
-    if not keeps:
-        return [found["out"]] * (3 + len(running))
-    mean, rstd, var = (graph.reshape(v, [v.size]) for v in _mean_and_rstd(t, found["moments"], eps))
-    count = x.size / x.shape[1]
-    shares = momentum, momentum * count / (count - 1) if count > 1 else math.nan
-    updated = (
-        graph.map("add", graph.map("mul", old, 1 - momentum, dtype=new.dtype), graph.map("mul", new, share))
-        for old, new, share in zip(running, (mean, var), shares, strict=False)
-    )
-    return [found["out"], mean, rstd, *updated]
-
-
 @float_rule(aten._native_batch_norm_legit_functional)
 def _batch_norm_running(
     t: Translation, x: Value, weight: Any, bias: Any, mean: Value, var: Value, training: bool, *numbers: float
 ) -> Any:
-    if not training:
-        return [*_batch_norm_given(t, x, weight, bias, mean, var, *numbers), mean, var]
-    return _batch_norm(t, x, weight, bias, training, *numbers, running=(mean, var))
+    _without_statistics(training)
+    return [*_batch_norm_given(t, x, weight, bias, mean, var, *numbers), mean, var]
 
 
 @float_rule(aten.native_batch_norm_backward)
 def _batch_norm_backward(
     t: Translation, grad: Value, x: Value, weight: Any, *rest: Any
 ) -> list[Value | None]:
-    running_mean, running_var, mean, rstd, training, eps, wanted = rest
-    stats = (
-        _saved(t, mean, rstd)
-        if training
-        else {"stats.mean": running_mean, "stats.var": running_var, "eps": eps}
-    )
-    return _norm_backward(t, BATCH_NORM_BACKWARD, wanted, grad=grad, x=x, weight=weight, **stats)
+    """A bias's value does not matter, and the gradients that are not wanted are dropped."""
+    mean, var, _, _, training, eps, wanted = rest
+    _without_statistics(training)
+    bias = (weight or t.graph.full(x.shape[1:2], 0.0, x.dtype)) if wanted[2] else None
+    operands = {"grad": grad, "x": x, "weight": weight, "bias": bias, "stats.mean": mean, "stats.var": var}
+    return _gradients(t.graph.results(BATCH_NORM_BACKWARD, operands | {"eps": eps}))
+
+
+def _without_statistics(are_needed: bool) -> None:
+    """Where a norm's are, `substitutes` has put our own op in its place, unless the call was unusual."""
+    if are_needed:
+        raise Unsupported("dparrays keeps a norm's statistics in another form")
 
 
 @float_rule(aten.native_group_norm)
 def _group_norm(t: Translation, x: Value, weight: Any, bias: Any, *rest: Any) -> list[Value]:
-    (*_, groups, eps), keeps = rest, t.is_used(1, 2)
-    arguments = {"x": x, "groups": groups, "weight": weight, "bias": bias, "eps": eps, "return_stats": keeps}
-    found = t.graph.results(GROUP_NORM, arguments)
-    return [found["out"], *(_mean_and_rstd(t, found["moments"], eps)[:2] if keeps else [x, x])]
-
-
-@float_rule(aten.native_group_norm_backward)
-def _group_norm_backward(
-    t: Translation, grad: Value, x: Value, mean: Value, rstd: Value, weight: Any, *rest: Any
-) -> list[Value | None]:
-    *_, groups, wanted = rest
-    return _norm_backward(
-        t, GROUP_NORM_BACKWARD, wanted, grad=grad, x=x, weight=weight, groups=groups, **_saved(t, mean, rstd)
-    )
+    _without_statistics(t.is_used(1, 2))
+    return [t.graph.call(GROUP_NORM, x=x, groups=rest[-2], weight=weight, bias=bias, eps=rest[-1])] * 3
 
 
 @float_rule(aten.native_layer_norm)
 def _layer_norm(t: Translation, x: Value, shape: Sizes, weight: Any, bias: Any, eps: float) -> list[Value]:
-    """Where a gradient is wanted, `substitutes` has put our own op in its place."""
-    if t.is_used(1, 2):
-        raise Unsupported("dparrays does not give its statistics")
-    return [
-        t.graph.call(LAYER_NORM, x=x, weight=weight, bias=bias, axis=tuple(range(-len(shape), 0)), eps=eps)
-    ] * 3
+    _without_statistics(t.is_used(1, 2))
+    axes = tuple(range(-len(shape), 0))
+    return [t.graph.call(LAYER_NORM, x=x, weight=weight, bias=bias, axis=axes, eps=eps)] * 3
 
 
 @float_rule(aten._fused_rms_norm)
 def _rms_norm(t: Translation, x: Value, shape: Sizes, weight: Any, eps: float | None) -> list[Value]:
-    if t.is_used(1):
-        raise Unsupported("dparrays does not give its statistics")
+    _without_statistics(t.is_used(1))
     eps = float(np.finfo(real_type(x.dtype)).eps) if eps is None else eps
     return [t.graph.call(RMS_NORM, x=x, weight=weight, axis=tuple(range(-len(shape), 0)), eps=eps)] * 2
 
@@ -252,11 +189,12 @@ def _softmax(
 def _softmax_backward(
     declaration: Declaration[..., Any], t: Translation, grad: Value, y: Value, dim: int, _: Any
 ) -> Value:
-    return t.graph.call(declaration, grad=grad, y=y, axis=dim)
+    assert declaration.gradient
+    return t.graph.call(declaration.gradient.backward, grad=grad, x=y, y=y, axis=dim)
 
 
-float_rule(aten._softmax_backward_data)(functools.partial(_softmax_backward, SOFTMAX_GRADIENT))
-float_rule(aten._log_softmax_backward_data)(functools.partial(_softmax_backward, LOG_SOFTMAX_GRADIENT))
+float_rule(aten._softmax_backward_data)(functools.partial(_softmax_backward, SOFTMAX))
+float_rule(aten._log_softmax_backward_data)(functools.partial(_softmax_backward, LOG_SOFTMAX))
 float_rule(aten._softmax)(functools.partial(_softmax, SOFTMAX))
 float_rule(aten._log_softmax)(functools.partial(_softmax, LOG_SOFTMAX))
 

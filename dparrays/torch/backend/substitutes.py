@@ -22,6 +22,7 @@ from .. import dynamo, functions
 from ..layers import autocast, stacked_lstm
 from . import attention, losses
 from .devices import is_served
+from .operators import aten
 
 _MODES = {"nearest": "nearest", "nearest-exact": "nearest-exact", "bicubic": "cubic"}
 _MODES |= dict.fromkeys(("linear", "bilinear", "trilinear"), "linear")
@@ -63,11 +64,16 @@ def _instance_norm(
     eps: float = 1e-5,
 ) -> Any:
     """PyTorch makes it a batch norm of one sample, which channels last cannot be viewed as."""
-    if running_mean is not None or running_var is not None or not use_input_stats:
+    if (
+        running_mean is not None
+        or running_var is not None
+        or not use_input_stats
+        or isinstance(eps, torch.SymFloat)
+    ):
         return None
     x = input if input.is_contiguous() else input.clone()
     weight, bias = (None if vector is None else vector.clone() for vector in (weight, bias))
-    return functional.group_norm(x, x.shape[1], weight, bias, eps)
+    return functions.group_norm(x, int(x.shape[1]), weight, bias, eps=eps)
 
 
 def _layer_norm(
@@ -104,10 +110,11 @@ def _batch_norm(
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
+    cudnn_enabled: bool = True,
     activation: Any = None,
 ) -> Any:
     """Its gradient finds the `activation`'s slope from x, so the result is neither saved nor read again."""
-    if not training or not input.numel() or any(isinstance(n, torch.SymFloat) for n in (momentum, eps)):
+    if not training or not input.numel() or isinstance(eps, torch.SymFloat):
         return None
     y, stats = functions.batch_norm(input, weight, bias, eps=eps, activation=activation, return_stats=True)
     if running_mean is not None and running_var is not None:
@@ -124,6 +131,7 @@ def _group_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
+    cudnn_enabled: bool = True,
     activation: Any = None,
 ) -> Any:
     if not torch.is_grad_enabled() or isinstance(eps, torch.SymFloat) or isinstance(num_groups, torch.SymInt):
@@ -190,20 +198,21 @@ def lstm(
 _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     functional.interpolate: _interpolate,
     functional.instance_norm: _instance_norm,
-    **dict.fromkeys((functional.layer_norm, torch.layer_norm), _layer_norm),
+    **dict.fromkeys((functional.layer_norm, torch.layer_norm, aten.layer_norm.default), _layer_norm),
     **dict.fromkeys((functional.rms_norm, torch.rms_norm), _rms_norm),
     functional.batch_norm: _batch_norm,
-    functional.group_norm: _group_norm,
+    aten.batch_norm.default: lambda x, w, b, mean, var, *rest: _batch_norm(x, mean, var, w, b, *rest),
+    **dict.fromkeys((functional.group_norm, torch.group_norm, aten.group_norm.default), _group_norm),
     functional.cross_entropy: losses.cross_entropy,
     **dict.fromkeys((torch.roll, Tensor.roll), _roll),
     **{getattr(functional, f"max_pool{rank}d"): functools.partial(_max_pool, rank) for rank in (1, 2, 3)},
     functional.scaled_dot_product_attention: attention.scaled_dot_product,
-    torch.ops.aten.scaled_dot_product_attention.default: attention.scaled_dot_product,  # from `torch.export`
+    aten.scaled_dot_product_attention.default: attention.scaled_dot_product,  # from `torch.export`
     functional.multi_head_attention_forward: attention.multi_head,
     torch._native_multi_head_attention: attention.native_multi_head,
     torch._transformer_encoder_layer_fwd: attention.encoder_layer,
 }
-_NOT_UNDER_AUTOCAST = (_instance_norm, _rms_norm, attention.native_multi_head, attention.encoder_layer)
+_NOT_UNDER_AUTOCAST = (_rms_norm, attention.native_multi_head, attention.encoder_layer)
 _ACTIVATIONS: dict[Any, str] = {
     **dict.fromkeys((torch.relu, torch.relu_, Tensor.relu, Tensor.relu_), "relu"),
     **{getattr(functional, n): n for n in ("relu", "relu6", "hardtanh", "leaky_relu", "silu", "hardswish")},

@@ -31,15 +31,6 @@ class Reduction(NamedTuple):
     widen: Callable[[Values], Values] = tuple  # of such a one: makes a state of the full reduction
 
 
-def each(function: Callable[[Vec, Vec], Vec], *identity: float) -> Reduction:
-    """The same function for every field, of states and of elements alike."""
-
-    def combine(first: Values, second: Values) -> Values:
-        return tuple(map(function, first, second))
-
-    return Reduction(identity, combine, combine)
-
-
 @lang.unrolled
 def start(reduction: Reduction, lanes: int = 1) -> Values:
     return tuple(lang.splat(value, lanes) for value in reduction.identity)

@@ -15,7 +15,7 @@ from .... import language as lang
 from ....dtypes import QUANTIZED_TYPES
 from ....language import Number, Vec
 from ....layout import Tensor
-from . import Reduction, Values, each
+from . import Reduction, Values
 
 COARSE_UNIT = 2.0**48  # more than any count
 FLOOR = 2.0**-120  # keeps a coarse sum of tiny products from being subnormal, which is slow on some CPUs
@@ -52,19 +52,23 @@ def _add_products(state: Values, factors: Values) -> Values:
     return tuple(sums)
 
 
-SUM, PLAIN_AND_COARSE = each(operator.add, 0.0), each(operator.add, 0.0, 0.0)
+def _add(first: Values, second: Values) -> Values:
+    return tuple(map(operator.add, first, second))
+
+
+PLAIN_AND_COARSE = Reduction((0.0, 0.0), _add, _add)
 
 
 @functools.cache
 def sums_of_products(wide: bool, unit: float = COARSE_UNIT, other_unit: float = 1.0) -> Reduction:
     """The sums of a and of a * b. If `wide`, an element also brings both again, in these units."""
-    plain = Reduction((0.0, 0.0), SUM.combine, _add_products)
+    plain = Reduction((0.0, 0.0), _add, _add_products)
 
     def widen(sums: Values) -> Values:
         return *sums, sums[0] * (1 / unit), sums[1] * (1 / unit) * (1 / other_unit)
 
     quick = plain._replace(widen=widen)
-    return Reduction((0.0, 0.0, 0.0, FLOOR), SUM.combine, _add_products, quick) if wide else plain
+    return Reduction((0.0, 0.0, 0.0, FLOOR), _add, _add_products, quick) if wide else plain
 
 
 def coarse(value: Vec) -> Vec:
