@@ -173,13 +173,17 @@ def test_a_transposed_convolution_whose_phases_lack_taps(rng):
 
 @on_cpu
 @pytest.mark.parametrize("vector_bytes", [32, 64])
-def test_whole_blocks_of_int8_weights_go_straight_to_pairs(rng, pretend, vector_bytes):
+def test_int8_weights_go_straight_to_pairs(rng, pretend, vector_bytes):
     pretend(vector_bytes=vector_bytes, has_quick_pairs=True)
-    x, weight = normal(rng, (ROWS, 448)), normal(rng, (COLUMNS, 448))
+    x, weight = normal(rng, (ROWS, 460)), normal(rng, (COLUMNS, 460))
     x[0], weight[50], weight[51] = 1, 1, 0  # the largest sum, and the smallest scale
     x[1, 300], x[2, 7] = np.inf, np.nan
     frozen = dpa.freeze(weight * np.logspace(-30, 35, COLUMNS, dtype="float32")[:, None], "int8")
     assert_rows_close(dpa.linear(x, frozen).T, plain_sum(x, np.asarray(frozen)).T)
+    matrix = normal(rng, (459, 125)) * np.where(np.arange(125) < 64, 1e30, 1e-30).astype("float32")
+    matrix[:, 0] = 1e31
+    frozen = dpa.freeze(matrix, "int8")  # whose blocks lie along the outputs
+    assert_rows_close(dpa.matmul(x[:, :459], frozen).T, plain_sum(x[:, :459], np.asarray(frozen).T).T)
 
 
 @on_cpu

@@ -103,7 +103,7 @@ def _refuse_cpu_thin(problem: Linear, device: DeviceInfo) -> str | None:
     assert problem.scales
     x, weight = problem.x, problem.weight
     has_int16 = device.has_quick_pairs and x.dtype != "float64" and problem.precision != "direct"
-    widens_quickly = has_blocks_of_inputs(weight, problem.scales) and not x.shape[2] % INT8_BLOCK
+    widens_quickly = not (has_blocks_of_inputs(weight, problem.scales) and x.shape[2] % 4)
     most = _FEW_BESIDE_INT16 if has_int16 and widens_quickly and weight.shape[1] > _NARROW else forms.FEW
     return f"it takes up to {most} rows" if x.shape[1] > most else None
 

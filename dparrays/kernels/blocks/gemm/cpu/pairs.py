@@ -32,7 +32,7 @@ _DEEPEST = 384  # of a K block. The error grows with its root, and each block co
 A_LENGTH, B_LENGTH = 32_700.0, 65_500.0  # with the first, no element of A can be too large either
 _LARGEST = 32_767.0
 SMALLEST_SCALE = 2.0**-126  # float32's least normal number, whose inverse is finite
-LARGEST_WEIGHT = 2.0**106  # beyond which a tile times b's scale might overflow, before a's scale mends it
+_LARGEST_SCALE = 2.0**96  # of b: beyond it, a tile times that might overflow before a's scale mends it
 _SAFE_SQUARES, _GAIN = (2.0**-80, 2.0**100), 2.0**80  # a sum of squares outside is taken again, with a gain
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 # Rounding an element of A, or storing one of C, takes about as long as pairs save on so many multiply-adds.
@@ -94,6 +94,10 @@ def add_products(a: Vec, b: Vec, total: Vec) -> Vec:
 
 def scaled(total: Vec, b_scale: Vec, a_scale: Vec) -> Vec:
     return typed.cast(typed.reinterpreted(total, "int32"), "float32") * b_scale * a_scale
+
+
+def unless_huge(b_scale: Vec) -> Vec:
+    return cast("Vec", lang.where(b_scale > _LARGEST_SCALE, math.nan, b_scale))
 
 
 def rounded(value: Vec, factor: lang.Number) -> Vec:
@@ -205,9 +209,7 @@ def panel_rounder(vectors: int, lanes: int) -> Callable[[Pointer, int, Pointer],
 
         def scale(top: Vec, total: Vec) -> Vec:
             fitting = top * lang.maximum(lang.sqrt(total) * (1 / B_LENGTH), 1 / _LARGEST)
-            return cast(
-                "Vec", lang.where(top > LARGEST_WEIGHT, math.nan, lang.maximum(fitting, SMALLEST_SCALE))
-            )
+            return unless_huge(lang.maximum(fitting, SMALLEST_SCALE))
 
         def round_pair(word: int) -> None:
             low, high = (map(rounded, row(2 * word + i), factors) for i in (0, 1))

@@ -96,7 +96,7 @@ def _matmul_kernel(
 ) -> Kernel:
     """`copying` of A's blocks is "straight", "transposed" or ""."""
     converts, turns, turn = bool(copying), copying == "transposed", mover(shape.lanes, transposed=True)
-    streams, has_pairs = source.order == "packed" or source.is_direct, shape.has_pairs
+    streams, has_pairs = source.is_streamed, shape.has_pairs
     ahead = Prefetch(rows=not converts and shape.unroll == 1, panel=streams, streams=streams)
     multiply_block = macro_kernel(shape, tile_finisher(epilogue, has_spare_columns), ahead)
     pack_rows, lanes, nr, room = row_packer(shape.lanes), shape.lanes, shape.nr, MOST_ROWS + 2 * shape.mr

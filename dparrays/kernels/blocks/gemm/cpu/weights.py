@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from ..... import language as lang
 from .....language import Array, Pointer, typed
+from .....language._hardware import load_masked, prefetch
 from .....layout import Tensor
 from .....planning.plan import Plan, ceil_div, round_up
 from .....problems import INT8_BLOCK
@@ -30,7 +31,12 @@ class Source(NamedTuple):
 
     order: str  # "packed", or else that of the matrices: "straight" for adjacent columns, or "transposed"
     blocks: str = ""  # of an int8 B, along "k" or the "columns"
-    is_direct: bool = False  # whether whole int8 blocks become pairs, with no floats in between
+    is_direct: bool = False  # whether int8 blocks become pairs, with no floats in between
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether what the next tasks read is one run, for the microkernel to prefetch."""
+        return self.order == "packed" or (self.is_direct and self.order == "transposed")
 
 
 class Weights(NamedTuple):
@@ -47,8 +53,8 @@ def choose_source(b: Tensor, scales: Tensor | None, shape: Microkernel, packs: b
     if not scales:
         return Source(order)
     along_k = scales.shape == (ceil_div(b.shape[1], INT8_BLOCK), b.shape[2])
-    is_direct = along_k and shape.has_pairs and order == "transposed" and b.shape[1] % INT8_BLOCK == 0
-    return Source(order, "k" if along_k else "columns", is_direct)
+    suits = order == "transposed" and b.shape[1] % 4 == 0 if along_k else order == "straight"
+    return Source(order, "k" if along_k else "columns", shape.has_pairs and suits)
 
 
 def plan_weights(
@@ -133,15 +139,15 @@ def _block_packer(shape: Microkernel, source: Source) -> Callable[..., None]:
     return pack_block
 
 
-def _int8_widener(shape: Microkernel) -> Callable[..., None]:
-    """The same straight to pairs. A column's length is bounded by its scales alone, so it is read once."""
+def _transposing_widener(shape: Microkernel) -> Callable[..., None]:
+    """The same for blocks along k, to pairs. Its scales bound a column's length, so it is read once."""
     lanes, nr = shape.lanes, shape.nr
     list_scales, room = _scale_lister(nr), ceil_div(KC, INT8_BLOCK) * nr
     length_of_a_block = _LARGEST_INT8 * math.sqrt(INT8_BLOCK)
 
     @lang.unrolled
-    def join_scales(listed: Pointer, blocks: int, target: Pointer) -> None:
-        """Stores the scale of the whole K block, and leaves each block's factor in the list."""
+    def join_scales(listed: Pointer, blocks: int) -> lang.Vec:
+        """Gives the scale of the whole K block, and leaves each block's factor in the list."""
 
         def own(block: int) -> lang.Vec:
             return lang.load(listed + block * nr, lanes)
@@ -157,15 +163,18 @@ def _int8_widener(shape: Microkernel) -> Callable[..., None]:
         (squares,) = iterate(0, blocks, (zero,), add_square)
         scale = top * lang.sqrt(squares) * (length_of_a_block / pairs.B_LENGTH)
         scale = lang.maximum(scale, pairs.SMALLEST_SCALE)
-        lang.store(target, lang.where(top > pairs.LARGEST_WEIGHT / _LARGEST_INT8, math.nan, scale))
         factor = 1.0 / scale
         lang.repeat(0, blocks, lambda i: lang.store(listed + i * nr, own(i) * factor))
+        return pairs.unless_huge(scale)
 
     @lang.unrolled
     def widen_square(matrices: Array, k: int, first: int, factors: Pointer, target: Pointer) -> None:
         """Transposes four k at a time, as the bytes of an int32."""
         columns = (lang.minimum(first + i, matrices.shape[2] - 1) for i in range(lanes))
-        lines = [lang.load(lang.carve(matrices.at(0, k, column), 0, "float32"), lanes) for column in columns]
+        wanted = lang.lanes_between(0, (matrices.shape[1] - k) // 4, lanes)
+        lines = [
+            load_masked(lang.carve(matrices.at(0, k, column), 0, "float32"), wanted) for column in columns
+        ]
         factor = lang.load(factors, lanes) * 2.0**-24
         for i, line in enumerate(lang.transpose(lines)):
             bits = typed.reinterpreted(line, "int32")
@@ -179,10 +188,59 @@ def _int8_widener(shape: Microkernel) -> Callable[..., None]:
         listed = lang.private_array(room)
         list_scales(b, k, depth, first, listed)
         for left in range(0, nr, lanes):
-            join_scales(listed + left, depth // INT8_BLOCK, panel + (depth // 2 * nr + left))
+            scale = join_scales(listed + left, lang.blocks_in(depth, INT8_BLOCK))
             for i in range(0, depth, 4 * lanes):
                 factors = listed + (i // INT8_BLOCK * nr + left)
                 widen_square(b.matrices, k + i, first + left, factors, panel + (i // 2 * nr + left))
+            lang.store(panel + (depth // 2 * nr + left), scale)
+
+    return widen_block
+
+
+def _straight_widener(shape: Microkernel) -> Callable[..., None]:
+    """Likewise for blocks of columns, which then share their scale."""
+    lanes, nr = shape.lanes, shape.nr
+    room = (ceil_div(nr, INT8_BLOCK) + 1) * KC  # for each block, the factor of each k, and then the scale
+
+    @lang.unrolled
+    def join_scales(listed: Pointer, depth: int) -> None:
+        scale = pairs.scale_of_block(listed, depth) * _LARGEST_INT8
+        factor = 1.0 / scale
+
+        def divide(vector: int) -> None:
+            lang.store(listed + vector * lanes, lang.load(listed + vector * lanes, lanes) * factor)
+
+        lang.repeat(0, lang.blocks_in(depth, lanes), divide)
+        listed[depth] = pairs.unless_huge(scale)
+
+    @lang.unrolled
+    def widen_rows(matrices: Array, k: int, depth: int, first: int, listed: Pointer, panel: Pointer) -> None:
+        columns = [first + at for at in range(0, nr, lanes)]
+        blocks = (lang.minimum(column, matrices.shape[2] - 1) // INT8_BLOCK for column in columns)
+        factors = [listed + (block - first // INT8_BLOCK) * KC for block in blocks]
+
+        def row(i: int) -> list[lang.Vec]:
+            start = matrices.at(0, k + i)
+            prefetch(start + (first + nr))
+            values = (lang.load(start + column, lanes, matrices.shape[2] - column) for column in columns)
+            return [pairs.rounded(value, own[i]) for value, own in zip(values, factors, strict=True)]
+
+        def widen(word: int) -> None:  # an odd block's last high half meets a zero of A
+            low, high = row(2 * word), row(lang.minimum(2 * word + 1, depth - 1))
+            store_row(panel + word * nr, list(map(pairs.as_words, low, high)))
+
+        lang.repeat(0, pairs.words(depth), widen)
+        store_row(panel + pairs.words(depth) * nr, [lang.splat(own[depth], lanes) for own in factors])
+
+    @lang.device_func
+    def widen_block(b: Weights, group: int, k: int, depth: int, first: int, panel: Pointer) -> None:
+        listed, start = lang.private_array(room), first // INT8_BLOCK
+        for block in range(start, min(lang.blocks_in(first + nr, INT8_BLOCK), b.scales.shape[1])):
+            own = listed + (block - start) * KC
+            for i in range(depth):
+                own[i] = b.scales.at(k + i, block)[0]
+            join_scales(own, depth)
+        widen_rows(b.matrices, k, depth, first, listed, panel)
 
     return widen_block
 
@@ -190,7 +248,8 @@ def _int8_widener(shape: Microkernel) -> Callable[..., None]:
 def block_getter(shape: Microkernel, source: Source) -> Callable[..., B]:
     """`get(b, worker, group, panel, k, depth)`."""
     lanes, nr = shape.lanes, shape.nr
-    pack = _int8_widener(shape) if source.is_direct else _block_packer(shape, source)
+    widener = _transposing_widener if source.blocks == "k" else _straight_widener
+    pack = widener(shape) if source.is_direct else _block_packer(shape, source)
 
     @lang.unrolled
     def packed_block(b: Weights, worker: int, group: int, panel: int, k: int, depth: int) -> B:
@@ -199,7 +258,7 @@ def block_getter(shape: Microkernel, source: Source) -> Callable[..., B]:
 
     @lang.unrolled
     def as_b(b: Weights, start: Pointer, panel: int, k: int) -> Any:
-        if not source.is_direct:
+        if not source.is_streamed:
             return B(start, pitch=lanes, step=nr)
         following = b.matrices.at(0, 0, (panel + 1) * nr) + k * nr  # this block's share of the next panel
         return StreamedB(start, lanes, nr, lang.carve(following, 0, "int16"))
