@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import dparrays as dpa
 import dparrays.torch
 from dparrays.graph.steps import Call
-from dparrays.torch.backend import calls, compile_graph
+from dparrays.torch.backend import calls, compile_graph, stages
 from tests.pytorch.compiling import assert_same, compiled, randn
 from tests.pytorch.support import TORCH_DEVICE
 from tests.support import FULL, assert_close
@@ -185,15 +185,21 @@ def test_the_gradients_of_one_projection_are_made_side_by_side(order, copies):
     assert ("concatenate" in [step.title for step in steps]) == copies
 
 
-def test_the_backward_pass_sees_through_a_mask_too():
+def test_each_stretch_of_the_backward_pass_sees_through_a_mask(monkeypatch):
     def function(q, k, v, bias):
-        return attention(q, k, v, (ahead(q, k) <= 4) & (bias[0, 0] > -1).expand(2, 1, 19, 23))
+        mask = (ahead(q, k) <= 4) & (bias[0, 0] > -1).expand(2, 1, 19, 23)
+        return attention(attention(q, k, v, mask), k, v, mask)
 
+    def cut_after_attention(_inputs, nodes, _output):
+        at = next(i for i, node in enumerate(nodes) if "attention" in str(node.target)) + 4
+        return [nodes[:at], nodes[at:]]
+
+    monkeypatch.setattr(stages, "_parts_for_memory", cut_after_attention)
     inputs = operands()
     found, steps = trained(compiled(function), *inputs)
     assert_same(found, trained(function, *inputs)[0])
-    (task,) = (step.task for step in steps if step.title == "attention_backward")
-    assert [math.prod(x.shape) for x in task.numbers[0] if x.name == "mask"] == [23]
+    given = (x for step in steps if step.title == "attention_backward" for x in step.task.numbers[0])
+    assert [math.prod(x.shape) for x in given if x.name == "mask"] == [23, 23]
 
 
 @pytest.mark.parametrize("checkpoints", [False, True])

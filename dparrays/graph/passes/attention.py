@@ -67,7 +67,7 @@ def _regrouped(x: Value) -> Value | None:
     """The same matrices, before their batch axes were merged or split."""
     is_reshape = isinstance(x.node, View) and isinstance(x.node.look, Reshape)
     source = x.node.inputs[0] if x.node and is_reshape else None
-    return source if source and source.shape[-2:] == x.shape[-2:] else None
+    return source if source and source.shape[:-3:-1] == x.shape[:-3:-1] else None  # the last axis first
 
 
 def _unwrapped(x: Value) -> Value:

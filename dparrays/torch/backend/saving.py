@@ -121,7 +121,7 @@ def save_less(graph: Graph, returned: Collection[Node], weights: Collection[Node
     reads = [(source, node) for node in backward for source in _tensors(node) if source not in backward]
     reads = [(source, node) for source, node in reads if not source.name.startswith("tangents")]
     choice, saved_by_eager = _Choice(reads, weights), {base_of(source) for source, _ in reads}
-    choice.repeated |= steps_of_masks(graph)
+    choice.repeated |= (masks := steps_of_masks(graph))
     copies: dict[Node, Node] = {}
 
     def for_backward(node: Node, reader: Node) -> Node:
@@ -142,4 +142,6 @@ def save_less(graph: Graph, returned: Collection[Node], weights: Collection[Node
         return copies.get(node, node)
 
     for source, reader in reads:
+        for step in masks if source in masks else ():  # each layer has its own, wherever the pass is cut
+            copies.pop(step, None)
         reader.replace_input_with(source, for_backward(source, reader))
