@@ -13,6 +13,7 @@ import numpy as np
 
 from .. import backends
 from ..arrays import READERS, asnumpy, refuse_masks, weight_mode
+from ..backends.cache import no_collections
 from ..backends.place import Place
 from ..dtypes import type_name
 from ..graph.explanation import ProgramExplanation
@@ -118,7 +119,8 @@ class InferenceSession:
         self._threads = getattr(sess_options, "intra_op_num_threads", 0) or sys.maxsize
         device = _provider_device(providers, provider_options) if device is None else device
         self._place = None if device is None else backends.find_place(device)
-        self._model = model = Model(path_or_bytes)
+        with no_collections():
+            self._model = model = Model(path_or_bytes)
         if weights:
             round_weights(model)
         self._weights, self._inputs = Weights(model), {x.name: x for x in model.inputs}
