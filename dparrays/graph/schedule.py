@@ -60,6 +60,13 @@ class Layout:
             raise MemoryError(
                 f"{place.label} has no room for {needed:,} bytes: it has {place.capacity:,} in all"
             )
+        if (
+            schedule.growing and place.reads_host_memory
+        ):  # so that the pool keeps few; untouched pages are free
+            self.blocks = [
+                (name, 1 << (size - 1).bit_length() if size and name[0] == ARENA else size)
+                for name, size in self.blocks
+            ]
         self.bound: dict[Work, list[Bound]] = {}  # like the next, those that no size changes
         self.stages: dict[int, Stage] = {}
         self.runners: dict[Work, Runner] = {}  # of such works between others, by their stage's first

@@ -41,6 +41,15 @@ def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
 
 
+def lesser(a: int, b: int) -> int:
+    """`min` with no branch, so that one tape replays a plan on both sides of it (`graph/replay.py`)."""
+    return b + ((a - b) & ((a - b) >> 127))
+
+
+def greater(a: int, b: int) -> int:
+    return a + b - lesser(a, b)
+
+
 @dataclass(frozen=True)
 class DeviceInfo:
     """What kernels need to know of a device to accept a problem and size their tiles."""
@@ -332,9 +341,10 @@ class Plan:
 
     def tasks(self, count: int, most_workers: int | None = None, parts: int | None = None) -> Tasks:
         """For one launch. They are claimed one by one, or in so many `parts`."""
-        workers = self.workers(min(count, most_workers or count))
-        parts = workers if workers == 1 else min(count, parts or count)
-        return Tasks(count, parts, workers, self.counters(workers * COUNTERS_IN_A_LINE * (parts > workers)))
+        workers = lesser(lesser(count, most_workers or count), self.device.compute_units)
+        parts = lesser(lesser(count, parts or count), 1 + (workers - 1) * count)  # one for a lone worker
+        is_claimed = lesser(greater(parts - workers, 0), 1)
+        return Tasks(count, parts, workers, self.counters(workers * COUNTERS_IN_A_LINE * is_claimed))
 
     def launch_workers(self, kernel: Kernel, tasks: Tasks | int, *tensors: Any, sizes: Any) -> None:
         """Run one large work item for each worker. The kernel finds `tasks` among its own arguments."""

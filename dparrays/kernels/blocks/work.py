@@ -21,7 +21,7 @@ from ... import language as lang
 from ...language import Kernel, NdItem, Pointer, Records
 from ...language._hardware import CHUNK_BYTES
 from ...layout import Tensor
-from ...planning.plan import COUNTERS_IN_A_LINE, Plan, Tasks
+from ...planning.plan import COUNTERS_IN_A_LINE, Plan, Tasks, greater, lesser
 from ...planning.plan import Address as Address
 
 Pointers = TypeVar("Pointers", bound=tuple[Any, ...])
@@ -92,9 +92,10 @@ def claiming(name: str, run_task: Callable[..., None]) -> Kernel:
 
 def streaming_tasks(plan: Plan, count: int, elements: int) -> Tasks:
     """For tasks of any size that stream so many elements in all. A small launch needs no counters."""
-    workers = plan.workers(1 if elements < _WAKING_ELEMENTS else elements // _FEWEST_ELEMENTS)
-    each = min(elements // _WAKING_ELEMENTS // workers, _MOST_PARTS)
-    return plan.tasks(count, workers, parts=workers * max(each, 1))
+    wakings = elements // _WAKING_ELEMENTS
+    wanted = lesser(wakings, 1) * (elements // _FEWEST_ELEMENTS)
+    workers = lesser(greater(wanted, 1), plan.device.compute_units)
+    return plan.tasks(count, workers, parts=workers * greater(lesser(wakings // workers, _MOST_PARTS), 1))
 
 
 def vector_lanes(axis: int, *tensors: Tensor | None) -> int:
