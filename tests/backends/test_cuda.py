@@ -172,8 +172,9 @@ def test_tables_outlive_their_plan_on_a_second_stream(monkeypatch):
     assert_close(y, EXPECTED["conv_transpose"], "float32")
 
 
-def test_a_launch_that_starts_early_sees_all_of_the_one_before():
-    x = tensor(np.zeros(1 << 22, "float32"))
+@pytest.mark.parametrize("size", [1 << 14, 1 << 22])
+def test_a_launch_that_starts_early_sees_all_of_the_one_before(size):
+    x = tensor(np.zeros(size, "float32"))
     ones, y = torch.ones_like(x), torch.empty_like(x)
     for _ in range(200):
         dpa.activate(x, residual=ones, out=y)

@@ -1,6 +1,7 @@
 """Weights that are frozen as int8, in plain calls."""
 
 import pickle
+import re
 import tracemalloc
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import dparrays as dpa
-from dparrays.backends.cuda.binaries import fetch_ptx
+from dparrays.backends.cuda.binaries import awaiting, fetch_ptx
 from tests.backends.imagined import HOPPER, ImaginedPlace, run_on
 from tests.support import (
     DEVICE,
@@ -202,4 +203,7 @@ def test_nvidias_kernels_load_whole_words(rows, instruction, monkeypatch):
     launch = place.launches[0]
     code = fetch_ptx(launch).code.decode()
     assert instruction in code
+    before, after = awaiting(fetch_ptx(launch)).decode().split("griddepcontrol.wait;")
+    assert not re.search(r"\b(ld\.(?!param)|st\.|bra|call)", before.partition(".entry")[2])
+    assert "launch_dependents" in after
     assert not [word for word in ("ld.global.u8", "ld.global.s8", ".local") if word in code]

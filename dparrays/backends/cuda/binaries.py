@@ -26,6 +26,15 @@ module asm "%b"
 !0 = !{i32 2, i32 0}
 """
 _AWAIT_PREDECESSOR = b"griddepcontrol.wait;"
+# Only a small launch lets the next one in: beside a large one, that would crowd onto whatever units are free.
+_ADMIT_SUCCESSOR = (
+    b"{ .reg .b32 groups, items; .reg .pred is_small; mov.u32 groups, %nctaid.x; mov.u32 items, %ntid.x; "
+    b"mul.lo.u32 items, groups, items; setp.le.u32 is_small, items, 65536; "
+    b"@is_small griddepcontrol.launch_dependents; }"
+)
+_SMALL_LOCAL_BYTES = 32 << 10
+_HARMLESS = rb"ld\.param|prefetch|mov|cvta?|add|sub|mul|mad|min|max|neg|shl|shr|and|or|xor|not|bfe|setp|selp"
+_PROLOGUE = re.compile(rb"\.entry [^{]*\{(?:\s+|//.*|(?:\.reg|\.local|%b)\b[^;]*;)*" % _HARMLESS)
 
 
 class Linked(NamedTuple):
@@ -51,8 +60,14 @@ def fetch_ptx(launch: Launch) -> cache.Binary:
 
 
 def starts_early(architecture: str) -> bool:
-    """Whether kernels may start while the one before is winding down. Their first instruction awaits it."""
+    """Whether kernels may start while the one before is still running."""
     return int(architecture.removeprefix("sm_").rstrip("a")) >= 90
+
+
+def awaiting(ptx: cache.Binary) -> bytes:
+    """It works out its indices, and may prefetch, before it waits for the kernel before."""
+    wait = _AWAIT_PREDECESSOR + _ADMIT_SUCCESSOR * (ptx.local_bytes <= _SMALL_LOCAL_BYTES)
+    return _PROLOGUE.sub(lambda prologue: prologue[0] + wait, ptx.code, count=1)
 
 
 def fetch_cubin(launch: Launch, architecture: str) -> cache.Binary:
@@ -60,14 +75,14 @@ def fetch_cubin(launch: Launch, architecture: str) -> cache.Binary:
 
     def compile_kernel(launch: Launch) -> cache.Binary:
         ptx = fetch_ptx(launch)
-        code = ptx.code
-        if starts_early(architecture):
-            code = re.sub(rb"(?s)(\.entry .*?\{)", rb"\1" + _AWAIT_PREDECESSOR, code, count=1)
+        code = awaiting(ptx) if starts_early(architecture) else ptx.code
         return ptx._replace(code=link(code, architecture).cubin)
 
     linker = "nvjitlink={}.{}".format(*nvjitlink.version())
     return cache.fetch(
-        launch, f"{architecture} {linker} {_AWAIT_PREDECESSOR!r} from {_compiler()}", compile_kernel
+        launch,
+        f"{architecture} {linker} {_AWAIT_PREDECESSOR + _ADMIT_SUCCESSOR!r} from {_compiler()}",
+        compile_kernel,
     )
 
 
