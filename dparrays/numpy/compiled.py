@@ -7,9 +7,10 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from ..arrays import Frozen, asnumpy, note_write
+from ..arrays import Frozen, asnumpy, host_bits, note_write
 from ..backends import pool
 from ..backends.place import Memory, Spec
+from ..dtypes import torch_type, type_name
 from ..graph.complexes import interleaved
 from ..graph.schedule import Schedule
 from ..layout import Tensor
@@ -103,7 +104,9 @@ class Compiled:
         return self.build(Run(values, outputs, numbers, {}))
 
     def _fetched(self, result: Any) -> Any:
-        return sys.modules["torch"].from_numpy(asnumpy(result)) if self.as_tensors else asnumpy(result)
+        if not self.as_tensors:
+            return asnumpy(result)
+        return sys.modules["torch"].from_numpy(host_bits(result)).view(torch_type(type_name(result.dtype)))
 
     def _check_apart(self, arrays: Sequence[tuple[Any, int, Spec]]) -> None:
         """One sweep over their bounds finds the pairs that need a closer look."""

@@ -65,7 +65,8 @@ def _jitted(transform: Callable[..., Any], function: Any, argnums: Any, has_aux:
     functools.update_wrapper(jitted, function, updated=())
     if not thread_state.tracer:
         inner = inspect.unwrap(function.func if type(function) is functools.partial else function)
-        jitted.share_programs(_keeper(transform, getattr(inner, "__code__", type(inner)), argnums))
+        code: Any = getattr(inner, "__code__", type(inner))
+        jitted.share_programs(_keeper(transform, code, argnums))
     return jitted
 
 

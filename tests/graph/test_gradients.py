@@ -358,8 +358,8 @@ def test_writes_reach_the_callers_arrays():
         seen += x
         return x.sum()
 
-    x, seen = np.array([1.0, 3.0]), np.ones(2)
-    assert [y.tolist() for y in (dpa.grad(loss)(x, seen), x, seen)] == [[2, 6], [1, 9], [2, 10]]
+    x, seen = moved((np.array([1.0, 3.0]), np.ones(2)))
+    assert [dpa.asnumpy(y).tolist() for y in (dpa.grad(loss)(x, seen), x, seen)] == [[2, 6], [1, 9], [2, 10]]
     with pytest.raises(TypeError, match="also reaches that in another way"):
         dpa.grad(loss)(x, x)
 
@@ -367,7 +367,7 @@ def test_writes_reach_the_callers_arrays():
 def test_a_whole_step_is_one_program():
     class Model:
         def __init__(self):
-            self.weights, self.rate = [np.array([0.5, -1.0])], 0.25
+            self.weights, self.rate = moved([np.array([0.5, -1.0])]), 0.25
 
     def loss(model, x):
         return ((model.weights[0] * x) ** 2).sum()
@@ -379,7 +379,12 @@ def test_a_whole_step_is_one_program():
         return value
 
     model, x = Model(), np.ones(2)
-    assert [step(model, x), step(model, x), *model.weights[0]] == [1.25, 0.3125, 0.125, -0.25]
+    assert [float(step(model, x)), float(step(model, x)), *dpa.asnumpy(model.weights[0])] == [
+        1.25,
+        0.3125,
+        0.125,
+        -0.25,
+    ]
     assert len(dpa.explain(step, model, x).launches) <= 2
 
 

@@ -59,10 +59,10 @@ def _projected(graph: Graph, node: Operation) -> Value:
         if not lengths:
             return v
         rank, time = len(v.shape), int(not node.options["time_major"])
-        steps, ends = graph.positions(v.shape[time]), graph.cast(lengths, "int64")
-        counts = graph.map(
-            "lt", graph.along(steps, time, rank), graph.along(ends, 1 - time, rank), dtype="bool"
-        )
+        ends = graph.along(graph.cast(lengths, "int64"), 1 - time, rank)
+        fits = graph.map("eq", ends, graph.map("clamp", ends, 0, v.shape[time]), dtype="bool")
+        ends = graph.checked(ends, fits, "lengths must lie between 0 and the steps of x")
+        counts = graph.map("lt", graph.along(graph.positions(v.shape[time]), time, rank), ends, dtype="bool")
         return graph.map("select", counts, v, 0.0, dtype=v.dtype)
 
     own, each = "d" * (len(x.shape) - 3), "d" * (len(weight.shape) - 2)
