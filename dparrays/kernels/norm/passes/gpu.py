@@ -30,7 +30,7 @@ from ...blocks.work import moved
 from . import Context, Images, Pass, Stages, Total, clear, gpu_groups
 from .gpu_pieces import Grid, Piece, Tiling, apply_to, cut_lines, find_terms, lanes_for, locate, read_ahead
 from .gpu_resident import held_vectors, plan_resident
-from .lines import store_partial
+from .lines import Lines, store_partial
 from .totals import plan_total
 
 
@@ -100,9 +100,15 @@ def _kernel(tiling: Tiling, step: Pass, real_bytes: int) -> Kernel:
     return reduce_pieces if reduction else write_pieces
 
 
-def tuning(step: Pass) -> tuple[int, int, int]:
-    """The most lanes, the depth, and the work-groups that share a compute unit."""
-    return (8, 4, 3) if step.inputs == 1 else (8, 2, 2)
+def _tiling(plan: Plan, step: Pass, lines: Lines, images: Images) -> Tiling:
+    """With channels last each lane has terms of its own in registers, so several images get fewer lanes."""
+    lanes, is_light = lanes_for(plan, lines, images), step.inputs == 1
+    if not lines.channels_last:
+        return Tiling(False, lanes, plan.group_size, 4 if is_light else 2)
+    lanes = lanes if is_light else min(lanes, 4)
+    return Tiling(
+        True, lanes, plan.group_size, 8 if is_light else 4, 3 if lanes * plan.real_bytes <= 16 else 2
+    )
 
 
 def plan_stages(plan: Plan, stages: Stages, images: Images, context: Context) -> None:
@@ -115,9 +121,7 @@ def plan_stages(plan: Plan, stages: Stages, images: Images, context: Context) ->
         if isinstance(stage, Total):
             plan_total(plan, stage, context, partials)
         else:
-            lanes, depth, resident = tuning(stage)
-            lanes = min(lanes, lanes_for(plan, lines, images))
-            tiling = Tiling(bool(lines.channels_last), lanes, plan.group_size, depth, resident)
+            tiling = _tiling(plan, stage, lines, images)
             held = held_vectors(plan, stages[:3], images, lines, tiling)
             grid = cut_lines(plan, lines, stage.reduction, tiling, held)
             partials = grid.partials if stage.reduction else partials
@@ -125,5 +129,7 @@ def plan_stages(plan: Plan, stages: Stages, images: Images, context: Context) ->
                 plan_resident(plan, tiling._replace(depth=held), stages[:3], images, context, grid)
             else:
                 run = _kernel(tiling, stage, plan.real_bytes)
-                plan.launch_groups(run, grid.work_groups, images, context, sizes=grid, resident=resident)
+                plan.launch_groups(
+                    run, grid.work_groups, images, context, sizes=grid, resident=tiling.resident
+                )
         stages = stages[3 if held else 1 :]

@@ -52,7 +52,7 @@ class Tiling(NamedTuple):
     lanes: int
     group_size: int
     depth: int  # vectors of each image that an item reads at once: fewer if there are several images
-    resident: int = 2  # work-groups that a compute unit runs side by side
+    resident: int = 1  # channels last: work-groups that a compute unit runs side by side
 
 
 class Grid(NamedTuple):
@@ -101,7 +101,7 @@ def cut_lines(plan: Plan, lines: Lines, reduction: Reduction | None, tiling: Til
     )
     if tiling.channels_last:
         line_vectors, pixel_vectors = lines.pixels, lines.channels // lanes
-        usual = _MOST_TEAMS // 2 if even_share < _SHORT_PASS else _MOST_TEAMS
+        usual = _MOST_TEAMS * (2 if lanes <= 4 else 1) // (2 if even_share < _SHORT_PASS else 1)
         most_teams = pixel_vectors if pixel_vectors < 2 * usual else usual  # a small pixel stays whole
         blocks = ceil_div(pixel_vectors, min(most_teams, group_size // lanes))  # so `find_terms` has enough
         teams = ceil_div(pixel_vectors, blocks)
