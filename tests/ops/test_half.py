@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+import torch
 
 import dparrays as dpa
 
-from ..support import DRAWS, PLANNED_AS_GPU, Guarded, normal, on_device, viewed
+from ..support import DRAWS, FULL, PLANNED_AS_GPU, VIEWS, Guarded, normal, on_device, viewed
 
 on_cpu = pytest.mark.skipif(PLANNED_AS_GPU, reason="16-bit integers are the CPU's form")
 ROWS, DEPTH, COLUMNS = 29, 901, 100  # three K blocks, of which the last is odd; a short last panel
@@ -192,3 +193,21 @@ def test_a_symmetric_product_stays_symmetric(rng):
     gram = dpa.jit(lambda x: x @ x.T, precision="half")(x)
     assert_rows_close(gram, plain_sum(x, x))
     np.testing.assert_array_equal(gram, gram.T)
+
+
+@pytest.mark.skipif(not FULL, reason="compiles for long: run `make test-full`")
+@pytest.mark.parametrize("seed", range(6))
+def test_convolutions_of_any_kind_and_their_gradients(seed):
+    rng, rank, groups = np.random.default_rng(seed), 1 + seed % 3, 1 + seed // 3
+    inputs, outputs = rng.integers(128, 140, 2)
+    x = normal(rng, (2, groups * inputs, *rng.integers(5, 9, rank)))
+    weight = normal(rng, (groups * outputs, inputs, *[2] * rank))
+    options = {"stride": 2 + seed % 2, "padding": 1, "dilation": 1 + seed % 2, "groups": groups}
+    leaf = torch.tensor(x.astype(float), requires_grad=True)
+    y = getattr(torch, f"conv{rank}d")(leaf, torch.tensor(weight.astype(float)), **options)
+    y.backward(torch.tensor(grad := normal(rng, y.shape)))
+    given = viewed(x, VIEWS[seed]), on_device(weight)
+    result = dpa.conv(*given, precision="half", **options)
+    x_grad = dpa.conv_backward(on_device(grad), *given, wrt=["x"], precision="half", **options).x
+    for found, expected in (result, y.detach()), (x_grad, leaf.grad):
+        assert_rows_close(by_pixel(dpa.asnumpy(found)), by_pixel(expected.numpy()))
