@@ -1,4 +1,4 @@
-"""Attention on arrays of any rank, as front ends and passes meet it."""
+"""Attention on arrays of any rank, as ONNX and passes meet it."""
 
 from __future__ import annotations
 

@@ -89,7 +89,7 @@ def _rebuilt(graph: Graph, node: Operation, operands: dict[str, Value], **fields
 
 def _stacked(graph: Graph, node: Assembly) -> Sequence[Value] | None:
     """The gradients of q, k and v, made where their concatenation lies."""
-    whole, parts, places = dense(node.inputs[0].dtype, node.shape), [], []
+    whole, parts, places = dense(node.inputs[0].dtype, node.shape), [], list[Any]()
     for part, region in zip(node.inputs, node.regions, strict=True):
         place: Any = region.of(whole)
         while place and part.uses == 1 and isinstance(view := part.node, View):

@@ -6,7 +6,7 @@ dropout     which weights are kept
 gradients   what the backward kernels share, which are `cpu_backward`, `hopper_backward` and part of `gpu`
 cpu         panels of queries in the lanes of vectors
 cpu_few     a few queries, as in decoding, with a head's features in the lanes
-hopper      TMA and `wgmma`, with the plan and the float32 split in `hopper_plan`
+hopper      TMA and `wgmma`, with the plan and the float32 split in `hopper_plan`, from `hopper_parts`
 gpu         tiles in local memory, for any other GPU
 """
 

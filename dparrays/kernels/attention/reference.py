@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ... import language as lang
@@ -47,10 +48,12 @@ def _score(product: Vec, b: int, h: int, i: int, j: int, a: _Attention) -> Vec:
     return lang.where(entry, score, a.hidden) if a.mask.data.dtype == "bool" else score + entry
 
 
-@lang.device_func
-def _find_score(b: int, h: int, shared: int, i: int, j: int, a: _Attention) -> Vec:
+def _work_out_score(b: int, h: int, shared: int, i: int, j: int, a: _Attention) -> Vec:
     product = dot(a.q.at(b, h, i), a.q.strides[3], a.k.at(b, shared, j), a.k.strides[3], a.q.shape[3])
     return _score(product, b, h, i, j, a)
+
+
+_find_score: Callable[..., Vec] = lang.device_func(_work_out_score)
 
 
 @lang.unrolled

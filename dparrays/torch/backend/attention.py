@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import types
 from collections.abc import Sequence
-from operator import eq, getitem
+from operator import getitem
 from typing import Any
 
 import torch
@@ -60,13 +60,12 @@ def steps_of_masks(graph: Graph) -> set[Node]:
     def is_spread(node: Node, mask: Node) -> bool:
         is_step = is_view(node) or torch.Tag.pointwise in getattr(node.target, "tags", ())
         is_step = is_step or getattr(node.target, "overloadpacket", None) in (aten._to_copy, aten.index)
-        sizes = ([*map(example_size, x.meta["val"].shape[-2:])] for x in (node, mask))
-        return is_step and is_pure(node) and node.target is not getitem and eq(*sizes)
+        sizes = zip(*(x.meta["val"].shape[:-3:-1] for x in (node, mask)), strict=False)
+        is_square = node.meta["val"].ndim > 1 and all(statically_known_true(a == b) for a, b in sizes)
+        return is_step and is_square and is_pure(node) and node.target is not getitem
 
-    names = [argument.name for argument in _BACKWARD._schema.arguments]
-    for mask in {
-        node.args[names.index("mask")] for node in graph.find_nodes(op="call_function", target=_BACKWARD)
-    }:
+    place = [argument.name for argument in _BACKWARD._schema.arguments].index("mask")
+    for mask in {node.args[place] for node in graph.find_nodes(op="call_function", target=_BACKWARD)}:
         chain, saved, pending = set[Node](), set[Node](), [mask] if isinstance(mask, Node) else []
         while pending:
             if (node := pending.pop()) not in chain and isinstance(node.meta.get("val"), Tensor):
