@@ -40,6 +40,12 @@ def test_pytorch_makes_the_same_masks_where_a_pass_stays_with_it():
         assert torch.equal(fast(seed.clone()), KEPT(seed, (37, 19), 0.3))
 
 
+def broken(x):
+    y = functional.dropout(x * x, 0.25, inplace=True)
+    torch._dynamo.graph_break()
+    return y * x
+
+
 def block(x):
     return functional.dropout(x * x, 0.25) * x
 
@@ -51,8 +57,10 @@ def block(x):
         lambda: compiled(lambda x: checkpoint(block, x, use_reentrant=False)),
         lambda: lambda x: checkpoint(compiled(block), x, use_reentrant=False),
         lambda: lambda x: checkpoint(compiled(block), x, use_reentrant=True),
+        lambda: compiled(broken),
+        lambda: compiled(lambda x: checkpoint(broken, x, use_reentrant=False)),
     ],
-    ids=["plain", "checkpoint inside", "checkpoint outside", "reentrant"],
+    ids=["plain", "checkpoint inside", "checkpoint outside", "reentrant", "in place", "broken checkpoint"],
 )
 def test_the_backward_pass_drops_what_the_forward_pass_did(make):
     x, run = randn(37, 19).requires_grad_(), make()

@@ -78,7 +78,8 @@ def _bernoulli(x: Tensor, p: float, *, generator: Any = None) -> Any:
     """Dropout of whole channels or samples, and alpha dropout, are made of it."""
     if generator is not None or not _is_ours(x, p):
         return NotImplemented
-    return aten.copy(x, KEPT(new_seed(x), x.shape, 1 - p))
+    kept = KEPT(new_seed(x), x.shape, 1 - p)
+    return kept.to(x.dtype) if x.is_contiguous() else aten.copy(x, kept)
 
 
 DECOMPOSITIONS = {aten.native_dropout.default: _dropout, aten.bernoulli.p: _bernoulli}

@@ -76,8 +76,8 @@ class _Choice:
             sources, chain = self._chain(x)
             if len(chain) <= _LONGEST_CHAIN and len(sources) <= _MOST_SOURCES:
                 groups[frozenset(sources - self.saved)][x] = chain if all(map(_is_plain, sources)) else set()
-        for sources, chains in groups.items():
-            if sum(map(bytes_of, sources)) < sum(bytes_of(x) for x, chain in chains.items() if chain):
+        for unsaved, chains in groups.items():
+            if sum(map(bytes_of, unsaved)) < sum(bytes_of(x) for x, chain in chains.items() if chain):
                 self.repeated.update(*chains.values())
 
     @staticmethod

@@ -17,7 +17,7 @@ from .dropout import draw_seeds_at_once
 from .operators import aten, base_of, reads_storage
 from .saving import save_less
 
-_CONTIGUOUS = {"memory_format": torch.contiguous_format}
+_CONTIGUOUS: dict[str, Any] = {"memory_format": torch.contiguous_format}
 
 
 def _from_result(backward: Node, returned: Collection[Node]) -> None:

@@ -51,8 +51,8 @@ def sort_writes(module: GraphModule, device: torch.device | None) -> tuple[list[
     in_place, later, operands = [], [], list[Any]()
     for node in writes:
         target, *rest = node.args
-        output.replace_input_with(node, target)  # type: ignore[arg-type]
-        node.replace_all_uses_with(rest[0])  # type: ignore[arg-type]
+        output.replace_input_with(node, target)
+        node.replace_all_uses_with(rest[0])
         if only_copies and _is_ours(node, device):
             in_place.append(places[target])
         else:

@@ -15,7 +15,7 @@ from ...blocks.terms import plan_sums
 
 _SEGMENT = 256  # of a line: few enough for a plain sum
 _ITEMS = 1 << 16  # to aim for
-_SHARES_ON_A_GPU = 64  # of the input channels, so that mending them does not fall to a few items
+_SHARES_ON_A_GPU = 8  # of the input channels, so that mending them does not fall to a few items
 
 
 class _Layer(NamedTuple):
@@ -69,17 +69,15 @@ def weight_gradient(item: NdItem, partials: Array, s: _Layer) -> None:
 
 @lang.kernel
 def mend_weights(item: NdItem, weight: Array, s: _Layer) -> None:
-    """An item takes some of the input channels, for all the taps of one output channel."""
+    """An item takes some of the input channels, for one tap of one output channel."""
     shares, groups, inputs, deep, high, wide, outputs = s.grid
-    for index in range(item.get_global_id(0), shares * groups * outputs, item.get_global_range(0)):
-        share, group, o = lang.unravel(index, (shares, groups, outputs))
-        for kd in range(deep):
-            for kh in range(high):
-                for kw in range(wide):
-                    first = weight.at(group, share, o, kd, kh, kw)[0]
-                    for c in range(share, inputs if first != first else 0, shares):
-                        total = _sum_segments((group, c, kd, kh, kw, o), 0, s.segment_count, s)
-                        weight.at(group, c, o, kd, kh, kw)[0] = total
+    items = groups * outputs * shares * deep * high * wide
+    for index in range(item.get_global_id(0), items, item.get_global_range(0)):
+        group, o, share, kd, kh, kw = lang.unravel(index, (groups, outputs, shares, deep, high, wide))
+        first = weight.at(group, share, o, kd, kh, kw)[0]
+        for c in range(share, inputs if first != first else 0, shares):
+            total = _sum_segments((group, c, kd, kh, kw, o), 0, s.segment_count, s)
+            weight.at(group, c, o, kd, kh, kw)[0] = total
 
 
 def _layer(conv: Convolution, shares: int) -> _Layer:
@@ -108,5 +106,6 @@ def plan_mending(problem: WeightGradient, plan: Plan) -> None:
     """
     conv = problem.conv
     shares = min(conv.group_inputs, _SHARES_ON_A_GPU if plan.device.kind == "gpu" else 1)
-    items, weight = shares * conv.groups * conv.group_outputs, conv.weight.flipped((3, 4, 5))
+    weight = conv.weight.flipped((3, 4, 5))
+    items = weight.cut(1, 0, shares).size
     plan.launch_items(mend_weights, items, weight.array(), sizes=_layer(conv, shares))
