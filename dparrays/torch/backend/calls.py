@@ -28,6 +28,7 @@ from .operators import run_node
 
 # In a graph, a tensor that only passes between PyTorch's calls. No kernel gets its address.
 OPAQUE = Tensor("", "object", (), ())
+_guards: Any = torch._C._dynamo.guards
 
 
 def has_memory(x: torch.Tensor) -> bool:
@@ -111,15 +112,18 @@ def _view(block: torch.Tensor, start: int, x: Tensor) -> torch.Tensor:
 
 
 def _new_tensor(device: torch.device, shape: Shape, strides: Shape, dtype: str) -> Memory:
-    if device.type == "cpu":
-        return pool.host_tensor(shape, strides, dtype)
-    tensor = torch.empty_strided(shape, strides, dtype=torch_type(dtype), device=device)
+    """On a card. A backward pass makes hundreds, and past the dispatcher each takes half the time."""
+    if torch._C._cuda_getDevice() == device.index:
+        tensor = _guards._empty_strided_cuda(tuple(shape), tuple(strides), torch_type(dtype))
+    else:
+        tensor = torch.empty_strided(shape, strides, dtype=torch_type(dtype), device=device)
     return tensor, tensor.data_ptr()
 
 
 class TorchProgram(Program):
     def __init__(self, schedule: Schedule, device: torch.device, values: Sequence[Any]) -> None:
-        super().__init__(schedule, functools.partial(_new_tensor, device), values)
+        new: Any = pool.host_tensor if device.type == "cpu" else functools.partial(_new_tensor, device)
+        super().__init__(schedule, new, values)
         self.device, homes = device, self.layout.homes
         self.writes = sum(y is None for y in self.lowered.outputs)  # the first outputs, which go to inputs
         self.saved = defaultdict[tuple[torch.dtype, int], list[Any]](list)  # by their type and block
@@ -127,7 +131,7 @@ class TorchProgram(Program):
             if y and y.buffer in homes:
                 (block, start), y = homes[y.buffer], resolved(y, values)
                 self.saved[torch_type(y.dtype), block].append(
-                    (i, y.shape, y.strides, start // y.itemsize + y.offset)
+                    (i, tuple(y.shape), tuple(y.strides), start // y.itemsize + y.offset)
                 )
 
     def allocate(self, size: int) -> Memory:
@@ -138,14 +142,10 @@ class TorchProgram(Program):
 
     def run(self, arrays: Sequence[Any], addresses: Sequence[int], numbers: Sequence[Any] = ()) -> list[Any]:
         outputs = super().run(arrays, addresses, numbers)
-        if self.saved:
-            with (
-                torch._C._AutoDispatchBelowADInplaceOrView()
-            ):  # autograd would detach each view that it knew of
-                for (dtype, _), members in self.saved.items():
-                    view = outputs[members[0][0]].view(dtype).as_strided
-                    for i, shape, strides, start in members:
-                        outputs[i] = view(shape, strides, start)
+        for (dtype, _), members in self.saved.items():
+            block = outputs[members[0][0]].view(dtype)
+            for i, shape, strides, start in members:  # autograd would detach each view that it knew of
+                outputs[i] = _guards._reinterpret_tensor(block, shape, strides, start)
         return outputs[self.writes :]
 
     def bind_works(self, works: Sequence[Work]) -> Stage:

@@ -12,6 +12,7 @@ from itertools import compress
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -104,6 +105,7 @@ class Runner:
         self.varying = [i for i, x in enumerate(noted) if isinstance(x, SYMBOLS)]
         self.varying += [i for i in self.tensors if is_backward or noted[i]._has_symbolic_sizes_strides]
         self.unguarded = self.tensors if is_backward else []
+        self.described: tuple[Any, Any] = None, None  # guards, and the description of inputs that pass them
         self.device = find_device(module)
         self.models: dict[tuple[int, ...], _Model] = {}  # by the identity of the frozen inputs
         self.latest: _Model | None = None
@@ -131,15 +133,16 @@ class Runner:
         if 0 in addresses and not all(has_memory(inputs[i]) for i in others):
             return self._unchanged("a tensor has no memory", inputs)
         precisions = default_precisions(self.precision, bool(self.device and self.device.type == "cuda"))
+        kinds, numbers = self._describe(inputs)
         settings = (
             thread_state.forced,
             threads.allowed(),
             functools.reduce(operator.or_, addresses, 0) & 15
             and tuple([address & 15 == 0 for address in addresses]),
             *precisions.values(),
-            *map(_kind_of, map(inputs.__getitem__, self.unguarded)),
+            kinds,
         )
-        key = settings, tuple(numbers_of(inputs, self.varying))
+        key = settings, numbers
         tensors = list(map(inputs.__getitem__, frozen))
         model = self.models.get(tuple(map(id, tensors)))
         is_same = model and model.state == model.state_of(tensors)
@@ -153,6 +156,22 @@ class Runner:
             ):
                 return None
             return model.programs.get(key) or self._specialize(model, key, inputs, precisions)
+
+    def _describe(self, inputs: list[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """What PyTorch has no guards for. Ours tell quickly that a backward pass's inputs are as last time."""
+        unguarded, (guards, found) = list(map(inputs.__getitem__, self.unguarded)), self.described
+        if not (guards and guards.check(*unguarded)):
+            found = tuple(map(_kind_of, unguarded)), tuple(numbers_of(inputs, self.varying))
+            if (
+                unguarded
+                and self.varying == self.unguarded
+                and {*map(type, unguarded)} <= {torch.Tensor, torch.nn.Parameter}
+            ):
+                self.described = (
+                    TensorGuards(*unguarded, dynamic_dims_sizes=None, dynamic_dims_strides=None),
+                    found,
+                )
+        return found  # type: ignore[no-any-return]
 
     def _model(self, frozen: list[int], tensors: list[torch.Tensor]) -> _Model | None:
         """Inputs that are seen to change thaw. One that moves, as by `share_memory`, may do so once."""

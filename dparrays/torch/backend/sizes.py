@@ -15,7 +15,6 @@ from ...graph.symbols import Symbols, deferred, example
 from ...layout import Tensor, dense_strides, memory_order
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _FUNCTIONS = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv}
 _FUNCTIONS |= dict.fromkeys(("Mod", "PythonMod"), operator.mod) | {"CleanDiv": operator.floordiv}
 _FUNCTIONS |= {"Max": functools.partial(deferred, max), "Min": functools.partial(deferred, min)}
@@ -29,7 +28,7 @@ def numbers_of(inputs: Sequence[Any], varying: Sequence[int]) -> list[Any]:
     """What may differ between calls: numbers, and the sizes and strides of tensors."""
     numbers: list[Any] = []
     for x in map(inputs.__getitem__, varying):
-        if type(x) in _PLAIN or isinstance(x, torch.Tensor):  # the second test is slow
+        if isinstance(x, torch.Tensor):
             numbers += x.shape
             numbers += x.stride()
         else:

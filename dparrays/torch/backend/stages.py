@@ -26,7 +26,7 @@ from .specialized import find_device
 from .writes import Compiled, boxed, followed_by, keeping_apart, sort_writes
 
 _FEWEST_BYTES = 64 << 20  # of a backward pass that is worth cutting
-_MOST_STRETCHES = 6
+_MOST_STRETCHES, _LEEWAY = 4, 16  # nodes past its due end, among which a better one is sought
 _TEMPORARIES = 2.5  # that are alive together, in sizes of the largest
 _CROSSING_BYTES = 1 << 22  # that take as long to store as a fusion's loss costs
 
@@ -79,18 +79,18 @@ def _parts_for_memory(placeholders: Sequence[Node], nodes: Sequence[Node], outpu
     freed, made = freed.cumsum(), made.cumsum()
     if freed[-1] + made[-1] < _FEWEST_BYTES or any(map(reads_storage, nodes)):
         return [list(nodes)]
-    spare, crossing, cuts = freed[-1] / 16 + made[-1] / 4, _crossing(nodes), [0]
     sizes = np.array([0 if is_view(node) else bytes_of(node) for node in nodes])
+    first = max(sizes[: np.searchsorted(freed, freed[-1] / 16)], default=0)  # eager has such temporaries too
+    spare, crossing, cuts = freed[-1] / 16 + made[-1] / 4 + _TEMPORARIES * first, _crossing(nodes), [0]
     while len(cuts) < _MOST_STRETCHES:
         start = cuts[-1]
         needed = made[start + 1 :] + _TEMPORARIES * np.maximum.accumulate(sizes[start:])
         full = start + int(np.searchsorted(needed, freed[start] + spare))
-        stop = max(
-            full, int(np.searchsorted(freed, freed[start] + freed[-1] / 16)) + 1
-        )  # or it would gain nothing
+        worthwhile = int(np.searchsorted(freed, freed[start] + freed[-1] / 8)) + 1
+        stop = max(full, worthwhile)
         if stop >= len(nodes):
             break
-        window = range(stop - (stop - start) // 4, min(stop + 8, len(nodes)))
+        window = range(stop - (stop - start) // 4, min(stop + _LEEWAY, len(nodes)))
         if crossing[cut := min(window, key=lambda at: (crossing[at], abs(at - stop)))] == np.inf:
             break
         cuts.append(cut)

@@ -99,10 +99,11 @@ def minding_overlaps(
     written = [i for i in tensors if facts.input_info[i].mutates_data]
 
     def run(*inputs: Any) -> Any:
+        if len(set(map(_storage_of, map(inputs.__getitem__, tensors)))) == len(tensors):
+            return fast(*inputs)
         storages = {i: _storage_of(inputs[i]) for i in tensors}
-        shared = written if len(set(storages.values())) < len(storages) else ()
         pairs = (
-            [inputs[i], inputs[j]] for i in shared for j in tensors if i != j and storages[i] == storages[j]
+            [inputs[i], inputs[j]] for i in written for j in tensors if i != j and storages[i] == storages[j]
         )
         overlaps = any(compute_overlapping_tensors(pair, symbolic=False) for pair in pairs)
         return plain(*inputs) if overlaps else fast(*inputs)
