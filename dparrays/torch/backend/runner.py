@@ -158,7 +158,7 @@ class Runner:
             return model.programs.get(key) or self._specialize(model, key, inputs, precisions)
 
     def _describe(self, inputs: list[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """What PyTorch has no guards for. Ours tell quickly that a backward pass's inputs are as last time."""
+        """The types and numbers that may differ between calls. Guards spare a backward pass the reading."""
         unguarded, (guards, found) = list(map(inputs.__getitem__, self.unguarded)), self.described
         if not (guards and guards.check(*unguarded)):
             found = tuple(map(_kind_of, unguarded)), tuple(numbers_of(inputs, self.varying))
