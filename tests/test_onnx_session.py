@@ -1,8 +1,11 @@
 """ONNX sessions: ONNX Runtime's call forms, bad files and feeds, changing sizes, and control flow."""
 
 import doctest
+import gc
 import re
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -174,6 +177,7 @@ def _doubling_functions(count):
         ("g (float x) => (float y) { y = Add(x, y) }", "cycle"),
         ("g (float x) => (float y) { y = Add(x, t) }", "'t', which nothing defines"),
         ("g (float x) => (float y) { y = Relu(x) y = Neg(x) }", "'y' twice"),
+        ("g (bool x) => (float y) { y = If(x) }", "lacks the attributes"),
         ("g (float x) => (float y) { y = Add(x) }", "cannot have 1 inputs"),
         ("g (float x) => (float y) { t = Foo(x) y = own.Bar(t) }", r"Foo \(opset 17\), own.Bar \(opset 1\)"),
         (
@@ -262,7 +266,9 @@ def test_new_sizes_are_not_translated_again(translations):
         whole = Floor(part)
         half = Cast<to=7>(whole)
         less = Sub(one, shape)
-        sizes = Div(less, length)
+        count = ReduceProd<axes=[0]>(shape)
+        fewer = Mul(less, count)
+        sizes = Div(fewer, length)
     }"""
     agree(text, [{"x": floats(b, n, 4)} for b, n in [(3, 3), (2, 10), (5, 30), (4, 7), (2, 10)]])
     assert len(translations) == 1
@@ -302,6 +308,21 @@ def test_if(source):
         >
     }}"""
     agree(text, [{"x": floats(n), "k": np.array(n - 1)} for n in (2, 5, 2, 6, 3)])
+
+
+def test_a_branch_inside_a_loop_reads_the_outermost_graph():
+    text = """g (int64 trips, float[2] x) => (float[2] y) <bool yes = {1}, int64 two = {2}> {
+        twice = Add(x, x)
+        y = Loop(trips, yes, x) <body = b (int64 i, bool c, float[2] s) => (bool d, float[2] next) {
+            d = Identity(c)
+            is_early = Greater(two, i)
+            next = If(is_early) <
+                then_branch = a () => (float[2] t) { t = Add(s, twice) },
+                else_branch = e () => (float[2] t) { t = Mul(s, x) }
+            >
+        }>
+    }"""
+    agree(text, [{"trips": np.array(4), "x": floats(2)}])
 
 
 LOOP = """g (int64 trips, bool goes, float[2] x, float[2] step) => (float[2] last, float[k, 2] all)
@@ -382,10 +403,11 @@ def test_noise_is_new_in_each_run_and_follows_its_seed():
     np.testing.assert_array_equal(session(text).run(None, feed)[0], y)
 
 
-def test_threads_share_a_session(monkeypatch):
+@pytest.mark.parametrize("cores", [0, 1])
+def test_threads_share_a_session(cores, monkeypatch):
     monkeypatch.setattr(stages, "PROGRAM_LIMIT", 4)
     text = "g (int64[n] x) => (int64[1, k] at) { t = Add(x, x) found = NonZero(t) at = Add(found, found) }"
-    shared = session(text)
+    shared = session(text, SimpleNamespace(intra_op_num_threads=cores))
 
     def check(seed):
         x = np.random.default_rng(seed).integers(0, 2, seed % 23)
@@ -393,6 +415,15 @@ def test_threads_share_a_session(monkeypatch):
 
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(check, range(200)))
+
+
+def test_a_dropped_session_frees_its_weights():
+    scaled = session(SCALED)
+    scaled.run(None, {"x": floats(3, 2)})
+    weight = weakref.ref(scaled._model.constants["scale"])
+    del scaled
+    gc.collect()
+    assert weight() is None
 
 
 def test_bench(tmp_path, capsys, monkeypatch):

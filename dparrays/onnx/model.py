@@ -8,7 +8,7 @@ import itertools
 import math
 import os
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -117,6 +117,18 @@ def find_schema(op: str, opset: int) -> Any:
     return onnx.defs.get_schema(name, opset, domain) if onnx.defs.has(name, opset, domain) else None
 
 
+@functools.cache
+def _required(schema: Any) -> set[str]:
+    return {name for name, attribute in schema.attributes.items() if attribute.required}
+
+
+def _check(node: Node, schema: Any) -> None:
+    if not (schema.min_input <= len(node.inputs) <= schema.max_input and node.outputs):
+        raise ValueError(f"{node} cannot have {len(node.inputs)} inputs and {len(node.outputs)} outputs")
+    if missing := _required(schema) - node.attributes.keys():
+        raise ValueError(f"{node} lacks the attributes {sorted(missing)}")
+
+
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {"" if each.domain == "ai.onnx" else each.domain: each.version for each in imports}
 
@@ -175,7 +187,8 @@ class Model:
         return total
 
     def _tensor(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> NDArray[Any]:
-        name, dims = getattr(tensor, "values", tensor).name, list(tensor.dims)
+        name = tensor.name if isinstance(tensor, onnx.TensorProto) else tensor.values.name
+        dims = list(tensor.dims)
         if min(dims, default=0) < 0 or math.prod(dims) > _MEMORY:
             raise ValueError(f"tensor {name!r} has the shape {dims}, which no memory of this machine holds")
         try:
@@ -216,8 +229,10 @@ class Model:
         self.constants |= {scope[name]: self._tensor(tensor) for name, tensor in tensors.items()}
         outputs = _look_up([info.name for info in graph.output], scope)
         nodes = needed(_in_order(self._nodes(graph.node, scope, opsets, given)), outputs)
-        used = {*outputs, *(name for node in nodes for name in node.reads)} if outer else ()
-        captured = {theirs: ours for theirs, ours in outer.items() if ours in used}
+        used = {*outputs, *(name for node in nodes for name in node.reads)}
+        captured = {
+            name: outer[name] for name in (_names_read(graph) if outer else ()) if outer.get(name) in used
+        }
         return Body(_look_up(inputs, scope), outputs, nodes, captured, [*map(declared, graph.output)])
 
     def _nodes(
@@ -225,7 +240,7 @@ class Model:
     ) -> list[Node]:
         """`given` has the attributes of the function that they are in."""
         nodes: list[Node] = []
-        names = dict(scope) if len(scope.maps) > 2 else scope.maps[0]
+        names = scope if len(scope.maps) > 2 else scope.maps[0]  # which is quicker, at the top
         for proto in protos:
             if given or any(a.ref_attr_name for a in proto.attribute):
                 proto = _bound(proto, given)
@@ -240,14 +255,13 @@ class Model:
                 ((kind, value),) = attributes.items()
                 self.constants[outputs[0]] = np.asarray(value, _CONSTANT_TYPES.get(kind.removesuffix("s")))
                 continue
-            schema = find_schema(op, opset)
-            if not schema and not find_handler(op, opset):
-                self._unknown.add(f"{op} (opset {opset})")
             captured = [n for a in attributes.values() if type(a) is Body for n in a.captured.values()]
             reads = [*filter(None, inputs), *captured]
             node = Node(op, opset, proto.name, inputs, outputs, attributes, reads, proto.SerializeToString())
-            if schema and not (schema.min_input <= len(inputs) <= schema.max_input and outputs):
-                raise ValueError(f"{node} cannot have {len(inputs)} inputs and {len(outputs)} outputs")
+            if schema := find_schema(op, opset):
+                _check(node, schema)
+            elif not find_handler(op, opset):
+                self._unknown.add(f"{op} (opset {opset})")
             nodes.append(node)
         return nodes
 
@@ -289,6 +303,13 @@ def _look_up(names: Iterable[str], scope: Mapping[str, str]) -> list[str]:
         return [name and scope[name] for name in names]
     except KeyError as error:
         raise ValueError(f"the graph reads {error}, which nothing defines") from None
+
+
+def _names_read(graph: onnx.GraphProto) -> Iterator[str]:
+    yield from (info.name for info in graph.output)
+    for node in graph.node:
+        yield from node.input
+        yield from (name for a in node.attribute if a.HasField("g") for name in _names_read(a.g))
 
 
 def _bound(node: onnx.NodeProto, given: Mapping[str, AttributeProto]) -> onnx.NodeProto:

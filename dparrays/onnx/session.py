@@ -145,7 +145,7 @@ class InferenceSession:
         return SimpleNamespace(**self._model.meta)
 
     def get_providers(self) -> list[str]:
-        is_cuda = self._place and self._place.label.startswith("cuda")
+        is_cuda = self._place and str(self._place.device).startswith("cuda")
         return [*_CUDA[: bool(is_cuda)], "CPUExecutionProvider"]
 
     def run(

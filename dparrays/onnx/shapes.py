@@ -52,13 +52,10 @@ _ELEMENTWISE |= {"Sub": np.subtract, "Mul": np.multiply, "Div": _divide, "Neg": 
 _ELEMENTWISE |= {"Min": np.minimum, "Max": np.maximum, "Cast": np.asarray, "CastLike": np.asarray}
 _EXACT: dict[str, Callable[..., Any]] = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul}
 _EXACT |= {"Cast": lambda size: size, "CastLike": lambda size: size}
-_TRUTHS = {"Equal": np.equal, "Less": np.less, "Greater": np.greater, "LessOrEqual": np.less_equal}
-_TRUTHS |= {
-    "GreaterOrEqual": np.greater_equal,
-    "Not": np.logical_not,
-    "And": np.logical_and,
-    "Or": np.logical_or,
-}  # type: ignore[dict-item]
+_TRUTHS: dict[str, Callable[..., Any]] = {"Equal": np.equal, "Less": np.less, "Greater": np.greater}
+_TRUTHS |= {"LessOrEqual": np.less_equal, "GreaterOrEqual": np.greater_equal}
+_TRUTHS |= {"Not": np.logical_not, "And": np.logical_and, "Or": np.logical_or}
+_BINARY = ("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max")
 
 
 def _rounded(op: str, source: np.dtype[Any], target: np.dtype[Any], *numbers: Any) -> Any:
@@ -77,9 +74,9 @@ def _element(op: str, source: np.dtype[Any], target: np.dtype[Any], *numbers: An
 
 
 def _small(shape: Any) -> tuple[int, ...]:
-    if math.prod(shape := tuple(map(int, shape))) > SMALL:
+    if math.prod(sizes := tuple(map(int, shape))) > SMALL:
         raise Unsupported("it is large")
-    return shape
+    return sizes
 
 
 def _slice(x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
@@ -105,6 +102,10 @@ def _axes(axes: Any) -> Any:
     return None if axes is None else tuple(np.ravel(axes))
 
 
+def _product(x: Any, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
+    return np.prod(x, _axes(axes) or (() if noop_with_empty_axes else None), x.dtype, keepdims=bool(keepdims))
+
+
 # With the positions of the inputs that may be symbolic, the first of which has the result's type.
 _FIRST, _ALL = range(1), range(1 << 31)
 _MOVES: dict[str, tuple[Callable[..., Any], range]] = {
@@ -119,7 +120,7 @@ _MOVES: dict[str, tuple[Callable[..., Any], range]] = {
         lambda x, shape: np.broadcast_to(x, _small(np.broadcast_shapes(x.shape, tuple(shape)))),
         _FIRST,
     ),
-    "ReduceProd": (lambda x, *, keepdims=1: np.prod(x, keepdims=bool(keepdims), dtype=x.dtype), _FIRST),
+    "ReduceProd": (_product, _FIRST),
     "Where": (np.where, range(1, 3)),
     "ConstantOfShape": (lambda shape, value=_ZERO: np.full(_small(shape), value.reshape(())), range(0)),
     "Range": (_range, range(0)),
@@ -154,7 +155,6 @@ def _evaluate(node: Node, inputs: list[Any]) -> Host:
     return on_host(result.ravel().tolist(), result.shape, dtype)
 
 
-_BINARY = ("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max")
 _OPERATORS = {*_MOVES, *_TRUTHS, *_ELEMENTWISE}
 
 

@@ -133,10 +133,8 @@ class Stage:
         for translated in self.translations:
             if run := translated.runs.get(key_of(translated)):
                 return run
-        earlier, facts = (
-            before.numbers if before else [],
-            dict[Any, Any](zip(self.new, outlines, strict=True)),
-        )
+        earlier = before.numbers if before else []
+        facts = dict[Any, Any](zip(self.new, outlines, strict=True))
         with self.context.lock, no_collections():
             for translated in self.translations:
                 key = key_of(translated)
@@ -276,24 +274,20 @@ class _Run:
         if type(source) is Stored:
             return self.context.memory(arrays[source.name])
         if type(source) is Noise:
-            return self.context.memory(
-                draw(self.noisy[source.node], source.dtype, source.shape, self.context.generators)
-            )
+            noise = draw(self.noisy[source.node], source.dtype, source.shape, self.context.generators)
+            return self.context.memory(noise)
         return source
 
     def __call__(self, arrays: Mapping[str, Any], explained: dict[object, Any] | None) -> dict[str, Any]:
-        place, known = (
-            self.context.place,
-            self.hosts | {name: arrays[old] for name, old in self.moved.items()},
-        )
+        place = self.context.place
+        known = self.hosts | {name: arrays[old] for name, old in self.moved.items()}
         if program := self.program:
             if explained is not None and program.schedule not in explained:
                 explained[program.schedule] = program.explain()
             read = [self._memory(source, arrays) for source in self.sources]
             place.await_operands(not self.context.on_host)
-            known.update(
-                zip(self.returned, program.run([x[0] for x in read], [x[1] for x in read]), strict=True)
-            )
+            results = program.run([x[0] for x in read], [x[1] for x in read])
+            known.update(zip(self.returned, results, strict=True))
         for node, reason, step in self.steps:
             if explained is not None and node.op not in ("Loop", "Scan"):
                 explained[id(node)] = ProgramExplanation(place.label, (Left(node.op, reason),))

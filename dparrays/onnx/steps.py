@@ -145,17 +145,25 @@ def _reference(node: Node, model: Model) -> Step:
     return reference
 
 
+def _optional(element: Any = None) -> Any:
+    """It is its element, or None. The reference would wrap that in a list."""
+    return element
+
+
+def _has_element(optional: Any = None) -> NDArray[Any]:
+    return np.array(optional is not None)
+
+
 def _element(optional: Any) -> Any:
     if optional is None:
         raise ValueError("an OptionalGetElement node was given an optional that holds nothing")
     return optional
 
 
-# An optional is its element, or None. The reference would wrap that in a list.
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "NonZero": lambda x: np.argwhere(asnumpy(x)).T,
-    "Optional": lambda *given: given[0] if given else None,
-    "OptionalHasElement": lambda *given: np.array(bool(given) and given[0] is not None),
+    "Optional": _optional,
+    "OptionalHasElement": _has_element,
     "OptionalGetElement": _element,
 }
 

@@ -6,6 +6,7 @@ A value is a graph's `Value`, an array on the host, or `Stored`: one that is the
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -26,6 +27,11 @@ from .model import Model, Node, find_schema, identity
 from .shapes import Symbolic
 from .steps import lone_step
 from .table import Handler, Invalid, Unsupported, find_handler, graph_type
+
+_RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+_UNFOLDED = (*_RANDOM, "Bernoulli", "Multinomial", "Dropout", "Loop", "Scan")  # even on constants
+_UNEXPANDED = ("SequenceMap", "Bernoulli")  # the body of the second has its comparison the wrong way round
+_REASONS = {"NonZero": "its size depends on the data"}
 
 
 class Stored(NamedTuple):
@@ -77,13 +83,8 @@ class Translation:
         read: Callable[[Stored, bool], Any],
     ) -> None:
         """`read` gives the contents of a stored array: pinned if asked, and otherwise symbolic."""
-        self.graph, self.weights, self.precision, self.values, self._read = (
-            graph,
-            weights,
-            precision,
-            values,
-            read,
-        )
+        self.graph, self.weights, self.precision = graph, weights, precision
+        self.values, self._read = values, read
         self.sources: list[Stored | Noise | tuple[str, NDArray[Any]]] = []  # of the graph's inputs
         self.steps: list[tuple[Node, str]] = []  # that run on the host after the program, and why
         self.later: list[Node] = []
@@ -158,9 +159,8 @@ class Translation:
             self.sources.append(x)
             return self._made.setdefault(key, graph.input(dtype, x.shape, x.strides))
         if type(x) is Symbolic:
-            value = graph.reshape(
-                graph.concatenate([graph.full([1], n, dtype) for n in x.numbers], 0), x.shape
-            )
+            parts = [graph.full([1], n, dtype) for n in x.numbers]
+            value = graph.reshape(graph.concatenate(parts, 0), x.shape)
         elif x.size == 1:
             value = graph.full(x.shape, x.item(), dtype)
         else:
@@ -207,23 +207,17 @@ class Translation:
             if node.op in _RANDOM:
                 return [self._noise(node, *inputs)]
             if not (found := find_handler(node.op, node.opset)):
-                raise Unsupported(
-                    "its size depends on the data" if node.op == "NonZero" else "dparrays lacks it"
-                )
+                raise Unsupported(_REASONS.get(node.op, "dparrays lacks it"))
             return self._by_handler(found, node, inputs)
         except (Unsupported, NotImplementedError, IndexError, TypeError, ValueError) as error:
             reason = str(error)
-        if body := self._function_body(node, inputs):
+        if body := _function_body(self.weights.model, node, inputs):
             return self._inline(body)
         if node.op not in _UNFOLDED and all(type(self[name]) is np.ndarray for name in node.reads):
-            results = lone_step(node, self.weights.model)(
-                [*inputs, *map(self.__getitem__, node.captured)], None
-            )
-            if (
-                all(y is None or isinstance(y, (np.ndarray, np.generic)) for y in results)
-                and results[0] is not None
-            ):
-                return [y if y is None else np.asarray(y) for y in results]
+            given = [*inputs, *map(self.__getitem__, node.captured)]
+            results = lone_step(node, self.weights.model)(given, None)
+            if all(hasattr(y, "dtype") for y in itertools.compress(results, node.outputs)):
+                return [*map(np.asarray, results)]
         self.steps.append((node, reason))
         return ()
 
@@ -248,54 +242,30 @@ class Translation:
         return results
 
     def _noise(self, node: Node, like: Any = None) -> Value:
-        code, shape = (
-            node.attributes.get("dtype"),
-            tuple(node.attributes["shape"] if like is None else like.shape),
-        )
+        code = node.attributes.get("dtype")
+        shape = tuple(node.attributes["shape"] if like is None else like.shape)
         dtype = graph_type(code) if code else "float32" if like is None else _type_of(like)
         self.sources.append(Noise(len(self.noisy), dtype, shape))
         self.noisy.append(node)
         return self.graph.input(dtype, shape, dense_strides(shape))
 
-    def _function_body(self, node: Node, inputs: list[Any]) -> list[Node] | None:
-        """That which the standard defines the operator by, if kernels could run it."""
-        schema, types = find_schema(node.op, node.opset), [x is not None and _type_of(x) for x in inputs]
-        if not schema or not {*types} <= {False, *GRAPH_TYPES} or node.op in _UNEXPANDED:
-            return None
-        is_plain = schema.has_function
-        versions = (
-            schema.function_opset_versions if is_plain else schema.context_dependent_function_opset_versions
-        )
-        if not (version := max((v for v in versions if v <= node.opset), default=0)):
-            return None
-        if is_plain:
-            text = schema.get_function_with_opset_version(version)
-        else:
-            described = [
-                _type_proto(dtype, x).SerializeToString() for dtype, x in zip(types, inputs, strict=True)
-            ]
-            text = schema.get_context_dependent_function_with_opset_version(version, node.proto, described)
-        function, model = onnx.FunctionProto.FromString(text), self.weights.model
-        function.attribute_proto.extend(
-            a.default_value for a in schema.attributes.values() if a.default_value.name
-        )
-        if not function.node:
-            return None
-        return model.expanded(
-            function, onnx.NodeProto.FromString(node.proto), node.inputs, node.outputs, model.opsets
-        )
 
-
-_RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
-_UNFOLDED = (
-    *_RANDOM,
-    "Bernoulli",
-    "Multinomial",
-    "Dropout",
-    "Loop",
-    "Scan",
-)  # even if their inputs are constant
-_UNEXPANDED = ("SequenceMap", "Bernoulli")  # the body of the second has its comparison the wrong way round
+def _function_body(model: Model, node: Node, inputs: list[Any]) -> list[Node] | None:
+    """That which the standard defines the operator by, if kernels could run it."""
+    schema, types = find_schema(node.op, node.opset), {_type_of(x) for x in inputs if x is not None}
+    if not schema or not types.issubset(GRAPH_TYPES) or node.op in _UNEXPANDED:
+        return None
+    if plain := [v for v in schema.function_opset_versions if v <= node.opset]:
+        text = schema.get_function_with_opset_version(max(plain))
+    elif typed := [v for v in schema.context_dependent_function_opset_versions if v <= node.opset]:
+        described = [_type_proto(x).SerializeToString() for x in inputs]
+        text = schema.get_context_dependent_function_with_opset_version(max(typed), node.proto, described)
+    else:
+        return None
+    function, call = onnx.FunctionProto.FromString(text), onnx.NodeProto.FromString(node.proto)
+    defaults = (attribute.default_value for attribute in schema.attributes.values())
+    function.attribute_proto.extend(default for default in defaults if default.name)
+    return model.expanded(function, call, node.inputs, node.outputs, model.opsets) if function.node else None
 
 
 def _key(x: Any) -> object:
@@ -311,10 +281,10 @@ def _type_of(x: Any) -> str:
     return dtype if isinstance(dtype, str) else type_name(dtype)
 
 
-def _type_proto(dtype: Any, x: Any) -> onnx.TypeProto:
-    if not dtype:
+def _type_proto(x: Any) -> onnx.TypeProto:
+    if x is None:
         return onnx.TypeProto()
-    code = onnx.helper.np_dtype_to_tensor_dtype(numpy_type(dtype))
+    code = onnx.helper.np_dtype_to_tensor_dtype(numpy_type(_type_of(x)))
     return onnx.helper.make_tensor_type_proto(code, [None if type(n) is Size else n for n in x.shape])
 
 
