@@ -4,6 +4,7 @@ Both engines run one exported file, each mode in a new process, whose growth is 
 """
 
 import argparse
+import itertools
 import json
 import os
 import re
@@ -105,9 +106,11 @@ def main():
     for case, folder in folders.items():
         if not (folder / "sample.npz").exists():
             export(case, folder)
-        for mode in [*MODES] * 2:  # the first round compiles, which takes memory
+        for turn, mode in itertools.product(range(3), MODES):
             command = sys.executable, "-m", __spec__.name, options.folder, "--one", case, mode
-            figures[case][mode] = json.loads(subprocess.check_output(command))
+            found = json.loads(subprocess.check_output(command))
+            if turn:  # the first compiles, which takes memory
+                figures[case][mode] = min(figures[case].get(mode, found), found)
     print(text := table(figures))
     PAGE.write_text(
         re.sub(r"(?s)(<!-- modes -->).*?(<!-- end -->)", rf"\1\n\n{text}\n\n\2", PAGE.read_text())

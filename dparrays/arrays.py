@@ -75,6 +75,8 @@ class Int8Frozen(Frozen):
     """
 
     def __init__(self, values: NDArray[Any], scales: NDArray[Any], dtype: str) -> None:
+        if values.ndim != 2 or scales.shape != (len(values), -(-values.shape[1] // INT8_BLOCK)):
+            raise ValueError(f"scales of shape {scales.shape} do not suit values of shape {values.shape}")
         self.parts = Frozen(values, "int8"), Frozen(scales, type_name(scales.dtype))
         self._describe(0, Spec(dtype, values.shape, dense_strides(values.shape), None, True, False, False))
 

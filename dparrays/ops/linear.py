@@ -178,7 +178,9 @@ def widen(scales: Array, weight: Array, *, weight_type: str) -> None:
 
 
 def _state_widening(call: Call, options: Options) -> int8.Conversion:
-    values, scales = call.required("weight"), call.required("scales")
+    values = call.required("weight")
+    blocks = *values.shape[:-1], ceil_div(values.shape[-1], INT8_BLOCK)
+    scales = call.shaped("scales", blocks, "one for each block")
     floats = call.result("floats", values.shape, dtype=options.weight_type)
     return int8.Conversion(*map(call.rows, (floats, values, scales)))
 

@@ -69,6 +69,16 @@ def test_gates_and_siblings_of_either_orientation():
         assert_close(*pair)
 
 
+def test_gradients_pass_through_it_and_may_be_taken_by_it():
+    def loss(x, w):
+        return (dpa.linear(x, w) ** 2).sum() / 2
+
+    by_x, by_weight = dpa.grad(loss, (0, 1))(on_device(X), dpa.freeze(WEIGHT, "int8"))
+    y = X @ rounded(WEIGHT).T
+    assert_close(by_x, y @ rounded(WEIGHT))
+    assert_close(by_weight, y.T @ X)
+
+
 def test_python_may_look_at_it():
     frozen = dpa.freeze(WEIGHT, "int8")
     function = dpa.jit(lambda x: dpa.linear(x, frozen) if np.asarray(frozen)[0, 0] > 0 else x)

@@ -193,6 +193,9 @@ def test_a_stored_weight_loads():
     for frozen in (stored["frozen"], pickle.loads(pickle.dumps(stored["frozen"]))):
         assert "int8" in repr(frozen)
         assert_close(np.asarray(frozen), rounded(stored["weight"]))
+    kind, (values, scales, dtype) = frozen.__reduce__()
+    with pytest.raises(ValueError, match="do not suit values"):
+        kind(values, scales[:, :1], dtype)
 
 
 @pytest.mark.skipif(bool(DEVICE), reason="needs no device")

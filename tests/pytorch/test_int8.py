@@ -10,9 +10,9 @@ from torch import nn
 import dparrays as dpa
 from dparrays.graph import constants
 from tests.ops.test_int8 import rounded, uneven
-from tests.pytorch.compiling import assert_same, compiled, randn
+from tests.pytorch.compiling import Lambda, assert_same, compiled, randn
 from tests.pytorch.support import TORCH_DEVICE
-from tests.support import FULL
+from tests.support import DEVICE, FULL
 
 
 class Decoder(nn.Module):
@@ -57,6 +57,21 @@ def test_a_weight_that_is_not_finite_stays_as_it_is(special):
     layer, x = nn.Linear(200, 70, bias=False).to(TORCH_DEVICE), randn(1, 200)
     layer.weight[3, 100] = special
     torch.testing.assert_close(compiled(layer, weights="int8")(x), layer(x), equal_nan=True)
+
+
+@pytest.mark.skipif(not (FULL or DEVICE), reason="chiefly of tensor cores")
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 3e-3), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize("rows", [1, 7, 70])
+@torch.no_grad()
+def test_a_gate_in_16_bits(dtype, tolerance, rows):
+    torch._dynamo.reset()
+    layers = [nn.Linear(208, 72, bias=False) for _ in range(2)]
+    for seed, layer in enumerate(layers):
+        layer.weight.copy_(torch.tensor(rounded(uneven(np.random.default_rng(seed), (72, 208)))))
+    model = Lambda(lambda x, gate, up: gate(x).relu() * up(x), *layers).to(TORCH_DEVICE)
+    x = randn(rows, 208).to(dtype)
+    expected = model(x.float())
+    assert_same(compiled(model.to(dtype), weights="int8")(x).float(), expected, tolerance)
 
 
 def test_training_uses_the_floats():
