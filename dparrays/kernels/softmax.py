@@ -24,11 +24,11 @@ def _shifted(t: Terms, problem: Softmax) -> Term:
 def _forward(problem: Softmax, t: Terms) -> Results:
     e = t("fast_exp", shifted := _shifted(t, problem))
     if not problem.log:
-        return {problem.y: e * t("reciprocal", t.reduce("add", e))}
+        return [(problem.y, e * t("reciprocal", t.reduce("add", e)))]
     # The maximum's own 1 stays out of the sum, where it would swallow a result near zero.
     is_top = t("eq", shifted, 0.0)
     below, ties = (t.reduce("add", t("select", is_top, *pair)) for pair in ((0.0, e), (1.0, 0.0)))
-    return {problem.y: shifted - t("log1p", below + (ties - 1.0))}
+    return [(problem.y, shifted - t("log1p", below + (ties - 1.0)))]
 
 
 def gradient(problem: SoftmaxBackward, t: Terms) -> Results:
@@ -40,10 +40,9 @@ def gradient(problem: SoftmaxBackward, t: Terms) -> Results:
         share = t("reciprocal", t.reduce("add", e := t("fast_exp", _shifted(t, problem.forward))))
     (level,) = t.scaled_sums([(grad,) if log else (grad, e)], share, wide=log or not problem.from_result)
     if log:
-        return {problem.x_grad: t("linear", e, level * -1.0, grad)}
-    return {
-        problem.x_grad: e * share * t("linear", grad, 0.5, level * -0.5) * 2.0
-    }  # halves, whose difference fits
+        return [(problem.x_grad, t("linear", e, level * -1.0, grad))]
+    half = t("linear", grad, 0.5, level * -0.5)  # of a difference that may not fit
+    return [(problem.x_grad, e * share * half * 2.0)]
 
 
 def _plan(family: str, problem: Softmax | SoftmaxBackward, plan: Plan) -> None:

@@ -90,6 +90,8 @@ class _Recomputing:
         is_less = cost * (reads - size) <= budget * size and len(maker.inputs) * (len(takers) - 1) <= len(
             takers
         )
+        # If it stays for its other results, the reader would need all that it reads to be stored.
+        is_less &= len(node.outputs) == 1 or sum(_stored_elements(x) >= size for x in maker.inputs) <= 1
         if not all(plans) or not (is_generated or (is_less and not y.constant)):
             return
         for reader, plan in zip(takers, plans, strict=True):

@@ -73,7 +73,7 @@ def inlined(graph: Graph, node: Operation) -> dict[str, Value]:
     )
     terms = _GraphTerms(graph, node, tuple(call.axes) if hasattr(call, "axes") else (call.axis,))
     found = _DEFINITIONS[node.name](problem, terms)
-    return {y.buffer: graph.cast(term.at, types[y.buffer]) for y, term in found.items() if y}
+    return {y.buffer: graph.cast(term.at, types[y.buffer]) for y, term in found if y}
 
 
 def _pays(graph: Graph, node: Operation) -> bool:

@@ -2,7 +2,7 @@
 
     def softmax(t):
         e = t("fast_exp", (x := t.read(problem.x)) - t.reduce("maximum", x))
-        return {problem.y: e / t.reduce("add", e)}
+        return [(problem.y, e / t.reduce("add", e))]
 
 A Python float is compiled in. Numbers that vary go through `t.number`.
 """
@@ -25,7 +25,7 @@ from .copy import packed, packed_result, plan_copy
 from .fused import Fused, plan_fused, unbroadcast
 from .reduce.sums import COARSE_UNIT
 
-Results: TypeAlias = "dict[Tensor | None, Term]"  # those for None are dropped
+Results: TypeAlias = "list[tuple[Tensor | None, Term]]"  # those for None are dropped
 _LONGEST_LAZY = 1 << 15  # rows: longer ones may be cut into stages, which skip nothing
 
 
@@ -51,7 +51,7 @@ class Terms:
 
     def __init__(self, real: str, activation: Activation = IDENTITY, lazy: bool = False) -> None:
         self.real, self.activation, self.lazy, self.steps = real, activation, lazy, Steps()
-        self.operands, self.parameters = dict[Tensor, int](), list(activation.parameters)
+        self.operands, self.parameters = list[Tensor](), list(activation.parameters)
 
     def __call__(self, name: str, *operands: Term | float, slope: int | None = None) -> Term:
         steps, dtype = self.steps, "bool" if PRIMITIVES[name].compares else "real"
@@ -59,7 +59,8 @@ class Terms:
         return Term(self, steps.apply(name, dtype, *at, slope=slope))
 
     def read(self, x: Tensor) -> Term:
-        return Term(self, self.steps.input(self.operands.setdefault(x, len(self.operands))))
+        self.operands += [x] * (x not in self.operands)
+        return Term(self, self.steps.input(self.operands.index(x)))
 
     def number(self, value: float) -> Term:
         self.parameters.append(float(value))
@@ -105,12 +106,9 @@ def plan_terms(
     t = Terms(
         plan.real, activation, may_skip and family == "cpu" and fastest in axes and length <= _LONGEST_LAZY
     )
-    results = {
-        y: t.steps.add("identity", y.dtype, term.at) if y.dtype in INDEX_TYPES else term.at
-        for y, term in define(t).items()
-        if y
-    }
-    (formula, inputs), operands = restricted(tuple(t.steps.steps), [*results.values()]), [*t.operands]
+    results = [(y, term.at) for y, term in define(t) if y]
+    stored = [t.steps.add("identity", y.dtype, at) if y.dtype in INDEX_TYPES else at for y, at in results]
+    formula, inputs = restricted(tuple(t.steps.steps), stored)
     loops = [*(axis for axis in range(len(x.shape)) if axis not in axes), None, *axes]  # a row, in any case
 
     def suits(y: Tensor) -> bool:
@@ -124,9 +122,9 @@ def plan_terms(
         )
 
     with ExitStack() as stack:
-        read = [operands[i] for i in inputs]
+        read = [t.operands[i] for i in inputs]
         read = [y if suits(y) else packed(plan, unbroadcast(y), order) for y in read]
-        written = [y if suits(y) else stack.enter_context(packed_result(plan, y, order)) for y in results]
+        written = [y if suits(y) else stack.enter_context(packed_result(plan, y, order)) for y, _ in results]
         views = [*map(in_loops, read)], [*map(in_loops, written)]
         plan_fused(plan, family, Fused(formula, tuple(t.parameters), *views, Loops(row=len(axes) + 1)))
 
@@ -141,6 +139,8 @@ def plan_sums(plan: Plan, family: str, x: Tensor, y: Tensor, divisor: float = 1.
     def define(t: Terms) -> Results:
         total, rough = (t.reduce("add", t.read(x) * unit) for unit in (1.0, 1 / COARSE_UNIT))
         fits = t("isfinite", total)
-        return {y: t("select", fits, total, rough) / t.number(divisor) * t("select", fits, 1.0, COARSE_UNIT)}
+        return [
+            (y, t("select", fits, total, rough) / t.number(divisor) * t("select", fits, 1.0, COARSE_UNIT))
+        ]
 
     plan_terms(plan, family, x, axes, define)

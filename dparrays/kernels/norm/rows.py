@@ -91,7 +91,7 @@ def forward(problem: RowNorm, t: Terms) -> Results:
     standardizer = _measure(t, problem)
     y = _standardized(t, problem, standardizer)[1]
     y = y if problem.activation.is_identity else t.activated(y)
-    return {problem.y: y, **dict(zip(problem.kept, standardizer, strict=False))}
+    return [(problem.y, y), *zip(problem.kept, standardizer, strict=False)]
 
 
 def _g_and_z(t: Terms, problem: RowNorm, standardizer: list[Term]) -> tuple[Term, Term]:
@@ -109,14 +109,14 @@ def gradient(problem: Backward[RowNorm], t: Terms, records: bool = False) -> Res
     slope, *level = t.scaled_sums(summands, t.number(1 / _length(call)), can_overflow(call.x, call.y))
     dx = t("linear", z, slope * -1.0, scaled - level[0] if level else scaled) * (standardizer[0] * 0.5)
     recorded = zip(call.kept if records else (), standardizer, strict=False)
-    return {problem.x_grad: dx, problem.residual_grad: g, **dict(recorded)}
+    return [(problem.x_grad, dx), (problem.residual_grad, g), *recorded]
 
 
 def _parameter_gradients(problem: Backward[RowNorm], t: Terms) -> Results:
     call, wanted = problem.forward, (problem.weight_grad, problem.bias_grad)
     g, z = _g_and_z(t, call, [*map(t.read, call.kept)])
     sums = t.scaled_sums([(g, z), (g,)], 1.0, can_overflow(call.x, call.y))
-    return {y and _along_rows(call, y): total for y, total in zip(wanted, sums, strict=True)}
+    return [(y and _along_rows(call, y), total) for y, total in zip(wanted, sums, strict=True)]
 
 
 def plan_forward(family: str, problem: RowNorm, plan: Plan) -> None:

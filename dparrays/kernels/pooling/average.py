@@ -79,7 +79,7 @@ def _plan_whole(family: str, problem: Pooling, plan: Plan) -> None:
     cells = float(math.prod(min(stop, window.size) - max(start, 0) for window, start, stop in limits))
 
     def repeat(t: Terms) -> Results:
-        return {problem.y: t.activated(t.read(problem.x) / t.number(cells))}
+        return [(problem.y, t.activated(t.read(problem.x) / t.number(cells)))]
 
     if problem.gathers:
         plan_sums(plan, family, problem.x, problem.y, cells)
@@ -104,7 +104,7 @@ def _plan_unpooling_backward(pooling: Implementation, problem: UnpoolingBackward
 
     def times_slope(t: Terms) -> Results:
         d, h, w = (t.read(counted(axis)) for axis in range(3))
-        return {gathering.y: t.read(gathering.y) * t.activated(t.read(x) / (d * h * w), slope=0)}
+        return [(gathering.y, t.read(gathering.y) * t.activated(t.read(x) / (d * h * w), slope=0))]
 
     plan_terms(plan, "reference", x, (), times_slope, problem.activation)
 

@@ -132,15 +132,15 @@ def _plan_whole(family: str, problem: MaxPooling | Backward[MaxPooling], plan: P
     def define(t: Terms) -> Results:
         top = t.reduce("maximum", x := t.read(call.x))
         if call is problem and not call.indices:
-            return {call.y: top}
+            return [(call.y, top)]
         pixels = call.x.shape[2:]
         cell = t.read(plan.table(np.arange(math.prod(pixels)).reshape(1, 1, *pixels), plan.real))
         key = t("select", t("isnan", x), t("sub", -1.0, cell), t("select", t("eq", x, top), cell, math.inf))
         best = t.reduce("minimum", key)
         winner = t("select", t("lt", best, 0.0), t("sub", -1.0, best), best)
         if isinstance(problem, Backward):
-            return {problem.x_grad: t("select", t("eq", cell, winner), t.read(call.y), 0.0)}
-        return {call.y: top, call.indices: winner}
+            return [(problem.x_grad, t("select", t("eq", cell, winner), t.read(call.y), 0.0))]
+        return [(call.y, top), (call.indices, winner)]
 
     plan_terms(plan, family, call.x, PIXELS, define)
 

@@ -96,7 +96,12 @@ class Tiling(NamedTuple):
             held = _HELD if lanes > 1 else 2 * _HELD
             checks = any(step.name == "check" for step in form.formula)  # idle items see rows being written
             if vectors <= held * plan.group_size and steps <= _MOST_HELD_STEPS and not checks:
-                return cls(along, form, held, True, _power_of_two(vectors, held), length, 1, 1)
+                width = _power_of_two(vectors, held)
+                # A norm's rows keep their length, which is mostly three times a power of two.
+                is_norm = passes.busiest == len(passes.folds) - 1 and lanes > 1
+                return cls(
+                    along, form, 3 if is_norm and vectors <= 3 * width else held, True, width, length, 1, 1
+                )
         if family == "gpu" and (along or not problem.loops.inner):
             width = (
                 _width(plan, vectors, tasks * lines) if along else _column_width(plan, vectors, tasks, lanes)
