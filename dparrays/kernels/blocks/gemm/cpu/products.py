@@ -18,7 +18,7 @@ from typing import NamedTuple
 from ..... import language as lang
 from .....language import Array, Kernel, NdItem, Pointer, Vec
 from .....layout import Tensor
-from .....planning.plan import Plan, Tasks, ceil_div, round_up
+from .....planning.plan import Plan, Tasks, ceil_div, lesser, round_up
 from ...copy import packed
 from ...copy.movers import mover
 from ...epilogue import PLAIN, Epilogue, Output, finisher, output, plain
@@ -62,6 +62,28 @@ class _Matmul(NamedTuple):
     clears: int  # whether c is zeroed past the lengths
 
 
+def _row_preparer(shape: Microkernel, copying: str) -> Callable[..., Vec]:
+    has_pairs, converts, turns = shape.has_pairs, bool(copying), copying == "transposed"
+    pack_rows, turn = row_packer(shape.lanes), mover(shape.lanes, transposed=True)
+
+    @lang.device_func
+    def prepare_rows(m: _Matmul, worker: int, group: int, sources: Pointer, count: int) -> Vec:
+        """Gives the sum of the scales of pairs."""
+        total = lang.splat(0.0)
+        if has_pairs:
+            for row in range(count):
+                given = m.a.at(0, 0, 0, 0, group) + sources[row]
+                total += pairs.round_row(given, m.b.depth, m.b.kc, m.blocks.at(worker, row))
+        elif turns:
+            first, block = m.a.at(0, 0, 0, 0, group) + sources[0], plain(m.blocks.at(worker))
+            turn(first, m.a.strides[5], block, m.blocks.strides[1], m.b.depth, count)
+        elif converts:
+            pack_rows(m.a, sources, count, group, 0, m.blocks[worker])
+        return total
+
+    return prepare_rows
+
+
 def _plain_finisher(shape: Microkernel, source: Source, epilogue: Epilogue) -> Callable[..., None]:
     """Fallback for tasks whose pairs met NaN or infinity. Their finite sums are kept as they are."""
     floats, lanes, nr = Microkernel((1,), shape.vectors, shape.lanes), shape.lanes, shape.nr
@@ -95,11 +117,11 @@ def _matmul_kernel(
     shape: Microkernel, epilogue: Epilogue, has_spare_columns: bool, copying: str, source: Source
 ) -> Kernel:
     """`copying` of A's blocks is "straight", "transposed" or ""."""
-    converts, turns, turn = bool(copying), copying == "transposed", mover(shape.lanes, transposed=True)
+    converts, prepare_rows = bool(copying), _row_preparer(shape, copying)
     streams, has_pairs = source.is_streamed, shape.has_pairs
     ahead = Prefetch(rows=not converts and shape.unroll == 1, panel=streams, streams=streams)
     multiply_block = macro_kernel(shape, tile_finisher(epilogue, has_spare_columns), ahead)
-    pack_rows, lanes, nr, room = row_packer(shape.lanes), shape.lanes, shape.nr, MOST_ROWS + 2 * shape.mr
+    lanes, nr, room = shape.lanes, shape.nr, MOST_ROWS + 2 * shape.mr
     block_of_b, finish_plainly = block_getter(shape, source), _plain_finisher(shape, source, epilogue)
 
     @lang.unrolled
@@ -107,21 +129,6 @@ def _matmul_kernel(
         if converts:
             return A(start=m.blocks.at(worker), rows=m.blocks.strides[1], step=1)
         return A(start=m.a.at(0, 0, 0, 0, group), rows=sources, step=1)
-
-    @lang.device_func
-    def prepare_rows(m: _Matmul, worker: int, group: int, sources: Pointer, count: int) -> Vec:
-        """Gives the sum of the scales of pairs."""
-        total = lang.splat(0.0)
-        if has_pairs:
-            for row in range(count):
-                given = m.a.at(0, 0, 0, 0, group) + sources[row]
-                total += pairs.round_row(given, m.b.depth, m.b.kc, m.blocks.at(worker, row))
-        elif turns:
-            first, block = m.a.at(0, 0, 0, 0, group) + sources[0], plain(m.blocks.at(worker))
-            turn(first, m.a.strides[5], block, m.blocks.strides[1], m.b.depth, count)
-        elif converts:
-            pack_rows(m.a, sources, count, group, 0, m.blocks[worker])
-        return total
 
     @lang.unrolled
     def segment_at(k: int, depth: int, kc: int) -> Segment:
@@ -201,7 +208,9 @@ def cut_rows(plan: Plan, rows: int, product: Product, numbers: str) -> tuple[Mic
     fewest, panels = ceil_div(rows, fitting), groups * ceil_div(columns, usual.nr)
     if fewest >= cores or cores <= 2:  # whole rows stay in a core's cache from one layer to the next
         shares_b = depth * columns > rows * (depth + columns) and (panels % cores == 0 or panels >= 8 * cores)
-        blocks = fewest if groups >= 8 * cores else min(round_up(fewest, cores), ceil_div(rows, FEWEST_ROWS))
+        blocks = (
+            fewest if groups >= 8 * cores else lesser(round_up(fewest, cores), ceil_div(rows, FEWEST_ROWS))
+        )
         return usual, round_up(ceil_div(rows, 1 if shares_b and fewest == 1 else blocks), usual.mr)
     ways, fetching_a_row = [], depth / plan.lanes * FETCH_TIME
     for shape, handicap in product.shapes(usual, plan.device):
