@@ -336,7 +336,7 @@ def stft(d):
     return (
         "STFT",
         17,
-        d.floats(2, 50, 1),
+        d.floats(2, 50),
         np.int64(d.ints(3, 5)),
         d.floats(size),
         np.int64(size),
@@ -516,6 +516,13 @@ def test_roi_align_of_opset_10_has_no_half_pixels():
         kind(model).run(None, {"x": x}) for kind in (InferenceSession, onnxruntime.InferenceSession)
     )
     np.testing.assert_allclose(y, expected, atol=1e-5)
+
+
+def test_the_stft_of_a_complex_signal():
+    x, window = Draw(0).floats(2, 50, 2), Draw(1).floats(20)
+    (y,) = run("STFT", 17, x, np.int64(4), window, onesided=0)
+    frames = np.lib.stride_tricks.sliding_window_view(x.view("complex64")[..., 0], 20, 1)[:, ::4]
+    np.testing.assert_allclose(y.view("complex64")[..., 0], np.fft.fft(frames * window), atol=1e-4)
 
 
 def test_the_top_none():
