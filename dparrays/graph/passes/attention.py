@@ -32,7 +32,6 @@ from .matching import (
 from .peeking import peek
 
 _LARGEST_HEAD = 256  # larger ones do enough arithmetic for each score that plain products are quicker
-_FAR = 2**62
 _SCORES_AT = {"add": (0, 1), "mul": (0, 1), "sub": (0,), "truediv": (0,), "select": (1, 2)}  # which operands
 
 
@@ -176,17 +175,15 @@ def _unweighted(graph: Graph, v: Value) -> Value:
 
 def _with_spread_nans(graph: Graph, y: Value, v: Value, band: Band) -> Value:
     """Zero times a hidden value is NaN unless that is finite, and a band's hidden values are not read."""
-    keys, rows = (graph.along(graph.positions(x.shape[-2]), 0, 2) for x in (v, y))
-    is_finite, axis = graph.map("isfinite", narrowed(graph, v), dtype="bool"), len(v.shape) - 2
-    place = graph.map("add", rows, band.keys - y.shape[-2])
-    for sign, reach in ((1, 1 if band.causal else band.window), (-1, band.window)):
-        if reach:
-            faults = graph.map("select", is_finite, -_FAR, graph.map("mul", keys, sign), dtype="int64")
-            limit = graph.map("add", graph.map("mul", place, sign), reach)
-            is_hidden = graph.map(
-                "ge", reduced(graph, faults, "max", (axis,), keep=True), limit, dtype="bool"
-            )
-            y = graph.map("select", is_hidden, math.nan, y, dtype=y.dtype)
+    dtype, far = ("int32", 2**30) if v.shape[-2] + y.shape[-2] < 2**28 else ("int64", 2**62)
+    keys, rows = (graph.cast(graph.along(graph.positions(x.shape[-2]), 0, 2), dtype) for x in (v, y))
+    is_finite, shift = graph.map("isfinite", narrowed(graph, v), dtype="bool"), band.keys - y.shape[-2]
+    ends = [("max", "ge", -far, 1 if band.causal else band.window)]
+    for extreme, test, none, reach in ends + ([("min", "le", far, -band.window)] if band.window else []):
+        faults = graph.map("select", is_finite, none, keys, dtype=dtype)
+        fault = reduced(graph, faults, extreme, (len(v.shape) - 2,), keep=True)
+        is_hidden = graph.map(test, graph.map("sub", fault, shift + reach, dtype=dtype), rows, dtype="bool")
+        y = graph.map("select", is_hidden, math.nan, y, dtype=y.dtype)
     return y
 
 
