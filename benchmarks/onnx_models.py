@@ -76,7 +76,6 @@ PUBLISHED = {
         _kokoro_phonemes,
         range(20, 30),
         "20 to 29 phonemes",
-        2e-2,
     ),
 }
 _ROUNDS = 5  # more would meet lengths again

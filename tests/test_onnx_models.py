@@ -59,24 +59,32 @@ def test_an_export_with_open_sizes(name, dynamo, tmp_path):
     assert operations <= {launch.operation.split()[0] for launch in found.launches}
 
 
-def _without_phases(path):
-    """Kokoro takes the phases of a spectrum, also of bins that hold only rounding errors.
-
-    So ONNX Runtime's own samples change by half their size with its optimization level.
-    """
-    model = onnx.load(path)
-    (node,) = (node for node in model.graph.node if node.name.endswith("generator/Where_1"))
-    node.op_type, node.input[:] = "Sub", [node.input[2]] * 2
-    return model.SerializeToString()
+@pytest.mark.skipif(not FULL, reason="it downloads models")
+@pytest.mark.parametrize("name", sorted(PUBLISHED.keys() - {"kokoro"}))
+def test_a_published_model_agrees_with_onnx_runtime(name):
+    model = PUBLISHED[name]
+    ours, theirs = InferenceSession(model.path(), device=DEVICE), onnxruntime.InferenceSession(model.path())
+    for feed in map(model.feed, (model.lengths[0], model.lengths[-1])):
+        assert error(ours.run(None, feed)[0], theirs.run(None, feed)[0]) < model.tolerance
+    assert {step.operation for step in dpa.explain(ours, feed).left} <= {"NonZero"}
 
 
 @pytest.mark.skipif(not FULL, reason="it downloads models")
-@pytest.mark.parametrize("name", PUBLISHED)
-def test_a_published_model_agrees_with_onnx_runtime(name):
-    model = PUBLISHED[name]
-    source = _without_phases(model.path()) if name == "kokoro" else model.path()
-    ours, theirs = InferenceSession(source, device=DEVICE), onnxruntime.InferenceSession(source)
-    for length in (model.lengths[0], model.lengths[-1]):
-        feed = model.feed(length)
-        assert error(ours.run(None, feed)[0], theirs.run(None, feed)[0]) < model.tolerance
+def test_kokoro_agrees_with_onnx_runtime_given_the_same_source():
+    """Its source has the phases of bins that hold only rounding errors.
+
+    So ONNX Runtime's own samples change by half their size with its optimization level.
+    """
+    model, feed = onnx.load(PUBLISHED["kokoro"].path()), PUBLISHED["kokoro"].feed(20)
+    (phases,) = (node.output[0] for node in model.graph.node if node.name.endswith("generator/Where_1"))
+    (source,) = (node for node in model.graph.node if phases in node.input)
+    name = source.output[0]
+    model.graph.output.add(name=name)
+    expected, feed[name] = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
+    source.output[0] = model.graph.output[1].name = "own source"
+    model.graph.input.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None))
+    ours = InferenceSession(model.SerializeToString(), device=DEVICE)
+    samples, own = ours.run(None, feed)
+    assert error(samples, expected) < PUBLISHED["kokoro"].tolerance
+    assert error(own[:, :11], feed[name][:, :11]) < 0.05  # magnitudes, of a sine after hundreds of turns
     assert {step.operation for step in dpa.explain(ours, feed).left} <= {"NonZero"}

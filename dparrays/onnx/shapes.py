@@ -145,7 +145,11 @@ def _evaluate(node: Node, inputs: list[Any]) -> Host:
         source = dtype = inputs[0].dtype
         if op.startswith("Cast"):
             dtype = np.dtype(graph_type(node.attributes["to"])) if op == "Cast" else inputs.pop().dtype
-        elif node.attributes or len(inputs) != (1 + (op in _BINARY)) or inputs[-1].dtype != source:
+        elif (
+            any(node.attributes.values())
+            or len(inputs) != (1 + (op in _BINARY))
+            or inputs[-1].dtype != source
+        ):
             raise Unsupported("it is no plain arithmetic")
         if not symbolic:
             return np.asarray(_ELEMENTWISE[op](*inputs)).astype(dtype)
