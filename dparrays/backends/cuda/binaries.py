@@ -29,7 +29,7 @@ _AWAIT_PREDECESSOR = b"griddepcontrol.wait;"
 # Only a small launch lets the next one in: beside a large one, that would crowd onto whatever units are free.
 _ADMIT_SUCCESSOR = (
     b"{ .reg .b32 groups, items; .reg .pred is_small; mov.u32 groups, %nctaid.x; mov.u32 items, %ntid.x; "
-    b"mul.lo.u32 items, groups, items; setp.le.u32 is_small, items, 65536; "
+    b"mul.lo.u32 items, groups, items; setp.lt.u32 is_small, items, 65536; "
     b"@is_small griddepcontrol.launch_dependents; }"
 )
 _SMALL_LOCAL_BYTES = 32 << 10

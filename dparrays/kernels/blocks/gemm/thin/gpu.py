@@ -38,6 +38,7 @@ from ..gpu.widening import load_int8, load_words
 _LOADS = 8  # of the matrix, that an item has under way. A round of them takes memory's latency.
 _ROUNDS_OF_A_LAUNCH = 4  # which take as long as the launch that adds up the pieces
 _BUSY, _PLENTY = 256, 4096  # items for each compute unit: that keep memory busy, and that end evenly
+_QUICKLY_READ = 8 << 20  # bytes of a matrix, up to which latency counts for more than bandwidth
 _WARP, _WARPS = 32, 8  # items, and warps of a work-group on tensor cores
 
 
@@ -50,6 +51,7 @@ class _Tile(NamedTuple):
     stored: int = 1  # adjacent results of one access
     paired: bool = False
     halves: str = ""  # their type, if tensor cores multiply them
+    prefetches: bool = False  # its first round of the matrix
 
 
 class _Sizes(NamedTuple):
@@ -187,7 +189,7 @@ def _kernel(tile: _Tile, epilogue: Epilogue) -> Kernel:
         top, left = down * tile.rows, across * tile.columns
 
         # NVIDIA's kernels start early, and wait for the one before only at their first load.
-        for j, step in itertools.product(range(tile.columns), range(tile.steps * tile.along_k)):
+        for j, step in itertools.product(range(tile.columns), range(tile.steps * tile.prefetches)):
             k = lang.minimum(piece * s.span + (step * s.team[0].value + rank) * tile.deep, few.shape[2] - 1)
             prefetch(matrix.at(batch, lang.minimum(left + j, columns - 1), k))
 
@@ -271,6 +273,7 @@ def plan_pieces(
     """
     (batch, rows, depth), columns, device = few.shape, matrix.shape[1], plan.device
     tile = _choose_tile(few, matrix, scales, paired := columns > target.y.shape[2], device)
+    tile = tile._replace(prefetches=tile.along_k and matrix.size * matrix.itemsize <= _QUICKLY_READ)
     across, down = ceil_div(columns, tile.columns), ceil_div(rows, tile.rows)
     across, down = (round_up(across, 8), 4) if tile.halves else (across, down)  # as in a warp
     tiles, rounds = batch * across * down, ceil_div(depth, tile.deep * tile.steps)
