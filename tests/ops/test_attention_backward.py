@@ -74,6 +74,7 @@ def test_a_query_that_sees_no_key_has_no_part_in_any_gradient():
 
 KINDS = [
     ("float32", "float32", False, (40, 24)),
+    *bool(DEVICE) * [("float16", "bool", False, (40, 136))],  # Hopper has other ways with halves
     *FULL
     * [
         (dtype, mask, few, sizes)
