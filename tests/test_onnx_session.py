@@ -165,6 +165,10 @@ def _with_tensor(**fields):
     return model
 
 
+def _damaged(old, new):
+    return onnx.load_from_string(parsed(SCALED).SerializeToString().replace(old, new))
+
+
 def _doubling_functions(count):
     texts = [f"f{i} (x) => (y) {{ t = own.f{i + 1}(x) y = own.f{i + 1}(t) }}" for i in range(count)]
     return "g (float x) => (float y) { y = own.f0(x) }" + "".join(f'<domain: "own"> {text}' for text in texts)
@@ -186,6 +190,8 @@ def _doubling_functions(count):
         ),
         (_doubling_functions(40), "expand to more than"),
         (parsed("g (float x) => (float y) { y = Relu(x) }", 999), "opset 999"),
+        (parsed("g (float[2,2] x, float[2] b) => (y) { y = Add<broadcast=1, axis=0>(x, b) }", 6), "opset 6"),
+        (_damaged(b"Mul", b"M\xffl"), "damaged name"),
         (_nested(60), "deeply nested"),
         (_with_tensor(dims=[1 << 40, 1 << 20]), "no memory of this machine"),
         (_with_tensor(dims=[3], raw_data=bytes(8)), "cannot read tensor 't'"),
@@ -195,6 +201,15 @@ def _doubling_functions(count):
 def test_a_bad_model(model, words):
     with pytest.raises(ValueError, match=words):
         session(model)
+
+
+@pytest.mark.parametrize(
+    ("node", "words"),
+    [("Add(k, x)", "mixes int64 and float32"), ("Max(x, x, k)", "mixes"), ("Cast<to=99>(x)", "no type")],
+)
+def test_a_node_with_wrong_types(node, words):
+    with pytest.raises(ValueError, match=words):
+        session(f"g (float x) => (y) <int64 k = {{1}}> {{ y = {node} }}").run(None, {"x": np.float32(0.5)})
 
 
 def test_a_file_that_is_cut_anywhere():
@@ -226,7 +241,8 @@ def test_external_weights(tmp_path, monkeypatch):
     (tmp_path / "hub").mkdir()
     for name in ("model.onnx", "weights"):
         (tmp_path / "hub" / name).symlink_to(tmp_path / "a" / name)
-    for source in (path, "a/model.onnx", "hub/model.onnx"):
+    (tmp_path / "latest.onnx").symlink_to(path)
+    for source in (path, "a/model.onnx", "hub/model.onnx", "latest.onnx"):
         assert InferenceSession(source).run(None, {})[0].tolist() == [1, 2, 3]
     with pytest.raises(ValueError, match="by its path"):
         InferenceSession(path.read_bytes())
@@ -234,6 +250,8 @@ def test_external_weights(tmp_path, monkeypatch):
     for location in ("link", "../a/weights", str(tmp_path / "a/weights")):
         with pytest.raises(ValueError, match="outside the model's folder"):
             InferenceSession(save("b", location))
+    with pytest.raises(ValueError, match="'weights', is missing"):
+        InferenceSession(save("b", "weights"))
     (tmp_path / "a/weights").write_bytes(data[:-4])
     with pytest.raises(ValueError, match="cannot read tensor 't'"):
         InferenceSession(path)
@@ -383,6 +401,30 @@ def test_explain_lists_what_the_reference_runs():
     feeds = [{"x": np.float32([[[1, 2], [3, 5]]] * n)} for n in (3, 4)]
     found = dpa.explain(agree(text, feeds), feeds[0])
     assert ([step.operation for step in found.left], len(found.launches)) == (["Det"], 2)
+
+
+def _classifier(options):
+    model = parsed(f"""g (float[n, 2] x) => (string[n] label, int64[n] k, seq(map(string, float)) odds) {{
+        label, scores = ai.onnx.ml.SVMClassifier<classlabels_strings = ["no", "yes"], kernel_type = "LINEAR",
+            support_vectors = [1., 0., 0., 1.], vectors_per_class = [1, 1], coefficients = [1., -1.],
+            rho = [0.], kernel_params = [1., 0., 1.] {options}>(x)
+        k = ai.onnx.ml.CategoryMapper<cats_strings = ["yes"], cats_int64s = [7]>(label)
+        odds = ai.onnx.ml.ZipMap<classlabels_strings = ["no", "yes"]>(scores)
+    }}""")
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    return model
+
+
+def test_a_classifier_as_scikit_learn_exports_it():
+    model, feed = _classifier(""), {"x": np.float32([[2, 1], [0, 3]])}
+    ours, theirs = session(model), onnxruntime.InferenceSession(model.SerializeToString())
+    (labels, numbers, odds), expected = ours.run(None, feed), theirs.run(None, feed)
+    np.testing.assert_array_equal(labels, np.array(["no", "yes"], object), strict=True)
+    assert numbers.tolist() == [-1, 7]
+    assert odds == expected[2]
+    assert ours.get_outputs()[2].type == theirs.get_outputs()[2].type
+    with pytest.raises(ValueError, match="over two classes"):  # for which the reference is wrong
+        session(_classifier(", prob_a = [1., 1., 1.], prob_b = [0., 0., 0.]")).run(None, feed)
 
 
 def test_the_reference_works_out_a_constant_only_once():

@@ -71,6 +71,9 @@ def _type_text(kind: onnx.TypeProto) -> str:
             return f"tensor({onnx.TensorProto.DataType.Name(kind.tensor_type.elem_type).lower()})"
         case "sequence_type":
             return f"seq({_type_text(kind.sequence_type.elem_type)})"
+        case "map_type":
+            key = onnx.TensorProto.DataType.Name(kind.map_type.key_type).lower()
+            return f"map({key},{_type_text(kind.map_type.value_type)})"
         case "optional_type":
             return f"optional({_type_text(kind.optional_type.elem_type)})"
         case other:
@@ -127,6 +130,8 @@ def _check(node: Node, schema: Any) -> None:
         raise ValueError(f"{node} cannot have {len(node.inputs)} inputs and {len(node.outputs)} outputs")
     if missing := _required(schema) - node.attributes.keys():
         raise ValueError(f"{node} lacks the attributes {sorted(missing)}")
+    if not schema.domain and node.opset < 7 and find_schema(node.op, 7).since_version == 7:
+        raise ValueError(f"{node} had another meaning in opset {node.opset}: convert the model to opset 7")
 
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -147,6 +152,12 @@ def _parse(source: Any) -> tuple[onnx.ModelProto, Path | None]:
 class Model:
     def __init__(self, source: Any) -> None:
         proto, self._path = _parse(source)
+        try:
+            self._read(proto)
+        except (KeyError, TypeError) as error:  # a type's number is unknown, or a name is no UTF-8
+            raise ValueError(f"the model has a damaged name or type: {error!r}") from error
+
+    def _read(self, proto: onnx.ModelProto) -> None:
         graph, self.opsets = proto.graph, _opsets(proto.opset_import)
         if not graph.output or not self.opsets:
             raise ValueError("this is no ONNX model, or a truncated one: it has no outputs or names no opset")
@@ -207,9 +218,13 @@ class Model:
         if not self._path:
             raise ValueError("its data is external, so the model has to be given by its path")
         entry = {entry.key: entry for entry in tensor.external_data}["location"]
-        file = (self._path.parent / entry.value).resolve()
-        if not any(map(file.is_relative_to, (self._path.parent.resolve(), self._path.resolve().parent))):
+        folders = self._path.parent.resolve(), self._path.resolve().parent
+        files = [(folder / entry.value).resolve() for folder in folders]
+        file = next(filter(Path.exists, files), files[0])
+        if not any(map(file.is_relative_to, folders)):
             raise ValueError(f"its data, {entry.value!r}, lies outside the model's folder")
+        if not file.exists():
+            raise ValueError(f"its data, {entry.value!r}, is missing from the model's folder")
         entry.value = file.name
         return str(file.parent)
 
@@ -227,7 +242,8 @@ class Model:
         made = (name for node in graph.node for name in node.output)
         self._define([*dict.fromkeys([*inputs, *tensors]), *made], scope, is_top=len(outer.maps) == 1)
         self.constants |= {scope[name]: self._tensor(tensor) for name, tensor in tensors.items()}
-        outputs = _look_up([info.name for info in graph.output], scope)
+        if not all(outputs := _look_up([info.name for info in graph.output], scope)):
+            raise ValueError("the graph has an output with no name")
         nodes = needed(_in_order(self._nodes(graph.node, scope, opsets, given)), outputs)
         used = {*outputs, *(name for node in nodes for name in node.reads)}
         captured = {

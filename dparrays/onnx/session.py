@@ -41,6 +41,8 @@ _this_thread = _Numbered()
 
 def _provider_device(providers: Sequence[Any] | None, options: Sequence[Any] | None) -> str | None:
     """The card that they ask for first. As in ONNX Runtime, one that is not there gives way to the CPU."""
+    if isinstance(providers, str):
+        raise TypeError(f"providers must be a list, such as [{providers!r}]")
     for at, provider in enumerate(providers or ()):
         name, own = (provider, options[at] if options else {}) if isinstance(provider, str) else provider
         if name == "CPUExecutionProvider":
@@ -84,7 +86,7 @@ def _handed(y: Any, home: Place | None, is_new: bool) -> Any:
     if is_new:
         return y if home else asnumpy(y)
     copy = np.array(asnumpy(y), order="C")
-    return home.asarray(copy) if home else copy
+    return home.asarray(copy) if home and copy.dtype != object else copy
 
 
 class InferenceSession:

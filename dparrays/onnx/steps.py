@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ..arrays import asnumpy
 from ..dtypes import numpy_type
 from ..layout import Shape
+from .hosted import IN_NUMPY
 from .model import Body, Declared, Model, Node
 
 # From a node's inputs and what it captures, and where to note what `explain` lists, to its outputs.
@@ -110,68 +111,64 @@ def _scan(node: Node, run: Step) -> Step:
     return scan
 
 
-def _reference(node: Node, model: Model) -> Step:
+def _amendments(node: Node) -> dict[str, Any]:
+    """Attributes without which the reference would go wrong."""
+    options = node.attributes
+    if node.op == "RoiAlign" and node.opset < 16:  # it knows only the later default
+        return {"coordinate_transformation_mode": "output_half_pixel"}
+    if node.op == "ai.onnx.ml.SVMClassifier":
+        if len(options.get("prob_a", ())) > 1:
+            raise ValueError(f"cannot run {node}: dparrays lacks its probabilities for over two classes")
+        if labels := options.get("classlabels_strings"):
+            return {"classlabels_ints": range(len(labels))}
+    return {}
+
+
+def _with_objects(y: Any) -> Any:
+    """Strings are Python's, as in ONNX Runtime."""
+    if isinstance(y, list):
+        return [*map(_with_objects, y)]
+    return y.astype(object) if isinstance(y, np.ndarray) and y.dtype.kind == "U" else y
+
+
+def _reference(node: Node, model: Model) -> Callable[[Sequence[Any]], Sequence[Any]]:
     from onnx.reference import ReferenceEvaluator  # which takes a while to import
 
     proto, lock = onnx.NodeProto.FromString(node.proto), threading.Lock()
-    if node.op == "RoiAlign" and node.opset < 16:  # the reference knows only the later default
-        proto.attribute.append(
-            onnx.helper.make_attribute("coordinate_transformation_mode", "output_half_pixel")
-        )
+    proto.attribute.extend(itertools.starmap(onnx.helper.make_attribute, _amendments(node).items()))
     captured = [name for body in node.attributes.values() if type(body) is Body for name in body.captured]
     names, outputs = [*proto.input, *captured], [*filter(None, proto.output)]
     given, wanted = (
         [onnx.ValueInfoProto(name=name) for name in dict.fromkeys(each) if name] for each in (names, outputs)
     )
-    graph, opsets = (
-        onnx.helper.make_graph([proto], "node", given, wanted),
-        model.opsets | {proto.domain: node.opset},
-    )
+    graph = onnx.helper.make_graph([proto], "node", given, wanted)
+    opsets = model.opsets | {proto.domain: node.opset}
 
-    def reference(inputs: Sequence[Any], _explained: Any) -> Sequence[Any]:
+    def reference(inputs: Sequence[Any]) -> Sequence[Any]:
         feeds = {name: to_host(x) for name, x in zip(names, inputs, strict=True) if name}
-        try:
-            with lock, np.errstate(all="ignore"):
-                results = iter(ReferenceEvaluator(graph, opsets).run(None, feeds))
-        except MemoryError:
-            raise
-        except Exception as error:
-            kinds = ", ".join(f"{x.dtype}{list(x.shape)}" for x in feeds.values() if hasattr(x, "dtype"))
-            raise ValueError(
-                f"cannot run {node} on {kinds or 'its inputs'}: {error.__cause__ or error}"
-            ) from error
+        with lock:
+            results = map(_with_objects, ReferenceEvaluator(graph, opsets).run(None, feeds))
         return [next(results) if name else None for name in proto.output]
 
     return reference
 
 
-def _optional(element: Any = None) -> Any:
-    """It is its element, or None. The reference would wrap that in a list."""
-    return element
-
-
-def _has_element(optional: Any = None) -> NDArray[Any]:
-    return np.array(optional is not None)
-
-
-def _element(optional: Any) -> Any:
-    if optional is None:
-        raise ValueError("an OptionalGetElement node was given an optional that holds nothing")
-    return optional
-
-
-_IN_NUMPY: dict[str, Callable[..., Any]] = {
-    "NonZero": lambda x: np.argwhere(asnumpy(x)).T,
-    "Optional": _optional,
-    "OptionalHasElement": _has_element,
-    "OptionalGetElement": _element,
-}
-
-
 def lone_step(node: Node, model: Model) -> Step:
-    if function := _IN_NUMPY.get(node.op):
-        return lambda inputs, _explained: [function(*inputs)]
-    return _reference(node, model)
+    ours = IN_NUMPY.get(node.op)
+    run = (lambda inputs: [ours(*inputs, **node.attributes)]) if ours else _reference(node, model)
+
+    def step(inputs: Sequence[Any], _explained: Any) -> Sequence[Any]:
+        try:
+            with np.errstate(all="ignore"):
+                return run(inputs)
+        except MemoryError:
+            raise
+        except Exception as error:
+            kinds = ", ".join(f"{x.dtype}{list(x.shape)}" for x in inputs if hasattr(x, "dtype"))
+            cause = str(error.__cause__ or error).partition(" in\n")[0]  # without a list of all operators
+            raise ValueError(f"cannot run {node} on {kinds or 'its inputs'}: {cause}") from error
+
+    return step
 
 
 def step_for(node: Node, model: Model, runner: Callable[[Body], Step]) -> Step:

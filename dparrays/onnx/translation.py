@@ -5,6 +5,7 @@ A value is a graph's `Value`, an array on the host, or `Stored`: one that is the
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 import math
@@ -201,6 +202,7 @@ class Translation:
             is_true = self._contents(node.inputs[0], True).item()
             branch = node.attributes["then_branch" if is_true else "else_branch"]
             return self._inline([*branch.nodes, *map(identity, branch.outputs, node.outputs)])
+        _check_types(node, inputs)
         if (host := shapes.evaluate(node, inputs)) is not None:
             return [host]
         try:
@@ -248,6 +250,21 @@ class Translation:
         self.sources.append(Noise(len(self.noisy), dtype, shape))
         self.noisy.append(node)
         return self.graph.input(dtype, shape, dense_strides(shape))
+
+
+@functools.cache
+def _type_variables(op: str, opset: int) -> list[str]:
+    """Of its inputs, the last of which stands for all further ones. Empty where any type will do."""
+    schema = find_schema(op, opset)
+    return [x.type_str if x.is_homogeneous else "" for x in schema.inputs] if schema else []
+
+
+def _check_types(node: Node, inputs: list[Any]) -> None:
+    """A handler would convert to the first type, and lose digits."""
+    variables, bound = _type_variables(node.op, node.opset), dict[str, str]()
+    for variable, x in zip(variables + variables[-1:] * len(inputs), inputs, strict=False):
+        if variable and (dtype := _type_of(x)) in GRAPH_TYPES and bound.setdefault(variable, dtype) != dtype:
+            raise Invalid(f"it mixes {bound[variable]} and {dtype}, where the standard wants one type")
 
 
 def _function_body(model: Model, node: Node, inputs: list[Any]) -> list[Node] | None:
