@@ -178,7 +178,7 @@ def _with_spread_nans(graph: Graph, y: Value, v: Value, band: Band) -> Value:
     dtype, far = ("int32", 2**30) if v.shape[-2] + y.shape[-2] < 2**28 else ("int64", 2**62)
     keys, rows = (graph.cast(graph.along(graph.positions(x.shape[-2]), 0, 2), dtype) for x in (v, y))
     is_finite, shift = graph.map("isfinite", narrowed(graph, v), dtype="bool"), band.keys - y.shape[-2]
-    ends = [("max", "ge", -far, 1 if band.causal else band.window)]
+    ends = [("max", "ge", -far, band.window if band.window and not band.causal else 1)]
     for extreme, test, none, reach in ends + ([("min", "le", far, -band.window)] if band.window else []):
         faults = graph.map("select", is_finite, none, keys, dtype=dtype)
         fault = reduced(graph, faults, extreme, (len(v.shape) - 2,), keep=True)
