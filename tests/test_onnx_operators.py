@@ -525,6 +525,24 @@ def test_the_stft_of_a_complex_signal():
     np.testing.assert_allclose(y.view("complex64")[..., 0], np.fft.fft(frames * window), atol=1e-4)
 
 
+@pytest.mark.parametrize(("channels", "words"), [(3, "does not fit"), (2, "channels")])
+def test_an_image_that_does_not_fit_a_convolution(channels, words):
+    with pytest.raises(ValueError, match=f"Conv.*{words}"):
+        run("Conv", 11, np.ones((1, channels, 2, 2), "f"), np.ones((4, 3, 3, 3), "f"))
+
+
+def test_elements_are_not_gathered_from_a_broadcast():
+    with pytest.raises(ValueError, match="GatherElements"):
+        run("GatherElements", 13, np.ones((1, 3), "f"), [[0], [1]], axis=1)
+
+
+def test_gemm_transposes_the_last_two_axes():
+    a, b = Draw(0).floats(4, 4, 4), Draw(1).floats(4, 4)
+    np.testing.assert_allclose(
+        run("Gemm", onnx.defs.onnx_opset_version(), a, b, transA=1)[0], a.mT @ b, atol=1e-5
+    )
+
+
 def test_the_top_none():
     assert [y.shape for y in run("TopK", 11, np.ones((2, 3), "f"), [0], outputs=2)] == [(2, 0)] * 2
 
@@ -545,6 +563,8 @@ def test_bernoulli_gives_one_with_its_probability():
         ("Squeeze", [[1]], {}),
         ("Softmax", [], {"axis": 2}),
         ("Split", [[2, 2]], {"axis": 1, "outputs": 2}),
+        ("TopK", [[4]], {"outputs": 2}),
+        ("MatMul", [np.ones((4, 2), "f")], {}),
         ("Pad", [[0, -4, 0, 0]], {}),
         ("ScatterND", [[[0]], np.ones((1, 4), "f")], {}),
         ("GatherElements", [np.zeros((3, 3), "int64")], {"axis": 1}),

@@ -6,8 +6,9 @@ A handler takes the translation, then the node's inputs in order, then its attri
     def unsqueeze(t, x, axes): ...
 
 An input is a `Value`, or None if it was left out. The result is a `Value`, or a sequence with one for each
-output. A handler declines by raising `Unsupported`, or a `TypeError` or `ValueError`, as it does when it has
-no parameter for an attribute. Then the operator's function body is translated, or `onnx.reference` runs it.
+output. A handler declines by raising `Unsupported`, or a `TypeError`, as it does when it has no parameter for
+an attribute. Then the operator's function body is translated, or `onnx.reference` runs it. A `ValueError` or
+an `IndexError` says that the node is wrong, and is final: the reference might run it all the same.
 """
 
 from __future__ import annotations
@@ -28,10 +29,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 class Unsupported(Exception):
     """A node is not ours to run, for this reason."""
-
-
-class Invalid(Exception):
-    """A node breaks this rule of the standard. The reference might run it all the same."""
 
 
 class Handler(NamedTuple):

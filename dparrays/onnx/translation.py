@@ -9,6 +9,7 @@ import functools
 import hashlib
 import itertools
 import math
+import re
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -21,13 +22,13 @@ from ..arrays import serial_numbers, unchanging
 from ..dtypes import GRAPH_TYPES, numpy_type, type_name
 from ..graph.builder import Graph
 from ..graph.nodes import Value
-from ..graph.symbols import Size, resolved
+from ..graph.symbols import Size, resolved, sizes_in
 from ..layout import Shape, dense_strides
 from . import shapes
 from .model import Model, Node, find_schema, identity
 from .shapes import Symbolic
 from .steps import lone_step
-from .table import Handler, Invalid, Unsupported, find_handler, graph_type
+from .table import Handler, Unsupported, find_handler, graph_type
 
 _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 _UNFOLDED = (*_RANDOM, "Bernoulli", "Multinomial", "Dropout", "Loop", "Scan")  # even on constants
@@ -110,8 +111,8 @@ class Translation:
             except _Later:
                 self.later.append(node)
                 continue
-            except Invalid as error:
-                raise ValueError(f"cannot run {node}: {error}") from None
+            except (IndexError, ValueError) as error:
+                raise ValueError(_complaint(node, inputs, error)) from None
             except RuntimeError as error:
                 raise RuntimeError(f"cannot run {node}: {error}") from error
             values.update(zip(node.outputs, results, strict=False))
@@ -211,7 +212,7 @@ class Translation:
             if not (found := find_handler(node.op, node.opset)):
                 raise Unsupported(_REASONS.get(node.op, "dparrays lacks it"))
             return self._by_handler(found, node, inputs)
-        except (Unsupported, NotImplementedError, IndexError, TypeError, ValueError) as error:
+        except (Unsupported, NotImplementedError, TypeError) as error:
             reason = str(error)
         if body := _function_body(self.weights.model, node, inputs):
             return self._inline(body)
@@ -291,6 +292,15 @@ def _key(x: Any) -> object:
 
 def _same(number: Any) -> Any:
     return number
+
+
+def _complaint(node: Node, inputs: Sequence[Any], error: Exception) -> str:
+    """With the present value of each symbolic size."""
+    arrays = [x for x in inputs if _type_of(x)]
+    given = ", ".join(f"{_type_of(x)}{list(x.shape)}" for x in arrays)
+    text = f"cannot run {node} on {given or 'its inputs'}: {error}"
+    tape = next((size.symbols.examples for x in arrays for size in sizes_in(x.shape)), None)
+    return re.sub(r"(?<=[(\[ ])size(\d+)\b", lambda found: str(tape[int(found[1])]), text) if tape else text
 
 
 def _type_of(x: Any) -> str:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from ...graph.builder import Operand
 from ...graph.nodes import Value
-from ..table import Invalid, Unsupported
+from ..table import Unsupported
 from ..translation import Translation
 
 T = TypeVar("T")
@@ -16,14 +16,14 @@ Sizes = Sequence[int]
 
 def axis_in(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
-        raise Invalid(f"axis {axis} is out of range for {rank} axes")
+        raise ValueError(f"axis {axis} is out of range for {rank} axes")
     return int(axis) % rank
 
 
 def axes_in(axes: Sizes, rank: int) -> tuple[int, ...]:
     found = tuple(axis_in(axis, rank) for axis in listed(axes))
     if len(set(found)) < len(found):
-        raise Invalid(f"the axes {axes} must differ")
+        raise ValueError(f"the axes {axes} must differ")
     return found
 
 

@@ -8,7 +8,7 @@ from ...graph import indexing
 from ...graph.moving import pick
 from ...graph.nodes import Assembly, Value
 from ...graph.passes.positions import region_of
-from ..table import Invalid, handler
+from ..table import Unsupported, handler
 from ..translation import Translation
 from .common import axis_in, chosen, scalar
 
@@ -17,6 +17,8 @@ _COMBINING = {"none": "set", "add": "add", "mul": "mul", "max": "maximum", "min"
 
 def _coordinates(t: Translation, indices: Value) -> list[Value]:
     """Exporters concatenate them, and their own forms tell more."""
+    if not indices.shape[-1]:
+        raise Unsupported("its indices have no coordinates")
     parts = indices.node.inputs if isinstance(indices.node, Assembly) and not indices.node.overlaps else []
     if parts and all(x.shape == (*indices.shape[:-1], 1) for x in parts):
         return [t.graph.reshape(x, x.shape[:-1]) for x in parts]
@@ -40,7 +42,9 @@ def gather(t: Translation, x: Value, indices: Value, axis: int = 0) -> Value:
 @handler("GatherElements")
 def gather_elements(t: Translation, x: Value, indices: Value, axis: int = 0) -> Value:
     axis = axis_in(axis, len(x.shape))
-    for other, (_, size) in enumerate(zip(x.shape, indices.shape, strict=True)):
+    for other, (most, size) in enumerate(zip(x.shape, indices.shape, strict=True)):
+        if other != axis and size > most:
+            raise ValueError(f"the indices have {size} elements along axis {other}, but the data has {most}")
         x = x if other == axis else t.graph.cut(x, other, slice(size))
     return indexing.take_along_axis(t.graph, x, axis, indices)
 
@@ -66,7 +70,7 @@ def scatter_nd(t: Translation, x: Value, indices: Value, updates: Value, reducti
         updates.shape != (wanted := (*indices.shape[:-1], *x.shape[len(places) :]))
         or updates.dtype != x.dtype
     ):
-        raise Invalid(f"the updates must be {x.dtype} of shape {wanted}")
+        raise ValueError(f"the updates must be {x.dtype} of shape {wanted}")
     if reduction == "none" and (region := region_of(x.shape, places)):  # as `x[:, 0] = y` is exported
         return t.graph.overlay(x, region, t.graph.reshape(updates, region.shape))
     return indexing.scatter(t.graph, x, places, updates, chosen(_COMBINING, reduction))

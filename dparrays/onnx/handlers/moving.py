@@ -13,7 +13,7 @@ from ...graph import moving
 from ...graph.nodes import Value
 from ...graph.symbols import example
 from ...graph.views import broadcast_shapes, span
-from ..table import Invalid, Unsupported, graph_type, handler
+from ..table import Unsupported, graph_type, handler
 from ..translation import Translation
 from .common import Sizes, axes_in, axis_in, chosen, listed, operands, scalar
 
@@ -22,7 +22,7 @@ _ZERO = np.float32(0)
 
 def _shape(sizes: Any) -> tuple[int, ...]:
     if any(n < 0 for n in listed(sizes)):
-        raise Invalid(f"sizes must not be negative: {[*map(example, listed(sizes))]}")
+        raise ValueError(f"sizes must not be negative: {[*map(example, listed(sizes))]}")
     return tuple(listed(sizes))
 
 
@@ -44,7 +44,7 @@ def reshape(t: Translation, x: Value, shape: Sizes, allowzero: int = 0) -> Value
         at = sizes.index(-1)
         sizes[at] = _quotient(x.shape, moving.resized(sizes, at))
     if math.prod(_shape(sizes)) != x.size:
-        raise Invalid(f"{x.size} elements do not fit the shape {[*map(example, shape)]}")
+        raise ValueError(f"{x.size} elements do not fit the shape {[*map(example, shape)]}")
     return t.graph.reshape(x, sizes)
 
 
@@ -57,7 +57,7 @@ def flatten(t: Translation, x: Value, axis: int = 1) -> Value:
 def squeeze(t: Translation, x: Value, axes: Sizes | None = None) -> Value:
     gone = axes_in(listed(axes), len(x.shape)) or [axis for axis, n in enumerate(x.shape) if n == 1]
     if any(x.shape[axis] != 1 for axis in gone):
-        raise Invalid(f"the axes {axes} must have size 1")
+        raise ValueError(f"the axes {axes} must have size 1")
     return t.graph.reshape(x, [n for axis, n in enumerate(x.shape) if axis not in gone])
 
 
@@ -72,7 +72,7 @@ def unsqueeze(t: Translation, x: Value, axes: Sizes) -> Value:
 @handler("Transpose")
 def transpose(t: Translation, x: Value, perm: Sizes | None = None) -> Value:
     if sorted(perm := perm or range(len(x.shape))[::-1]) != [*range(len(x.shape))]:
-        raise Invalid(f"{perm} is no order of {len(x.shape)} axes")
+        raise ValueError(f"{perm} is no order of {len(x.shape)} axes")
     return t.graph.permute(x, perm)
 
 
@@ -93,7 +93,7 @@ def slice_(
     axes = axes_in(axes or [*range(len(starts))], len(x.shape))
     for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(axes), strict=True):
         if not step:
-            raise Invalid("a step must not be zero")
+            raise ValueError("a step must not be zero")
         start = 0 if step < 0 and start < -x.shape[axis] else start  # where Python would give nothing
         x = t.graph.cut(x, axis, slice(start, end, step))
     return x
@@ -106,7 +106,7 @@ def split(t: Translation, x: Value, split: Any = None, axis: int = 0, num_output
     sizes = _shape(split or [*[each] * (count - 1), size - each * (count - 1)])
     *starts, total = itertools.accumulate(sizes, initial=0)
     if total != size:
-        raise Invalid(f"the parts must add up to {size}, not {total}")
+        raise ValueError(f"the parts must add up to {size}, not {total}")
     return [t.graph.cut(x, axis, span(*pair)) for pair in zip(starts, sizes, strict=True)]
 
 
@@ -116,7 +116,7 @@ def concat(t: Translation, *parts: Value, axis: int) -> Value:
     axis = axis_in(axis, len(filled[0].shape))
     first, *others = ((x.dtype, len(x.shape), moving.resized(x.shape, axis)) for x in filled)
     if any(other != first for other in others):
-        raise Invalid("the parts must have one type, and differ in no other axis")
+        raise ValueError("the parts must have one type, and differ in no other axis")
     return t.graph.concatenate(filled, axis)
 
 
@@ -160,7 +160,7 @@ def constant_of_shape(t: Translation, shape: Sizes, value: Any = _ZERO) -> Value
 def range_(t: Translation, start: Any, limit: Any, delta: Any, stash_type: int = 1) -> Value:
     dtype, (start, limit, delta) = str(t[t.node.inputs[0]].dtype), map(scalar, (start, limit, delta))
     if not delta:
-        raise Invalid("the step must not be zero")
+        raise ValueError("the step must not be zero")
     if dtype in FLOAT_TYPES:
         count = math.ceil((limit - start) / delta)
     else:

@@ -39,7 +39,11 @@ def gemm(
     graph = t.graph
     if a.dtype not in FLOAT_TYPES and (alpha % 1 or beta % 1):
         raise Unsupported("it scales integers by a fraction")
-    y = matmul(t, *(graph.permute(x, [1, 0]) if flag else x for x, flag in ((a, transA), (b, transB))))
+    if transA and len(a.shape) > 1:
+        a = graph.permute(a, [*range(len(a.shape) - 2), -1, -2])
+    if len(b.shape) != 2:
+        raise ValueError("B must have 2 axes")
+    y = matmul(t, a, graph.permute(b, [1, 0]) if transB else b)
     y = y if alpha == 1 else graph.map("mul", y, alpha)
     return graph.map("add", y, c if beta == 1 else graph.map("mul", c, beta)) if c and beta else y
 

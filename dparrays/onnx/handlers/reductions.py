@@ -13,8 +13,9 @@ from ...graph.moving import flip, pad_along, resized
 from ...graph.nodes import Value, real_type
 from ...graph.reductions import reduced
 from ...graph.scans import scan, sorted_end
+from ...kernels.selection import MOST_SELECTED
 from ...ops.softmax import LOG_SOFTMAX, SOFTMAX
-from ..table import handler
+from ..table import Unsupported, handler
 from ..translation import Translation
 from .common import Sizes, axes_in, axis_in, listed, scalar
 from .moving import flatten
@@ -97,6 +98,10 @@ def top_k(t: Translation, x: Value, k: Any, axis: int = -1, largest: int = 1, so
     axis, k = axis_in(axis, len(x.shape)), int(scalar(k))
     if not k:
         return [t.graph.full(resized(x.shape, axis, 0), 0, dtype) for dtype in (x.dtype, "int64")]
+    if not 0 < k <= x.shape[axis]:
+        raise ValueError(f"k must be from 0 to {x.shape[axis]}, not {k}")
+    if k > MOST_SELECTED:
+        raise Unsupported(f"it selects more than {MOST_SELECTED}")
     indices = sorted_end(t.graph, keys, axis, k)
     return [take_along_axis(t.graph, x, axis, indices), indices]
 

@@ -16,7 +16,7 @@ from ...ops import extents
 from ...ops.convolution import CONV, CONV_TRANSPOSE
 from ...ops.max_pool import MAX_POOL
 from ...ops.pooling import AVG_POOL
-from ..table import Invalid, Unsupported, handler
+from ..table import Unsupported, handler
 from ..translation import Translation
 from .common import Sizes, listed, scalar
 
@@ -32,7 +32,8 @@ def geometry(
     kernel_shape: Sizes = (),
 ) -> dict[str, Any]:
     """The attributes that all windows share, as our operations name them."""
-    rank = len(x.shape) - 2
+    if (rank := len(x.shape) - 2) > 3:
+        raise Unsupported("it has more than three spatial axes")
     pairs = [*zip(pads[:rank], pads[rank:], strict=True)] if pads and auto_pad != "VALID" else 0
     padding = auto_pad.lower() if auto_pad.startswith("SAME") else pairs
     return {"padding": padding, "stride": strides or 1, "dilation": dilations or 1, "window": kernel_shape}
@@ -42,6 +43,8 @@ def geometry(
 def conv(
     t: Translation, x: Value, weight: Value, bias: Value | None = None, group: int = 1, **window: Any
 ) -> Value:
+    if len(weight.shape) != len(x.shape):
+        raise ValueError(f"the weight must have {len(x.shape)} axes, as x has")
     return t.graph.call(
         CONV, x=x, weight=weight, bias=bias, groups=group, precision=t.precision, **geometry(x, **window)
     )
@@ -92,9 +95,7 @@ def average_pool(
 ) -> Value:
     graph, options = t.graph, geometry(x, **window)
     axes = _axes(x, options, ceil_mode)
-    if len(axes) <= 3 and all(
-        a.window.dilation == 1 and max(a.before, a.after) < a.window.size for a in axes
-    ):
+    if all(a.window.dilation == 1 and max(a.before, a.after) < a.window.size for a in axes):
         return graph.call(AVG_POOL, x=x, ceil_mode=ceil_mode, count_include_pad=count_include_pad, **options)
     if ceil_mode and count_include_pad:
         raise Unsupported("the standard and ONNX Runtime count a window that hangs over differently")
@@ -170,7 +171,7 @@ def stft(
     graph, hop, (batch, samples, parts) = t.graph, scalar(hop), (*x.shape, 1)[:3]
     size = int(scalar(listed(length) or (window.size if window else samples)))
     if not 0 < size <= samples or hop < 1 or parts > 2:
-        raise Invalid(f"frames of {size} with a step of {hop} do not fit a signal of {samples} by {parts}")
+        raise ValueError(f"frames of {size} with a step of {hop} do not fit a signal of {samples} by {parts}")
     if size > _LONGEST_FRAME:
         raise Unsupported(f"its frames are longer than {_LONGEST_FRAME}")
     bins, frames = size // 2 + 1 if onesided else size, (samples - size) // hop + 1
