@@ -1,11 +1,13 @@
 """Losses, embeddings and norms in a training step: nothing is left to PyTorch, and little is saved."""
 
+import copy
 import dataclasses
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import dparrays as dpa
 import dparrays.torch as dpt
@@ -206,3 +208,22 @@ def test_group_norm_reads_and_writes_halves_between_casts(steps):
 
     check(block, randn(2, 16, 8, 8).bfloat16(), randn(16), tolerance=1e-2)
     assert [step.title for step in steps] == ["group_norm", "copy", "group_norm_gradient"]  # of the input x
+
+
+@pytest.mark.parametrize("way", ["dynamic", "checkpoint", "exported"][: 1 + 2 * FULL])
+def test_running_statistics_follow_eager(way, steps):
+    def network(x, norm):
+        def block(x):
+            return norm(x * 2).relu_()
+
+        return checkpoint(block, x, use_reentrant=False) if way == "checkpoint" else block(x)
+
+    model, twin = (Lambda(network, nn.BatchNorm2d(16)).to(TORCH_DEVICE) for _ in range(2))
+    twin = torch.export.export(twin, (randn(4, 16, 8, 8),)).module() if way == "exported" else twin
+    fast = torch.compile(twin, backend=compile_graph, dynamic=way == "dynamic")
+    for batch in (4, 5 if way == "dynamic" else 4):
+        x, before = randn(batch, 16, 8, 8) + 1, copy.deepcopy(model)
+        expected = with_gradients(before, x)  # a checkpoint's second run would count too
+        model(x)
+        torch.testing.assert_close(with_gradients(fast, x), expected, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(twin.state_dict(), model.state_dict())
