@@ -58,6 +58,11 @@ def _softplus(step: Step, x: Any, beta: float = 1, threshold: float = 20) -> Any
     return step("select", step("gt", scaled, threshold), x, step("truediv", step("softplus", scaled), beta))
 
 
+def _sign(step: Step, x: Any) -> Any:
+    """Zero for NaN, unlike NumPy's."""
+    return step("sub", step("gt", x, 0), step("lt", x, 0))
+
+
 def _gelu(approximate: str) -> str:
     return "gelu_tanh" if approximate == "tanh" else "gelu"
 
@@ -73,9 +78,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "div": _divide,
     "true_divide": _divide,
     "clamp": _clamp,
-    "sgn": lambda step, x: step(
-        "sub", step("select", step("gt", x, 0), 1, 0), step("select", step("lt", x, 0), 1, 0)
-    ),
+    **dict.fromkeys(("sign", "sgn"), _sign),
     "masked_fill": lambda step, x, mask, value: step("select", mask, value, x),
     "addcmul": lambda step, x, a, b, value=1: step("add", x, step("mul", _scaled(step, a, value), b)),
     "addcdiv": lambda step, x, a, b, value=1: step("add", x, step("truediv", _scaled(step, a, value), b)),
