@@ -182,6 +182,13 @@ def test_a_norm_takes_its_activation_into_both_passes(steps):
     assert not [step for step in steps if "slope of silu" in str(step.fused) or "relu6" in str(step.fused)]
 
 
+@pytest.mark.parametrize(
+    "norm", [lambda x, w: F.rms_norm(x, x.shape[-1:], w[:6], 1e-6), lambda x, w: F.instance_norm(x, weight=w)]
+)
+def test_other_norms_are_ours_in_both_passes(norm, steps):
+    check(norm, randn(2, 16, 8, 6), randn(16))
+
+
 def test_a_masked_gradient_may_be_infinite():
     x = torch.tensor([[-1.0], [1.0], [2.0]], device=TORCH_DEVICE, requires_grad=True)
     bias = torch.zeros(1, device=TORCH_DEVICE, requires_grad=True)

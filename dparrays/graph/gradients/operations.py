@@ -1,7 +1,7 @@
 """The gradients of declared operations.
 
-Products and softmax have rules of ordinary nodes, which fuse with their neighbours and have gradients of
-their own. Any other operation calls the backward operation that its declaration names.
+Products have rules of ordinary nodes, which fuse with their neighbours and have gradients of their own. Any
+other operation calls the backward operation that its declaration names.
 """
 
 from __future__ import annotations
@@ -15,10 +15,10 @@ from ...ops.attention import ATTENTION, GRAPH_ATTENTION
 from ...scalars.activations import parse_activation
 from ...scalars.formulas import copying
 from ..builder import Graph
-from ..nodes import Elementwise, Operation, Value, real_type
+from ..nodes import Elementwise, Operation, Value
 from ..passes.common import PRODUCTS, is_plain
+from ..passes.rows import inlined
 from ..products import einsum, matmul
-from ..reductions import reduced
 from ..terms import Term
 from . import statistics
 from .combining import of_scan
@@ -36,6 +36,8 @@ def decomposed(graph: Graph, node: Operation) -> Sequence[Value] | None:
         return [graph.permute(operands["x"], [axis for _, axis in sorted(zip(target, source, strict=True))])]
     if declaration is ATTENTION:  # which cannot keep its statistics
         return [graph.call(GRAPH_ATTENTION, **operands, **options)]
+    if node.name.endswith("softmax_gradient"):  # for a second derivative
+        return [*inlined(graph, node).values()]
     if node.name == "lstm_project":
         return [_projected(graph, node)]
     is_function = parse_activation(options.get("activation")).formula and "lengths" not in operands
@@ -147,24 +149,10 @@ def _of_max_pool(graph: Graph, node: Operation, grad: Value, active: Active) -> 
         yield operands[0] if name == "relu" else x, flow
 
 
-def _of_softmax(graph: Graph, node: Operation, grad: Value, _active: Active) -> Flows:
-    (x,), (y,) = node.inputs, node.outputs
-    g, axes = Term(graph, real_type(y.dtype), grad), (node.options["axis"] % len(y.shape),)
-    if node.name == "softmax":
-        yield x, ((g - reduced(graph, (g * y).value, "sum", axes, keep=True)) * y).value
-    else:
-        yield (
-            x,
-            (g - g.like(y).exp() * reduced(graph, graph.cast(grad, g.dtype), "sum", axes, keep=True)).value,
-        )
-
-
 _RULES: dict[str, Callable[..., Flows]] = {
     "linear": _of_linear,
     "gram": _of_linear,
     "matmul": _of_matmul,
     "max_pool": _of_max_pool,
-    "softmax": _of_softmax,
-    "log_softmax": _of_softmax,
     "accumulate": lambda graph, node, grad, _: iter([(node.inputs[0], of_scan(graph, node, grad))]),
 }

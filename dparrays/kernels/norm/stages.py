@@ -237,7 +237,7 @@ def plan_backward(family: str, problem: GroupNormBackward, plan: Plan) -> None:
             across_batch=forward.across_batch,
             wide=can_overflow(forward.x, problem.grad),
             stashes=bool(
-                family == "cpu" and dx and dx.dtype == plan.real and not forward.activation.is_identity
+                family == "cpu" and dx and dx.dtype == plan.real and not forward.activation.function.is_cheap
             ),
             wants_x=bool(dx),
             wants_parameters=bool(problem.weight_grad or problem.bias_grad),

@@ -74,9 +74,6 @@ def partition(joint: GraphModule, inputs: Any, visible: int, **options: Any) -> 
     returned = {base_of(node) for node in outputs if isinstance(node, Node)}
     for node in graph.find_nodes(op="call_function", target=aten.leaky_relu_backward.default):
         _from_result(node, returned)
-    for node in graph.find_nodes(op="call_function", target=aten.native_batch_norm_backward.default):
-        if node.args[7]:  # in training it reads no running statistics
-            node.args = *node.args[:3], None, None, *node.args[5:]
     primals = [x for x in graph.find_nodes(op="placeholder") if not x.name.startswith("tangents")]
     weights = {primals[i] for i in options.get("static_lifetime_input_indices") or ()}
     save_less(graph, returned, weights)

@@ -91,14 +91,10 @@ def lanes_for(plan: Plan, lines: Lines, images: Images) -> int:
 
 
 def cut_lines(plan: Plan, lines: Lines, reduction: Reduction | None, tiling: Tiling, each: int = 0) -> Grid:
-    """An item reads `each` vectors, or by default the power of two that leaves the device enough items."""
+    """With channels first, an item may be told to read `each` vectors."""
     lanes, group_size, count = tiling.lanes, tiling.group_size, lines.samples * lines.channels
     # The vectors that each item would read if the device had just enough of them.
     even_share = count * lines.pixels // (lanes * group_size * _GROUPS_PER_UNIT * plan.device.compute_units)
-    is_free, each = (
-        not each,
-        each or min(max(1 << max(even_share.bit_length() - 1, 0), _FEWEST_VECTORS), _MOST_VECTORS),
-    )
     if tiling.channels_last:
         line_vectors, pixel_vectors = lines.pixels, lines.channels // lanes
         usual = _MOST_TEAMS * (2 if lanes <= 4 else 1) // (2 if even_share < _SHORT_PASS else 1)
@@ -106,13 +102,13 @@ def cut_lines(plan: Plan, lines: Lines, reduction: Reduction | None, tiling: Til
         blocks = ceil_div(pixel_vectors, min(most_teams, group_size // lanes))  # so `find_terms` has enough
         teams = ceil_div(pixel_vectors, blocks)
         team_size = group_size // teams
-        if is_free:  # in whole waves of work-groups, since a last one that is half empty takes as long
-            slots, columns = tiling.resident * plan.device.compute_units, lines.samples * blocks
-            waves = ceil_div(columns * ceil_div(line_vectors, team_size * _LONGEST_WAVE), slots)
-            each = ceil_div(line_vectors, team_size * max(waves * slots // columns, 1))
-            each = max(round_up(each, tiling.depth), _FEWEST_VECTORS)
+        # In whole waves of work-groups, since a last one that is half empty takes as long.
+        slots, columns = tiling.resident * plan.device.compute_units, lines.samples * blocks
+        waves = ceil_div(columns * ceil_div(line_vectors, team_size * _LONGEST_WAVE), slots)
+        each = round_up(ceil_div(line_vectors, team_size * max(waves * slots // columns, 1)), tiling.depth)
     else:
         line_vectors, blocks = lines.pixels // lanes, 1
+        each = each or min(max(1 << max(even_share.bit_length() - 1, 0), _FEWEST_VECTORS), _MOST_VECTORS)
         fewest = min(ceil_div(line_vectors, _FEWEST_VECTORS), _SMALLEST_TEAM)
         team_size = min(1 << (max(ceil_div(line_vectors, each), fewest) - 1).bit_length(), group_size)
         teams = group_size // team_size
