@@ -1,5 +1,6 @@
 """Losses, embeddings and norms in a training step: nothing is left to PyTorch, and little is saved."""
 
+import contextlib
 import copy
 import dataclasses
 
@@ -111,8 +112,11 @@ def test_cross_entropy_reads_long_rows_of_halves_once_in_each_pass(steps):
     assert sum("exp_sum" in str(step.fused) for step in steps) == 1
 
 
-def test_large_logits_keep_their_small_differences(steps):
-    check(F.cross_entropy, randn(4, 50257) + 1e5, classes(50257, 4))
+@pytest.mark.parametrize(("kernel", "shape"), [(None, (4, 50257)), ("gpu", (5, 8195))])
+def test_large_logits_keep_their_small_differences(kernel, shape, steps):
+    """A GPU takes rows of an odd length one element at a time."""
+    with dpa.use_kernel(kernel) if kernel else contextlib.nullcontext():
+        check(F.cross_entropy, randn(*shape) + 1e5, classes(shape[1], shape[0]))
 
 
 @on_the_cpu
@@ -221,7 +225,7 @@ def test_group_norm_reads_and_writes_halves_between_casts(steps):
 def test_running_statistics_follow_eager(way, steps):
     def network(x, norm):
         def block(x):
-            return norm(x * 2).relu_()
+            return F.max_pool2d(norm(x * 2).relu_(), 3, 2, 1)
 
         return checkpoint(block, x, use_reentrant=False) if way == "checkpoint" else block(x)
 
@@ -229,7 +233,7 @@ def test_running_statistics_follow_eager(way, steps):
     twin = torch.export.export(twin, (randn(4, 16, 8, 8),)).module() if way == "exported" else twin
     fast = torch.compile(twin, backend=compile_graph, dynamic=way == "dynamic")
     for batch in (4, 5 if way == "dynamic" else 4):
-        x, before = randn(batch, 16, 8, 8) + 1, copy.deepcopy(model)
+        x, before = randn(batch, 16, 8, 2 * batch) + 1, copy.deepcopy(model)
         expected = with_gradients(before, x)  # a checkpoint's second run would count too
         model(x)
         torch.testing.assert_close(with_gradients(fast, x), expected, rtol=1e-4, atol=1e-4)

@@ -67,10 +67,8 @@ def inlined(graph: Graph, node: Operation) -> dict[str, Value]:
     """Its results as plain steps, but for the gradients of a norm's parameters."""
     outline = Outline({n: x.spec for n, x in node.operands.items()}, node.declaration.operation.roles)
     problem = node.declaration.statement(outline, Options(**node.options))
-    call, types = (
-        getattr(problem, "forward", problem),
-        {n: y.dtype for n, y in zip(node.results, node.outputs, strict=True)},
-    )
+    call: Any = getattr(problem, "forward", problem)
+    types = {name: y.dtype for name, y in zip(node.results, node.outputs, strict=True)}
     terms = _GraphTerms(graph, node, tuple(call.axes) if hasattr(call, "axes") else (call.axis,))
     found = _DEFINITIONS[node.name](problem, terms)
     return {y.buffer: graph.cast(term.at, types[y.buffer]) for y, term in found if y}
@@ -119,15 +117,10 @@ def _in_one_pass(graph: Graph, node: Node) -> Sequence[Value] | None:
     if name != "exp" or e.uses > 1 or example(e.size) <= _LONG_ROW * example(y.size):
         return None
     name, operands = step_of(operands[0])
-    x, top = (operands[0], unexpanded(operands[1])) if name == "sub" else (None, None)
-    maker: Any = getattr(top, "node", None)
-    if (
-        not x
-        or not reduces(maker, "max")
-        or maker.inputs != [x]
-        or maker.axes != node.axes
-        or x.dtype != y.dtype
-    ):
+    if name != "sub" or not all(isinstance(x, Value) and x.dtype == y.dtype for x in operands):
+        return None
+    x, top = operands[0], unexpanded(operands[1])
+    if not reduces(top.node, "max") or top.node.inputs != [x] or top.node.axes != node.axes:
         return None
     (total,) = graph.add(Reduction([x, graph.full(x.shape, 1.0, x.dtype)], "exp_sum", node.axes))
     return [graph.map("add", total, graph.map("sub", top, top))]  # NaN for an infinite maximum

@@ -137,7 +137,7 @@ def plan_sums(plan: Plan, family: str, x: Tensor, y: Tensor, divisor: float = 1.
     axes = [axis for axis, size in enumerate(y.shape) if size == 1]
 
     def define(t: Terms) -> Results:
-        total, rough = (t.reduce("add", t.read(x) * unit) for unit in (1.0, 1 / COARSE_UNIT))
+        total, rough = t.reduce("add", t.read(x)), t.reduce("add", t.read(x) * (1 / COARSE_UNIT))
         fits = t("isfinite", total)
         return [
             (y, t("select", fits, total, rough) / t.number(divisor) * t("select", fits, 1.0, COARSE_UNIT))

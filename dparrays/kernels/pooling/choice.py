@@ -21,11 +21,8 @@ def numbering(x: Tensor, windows: Windows, winners: Tensor | None) -> Space:
     if not winners or winners.dtype != "uint8":
         return Space(*x.shape[2:])
     (depth, height, width), (_, high, wide) = x.shape[2:], windows
-    return Space(
-        depth,
-        height + (high.reach - height) % 256 * (depth > 1),
-        width + (wide.reach - width) % 256 * (depth * height > 1),
-    )
+    height += (high.reach - height) % 256 if depth > 1 else 0
+    return Space(depth, height, width + (wide.reach - width) % 256)
 
 
 class Geometry(NamedTuple):

@@ -73,7 +73,8 @@ _WINNER = Combiner(
 
 def fits_bytes(x: Tensor, y: Tensor, windows: Windows) -> bool:
     """Whether winners can be kept so. One window over the whole image finds its own quickly."""
-    cells = math.prod(numbering(x, windows, y.but(dtype="uint8")))
+    depth, height, width = x.shape[2:]
+    cells = (depth * (height + 255) if depth > 1 else height) * (width + 255)  # at most, by `numbering`
     return math.prod(w.reach for w in windows) <= 256 and cells <= _MOST_CELLS and math.prod(y.shape[2:]) > 1
 
 

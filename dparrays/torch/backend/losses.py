@@ -77,7 +77,7 @@ def _nll_loss_backward(t: Translation, grad: Value, x: Value, target: Value, *re
 @float_rule(aten.binary_cross_entropy)
 def _binary_cross_entropy(
     t: Translation, x: Value, target: Value, weight: Any = None, reduction: int = _MEAN
-) -> Value:
+) -> Any:
     """PyTorch's own decomposition would drop its check."""
     graph, (p, y) = t.graph, (Term(t.graph, real_type(x.dtype), v) for v in (x, target))
     if not x.size:
@@ -85,14 +85,11 @@ def _binary_cross_entropy(
     holds = p.ge(0.0).logical_and(p.le(1.0)).logical_and(y.ge(0.0).logical_and(y.le(1.0))).value
     rule = "the input and the target of binary_cross_entropy must lie between 0 and 1"
     one = graph.checked(graph.cast(holds, "int32"), holds, rule, RuntimeError)
-    losses = (
-        ((y - 1.0) * p.neg().log1p().maximum(-100.0) - y * p.log().maximum(-100.0)) * one * (weight or 1.0)
-    )
-    return (
-        losses.value
-        if reduction == _NONE
-        else (_total(t, losses) / (x.size if reduction == _MEAN else 1)).value
-    )  # type: ignore[no-any-return]
+    losses: Term = (y - 1.0) * p.neg().log1p().maximum(-100.0) - y * p.log().maximum(-100.0)
+    losses = losses * one * (weight or 1.0)
+    if reduction != _NONE:
+        losses = _total(t, losses) / (x.size if reduction == _MEAN else 1)
+    return losses.value
 
 
 class _LogSum(torch.autograd.Function):

@@ -44,7 +44,7 @@ _POINTWISE = {"cpu": pointwise.plan_cpu, "gpu": pointwise.plan_gpu, "reference":
 _SMALL = 1 << 14  # elements: fewer are read as they lie
 _SHORTEST_LINE, _MOST_UNROLLED = 5, 400  # elements that fill enough lanes; steps
 _LEAST_REUSE = 8  # reads of each element that repay a copy in a better order
-_WARP = 32
+_WARP, _LONG_LINE = 32, 4096
 
 
 def _with_short_last_axis(problem: Fused) -> Fused:
@@ -103,12 +103,26 @@ def _repacked(plan: Plan, problem: Fused, axis: int, packed: Packer) -> Fused:
     return problem if operands == problem.operands else merged(replace(problem, operands=operands))
 
 
+def _has_ragged_lines(problem: Fused) -> bool:
+    """Long ones without whole vectors. A GPU's items would load a line's own operands for each element."""
+    of_a_line = sum(not x.strides[-1] for x in problem.stored)
+    is_long = (
+        not any(problem.loops) and problem.shape[-1] >= _LONG_LINE and problem.results[0].strides[-1] == 1
+    )
+    return is_long and of_a_line > 2 and problem.shape[-2] > 1 and pointwise.gpu_lanes(problem, -1) == 1
+
+
 def plan_fused(plan: Plan, family: str, problem: Fused, packed: Packer | None = None) -> None:
     problem = merged(problem)
     if family == "cpu" or (family == "gpu" and problem.row):
         problem = _with_short_last_axis(problem)
     if not problem.row:
         problem = _repacked(plan, problem, problem.grid[-1], packed) if packed else problem
+        if family == "gpu" and _has_ragged_lines(problem):
+            lines = merged(replace(problem, loops=problem.loops._replace(row=1)))
+            if (tiling := Tiling.of(plan, family, lines, along=True)).pieces == 1:
+                launch_rows(plan, family, in_pieces(lines, 1), tiling)
+                return
         _POINTWISE[family](plan, problem)
         return
     passes = passes_of(form_of(problem, problem.row[-1], 1))

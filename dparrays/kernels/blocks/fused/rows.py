@@ -79,7 +79,7 @@ class _Row:
         (_, form, along, _, _, group_size), home, passes = self.kind, self.home, self.passes
         folds = [Folds(home, steps) for steps in passes.folds]
         sizes = [shared_bytes_for(len(each.empty(1)), group_size) for each in folds]
-        memory = lang.local_memory(sum(sizes)) if self.is_shared and along else None
+        memory = lang.local_memory(sum(sizes)) if self.is_shared and along and any(sizes) else None
         for at, (each, unless) in enumerate(zip(folds, passes.unless, strict=True)):
             stores = passes.varying if each is folds[-1] else ()
             home.evaluate([*stores, *each.operands])

@@ -16,6 +16,7 @@ from .pointwise import gpu_lanes
 _ITEMS_PER_UNIT = 1024  # that keep a GPU's memory busy
 _GPU_RUN, _FEWEST_RUNS = 16, 4  # vectors of each item; so few runs are over before a further launch
 _HELD, _MOST_HELD_STEPS = 4, 64  # vectors of each array that a GPU's item keeps, or twice as many elements
+_FEW_COLUMNS = 64  # vectors: so narrow an array would otherwise be cut into too many pieces
 _FEWEST_TASKS = 256  # that keep any CPU busy. No choice depends on its cores, so neither does a result.
 _PIECE, _MOST_RUNS = 1 << 14, 256  # elements that repay a task; sums of runs that may be added in a row
 _STREAMS, _MOST_STREAMS = 16, 128  # rows that a CPU prefetches at once; and whose lines stay in its cache
@@ -102,6 +103,8 @@ class Tiling(NamedTuple):
                 return cls(
                     along, form, 3 if is_norm and vectors <= 3 * width else held, True, width, length, 1, 1
                 )
+        if family == "gpu" and lanes == 1 and not is_plain and any(x.itemsize == 2 for x in problem.stored):
+            depth *= 2  # single halves, of which twice as many keep the memory busy
         if family == "gpu" and (along or not problem.loops.inner):
             width = (
                 _width(plan, vectors, tasks * lines) if along else _column_width(plan, vectors, tasks, lanes)
@@ -141,7 +144,11 @@ def _width(plan: Plan, vectors: int, lines: int) -> int:
 def _column_width(plan: Plan, length: int, tasks: int, lanes: int) -> int:
     """Likewise for a vector of rows, within a sub-group. Unless there is little to read, neighbours stay."""
     busy, size = plan.device.compute_units * _ITEMS_PER_UNIT, plan.device.sub_group_size
-    most = size if tasks * length <= 2 * busy else size // (4 if lanes > 1 else 16)
+    most = (
+        size
+        if tasks * length <= 2 * busy
+        else size // (2 if tasks < _FEW_COLUMNS else 8 if lanes > 1 else 16)
+    )
     return min(_power_of_two(length, 4), _power_of_two(busy, tasks), most)
 
 
