@@ -18,9 +18,14 @@ _HEADLINES = (
     "convolutional",
     "float32",
     "transformers",
+    "half-transformers",
+    "batch-1",
     "generate",
+    "generate-int8",
+    "onnx",
     "training",
     "training-transformers",
+    "steps",
 )
 _PACKAGES = {EAGER: "PyTorch", "Inductor": "PyTorch", "The backend": "PyTorch"}
 
