@@ -193,14 +193,22 @@ def test_fine_tuning_minilm_follows_eager(dropout):
         attention_probs_dropout_prob=dropout,
     )
     batches = sentences(8, 16, range(2000, 2016))
-    (expected, most), (losses, peak) = (
-        fine_tune(model, batches, engine) for engine in (lambda m: m, compiled)
-    )
+    (expected, _), (losses, _) = (fine_tune(model, batches, engine) for engine in (lambda m: m, compiled))
     print("largest difference", float((losses / expected - 1).abs().max()), "last", losses[-1], expected[-1])
     assert expected[-5:].mean() < 0.5 * expected[:5].mean()
     steps = 10 if dropout else 1
     losses, expected = (x.view(-1, steps).mean(1) for x in (losses, expected))
     torch.testing.assert_close(losses, expected, rtol=0.15 if dropout else 2e-3, atol=0)
+
+
+@pytest.mark.skipif(not ON_A_CARD, reason="only there does PyTorch count our memory")
+@pytest.mark.parametrize("count", [32, 256])
+def test_fine_tuning_takes_no_more_memory_than_eager(count):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}  # MiniLM's
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(**sizes))
+    batches = sentences(count, 128, range(2000, 2016))[:3]
+    most, peak = (fine_tune(model, batches, engine)[1] for engine in (lambda m: m, compiled))
     assert peak <= most
 
 

@@ -11,6 +11,7 @@ import torch
 from torch.fx import Node
 
 from ...dtypes import FLOAT_TYPES, HALF_TYPES
+from ...graph import moving
 from ...graph.nodes import Value, real_type
 from ...graph.reductions import reduced
 from ...graph.symbols import example
@@ -96,17 +97,14 @@ def _split(t: Translation, x: Value, _sizes: Any, dim: int = 0) -> list[Value]:
 
 @rule(aten.flip)
 def _flip(t: Translation, x: Value, dims: Sequence[int]) -> Value:
-    return functools.reduce(
-        lambda y, dim: t.graph.cut(y, dim, slice(None, None, -1)), dims if x.shape else (), x
-    )
+    return functools.reduce(functools.partial(moving.flip, t.graph), dims if x.shape else (), x)
 
 
 @rule(aten.roll)
 def _roll(t: Translation, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
     graph, y = t.graph, x if dims else t.graph.reshape(x, [x.size])
     for shift, dim in zip(shifts, dims or [0], strict=True) if x.size and x.shape else ():
-        cut = -shift % y.shape[dim]
-        y = _cat(t, [graph.cut(y, dim, slice(cut, None)), graph.cut(y, dim, slice(cut))], dim)
+        y = moving.roll(graph, y, shift, dim)
     return graph.reshape(y, x.shape)
 
 
@@ -143,11 +141,7 @@ def _as_strided_scatter(
 
 @rule(aten.repeat)
 def _repeat(t: Translation, x: Value, repeats: Sequence[int]) -> Value:
-    shape = [*[1] * (len(repeats) - len(x.shape)), *x.shape]
-    spaced = t.graph.reshape(x, [n for size in shape for n in (1, size)])
-    return t.graph.reshape(
-        t.graph.expand(spaced, [n for pair in zip(repeats, shape, strict=True) for n in pair]), t.result.shape
-    )
+    return moving.tile(t.graph, x, repeats)
 
 
 @rule(aten.pixel_shuffle)

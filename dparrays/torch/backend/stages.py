@@ -90,7 +90,7 @@ def _parts_for_memory(placeholders: Sequence[Node], nodes: Sequence[Node], outpu
         stop = max(full, worthwhile)
         if stop >= len(nodes):
             break
-        window = range(stop - (stop - start) // 4, min(stop + _LEEWAY, len(nodes)))
+        window = range(stop - (stop - start) // 4, min(max(full + 1, worthwhile + _LEEWAY), len(nodes)))
         if crossing[cut := min(window, key=lambda at: (crossing[at], abs(at - stop)))] == np.inf:
             break
         cuts.append(cut)
