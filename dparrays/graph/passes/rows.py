@@ -75,7 +75,7 @@ def inlined(graph: Graph, node: Operation) -> dict[str, Value]:
 
 
 def _pays(graph: Graph, node: Operation) -> bool:
-    """A CPU's own forward kernel skips passes. Without a kept standardizer, there would be too many."""
+    """Only in training. On a CPU the forward kernel is quicker, since it skips passes."""
     if not node.inputs[0].size or node.epilogue or parse_activation(node.options.get("activation")).formula:
         return False
     if node.name.endswith("norm"):

@@ -31,14 +31,9 @@ def _length(problem: RowNorm) -> int:
 
 def _measure(t: Terms, problem: RowNorm) -> list[Term]:
     """A row's standardizer, by the steps of `Moments`."""
-    x, eps = t.read(problem.x), t.number(problem.eps)
-    share, centred, units = (
-        t.number(1 / _length(problem)),
-        problem.centred,
-        Moments.of(problem.x, t.real).units,
-    )
-    will_do, coarse = None, units[-1]
-    if t.lazy:
+    x, eps, share = t.read(problem.x), t.number(problem.eps), t.number(1 / _length(problem))
+    centred, coarse, will_do = problem.centred, Moments.of(problem.x, t.real).units[-1], None
+    if t.lazy:  # a pivot of zero will do if the mean is within two deviations of it
         quick = t.reduce("add", x), t.reduce("add", x * x)
         moment, mean = quick[1] * share, quick[0] * share
         will_do = t("isfinite", moment)
@@ -47,7 +42,7 @@ def _measure(t: Terms, problem: RowNorm) -> list[Term]:
     pivot = t("select", t("isfinite", pivot), pivot, 0.0)
     d = x - pivot if centred else x
     total, squares = t.sum_unless(will_do, d), t.sum_unless(will_do, d * d)
-    if will_do:  # then one of each pair is zero, or not needed
+    if will_do:
         total, squares = t("select", will_do, quick[0], total), t("select", will_do, quick[1], squares)
     unit: Term | float = 1.0
     if coarse > 1:

@@ -87,22 +87,8 @@ class Tiling(NamedTuple):
         steps = len(passes.steps) * math.prod(problem.short)
         is_plain = family == "reference" or problem.loops.inner or steps > 32
         depth, width = 1 if is_plain else 4 if steps <= 8 else 2, 1
-        if (
-            family == "gpu"
-            and not problem.loops.inner
-            and len(passes.folds) > 1
-            and len(problem.row) == 1
-            and along
-        ):
-            held = _HELD if lanes > 1 else 2 * _HELD
-            checks = any(step.name == "check" for step in form.formula)  # idle items see rows being written
-            if vectors <= held * plan.group_size and steps <= _MOST_HELD_STEPS and not checks:
-                width = _power_of_two(vectors, held)
-                # A norm's rows keep their length, which is mostly three times a power of two.
-                is_norm = passes.busiest == len(passes.folds) - 1 and lanes > 1
-                return cls(
-                    along, form, 3 if is_norm and vectors <= 3 * width else held, True, width, length, 1, 1
-                )
+        if family == "gpu" and along and (held := _held(plan, problem, form, vectors)):
+            return cls(along, form, held[0], True, held[1], length, 1, 1)
         if family == "gpu" and lanes == 1 and not is_plain and any(x.itemsize == 2 for x in problem.stored):
             depth *= 2  # single halves, of which twice as many keep the memory busy
         if family == "gpu" and (along or not problem.loops.inner):
@@ -130,6 +116,18 @@ class Tiling(NamedTuple):
 
 def _power_of_two(count: int, each: int) -> int:
     return 1 << (ceil_div(count, each) - 1).bit_length()
+
+
+def _held(plan: Plan, problem: Fused, form: Form, vectors: int) -> tuple[int, int] | None:
+    """The vectors of each item and the items of a row, if those can hold it from one pass to the next."""
+    passes, depth = passes_of(form), _HELD if form.lanes > 1 else 2 * _HELD
+    is_simple = problem.loops[:2] == (1, 0) and len(passes.steps) * math.prod(form.short) <= _MOST_HELD_STEPS
+    checks = any(step.name == "check" for step in form.formula)  # idle items would check rows being written
+    if not is_simple or checks or len(passes.folds) < 2 or vectors > depth * plan.group_size:
+        return None
+    # Norms have no costly step. Their rows keep one length, which is mostly three times a power of two.
+    width, is_norm = _power_of_two(vectors, depth), passes.busiest == len(passes.folds) - 1
+    return 3 if is_norm and form.lanes > 1 and vectors <= 3 * width else depth, width
 
 
 def _width(plan: Plan, vectors: int, lines: int) -> int:
