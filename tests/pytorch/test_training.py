@@ -236,3 +236,11 @@ def test_the_gradient_of_gelu_is_a_products_epilogue(programs):
     assert_same(gradients(twin), gradients(model))
     launches = [launch for program in programs for launch in program.explain().launches]
     assert [x.operation.split()[0] for x in launches if "slope" in "".join(x.fused)] == ["linear"]
+
+
+@pytest.mark.usefixtures("in_stretches")
+def test_a_backward_pass_that_can_free_nothing_is_one_program(programs):
+    layer, x = layers(1)[0], randn(40, 64)
+    compiled(layer)(x).sum().backward()
+    assert_same(layer.weight.grad, x.sum(0).repeat(64, 1))
+    assert len(programs) == 2

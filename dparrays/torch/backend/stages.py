@@ -77,7 +77,7 @@ def _parts_for_memory(placeholders: Sequence[Node], nodes: Sequence[Node], outpu
     for y in place.keys() & set(output.all_input_nodes):
         made[place[y] + 1] += bytes_of(y)
     freed, made = freed.cumsum(), made.cumsum()
-    if freed[-1] + made[-1] < _FEWEST_BYTES or any(map(reads_storage, nodes)):
+    if not freed[-1] or freed[-1] + made[-1] < _FEWEST_BYTES or any(map(reads_storage, nodes)):
         return [list(nodes)]
     sizes = np.array([0 if is_view(node) else bytes_of(node) for node in nodes])
     first = max(sizes[: np.searchsorted(freed, freed[-1] / 16)], default=0)  # eager has such temporaries too
