@@ -543,6 +543,20 @@ def test_gemm_transposes_the_last_two_axes():
     )
 
 
+@pytest.mark.parametrize(
+    ("op", "constants", "attributes", "shape"),
+    [
+        ("Pad", [[0, 0, 1, 1] * 2], {"mode": "reflect"}, (0, 4, 4, 4)),
+        ("DepthToSpace", [], {"blocksize": 2}, (0, 1, 4, 4)),
+        ("DynamicQuantizeLinear", [], {"outputs": 3}, (0, 4, 2, 2)),
+    ],
+)
+def test_an_empty_batch(op, constants, attributes, shape):
+    y, *others = run(op, 13, np.ones((0, 4, 2, 2), "f"), *constants, **attributes)
+    assert y.shape == shape
+    assert others in ([], [1, 0])
+
+
 def test_the_top_none():
     assert [y.shape for y in run("TopK", 11, np.ones((2, 3), "f"), [0], outputs=2)] == [(2, 0)] * 2
 

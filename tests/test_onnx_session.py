@@ -298,6 +298,15 @@ def test_zero_in_a_reshape_keeps_that_size(target):
     agree(text, [{"x": floats(n, 2, 3), "given": np.array([0, -1])} for n in (4, 5, 1)])
 
 
+def test_an_unrolled_layer_keeps_its_lengths(translations):
+    layer = session("""g (float[n, 1, 1] x) => (h) <float[1, 1, 1] w = {0.5}> {
+        all, h = RNN<hidden_size = 1>(x, w, w)
+    }""")
+    for n in [*range(1, 20)] * 2:
+        layer.run(None, {"x": floats(n, 1, 1)})
+    assert len(translations) == 19
+
+
 def test_sizes_that_depend_on_the_data(translations):
     text = """g (int64[n] x) => (int64[m] steps, int64[1, k] at, int64[1] count)
         <int64 zero = {0}, int64 one = {1}> {

@@ -32,7 +32,8 @@ from .shapes import Symbolic, on_host
 from .steps import Step, draw, step_for
 from .translation import Noise, Stored, Translation, Weights, aligned, at_sizes
 
-PROGRAM_LIMIT, TRANSLATION_LIMIT = 64, 16  # of one translation, and of one stage
+PROGRAM_LIMIT = 64  # of one translation
+TRANSLATION_LIMIT = 144  # of one stage: an unrolled GRU has one for each of 64 lengths, batched and not
 Hints = Sequence[Any]  # for each axis of a new array: its size, a name for that, or None
 
 

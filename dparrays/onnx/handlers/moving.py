@@ -130,24 +130,28 @@ def pad(
         (size,) = _shape([before + x.shape[axis] + after])
         x = t.graph.cut(x, axis, slice(max(-before, 0), after if after < 0 else None))
         widths[axis] = (max(before, 0), max(after, 0)) if x.shape[axis] else (0, size)
-    if mode != "constant" and (mode not in ("reflect", "edge", "wrap") or not x.size):
-        raise Unsupported(f"it has the mode {mode!r}, or no elements")
-    return t.graph.pad(x, widths, mode, scalar(listed(value) or 0))
+    if mode not in ("constant", "reflect", "edge", "wrap"):
+        raise Unsupported(f"it has the mode {mode!r}")
+    y = t.graph.pad(x, widths, mode if x.size else "constant", scalar(listed(value) or 0))
+    if mode != "constant" and y.size and not x.size:
+        raise ValueError(f"the mode {mode!r} cannot fill an empty axis")
+    return y
 
 
 @handler("DepthToSpace")
 def depth_to_space(t: Translation, x: Value, blocksize: int, mode: str = "DCR") -> Value:
     (n, c, h, w), b = x.shape, blocksize
-    blocks, order = chosen({"DCR": ((b, b, -1), (3, 4, 1, 5, 2)), "CRD": ((-1, b, b), (1, 4, 2, 5, 3))}, mode)
-    y = t.graph.permute(reshape(t, x, [n, *blocks, h, w]), (0, *order))
-    return t.graph.reshape(y, [n, c // b**2, h * b, w * b])
+    d = c // b**2
+    blocks, order = chosen({"DCR": ((b, b, d), (3, 4, 1, 5, 2)), "CRD": ((d, b, b), (1, 4, 2, 5, 3))}, mode)
+    y = t.graph.permute(reshape(t, x, [n, *blocks, h, w], allowzero=1), (0, *order))
+    return t.graph.reshape(y, [n, d, h * b, w * b])
 
 
 @handler("SpaceToDepth")
 def space_to_depth(t: Translation, x: Value, blocksize: int, mode: str = "DCR") -> Value:
     (n, c, h, w), b = x.shape, blocksize
     order = chosen({"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}, mode)
-    y = t.graph.permute(reshape(t, x, [n, c, h // b, b, w // b, b]), order)
+    y = t.graph.permute(reshape(t, x, [n, c, h // b, b, w // b, b], allowzero=1), order)
     return t.graph.reshape(y, [n, c * b**2, h // b, w // b])
 
 

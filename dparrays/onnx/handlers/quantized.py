@@ -67,7 +67,8 @@ def dequantize(
 @handler("DynamicQuantizeLinear")
 def quantize_dynamically(t: Translation, x: Value) -> list[Value]:
     graph, step, axes = t.graph, t.graph.map, tuple(range(len(x.shape)))
-    low, high = (step(f"{kind}imum", reduced(graph, x, kind, axes, False), 0) for kind in ("min", "max"))
+    seen = x if x.size else graph.full([1] * len(axes), 0, x.dtype)
+    low, high = (step(f"{kind}imum", reduced(graph, seen, kind, axes, False), 0) for kind in ("min", "max"))
     scale = step("truediv", step("sub", high, low), 255)
     scale = step("select", step("eq", high, low, dtype="bool"), 1, scale, dtype=x.dtype)
     zero = quantized.saturate(graph, step("neg", step("truediv", low, scale)), None, "uint8")
