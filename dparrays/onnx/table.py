@@ -74,7 +74,7 @@ def find_handler(operator: str, opset: int) -> Handler | None:
 def graph_type(code: int) -> str:
     """The name of one of `TensorProto`'s element types, if kernels compute with it."""
     if code not in onnx.helper.get_all_tensor_dtypes():
-        raise Invalid(f"{code} is the number of no type")
+        raise ValueError(f"{code} is the number of no type")
     name = type_name(onnx.helper.tensor_dtype_to_np_dtype(code))
     if name not in GRAPH_TYPES:
         raise Unsupported(f"dparrays lacks the type {name}")

@@ -265,7 +265,7 @@ def _check_types(node: Node, inputs: list[Any]) -> None:
     variables, bound = _type_variables(node.op, node.opset), dict[str, str]()
     for variable, x in zip(variables + variables[-1:] * len(inputs), inputs, strict=False):
         if variable and (dtype := _type_of(x)) in GRAPH_TYPES and bound.setdefault(variable, dtype) != dtype:
-            raise Invalid(f"it mixes {bound[variable]} and {dtype}, where the standard wants one type")
+            raise ValueError(f"it mixes {bound[variable]} and {dtype}, where the standard wants one type")
 
 
 def _function_body(model: Model, node: Node, inputs: list[Any]) -> list[Node] | None:
