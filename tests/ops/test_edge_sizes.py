@@ -343,7 +343,17 @@ def test_one_element_into_a_view(op):
 
 def test_every_public_operation_has_a_case():
     covered = {case.op.__name__ for case in CASES.values() if case.usual}
-    helpers = {"asarray", "asnumpy", "devices", "explain", "freeze", "jit", "use_kernel"}
+    helpers = {
+        "asarray",
+        "asnumpy",
+        "devices",
+        "explain",
+        "freeze",
+        "grad",
+        "jit",
+        "use_kernel",
+        "value_and_grad",
+    }
     operations = {
         name.removesuffix("_backward") for name in dpa.__all__ if name.islower() and "threads" not in name
     }

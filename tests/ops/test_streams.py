@@ -63,7 +63,7 @@ def test_a_bad_chunk_leaves_the_stream_as_it_was():
 
 
 @pytest.mark.parametrize("make", [dpa.ConvStream, dpa.ConvTransposeStream])
-@pytest.mark.parametrize("option", [{"precision": "half"}, {"stride": 2**33}, {"padding": 2**33}], ids=str)
+@pytest.mark.parametrize("option", [{"precision": "int4"}, {"stride": 2**33}, {"padding": 2**33}], ids=str)
 def test_a_bad_option_is_refused_before_the_first_chunk(make, option):
     with pytest.raises(ValueError, match=f"{next(iter(option))} must be"):
         make(np.ones((1, 1, 3)), **option)

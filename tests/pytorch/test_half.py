@@ -15,9 +15,9 @@ def distance(found, expected):
     return float((found - expected).norm() / expected.norm())
 
 
-def test_the_option_reaches_products_and_their_gradients(pretend):
+def test_the_option_reaches_products_and_their_gradients(request):
     if TORCH_DEVICE == "cpu":
-        pretend(has_quick_pairs=True)
+        request.getfixturevalue("pretend")(has_quick_pairs=True)
     layer, x, grad = nn.Linear(253, 189).to(TORCH_DEVICE), randn(130, 253).requires_grad_(), randn(130, 189)
     results = []
     for run in (compiled(layer, precision="half"), layer):
