@@ -271,8 +271,9 @@ def test_substitutes_serve_symbolic_sizes():
             rtol=2e-4,
             atol=2e-4,
         )
-    assert "aten.logcumsumexp.default" in {left.operation for left in dpa.explain(fast, x).left}
-    assert "layer_norm" in {launch.operation.split()[0] for launch in dpa.explain(fast, x).launches}
+    assert {left.operation for left in dpa.explain(fast, x).left} == {"aten.logcumsumexp.default"}
+    launched = {launch.operation.split()[0] for launch in dpa.explain(fast, x).launches}
+    assert ("layer_norm" in launched) == (KIND == "cpu")  # on a GPU it is part of a reduction
 
 
 def error_of(function, *arguments):

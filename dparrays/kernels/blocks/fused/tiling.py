@@ -106,7 +106,9 @@ class Tiling(NamedTuple):
         if family == "gpu":
             wanted = plan.device.compute_units * _ITEMS_PER_UNIT // (tasks * width) * (runs > _FEWEST_RUNS)
         else:
-            most = math.prod(shape) // tasks // (_PIECE * len(passes.folds))
+            # Each level takes launches of its own. Once a row repays those, small pieces share out evenly.
+            elements, levels = math.prod(shape) // tasks, len(passes.folds)
+            most = elements * min(levels, 2) // _PIECE if elements >= 3 * _PIECE * levels else 1
             wanted = runs if is_strided else min(_FEWEST_TASKS // tasks, most)
         # `wanted` pieces would keep the device busy. Just two do not repay a further launch.
         piece_runs = min(ceil_div(runs, wanted if wanted > 2 else 1), _MOST_RUNS)
