@@ -75,19 +75,20 @@ def test_any_sizes_with_an_epilogue(rng, frozen, view):
         out.assert_guards_intact()
 
 
-def test_no_sum_overflows(rng):
+@pytest.mark.parametrize("magnitudes", [(1, 1), (1e-41, 1e30), (1e30, 1e-41)])
+def test_no_sum_overflows(rng, magnitudes):
     """Each row meets itself and its negative, which gives the largest sums that there are."""
     x = np.zeros((COLUMNS // 2, DEPTH), "float32")
     for i, row in enumerate(x[:-3]):  # one-hot rows, and runs of equal values
         row[i : i + [1, 2, 3, 4, 5, 64, 383, DEPTH][i % 8]] = rng.uniform(0.5, 2)
     x[-3:-1] = np.sign(normal(rng, (2, DEPTH)))
-    weight = np.concatenate([x, -x])
+    x, weight = x * np.float32(magnitudes[0]), np.concatenate([x, -x]) * np.float32(magnitudes[1])
     assert_rows_close(half(x, weight), plain_sum(x, weight))
 
 
 @pytest.mark.parametrize(
     ("lowest", "highest", "weights"),
-    [(-30, 30, 0), (-30, 3, 30), (-3, 37, -30), (-30, -3, 37), (-15, 15, -15)],
+    [(-30, 30, 0), (-45, 3, 30), (-3, 37, -30), (-45, -3, 37), (-15, 15, -15), (9, 37, -37), (12, 37, -43)],
 )
 def test_rows_of_any_magnitude(operands, lowest, highest, weights):
     x = operands[0] * np.logspace(lowest, highest, ROWS, dtype="float32")[:, None]

@@ -32,6 +32,7 @@ _DEEPEST = 384  # of a K block. The error grows with its root, and each block co
 A_LENGTH, B_LENGTH = 32_700.0, 65_500.0  # with the first, no element of A can be too large either
 _LARGEST = 32_767.0
 SMALLEST_SCALE = 2.0**-126  # float32's least normal number, whose inverse is finite
+_SUBNORMAL_STEP = 2.0**-149  # between the scales below that. Adding it makes up for their rounding down.
 _LARGEST_SCALE = 2.0**96  # of b: beyond it, a tile times that might overflow before a's scale mends it
 _SAFE_SQUARES, _GAIN = (2.0**-80, 2.0**100), 2.0**80  # a sum of squares outside is taken again, with a gain
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
@@ -100,9 +101,20 @@ def unless_huge(b_scale: Vec) -> Vec:
     return cast("Vec", lang.where(b_scale > _LARGEST_SCALE, math.nan, b_scale))
 
 
-def rounded(value: Vec, factor: lang.Number) -> Vec:
+def rounded(value: Vec, factor: lang.Number, rounder: lang.Number = _ROUNDER) -> Vec:
     """The low 16 bits of these int32 hold the product."""
-    return typed.reinterpreted(lang.fma(value, factor, _ROUNDER), "int32")
+    return typed.reinterpreted(lang.fma(value, factor, rounder), "int32")
+
+
+def _dividing_by(scale: Vec) -> tuple[Vec, Vec]:
+    """A factor and a rounder. Where the inverse would overflow both shrink, which leaves the same bits."""
+    gain: Vec = lang.where(scale < SMALLEST_SCALE, _GAIN, 1.0)
+    return 1.0 / (scale * gain), _ROUNDER / gain
+
+
+def _at_least(scale: Vec, size: Vec) -> Vec:
+    """A block of zeros gets a normal scale, since subnormal factors are slow."""
+    return cast("Vec", lang.where(size == 0.0, SMALLEST_SCALE, scale + _SUBNORMAL_STEP))
 
 
 def neighbours_as_words(values: Vec) -> Vec:
@@ -155,20 +167,20 @@ def scale_of_block(source: Pointer, depth: int) -> Vec:
 
     def with_gain() -> Vec:
         gain: Vec = lang.where(squares < 1.0, _GAIN, 1 / _GAIN)
-        return lang.sqrt(_sum_of_squares(source, depth, gain)) * (1 / A_LENGTH / gain)
+        length = lang.sqrt(_sum_of_squares(source, depth, gain))
+        return _at_least(length * (1 / A_LENGTH / gain), length)
 
     is_safe = (squares > _SAFE_SQUARES[0]) & (squares < _SAFE_SQUARES[1])
-    scale = lang.branch(is_safe, lambda: lang.sqrt(squares) * (1 / A_LENGTH), with_gain)
-    return lang.maximum(scale, SMALLEST_SCALE)
+    return lang.branch(is_safe, lambda: lang.sqrt(squares) * (1 / A_LENGTH), with_gain)
 
 
 @lang.unrolled
 def round_block(source: Pointer, depth: int, scale: Vec, target: Pointer) -> None:
-    inverse = 1.0 / scale
+    dividing = _dividing_by(scale)
 
     def step(_state: Values, vectors: Sequence[Vec], word: int) -> Values:
         for i, vector in enumerate(vectors):
-            lang.store(target + (word + i * _LANES // 2), neighbours_as_words(rounded(vector, inverse)))
+            lang.store(target + (word + i * _LANES // 2), neighbours_as_words(rounded(vector, *dividing)))
         return ()
 
     _over_block(source, depth, (), step)
@@ -208,20 +220,20 @@ def panel_rounder(vectors: int, lanes: int) -> Callable[[Pointer, int, Pointer],
             return tuple(map(lang.fma, relative, relative, totals))
 
         def scale(top: Vec, total: Vec) -> Vec:
-            fitting = top * lang.maximum(lang.sqrt(total) * (1 / B_LENGTH), 1 / _LARGEST)
-            return unless_huge(lang.maximum(fitting, SMALLEST_SCALE))
+            by_length = lang.maximum(top, SMALLEST_SCALE) * (lang.sqrt(total) * (1 / B_LENGTH))
+            return unless_huge(_at_least(lang.maximum(by_length, top * (1 / _LARGEST)), top))
 
         def round_pair(word: int) -> None:
-            low, high = (map(rounded, row(2 * word + i), factors) for i in (0, 1))
+            low, high = (map(rounded, row(2 * word + i), factors, rounders) for i in (0, 1))
             store(word, list(map(as_words, low, high)))
 
         zeros = (lang.splat(0.0, lanes),) * vectors
         for at in range(0, nr, lanes):
             lang.store(floats + (depth * nr + at), zeros[0])
-        largest = iterate(0, depth, (lang.splat(SMALLEST_SCALE, lanes),) * vectors, include_largest)
-        inverses = [1.0 / top for top in largest]
+        largest = iterate(0, depth, zeros, include_largest)
+        inverses = [1.0 / lang.maximum(top, SMALLEST_SCALE) for top in largest]
         scales = list(map(scale, largest, iterate(0, depth, zeros, add_squares)))
-        factors = [1.0 / each for each in scales]
+        factors, rounders = zip(*map(_dividing_by, scales), strict=True)
         lang.repeat(0, words(depth), round_pair)
         store(words(depth), scales)
 

@@ -204,7 +204,7 @@ def _straight_widener(shape: Microkernel) -> Callable[..., None]:
 
     @lang.unrolled
     def join_scales(listed: Pointer, depth: int) -> None:
-        scale = pairs.scale_of_block(listed, depth) * _LARGEST_INT8
+        scale = lang.maximum(pairs.scale_of_block(listed, depth), pairs.SMALLEST_SCALE) * _LARGEST_INT8
         factor = 1.0 / scale
 
         def divide(vector: int) -> None:
