@@ -29,6 +29,7 @@ from ..layers import autocast
 from .devices import is_served
 from .dropout import new_seed
 from .operators import aten, bytes_of, is_pure, is_view
+from .snapshots import snapshot
 from .translation import Translation, rule
 
 _FORWARD, _BACKWARD = torch.ops.dparrays.attention.default, torch.ops.dparrays.attention_backward.default
@@ -94,6 +95,15 @@ def _with_four_axes(x: Tensor, batch: Sequence[int], heads: int | None = None) -
     return x.expand(*batch, *last).reshape(math.prod(batch), *last)
 
 
+def _eager_fuses(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> bool:
+    """If not, what it saves of q, k, the mask and the result are copies."""
+    is_plain = all(x.ndim == 4 and x.stride(-1) == 1 and x.shape[0] == q.shape[0] for x in (q, k, v))
+    if not q.is_cpu:
+        return is_plain and q.dtype != torch.float64
+    learns_mask = mask is not None and mask.requires_grad
+    return is_plain and q.shape[-1] == v.shape[-1] and not dropout and not learns_mask
+
+
 def scaled_dot_product(
     query: Tensor,
     key: Tensor,
@@ -111,6 +121,9 @@ def scaled_dot_product(
     mask = autocast(attn_mask) if attn_mask is not None and attn_mask.is_floating_point() else attn_mask
     if not _is_ours(q):
         return None
+    if not (is_fused := _eager_fuses(q, k, v, mask, dropout_p)):
+        q, k = map(snapshot, (q, k))
+    mask = snapshot(mask) if mask is not None and (mask.dtype == torch.bool or not is_fused) else mask
     causal = bool(is_causal) and statically_known_true(q.shape[-2] == k.shape[-2])
     if is_causal and not causal:  # PyTorch aligns the first query with the first key. A pass finds that band.
         rows, columns = (torch.arange(x.shape[-2], device=q.device) for x in (q, k))
@@ -137,7 +150,7 @@ def scaled_dot_product(
         "dropout": float(dropout_p),
     }
     y = CustomOp.__call__(OP, operands, options)["out"]
-    return y.reshape((*batch, *y.shape[1:])[-rank:])
+    return (y if is_fused else snapshot(y)).reshape((*batch, *y.shape[1:])[-rank:])
 
 
 def _ours_or_theirs(*args: Any, **kwargs: Any) -> Any:

@@ -14,6 +14,7 @@ from ...graph.passes.rows import unwidened
 from ...graph.reductions import reduced
 from ...graph.terms import Term
 from .sizes import Unsupported
+from .snapshots import snapshot
 from .translation import Translation, aten, float_rule
 
 _PLAIN = "mse_loss smooth_l1_loss huber_loss soft_margin_loss"
@@ -121,7 +122,7 @@ def cross_entropy(
     is_usual = size_average is None and reduce is None and isinstance(label_smoothing, (int, float))
     if not is_usual or target.is_floating_point() or input.ndim < 2 or not input.numel():
         return None
-    x = input.to(torch.promote_types(input.dtype, torch.float32))
+    x = snapshot(input).to(torch.promote_types(input.dtype, torch.float32))
     top, counts = x.detach().amax(1, keepdim=True), target != ignore_index
     rest = _LogSum.apply(x, top).squeeze(1)  # type: ignore[no-untyped-call]
     losses = rest + (

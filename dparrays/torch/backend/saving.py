@@ -18,6 +18,7 @@ from .dropout import KEPT
 from .elementwise import ELEMENTWISE
 from .operators import aten, base_of, bytes_of, is_view, reads_storage
 from .sizes import SYMBOLS
+from .snapshots import is_snapshot
 from .translation import find_rule
 
 _LONGEST_CHAIN, _MOST_SOURCES = 24, 3
@@ -40,12 +41,12 @@ def _tensors(node: Node) -> list[Node]:
 
 
 def _is_free(node: Node) -> bool:
-    """Whether it is a view, or a padding that a convolution may take over."""
+    """Whether it is a view, a snapshot, or a padding that a convolution may take over."""
     if node.target is operator.getitem or reads_storage(node):
         return False
     if node.target is aten.constant_pad_nd.default:
         return any(user.target is aten.convolution.default for user in node.users)
-    return node.target in _SAME or bool(is_view(node) and find_rule(node.target))
+    return node.target in _SAME or is_snapshot(node) or bool(is_view(node) and find_rule(node.target))
 
 
 def _is_cast(node: Node) -> bool:
@@ -65,7 +66,7 @@ def _only_in_formulas(readers: Collection[Node]) -> bool:
 class _Choice:
     def __init__(self, reads: Collection[tuple[Node, Node]], weights: Collection[Node]) -> None:
         """A checkpoint has made the choice for its own nodes."""
-        self.weights, self.repeated = weights, set[Node]()
+        self.weights, self.repeated, self.rounded = weights, set[Node](), set[Node]()
         self.readers = defaultdict[Node, list[Node]](list)  # of each value that has to be saved
         for source, reader in reads:
             self.readers[self._source(source)].append(reader)
@@ -89,8 +90,10 @@ class _Choice:
         while (
             _is_plain(node) and (_is_free(node) or _is_cast(node)) and _is_plain(source := _tensors(node)[0])
         ):
-            if _is_cast(node) and source not in self.weights and bytes_of(node) <= bytes_of(source):
-                break
+            if _is_cast(node) and bytes_of(node) <= bytes_of(source):
+                if source not in self.weights or _only_in_formulas(node.users):
+                    break
+                self.rounded.add(source)
             self.repeated.add(node)
             node = source
         return node
@@ -128,7 +131,7 @@ def save_less(graph: Graph, returned: Collection[Node], weights: Collection[Node
         if node in copies:
             return copies[node]
         base = base_of(node)
-        is_exposed = (base in returned or base.op == "placeholder") and base not in weights
+        is_exposed = (base in returned or base.op == "placeholder") and base not in choice.rounded
         if node in choice.repeated:
             sources = {source: for_backward(source, reader) for source in _tensors(node)}
             with graph.inserting_before(reader):

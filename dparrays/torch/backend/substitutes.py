@@ -1,8 +1,4 @@
-"""Layers that PyTorch would take apart before we see them, replaced by ones that it keeps whole.
-
-Where PyTorch would save a copy for the backward pass, so do these, since the caller may write to the
-original. The graph drops such a copy unless the caller has the original.
-"""
+"""Layers that PyTorch would take apart before we see them, replaced by ones that it keeps whole."""
 
 from __future__ import annotations
 
@@ -23,6 +19,7 @@ from ..layers import autocast, stacked_lstm
 from . import attention, losses
 from .devices import is_served
 from .operators import aten
+from .snapshots import snapshot
 
 _MODES = {"nearest": "nearest", "nearest-exact": "nearest-exact", "bicubic": "cubic"}
 _MODES |= dict.fromkeys(("linear", "bilinear", "trilinear"), "linear")
@@ -71,8 +68,8 @@ def _instance_norm(
         or isinstance(eps, torch.SymFloat)
     ):
         return None
-    x = input if input.is_contiguous() else input.clone()
-    weight, bias = (None if vector is None else vector.clone() for vector in (weight, bias))
+    x = input if input.is_contiguous() else snapshot(input)
+    weight, bias = map(snapshot, (weight, bias))
     return functions.group_norm(x, int(x.shape[1]), weight, bias, eps=eps)
 
 
@@ -119,7 +116,8 @@ def _batch_norm(
     y, stats = functions.batch_norm(input, weight, bias, eps=eps, activation=activation, return_stats=True)
     if running_mean is not None and running_var is not None:
         count = input.numel() // input.shape[1]
-        with torch.no_grad():
+        # Eager counts no write to them, so a call that has saved them must not see one.
+        with torch.no_grad(), torch.autograd._unsafe_preserve_version_counter((running_mean, running_var)):
             for old, new in (running_mean, stats.mean), (running_var, stats.var * count / (count - 1)):
                 old.copy_(old.to(new.dtype) * (1 - momentum) + new * momentum)
     return y
@@ -137,6 +135,7 @@ def _group_norm(
     if not torch.is_grad_enabled() or isinstance(eps, torch.SymFloat) or isinstance(num_groups, torch.SymInt):
         return None
     x = autocast(input, torch.float32) if input.is_cuda else input
+    x = x if x.is_contiguous() else snapshot(x)
     return functions.group_norm(x, num_groups, weight, bias, eps=eps, activation=activation)
 
 
@@ -251,6 +250,11 @@ def _take_activation(norm: Node) -> tuple[Any, ...] | None:
     (user, *others), noted = norm.users or [None], norm.meta["example_value"]
     if not user or others or not noted.requires_grad or not (name := _ACTIVATIONS.get(_function(user))):
         return None
+    between = norm.next
+    while between is not user:
+        if between.op == "call_function" and between.meta.get("example_value") is None:
+            return None  # such as a switch to `no_grad`
+        between = between.next
     numbers = [n for n in user.args[1:] if not isinstance(n, bool)]  # that is `inplace`
     if user.kwargs.keys() - {"inplace"} or not all(isinstance(n, (int, float)) for n in numbers):
         return None
