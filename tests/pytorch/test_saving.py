@@ -62,6 +62,17 @@ def test_a_weight_that_eager_does_not_save_may_change():
     assert_same_gradient(step, 4, 8)
 
 
+def test_a_norms_bias_that_trains_alone_may_be_stepped():
+    def step(wrap, x):
+        model = nn.Sequential(nn.BatchNorm1d(8), nn.ReLU()).to(TORCH_DEVICE)
+        model[0].weight.requires_grad_(False)
+        y = wrap(model)(x)
+        model[0].bias.detach().add_(1)
+        return y.sin()
+
+    assert_same_gradient(step, 4, 8)
+
+
 def test_a_norms_activation_under_no_grad_passes_no_gradient():
     def gated(x, norm):
         y = norm(x)

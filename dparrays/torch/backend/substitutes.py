@@ -98,6 +98,12 @@ def _rms_norm(
     return functions.rms_norm(input, weight, axis=tuple(range(-len(normalized_shape), 0)), eps=eps)
 
 
+def _saved_bias(weight: Tensor | None, bias: Tensor | None) -> Any:
+    """Eager saves only the weight, so a bias that trains alone may be stepped between the passes."""
+    trains_alone = bias is not None and bias.requires_grad and (weight is None or not weight.requires_grad)
+    return snapshot(bias) if trains_alone else bias
+
+
 def _batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -113,6 +119,7 @@ def _batch_norm(
     """Its gradient finds the `activation`'s slope from x, so the result is neither saved nor read again."""
     if not training or not input.numel() or isinstance(eps, torch.SymFloat):
         return None
+    bias = _saved_bias(weight, bias)
     y, stats = functions.batch_norm(input, weight, bias, eps=eps, activation=activation, return_stats=True)
     if running_mean is not None and running_var is not None:
         count = input.numel() // input.shape[1]
@@ -135,7 +142,7 @@ def _group_norm(
     if not torch.is_grad_enabled() or isinstance(eps, torch.SymFloat) or isinstance(num_groups, torch.SymInt):
         return None
     x = autocast(input, torch.float32) if input.is_cuda else input
-    x = x if x.is_contiguous() else snapshot(x)
+    x, bias = x if x.is_contiguous() else snapshot(x), _saved_bias(weight, bias)
     return functions.group_norm(x, num_groups, weight, bias, eps=eps, activation=activation)
 
 
