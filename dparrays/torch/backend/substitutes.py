@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.nn import functional
@@ -124,7 +125,7 @@ def _batch_norm(
     if running_mean is not None and running_var is not None:
         count = input.numel() // input.shape[1]
         # Eager counts no write to them, so a call that has saved them must not see one.
-        with torch.no_grad(), torch.autograd._unsafe_preserve_version_counter((running_mean, running_var)):
+        with torch.no_grad(), _unsafe_preserve_version_counter((running_mean, running_var)):
             for old, new in (running_mean, stats.mean), (running_var, stats.var * count / (count - 1)):
                 old.copy_(old.to(new.dtype) * (1 - momentum) + new * momentum)
     return y
