@@ -7,14 +7,18 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import operator
 import struct
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..language.complaints import Report
 from ..planning.plan import Form, Launch
+from .place import Bound
 
 
 class Format(NamedTuple):
@@ -78,3 +82,20 @@ class Addresses:
                 for target, key, skip in users:
                     target[key] = address + skip
         self.filled = picked
+
+
+class JoinedWords:
+    """The arguments of many launches in one array. It takes no Python object for an address."""
+
+    def __init__(self, launches: Sequence[Bound]) -> None:
+        laid = [lay_out(launch, packed=False) for launch, _ in launches]
+        self.words = np.frombuffer(bytearray().join([data for _, data in laid]), np.uint64)
+        starts = itertools.accumulate([len(data) // 8 for _, data in laid], initial=0)
+        self.parts = [*zip([form for form, _ in laid], starts, strict=False)]  # of each launch, in words
+        self.places = np.array([start + i for form, start in self.parts for i in form.varying], np.intp)
+        pairs = itertools.chain.from_iterable([slots for _, slots in launches])
+        numbers = np.fromiter(itertools.chain.from_iterable(pairs), np.int64, 2 * len(self.places))
+        self.slots, self.skips = numbers[::2].copy(), numbers[1::2].astype(np.uint64)
+
+    def fill(self, addresses: Sequence[int]) -> None:
+        self.words[self.places] = np.array(addresses, np.uint64)[self.slots] + self.skips

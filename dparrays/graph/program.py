@@ -17,7 +17,7 @@ from ..runtime.executable import ABSOLUTE, Executable, NewArray, Stage, launchin
 from .constants import Constant, Constants, Maker
 from .explanation import Launched, Left, ProgramExplanation
 from .progress import load_kernels
-from .schedule import LONG_RUN, Schedule
+from .schedule import LONG_RUN, Placing, Schedule
 from .steps import Call, Work
 from .symbols import resolved, value_of
 from .tasks import upload_tables
@@ -95,7 +95,7 @@ class Program(Executable):
     def load(self, addresses: Sequence[int]) -> None:
         """Compiles the kernels and makes the constants, from all the inputs, which are at these addresses."""
         schedule, layout, place, slots = self.schedule, self.layout, self.place, self.slots
-        unbound = [work for work in schedule.works if work not in layout.bound]
+        unbound = [work for work in schedule.works if work in schedule.varying or work not in layout.placings]
         self.constants = dict(schedule.constants)
         constants = Constants(place, self._constant_names(unbound) - self.constants.keys(), self._maker_of)
         early = (
@@ -135,7 +135,8 @@ class Program(Executable):
             return self.slots[ABSOLUTE], constant.address
         return self.layout.homes.get(buffer) or (self.slots[buffer], 0)
 
-    def _bound(self, work: Work) -> list[Bound]:
+    def _slots(self, work: Work) -> list[list[Slot]]:
+        """Those of each of its launches."""
         layout, planned, starts = self.layout, self.plans[work.task], self.wirings[work].starts
         homes = {SCRATCH: layout.homes[work], COUNTERS: layout.counters[work]}
         homes[TABLES] = self.slots[ABSOLUTE], planned.uploaded[1]
@@ -143,20 +144,23 @@ class Program(Executable):
             buffer, at = starts[name]
             slot, start = self.slot(buffer)
             homes[name] = slot, start + value_of(at, self.values)
-        bound: list[Bound] = [
-            (
-                launch,
-                [(homes[name][0], homes[name][1] + skip) if skip else homes[name] for name, skip in spots],
-            )
-            for launch, spots in planned.launches
+        return [
+            [(homes[name][0], homes[name][1] + skip) if skip else homes[name] for name, skip in spots]
+            for _, spots in planned.launches
         ]
-        if work not in self.schedule.varying:
-            layout.bound[work] = bound
-        return bound
 
-    def _launches(self, works: Iterable[Work]) -> list[Bound]:
-        known = self.layout.bound
-        return [each for work in works for each in (known[work] if work in known else self._bound(work))]
+    def _launches(self, works: Sequence[Work]) -> list[Bound]:
+        placings, moving, bound = self.layout.placings, self.schedule.moving, list[Bound]()
+        plans = {task: self.plans[task] for task in {work.task for work in works}}
+        keys = {t: (p.needs, p.uploaded[1], [spots for _, spots in p.launches]) for t, p in plans.items()}
+        launches = {task: [launch for launch, _ in planned.launches] for task, planned in plans.items()}
+        for work in works:
+            placing, key = placings.get(work), keys[work.task]
+            if not placing or placing.key != key or work in moving:
+                constants = [self.constants[name] for name in self.wirings[work].constants]
+                placing = placings[work] = Placing(key, self._slots(work), constants)
+            bound += zip(launches[work.task], placing.slots)  # noqa: B905
+        return bound
 
     def bind_works(self, works: Sequence[Work]) -> Stage:
         place, varying, runners = self.place, self.schedule.varying, self.layout.runners
@@ -166,7 +170,7 @@ class Program(Executable):
             runners |= {works[0]: runner} if fixed else {}  # programs that share one take turns
             is_new = [work in varying for work in works for _ in self.plans[work.task].launches]
             return launching(
-                place.bind_between(runner, self._launches(filter(varying.__contains__, works)), is_new)
+                place.bind_between(runner, self._launches([w for w in works if w in varying]), is_new)
             )
         constants = self.schedule.constants if len(fixed) == len(works) else self.constants
         held, bound = (constants, [self.plans[work.task] for work in works]), self._launches(works)

@@ -10,7 +10,7 @@ from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from ..backends.cache import no_collections
-from ..backends.place import Bound, Place, Runner, Slot
+from ..backends.place import Place, Runner, Slot
 from ..planning import selector
 from ..planning.plan import ALIGNMENT, COUNTERS, SCRATCH, round_up
 from ..runtime.executable import Slots, Stage
@@ -27,6 +27,14 @@ ARENA, SAVED = "arena", "saved"  # with a number, the names of a run's blocks of
 LONG_RUN = 8  # tasks that no size changes, which are worth binding apart from the others
 _SAVED_BLOCKS, _LEAST_BLOCK = 16, 16 << 20
 _HEADROOM = 1.25  # of what grows with the sizes, so that slightly larger ones fit the same layout
+
+
+class Placing(NamedTuple):
+    """Where a work's launches find their arrays. That seldom changes with the sizes."""
+
+    key: object  # all that it depends on, but for the layout
+    slots: list[list[Slot]]
+    constants: list[Constant]  # so that they stay at those addresses
 
 
 class Layout:
@@ -67,8 +75,8 @@ class Layout:
                 (name, 1 << (size - 1).bit_length() if size and name[0] == ARENA else size)
                 for name, size in self.blocks
             ]
-        self.bound: dict[Work, list[Bound]] = {}  # like the next, those that no size changes
-        self.stages: dict[int, Stage] = {}
+        self.placings: dict[Work, Placing] = {}  # the latest of each work
+        self.stages: dict[int, Stage] = {}  # those that no size changes
         self.runners: dict[Work, Runner] = {}  # of such works between others, by their stage's first
 
     def suits(self, needs: dict[Hashable, int]) -> bool:
@@ -117,6 +125,7 @@ class Schedule:
             self.users.setdefault(work.task, []).append(work)
         self.uses = [[*step.buffers, step] for step in lowered.steps]
         self.varying = {step for step in lowered.steps if _varies(step)}
+        self.moving = {w for w in self.works if any_symbolic(at for _, at in w.starts.values())}
         self.stages = self._stages()
         self.slots = Slots({name: slot for slot, name in enumerate(lowered.variables)})
         self.read: list[int] = []  # the input in each of the slots that follow

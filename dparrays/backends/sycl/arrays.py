@@ -187,9 +187,8 @@ class SyclPlace(Place):
     def _launcher(self, launches: Sequence[Bound], shares: bool) -> BaseLauncher:
         refuse_if_forked()
         if self._takes_opencl():
-            return cast(
-                "Launcher", _cpu_launcher().CpuLauncher(self.queue, self._opencl_device, launches, shares)
-            )
+            kind = _cpu_launcher().SharingLauncher if shares else _cpu_launcher().CpuLauncher
+            return cast("Launcher", kind(self.queue, self._opencl_device, launches))
         return Launcher(self.queue, launches)
 
     def compile(self, launch: Launch) -> Binary:

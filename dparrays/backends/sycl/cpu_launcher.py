@@ -5,12 +5,14 @@ from __future__ import annotations
 import ctypes
 import functools
 import weakref
+from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from ...planning import threads
 from ...planning.plan import Launch
+from ..arguments import JoinedWords
 from ..loaded import find_or_load
 from ..place import Bound, Slot
 from . import launcher, opencl
@@ -54,15 +56,11 @@ def start_loading(device: opencl.Device, launch: Launch) -> Program:
 
 
 class CpuLauncher(launcher.BaseLauncher):
-    def __init__(self, queue: Any, device: opencl.Device, launches: Sequence[Bound], shares: bool) -> None:
-        """If it `shares` kernel objects among launches, it is bound sooner, but starts each later."""
+    def __init__(self, queue: Any, device: opencl.Device, launches: Sequence[Bound]) -> None:
         self.device, self.kernels = device, list[int]()
         weakref.finalize(self, _release, self.kernels).atexit = False
         distinct = {launch.signature: launch for launch, _ in launches}
         self.programs = {signature: start_loading(device, launch) for signature, launch in distinct.items()}
-        self.shared = {
-            name: self._new_kernel(each) for name, each in distinct.items() if shares and each.cpu_only
-        }
         super().__init__(queue, launches)
 
     def _new_kernel(self, launch: Launch) -> ctypes.c_void_p:
@@ -71,19 +69,16 @@ class CpuLauncher(launcher.BaseLauncher):
 
     def _prepare(self, launch: Launch, slots: Sequence[Slot]) -> tuple[Any, ...]:
         """The arguments of the call that starts it, and those of one that has to come first."""
-        (form, words), first = self._words(launch), None
-        kernel = self.shared.get(launch.signature) or self._new_kernel(launch)
+        (form, words), kernel = self._words(launch), self._new_kernel(launch)
         users, target = self.addresses.users, words if launch.cpu_only else _Arguments(kernel, form.tensors)
         if not launch.cpu_only:
             for i in range(len(form.offsets)):
                 target[i] = words[i]
-        elif self.shared:
-            first = kernel, 0, words.buffer_info()[0]
         else:  # the driver takes a microsecond for each argument, so it reads them from memory
             opencl.set_pointer(kernel, 0, words.buffer_info()[0])
         for i, (slot, skip) in zip(form.varying, slots, strict=True):
             users[slot].append((target, i, skip))
-        return (kernel, *_range(launch.started_groups, launch.group_size)), first
+        return (kernel, *_range(launch.started_groups, launch.group_size)), None
 
     @functools.cached_property
     def _way(self) -> tuple[int, Any, list[ctypes.c_void_p]]:
@@ -114,3 +109,30 @@ class CpuLauncher(launcher.BaseLauncher):
         if error:
             raise RuntimeError(f"a kernel failed on {device.name} (error {error})")
         idle.append(queue)
+
+
+class SharingLauncher(CpuLauncher):
+    """Its `cpu` launches share kernel objects and one array of words: they bind sooner, but start later."""
+
+    def _prepare_all(self, launches: Sequence[Bound]) -> list[tuple[tuple[Any, ...], Launch]]:
+        own = [bound for bound in launches if bound[0].cpu_only]
+        self.joined = joined = JoinedWords(own)
+        distinct = dict.fromkeys([launch for launch, _ in own])
+        kernels = {name: self._new_kernel(x) for name, x in {x.signature: x for x in distinct}.items()}
+        calls = {x: (kernels[x.signature], *_range(x.started_groups, x.group_size)) for x in distinct}
+        base, parts = joined.words.ctypes.data, iter(joined.parts)
+        steps: list[tuple[tuple[Any, ...], Launch]] = []
+        for launch, slots in launches:
+            if not (call := calls.get(launch)):
+                steps.append((self._prepare(launch, slots), launch))
+                continue
+            form, start = next(parts)
+            for i in form.reports:
+                self.reports.append((report := array("q", (0, 0)), launch.leaves[i]))
+                joined.words[start + i] = report.buffer_info()[0]
+            steps.append(((call, (call[0], 0, base + 8 * start)), launch))
+        return steps
+
+    def fill(self, addresses: Sequence[int]) -> None:
+        self.joined.fill(addresses)
+        super().fill(addresses)

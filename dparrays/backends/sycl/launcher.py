@@ -78,7 +78,7 @@ class BaseLauncher(ABC):
         self.queue, self.lock, self.addresses = queue, threading.Lock(), Addresses()
         self.held: list[object] = []
         self.reports: list[tuple[Any, Report]] = []  # a flag and a bad value, with the rule that it breaks
-        self.steps = [(self._prepare(*bound), bound[0]) for bound in launches]
+        self.steps = self._prepare_all(launches)
         self.woven: BaseLauncher | None = None
 
     def weave_in(self, other: BaseLauncher, is_own: Iterable[bool]) -> None:
@@ -98,16 +98,22 @@ class BaseLauncher(ABC):
             self.reports.append((report, launch.leaves[i]))
         return form, words
 
+    def _prepare_all(self, launches: Sequence[Bound]) -> list[tuple[tuple[Any, ...], Launch]]:
+        return [(self._prepare(*bound), bound[0]) for bound in launches]
+
     @abstractmethod
     def _prepare(self, launch: Launch, slots: Sequence[Slot]) -> tuple[Any, ...]:
         """What the driver is given to start it. Its slots get their users in `addresses`."""
 
+    def fill(self, addresses: Sequence[int]) -> None:
+        self.addresses.fill(addresses)
+        if self.woven:
+            self.woven.fill(addresses)
+
     def __call__(self, addresses: Sequence[int]) -> None:
         refuse_if_forked()
         with this_thread.exit_deferred, self.lock:
-            self.addresses.fill(addresses)
-            if self.woven:
-                self.woven.addresses.fill(addresses)
+            self.fill(addresses)
             for report, _ in self.reports:
                 report[0] = 0
             self.run()
