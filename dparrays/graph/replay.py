@@ -2,17 +2,16 @@
 
 A planner is run once more on symbolic sizes, so its arithmetic and its decisions go on a tape. Wherever the
 decisions come out the same, so does the plan, but for numbers that the tape gives in a fifth of the time. A
-planner that needs a size as a plain integer, for a table or as a cache's key, is not replayed.
+planner that needs a size as a plain integer is not replayed, unless it uses `planning/deferral.py` for that.
 """
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..layout import Tensor, TensorMap
-from .symbols import Size, Symbols, resolver
+from .symbols import Size, Symbols, resolver, sizes_in
 
 if TYPE_CHECKING:
     from .tasks import Planned
@@ -48,30 +47,32 @@ class _Tape:
         traced = plan(self.symbols.given)
         if any(type(x) is TensorMap for each, _ in traced.launches for x in each.tensors):
             raise TypeError("a tensor map holds its shape")
-        self.totals = resolver(
-            (traced.elements, traced.scratch_bytes, traced.counter_bytes, traced.open_words)
-        )
+        totals = traced.elements, traced.scratch_bytes, traced.counter_bytes, traced.open_tables
+        self.totals, self.fixed_tables = resolver(totals), traced.tables
+        parts = [(each.groups, each.tasks, spots) for each, spots in traced.launches]
+        leaves = [{i: x for i, x in enumerate(each.leaves) if type(x) is Size} for each, _ in traced.launches]
         self.launches = [
-            (
-                resolver((each.groups, each.tasks, spots)),
-                [(i, x.place) for i, x in enumerate(each.leaves) if type(x) is Size],
-            )
-            for each, spots in traced.launches
+            (resolver(part), [(i, x.place) for i, x in own.items()])
+            for part, own in zip(parts, leaves, strict=True)
         ]
+        self.symbols.close(sizes_in([totals, parts, [[*own.values()] for own in leaves]]))
         again = _code(traced) == _code(model) and self.play(sizes)
         if not again or contents(again) != contents(model):
             raise TypeError("the planner tells symbols from integers")
 
     def play(self, sizes: Sequence[Any]) -> Planned | None:
-        if (values := self.symbols.evaluate(sizes)) is None:
+        try:
+            if (values := self.symbols.evaluate(sizes)) is None:
+                return None
+        except TypeError:  # at these sizes, a deferred function needs more than its operands
             return None
         planned = object.__new__(type(self.model))
         vars(planned).update(vars(self.model), launches=[])
-        planned.elements, planned.scratch_bytes, planned.counter_bytes, words = self.totals(values)
-        if words:
-            planned.tables, planned.uploaded = planned.tables.copy(), (None, 0)
-        for start, word in words:
-            struct.pack_into("q", planned.tables, start, word)
+        planned.elements, planned.scratch_bytes, planned.counter_bytes, open_tables = self.totals(values)
+        if open_tables:
+            planned.tables, planned.uploaded = self.fixed_tables.copy(), (None, 0)
+        for start, data in reversed(open_tables):
+            planned.tables[start:start] = data
         for (model, _), (resolve, changing) in zip(self.model.launches, self.launches, strict=True):
             (groups, tasks, spots), leaves = resolve(values), list(model.leaves)
             for i, place in changing:

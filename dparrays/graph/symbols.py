@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ..layout import Tensor
+from ..planning.deferral import deferred as deferred
 
 _NEUTRAL: dict[Callable[..., Any], int] = {operator.add: 0, operator.mul: 1}  # these also commute
 
@@ -22,7 +23,7 @@ class Symbols:
 
     def __init__(self, examples: Sequence[Any] = (), may_pin: bool = True) -> None:
         """Unless it `may_pin`, a size that is wanted as a plain number, or as a key, raises a `TypeError`."""
-        self.may_pin = may_pin
+        self.may_pin, self.is_closed = may_pin, False
         self.examples = list(examples)  # the value at each place, in the call being planned
         self.given: list[Any] = [Size(self, place) for place in range(len(examples))]
         self._steps: list[tuple[int, Callable[..., Any], tuple[int, ...], bool]] = []
@@ -37,6 +38,8 @@ class Symbols:
         return self._known[key].place
 
     def apply(self, function: Callable[..., Any], *operands: Any, is_guard: bool = False) -> Size:
+        if self.is_closed:  # a deferred function holds on to a size that is not among its operands
+            raise TypeError("this size belongs to a finished tape")
         places = tuple(map(self._place, operands))
         key = function, is_guard, *(sorted(places) if function in _NEUTRAL else places)
         if key not in self._known:
@@ -48,6 +51,15 @@ class Symbols:
     def guard(self, function: Callable[..., Any], *operands: Any) -> Any:
         """The function's value now. The graph then holds only where it is the same."""
         return self.examples[self.apply(function, *operands, is_guard=True).place]
+
+    def close(self, wanted: Iterable[Size]) -> None:
+        """Ends the tape, and drops the steps that neither a guard nor a `wanted` size needs."""
+        needed = {size.place for size in wanted}
+        for place, _, operands, is_guard in reversed(self._steps):
+            if is_guard or place in needed:
+                needed.update((place, *operands))
+        self._steps = [step for step in self._steps if step[0] in needed]
+        self.is_closed, self._known = True, {}
 
     def evaluate(self, given: Sequence[Any]) -> list[Any] | None:
         """The value at each place for another call, or None if it fails a guard."""
@@ -200,12 +212,6 @@ def example(size: Any) -> Any:
 def value_of(size: Any, values: Sequence[Any]) -> Any:
     """In the call whose tape has these `values`."""
     return values[size.place] if type(size) is Size else size
-
-
-def deferred(function: Callable[..., Any], *operands: Any) -> Any:
-    """A function of sizes, which is worked out for each call if any of them is symbolic."""
-    symbols = next((x.symbols for x in operands if type(x) is Size), None)
-    return symbols.apply(function, *operands) if symbols else function(*operands)
 
 
 def any_symbolic(numbers: Iterable[Any]) -> bool:

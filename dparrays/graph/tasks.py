@@ -107,7 +107,7 @@ class Planned:
     def __init__(self, plan: Plan, kernel: str, launches: list[Placed], operands: Sequence[Operand]) -> None:
         self.launches, self.elements = launches, sum([math.prod(x.shape) for x in operands])
         self.packings = {packing.packed.buffer: packing for packing in plan.packings}
-        self.kernel, self.tables, self.open_words = kernel, plan.tables, plan.open_words
+        self.kernel, self.tables, self.open_tables = kernel, plan.tables, plan.open_tables
         self.names = frozenset([name for _, spots in launches for name, _ in spots])
         self.needs = self.names, *[packing.key for packing in plan.packings]  # which decide its constants
         self.scratch_bytes = plan.scratch_bytes

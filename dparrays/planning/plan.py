@@ -18,6 +18,7 @@ from ..language.fingerprints import Fingerprint
 from ..language.records import outline_of
 from ..language.values import Struct
 from ..layout import Tensor, dense_strides
+from .deferral import deferred, greater, is_symbolic, lesser
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
@@ -39,15 +40,6 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
-
-
-def lesser(a: int, b: int) -> int:
-    """`min` with no branch, so that one tape replays a plan on both sides of it (`graph/replay.py`)."""
-    return b + ((a - b) & ((a - b) >> 127))
-
-
-def greater(a: int, b: int) -> int:
-    return a + b - lesser(a, b)
 
 
 @dataclass(frozen=True)
@@ -230,7 +222,8 @@ class Plan:
         self.packings: list[Packing] = []
         self.scratch_bytes = self._scratch_used = self.counter_count = 0
         self.tables = bytearray()
-        self.open_words: list[tuple[int, int]] = []  # where symbolic sizes go in the tables, and which
+        self.open_tables: list[tuple[int, Any]] = []  # the symbolic ones, and where they go among the others
+        self._open_bytes = 0
 
     @property
     def real_bytes(self) -> int:
@@ -264,11 +257,27 @@ class Plan:
 
     def table(self, values: ArrayLike, dtype: str = "int64") -> Tensor:
         """Constants worked out on the host, which stay on the device as long as the plan."""
-        array = np.ascontiguousarray(values, dtype)
-        start = len(self.tables)
-        self.tables += array.tobytes().ljust(round_up(max(array.nbytes, 1), ALIGNMENT), b"\0")
-        strides = (1,) if array.ndim == 1 else dense_strides(array.shape)
-        return Tensor(TABLES, dtype, array.shape, strides, start // array.itemsize)
+        try:
+            array = np.ascontiguousarray(values, dtype)
+            data = _table_bytes(dtype, array)
+        except TypeError:  # some are symbolic
+            array = np.array(values, object)
+            data = deferred(_table_bytes, dtype, *array.flat)
+        return self._add_table(data, dtype, array.shape)
+
+    def table_of(self, make: Callable[..., NDArray[Any]], *operands: Any, dtype: str = "int64") -> Tensor:
+        """The row `make(*operands)`, whose length may change with them."""
+        row = deferred(make, *operands)
+        return self._add_table(deferred(_table_bytes, dtype, row), dtype, (deferred(len, row),))
+
+    def _add_table(self, data: bytes, dtype: str, shape: tuple[int, ...]) -> Tensor:
+        start, size = len(self.tables) + self._open_bytes, itemsize(dtype)
+        if is_symbolic(data):
+            self.open_tables.append((len(self.tables), data))
+            self._open_bytes += round_up(greater(math.prod(shape) * size, 1), ALIGNMENT)
+        else:
+            self.tables += data
+        return Tensor(TABLES, dtype, shape, (1,) if len(shape) == 1 else dense_strides(shape), start // size)
 
     def records(self, entries: Sequence[R] | NDArray[Any], blank: R | None = None) -> Records[R]:
         """A table of named tuples of integers. `blank` shows their form if they are an array, or none."""
@@ -285,9 +294,6 @@ class Plan:
         return Tensor(COUNTERS, "int32", (count,), (1,), self.counter_count - count)
 
     def full_lengths(self, batch: int, steps: int) -> Tensor:
-        if getattr(steps, "is_symbolic", False):
-            self.open_words.append((len(self.tables), steps))
-            steps = 0
         return self.table([steps]).view((batch,), (0,))
 
     def filled(self, shape: Sequence[int], value: float = 0.0) -> Tensor:
@@ -314,8 +320,13 @@ class Plan:
         It is planned only once if it comes before all scratch and tables that depend on the size. Plans then
         share its launches and its result, which nobody may change.
         """
-        taken = len(self.tables), self._scratch_used, self.counter_count, len(self.packings)
-        result, part = _planned(planner, arguments, self.device, self.real, self.frozen, self.for_gpu, taken)
+        table_bytes = len(self.tables) + self._open_bytes
+        taken = table_bytes, self._scratch_used, self.counter_count, len(self.packings)
+        setting = self.device, self.real, self.frozen, self.for_gpu
+        try:
+            result, part = _planned(planner, arguments, *setting, taken)
+        except TypeError:  # a symbolic size is no key
+            return planner(self, *arguments)
         self.tables += part.tables
         self.launches += part.launches
         self.packings += part.packings
@@ -331,7 +342,7 @@ class Plan:
             )
             for tensor in launch.tensors:
                 start, stop = (tensor.itemsize * (tensor.offset + n) for n in (0, tensor.size))
-                if tensor.buffer != SCRATCH:  # where that lies depends on the rest of the call
+                if tensor.buffer not in (SCRATCH, COUNTERS):  # their places depend on the rest of the call
                     digest.update(self.tables[start:stop] if tensor.buffer == TABLES else b"%d" % start)
         return digest.hexdigest()
 
@@ -381,6 +392,11 @@ class Plan:
             launch = replace(launch, most_groups=self.device.compute_units)
         if launch.groups:
             self.launches.append(launch)
+
+
+def _table_bytes(dtype: str, *values: Any) -> bytes:
+    data = np.array(values, dtype).tobytes()
+    return data.ljust(round_up(max(len(data), 1), ALIGNMENT), b"\0")
 
 
 def _is_narrow(x: Tensor) -> bool:

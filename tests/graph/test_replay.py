@@ -18,6 +18,9 @@ from dparrays.layout import dense_strides
 from dparrays.ops.convolution import CONV
 from dparrays.ops.layer_norm import LAYER_NORM
 from dparrays.ops.softmax import SOFTMAX
+from dparrays.planning.deferral import deferred
+from dparrays.planning.plan import DeviceInfo
+from tests.backends.imagined import ImaginedPlace
 from tests.support import DEVICE
 
 
@@ -35,8 +38,9 @@ def layers(graph, batch, length):
     yield graph.pad(graph.cut(lines, 2, slice(1, None, 2)), [(0, 0), (0, 0), (length, 2)])
 
 
-@pytest.mark.parametrize("family", [None, "gpu", "reference"])
-def test_a_replayed_plan_is_the_planners_own(family, monkeypatch):
+@pytest.fixture
+def replayed(monkeypatch):
+    """For each plan, whether a tape made it. Each is compared with the planner's."""
     replayed, plan_or_replay = [], replay.Replays.plan
 
     def checked(self, plan, sizes):
@@ -46,6 +50,11 @@ def test_a_replayed_plan_is_the_planners_own(family, monkeypatch):
         return found
 
     monkeypatch.setattr(replay.Replays, "plan", checked)
+    return replayed
+
+
+@pytest.mark.parametrize("family", [None, "gpu", "reference"])
+def test_a_replayed_plan_is_the_planners_own(family, replayed):
     place, symbols, rng = backends.find_place(DEVICE), Symbols([3, 50]), random.Random(0)
     graph = Graph(place.info)
     for y in layers(graph, *symbols.given):
@@ -56,6 +65,40 @@ def test_a_replayed_plan_is_the_planners_own(family, monkeypatch):
             if values := symbols.evaluate([rng.randint(2, 5), rng.randint(5, 1 << rng.randint(4, 10))]):
                 schedule.plan_steps(values)
     assert sum(replayed) > len(replayed) // 4 > 50
+
+
+@pytest.mark.parametrize("cores", [2, 6, 16])
+@pytest.mark.parametrize(
+    ("weight", "options"),
+    [
+        ((64, 64, 7), {"padding": 9, "dilation": 3}),
+        ((64, 64, 3, 3), {"padding": 1}),
+        ((96, 64, 2), {"precision": "direct"}),
+        ((1, 64, 7), {"padding": 3}),
+        ((64, 1, 3), {"padding": 1, "groups": 64}),
+        ((64, 384), None),
+    ],
+    ids=["winograd", "image", "dense", "narrow", "depthwise", "product"],
+)
+def test_the_cpus_convolutions_and_products_are_replayed(weight, options, cores, replayed):
+    place = ImaginedPlace(DeviceInfo("CPU", "cpu", cores, 64, 1 << 20, True, 8192, 256 << 10, 16))
+    symbols, graph, rng = Symbols([5000]), Graph(place.info), random.Random(0)
+    (length,), w = symbols.given, graph.input("float32", weight, dense_strides(weight), f"replay {weight}")
+    shape = (1, 64, *[6] * (len(weight) - 3), length) if options else (length, 64)
+    x = graph.input("float32", shape, dense_strides(shape))
+    graph.output(graph.call(CONV, x=x, weight=w, **options) if options else matmul(graph, x, w))
+    schedule = Schedule(graph, place)
+    for n in rng.sample(range(4500, 9000), 30):
+        schedule.plan_steps(symbols.evaluate([n]))
+    assert sum(replayed) >= 15
+
+
+def test_a_deferred_function_may_not_hold_on_to_a_size():
+    symbols = Symbols([3, 4], may_pin=False)
+    a, b = symbols.given
+    symbols.close([deferred(lambda n: n if b > 3 else 0, a)])
+    with pytest.raises(TypeError, match="finished"):
+        symbols.evaluate([5, 6])
 
 
 @pytest.mark.parametrize("use", [int, float, hash, range])

@@ -23,10 +23,17 @@ from .reduce.sums import Sum, add, empty_sum
 from .work import Address
 
 
-def places_read(window: Window, padding: int, outputs: int) -> range:
+class Places(NamedTuple):
+    """Unlike a `range`, it may have symbolic ends."""
+
+    start: int
+    stop: int
+
+
+def places_read(window: Window, padding: int, outputs: int) -> Places:
     """From the first to the last that a window covers along an axis. Those outside x are padding."""
     last = ((outputs - 1) * window.down_stride + padding) // window.up_stride
-    return range(ceil_div(padding - (window.reach - 1), window.up_stride), last + 1)
+    return Places(ceil_div(padding - (window.reach - 1), window.up_stride), last + 1)
 
 
 def reads_padding(conv: Convolution) -> bool:

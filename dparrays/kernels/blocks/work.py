@@ -21,7 +21,8 @@ from ... import language as lang
 from ...language import Kernel, NdItem, Pointer, Records
 from ...language._hardware import CHUNK_BYTES
 from ...layout import Tensor
-from ...planning.plan import COUNTERS_IN_A_LINE, Plan, Tasks, greater, lesser
+from ...planning.deferral import greater, lesser
+from ...planning.plan import COUNTERS_IN_A_LINE, Plan, Tasks
 from ...planning.plan import Address as Address
 
 Pointers = TypeVar("Pointers", bound=tuple[Any, ...])

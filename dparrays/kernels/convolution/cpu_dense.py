@@ -181,23 +181,23 @@ def _blocks_of_pairs(taps: Sequence[Segment], nr: int) -> list[list[Segment]]:
 
 def plan_dense(problem: Convolution, plan: Plan) -> None:
     has_pairs = takes_pairs(problem, plan.device)
-    layer = LayerPlanner(problem, plan, numbers="scaled" if has_pairs else "reals")
+    uncut = LayerPlanner(problem, plan, numbers="scaled" if has_pairs else "reals")
     budget = plan.device.cache_bytes // 2 // plan.real_bytes
-    phases, inputs, pitch = layer.phases, layer.inputs, staged_pitch(layer.inputs, plan.lanes)
+    phases, inputs, pitch = uncut.phases, uncut.inputs, staged_pitch(uncut.inputs, plan.lanes)
     a_pitch = spread_pitch(pairs.row_words(inputs), plan.lanes) if has_pairs else pitch
 
     def too_large(tiling: Tiling, pixels: int) -> bool:
         positions, elements = (
             math.prod(tiling.size),
-            pixels * (pitch + a_pitch * has_pairs) + math.prod(layer.sums_shape(tiling)),
+            pixels * (pitch + a_pitch * has_pairs) + math.prod(uncut.sums_shape(tiling)),
         )
         if positions <= _FEWEST_POSITIONS:
             return elements * plan.real_bytes > most_scratch(plan.device)
-        return elements > budget or positions > _MOST_POSITIONS or layer.is_uneven(tiling)
+        return elements > budget or positions > _MOST_POSITIONS or uncut.is_uneven(tiling)
 
     staging = math.prod(phases.step) * inputs / plan.lanes * FETCH_TIME
     work = Work(math.prod, math.prod(problem.weight.shape[3:]) * inputs, staging)
-    tiling, footprint = layer.cut(phases.shifts, SINGLE, too_large, work)
+    layer, tiling, footprint = uncut.cut(phases.shifts, SINGLE, too_large, work)
     shape, workers, positions = layer.kind.shape, layer.workers(tiling), math.prod(tiling.size)
     weights = plan.for_any_size(_pack_taps, problem.weight, phases.taps, shape, layer.merged)
     starts = itertools.count(0, weights.shape[3] * shape.nr)

@@ -13,6 +13,7 @@ x is read once with each tile's halo, y is written once, and each tile reads all
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import math
@@ -26,11 +27,12 @@ import numpy as np
 from ... import language as lang
 from ...language import Kernel, NdItem
 from ...layout import CHANNELS_LAST, Axes, Shape, Space, Tensor, dense_strides
+from ...planning.deferral import decided, deferred
 from ...planning.plan import DeviceInfo, Plan, ceil_div, flatten
 from ...problems import Convolution, Windows
 from ..blocks.copy import image_order, packed, packed_result, parameter, with_unit_stride
 from ..blocks.epilogue import Epilogue, output
-from ..blocks.gemm.cpu.kernel import choose_microkernel
+from ..blocks.gemm.cpu.kernel import Microkernel, choose_microkernel
 from ..blocks.gemm.cpu.schedule import spans
 from ..blocks.gemm.cpu.sharing import Product, cores_for
 from ..blocks.work import first_tasks, next_tasks
@@ -39,7 +41,7 @@ from .cpu_tasks import Kind, Layer, Phase, open_task, sums_writer
 from .lookahead import plan_inputs_lookahead, plan_lookahead
 from .margins import stretches
 from .phases import Phases, Tap, taps_by_phase
-from .spatial_tiles import Extent, Footprint, Tiling, first_fitting, tilings
+from .spatial_tiles import Extent, Footprint, Tiling, first_fitting, tiling_of, tilings
 
 _MOST_PHASES = 9  # whose sums are held at once, if they span more than one row
 _ENOUGH_TASKS = 8  # for each core: the last round of them then costs little, however empty
@@ -138,9 +140,8 @@ class LayerPlanner:
             epilogue=Epilogue(problem.activation.function, problem.residual is not None),
         )
         self.panels = ceil_div(self.outputs, self.kind.shape.nr)  # of a group
-        self.cores = cores_for(
-            plan, math.prod(self.positions) * problem.weight.size * self.merged // plan.lanes
-        )
+        multiply_adds = math.prod(self.positions) * problem.weight.size * self.merged // plan.lanes
+        self.cores = decided(cores_for, plan, multiply_adds)
 
     def tasks(self, tiling: Tiling) -> int:
         return self.groups * tiling.count * self.panels
@@ -158,12 +159,18 @@ class LayerPlanner:
         unit: Space,
         too_large: Callable[[Tiling, int], bool],
         work: Work,
-    ) -> tuple[Tiling, Footprint]:
-        """Into tiles that are not `too_large`. Many cores may get smaller ones still, and narrower panels."""
-        cuts = tilings(self.positions, shifts, self.phases.step, unit)
-        tiling = first_fitting(cuts, too_large)
-        product = Product(self.groups, work.depth, self.outputs, self.cores)
-        if self.cores > 2:
+    ) -> tuple[LayerPlanner, Tiling, Footprint]:
+        """Into tiles that are not `too_large`. Many cores may get smaller ones still, and narrower panels.
+
+        The planner that it returns has those panels. This one stays as it is, for the search at other sizes.
+        """
+
+        def search(*positions: int) -> tuple[Microkernel, Extent]:
+            cuts = tilings(Extent(*positions), shifts, self.phases.step, unit)
+            tiling = first_fitting(cuts, too_large)
+            if self.cores <= 2:
+                return self.kind.shape, tiling.size
+            product = Product(self.groups, work.depth, self.outputs, self.cores)
             ways, shapes = [], product.shapes(self.kind.shape, self.plan.device)
             for finer in itertools.chain([tiling], (finer for finer, _ in cuts)):
                 rows = work.rows(finer.size)
@@ -174,8 +181,13 @@ class LayerPlanner:
                 if self.tasks(finer) >= _ENOUGH_TASKS * self.cores or rows <= 2:
                     break
             _, shape, tiling = min(ways)
-            self.kind, self.panels = self.kind._replace(shape=shape), ceil_div(self.outputs, shape.nr)
-        return tiling, Footprint(tiling.size, shifts, self.phases.step, unit)
+            return shape, tiling.size
+
+        found, layer = deferred(search, *self.positions), copy.copy(self)
+        layer.kind = self.kind._replace(shape=decided(operator.itemgetter(0), found))
+        layer.panels = ceil_div(self.outputs, layer.kind.shape.nr)
+        tiling = tiling_of(self.positions, deferred(operator.itemgetter(1), found))
+        return layer, tiling, Footprint(tiling.size, shifts, self.phases.step, unit)
 
     def sums_shape(self, tiling: Tiling) -> tuple[int, ...]:
         return *map(math.prod, zip(tiling.size, self.held, strict=True)), self.kind.shape.nr

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ... import language as lang
 from ...layout import Space, dense_strides
+from ...planning.deferral import cached_unless_symbolic, decided, deferred, is_symbolic
 from ...planning.plan import ceil_div, round_up
 
 # How many times larger the union of the taps' inputs may be than a copy for each tap, along each axis.
@@ -55,7 +56,7 @@ class AxisFootprint(NamedTuple):
     size: int
 
 
-@functools.lru_cache(256)
+@cached_unless_symbolic
 def _axis_footprint(shifts: tuple[int, ...], step: int, positions: int, tolerance: float) -> AxisFootprint:
     run = (positions - 1) * step + 1
     lengths = [*(min(b - a, run) for a, b in itertools.pairwise(shifts)), run]
@@ -118,6 +119,16 @@ def first_fitting(cuts: Iterator[tuple[Tiling, int]], too_large: Callable[[Tilin
     return tiling
 
 
+def tiling_of(positions: Extent, size: Extent) -> Tiling:
+    """A `size` that is deferred stays symbolic along the axes whose positions are."""
+    size = Extent._make(
+        (deferred if is_symbolic(n) else decided)(operator.getitem, size, axis)
+        for axis, n in enumerate(positions)
+    )
+    grid = Extent._make(ceil_div(n, each) if each else 1 for n, each in zip(positions, size, strict=True))
+    return Tiling(math.prod(grid), grid, size, positions)
+
+
 def cut_tiles(
     positions: Extent,
     shifts: Sequence[tuple[int, ...]],
@@ -126,7 +137,11 @@ def cut_tiles(
     unit: Space = SINGLE,
 ) -> tuple[Tiling, Footprint]:
     """The coarsest of the `tilings` for which `too_large(tiling, staged pixels)` is false."""
-    tiling = first_fitting(tilings(positions, shifts, step, unit), too_large)
+
+    def search(*sizes: int) -> Extent:
+        return first_fitting(tilings(Extent(*sizes), shifts, step, unit), too_large).size
+
+    tiling = tiling_of(positions, deferred(search, *positions))
     return tiling, Footprint(tiling.size, shifts, step, unit)
 
 
@@ -135,7 +150,7 @@ def _gaps(unit: Space) -> list[float]:
     return [math.inf if n > 1 else tolerated for n, tolerated in zip(unit, _TOLERATED_GAPS, strict=True)]
 
 
-@functools.lru_cache(1024)
+@cached_unless_symbolic
 def _staged_cells(shifts: tuple[int, ...], step: int, positions: int, tolerance: float) -> int:
     """All that the taps span, or if that has too many gaps, a cell for each position and tap."""
     run = (positions - 1) * step + 1

@@ -48,7 +48,7 @@ def packed_result(plan: Plan, tensor: Tensor, order: Sequence[int] | None = None
 
 def parameter(plan: Plan, tensor: Tensor | None, size: int, default: float = 0.0) -> Tensor:
     """A dense vector. An absent one becomes a table, which spares compiling a kernel without it."""
-    return packed(plan, tensor) if tensor else plan.table(np.full(size, default), plan.real)
+    return packed(plan, tensor) if tensor else plan.table_of(np.full, size, default, dtype=plan.real)
 
 
 def image_order(image: Tensor) -> Shape:

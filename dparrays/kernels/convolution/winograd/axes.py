@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 from .... import language as lang
 from ....layout import Space, dense_strides
+from ....planning.deferral import lesser
 from ....planning.plan import ceil_div
 from ....problems import Window
 from ...blocks.gemm.cpu.packing import Term
@@ -61,7 +62,7 @@ class AxisPlan:
 
     def tiles(self, positions: int) -> int:
         whole, rest = divmod(positions, self.unit)
-        return whole * self.spacing + min(rest, self.spacing)
+        return whole * self.spacing + lesser(rest, self.spacing)
 
 
 AxisPlans = tuple[AxisPlan, ...]

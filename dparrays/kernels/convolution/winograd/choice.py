@@ -28,6 +28,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ....layout import CHANNELS_LAST, Space
+from ....planning.deferral import decided
 from ....planning.plan import DeviceInfo, ceil_div, round_up
 from ....problems import Convolution, Windows
 from ...blocks.copy import image_order
@@ -242,10 +243,16 @@ def _for_an_octave(layer: _Layer, batch: int, tops: tuple[int, ...]) -> int:
 
 def choose(problem: Convolution, device: DeviceInfo, purpose: Purpose) -> Choice:
     """For the size at hand, of a layer for which it `pays`."""
-    layer, batch = _layer_of(problem, device, purpose), problem.x.shape[0]
-    images = {lead: (batch, *positions_of(problem, lead)) for lead in {layer.lead, _NO_LEAD}}
-    best = _quickest(times := _times(layer, images))
-    if purpose == "frozen" and problem.weight.size >= _LARGE_WEIGHTS:
-        usual = _for_an_octave(layer, batch, tuple([1 << (n - 1).bit_length() for n in images[_NO_LEAD][1:]]))
-        best = usual if times[usual] <= times[best] * _WORTH_A_FORM else best
-    return _choices(layer)[1][best][0]
+    layer = _layer_of(problem, device, purpose)
+    is_large = purpose == "frozen" and problem.weight.size >= _LARGE_WEIGHTS
+
+    def best_for(batch: int, *positions: int) -> int:
+        images = {_NO_LEAD: (batch, *positions[:3]), layer.lead: (batch, *positions[3:])}
+        best = _quickest(times := _times(layer, images))
+        if not is_large:
+            return best
+        usual = _for_an_octave(layer, batch, tuple([1 << (n - 1).bit_length() for n in positions[:3]]))
+        return usual if times[usual] <= times[best] * _WORTH_A_FORM else best
+
+    positions = *positions_of(problem, _NO_LEAD), *positions_of(problem, layer.lead)
+    return _choices(layer)[1][decided(best_for, problem.x.shape[0], *positions)][0]

@@ -156,26 +156,26 @@ def _plan_weights(
 
 def plan_winograd(problem: Convolution, plan: Plan) -> None:
     choice = choose(problem, plan.device, "frozen" if problem.weight.buffer in plan.frozen else "repacked")
-    layer, cache = LayerPlanner(problem, plan, choice.lead), plan.device.cache_bytes
-    inputs, (mr, nr), axes = layer.inputs, (layer.kind.shape.mr, layer.kind.shape.nr), choice.axes
+    uncut, cache = LayerPlanner(problem, plan, choice.lead), plan.device.cache_bytes
+    inputs, (mr, nr), axes = uncut.inputs, (uncut.kind.shape.mr, uncut.kind.shape.nr), choice.axes
     points = math.prod([axis.transform.points for axis in axes])
     depth = math.prod([len(axis.starts) for axis in axes]) * inputs  # of V
     u_rows = math.prod([len(axis.weights) for axis in axes]) * inputs
-    u_bytes, most_bytes = u_rows * layer.panels * nr * plan.real_bytes, most_scratch(plan.device)
+    u_bytes, most_bytes = u_rows * uncut.panels * nr * plan.real_bytes, most_scratch(plan.device)
     wanted = _TILES_FOR_A_FETCH[(u_bytes > cache // 4) + (u_bytes > SHARED_CACHE_BYTES)]
 
     def too_large(tiling: Tiling, pixels: int) -> bool:
-        tiles, sums = count_tiles(axes, tiling.size), math.prod(tiling.size) * math.prod(layer.held) * nr
+        tiles, sums = count_tiles(axes, tiling.size), math.prod(tiling.size) * math.prod(uncut.held) * nr
         size = (
             pixels * inputs + points * (tiles + mr) * (max(depth, SHORT_PITCH) + nr) + sums
         ) * plan.real_bytes
         if size > most_bytes or (size > cache * 3 // 4 and tiles > wanted):
             return True
-        return layer.is_uneven(tiling) and tiles > mr * (1 if layer.tasks(tiling) < layer.cores else 4)
+        return uncut.is_uneven(tiling) and tiles > mr * (1 if uncut.tasks(tiling) < uncut.cores else 4)
 
     work = Work(functools.partial(count_tiles, axes), u_rows, points * depth / plan.lanes * _INPUT_TIME)
     shifts, unit = [axis.shifts for axis in axes], Space(*[axis.unit for axis in axes])
-    tiling, footprint = layer.cut(shifts, unit, too_large, work)
+    layer, tiling, footprint = uncut.cut(shifts, unit, too_large, work)
     tiles, workers, shape = count_tiles(axes, tiling.size), layer.workers(tiling), layer.kind.shape
     u, schedule = plan.for_any_size(_plan_weights, problem.weight, axes, shape, layer.merged)
     rows = tiles + gemm.tallest(plan.device, shape).mr

@@ -8,7 +8,6 @@ A point takes two or three operations for each axis. x comes from memory once, a
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -20,6 +19,7 @@ from numpy.typing import NDArray
 from .... import language as lang
 from ....language import Array, Pointer, Records, Vec
 from ....layout import Space, dense_strides
+from ....planning.deferral import cached_unless_symbolic
 from ....planning.plan import Plan, round_up
 from ...blocks.gemm.cpu.kernel import spread_pitch
 from ..margins import Stretches
@@ -131,7 +131,7 @@ def point_strides(choice: Choice, points: Array) -> list[int]:
     return [n * points.strides[1] for n in dense_strides([t.points for t in choice.transforms])]
 
 
-@functools.lru_cache(256)
+@cached_unless_symbolic
 def _list_columns(starts: tuple[int, ...], channels: int, lanes: int) -> NDArray[np.int64]:
     """`Column`s, for pieces whose staged inputs have these `starts`."""
     columns: list[Column] = []

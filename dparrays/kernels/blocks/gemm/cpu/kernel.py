@@ -10,6 +10,7 @@ from ..... import language as lang
 from .....dtypes import itemsize
 from .....language import Pointer, Vec
 from .....language._hardware import prefetch
+from .....planning.deferral import decided
 from .....planning.plan import DeviceInfo, ceil_div, round_up
 from . import pairs
 from .schedule import Schedule, Segment
@@ -64,7 +65,7 @@ def time_of_a_multiply_add(vectors: int) -> float:
 
 def choose_microkernel(device: DeviceInfo, lanes: int, columns: int, numbers: str = "reals") -> Microkernel:
     """The quickest for so many columns, counting those that pad the last panel."""
-    return _microkernel_for(widest_panel(device), lanes, ceil_div(columns, lanes), numbers)
+    return decided(_microkernel_for, widest_panel(device), lanes, ceil_div(columns, lanes), numbers)
 
 
 @functools.lru_cache(256)

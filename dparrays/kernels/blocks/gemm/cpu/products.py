@@ -12,13 +12,15 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
 from ..... import language as lang
 from .....language import Array, Kernel, NdItem, Pointer, Vec
 from .....layout import Tensor
-from .....planning.plan import Plan, Tasks, ceil_div, lesser, round_up
+from .....planning.deferral import decided, deferred, lesser
+from .....planning.plan import Plan, Tasks, ceil_div, round_up
 from ...copy import packed
 from ...copy.movers import mover
 from ...epilogue import PLAIN, Epilogue, Output, finisher, output, plain
@@ -212,6 +214,14 @@ def cut_rows(plan: Plan, rows: int, product: Product, numbers: str) -> tuple[Mic
             fewest if groups >= 8 * cores else lesser(round_up(fewest, cores), ceil_div(rows, FEWEST_ROWS))
         )
         return usual, round_up(ceil_div(rows, 1 if shares_b and fewest == 1 else blocks), usual.mr)
+    found = deferred(_cut_for_many_cores, plan, usual, rows, fewest, *product)
+    return decided(operator.itemgetter(0), found), deferred(operator.itemgetter(1), found)
+
+
+def _cut_for_many_cores(
+    plan: Plan, usual: Microkernel, rows: int, fewest: int, *sizes: int
+) -> tuple[Microkernel, int]:
+    groups, depth, columns, cores = product = Product(*sizes)
     ways, fetching_a_row = [], depth / plan.lanes * FETCH_TIME
     for shape, handicap in product.shapes(usual, plan.device):
         panels = groups * ceil_div(columns, shape.nr)
