@@ -25,7 +25,7 @@ from .tasks import Planned, Spot, Task
 
 ARENA, SAVED = "arena", "saved"  # with a number, the names of a run's blocks of memory
 LONG_RUN = 8  # tasks that no size changes, which are worth binding apart from the others
-_SAVED_BLOCKS, _LEAST_BLOCK = 16, 16 << 20
+_SAVED_BLOCKS, _LEAST_BLOCK = 16, 4 << 20
 _HEADROOM = 1.25  # of what grows with the sizes, so that slightly larger ones fit the same layout
 
 

@@ -218,7 +218,7 @@ def test_dropout_follows_the_seed_and_the_backward_pass_repeats_it(checkpoints):
         kept = found[0] != 0
         assert 0.7 < kept.float().mean() < 0.8
         assert_same(
-            found,
+            [found[0].contiguous(), *found[1:]],  # on a card it has the strides of PyTorch's attention
             trained(lambda q, k, v, kept=kept: (q @ k.mT / 4).softmax(-1) * kept / 0.75 @ v, q, k, v)[0],
         )
     assert not torch.equal(first[0], second[0])
