@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import dparrays as dpa
 from dparrays.graph import schedule
@@ -244,3 +245,18 @@ def test_a_backward_pass_that_can_free_nothing_is_one_program(programs):
     compiled(layer)(x).sum().backward()
     assert_same(layer.weight.grad, x.sum(0).repeat(64, 1))
     assert len(programs) == 2
+
+
+@pytest.mark.usefixtures("in_stretches")
+def test_each_checkpoint_is_repeated_by_a_program_of_its_own(programs):
+    def checkpointed(x, *blocks):
+        for block in blocks:
+            x = checkpoint(block, x, use_reentrant=False)
+        return x
+
+    model, x = Lambda(checkpointed, *(layers(2) for _ in range(5))), randn(40, 64)
+    twin = copy.deepcopy(model)
+    for run in model, compiled(twin):
+        run(x).square().sum().backward()
+    assert_same(gradients(twin), gradients(model))
+    assert len(programs) > 5

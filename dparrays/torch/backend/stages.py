@@ -67,20 +67,23 @@ def _crossing(nodes: Sequence[Node]) -> Any:
     return np.where(tuples, np.inf, tensors)
 
 
-def _after_checkpoints(nodes: Sequence[Node], crossing: Any) -> list[int]:
-    """A cut after each, since whoever repeats a forward pass cares more for memory than for the host's time."""
+def _around_checkpoints(nodes: Sequence[Node], crossing: Any) -> list[int]:
+    """Cuts that give each its own stretch: whoever uses them cares more for memory than for host time."""
     place, spans = {node: at for at, node in enumerate(nodes)}, dict[int, tuple[int, int]]()
     for node, at in place.items():
         if "ac_graph_id" in node.meta and node.meta.get("partitioner_tag") == "is_forward":
             start, stop = spans.get(node.meta["ac_graph_id"], (at, at))
-            spans[node.meta["ac_graph_id"]] = start, max(stop, *(place.get(user, at) for user in node.users), at)
+            spans[node.meta["ac_graph_id"]] = (
+                start,
+                max(stop, *(place.get(user, at) for user in node.users), at),
+            )
     starts = [start for start, _ in spans.values()]
     windows = (
         range(stop + 1, min(stop + _LEEWAY, len(nodes), *(at + 1 for at in starts if at > stop)))
         for _, stop in spans.values()
     )
     cuts = {min(window, key=crossing.__getitem__) for window in windows if window}
-    return sorted(cut for cut in cuts if crossing[cut] < np.inf)
+    return sorted(cut for cut in {*starts[:1], *cuts} if cut and crossing[cut] < np.inf)
 
 
 def _parts_for_memory(placeholders: Sequence[Node], nodes: Sequence[Node], output: Node) -> list[list[Node]]:
@@ -98,7 +101,7 @@ def _parts_for_memory(placeholders: Sequence[Node], nodes: Sequence[Node], outpu
     sizes = np.array([0 if is_view(node) else bytes_of(node) for node in nodes])
     first = max(sizes[: np.searchsorted(freed, freed[-1] / 16)], default=0)  # eager has such temporaries too
     spare, crossing, cuts = freed[-1] / 16 + made[-1] / 4 + _TEMPORARIES * first, _crossing(nodes), [0]
-    cuts += _after_checkpoints(nodes, crossing)
+    cuts += _around_checkpoints(nodes, crossing)
     while len(cuts) < _MOST_STRETCHES:
         start = cuts[-1]
         needed = made[start + 1 :] + _TEMPORARIES * np.maximum.accumulate(sizes[start:])
