@@ -10,6 +10,7 @@ from dparrays import backends
 from dparrays.graph import replay
 from dparrays.graph.attention import attend
 from dparrays.graph.builder import Graph
+from dparrays.graph.passes.regrouping import gather_rows
 from dparrays.graph.products import matmul
 from dparrays.graph.reductions import reduced
 from dparrays.graph.schedule import Schedule
@@ -99,6 +100,15 @@ def test_a_deferred_function_may_not_hold_on_to_a_size():
     symbols.close([deferred(lambda n: n if b > 3 else 0, a)])
     with pytest.raises(TypeError, match="finished"):
         symbols.evaluate([5, 6])
+
+
+def test_a_length_may_equal_the_count_of_channels():
+    place, symbols = backends.find_place(DEVICE), Symbols([79])
+    graph, shape = Graph(place.info), (*symbols.given, 96)
+    x = graph.input("float32", shape, dense_strides(shape))
+    graph.output(graph.map("mul", graph.permute(x, [1, 0]), 2.0))
+    gather_rows(graph)
+    assert symbols.evaluate([96])
 
 
 @pytest.mark.parametrize("use", [int, float, hash, range])

@@ -100,7 +100,11 @@ def _keeps_rows(node: Node) -> bool:
     ):
         return False
     shape = node.outputs[0].shape
-    if example(shape[-1]) < _SHORTEST_ROW or any(x.shape[-1] != shape[-1] for x in node.inputs):
+    # Examples first: to say no is always safe, and a guard would fail when a length meets a channel count.
+    lengths = [x.shape[-1] for x in node.inputs]
+    if example(shape[-1]) < _SHORTEST_ROW or any(example(n) != example(shape[-1]) for n in lengths):
+        return False
+    if any(n != shape[-1] for n in lengths):
         return False
     if isinstance(node, Assembly):
         return not node.overlaps
