@@ -29,12 +29,13 @@ def pytest_collection_finish():
 
 
 def pytest_ignore_collect(collection_path, config):
-    """An NVIDIA device runs its own tests and some folders; any other device, all but NVIDIA's own."""
+    """An NVIDIA device runs its own tests, ONNX's and some folders; any other device, all but NVIDIA's own."""
     if not collection_path.name.startswith("test_"):
         return None
     own = collection_path.name == "test_cuda.py"
     if (config.getoption("--device") or "").startswith("cuda"):
-        return not own and collection_path.parent.name not in ("graph", "lang", "ops", "pytorch")
+        is_shared = collection_path.parent.name in ("graph", "lang", "ops", "pytorch")
+        return not (own or is_shared or collection_path.name.startswith("test_onnx"))
     return own
 
 
