@@ -14,7 +14,7 @@ from ..backends.place import Place, Runner, Slot
 from ..planning import selector
 from ..planning.plan import ALIGNMENT, COUNTERS, SCRATCH, round_up
 from ..runtime.executable import Slots, Stage
-from .arena import plan_arena
+from .arena import find_lodgers, plan_arena, plan_tight_arena
 from .builder import Graph
 from .constants import Constant
 from .lowering import lower
@@ -51,7 +51,9 @@ class Layout:
             self.counter_bytes += capacities[work.task, COUNTERS]
         largest = sys.maxsize if place.reads_host_memory else place.largest_array
         saved: dict[Hashable, int] = {name: sizes.pop(name) for name in [*sizes] if name in lowered.saved}
-        arenas = {ARENA: plan_arena(schedule.uses, sizes, largest)}
+        lodgers = find_lodgers(schedule.uses, sizes, saved) if saved else {}
+        sizes = {name: size for name, size in sizes.items() if name not in lodgers}
+        arenas = {ARENA: (plan_tight_arena if saved else plan_arena)(schedule.uses, sizes, largest)}
         # In several blocks, by their age, so that a backward pass can free some as it goes.
         block = max(sum(saved.values()) // _SAVED_BLOCKS, _LEAST_BLOCK, 1)
         starts = dict(zip(saved, itertools.accumulate(saved.values(), initial=0), strict=False))
@@ -63,6 +65,7 @@ class Layout:
             for kind, arena in arenas.items()
             for name, (i, at) in arena.homes.items()
         }
+        self.homes |= {name: self.homes[host] for name, host in lodgers.items()}
         self.arena_bytes = sum(arenas[ARENA].sizes.values())
         if (needed := sum(size for _, size in self.blocks)) > place.capacity:
             raise MemoryError(

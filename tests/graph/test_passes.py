@@ -7,7 +7,7 @@ import pytest
 
 import dparrays as dpa
 from dparrays import backends
-from dparrays.graph.arena import plan_arena
+from dparrays.graph.arena import find_lodgers, plan_arena, plan_tight_arena
 from dparrays.graph.builder import Graph
 from dparrays.graph.lowering import lower
 from dparrays.graph.nodes import Assembly, Elementwise, Foreign, Operation, View
@@ -209,16 +209,27 @@ def test_a_growing_concatenation_is_copied_nowhere(g):
     assert [step.title.split()[0] for step in lower(g).steps] == ["element-wise"] * 4
 
 
-def test_buffers_share_the_arena_only_if_they_are_never_alive_together():
+@pytest.mark.parametrize("plan", [plan_arena, plan_tight_arena])
+def test_buffers_share_the_arena_only_if_they_are_never_alive_together(plan):
     rng = np.random.default_rng(0)
     lives = {str(i): (start := int(rng.integers(50)), start + int(rng.integers(6))) for i in range(80)}
     sizes = {name: int(rng.integers(1, 5000)) for name in lives}
-    arena = plan_arena([{n for n, life in lives.items() if at in life} for at in range(56)], sizes)
+    arena = plan([{n for n, life in lives.items() if at in life} for at in range(56)], sizes)
     offsets, total = {name: at for name, (_, at) in arena.homes.items()}, *arena.sizes.values()
     assert max(offsets[n] + sizes[n] for n in lives) <= total < sum(sizes.values()) / 3
     for a, b in itertools.combinations(lives, 2):
         if lives[a][0] <= lives[b][1] and lives[b][0] <= lives[a][1]:
             assert offsets[a] + sizes[a] <= offsets[b] or offsets[b] + sizes[b] <= offsets[a]
+
+
+def test_a_tight_arena_leaves_no_gap_that_is_just_too_small():
+    steps, sizes = ["a", "ab", "bc"], {"a": 4096, "b": 4096, "c": 8192}
+    assert [plan(steps, sizes).sizes for plan in (plan_arena, plan_tight_arena)] == [{0: 16384}, {0: 12288}]
+
+
+def test_a_buffer_lodges_only_where_it_fits_and_is_gone_in_time():
+    steps, sizes = ["a", "abc", "abX", "aY", "Z", "W"], {"a": 8, "b": 4, "c": 2}
+    assert find_lodgers(steps, sizes, {"X": 8, "Y": 8, "Z": 4, "W": 8}) == {"c": "X", "b": "Y", "a": "W"}
 
 
 def test_a_reshape_is_a_view_exactly_when_numpys_is():

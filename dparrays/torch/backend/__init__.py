@@ -5,6 +5,7 @@ substitutes      layers that PyTorch would take apart, replaced before it does
 attention        PyTorch's attention and its fast paths, as one op of ours
 training         the joint graph of both passes, and its parting
 saving           what the backward pass works out again
+snapshots        copies that eager saves, made only if the caller may write to the original
 dropout          its seeds, and its masks as formulas
 writes           updates of its inputs, in place
 stages           a graph in stretches, where sizes depend on the data or memory can be freed
