@@ -1,5 +1,7 @@
 """`precision="half"`: its error, its range, and what its results may depend on."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ import dparrays as dpa
 from ..support import DRAWS, FULL, PLANNED_AS_GPU, VIEWS, Guarded, normal, on_device, viewed
 
 on_cpu = pytest.mark.skipif(PLANNED_AS_GPU, reason="16-bit integers are the CPU's form")
+subnormal = functools.partial(pytest.param, marks=on_cpu)  # TF32 cuts off the bits where these have digits
 ROWS, DEPTH, COLUMNS = 29, 901, 100  # three K blocks, of which the last is odd; a short last panel
 
 
@@ -75,7 +78,9 @@ def test_any_sizes_with_an_epilogue(rng, frozen, view):
         out.assert_guards_intact()
 
 
-@pytest.mark.parametrize("magnitudes", [(1, 1), (1e-41, 1e30), (1e30, 1e-41)])
+@pytest.mark.parametrize(
+    "magnitudes", [(1, 1), (1e-30, 1e30), subnormal((1e-41, 1e30)), subnormal((1e30, 1e-41))]
+)
 def test_no_sum_overflows(rng, magnitudes):
     """Each row meets itself and its negative, which gives the largest sums that there are."""
     x = np.zeros((COLUMNS // 2, DEPTH), "float32")
@@ -88,7 +93,10 @@ def test_no_sum_overflows(rng, magnitudes):
 
 @pytest.mark.parametrize(
     ("lowest", "highest", "weights"),
-    [(-30, 30, 0), (-45, 3, 30), (-3, 37, -30), (-45, -3, 37), (-15, 15, -15), (9, 37, -37), (12, 37, -43)],
+    [
+        *[(-30, 30, 0), (-30, 3, 30), (-3, 37, -30), (-30, -3, 37), (-15, 15, -15), (9, 37, -37)],
+        *[subnormal(-45, 3, 30), subnormal(-45, -3, 37), subnormal(12, 37, -43)],
+    ],
 )
 def test_rows_of_any_magnitude(operands, lowest, highest, weights):
     x = operands[0] * np.logspace(lowest, highest, ROWS, dtype="float32")[:, None]
