@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import onnx
 import torch
 
 from . import whole
@@ -155,6 +156,9 @@ def exported(job):
         with warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")
             torch.onnx.export(model, (x,), path, input_names=["x"], opset_version=20, dynamo=dynamo)
-
+        try:
+            onnx.checker.check_model(path, full_check=True)
+        except onnx.shape_inference.InferenceError:
+            continue  # in float16 the old exporter mixes types after a mask, and no engine takes that file
         calls[variant] = functools.partial(InferenceSession(path).run, None, {"x": feed})
     return timed(calls, on_cpu if job.device == "cpu" else queued, lambda results: results[0])

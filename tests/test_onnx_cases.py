@@ -8,6 +8,7 @@ import warnings
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx.backend.test.case import node as generated
 from onnx.reference import ReferenceEvaluator
@@ -89,6 +90,9 @@ def check(name):
         wide = {key: x.astype(float) if x.dtype == "float16" else x for key, x in feeds_of(whole).items()}
         for y, exact in zip(outputs, ReferenceEvaluator(whole.model).run(None, wide), strict=True):
             assert_close(y, exact)
+    elif name == "maxunpool_export_with_output_shape":  # onnx 1.23 gives it the indices of a smaller output
+        peer = onnxruntime.InferenceSession(case.model.SerializeToString())
+        assert_same(outputs, peer.run(None, feeds_of(case)), 0, 0)
     else:
         assert_same(outputs, expected, case.rtol, case.atol)
     return where
