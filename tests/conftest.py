@@ -29,7 +29,7 @@ def pytest_collection_finish():
 
 
 def pytest_ignore_collect(collection_path, config):
-    """An NVIDIA device runs its own tests, ONNX's and some folders; any other device, all but NVIDIA's own."""
+    """An NVIDIA device runs its own tests, ONNX's and some folders; any other device, all but NVIDIA's."""
     if not collection_path.name.startswith("test_"):
         return None
     own = collection_path.name == "test_cuda.py"
