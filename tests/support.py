@@ -20,6 +20,14 @@ FAMILY = ""  # tests of one family of kernels narrow this to "cpu" or "gpu"
 GUARD = 12345.0
 
 
+def usual(cases, but):
+    """Without the cases at these places, which only compile tested kernels for further types or options.
+
+    They do run with `--full`, and on another device.
+    """
+    return [case for at, case in enumerate(cases) if FULL or DEVICE or at not in but]
+
+
 def on_device(a):
     return None if a is None else dpa.asarray(a, DEVICE)
 

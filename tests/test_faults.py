@@ -109,7 +109,7 @@ def test_missing_drivers_are_named(tmp_path, monkeypatch, capsys):
 
 
 def test_the_process_may_end_during_daemon_threads_calls():
-    for process in [start_python("-m", "tests.programs.daemons") for _ in range(3)]:
+    for process in [start_python("-m", "tests.programs.daemons") for _ in range(3 if FULL else 1)]:
         assert finish(process).stderr == ""
 
 

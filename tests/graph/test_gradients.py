@@ -60,7 +60,7 @@ def cases(*listed, quick):
     return listed if FULL else listed[:quick]
 
 
-@pytest.mark.parametrize("seed", range(150 if FULL else 2))
+@pytest.mark.parametrize("seed", range(150 if FULL else 1))
 def test_random_programs(seed):
     gradient_programs.check(seed, 5)
 

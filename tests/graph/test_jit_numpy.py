@@ -165,7 +165,7 @@ def test_a_case_traces_to_numpys_types_and_shapes(case, is_left):
     assert any(isinstance(node, Foreign) for node in tracer.graph.nodes) == is_left
 
 
-@pytest.mark.parametrize("case", [case for case, _ in CASES[:: 1 if FULL else 3]])
+@pytest.mark.parametrize("case", [case for case, _ in CASES[:: 1 if FULL else 4]])
 def test_a_case_gives_numpys_values(case):
     assert_agrees(*function_of(case))
 

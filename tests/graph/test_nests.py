@@ -7,7 +7,7 @@ import dparrays as dpa
 from dparrays.graph.reductions import reduced
 from tests.graph.agreement import assert_agrees
 from tests.graph.sketches import run_sketch
-from tests.support import FULL, PLANNED_AS_GPU, assert_close, normal, on_device, viewed
+from tests.support import FULL, PLANNED_AS_GPU, assert_close, normal, on_device, usual, viewed
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about empty and infinite values
 KERNELS = ["gpu_vectors", "reference"] + ["cpu_vectors"] * (not PLANNED_AS_GPU)
@@ -36,7 +36,7 @@ def launches(function, *arrays):
 
 
 @pytest.mark.parametrize("view", ["first", "last", "stepped", "reversed"] if FULL else ["first"])
-@pytest.mark.parametrize("axes", [(2, 3), (0, 2, 3), (1,), (0, 1, 2, 3), ()])
+@pytest.mark.parametrize("axes", usual([(2, 3), (0, 2, 3), (1,), (0, 1, 2, 3), ()], but=[3]))
 def test_means_over_any_axes(axes, view):
     rng = np.random.default_rng(0)
     for shape in ((9, 21, 9, 11), (9, 600, 9, 9), (9, 9, 131, 101)):

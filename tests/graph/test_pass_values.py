@@ -5,7 +5,7 @@ import pytest
 
 import dparrays as dpa
 from dparrays.graph import passes
-from tests.support import FULL, TOLERANCES, on_device
+from tests.support import FULL, TOLERANCES, on_device, usual
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -62,7 +62,7 @@ def plainly(function, *arrays):
         return function(*(a.astype(float) for a in arrays))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", usual(["float32", "float16"], but=[1]))
 @pytest.mark.parametrize(
     "function", [scaled, normalized, residual, reshaped] if FULL else [scaled, normalized]
 )

@@ -12,7 +12,7 @@ def dialect(conv):
     return Dialect(np, conv, lambda a: np.pad(a, [(0, 0), (0, 0), (1, 0), (0, 0)]), lambda a: a[:, ::-1])
 
 
-@pytest.mark.parametrize("seed", range(60 if FULL else 3))
+@pytest.mark.parametrize("seed", range(60) if FULL else [1, 2])
 def test_a_random_function_matches_numpy(seed):
     x, y, weight = inputs(seed)
     ours = dpa.freeze(weight) if seed % 2 else on_device(weight)

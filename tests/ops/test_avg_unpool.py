@@ -15,6 +15,7 @@ from tests.support import (
     normal,
     on_device,
     results_of,
+    usual,
     viewed,
 )
 
@@ -58,7 +59,9 @@ def random_case(seed):
     )
 
 
-@pytest.mark.parametrize("case", CASES + [random_case(seed) for seed in range(50 * FULL)], ids=str)
+@pytest.mark.parametrize(
+    "case", usual(CASES, but=[2, 4]) + [random_case(seed) for seed in range(50 * FULL)], ids=str
+)
 def test_every_kernel_matches_the_oracle(case):
     rng, rank = np.random.default_rng(1), len(case.window)
     for _ in range(DRAWS):

@@ -14,6 +14,7 @@ from tests.support import (
     normal,
     on_device,
     results_of,
+    usual,
     viewed,
 )
 
@@ -86,8 +87,12 @@ def test_every_kernel_matches_pytorch(case):
         )
 
 
-@pytest.mark.parametrize("op", [dpa.conv_backward, dpa.conv_transpose_backward])
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize(
+    ("case", "op"),
+    [(case, dpa.conv_backward) for case in CASES]
+    + [(case, dpa.conv_transpose_backward) for case in usual(CASES, but=[1, 5, 6])],
+    ids=lambda given: getattr(given, "__name__", str(given)),
+)
 def test_every_backward_kernel_matches_autograd(case, op):
     rng, transposed = np.random.default_rng(2), op is dpa.conv_transpose_backward
     for _ in range(DRAWS):

@@ -49,7 +49,7 @@ def test_every_kernel_plans_little_work_and_scratch(device, monkeypatch):
 @pytest.mark.parametrize("seed", range(8 if FULL else 1))
 def test_results_match_the_reference_under_a_cap_on_memory(seed):
     """In a process of its own, which is stopped if a kernel loops over billions of taps."""
-    run = python("-m", "tests.programs.extreme_options", seed, 10, *["every"] * FULL)
+    run = python("-m", "tests.programs.extreme_options", seed, *((10, "every") if FULL else [5]))
     assert run.stdout.endswith("all match\n")
 
 

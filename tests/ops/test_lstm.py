@@ -7,7 +7,16 @@ import torch
 import dparrays as dpa
 from tests import oracles
 from tests.ops.autograd import checked_at_once
-from tests.support import DRAWS, assert_close, check_into_guarded_out, normal, on_device, results_of, viewed
+from tests.support import (
+    DRAWS,
+    assert_close,
+    check_into_guarded_out,
+    normal,
+    on_device,
+    results_of,
+    usual,
+    viewed,
+)
 
 
 class Case(NamedTuple):
@@ -55,7 +64,7 @@ def swap(sequences, case):
     return sequences.swapaxes(0, 1) if case.time_major else sequences
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", usual(CASES, but=[2, 3]), ids=str)
 def test_every_projection_kernel_matches_the_oracle(case):
     rng = np.random.default_rng(1)
     for _ in range(2 * DRAWS):

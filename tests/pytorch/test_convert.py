@@ -73,9 +73,11 @@ def test_a_unet_follows_the_originals_loss():
     assert found == pytest.approx(expected, rel=1e-3)
 
 
-def test_a_converted_model_compiles_with_inductor():
+@pytest.mark.parametrize("backend", ["aot_eager"] + ["inductor"] * FULL)  # whose C++ takes 40 s
+def test_a_converted_model_compiles_with_pytorchs_backends(backend):
     model, converted = both(UNet().to(memory_format=torch.channels_last))
-    assert_alike([model, torch.compile(converted, fullgraph=True)], lambda m, x: m(x), (2, 1, 8, 8))
+    fast = torch.compile(converted, backend=backend, fullgraph=True)
+    assert_alike([model, fast], lambda m, x: m(x), (2, 1, 8, 8))
 
 
 def test_parameters_and_keys_are_kept():

@@ -6,6 +6,7 @@ import torch
 import dparrays as dpa
 from dparrays import torch as dpt
 from tests.pytorch.support import TORCH_DEVICE, Recorder, flat, leaves, with_gradients
+from tests.support import usual
 
 
 def stats(x):
@@ -112,7 +113,7 @@ def test_opcheck(call, shapes):
 
 
 @each_call
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", usual([False, True], but=[0]))
 def test_it_compiles_as_one_graph(call, shapes, dynamic):
     inputs = leaves(*shapes)
     compiled = torch.compile(
