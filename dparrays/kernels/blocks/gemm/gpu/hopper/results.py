@@ -182,6 +182,8 @@ def result_functions(
 ) -> tuple[Callable[..., tuple[Vec, ...]], Callable[..., None]]:
     epilogue, run, lanes, each = storing.epilogue, storing.run, storing.lanes, tile.columns // 8
     rows, firsts = range(2 * tile.strips), range(0, 2 * each, lanes)  # of an item's vectors in a row
+    spare = tile.registers[1] - tile.strips * tile.columns // 2  # beside the totals
+    most_loads = 2 if tile.registers[1] <= 128 else 4 if spare <= 64 else 6  # more would spill
 
     def find_column(first: int, place: Place, member: int, r: Results) -> tuple[Column, bool]:
         """The nearest that exists, and whether it is this one."""
@@ -223,7 +225,7 @@ def result_functions(
     @lang.unrolled
     def finish(totals: Sequence[Vec], place: Place, consumer: int, member: int, r: Results) -> None:
         """In batches, whose loads are under way together."""
-        size = 1 if not (epilogue.has_residual or r.folded) else 6 if tile.registers[1] > 128 else 2
+        size = most_loads if epilogue.has_residual or r.folded else 1
         due = results(totals, place, consumer, fresh(member), r)
         for result in due if storing.paired else ():
             even, odd = (lang.shuffle(result.value, result.value, range(i, lanes, 2)) for i in (0, 1))
