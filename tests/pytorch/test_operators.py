@@ -1,5 +1,7 @@
 """PyTorch's own samples of its operators, whether we run them or call them: values, strides and gradients."""
 
+import copy
+
 import pytest
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
@@ -49,7 +51,8 @@ def outcome(op, sample, backend, dynamic=False):
 
     torch._dynamo.reset()
     torch.manual_seed(0)
-    tensors = [leaves[i] if leaves[i].requires_grad else leaves[i].clone() for i in places]
+    copied = copy.deepcopy if op.name == "as_strided" else torch.clone  # it reaches beyond its input's view
+    tensors = [leaves[i] if leaves[i].requires_grad else copied(leaves[i]) for i in places]
     run = torch.compile(function, backend=backend, dynamic=dynamic) if backend else function
     results = [y for y in tree_leaves(run(*tensors)) if isinstance(y, torch.Tensor)]
     # The stride of an axis with one element means nothing.
