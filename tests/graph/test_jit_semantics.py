@@ -59,6 +59,7 @@ ARITHMETIC = (
     lambda a, draw: draw.choice([np.matmul, np.dot])(a, np.ones((a.shape[-1], 2), "float32")),
     lambda a, draw: a @ np.ones(a.shape[-1], "float32"),
 )
+KNOWN_DATA = np.generic, np.ndarray  # NumPy's own results, which need no tracing
 
 
 def random_function(seed, steps, length):
@@ -83,7 +84,7 @@ def test_every_result_is_laid_out_and_shares_memory_as_numpys():
         x = np.zeros((2, 3, 4), "float32").transpose(random.Random(seed).sample(range(3), 3))
         with _tracing(tracer := Tracer((function, (x,), {}), None, Lessons(), {})):
             pairs = list(zip(tracer.run(), function(x), strict=True))
-        pairs = [pair for pair in pairs if not issubclass(type(pair[0]), np.generic)]  # of known data
+        pairs = [pair for pair in pairs if not issubclass(type(pair[0]), KNOWN_DATA)]
         for ours, theirs in pairs:
             assert (ours.__class__, ours.shape) == (type(theirs), theirs.shape), seed
             strides = [4 * stride for stride in significant_strides(ours.shape, ours.layout.strides)]

@@ -27,9 +27,14 @@ def test_a_random_function_matches_numpy(seed):
         assert_close(result, wanted)
 
 
-@pytest.mark.parametrize(
-    "left_out", [p for p in passes.PASSES if p is not passes.expand_padding][:: 1 if FULL else 11]
-)
+NEEDED = (
+    passes.expand_padding,
+    passes.expand_reductions,
+    passes.fuse_nests,
+)  # no kernel runs what they replace
+
+
+@pytest.mark.parametrize("left_out", [p for p in passes.PASSES if p not in NEEDED][:: 1 if FULL else 11])
 @pytest.mark.parametrize("seed", range(1, 8, 2) if FULL else [1])
 def test_so_it_does_with_any_pass_left_out(seed, left_out, monkeypatch):
     monkeypatch.setattr(passes, "PASSES", [p for p in passes.PASSES if p is not left_out])
