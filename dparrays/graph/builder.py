@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from ..dtypes import FLOAT_TYPES, INTEGER_TYPES, itemsize
 from ..language.typed import kind_of
 from ..layout import Shape, Tensor
+from ..planning.deferral import deferred
 from ..planning.plan import DeviceInfo
 from ..scalars.activations import parse_activation
 from ..scalars.formulas import Scalar, Steps
 from ..scalars.primitives import PRIMITIVES
 from .nodes import Assembly, Elementwise, Foreign, Node, Operation, Pad, Positions, Value, View
-from .symbols import deferred
 from .views import Expand, Look, Permute, Reshape, Slice, Span, broadcast_shapes, span
 
 if TYPE_CHECKING:

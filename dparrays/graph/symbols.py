@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ..layout import Tensor
-from ..planning.deferral import deferred as deferred
 
 _NEUTRAL: dict[Callable[..., Any], int] = {operator.add: 0, operator.mul: 1}  # these also commute
 

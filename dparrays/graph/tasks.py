@@ -20,11 +20,12 @@ from ..kernels.elementwise import IMPLEMENTATIONS
 from ..layout import Shape, Tensor
 from ..ops.declaration import Declaration
 from ..planning import selector
+from ..planning.deferral import deferred
 from ..planning.plan import ALIGNMENT, SCRATCH, Launch, Plan, Variable, round_up
 from ..runtime import operation
 from ..scalars.formulas import Formula, Loops
 from .replay import Replays
-from .symbols import Resolver, deferred, resolver, sizes_in
+from .symbols import Resolver, resolver, sizes_in
 from .views import same_layout
 
 Spot = tuple[str, int]  # a buffer and a byte offset, or a variable and zero

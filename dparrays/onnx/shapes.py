@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ..graph.symbols import any_symbolic, deferred
+from ..graph.symbols import any_symbolic
+from ..planning.deferral import deferred
 from .model import Node
 from .table import Unsupported, graph_type
 

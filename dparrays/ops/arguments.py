@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..layout import Layout, Shape, Tensor
+from ..planning.deferral import is_symbolic
 from ..problems import AS_X, PRECISIONS
 from ..runtime import Call
 
@@ -91,7 +92,7 @@ def sizes_per_axis(name: str, value: object, rank: int) -> list[int]:
     """Symbolic sizes pass, to be checked when the traced call runs."""
     symbolic = getattr(sys.modules.get("torch"), "SymInt", ())
     return [
-        n if isinstance(n, symbolic) or getattr(n, "is_symbolic", False) else integer(name, n, 1)
+        n if isinstance(n, symbolic) or is_symbolic(n) else integer(name, n, 1)
         for n in one_per_axis(name, value, rank)
     ]
 

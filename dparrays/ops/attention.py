@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from ..kernels.attention import BACKWARD_IMPLEMENTATIONS, IMPLEMENTATIONS
 from ..layout import Shape, Tensor, memory_order
+from ..planning.deferral import is_symbolic
 from ..problems import Attention, AttentionBackward
 from ..runtime import Call
 from . import arguments, integers
@@ -123,13 +124,8 @@ def _mask(call: Call, scores: Shape, repeats: bool) -> Tensor:
     return mask
 
 
-def _is_symbolic(number: Any) -> bool:
-    """Such a one is checked when the traced call runs."""
-    return getattr(number, "is_symbolic", False)
-
-
 def _scale(scale: Any) -> Any:
-    if scale is None or _is_symbolic(scale):
+    if scale is None or is_symbolic(scale):  # a symbolic one is checked when the traced call runs
         return scale
     if not math.isfinite(number := arguments.real("scale", scale, signed=True)):
         raise ValueError(f"scale must be finite, not {scale}")
@@ -153,7 +149,7 @@ def _state(in_graph: bool, call: Call, options: Options, y: str | None = None) -
         mask=_mask(call, (*q.shape[:3], keys), in_graph) if "mask" in call.specs else None,
         lengths=integers.lengths(call, batch, keys, "keys of k") if "lengths" in call.specs else None,
         causal=arguments.flag("causal", options.causal),
-        window=window if window is None or _is_symbolic(window) else arguments.integer("window", window, 1),
+        window=window if window is None or is_symbolic(window) else arguments.integer("window", window, 1),
         given_scale=_scale(options.scale),
         precision=arguments.precision(
             "float32" if in_graph and options.precision is None else options.precision

@@ -27,11 +27,8 @@ def test_a_random_function_matches_numpy(seed):
         assert_close(result, wanted)
 
 
-NEEDED = (
-    passes.expand_padding,
-    passes.expand_reductions,
-    passes.fuse_nests,
-)  # no kernel runs what they replace
+# No kernel runs the nodes that these replace.
+NEEDED = passes.expand_padding, passes.expand_reductions, passes.fuse_nests
 
 
 @pytest.mark.parametrize("left_out", [p for p in passes.PASSES if p not in NEEDED][:: 1 if FULL else 11])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...dtypes import FLOAT_TYPES
+from ...planning.deferral import is_symbolic
 from ...scalars.formulas import operations
 from ..builder import Graph
 from ..nodes import Elementwise, Node, Reduction, Value, View
@@ -20,7 +21,7 @@ def step_of(x: Any) -> tuple[str, list[Any]]:
 def number_in(graph: Graph, x: Any) -> Any:
     """The number that an operand is, or that fills it in every run, or None. It may be symbolic."""
     if not isinstance(x, Value):
-        return x if isinstance(x, (int, float)) or getattr(x, "is_symbolic", False) else None
+        return x if isinstance(x, (int, float)) or is_symbolic(x) else None
     source = x.viewed
     while (converted := converted_from(source)) and converted.dtype == "float64":
         source = converted.viewed

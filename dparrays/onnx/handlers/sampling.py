@@ -13,8 +13,8 @@ from ...graph.indexing import take
 from ...graph.moving import pick
 from ...graph.nodes import Value, real_type
 from ...graph.quantized import saturate
-from ...graph.symbols import deferred
 from ...ops.resize import RESIZE
+from ...planning.deferral import deferred
 from ..table import Unsupported, handler
 from ..translation import Translation
 from .common import Sizes, axes_in, chosen

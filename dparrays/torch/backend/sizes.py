@@ -11,8 +11,9 @@ import torch
 from torch.fx import Node
 
 from ...dtypes import type_name
-from ...graph.symbols import Symbols, deferred, example
+from ...graph.symbols import Symbols, example
 from ...layout import Tensor, dense_strides, memory_order
+from ...planning.deferral import deferred
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _FUNCTIONS = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv}
