@@ -54,10 +54,11 @@ class Layout:
         lodgers = find_lodgers(schedule.uses, sizes, saved) if saved else {}
         sizes = {name: size for name, size in sizes.items() if name not in lodgers}
         arenas = {ARENA: (plan_tight_arena if saved else plan_arena)(schedule.uses, sizes, largest)}
-        # In several blocks, by their age, so that a backward pass can free some as it goes.
+        # In several blocks, by their age, so that a backward pass can free some as it goes. Where a buffer
+        # ends decides, so that a small one joins the large one before it, and does not keep the next alive.
         block = max(sum(saved.values()) // _SAVED_BLOCKS, _LEAST_BLOCK, 1)
-        starts = dict(zip(saved, itertools.accumulate(saved.values(), initial=0), strict=False))
-        for age, names in itertools.groupby(saved, lambda name: starts[name] // block):
+        ends = dict(zip(saved, itertools.accumulate(saved.values()), strict=True))
+        for age, names in itertools.groupby(saved, lambda name: ends[name] // block):
             arenas[f"{SAVED} {age}"] = plan_arena([[*names]], saved, largest)
         self.blocks = [((kind, i), size) for kind, arena in arenas.items() for i, size in arena.sizes.items()]
         self.homes = {

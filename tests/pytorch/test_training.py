@@ -89,6 +89,18 @@ def test_a_backward_pass_frees_what_was_saved_as_it_goes(monkeypatch):
     assert not any(storage() for storage in storages)
 
 
+@pytest.mark.usefixtures("in_stretches")
+def test_a_small_saved_array_does_not_keep_a_later_large_one_alive():
+    def scaled(x, first, second):
+        y = first(x)
+        return second(y * y.mean(1, keepdim=True).softmax(0)).sum()
+
+    _, saved = saved_by(compiled(Lambda(scaled, layers(1), layers(1))), randn(40, 64))
+    at = [y.shape for y in saved].index((40, 1))
+    before, small, after = (y.untyped_storage() for y in saved[at - 1 : at + 2])
+    assert before is small is not after
+
+
 def spelled_out_gelu(x):
     return 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3)))
 
@@ -144,13 +156,13 @@ def test_autocast_makes_no_pass_over_a_weight_or_its_gradient(kind, programs):
 
 
 def fine_tune(model, batches, engine):
-    """The losses, and on a card the peak of its memory."""
+    """The losses, and on a card the most bytes that it asked for: the allocator's slack varies by luck."""
     model = copy.deepcopy(model).to(TORCH_DEVICE).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
     run, optimizer, losses = engine(model), torch.optim.AdamW(model.parameters(), 1e-4, weight_decay=0.1), []
     if ON_A_CARD:
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     for ids, labels in batches:
         loss = run(ids, attention_mask=ids != 0, labels=labels).loss
         loss.backward()
@@ -158,7 +170,9 @@ def fine_tune(model, batches, engine):
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
-    return torch.tensor(losses), torch.cuda.max_memory_allocated() - before if ON_A_CARD else 0
+    return torch.tensor(losses), torch.cuda.memory_stats()[
+        "requested_bytes.all.peak"
+    ] - before if ON_A_CARD else 0
 
 
 def sentences(count, length, words):
