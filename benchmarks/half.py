@@ -1,4 +1,4 @@
-"""`precision="half"` with frozen weights: linear layers against our float32, and models against the peers."""
+"""Narrow products with frozen weights: linear layers against our default, and models against the peers."""
 
 import functools
 
@@ -7,7 +7,7 @@ import torch
 
 from . import whole
 from .models import build
-from .timing import OURS, on_cpu, queued, timed
+from .timing import OURS, Trial, on_cpu, queued, timed
 
 FLOAT32 = "Our float32"
 CONVOLUTIONAL = ("resnet50", "mobilenet-v2", "convnext-tiny")
@@ -32,6 +32,13 @@ LAYERS = {
         ("down", hidden, width),
     ]
 }
+# The side of a square weight, its type, and the rows.
+CHAINS = {
+    f"{dtype}-{side}-{rows}": (side, dtype, rows)
+    for side, dtype in [(1024, "float16"), (4096, "float16"), (2048, "float32")]
+    for rows in (1, 16, 32, 128, 2048)
+}
+DEFAULT, _CHAIN_LENGTH = "Our default", 32
 
 
 def layer(job):
@@ -44,6 +51,18 @@ def layer(job):
     precision = "half" if job.engine == OURS else "float32"
     call = functools.partial(dpa.linear, x, dpa.freeze(weight), bias, precision=precision, out=y)
     return timed({"first": call}, on_cpu)
+
+
+def int8_chain(job):
+    """The time of one layer, in a program of so many that the card does not wait for the host."""
+    side, dtype, rows = CHAINS[job.case]
+    torch.manual_seed(0)
+    with torch.device(job.device):
+        net = torch.nn.Sequential(*(torch.nn.Linear(side, side) for _ in range(_CHAIN_LENGTH)))
+        net, x = net.to(getattr(torch, dtype)), torch.randn(rows, side, dtype=getattr(torch, dtype))
+    fast = whole.compiled(net, OURS, frozen=True, weights="int8" if job.engine == OURS else None)
+    trial = timed({"first": functools.partial(torch.no_grad()(fast.__call__), x)}, queued)
+    return Trial(lambda: {"first": trial.one_round()["first"] / _CHAIN_LENGTH}, trial.results)
 
 
 def model(job):

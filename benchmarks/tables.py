@@ -150,7 +150,13 @@ def _half_tables(on_gpu):
         inputs = {n: _shape(MODELS[n].gpu_input if on_gpu else MODELS[n].cpu_input) for n in names}
         peers = (half.FLOAT32,) if on_gpu else (EAGER, *RUNTIMES)
         yield table(f"half-{kind}", f'{title} with `precision="half"`', half.model, inputs, peers, at_once=1)
-    if not on_gpu:
+    if on_gpu:
+        inputs = {n: _shape([rows, side, side]) for n, (side, _, rows) in half.CHAINS.items()}
+        title, peers = "Linear layers with int8 weights", (half.DEFAULT,)
+        yield Table(
+            "int8-layers", title, half.int8_chain, inputs, peers, "float16 or float32", 5e-2, is_light=True
+        )
+    else:
         inputs, title = {n: _shape(sizes) for n, sizes in half.LAYERS.items()}, 'Linear layers with "half"'
         yield table("half-layers", title, half.layer, inputs, (half.FLOAT32,), is_light=True)
 
