@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..language.complaints import Report
-from ..planning.plan import Form, Launch
+from ..planning.launch import Form, Launch
 from .place import Bound
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..language.fingerprints import COMPILER_PARTS
-from ..planning.plan import Launch
+from ..planning.launch import Launch
 from .interrupts import uninterrupted
 from .shutdown import this_thread
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from ..planning.plan import Launch
+from ..planning.launch import Launch
 
 D = TypeVar("D", bound=Hashable)
 T = TypeVar("T")

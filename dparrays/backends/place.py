@@ -14,7 +14,8 @@ import numpy as np
 
 from ..layout import Shape
 from ..planning import threads
-from ..planning.plan import DeviceInfo, Launch
+from ..planning.launch import Launch
+from ..planning.plan import DeviceInfo
 from . import pool
 from .cache import Binary
 

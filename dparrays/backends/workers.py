@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from ..planning import threads
-from ..planning.plan import Launch
+from ..planning.launch import Launch
 from . import cache, loaded
 from .place import Place
 

@@ -10,7 +10,7 @@ from ..backends.place import Spec
 from ..dtypes import FLOAT_TYPES
 from ..kernels.blocks.fused import POSITIONS, unbroadcast
 from ..layout import Shape, Tensor, memory_order
-from ..planning.plan import Variable
+from ..planning.launch import Variable
 from ..scalars.formulas import Formula, Loops, Scalar, copying, describe, operations, parametrized, tables_of
 from .builder import Graph
 from .expressions import as_activation

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from ..backends.place import Place
 from ..backends.workers import load_all
-from ..planning.plan import Launch
+from ..planning.launch import Launch
 
 _PATIENCE = 2.0  # seconds
 

@@ -21,7 +21,8 @@ from ..layout import Shape, Tensor
 from ..ops.declaration import Declaration
 from ..planning import selector
 from ..planning.deferral import deferred
-from ..planning.plan import ALIGNMENT, SCRATCH, Launch, Plan, Variable, round_up
+from ..planning.launch import Launch, Variable
+from ..planning.plan import ALIGNMENT, SCRATCH, Plan, round_up
 from ..runtime import operation
 from ..scalars.formulas import Formula, Loops
 from .replay import Replays

@@ -15,7 +15,8 @@ from ..language.complaints import Complaint
 from ..layout import Tensor
 from ..ops.arguments import Array
 from ..ops.declaration import Bundle, Declaration, Options
-from ..planning.plan import Launch, Plan
+from ..planning.launch import Launch
+from ..planning.plan import Plan
 from ..planning.selector import Implementation
 from ..runtime import Call, user_calls
 from ..runtime.user_launches import REPORT, plan_launch

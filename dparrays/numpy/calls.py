@@ -19,7 +19,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..graph.views import broadcast_shapes
-from . import borrowed, creation, foreign, functions, indexing, masks, products, reductions, ufuncs  # noqa: F401
+from . import (  # noqa: F401
+    borrowed,
+    creation,
+    foreign,
+    functions,
+    histograms,
+    indexing,
+    masks,
+    products,
+    reductions,
+    ufuncs,
+)
 from .arrays import Traced
 from .literals import is_traceable
 from .masks import Masked

@@ -11,7 +11,8 @@ from ..arrays import host_bits
 from ..backends import pool
 from ..backends.place import Memory, Runner, Slot, host_view
 from ..dtypes import storage_type
-from ..planning.plan import COUNTERS, SCRATCH, TABLES, Launch, Packing
+from ..planning.launch import Launch
+from ..planning.plan import COUNTERS, SCRATCH, TABLES, Packing
 from .call import Call, Dense
 from .executable import ABSOLUTE, Executable, Slots, Stage, launching
 

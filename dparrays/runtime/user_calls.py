@@ -15,7 +15,7 @@ from ..language import Kernel, NdRange, Range
 from ..language.values import READ_ONLY
 from ..layout import Tensor
 from ..planning import threads
-from ..planning.plan import Launch, Variable
+from ..planning.launch import Launch, Variable
 from . import operation
 from .call import common_place
 from .executable import Executable, Slots

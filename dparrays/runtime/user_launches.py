@@ -25,7 +25,8 @@ from ..language.functions import DeviceFunc
 from ..language.storage import dense_array
 from ..language.values import EMITTER
 from ..layout import Tensor
-from ..planning.plan import DeviceInfo, Launch, ceil_div, round_up
+from ..planning.launch import Launch
+from ..planning.plan import DeviceInfo, ceil_div, round_up
 from .user_operands import LocalArray, Operands, Scalar
 
 REPORT = Tensor("report", "int64", (3,), (1,))  # a flag, the first index out of range, and its axis's size

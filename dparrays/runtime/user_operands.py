@@ -18,7 +18,8 @@ from ..language.fingerprints import Fingerprint
 from ..language.typed import load_typed, store_typed
 from ..language.values import EMITTER, Struct
 from ..layout import Tensor, dense_strides
-from ..planning.plan import Variable, ceil_div, round_up
+from ..planning.launch import Variable
+from ..planning.plan import ceil_div, round_up
 
 _PYTHON_NUMBERS = {bool: "bool", int: "int64", float: "float", complex: "complex"}
 _LOCAL_ALIGNMENT = 16

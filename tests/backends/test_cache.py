@@ -8,7 +8,7 @@ import dparrays as dpa
 from dparrays.backends import cache, loaded
 from dparrays.backends.sycl import opencl
 from dparrays.kernels.lstm.reference import lstm_project
-from dparrays.planning.plan import Launch
+from dparrays.planning.launch import Launch
 from dparrays.runtime import operation
 from tests.support import viewed
 

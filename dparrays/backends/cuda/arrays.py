@@ -18,7 +18,7 @@ from cuda.bindings import driver
 from ...dtypes import itemsize, numpy_type, storage_type, tensor_bits, torch_type, type_name
 from ...language.complaints import Report
 from ...layout import Shape
-from ...planning.plan import Launch
+from ...planning.launch import Launch
 from ..cache import Binary
 from ..place import Bound, Memory, Place, Runner, Spec
 from . import captures

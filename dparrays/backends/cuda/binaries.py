@@ -14,7 +14,7 @@ from typing import NamedTuple
 from cuda import pathfinder
 from cuda.bindings import nvjitlink, nvvm
 
-from ...planning.plan import Launch
+from ...planning.launch import Launch
 from .. import cache
 
 _MODULE = b"""

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from cuda.bindings import driver
 
 from ...language.complaints import Report
-from ...planning.plan import DeviceInfo, Launch
+from ...planning.launch import Launch
+from ...planning.plan import DeviceInfo
 from ..loaded import find_or_load
 from ..place import Memory
 from ..shutdown import this_thread

@@ -6,7 +6,7 @@ import importlib
 import re
 
 from ...layout import Tensor
-from ...planning.plan import Launch
+from ...planning.launch import Launch
 from ..cache import Binary
 from ..lowering import shortcuts
 from ..lowering.bridge import Bridge

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from cuda.bindings import driver
 
 from ...language.complaints import Report
-from ...planning.plan import Launch
+from ...planning.launch import Launch
 from ..arguments import Addresses, lay_out
 from ..place import Bound, Slot
 from . import captures, library

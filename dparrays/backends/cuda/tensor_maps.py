@@ -6,7 +6,7 @@ import ctypes
 from ctypes import c_uint32, c_uint64, c_void_p
 
 from ...layout import TensorMap
-from ...planning.plan import Launch
+from ...planning.launch import Launch
 from .library import cuda, raise_for
 
 PARAMETER = "tensor_maps"  # the kernel's last, which holds them all

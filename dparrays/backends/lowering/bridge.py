@@ -19,7 +19,7 @@ from ...language.fingerprints import read_code
 from ...language.functions import DeviceFunc, Function, Unrolled
 from ...language.items import DimensionError
 from ...language.values import EMITTER, Struct
-from ...planning.plan import Launch
+from ...planning.launch import Launch
 from . import mistakes, promotion
 from .emitter import Emitter
 from .maths import meaning_of

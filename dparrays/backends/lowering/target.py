@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from ...planning.plan import Launch
+from ...planning.launch import Launch
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 STORAGE = {

@@ -17,7 +17,8 @@ import numpy as np
 
 from ...dtypes import itemsize, numpy_type, type_name
 from ...layout import Shape
-from ...planning.plan import ALIGNMENT, DeviceInfo, Launch
+from ...planning.launch import Launch
+from ...planning.plan import ALIGNMENT, DeviceInfo
 from .. import pool
 from ..cache import Binary
 from ..diagnosis import advice

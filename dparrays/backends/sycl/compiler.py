@@ -12,7 +12,7 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 from numba.core import types
 
-from ...planning.plan import Launch
+from ...planning.launch import Launch
 from ..cache import Binary
 from ..lowering import shortcuts
 from ..lowering.bridge import Bridge

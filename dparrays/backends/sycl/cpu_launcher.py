@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...planning import threads
-from ...planning.plan import Launch
+from ...planning.launch import Launch
 from ..arguments import JoinedWords
 from ..loaded import find_or_load
 from ..place import Bound, Slot

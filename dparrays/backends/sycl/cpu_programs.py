@@ -6,7 +6,7 @@ import threading
 import weakref
 from contextlib import suppress
 
-from ...planning.plan import Launch
+from ...planning.launch import Launch
 from .. import cache
 from ..shutdown import this_thread
 from . import launcher, opencl

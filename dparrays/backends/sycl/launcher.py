@@ -13,7 +13,7 @@ from typing import Any
 import dpctl.memory
 
 from ...language.complaints import Report
-from ...planning.plan import Launch
+from ...planning.launch import Launch
 from .. import cache
 from ..arguments import Addresses, Format, lay_out
 from ..loaded import find_or_load

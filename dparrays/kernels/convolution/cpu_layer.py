@@ -28,7 +28,8 @@ from ... import language as lang
 from ...language import Kernel, NdItem
 from ...layout import CHANNELS_LAST, Axes, Shape, Space, Tensor, dense_strides
 from ...planning.deferral import decided, deferred
-from ...planning.plan import DeviceInfo, Plan, ceil_div, flatten
+from ...planning.launch import flatten
+from ...planning.plan import DeviceInfo, Plan, ceil_div
 from ...problems import Convolution, Windows
 from ..blocks.copy import image_order, packed, packed_result, parameter, with_unit_stride
 from ..blocks.epilogue import Epilogue, output

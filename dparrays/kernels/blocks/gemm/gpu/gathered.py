@@ -25,7 +25,8 @@ from .....language import Divisor, Kernel, NdItem, Pointer, Records
 from .....language._hardware import CHUNK_BYTES, start_copy
 from .....language.records import outline_of
 from .....layout import Shape, Space, Tensor
-from .....planning.plan import Plan, ceil_div, flatten
+from .....planning.launch import flatten
+from .....planning.plan import Plan, ceil_div
 from ...copy import parameter
 from ...epilogue import Epilogue, Output, finisher
 from ...reduce.sums import add, empty_sum
