@@ -55,13 +55,14 @@ def layer(job):
 
 def int8_chain(job):
     """The time of one layer, in a program of so many that the card does not wait for the host."""
-    side, dtype, rows = CHAINS[job.case]
+    import dparrays as dpa
+
+    (side, dtype, rows), mode = CHAINS[job.case], "int8" if job.engine == OURS else None
     torch.manual_seed(0)
-    with torch.device(job.device):
-        net = torch.nn.Sequential(*(torch.nn.Linear(side, side) for _ in range(_CHAIN_LENGTH)))
-        net, x = net.to(getattr(torch, dtype)), torch.randn(rows, side, dtype=getattr(torch, dtype))
-    fast = whole.compiled(net, OURS, frozen=True, weights="int8" if job.engine == OURS else None)
-    trial = timed({"first": functools.partial(torch.no_grad()(fast.__call__), x)}, queued)
+    randn = functools.partial(torch.randn, dtype=getattr(torch, dtype), device=job.device)
+    weights = [dpa.freeze(randn(side, side) / side**0.5, mode) for _ in range(_CHAIN_LENGTH)]
+    chain = dpa.jit(lambda x: functools.reduce(dpa.linear, weights, x))
+    trial = timed({"first": functools.partial(chain, randn(rows, side))}, queued)
     return Trial(lambda: {"first": trial.one_round()["first"] / _CHAIN_LENGTH}, trial.results)
 
 

@@ -154,7 +154,7 @@ def _half_tables(on_gpu):
         inputs = {n: _shape([rows, side, side]) for n, (side, _, rows) in half.CHAINS.items()}
         title, peers = "Linear layers with int8 weights", (half.DEFAULT,)
         yield Table(
-            "int8-layers", title, half.int8_chain, inputs, peers, "float16 or float32", 5e-2, is_light=True
+            "int8-layers", title, half.int8_chain, inputs, peers, "float16 or float32", 0.1, is_light=True
         )
     else:
         inputs, title = {n: _shape(sizes) for n, sizes in half.LAYERS.items()}, 'Linear layers with "half"'

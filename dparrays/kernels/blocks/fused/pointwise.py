@@ -27,6 +27,7 @@ from .nest import Arguments, Form, Fused, arguments_of, form_of
 
 _TASK_ELEMENTS = 1 << 14  # at most, and an eighth of that if many cores would otherwise idle
 _LOADS = 4  # that a GPU's item has under way before it stores anything, or two of each operand
+_MOST_STEPS = 600  # of a formula, times its lanes on a GPU. With more, a vector only adds code and registers.
 
 
 class _Blocks(NamedTuple):
@@ -116,9 +117,11 @@ def _gpu_kernel(form: Form, size: int, depth: int) -> Kernel:
 
 
 def gpu_lanes(problem: Fused, axis: int) -> int:
-    """A chunk of elements if every array has whole, aligned ones along this axis, or else one."""
+    """Up to a chunk of elements if every array has whole, aligned ones along this axis, or else one."""
     varying = [x for x in problem.stored if x.strides[axis]]
     lanes = vector_lanes(axis, *varying) if varying else 1
+    while lanes > 2 and lanes * len(problem.formula) > _MOST_STEPS:
+        lanes //= 2
     pairs = zip(problem.operands, problem.depths, strict=False)
     return 1 if any(depth % lanes for x, depth in pairs if x.strides[axis]) else lanes
 
