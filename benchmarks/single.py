@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 import re
 from pathlib import Path
 
@@ -108,6 +109,8 @@ def tutorial(job):
     import dparrays as dpa
     import dparrays.lang as dl
 
+    if job.device == "cuda":  # in a forked worker, the driver crashes CuPy unless CuPy is the one to start it
+        importlib.import_module("cupy").zeros(1)
     text, page = Path(__file__).parents[1].joinpath("docs/kernels.md").read_text(), {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), page)
     rng, on_gpu = np.random.default_rng(0), job.device == "cuda"

@@ -163,7 +163,7 @@ def test_bfloat16_is_widened_as_pytorch_rounds():
 
 def test_it_takes_at_most_three_tenths_of_float32_and_no_call_adds_to_that():
     rng = np.random.default_rng(0)
-    weight = normal(rng, (300, 200))
+    weight = normal(rng, (6000, 200))  # large, since other threads' objects are traced too
     tracemalloc.start()
     frozen = dpa.freeze(weight, "int8")
     held, _ = tracemalloc.get_traced_memory()
