@@ -5,7 +5,7 @@ In mixed precision those are casts and residual sums, which would move as many b
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import Any
 
@@ -74,20 +74,26 @@ def inlined(graph: Graph, node: Operation) -> dict[str, Value]:
     return {y.buffer: graph.cast(term.at, types[y.buffer]) for y, term in found if y}
 
 
-def _pays(graph: Graph, node: Operation) -> bool:
-    """Only in training. On a CPU the forward kernel is quicker, since it skips passes."""
+def _pays(graph: Graph, node: Operation, differentiated: Container[Value]) -> bool:
+    """Only in training. On a CPU the forward kernel is quicker, since it skips passes.
+
+    A norm whose gradient follows would share its centred input with that, and so store it as well.
+    """
     if not node.inputs[0].size or node.epilogue or parse_activation(node.options.get("activation")).formula:
         return False
     if node.name.endswith("norm"):
-        return len(node.results) > 1 and graph.device.kind == "gpu"
+        is_alone = node.operands["x"].viewed not in differentiated
+        return len(node.results) > 1 and graph.device.kind == "gpu" and is_alone
     return "y" in node.names or "double_scale" in node.names
 
 
 def inline_rows(graph: Graph) -> None:
     sums: set[Node | None] = set()
+    gradients = (is_call(node, "layer_norm_gradient", "rms_norm_gradient") for node in graph.nodes)
+    differentiated = {call.operands["x"].viewed for call in gradients if call}
 
     def rule(node: Node) -> Sequence[Value] | None:
-        if not (call := is_call(node, *_DEFINITIONS)) or not _pays(graph, call):
+        if not (call := is_call(node, *_DEFINITIONS)) or not _pays(graph, call, differentiated):
             return None
         results = inlined(graph, call)
         if others := [name for name in call.results if name not in results]:

@@ -117,11 +117,9 @@ def _gpu_kernel(form: Form, size: int, depth: int) -> Kernel:
 
 
 def gpu_lanes(problem: Fused, axis: int) -> int:
-    """Up to a chunk of elements if every array has whole, aligned ones along this axis, or else one."""
+    """A chunk of elements if every array has whole, aligned ones along this axis, or else one."""
     varying = [x for x in problem.stored if x.strides[axis]]
     lanes = vector_lanes(axis, *varying) if varying else 1
-    while lanes > 2 and lanes * len(problem.formula) > _MOST_STEPS:
-        lanes //= 2
     pairs = zip(problem.operands, problem.depths, strict=False)
     return 1 if any(depth % lanes for x, depth in pairs if x.strides[axis]) else lanes
 
@@ -129,6 +127,8 @@ def gpu_lanes(problem: Fused, axis: int) -> int:
 def plan_gpu(plan: Plan, problem: Fused) -> None:
     *stack, columns = problem.shape[: problem.grid.stop]
     lanes = gpu_lanes(problem, len(stack))
+    while lanes > 2 and lanes * len(problem.formula) > _MOST_STEPS:
+        lanes //= 2
     shape = (*stack, columns // lanes)
     is_light = len(problem.stored) - len(problem.results) == 1 and sum(map(is_costly, problem.formula)) <= 1
     depth = 1 if problem.short else _LOADS if is_light else 2
