@@ -5,15 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..language import Array, Kernel, NdItem
 from ..language.fingerprints import Fingerprint
 from ..language.values import Struct
 from ..layout import Tensor
-
-if TYPE_CHECKING:
-    pass
 
 _MOST_FORMS = 1024
 

@@ -7,10 +7,15 @@ import pytest
 
 import dparrays as dpa
 from dparrays.backends import default_place
+from dparrays.kernels.blocks import work
+from dparrays.kernels.blocks.gemm.cpu import sharing
 from dparrays.kernels.blocks.work import first_tasks, next_tasks, streaming_tasks
 from dparrays.language import atomic_add, kernel
 from dparrays.layout import Tensor
 from dparrays.planning.plan import COUNTERS, Plan, ceil_div
+from tests.graph import test_random_graphs, test_random_nests
+from tests.ops import test_linear, test_matmul, test_rows
+from tests.ops.autograd import seeds
 from tests.ops.test_fast_convolution import on_cpu, plain_sums, plan_of  # noqa: F401
 from tests.support import assert_close, normal, viewed
 
@@ -40,6 +45,30 @@ def test_every_task_is_claimed_once(cores):
             assert visits.tolist() == [1] * count + [0] * 8
             assert launch.tasks == count
             assert not counters.size or (cores > 1 and elements != 10)
+
+
+@on_cpu
+@pytest.mark.parametrize(("rows", "workers"), [(32, 1), (512, 2)])
+def test_only_work_that_pays_for_it_takes_a_second_core(rows, workers, pretend, plan_of):  # noqa: F811
+    pretend(compute_units=2, vector_bytes=64)
+    x, weight = np.zeros((rows, 128), "float32"), dpa.freeze(np.zeros((64, 128), "float32"))
+    for plan in plan_of(dpa.linear, x, weight), plan_of(dpa.activate, x, "relu"):
+        assert [launch.groups for launch in plan.launches] == [workers]
+
+
+@on_cpu
+@seeds("first", more=12)
+def test_small_random_calls_on_several_cores(seed, view, dtype, pretend, monkeypatch):
+    """Left alone, calls of these sizes stay on one core."""
+    pretend(compute_units=6)
+    for module, names in (sharing, "_WAKING _LEAST_SHARE"), (work, "_WAKING_ELEMENTS _FEWEST_ELEMENTS"):
+        for name in names.split():
+            monkeypatch.setattr(module, name, 1)
+    for module in test_linear, test_rows:
+        module.test_every_kernel_matches_pytorch(seed, view, dtype)
+    test_matmul.test_random_batches_and_strides()
+    test_random_nests.test_a_random_program_gives_numpys_values(seed)
+    test_random_graphs.test_a_random_function_matches_numpy(seed + 1)
 
 
 def image(shape):

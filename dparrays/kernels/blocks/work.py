@@ -94,7 +94,8 @@ def claiming(name: str, run_task: Callable[..., None]) -> Kernel:
 def streaming_tasks(plan: Plan, count: int, elements: int) -> Tasks:
     """For tasks of any size that stream so many elements in all. A small launch needs no counters."""
     wakings = elements // _WAKING_ELEMENTS
-    wanted = lesser(wakings, 1) * (elements // _FEWEST_ELEMENTS)
+    pays = lesser(wakings // 2, 1)  # for waking another core, and then waiting for it
+    wanted = pays * (elements // _FEWEST_ELEMENTS)
     workers = lesser(greater(wanted, 1), plan.device.compute_units)
     return plan.tasks(count, workers, parts=workers * greater(lesser(wakings // workers, _MOST_PARTS), 1))
 

@@ -18,7 +18,10 @@ _NARROWING_GAIN = 1.1  # for which another tile is worth compiling, and the weig
 
 
 def cores_for(plan: Plan, multiply_adds: int, fewest: int = 1) -> int:
-    return plan.workers(multiply_adds // _LEAST_SHARE if multiply_adds > _WAKING else fewest)
+    """A tiny product stays on one core, so that a program of such work runs in the calling thread."""
+    if multiply_adds > _WAKING:
+        return plan.workers(multiply_adds // _LEAST_SHARE)
+    return plan.workers(fewest if multiply_adds >= fewest * _LEAST_SHARE else 1)
 
 
 class Product(NamedTuple):
