@@ -138,15 +138,15 @@ def headline(tables):
     text = _markdown(
         [chosen[0]["hardware"], "Against the fastest of", "We lose on", "Speed-up"], rows, left=3
     )
-    remarks, sizes = [], tables.get("sizes", {"cases": {}})
+    remarks, extras, sizes = [], [], tables.get("sizes", {"cases": {}})
     for case, _, records in _cases(sizes) if sizes["cases"] else ():
         ours, eager = (_figures(sizes, records[engine]) for engine in (OURS, EAGER))
         if case == "generate" and ours and eager:
             ratio = max(ours.values()) / max(eager.values())
             remarks.append(f"With its default cache, `generate` runs at {ratio:.2f} of eager's speed.")
         elif seen := ours.get("a seen size, ms"):
-            extra = ours["a new size, ms more"]
-            remarks.append(f"A size that was never seen adds {extra:.1f} ms to `{case}`'s {seen:.1f}.")
+            extras.append(f"{ours['a new size, ms more']:.1f} ms to `{case}`'s {seen:.1f}")
+    remarks += [f"A size that was never seen adds {', and '.join(extras)}."] * bool(extras)
     return f"{text}\n\n{' '.join(remarks)}".strip()
 
 
