@@ -269,6 +269,7 @@ def _kernel(tile: _Tile) -> Kernel:
         def run_stretch(stretch: int) -> None:
             state, left = _zeros(tile.stretch * count) + RunningSoftmax.empty(count), stretch * width
             *sums, tops, totals = _over_blocks(tile, w, task, rank, memory, left, state, _attend)
+            lang.barrier()  # or PoCL's first shuffle is wrong in a task that sees no block
             totals = lang.sub_group_reduce(totals, operator.add, _BAND)
 
             def store(i: int, row: int) -> None:
