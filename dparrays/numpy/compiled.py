@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
 
-from ..arrays import Frozen, asnumpy, host_bits, note_write
+from ..arrays import Frozen, host_bits, note_write
 from ..backends import pool
-from ..backends.place import Memory, Spec
-from ..dtypes import torch_type, type_name
+from ..backends.place import Memory, Place, Spec
+from ..dtypes import numpy_type, storage_type, torch_type
 from ..graph.complexes import interleaved
 from ..graph.schedule import Schedule
-from ..layout import Tensor
+from ..layout import Shape, Tensor
 from .arrays import Cell
 from .mistakes import OverlapError
 from .program import JitProgram
@@ -63,10 +64,9 @@ class Compiled:
         ]
         on_host = pool.host_tensor if self.as_tensors else pool.host_array
         unaligned = [at for at, i in enumerate(self.inputs) if not aligned[i]]
-        new_array, is_plain = (
-            on_host if tracer.on_host else self.place.empty,
-            not (self.as_tensors and tracer.on_host),
-        )
+        on_place = functools.partial(_empty_bits, self.place) if self.fetches else self.place.empty
+        new_array = on_host if tracer.on_host else on_place
+        is_plain = not (self.as_tensors and tracer.on_host)
         tracer.failures.keep_unused_checks()
         shorten_sorts(graph, tracer.place.reads_host_memory)
         self.program = JitProgram(
@@ -100,13 +100,16 @@ class Compiled:
         for i in self.tensors_written:
             note_write(arrays[i][0])
         if self.fetches:
-            outputs = [y if y is None else self._fetched(y) for y in outputs]
+            pairs = zip(outputs, self.program.lowered.outputs, strict=True)
+            outputs = [self._fetched(y, layout.dtype) if layout else y for y, layout in pairs]
         return self.build(Run(values, outputs, numbers, {}))
 
-    def _fetched(self, result: Any) -> Any:
+    def _fetched(self, result: Any, dtype: str) -> Any:
+        host, is_bits = host_bits(result), dtype == "bfloat16"
         if not self.as_tensors:
-            return asnumpy(result)
-        return sys.modules["torch"].from_numpy(host_bits(result)).view(torch_type(type_name(result.dtype)))
+            return host.view(numpy_type(dtype)) if is_bits else host
+        tensor = sys.modules["torch"].from_numpy(host)
+        return tensor.view(torch_type(dtype)) if is_bits else tensor
 
     def _check_apart(self, arrays: Sequence[tuple[Any, int, Spec]]) -> None:
         """One sweep over their bounds finds the pairs that need a closer look."""
@@ -125,6 +128,11 @@ class Compiled:
                         f"another; pass a copy of the other, or take both views inside the function{line}"
                     )
             reach = max(reach, stop)
+
+
+def _empty_bits(place: Place, shape: Shape, strides: Shape, dtype: str) -> Memory:
+    """For a result on its way to the host: dpnp has no bfloat16."""
+    return place.empty(shape, strides, storage_type(dtype).name)
 
 
 class _Extent:

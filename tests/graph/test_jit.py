@@ -292,6 +292,16 @@ def test_host_arrays_travel_to_a_device_that_cannot_read_them(pretend):
         dpa.jit(lambda a: a.__iadd__(1))(x)
 
 
+@pytest.mark.skipif(bool(DEVICE), reason="for the default device")
+def test_bfloat16_comes_back_from_a_device_whose_arrays_lack_it(pretend):
+    pretend(reads_host_memory=False)
+    function, x = dpa.jit(lambda a: (a * a, a > 2)), torch.tensor([1.5, -2, 3], dtype=torch.bfloat16)
+    for given in (x, dpa.asnumpy(x)):
+        squares, are_large = function(given)
+        assert (type(squares), squares.dtype) == (type(given), given.dtype)
+        assert (squares.tolist(), are_large.tolist()) == ([2.25, 4, 9], [False, False, True])
+
+
 def test_captured_settings_take_effect_wherever_they_lie():
     settings, gains, mode, counts = {"rate": 1.0}, [1.0], None, np.ones(3, "int8")
     function = dpa.jit(lambda x: x * settings["rate"] * gains[0] * (2 if mode else 1) * counts.astype("f"))
