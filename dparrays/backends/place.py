@@ -70,6 +70,7 @@ class Place(ABC):
     cores = 0  # of a CPU
     has_bfloat16 = False
     takes_tensors = False  # PyTorch's
+    runs_library = True  # whether its arrays' library has NumPy's functions, and they work there
     asynchronous = False  # whether launches return before their kernels have run
     weaves = False  # whether it has `bind_between`, which spares a wait between two runners
 

@@ -88,8 +88,7 @@ class JitProgram(Program):
                 step.node.reason = f"it runs in {name}"
 
     def _own_function(self, target: Target) -> Any:
-        """PyTorch's functions are not NumPy's."""
-        return None if self.place.takes_tensors else target.function_in(self.library)
+        return target.function_in(self.library) if self.place.runs_library else None
 
     def add_result(self, name: object, layout: Tensor) -> None:
         if dtype := self.complex_types.get(str(name)):

@@ -173,6 +173,7 @@ class CupyPlace(CudaPlace):
 class TorchPlace(CudaPlace):
     library_name = "torch"
     takes_tensors = True
+    runs_library = False
 
     def __init__(self, index: int) -> None:
         super().__init__(index)

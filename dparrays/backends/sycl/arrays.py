@@ -94,6 +94,8 @@ class SyclPlace(Place):
         self.capacity, self.largest_array = device.global_mem_size, device.max_mem_alloc_size
         self.cores = device.max_compute_units if device.is_cpu else 0
         self.reads_host_memory = self.info.kind == "cpu" and device.has_aspect_usm_system_allocations
+        # dpnp's reductions divide by the first size, and PoCL's is zero.
+        self.runs_library = self.reads_host_memory or 0 not in device.sub_group_sizes
 
     def _new_memory(self, size: int, usm_type: str | None = None) -> Memory:
         try:
