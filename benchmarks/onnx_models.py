@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import itertools
 import json
 import random
 import statistics
@@ -79,7 +78,7 @@ PUBLISHED = {
         "20 to 29 phonemes",
     ),
 }
-_ROUNDS = 5  # more would meet lengths again
+_ROUNDS = 5
 
 # Its own process imports nothing but NumPy and the engine.
 _START = """
@@ -118,14 +117,13 @@ def new_lengths(job):
     if job.case == "kokoro":  # it takes the phase of rounding errors, so no two engines agree on its samples
         results = [np.float32([len(y)]) for y in results]
     random.Random(0).shuffle(lengths)
-    rounds = itertools.cycle([[model.feed(n) for n in lengths[at::_ROUNDS]] for at in range(_ROUNDS)])
+    rounds = [[model.feed(n) for n in lengths[at::_ROUNDS]] for at in range(_ROUNDS)]
 
     def one_round():
-        return {
-            "first": statistics.mean(
-                milliseconds(functools.partial(session.run, None, x)) for x in next(rounds)
-            )
-        }
+        if not rounds:  # a further one would meet lengths again
+            return {}
+        calls = [functools.partial(session.run, None, feed) for feed in rounds.pop(0)]
+        return {"first": statistics.mean(map(milliseconds, calls))}
 
     return Trial(one_round, {"first": np.concatenate(results)})
 
